@@ -1,0 +1,71 @@
+"""The one image decoder: any supported file becomes the upright 8-bit RGB picture that a viewer shows."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from resnetkit.errors import ResnetkitError, UnreadableImage
+
+MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
+HEIC_SUFFIXES = (".heic", ".heif")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+    *HEIC_SUFFIXES,
+)
+# Content decides the format, but only among these: some of Pillow's other readers start outside programs.
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM"]
+
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+if importlib.util.find_spec("pi_heif"):
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+    FORMATS.append("HEIF")
+
+
+def decode(path: Path, short_side: int | None = None) -> Image.Image:
+    """Read `path`. Given the `short_side` that the caller will shrink it to, a large JPEG is decoded at a fraction of
+    its size, though never under twice that side, so that the caller's filter still decides the result."""
+    if path.suffix.lower() in HEIC_SUFFIXES and "HEIF" not in FORMATS:
+        raise ResnetkitError(f'{path} needs the HEIC extra. In the resnetkit checkout, run: pip install ".[heic]"')
+    try:
+        with path.open("rb") as file:
+            image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if short_side and image.format in ("JPEG", "MPO"):
+                image.draft(None, (2 * short_side, 2 * short_side))
+            image.load()
+            return upright_rgb(image)
+    except Image.DecompressionBombError:
+        raise UnreadableImage(str(path), f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(str(path), "not an image" if path.stat().st_size else "the file is empty") from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged data
+        raise UnreadableImage(str(path), getattr(error, "strerror", None) or str(error)) from error
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Apply the EXIF orientation, scale deep grey to 8 bits, and lay transparency over white."""
+    if image.getexif().get(0x0112, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    layout = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+    if array.dtype != np.uint8 or not layout or not array.size:
+        raise ResnetkitError(
+            f"An image array must be uint8, shaped (height, width) or (height, width, 1, 3 or 4); "
+            f"this one is {array.dtype}, shaped {array.shape}."
+        )
+    return upright_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

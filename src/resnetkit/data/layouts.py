@@ -1,0 +1,98 @@
+"""From DATA, a name or a path, to a Dataset."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from resnetkit.card import Task
+from resnetkit.data import cifar, download, folders, idx, sheets, tables
+from resnetkit.data.dataset import SPLIT_NAMES, Dataset
+from resnetkit.errors import ResnetkitError, choose, listing, suggestion
+from resnetkit.files import PathLike
+from resnetkit.progress import Reporter
+
+# Layouts that are known by their file names. Each reader returns None if the folder is not in its layout.
+ARCHIVE_READERS = (cifar.read, idx.read)
+MAX_CLASSES = 50_000
+
+
+def open_dataset(
+    data: PathLike, reporter: Reporter, task: str | None = None, label_separator: str | None = None
+) -> Dataset:
+    wanted = cast(Task, choose("task", task, get_args(Task))) if task else None
+    path = _locate(os.fspath(data), reporter)
+    if path.is_dir():
+        dataset = _read_folder(path, wanted, label_separator, reporter)
+    elif path.suffix.lower() not in sheets.SUFFIXES:
+        raise ResnetkitError(f"{path} is neither a folder nor a CSV, TSV or xlsx table. Give the folder of your data.")
+    elif (table := tables.read(path, wanted, label_separator)) is None:
+        raise ResnetkitError(f"{path} has no header row that names an image column, such as: image,label")
+    else:
+        dataset = table
+    if len(dataset.classes) > MAX_CLASSES:
+        raise ResnetkitError(f"{path} has {len(dataset.classes):,} classes; the limit is {MAX_CLASSES:,}.")
+    if wanted == "multilabel" and dataset.task == "classify":
+        classes = np.arange(len(dataset.classes))
+        splits = {name: replace(split, labels=split.labels[:, None] == classes) for name, split in dataset.splits.items()}
+        return replace(dataset, splits=splits)
+    return dataset
+
+
+def _locate(data: str, reporter: Reporter) -> Path:
+    path = Path(data)
+    if data and path.exists():
+        return path
+    if data.lower() in download.SOURCES:
+        return download.fetch(data.lower(), reporter)
+    siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise ResnetkitError(
+        f"There is no file, folder or data set named '{data}'.{suggestion(data, [*download.SOURCES, *siblings])} "
+        f"The named data sets are {', '.join(download.SOURCES)}."
+    )
+
+
+def _read_folder(folder: Path, task: Task | None, separator: str | None, reporter: Reporter) -> Dataset:
+    inner, files = folders.entries(folder)
+    for read in ARCHIVE_READERS:
+        if dataset := read(folder):
+            return dataset
+    candidates = [name for name in files if name.lower().endswith(sheets.SUFFIXES) and not name.startswith("~$")]
+    if not candidates and _is_wrapper(folder, inner):
+        return _read_folder(folder / inner[0], task, separator, reporter)
+    by_folder = folders.read(folder)
+    has_classes = by_folder is not None and len(by_folder.classes) > 1
+    by_table = {}
+    for name in candidates:
+        try:
+            table = tables.read(folder / name, task, separator)
+        except ResnetkitError:
+            if not has_classes:
+                raise
+            table = None
+        if table and not (by_folder and has_classes and set(table.classes) <= set(by_folder.classes)):
+            by_table[name] = table
+        elif has_classes:
+            reporter.note(f"Labels come from the class folders. To use {name} instead, give its path as DATA.")
+    if len(by_table) + has_classes > 1:
+        raise ResnetkitError(
+            f"{folder} has more than one source of labels: {listing([*by_table, *['class folders'] * has_classes])}. "
+            "Give the path of the table to use, or move the tables out to use the folders."
+        )
+    if dataset := next(iter(by_table.values()), by_folder):
+        return dataset
+    held = "images, but no labels" if any(map(folders.is_image, folders.walk(folder))) else "no images"
+    raise ResnetkitError(
+        f"{folder} holds {held}. Put the images in one folder for each class, or list them in a table with the "
+        "columns image and label. CIFAR and IDX files are read too."
+    )
+
+
+def _is_wrapper(folder: Path, inner: list[str]) -> bool:
+    """Unpacking an archive often leaves one folder around the data."""
+    if len(inner) != 1 or inner[0].lower() in SPLIT_NAMES or folder.resolve().is_relative_to((folder / inner[0]).resolve()):
+        return False
+    deeper, files = folders.entries(folder / inner[0])
+    return len(deeper) > 1 or not any(map(folders.is_image, files))

@@ -1,0 +1,46 @@
+"""The card's preprocessing, in two halves: geometry for each image, then normalisation for a whole batch."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from resnetkit.card import Preprocessing
+
+FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+MAX_ASPECT = 8
+
+
+def fit(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    """uint8 (size, size, 3). The rounding is torchvision's, so that published weights see the pixels they expect."""
+    size, resample = preprocessing.size, FILTERS[preprocessing.interpolation]
+    if preprocessing.resize == "squash":
+        return np.asarray(image.resize((size, size), resample))
+    short = min(image.size)
+    if max(image.size) > MAX_ASPECT * short:  # scaling all of a sliver up would take gigabytes
+        image = _centre(image, min(image.width, MAX_ASPECT * short), min(image.height, MAX_ASPECT * short))
+    scaled = (preprocessing.short_side * image.width // short, preprocessing.short_side * image.height // short)
+    return np.asarray(_centre(image.resize(scaled, resample), size, size))
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
+
+
+class Normalize(nn.Module):
+    """uint8 (N, H, W, 3) to the network's input (N, 3, H, W), which stays channels-last in memory."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, preprocessing: Preprocessing, mean_image: Tensor | None = None) -> None:
+        super().__init__()
+        mean = torch.tensor(preprocessing.mean) + (0 if mean_image is None else mean_image)
+        # Spelled out along a row, because broadcasting over three values at a time defeats vector instructions.
+        row = (preprocessing.size, 3)
+        self.register_buffer("mean", mean + torch.zeros(row))
+        self.register_buffer("std", torch.tensor(preprocessing.std) + torch.zeros(row))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels / 255).sub_(self.mean).div_(self.std).permute(0, 3, 1, 2)

@@ -1,0 +1,65 @@
+"""Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from resnetkit.data import classes as class_names
+from resnetkit.data.dataset import Split
+
+
+def _groups_by_class(split: Split, copies: dict[str, str], seed: int) -> list[list[list[int]]]:
+    """For each class, its groups of copies in a seeded order. With several labels, an image goes by its rarest."""
+    strata = split.labels
+    if strata.ndim == 2:
+        rarest_first = np.argsort(strata.sum(0), kind="stable")
+        strata = np.where(strata.any(1), strata[:, rarest_first].argmax(1), -1)
+    groups: dict[str, list[int]] = {}
+    for index in np.random.default_rng([seed, 0x5EED]).permutation(len(split)).tolist():
+        groups.setdefault(copies.get(split.names[index], split.names[index]), []).append(index)
+    by_class: dict[int, list[list[int]]] = {}
+    for members in groups.values():
+        by_class.setdefault(int(strata[members[0]]), []).append(members)
+    return list(by_class.values())
+
+
+def hold_out(split: Split, share: float, copies: dict[str, str], seed: int) -> np.ndarray:
+    """A mask of about `share` of each class. Copies stay on one side, and no class loses its last training image."""
+    held = np.zeros(len(split), dtype=bool)
+    classes = split.labels.shape[1] if split.labels.ndim == 2 else int(split.labels.max()) + 1
+    left = split.counts(classes)
+    for groups in _groups_by_class(split, copies, seed):
+        wanted = int(share * sum(map(len, groups)) + 0.25)
+        for members in groups:
+            if len(members) > wanted:
+                continue
+            labels = split.labels[members]
+            taken = labels.sum(0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)
+            if (left > taken)[taken > 0].all():
+                held[members] = True
+                left, wanted = left - taken, wanted - len(members)
+    return held
+
+
+def folds(split: Split, count: int, copies: dict[str, str], seed: int) -> np.ndarray:
+    """A fold number for each image, even within each class, and the same for copies."""
+    assigned = np.zeros(len(split), dtype=np.int64)
+    dealt = (members for groups in _groups_by_class(split, copies, seed) for members in groups)
+    for turn, members in enumerate(dealt):
+        assigned[members] = turn % count
+    return assigned
+
+
+def relabel(split: Split, names: Sequence[str], classes: Sequence[str]) -> tuple[Split, dict[str, int]]:
+    """`split`, whose labels index `names`, with labels that index `classes`; and the image count of each name that
+    `classes` lacks. An image whose one label is such a name is left out."""
+    positions = np.array(class_names.match(names, classes), dtype=np.int64)
+    counts = split.counts(len(names))
+    unknown = {name: int(n) for name, n, at in zip(names, counts, positions, strict=True) if n and at < 0}
+    if split.labels.ndim == 2:
+        labels = np.zeros((len(split), len(classes)), dtype=bool)
+        labels[:, positions[positions >= 0]] = split.labels[:, positions >= 0]
+        return replace(split, labels=labels), unknown
+    labels = positions[split.labels]
+    return replace(split, labels=labels).where(labels >= 0), unknown

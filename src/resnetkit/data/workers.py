@@ -1,0 +1,34 @@
+"""Decoding on threads. Pillow releases the GIL, and threads need no pickling, no start method and no copy of the data."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_batches(work: Callable[[T], R], batches: Iterable[Iterable[T]], workers: int, ahead: int) -> Iterator[list[R]]:
+    """Apply `work` to every item, in order, with `ahead` more batches under way while the caller uses one.
+
+    Working ahead suits a GPU. On a CPU it only takes cores from the network's threads, which then wait for each other.
+    """
+    if workers == 0:
+        yield from ([work(item) for item in batch] for batch in batches)
+        return
+    pending: deque[list[Future[R]]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for batch in batches:
+            pending.append([pool.submit(work, item) for item in batch])
+            if len(pending) > ahead:
+                yield [future.result() for future in pending.popleft()]
+        while pending:
+            yield [future.result() for future in pending.popleft()]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def chunks(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]

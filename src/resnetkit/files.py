@@ -1,0 +1,60 @@
+"""Writing files so that a crash leaves the old content or the new, and nothing is overwritten by accident."""
+
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from resnetkit.errors import ResnetkitError
+
+PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"
+T = TypeVar("T")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    temporary = path.with_name(path.name + PARTIAL)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise ResnetkitError(f"Cannot write {path}: {error.strerror}. Nothing already saved was changed.") from error
+
+
+def unused(path: PathLike) -> Path:
+    """`path`, provided that nothing is there yet."""
+    if os.path.lexists(path):
+        raise ResnetkitError(f"{path} already exists, and is never overwritten. Choose another name.")
+    return Path(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, json.dumps(TypeAdapter(type(value)).dump_python(value), indent=1).encode() + b"\n")
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ResnetkitError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ResnetkitError(f"{path} is damaged: {explain(error)}. Restore it from a copy.") from error
+
+
+def explain(error: Exception) -> str:
+    """One line for a parsing or validation error."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    where = ".".join(str(part) for part in first["loc"])
+    message = first["msg"].removeprefix("Value error, ")
+    return f"{where}: {message}" if where else message

@@ -1,0 +1,1 @@
+"""The one network definition: a spec becomes a stem, named stages and a head."""

@@ -1,0 +1,77 @@
+"""The two ends of a network: stems and heads."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from resnetkit import specs
+from resnetkit.models.blocks import ConvNorm
+
+
+class Stem(nn.Module):
+    def __init__(self, outputs: int, kernel: int, stride: int, pool: nn.Module) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.layer = ConvNorm(3, outputs, kernel, stride)
+        self.pool = pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Max pooling and ReLU commute, and in this order ReLU touches a quarter of the values.
+        return self.pool(self.layer(x)).relu()
+
+
+class WhiteningStem(nn.Module):
+    """A fixed 2x2 convolution that decorrelates patches. Each filter comes with both signs, so GELU loses nothing."""
+
+    outputs = 24
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(3, self.outputs, 2, bias=False).requires_grad_(False)
+
+    def fit(self, images: Tensor) -> None:
+        patches = F.unfold(images.float(), 2).transpose(1, 2).flatten(0, 1).cpu()
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances + 5e-4).sqrt()).T.reshape(-1, 3, 2, 2)
+        self.conv.weight.copy_(torch.cat([filters, -filters]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(self.conv(x))
+
+
+class AverageHead(nn.Module):
+    """Global average pooling and the fully connected layer, always in fp32 so that close scores stay distinct."""
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.fc = nn.Linear(inputs, classes)
+        nn.init.zeros_(self.fc.bias)
+
+    def pool(self, maps: Tensor) -> Tensor:
+        return maps.float().mean((2, 3))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        with torch.autocast(maps.device.type, enabled=False):
+            return self.fc(self.pool(maps))
+
+
+class MaxHead(AverageHead):
+    """Global max pooling, scaled down so that unit-variance weights give small logits."""
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__(inputs, classes)
+        nn.init.normal_(self.fc.weight)
+        self.fc.bias.requires_grad_(False)
+
+    def pool(self, maps: Tensor) -> Tensor:
+        return maps.amax((2, 3)).float() / maps.shape[1]
+
+
+STEMS: dict[specs.Stem, Callable[[int], Stem | WhiteningStem]] = {
+    "imagenet": lambda width: Stem(width, 7, 2, nn.MaxPool2d(3, 2, padding=1)),
+    "small": lambda width: Stem(width, 3, 1, nn.Identity()),
+    "whitening": lambda width: WhiteningStem(),
+}
+HEADS: dict[specs.Head, type[AverageHead]] = {"average": AverageHead, "max": MaxHead}

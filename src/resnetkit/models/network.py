@@ -1,0 +1,33 @@
+"""Builds the network that a spec describes."""
+
+from torch import Tensor, nn
+
+from resnetkit.models.blocks import BLOCKS
+from resnetkit.models.ends import HEADS, STEMS
+from resnetkit.specs import Architecture
+
+
+class Network(nn.Module):
+    """Normalised images (N, 3, H, W) to logits (N, classes). The stages have the paper's names: conv2, conv3, ..."""
+
+    def __init__(self, spec: Architecture, classes: int) -> None:
+        super().__init__()
+        self.stem = STEMS[spec.stem](spec.widths[0])
+        self.stages = nn.Sequential()
+        channels = self.stem.outputs
+        for index, (count, width) in enumerate(zip(spec.blocks, spec.widths, strict=True)):
+            stage = nn.Sequential()
+            for position in range(count):
+                stride = 2 if index > 0 and position == 0 else 1
+                block = BLOCKS[spec.block](channels, width, stride, spec.shortcut)
+                stage.append(block)
+                channels = block.outputs
+            self.stages.add_module(f"conv{index + 2}", stage)
+        self.head = HEADS[spec.head](channels, classes)
+
+    def features(self, images: Tensor) -> Tensor:
+        """The last stage's maps (N, channels, h, w)."""
+        return self.stages(self.stem(images))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
