@@ -17,6 +17,10 @@ class UnreadableImage(ResnetkitError):
         self.reason = reason
 
 
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on Ctrl-C or SIGTERM, after saving a checkpoint."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1)

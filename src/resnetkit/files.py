@@ -1,7 +1,9 @@
 """Writing files so that a crash leaves the old content or the new, and nothing is overwritten by accident."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,13 +12,20 @@ from pydantic import TypeAdapter, ValidationError
 from resnetkit.errors import ResnetkitError
 
 PathLike = str | os.PathLike[str]
-PARTIAL = ".partial"
 T = TypeVar("T")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    temporary = path.with_name(path.name + PARTIAL)
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise ResnetkitError(f"Cannot write {path}: {error.strerror}. Nothing already saved was changed.") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    temporary = path.with_name(path.name + ".partial")
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("wb") as file:
@@ -26,24 +35,32 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise ResnetkitError(f"Cannot write {path}: {error.strerror}. Nothing already saved was changed.") from error
 
 
 def unused(path: PathLike) -> Path:
     """`path`, provided that nothing is there yet."""
-    if os.path.lexists(path):
-        raise ResnetkitError(f"{path} already exists, and is never overwritten. Choose another name.")
+    if os.path.lexists(Path(path)):
+        raise ResnetkitError(f"{Path(path)} already exists, and is never overwritten. Choose another name.")
     return Path(path)
 
 
+def to_json(value: object, indent: int | None = None) -> str:
+    """Through the standard library, which can escape file names that are not valid Unicode."""
+    return json.dumps(TypeAdapter(type(value)).dump_python(value), indent=indent)
+
+
+def from_json(text: str | bytes, kind: type[T]) -> T:
+    return TypeAdapter(kind).validate_python(json.loads(text))
+
+
 def write_json(path: Path, value: object) -> None:
-    write_atomically(path, json.dumps(TypeAdapter(type(value)).dump_python(value), indent=1).encode() + b"\n")
+    write_atomically(path, to_json(value, indent=1).encode() + b"\n")
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json(path: Path, kind: type[T], lines: bool = False) -> T:
     try:
-        return TypeAdapter(kind).validate_python(json.loads(path.read_bytes()))
+        content = path.read_bytes()
+        return from_json(b"[%b]" % b",".join(content.splitlines()) if lines else content, kind)
     except OSError as error:
         raise ResnetkitError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:

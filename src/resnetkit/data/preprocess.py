@@ -6,6 +6,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from resnetkit.card import Preprocessing
+from resnetkit.data.dataset import Split
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 MAX_ASPECT = 8
@@ -21,6 +22,12 @@ def fit(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
         image = _centre(image, min(image.width, MAX_ASPECT * short), min(image.height, MAX_ASPECT * short))
     scaled = (preprocessing.short_side * image.width // short, preprocessing.short_side * image.height // short)
     return np.asarray(_centre(image.resize(scaled, resample), size, size))
+
+
+def fits_already(split: Split, preprocessing: Preprocessing) -> bool:
+    """Whether `split` is in memory, and `fit` would leave its images as they are."""
+    size = preprocessing.size
+    return split.pixels is not None and split.pixels.shape[1:3] == (size, size) and preprocessing.short_side == size
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -1,5 +1,6 @@
 """Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +17,9 @@ def _groups_by_class(split: Split, copies: dict[str, str], seed: int) -> list[li
         rarest_first = np.argsort(strata.sum(0), kind="stable")
         strata = np.where(strata.any(1), strata[:, rarest_first].argmax(1), -1)
     groups: dict[str, list[int]] = {}
-    for index in np.random.default_rng([seed, 0x5EED]).permutation(len(split)).tolist():
+    # Ordered by a hash of the name, so that adding photos moves few of the old ones to the other side.
+    keys = [hashlib.blake2b(ascii((seed, name)).encode(), digest_size=8).digest() for name in split.names]
+    for index in sorted(range(len(split)), key=keys.__getitem__):
         groups.setdefault(copies.get(split.names[index], split.names[index]), []).append(index)
     by_class: dict[int, list[list[int]]] = {}
     for members in groups.values():

@@ -3,16 +3,15 @@
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from resnetkit.models.network import Network
+from resnetkit.models.network import outline
 from resnetkit.results import Layer
 from resnetkit.specs import Architecture
 
 
 def measure(spec: Architecture, classes: int, size: int) -> list[Layer]:
     """One row each for the stem, the stages and the head. Runs on shapes alone, so depth costs no memory."""
-    with torch.device("meta"):
-        network = Network(spec, classes).eval()
-        x = torch.empty(1, 3, size, size)
+    network = outline(spec, classes).eval()
+    x = torch.empty(1, 3, size, size, device="meta")
     rows = []
     for name, part in [("conv1", network.stem), *network.stages.named_children(), ("fc", network.head)]:
         with FlopCounterMode(display=False) as counter:

@@ -1,6 +1,10 @@
 """Builds the network that a spec describes."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from resnetkit.models.blocks import BLOCKS
 from resnetkit.models.ends import HEADS, STEMS
@@ -31,3 +35,16 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+
+class _NoInitialisation(TorchFunctionMode):
+    """Drawing random numbers for tensors without storage does nothing, yet imports seconds' worth of torch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_") else func(*args, **(kwargs or {}))
+
+
+def outline(spec: Architecture, classes: int) -> Network:
+    """The network as shapes alone, which takes no memory and leaves the random generator as it was."""
+    with torch.device("meta"), _NoInitialisation():
+        return Network(spec, classes)

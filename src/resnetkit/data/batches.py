@@ -1,0 +1,111 @@
+"""Training batches, normalised and on the device, from any step on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from resnetkit.card import Preprocessing
+from resnetkit.data import augment
+from resnetkit.data.dataset import Split
+from resnetkit.data.preprocess import Normalize, fit, fits_already
+from resnetkit.data.sampling import Draw, Sampler
+from resnetkit.data.workers import chunks, map_batches
+from resnetkit.errors import ResnetkitError, UnreadableImage
+from resnetkit.recipes import Recipe
+from resnetkit.runtime import Runtime
+
+MAX_BYTES_IN_MEMORY = 8 << 30
+GREY = 128  # what stands in a batch for an unreadable file, whose weight is zero
+Batch = tuple[Tensor, ...]  # inputs, labels, and each image's weight in the loss
+
+
+def load_into_memory(
+    split: Split, preprocessing: Preprocessing, workers: int, unreadable: dict[str, str]
+) -> Split:
+    """`split` as one array at the network's size, without the files that cannot be read."""
+    if fits_already(split, preprocessing):
+        return split
+    size = preprocessing.size
+    if len(split) * size * size * 3 > MAX_BYTES_IN_MEMORY:
+        raise ResnetkitError(
+            f"{len(split):,} images of {size} px are over the {MAX_BYTES_IN_MEMORY >> 30} GB that augment=shift keeps "
+            "in memory. Give --set augment=crop."
+        )
+    pixels = np.empty((len(split), size, size, 3), np.uint8)
+
+    def load(index: int) -> None:
+        try:
+            pixels[index] = fit(split.image(index, preprocessing.short_side), preprocessing)
+        except UnreadableImage as error:
+            unreadable[split.names[index]] = error.reason
+
+    for _ in map_batches(load, chunks(len(split), 256), workers, ahead=1):
+        pass
+    return replace(split, pixels=pixels).where(~split.among(unreadable))
+
+
+class Batches:
+    """Calling it with a step gives, for that step and each later one, the pieces of this process's share."""
+
+    def __init__(
+        self,
+        split: Split,
+        weights: np.ndarray,
+        normalize: Normalize,
+        recipe: Recipe,
+        runtime: Runtime,
+        unreadable: dict[str, str],
+    ) -> None:
+        self.split, self.weights, self.recipe, self.runtime, self.unreadable = split, weights, recipe, runtime, unreadable
+        self.normalize = normalize.to(runtime.device)
+        batch_size = min(recipe.batch_size, len(split))
+        self.sampler = Sampler(len(split), batch_size, recipe.seed, recipe.mirror, runtime.rank, runtime.processes)
+        if recipe.augment == "shift":
+            fits = split.pixels is not None and split.pixels.nbytes < runtime.device_memory / 4
+            self.pixels = torch.as_tensor(split.pixels, device=runtime.device if fits else "cpu")
+
+    def __call__(self, start: int) -> Iterator[list[Batch]]:
+        recipe, send = self.recipe, self.runtime.send
+        steps = range(start, recipe.steps)
+        source = self._shifted if recipe.augment == "shift" else self._cropped
+        for step, (draw, inputs, readable) in zip(steps, source(steps), strict=True):
+            if recipe.colour_noise:
+                noise = send(augment.colour_noise(draw.chances, recipe.colour_noise)) / self.normalize.std[0]
+                inputs += noise[:, :, None, None]
+            if recipe.start_size and step < recipe.start_share * recipe.steps:
+                inputs = F.interpolate(inputs, recipe.start_size, mode="bilinear", antialias=True)
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+            batch = (inputs, send(self.split.labels[draw.indices]), send(self.weights[draw.indices] * readable))
+            pieces = self.sampler.pieces(recipe.micro_batch)
+            yield list(zip(*(part.tensor_split(pieces) for part in batch), strict=True))
+
+    def _shifted(self, steps: range) -> Iterator[tuple[Draw, Tensor, np.ndarray]]:
+        send, reflect = self.runtime.send, self.recipe.padding == "reflect"
+        for draw in map(self.sampler.draw, steps):
+            indices = send(draw.indices) if self.pixels.is_cuda else torch.from_numpy(draw.indices)
+            images = self.normalize(send(self.pixels.index_select(0, indices)))
+            inputs = augment.shift(images, send(draw.chances), send(draw.mirrored), self.recipe.shift, reflect)
+            yield draw, inputs, np.ones(len(inputs), dtype=bool)
+
+    def _cropped(self, steps: range) -> Iterator[tuple[Draw, Tensor, np.ndarray]]:
+        recipe, runtime = self.recipe, self.runtime
+        short_side = augment.largest_short_side(recipe)
+        blank = np.full((recipe.size, recipe.size, 3), GREY, np.uint8)
+
+        def load(use: tuple[int, list[float], bool]) -> np.ndarray:
+            index, chances, mirrored = use
+            try:
+                return augment.crop(self.split.image(index, short_side), chances, mirrored, recipe)
+            except UnreadableImage as error:
+                self.unreadable[self.split.names[index]] = error.reason
+                return blank
+
+        uses = (zip(*(part.tolist() for part in vars(self.sampler.draw(step)).values()), strict=True) for step in steps)
+        workers = runtime.threads if recipe.workers is None else recipe.workers
+        for step, crops in zip(steps, map_batches(load, uses, workers, ahead=2 * runtime.accelerated), strict=True):
+            readable = np.array([crop is not blank for crop in crops])
+            yield self.sampler.draw(step), self.normalize(runtime.send(np.stack(crops))), readable

@@ -1,0 +1,1 @@
+"""Running a model: the optimised copy of its network, and passes over many images."""

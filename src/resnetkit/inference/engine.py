@@ -1,0 +1,50 @@
+"""A model made ready to run: BatchNorm folded in, channels last, at the runtime's precision."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from resnetkit.data.preprocess import Normalize
+from resnetkit.models.blocks import ConvNorm
+from resnetkit.runtime import Runtime
+from resnetkit.weights.file import Model
+
+# Pixels in a batch. A CPU is fastest when the maps stay in its cache.
+CPU_PIXELS, ACCELERATOR_PIXELS = 8 * 224 * 224, 64 * 224 * 224
+
+
+class Engine:
+    """Works on a copy of the network. Every method takes uint8 (N, size, size, 3), as `fit` gives it."""
+
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        self.card, self.runtime = model.card, runtime
+        self.preprocessing = model.card.preprocessing
+        pixels = ACCELERATOR_PIXELS if runtime.accelerated else CPU_PIXELS
+        self.batch_size = max(1, pixels // self.preprocessing.size**2)
+        self.normalize = Normalize(self.preprocessing, model.mean_image).to(runtime.device)
+        network = copy.deepcopy(model.network).eval().requires_grad_(False).to(runtime.device)
+        for layer in list(network.modules()):
+            # Max pooling between the two commutes with a positive scale only.
+            if isinstance(layer, ConvNorm) and (isinstance(layer.pool, nn.Identity) or (layer.norm.weight > 0).all()):
+                layer.conv, layer.norm = fuse_conv_bn_eval(layer.conv, layer.norm), nn.Identity()  # type: ignore[assignment]
+        self.head = network.head
+        self.body = nn.Sequential(network.stem, network.stages)
+        self.body.to(dtype=runtime.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def maps(self, pixels: Tensor) -> Tensor:
+        return self.body(self.normalize(self.runtime.send(pixels)).to(self.runtime.dtype))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        pooled = self.head.pool(self.maps(pixels))
+        return (pooled + self.head.pool(self.maps(pixels.flip(2)))) / 2 if self.preprocessing.mirror else pooled
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.head.fc(self.features(pixels)).cpu()
+
+    def activation_maps(self, pixels: Tensor, classes: list[int]) -> Tensor:
+        """(N, h, w): how much more each place counts for the image's class than for the average class."""
+        weights = self.head.fc.weight[classes] - self.head.fc.weight.mean(0)
+        return torch.einsum("nchw,nc->nhw", self.maps(pixels).float(), weights).cpu()

@@ -1,0 +1,79 @@
+"""One pass over many images: decode on threads, run in batches, and name what cannot be read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from resnetkit.data.dataset import Split
+from resnetkit.data.preprocess import fit, fits_already
+from resnetkit.data.workers import chunks, map_batches
+from resnetkit.errors import ResnetkitError, UnreadableImage
+from resnetkit.inference.engine import Engine
+from resnetkit.progress import Reporter
+
+Opener = Callable[[int, int], Image.Image]  # an image's position and the short side that is needed
+
+
+@dataclass(frozen=True)
+class Loaded:
+    indices: list[int]  # of the readable images
+    pixels: Tensor
+    failures: dict[int, str]
+
+
+def load(engine: Engine, open_image: Opener, batches: Sequence[Sequence[int]]) -> Iterator[Loaded]:
+    preprocessing, runtime = engine.preprocessing, engine.runtime
+
+    def one(index: int) -> np.ndarray | str:
+        try:
+            return fit(open_image(index, preprocessing.short_side), preprocessing)
+        except UnreadableImage as error:
+            return error.reason
+
+    for batch, outcomes in zip(batches, map_batches(one, batches, runtime.threads, 2 * runtime.accelerated), strict=True):
+        failures = {index: outcome for index, outcome in zip(batch, outcomes, strict=True) if isinstance(outcome, str)}
+        pixels = np.array([outcome for outcome in outcomes if not isinstance(outcome, str)], dtype=np.uint8)
+        yield Loaded([index for index in batch if index not in failures], torch.from_numpy(pixels), failures)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    split: Split  # without its unreadable images
+    values: Tensor  # a row for each image
+    unreadable: dict[str, str]
+
+
+def over(
+    split: Split, engine: Engine, compute: Callable[[Tensor, list[int]], Tensor], reporter: Reporter, stage: str
+) -> Outputs:
+    """`compute`, from pixels and their positions to rows, applied to every image once.
+
+    Processes take whole batches in turn and add their rows up, so their number changes no result.
+    """
+    runtime = engine.runtime
+    mine = chunks(len(split), engine.batch_size)[runtime.rank :: runtime.processes]
+    if split.pixels is not None and fits_already(split, engine.preprocessing):
+        batches: Iterator[Loaded] = (Loaded(list(at), torch.from_numpy(split.pixels[at.start : at.stop]), {}) for at in mine)
+    else:
+        batches = load(engine, split.image, mine)
+    size = engine.preprocessing.size
+    example = compute(torch.zeros(1, size, size, 3, dtype=torch.uint8), [0])
+    values = torch.zeros(len(split), example.shape[1], dtype=example.dtype)
+    unreadable = {}
+    reporter.advance(stage, 0, len(split))
+    for at, batch in zip(mine, batches, strict=True):
+        if batch.indices:
+            values[batch.indices] = compute(batch.pixels, batch.indices).cpu()
+        unreadable |= {split.names[index]: reason for index, reason in batch.failures.items()}
+        reporter.advance(stage, len(split) if at is mine[-1] else at.stop, len(split))
+    runtime.sum(values)
+    unreadable = runtime.merged(unreadable)
+    if len(unreadable) == len(split):
+        name, reason = unreadable.popitem()
+        raise ResnetkitError(f"None of the {len(split):,} images can be read. For one, {name}: {reason}.")
+    readable = ~split.among(unreadable)
+    return Outputs(split.where(readable), values[readable] if unreadable else values, unreadable)

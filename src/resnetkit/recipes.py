@@ -1,0 +1,200 @@
+"""Recipes: every setting of a run as one validated value, and the defaults of each named recipe."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from resnetkit.card import Frozen, Positive, Resize
+from resnetkit.errors import ResnetkitError, choose
+from resnetkit.files import explain
+from resnetkit.specs import Architecture
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Size = Annotated[int, Field(ge=16, le=1024)]
+Settings = dict[str, Any]
+
+
+class Recipe(Frozen):
+    """docs/recipes.md explains each field."""
+
+    name: str
+    model: str
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    steps: Count
+    batch_size: Annotated[int, Field(ge=2, le=65_536)]
+    micro_batch: Annotated[int, Field(ge=4)] | None = None
+
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    lr: Annotated[Positive, Field(le=1e30)]
+    momentum: Share = 0.9
+    weight_decay: Annotated[float, Field(ge=0, le=10)] = 1e-4
+    schedule: Literal["cuts", "plateau", "cosine", "linear"]
+    cuts: tuple[Share, ...] = (0.5, 0.75)
+    warmup: Share = 0
+    warmup_until_error: Share | None = None
+    label_smoothing: Share = 0
+    balance: Annotated[float, Field(ge=0, le=1)] = 0
+    norm_batches: Annotated[int, Field(ge=0)] = 0
+
+    size: Size
+    test_size: Size | None = None
+    resize: Resize = "squash"
+    start_size: Size | None = None
+    start_share: Share = 0.5
+    augment: Literal["shift", "scale-jitter", "crop"]
+    shift: Annotated[int, Field(ge=0, le=15)] = 4
+    padding: Literal["zeros", "reflect"] = "zeros"
+    min_area: Annotated[float, Field(gt=0, le=1)] = 0.6
+    colour_noise: Share = 0
+    mirror: Literal["none", "random", "alternate"] = "random"
+    mirror_test: bool = False
+
+    head_size: Size | None = None
+    head_decay: Positive = 1.0
+    validation: Annotated[float, Field(ge=0, le=0.5)] = 0
+    evaluations: Annotated[int, Field(ge=0)] = 10
+    check_limit: Annotated[int, Field(ge=0)] = 50_000
+
+    checkpoint_steps: Count | None = None
+    checkpoint_minutes: Positive = 3
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    compile: bool | None = None
+
+
+# These say how a run is carried out, not what it computes, so a resumed run may change them.
+OPERATIONAL = ("checkpoint_steps", "checkpoint_minutes", "workers", "compile")
+MAX_HELD_OUT = 20_000
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a recipe's defaults may depend on."""
+
+    architecture: Architecture
+    images: int  # to train on
+    classes: int
+    side: int | None  # the typical image's short side, if known
+    fixed_size: int | None  # the side of square images in memory, or the input of small-image weights
+    mirrorable: bool
+    accelerated: bool
+    device_memory: int  # bytes; 0 unless a CUDA device
+
+
+def _paper(situation: Situation) -> Settings:
+    architecture = situation.architecture
+    if architecture.small_images:  # section 4.2
+        return {
+            **{"steps": 64_000, "batch_size": 128, "lr": 0.1, "schedule": "cuts", "augment": "shift"},
+            "size": situation.fixed_size or 32,
+            "warmup_until_error": 0.8 if architecture.depth >= 110 else None,
+        }
+    return {  # section 3.4, whose 600,000 steps are 120 epochs of ImageNet
+        **{"epochs": 120, "batch_size": 256, "lr": 0.1, "schedule": "plateau", "evaluations": 60, "norm_batches": 100},
+        **{"size": 224, "resize": "crop", "augment": "scale-jitter", "colour_noise": 0.1},
+        "micro_batch": None if situation.device_memory > 40e9 else 32,  # each of the authors' GPUs held 32
+    }
+
+
+def _fast(situation: Situation) -> Settings:
+    return {
+        **{"epochs": max(5, 30_000 // situation.images), "batch_size": 250, "evaluations": 0},
+        **{"optimizer": "muon", "lr": 0.12, "momentum": 0.6, "weight_decay": 2e-6, "schedule": "linear"},
+        **{"augment": "shift", "shift": 2, "padding": "reflect", "mirror": "alternate", "label_smoothing": 0.2},
+        "size": situation.fixed_size or 32,
+        "mirror_test": situation.mirrorable,
+    }
+
+
+def _finetune(situation: Situation) -> Settings:
+    settings: Settings = {
+        **{"batch_size": 32, "optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01, "schedule": "cosine"},
+        **{"warmup": 0.2, "label_smoothing": 0.1, "balance": 0.5, "augment": "crop", "evaluations": 0},
+        "epochs": 10 if situation.accelerated else 2,
+    }
+    if situation.architecture.small_images:
+        return settings | {"size": situation.fixed_size, "augment": "shift", "shift": 2, "epochs": 10}
+    return settings | {"size": 160, "test_size": 192, "head_size": 224}
+
+
+RECIPES: dict[str, Callable[[Situation], Settings]] = {"paper": _paper, "finetune": _finetune, "fast": _fast}
+
+
+def parse_settings(flags: Mapping[str, object], assignments: Mapping[str, object] | Sequence[str] | None) -> Settings:
+    """The settings that the user gave, through flags or as KEY=VALUE, each checked and of its field's type."""
+    pairs = [(key, value) for key, value in flags.items() if value is not None]
+    if isinstance(assignments, Mapping):
+        pairs += assignments.items()
+    else:
+        for assignment in [assignments] if isinstance(assignments, str) else assignments or ():
+            key, equals, text = assignment.partition("=")
+            if not equals:
+                raise ResnetkitError(f"--set takes KEY=VALUE, such as weight_decay=0.0005, not '{assignment}'.")
+            pairs.append((key.strip().replace("-", "_"), text))
+    given: Settings = {}
+    for key, value in pairs:
+        choose("setting", key, list(Recipe.model_fields))
+        if key in given:
+            raise ResnetkitError(f"'{key}' is given twice. Give it once.")
+        given[key] = _typed(key, value)
+    if given.get("epochs") and "steps" in given:
+        raise ResnetkitError("Give --epochs or --steps, not both.")
+    if "name" in given:
+        choose("recipe", given["name"], list(RECIPES))
+    return given
+
+
+def _typed(key: str, value: object) -> Any:
+    field = Recipe.model_fields[key]
+    if isinstance(value, str) and key == "cuts":
+        value = [part for part in value.strip("[]()").split(",") if part.strip()]
+    elif isinstance(value, str) and value.lower() == "none" and field.default is None:
+        value = None
+    try:
+        return TypeAdapter(field.rebuild_annotation(), config={"allow_inf_nan": False}).validate_python(value)
+    except ValidationError as error:
+        raise ResnetkitError(f"'{key}' cannot be {value!r}. {explain(error)}.") from error
+
+
+def validation_share(name: str, given: Settings, images: int, splits: Sequence[str]) -> float:
+    """The share of the training images to hold out. Fine-tuning makes choices, so a test split is no substitute."""
+    if "val" in splits:
+        if given.get("validation"):
+            raise ResnetkitError("This data has a validation split of its own, so leave out --set validation.")
+        return 0
+    needed = name == "finetune" or "test" not in splits
+    return given.get("validation", min(0.2, MAX_HELD_OUT / images) if needed else 0)
+
+
+def resolve(name: str, given: Settings, situation: Situation) -> Recipe:
+    """The named recipe's defaults under what was `given`, with the length in steps."""
+    defaults = RECIPES[name](situation)
+    if not situation.mirrorable:
+        defaults["mirror"] = "none"
+    if "size" in given:
+        defaults["start_size"] = None
+    if "steps" in given:
+        defaults["epochs"] = None
+    settings = {**defaults, **given, "name": name}
+    settings["batch_size"] = min(settings["batch_size"], situation.images)
+    if settings.get("epochs"):
+        settings["steps"] = math.ceil(settings["epochs"] * situation.images / settings["batch_size"])
+    try:
+        return Recipe(**settings)
+    except ValidationError as error:
+        raise ResnetkitError(f"The settings do not make a recipe. {explain(error)}.") from error
+
+
+def resumed(stored: Recipe, given: Settings, images: int) -> Recipe:
+    """The stored recipe, provided that nothing `given` contradicts it."""
+    for key, value in given.items():
+        if key not in OPERATIONAL and getattr(stored, key) != (min(value, images) if key == "batch_size" else value):
+            raise ResnetkitError(
+                f"This run was started with {key}={getattr(stored, key)}, not {value}. "
+                "Resume with the same settings, or start a new run with another --out."
+            )
+    return stored.model_copy(update={key: given[key] for key in OPERATIONAL if key in given})

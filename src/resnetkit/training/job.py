@@ -1,0 +1,68 @@
+"""What the phases of one run share: the history, the checkpoints, and the decision to save or stop."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from resnetkit.progress import Reporter
+from resnetkit.recipes import Recipe
+from resnetkit.results import Metric
+from resnetkit.runs import Run
+from resnetkit.runtime import Runtime
+from resnetkit.training.checkpoints import Store
+
+
+class Job:
+    def __init__(self, run: Run, recipe: Recipe, runtime: Runtime, reporter: Reporter, compiled: bool) -> None:
+        self.run, self.recipe, self.runtime, self.reporter, self.compiled = run, recipe, runtime, reporter, compiled
+        self.store = Store(run, runtime)
+        self.history: list[Metric] = []
+        self.unreadable: dict[str, str] = {}  # images that were found to be so after the check, and why
+        self.seconds_before = 0.0  # training time that earlier commands spent on this run
+        self._saved_at = time.monotonic()
+        self._stop = False
+
+    @property
+    def workers(self) -> int:
+        return self.runtime.threads if self.recipe.workers is None else self.recipe.workers
+
+    def log(self, metric: Metric) -> None:
+        self.history.append(metric)
+        self.runtime.lead(lambda: self.run.add_metric(metric))
+
+    def rewrite_log(self) -> None:
+        self.runtime.lead(lambda: self.run.save_metrics(self.history))
+
+    def log_final_error(self, split: str, error: float) -> None:
+        """Complete the last line of a phase, whose closing evaluation is the task's own."""
+        self.history[-1] = replace(self.history[-1], split=split, error=error)
+        self.rewrite_log()
+
+    def due(self, step: int) -> tuple[bool, bool]:
+        """Whether to save and whether to stop after `step`, agreed among the processes."""
+        every = self.recipe.checkpoint_steps
+        late = time.monotonic() - self._saved_at > 60 * self.recipe.checkpoint_minutes
+        save, stop = self.runtime.sum(torch.tensor([step % every == 0 if every else late, self._stop]).int()).tolist()
+        if save:
+            self._saved_at = time.monotonic()
+        return bool(save or stop), bool(stop)
+
+    @contextlib.contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Let Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not wait."""
+
+        def request_stop(number: int, frame: object) -> None:
+            if self._stop and number == signal.SIGINT and self.runtime.processes == 1:  # torchrun repeats signals
+                raise KeyboardInterrupt
+            self._stop = True
+
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, request_stop) or signal.SIG_DFL)
+            yield

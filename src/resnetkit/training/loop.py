@@ -1,0 +1,134 @@
+"""The training loop."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from resnetkit.errors import Interrupted, ResnetkitError
+from resnetkit.recipes import Recipe
+from resnetkit.results import Metric
+from resnetkit.training import optimizers
+from resnetkit.training.checkpoints import State
+from resnetkit.training.job import Job
+from resnetkit.training.schedules import Schedule
+from resnetkit.training.stepping import Stepper
+
+UNSTEADY_STEPS = 3  # at each start; they include compilation and the choice of kernels
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    recipe: Recipe
+    objective: nn.Module  # on the device
+    batches: Callable[[int], Iterator[Sequence[tuple[Tensor, ...]]]]  # from the given step to the last
+    images: int
+    evaluate: Callable[[], tuple[str, float]] | None = None  # a split's name and its error
+    compiled: bool = False
+
+
+def train(phase: Phase, job: Job) -> State:
+    """Take `phase` from its checkpoint, if it has one, to its last step."""
+    return _Loop(phase, job).run()
+
+
+class _Loop:
+    def __init__(self, phase: Phase, job: Job) -> None:
+        self.phase, self.job, self.steps = phase, job, phase.recipe.steps
+        self.schedule = Schedule(phase.recipe)
+        self.optimizers = optimizers.build(phase.objective, phase.recipe, job.runtime)
+        self.state = job.store.restore(phase.name, phase.objective, self.optimizers)
+        job.history += self.state.history
+        job.unreadable |= self.state.unreadable
+        job.seconds_before += self.state.seconds
+        job.rewrite_log()
+        evaluations = min(phase.recipe.evaluations, self.steps) if phase.evaluate else 0
+        self.evaluate_at = {self.steps * turn // evaluations for turn in range(1, evaluations)}
+        self.log_every = min(100, max(1, self.steps // 50))
+        self.pending: list[Tensor] = []
+        self.clock = time.perf_counter()
+
+    def run(self) -> State:
+        phase, job, state = self.phase, self.job, self.state
+        step_once = Stepper(phase.objective.train(), self.optimizers, job.runtime, phase.compiled)
+        steady_from = state.step + UNSTEADY_STEPS
+        events = [metric.event for metric in state.history if metric.event]
+        job.reporter.advance(phase.name, state.step, self.steps)
+        with job.deferring_signals():
+            for pieces in phase.batches(state.step):
+                factor = self.schedule.factor(state.step, events)
+                self.pending.append(step_once(pieces, factor))
+                state.step += 1
+                last = state.step == self.steps
+                log = last or state.step % self.log_every == 0 or state.step in self.evaluate_at
+                save, stop = job.due(state.step)
+                if log or save or state.step == steady_from:
+                    self.collect(steady=state.step > steady_from)
+                    if log and (event := self.log(factor)):
+                        events.append(event)
+                    if save or last:
+                        self.save()
+                    self.clock = time.perf_counter()
+                if stop:
+                    raise Interrupted(f"Stopped at step {state.step:,}. Add --resume to the same command to go on.")
+                job.reporter.advance(phase.name, state.step, self.steps, self.status())
+        return state
+
+    def collect(self, steady: bool) -> None:
+        """Wait for the steps under way, and take in their losses."""
+        state = self.state
+        figures = self.job.runtime.sum(torch.stack(self.pending).cpu()).tolist()
+        seconds = time.perf_counter() - self.clock
+        self.pending.clear()
+        if not all(math.isfinite(loss) for loss, _ in figures):
+            raise self.diverged("The loss")
+        state.window += map(tuple, figures)
+        state.seconds += seconds
+        if steady:
+            state.steady_seconds += seconds
+            state.steady_steps += len(figures)
+
+    def log(self, factor: float) -> str | None:
+        phase, state, recipe = self.phase, self.state, self.phase.recipe
+        loss, error = map(statistics.fmean, zip(*state.window, strict=True))
+        state.window.clear()
+        epoch = state.step * recipe.batch_size / phase.images
+        metric = Metric(phase.name, state.step, epoch, round(state.seconds, 3), recipe.lr * factor, loss, error)
+        if phase.evaluate and state.step in self.evaluate_at:
+            self.share_buffers()
+            split, error = phase.evaluate()
+            metric = replace(metric, split=split, error=error)
+        state.history.append(replace(metric, event=self.schedule.event([*state.history, metric])))
+        self.job.log(state.history[-1])
+        return state.history[-1].event
+
+    def save(self) -> None:
+        self.share_buffers()
+        # BatchNorm's statistics can overflow while the loss, which does not use them, stays finite.
+        if not torch.stack([value.isfinite().all() for value in self.phase.objective.state_dict().values()]).all():
+            raise self.diverged("A weight or BatchNorm statistic")
+        self.state.unreadable = self.job.runtime.merged(dict(self.job.unreadable))
+        self.job.unreadable |= self.state.unreadable
+        self.job.store.save(self.phase.name, self.phase.objective, self.optimizers, self.state)
+
+    def share_buffers(self) -> None:
+        """Each process has its own BatchNorm statistics. The leader's are the model's."""
+        if self.job.runtime.processes > 1:
+            for buffer in self.phase.objective.buffers():
+                dist.broadcast(buffer, 0)
+
+    def status(self) -> str:
+        history = self.state.history
+        return f"loss {history[-1].loss:.3f}" if history else ""
+
+    def diverged(self, what: str) -> ResnetkitError:
+        return ResnetkitError(
+            f"{what} is no longer finite by step {self.state.step:,}, so training stopped. Any checkpoint in "
+            f"{self.job.run.folder} is from before that. Start a new run with a lower --lr."
+        )

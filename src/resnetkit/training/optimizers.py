@@ -1,0 +1,62 @@
+"""The optimisers that a recipe can name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from resnetkit.recipes import Recipe
+from resnetkit.runtime import Runtime
+
+# Beside Muon, the other parameters take Nesterov SGD. The rates are for a loss summed over the batch, at Muon's rate
+# of MUON_LR, and scale with it (Jordan 2024, arXiv 2404.00498).
+MUON_LR, VECTOR_LR, HEAD_LR, SGD_MOMENTUM = 0.12, 0.053, 0.67, 0.85
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum whose update is made nearly orthogonal, on filters that are held at unit length."""
+
+    def __init__(self, filters: list[nn.Parameter], lr: float, momentum: float, dtype: torch.dtype) -> None:
+        super().__init__(filters, {"lr": lr, "momentum": momentum})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if not self.state[weight]:
+                self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocity = self.state[weight]["velocity"].mul_(group["momentum"]).add_(weight.grad)
+            direction = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
+            update = orthogonalise(direction.flatten(1).to(self.dtype)).view(direction.shape).permute(0, 3, 1, 2)
+            weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update, alpha=group["lr"])
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Three quintic Newton-Schulz steps, which push the singular values towards 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(3):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def build(module: nn.Module, recipe: Recipe, runtime: Runtime) -> list[torch.optim.Optimizer]:
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if recipe.optimizer == "sgd":
+        return [torch.optim.SGD(parameters, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, fused=True)]
+    filters, matrices, vectors = ([p for p in parameters if p.ndim in ranks] for ranks in ((4,), (2, 3), (1,)))
+    groups: list[dict[str, Any]]
+    if recipe.optimizer == "adamw":
+        groups = [{"params": filters + matrices}, {"params": vectors, "weight_decay": 0}]
+        betas = (recipe.momentum, 0.99)
+        return [torch.optim.AdamW(groups, recipe.lr, betas, weight_decay=recipe.weight_decay, fused=True)]
+    scale = recipe.batch_size * recipe.lr / MUON_LR
+    groups = [
+        {"params": members, "lr": rate * scale, "weight_decay": recipe.weight_decay / rate}
+        for members, rate in ((vectors, VECTOR_LR), (matrices, HEAD_LR))
+    ]
+    rest = torch.optim.SGD(groups, momentum=SGD_MOMENTUM, nesterov=True, fused=True)
+    return [Muon(filters, recipe.lr, recipe.momentum, runtime.dtype), rest]

@@ -1,0 +1,50 @@
+"""One optimisation step, on the tuned path: mixed precision, accumulation, DDP and compilation."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from resnetkit.runtime import Runtime
+
+
+def can_compile(runtime: Runtime) -> bool:
+    if runtime.device.type == "cuda":
+        return bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
+    return runtime.device.type == "cpu" and bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+class Stepper:
+    """`objective` maps a piece of a batch to its share of the batch's mean loss and mean error."""
+
+    def __init__(
+        self, objective: nn.Module, optimizers: Sequence[torch.optim.Optimizer], runtime: Runtime, compiled: bool
+    ) -> None:
+        self.optimizers, self.runtime = optimizers, runtime
+        self.groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+        self.no_sync: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if runtime.processes > 1:
+            objective = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.no_sync = objective.no_sync
+        self.objective = torch.compile(objective, dynamic=False) if compiled else objective
+
+    def __call__(self, pieces: Sequence[tuple[Tensor, ...]], factor: float) -> Tensor:
+        """This process's share of the loss and the error. They stay on the device, so that nothing waits for it."""
+        for group, rate in self.groups:
+            group["lr"] = rate * factor
+        shares = []
+        for piece in pieces:
+            with contextlib.nullcontext() if piece is pieces[-1] else self.no_sync():
+                with self.runtime.autocast():
+                    loss, error = self.objective(*piece)
+                (loss * self.runtime.processes).backward()  # DDP averages the gradients, and shares must add up
+            shares.append(torch.stack([loss.detach(), error]))
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(shares).sum(0)

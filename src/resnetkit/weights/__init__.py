@@ -1,0 +1,1 @@
+"""Trained weights: our model file, the hub, and other libraries' key names."""

@@ -1,0 +1,58 @@
+"""From MODEL, in any of its forms, to weights."""
+
+import os
+import re
+from pathlib import Path
+
+from resnetkit import runs, specs
+from resnetkit.errors import ResnetkitError, suggestion
+from resnetkit.files import PathLike
+from resnetkit.progress import Reporter
+from resnetkit.weights import file, hub
+
+WEIGHTS = {f"resnet{depth}": f"timm/resnet{depth}.a1_in1k" for depth in specs.TABLE_1}
+FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".onnx")
+
+
+def is_architecture(model: PathLike) -> bool:
+    """Whether `model` is a bare name rather than a place where weights are."""
+    text = os.fspath(model)
+    return bool(re.fullmatch(r"[\w.-]*", text)) and not text.endswith(FILE_SUFFIXES) and not _holds_weights(Path(text))
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.is_file() or (path / runs.MODEL_FILE).is_file() or runs.Run(path).started
+
+
+def load(model: PathLike, reporter: Reporter) -> file.Model:
+    text, path = os.fspath(model), Path(model)
+    if is_architecture(text) and not (text and path.is_dir() and text not in WEIGHTS):
+        return _catalogued(specs.parse(text).name, reporter)
+    if path.is_file():
+        return file.load(path)
+    if path.is_dir():
+        run = runs.Run(path)
+        if (path / hub.CONFIG).is_file() and not run.started:
+            return hub.load(path, reporter)
+        if not run.model.is_file():
+            remedy = "Finish it with `resnet train ... --resume`" if run.started else "Give a run folder or a model file"
+            raise ResnetkitError(f"{path} holds no {runs.MODEL_FILE}. {remedy}.")
+        return file.load(run.model)
+    # A mistyped path must not be sent to the hub as a name.
+    local = path.parent.is_dir() or path.parent == runs.DEFAULT_PARENT or text.endswith(FILE_SUFFIXES)
+    if local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text):
+        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+        raise ResnetkitError(f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}")
+    return hub.load(text, reporter)
+
+
+def _catalogued(name: str, reporter: Reporter) -> file.Model:
+    repository = WEIGHTS.get(name.removesuffix("-v1.5").removesuffix("-b"))
+    if repository is None:
+        raise ResnetkitError(
+            f"There are no pretrained weights for {name}, only for {', '.join(WEIGHTS)}. "
+            f"To train it from scratch: resnet train DATA --model {name} --recipe paper"
+        )
+    model = hub.load(repository, reporter)
+    reporter.note(f"{name} stands for the weights {repository}, a {model.card.architecture}.")
+    return model

@@ -1,0 +1,84 @@
+"""The model file: safetensors, with a format version and the card in its header."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from resnetkit.card import Card
+from resnetkit.errors import ResnetkitError, listing
+from resnetkit.files import explain, write_atomically
+from resnetkit.models.network import Network, outline
+
+FORMAT = 1
+HEADER_KEY = "resnetkit"
+MEAN_IMAGE = "mean_image"
+
+
+@dataclass(frozen=True)
+class Model:
+    card: Card
+    network: Network
+    mean_image: Tensor | None = None  # (size, size, 3), on the 0 to 1 scale
+
+
+def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save({key: value.detach().cpu().contiguous() for key, value in tensors.items()}, metadata)
+
+
+def save(model: Model, path: Path) -> None:
+    tensors = model.network.state_dict() | ({} if model.mean_image is None else {MEAN_IMAGE: model.mean_image})
+    header = json.dumps({"format": FORMAT, "card": model.card.model_dump()})
+    write_atomically(path, to_bytes(tensors, {HEADER_KEY: header}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ResnetkitError(
+            f"{path} is not a whole safetensors file ({error}). If it was cut short, copy it again; "
+            "if it is a PyTorch state dict, pass it through `resnet convert`."
+        ) from error
+
+
+def load(path: Path) -> Model:
+    tensors, metadata = read_tensors(path)
+    if HEADER_KEY not in metadata:
+        raise ResnetkitError(f"{path} was not written by resnetkit. Pass it through `resnet convert` first.")
+    try:
+        header = json.loads(metadata[HEADER_KEY])
+        if header["format"] != FORMAT:
+            raise ResnetkitError(f"{path} has model format {header['format']}, and this release reads {FORMAT}. Upgrade.")
+        card = Card.model_validate(header["card"])
+        mean_image = tensors.pop(MEAN_IMAGE).float() if card.preprocessing.per_pixel_mean else None
+        if mean_image is not None and mean_image.shape != (card.preprocessing.size, card.preprocessing.size, 3):
+            raise ValueError("its mean image has the wrong size")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ResnetkitError(f"{path} has a damaged card ({explain(error)}). Copy it again.") from error
+    return Model(card, assemble(card, tensors, str(path)), mean_image)
+
+
+def assemble(card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None) -> Network:
+    """The card's network holding exactly `tensors`. `names` maps each of our keys to the key that `tensors` use."""
+    network = outline(card.spec, len(card.classes))
+    expected = {(names[key] if names else key): (key, like) for key, like in network.state_dict().items()}
+    # Files from before PyTorch 0.4.1 lack these counters, which nothing reads.
+    tensors = {**{name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}, **tensors}
+    faults = {
+        "it lacks": [name for name in expected if name not in tensors],
+        "it has no place for": [name for name in tensors if name not in expected],
+        "the shape differs for": [n for n in tensors if n in expected and tensors[n].shape != expected[n][1].shape],
+        "there are infinite or NaN values in": [name for name in tensors if not tensors[name].isfinite().all()],
+    }
+    if found := [f"{fault} {listing(keys, 3)}" for fault, keys in faults.items() if keys]:
+        raise ResnetkitError(f"{source} does not fit {card.architecture}: {'; '.join(found)}.")
+    state = {key: tensors[name].to(like.dtype, copy=True) for name, (key, like) in expected.items()}
+    network.load_state_dict(state, assign=True)
+    return network.eval()
