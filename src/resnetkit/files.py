@@ -1,11 +1,12 @@
 """Writing files so that a crash leaves the old content or the new, and nothing is overwritten by accident."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,6 +14,7 @@ from resnetkit.errors import ResnetkitError
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 @contextlib.contextmanager
@@ -46,11 +48,11 @@ def unused(path: PathLike) -> Path:
 
 def to_json(value: object, indent: int | None = None) -> str:
     """Through the standard library, which can escape file names that are not valid Unicode."""
-    return json.dumps(TypeAdapter(type(value)).dump_python(value), indent=indent)
+    return json.dumps(_adapter(type(value)).dump_python(value), indent=indent)
 
 
 def from_json(text: str | bytes, kind: type[T]) -> T:
-    return TypeAdapter(kind).validate_python(json.loads(text))
+    return _adapter(kind).validate_python(json.loads(text))
 
 
 def write_json(path: Path, value: object) -> None:

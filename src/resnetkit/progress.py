@@ -1,7 +1,9 @@
 """How long functions tell their caller what they are doing. They never print."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+from resnetkit.results import Problem, by_kind
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,17 @@ class Reporter:
             self.notes.append(text)
             self.advance("", 0, 0, text)
 
+    def note_problems(self, problems: Iterable[Problem]) -> None:
+        """The first of each kind, and how many more there are."""
+        for kind, (first, *others) in by_kind(problems).items():
+            self.note(f"{kind}: {first.path}: {first.detail}" + (f" (and {len(others):,} more)." if others else "."))
+
     def advance(self, stage: str, done: int, total: int, text: str = "") -> None:
         if self.callback:
             self.callback(Progress(stage, done, total, text))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{round(seconds / 60)} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

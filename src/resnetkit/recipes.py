@@ -55,7 +55,7 @@ class Recipe(Frozen):
     mirror_test: bool = False
 
     head_size: Size | None = None
-    head_decay: Positive = 1.0
+    head_decay: Positive = 0.03
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0
     evaluations: Annotated[int, Field(ge=0)] = 10
     check_limit: Annotated[int, Field(ge=0)] = 50_000
@@ -69,6 +69,7 @@ class Recipe(Frozen):
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 OPERATIONAL = ("checkpoint_steps", "checkpoint_minutes", "workers", "compile")
 MAX_HELD_OUT = 20_000
+FAST_NETWORK = "fast-64-128-256"
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,6 @@ class Situation:
 
     architecture: Architecture
     images: int  # to train on
-    classes: int
     side: int | None  # the typical image's short side, if known
     fixed_size: int | None  # the side of square images in memory, or the input of small-image weights
     mirrorable: bool
@@ -180,19 +180,20 @@ def resolve(name: str, given: Settings, situation: Situation) -> Recipe:
     if "steps" in given:
         defaults["epochs"] = None
     settings = {**defaults, **given, "name": name}
-    settings["batch_size"] = min(settings["batch_size"], situation.images)
     if settings.get("epochs"):
-        settings["steps"] = math.ceil(settings["epochs"] * situation.images / settings["batch_size"])
+        settings["steps"] = math.ceil(
+            settings["epochs"] * situation.images / min(settings["batch_size"], situation.images)
+        )
     try:
         return Recipe(**settings)
     except ValidationError as error:
         raise ResnetkitError(f"The settings do not make a recipe. {explain(error)}.") from error
 
 
-def resumed(stored: Recipe, given: Settings, images: int) -> Recipe:
+def resumed(stored: Recipe, given: Settings) -> Recipe:
     """The stored recipe, provided that nothing `given` contradicts it."""
     for key, value in given.items():
-        if key not in OPERATIONAL and getattr(stored, key) != (min(value, images) if key == "batch_size" else value):
+        if key not in OPERATIONAL and getattr(stored, key) != value:
             raise ResnetkitError(
                 f"This run was started with {key}={getattr(stored, key)}, not {value}. "
                 "Resume with the same settings, or start a new run with another --out."

@@ -1,5 +1,6 @@
 """What the public functions return. The field names are the keys that `--json` prints."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from resnetkit.card import Preprocessing, Task
@@ -10,6 +11,13 @@ class Problem:
     kind: str
     path: str  # an image or folder relative to DATA, or a class name
     detail: str
+
+
+def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+    grouped: dict[str, list[Problem]] = {}
+    for problem in problems:
+        grouped.setdefault(problem.kind, []).append(problem)
+    return grouped
 
 
 @dataclass(frozen=True, kw_only=True)

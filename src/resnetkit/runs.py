@@ -89,7 +89,9 @@ class Run:
             used = self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir()))
         if used:
             hint = ", or add --resume to go on with it" if self._lock.exists() and not self.finished else ""
-            raise ResnetkitError(f"{self.folder} is already used, and is never overwritten. Choose another --out{hint}.")
+            raise ResnetkitError(
+                f"{self.folder} is already used, and is never overwritten. Choose another --out{hint}."
+            )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -99,7 +101,9 @@ class Run:
             try:
                 lock.acquire()
             except Timeout:
-                raise ResnetkitError(f"Another process is training in {self.folder}. Wait for it, or stop it.") from None
+                raise ResnetkitError(
+                    f"Another process is training in {self.folder}. Wait for it, or stop it."
+                ) from None
         try:
             yield
         finally:

@@ -66,6 +66,12 @@ class Runtime:
             dist.all_reduce(tensor)
         return tensor
 
+    def share_buffers(self, module: torch.nn.Module) -> None:
+        """Each process has its own BatchNorm statistics. The leader's are the model's."""
+        if self.processes > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
+
     def merged(self, found: dict[str, str]) -> dict[str, str]:
         """What all the processes found."""
         shared = (self._broadcast(json.dumps(found).encode(), rank) for rank in range(self.processes))

@@ -23,9 +23,7 @@ GREY = 128  # what stands in a batch for an unreadable file, whose weight is zer
 Batch = tuple[Tensor, ...]  # inputs, labels, and each image's weight in the loss
 
 
-def load_into_memory(
-    split: Split, preprocessing: Preprocessing, workers: int, unreadable: dict[str, str]
-) -> Split:
+def load_into_memory(split: Split, preprocessing: Preprocessing, workers: int, unreadable: dict[str, str]) -> Split:
     """`split` as one array at the network's size, without the files that cannot be read."""
     if fits_already(split, preprocessing):
         return split
@@ -60,7 +58,13 @@ class Batches:
         runtime: Runtime,
         unreadable: dict[str, str],
     ) -> None:
-        self.split, self.weights, self.recipe, self.runtime, self.unreadable = split, weights, recipe, runtime, unreadable
+        self.split, self.weights, self.recipe, self.runtime, self.unreadable = (
+            split,
+            weights,
+            recipe,
+            runtime,
+            unreadable,
+        )
         self.normalize = normalize.to(runtime.device)
         batch_size = min(recipe.batch_size, len(split))
         self.sampler = Sampler(len(split), batch_size, recipe.seed, recipe.mirror, runtime.rank, runtime.processes)

@@ -63,7 +63,9 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
     if len(unreadable) == len(files):
         raise ResnetkitError(f"No image in {dataset.source} is readable. {unreadable[0].path}: {unreadable[0].detail}.")
     bad = [problem.path for problem in unreadable]
-    splits = {name: split.where(~split.among(bad)) for name, split in dataset.splits.items()}
+    splits = {
+        name: replace(split.where(~split.among(bad)), thumbnails=thumbnails) for name, split in dataset.splits.items()
+    }
     dataset = replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
     copies, repeated = _copy_problems(dataset.splits, signatures[sides > 0])
     problems = dataset.problems + unreadable + repeated + _class_problems(dataset)
@@ -88,7 +90,9 @@ def training_split(dataset: Dataset) -> Split:
 
 
 def _copy_problems(splits: dict[str, Split], signatures: np.ndarray) -> tuple[dict[str, str], list[Problem]]:
-    images = [(where, *image) for where, split in splits.items() for image in zip(split.names, split.labels, strict=True)]
+    images = [
+        (where, *image) for where, split in splits.items() for image in zip(split.names, split.labels, strict=True)
+    ]
     copies, problems = {}, []
     for index, first in enumerate(duplicates.group(signatures)):
         if first == index:

@@ -21,7 +21,7 @@ KNOWN_LABELS = dict.fromkeys(
     (
         "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
         "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
-        "SAMPLE_HASH",  # the demo's sample
+        "b88cbc3654358b196d139d2ed7b49b8c67faa2d80527aab30328e72e5984741e",  # the demo's sample
     ),
     classes.FASHION_MNIST,
 )
@@ -34,7 +34,9 @@ def read(folder: Path) -> Dataset | None:
             role = ("train" if match[1].lower() == "train" else "test", match[2].lower())
             first = found.setdefault(role, path)
             if path.name not in (first.name, first.name + ".gz"):
-                raise ResnetkitError(f"{folder} holds two IDX sets: {listing([first.name, path.name])}. Keep one there.")
+                raise ResnetkitError(
+                    f"{folder} holds two IDX sets: {listing([first.name, path.name])}. Keep one there."
+                )
     if not found:
         return None
     splits, names = {}, None

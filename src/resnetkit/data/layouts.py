@@ -36,7 +36,9 @@ def open_dataset(
         raise ResnetkitError(f"{path} has {len(dataset.classes):,} classes; the limit is {MAX_CLASSES:,}.")
     if wanted == "multilabel" and dataset.task == "classify":
         classes = np.arange(len(dataset.classes))
-        splits = {name: replace(split, labels=split.labels[:, None] == classes) for name, split in dataset.splits.items()}
+        splits = {
+            name: replace(split, labels=split.labels[:, None] == classes) for name, split in dataset.splits.items()
+        }
         return replace(dataset, splits=splits)
     return dataset
 
@@ -92,7 +94,11 @@ def _read_folder(folder: Path, task: Task | None, separator: str | None, reporte
 
 def _is_wrapper(folder: Path, inner: list[str]) -> bool:
     """Unpacking an archive often leaves one folder around the data."""
-    if len(inner) != 1 or inner[0].lower() in SPLIT_NAMES or folder.resolve().is_relative_to((folder / inner[0]).resolve()):
+    if (
+        len(inner) != 1
+        or inner[0].lower() in SPLIT_NAMES
+        or folder.resolve().is_relative_to((folder / inner[0]).resolve())
+    ):
         return False
     deeper, files = folders.entries(folder / inner[0])
     return len(deeper) > 1 or not any(map(folders.is_image, files))

@@ -25,7 +25,9 @@ class Draw:
 class Sampler:
     def __init__(self, images: int, batch_size: int, seed: int, mirror: str, rank: int = 0, processes: int = 1) -> None:
         if batch_size < 2 * processes:
-            raise ResnetkitError(f"A batch of {batch_size} is too small for {processes} processes: each needs 2 images.")
+            raise ResnetkitError(
+                f"A batch of {batch_size} is too small for {processes} processes: each needs 2 images."
+            )
         self.images, self.batch_size, self.seed, self.mirror = images, batch_size, seed, mirror
         self.share = np.array_split(np.arange(batch_size), processes)[rank]
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
@@ -43,7 +45,9 @@ class Sampler:
         """This process's share of the batch."""
         epochs, places = np.divmod(step * self.batch_size + self.share, self.images)
         parts = [(self._epoch(epoch), places[epochs == epoch]) for epoch in range(epochs[0], epochs[-1] + 1)]
-        return Draw(*(np.concatenate([getattr(epoch, name)[at] for epoch, at in parts]) for name in Draw.__match_args__))
+        return Draw(
+            *(np.concatenate([getattr(epoch, name)[at] for epoch, at in parts]) for name in Draw.__match_args__)
+        )
 
     def pieces(self, micro_batch: int | None) -> int:
         """How many forward passes this process's share takes."""

@@ -22,7 +22,19 @@ IMAGE_COLUMNS = (
     {"id"},
 )
 LABEL_COLUMNS = (
-    {"label", "labels", "labelname", "class", "classes", "classname", "category", "categories", "tag", "tags", "target"},
+    {
+        "label",
+        "labels",
+        "labelname",
+        "class",
+        "classes",
+        "classname",
+        "category",
+        "categories",
+        "tag",
+        "tags",
+        "target",
+    },
 )
 SPLIT_COLUMNS = ({"split", "subset", "partition", "isvalid"}, {"set", "dataset"})
 YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
@@ -134,7 +146,9 @@ def _labels(
         names = [tidy(sheet.header[index]) for index in flags]
         if not names or len(set(names)) < len(names):
             raise ResnetkitError(f"{path} needs a column named 'label', or one 0/1 column for each class.")
-        rows = [[n for n, index in zip(names, flags, strict=True) if cells[index].lower() in YES] for _, cells in sheet.rows]
+        rows = [
+            [n for n, index in zip(names, flags, strict=True) if cells[index].lower() in YES] for _, cells in sheet.rows
+        ]
     elif separator:
         rows = [[tidy(part) for part in cells[column].split(separator) if part.strip()] for _, cells in sheet.rows]
     else:

@@ -1,7 +1,7 @@
 """One pass over many images: decode on threads, run in batches, and name what cannot be read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +34,9 @@ def load(engine: Engine, open_image: Opener, batches: Sequence[Sequence[int]]) -
         except UnreadableImage as error:
             return error.reason
 
-    for batch, outcomes in zip(batches, map_batches(one, batches, runtime.threads, 2 * runtime.accelerated), strict=True):
+    for batch, outcomes in zip(
+        batches, map_batches(one, batches, runtime.threads, 2 * runtime.accelerated), strict=True
+    ):
         failures = {index: outcome for index, outcome in zip(batch, outcomes, strict=True) if isinstance(outcome, str)}
         pixels = np.array([outcome for outcome in outcomes if not isinstance(outcome, str)], dtype=np.uint8)
         yield Loaded([index for index in batch if index not in failures], torch.from_numpy(pixels), failures)
@@ -57,7 +59,9 @@ def over(
     runtime = engine.runtime
     mine = chunks(len(split), engine.batch_size)[runtime.rank :: runtime.processes]
     if split.pixels is not None and fits_already(split, engine.preprocessing):
-        batches: Iterator[Loaded] = (Loaded(list(at), torch.from_numpy(split.pixels[at.start : at.stop]), {}) for at in mine)
+        batches: Iterator[Loaded] = (
+            Loaded(list(at), torch.from_numpy(split.pixels[at.start : at.stop]), {}) for at in mine
+        )
     else:
         batches = load(engine, split.image, mine)
     size = engine.preprocessing.size
@@ -77,3 +81,10 @@ def over(
         raise ResnetkitError(f"None of the {len(split):,} images can be read. For one, {name}: {reason}.")
     readable = ~split.among(unreadable)
     return Outputs(split.where(readable), values[readable] if unreadable else values, unreadable)
+
+
+def logits(split: Split, engine: Engine, reporter: Reporter) -> Outputs:
+    """From the original files, as `eval` and `predict` will read them."""
+    return over(
+        replace(split, thumbnails=None), engine, lambda pixels, _: engine.logits(pixels), reporter, "validating"
+    )

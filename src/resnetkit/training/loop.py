@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from resnetkit.errors import Interrupted, ResnetkitError
@@ -101,7 +100,7 @@ class _Loop:
         epoch = state.step * recipe.batch_size / phase.images
         metric = Metric(phase.name, state.step, epoch, round(state.seconds, 3), recipe.lr * factor, loss, error)
         if phase.evaluate and state.step in self.evaluate_at:
-            self.share_buffers()
+            self.job.runtime.share_buffers(self.phase.objective)
             split, error = phase.evaluate()
             metric = replace(metric, split=split, error=error)
         state.history.append(replace(metric, event=self.schedule.event([*state.history, metric])))
@@ -109,19 +108,13 @@ class _Loop:
         return state.history[-1].event
 
     def save(self) -> None:
-        self.share_buffers()
+        self.job.runtime.share_buffers(self.phase.objective)
         # BatchNorm's statistics can overflow while the loss, which does not use them, stays finite.
         if not torch.stack([value.isfinite().all() for value in self.phase.objective.state_dict().values()]).all():
             raise self.diverged("A weight or BatchNorm statistic")
         self.state.unreadable = self.job.runtime.merged(dict(self.job.unreadable))
         self.job.unreadable |= self.state.unreadable
         self.job.store.save(self.phase.name, self.phase.objective, self.optimizers, self.state)
-
-    def share_buffers(self) -> None:
-        """Each process has its own BatchNorm statistics. The leader's are the model's."""
-        if self.job.runtime.processes > 1:
-            for buffer in self.phase.objective.buffers():
-                dist.broadcast(buffer, 0)
 
     def status(self) -> str:
         history = self.state.history

@@ -10,13 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from resnetkit.recipes import Recipe
 from resnetkit.runtime import Runtime
+from resnetkit.specs import Architecture
 
 
 def can_compile(runtime: Runtime) -> bool:
     if runtime.device.type == "cuda":
         return bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
     return runtime.device.type == "cpu" and bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def repays_compiling(recipe: Recipe, architecture: Architecture, runtime: Runtime) -> bool:
+    """Whether the run is long enough, by the pixels it goes through, and the network short enough."""
+    pixels = recipe.steps * recipe.batch_size * recipe.size**2
+    if runtime.device.type == "cuda":
+        return pixels > 2e10 and architecture.depth < 200
+    return runtime.precision == "fp32" and pixels > 3e8 and architecture.depth < 200
 
 
 class Stepper:

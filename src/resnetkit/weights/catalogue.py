@@ -35,7 +35,9 @@ def load(model: PathLike, reporter: Reporter) -> file.Model:
         if (path / hub.CONFIG).is_file() and not run.started:
             return hub.load(path, reporter)
         if not run.model.is_file():
-            remedy = "Finish it with `resnet train ... --resume`" if run.started else "Give a run folder or a model file"
+            remedy = (
+                "Finish it with `resnet train ... --resume`" if run.started else "Give a run folder or a model file"
+            )
             raise ResnetkitError(f"{path} holds no {runs.MODEL_FILE}. {remedy}.")
         return file.load(run.model)
     # A mistyped path must not be sent to the hub as a name.

@@ -55,7 +55,9 @@ def load(path: Path) -> Model:
     try:
         header = json.loads(metadata[HEADER_KEY])
         if header["format"] != FORMAT:
-            raise ResnetkitError(f"{path} has model format {header['format']}, and this release reads {FORMAT}. Upgrade.")
+            raise ResnetkitError(
+                f"{path} has model format {header['format']}, and this release reads {FORMAT}. Upgrade."
+            )
         card = Card.model_validate(header["card"])
         mean_image = tensors.pop(MEAN_IMAGE).float() if card.preprocessing.per_pixel_mean else None
         if mean_image is not None and mean_image.shape != (card.preprocessing.size, card.preprocessing.size, 3):

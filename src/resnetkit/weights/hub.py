@@ -38,7 +38,9 @@ def load(repository: str | Path, reporter: Reporter) -> Model:
         classes = tuple(names or class_names.numbered(count))
         card = Card(architecture=architecture, classes=classes, preprocessing=preprocessing, origin=str(repository))
     except (KeyError, TypeError, ValueError) as error:
-        raise ResnetkitError(f"Cannot use {repository}: {explain(error)}. `resnet info` lists some that work.") from error
+        raise ResnetkitError(
+            f"Cannot use {repository}: {explain(error)}. `resnet info` lists some that work."
+        ) from error
     return foreign.adopt(card, tensors, str(repository))
 
 

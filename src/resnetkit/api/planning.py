@@ -1,0 +1,147 @@
+"""Everything that `train` decides before the first step: recipe, weights, validation split, compilation."""
+
+import importlib.metadata
+import platform
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from resnetkit import recipes, specs
+from resnetkit.data import augment, check, splitting
+from resnetkit.data.dataset import Dataset
+from resnetkit.data.thumbnails import Thumbnails
+from resnetkit.errors import ResnetkitError
+from resnetkit.progress import Reporter
+from resnetkit.recipes import Recipe, Settings
+from resnetkit.runs import Manifest, Plan
+from resnetkit.runtime import Runtime
+from resnetkit.training.stepping import can_compile, repays_compiling
+from resnetkit.version import VERSION
+from resnetkit.weights import catalogue
+from resnetkit.weights.file import Model
+
+MAX_THUMBNAIL_BYTES = 10 << 30
+# The most images for which ResNet-50 is the default. Beyond, ResNet-18 takes under half the time.
+RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    checked: check.Checked
+    start: Model | None  # the weights to fine-tune
+
+
+def prepare(
+    dataset: Dataset, given: Settings, stored: Plan | None, separator: str | None, runtime: Runtime, reporter: Reporter
+) -> Prepared:
+    listed = len(check.training_split(dataset))
+    if stored:
+        if dataset.fingerprint() != stored.manifest.listing:
+            raise _changed(dataset)
+        recipe = recipes.resumed(stored.recipe, given)
+        start = catalogue.load(recipe.model, reporter) if recipe.name == "finetune" else None
+        checked = _check(dataset, recipe, runtime, reporter)
+        if checked.fingerprint != stored.manifest.fingerprint:
+            raise _changed(dataset)
+        compiled = stored.manifest.compiled if recipe.compile is None else recipe.compile
+        manifest = _manifest(dataset, checked, separator, runtime, _compiled(compiled, runtime, reporter))
+        return Prepared(Plan(manifest, recipe, stored.held_out), checked, start)
+
+    name, model = _choose(dataset, given, listed, runtime, reporter)
+    start = catalogue.load(model, reporter) if name == "finetune" else None
+    architecture = start.card.spec if start else specs.parse(model)
+    situation = recipes.Situation(
+        architecture=architecture,
+        images=listed,
+        side=None,
+        fixed_size=start.card.preprocessing.size if start else _square_side(dataset),
+        mirrorable=dataset.mirrorable,
+        accelerated=runtime.accelerated,
+        device_memory=runtime.device_memory,
+    )
+    given = given | {"model": model}
+    draft = recipes.resolve(name, given, situation)
+    share = recipes.validation_share(name, given, listed, list(dataset.splits))
+    checked = _check(dataset, draft, runtime, reporter)
+    train = check.training_split(checked.dataset)
+    held = splitting.hold_out(train, share, checked.copies, draft.seed) if share else np.zeros(len(train), dtype=bool)
+    situation = replace(situation, images=int((~held).sum()), side=checked.short_side)
+    recipe = recipes.resolve(name, given | {"validation": share}, situation)
+    if not dataset.mirrorable and recipe.mirror == "none":
+        reporter.note("These may be digits or letters, so they are not mirrored. --set mirror=random overrides that.")
+    if dataset.in_memory and name == "paper" and not architecture.small_images:
+        reporter.note(f"{model} scales every image up to {recipe.size} px. The cifar- networks suit small images.")
+    compiled = repays_compiling(recipe, architecture, runtime) if recipe.compile is None else recipe.compile
+    manifest = _manifest(dataset, checked, separator, runtime, _compiled(compiled, runtime, reporter))
+    return Prepared(Plan(manifest, recipe, [train.names[at] for at in np.flatnonzero(held)]), checked, start)
+
+
+def _choose(dataset: Dataset, given: Settings, images: int, runtime: Runtime, reporter: Reporter) -> tuple[str, str]:
+    model = given.get("model")
+    has_weights = model is not None and not catalogue.is_architecture(model)
+    name = given.get("name") or ("paper" if dataset.in_memory and not has_weights else "finetune")
+    if has_weights and name != "finetune":
+        raise ResnetkitError(
+            f"The recipe {name} starts from random weights, so --model must be an architecture such as resnet18. "
+            f"To go on from {model}, give --recipe finetune."
+        )
+    if model is None and name == "finetune":
+        large = runtime.accelerated or images <= RESNET50_UP_TO[runtime.precision]
+        model = catalogue.WEIGHTS["resnet50" if large else "resnet18"]
+        reporter.note(f"Chose the weights {model} for {images:,} images on this hardware. --model chooses others.")
+    defaults = {"paper": "cifar-resnet20" if dataset.in_memory else "resnet18", "fast": recipes.FAST_NETWORK}
+    return name, model or defaults[name]
+
+
+def _square_side(dataset: Dataset) -> int | None:
+    pixels = check.training_split(dataset).pixels
+    return pixels.shape[1] if pixels is not None and 16 <= pixels.shape[1] == pixels.shape[2] <= 64 else None
+
+
+def _check(dataset: Dataset, recipe: Recipe, runtime: Runtime, reporter: Reporter) -> check.Checked:
+    if dataset.in_memory:
+        return check.check_listing(dataset)
+    if dataset.size > recipe.check_limit:
+        reporter.note(
+            f"With over {recipe.check_limit:,} files, only the listing is checked. `resnet check` decodes them all."
+        )
+        return check.check_listing(dataset)
+    # The side must not depend on what the check finds, or a resumed run would see other pixels.
+    side = max(augment.largest_short_side(recipe), check.LOOK_AT)
+    cached = recipe.augment != "shift" and dataset.size * side * side * 4 <= MAX_THUMBNAIL_BYTES
+    return check.check_files(dataset, runtime.threads, reporter, Thumbnails(side) if cached else None)
+
+
+def _compiled(wanted: bool, runtime: Runtime, reporter: Reporter) -> bool:
+    if wanted and not can_compile(runtime):
+        reporter.note("There is no compiler here that PyTorch can use, so the network trains uncompiled.")
+        return False
+    return wanted
+
+
+def _manifest(
+    dataset: Dataset, checked: check.Checked, separator: str | None, runtime: Runtime, compiled: bool
+) -> Manifest:
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "pillow")}
+    return Manifest(
+        data=str(dataset.source.resolve()),
+        listing=dataset.fingerprint(),
+        fingerprint=checked.fingerprint,
+        task=dataset.task,
+        label_separator=separator,
+        device=str(runtime.device),
+        precision=runtime.precision,
+        threads=runtime.threads,
+        processes=runtime.processes,
+        compiled=compiled,
+        hardware=runtime.hardware,
+        versions={"resnetkit": VERSION, "python": platform.python_version(), **versions},
+    )
+
+
+def _changed(dataset: Dataset) -> ResnetkitError:
+    return ResnetkitError(
+        f"{dataset.source} is not the data that this run was started on: images or labels differ. "
+        "Put the data back as it was, or start a new run with another --out."
+    )

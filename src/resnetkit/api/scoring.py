@@ -1,0 +1,76 @@
+"""`eval`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from resnetkit import runtime
+from resnetkit.classification import evaluation
+from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Split
+from resnetkit.data.layouts import open_dataset
+from resnetkit.data.splitting import relabel
+from resnetkit.errors import ResnetkitError, choose, listing
+from resnetkit.files import PathLike, unused, write_atomically
+from resnetkit.inference.engine import Engine
+from resnetkit.pages import render
+from resnetkit.progress import ProgressCallback, Reporter
+from resnetkit.results import Evaluation
+from resnetkit.runs import MODEL_FILE, Plan, Run
+from resnetkit.weights import catalogue
+
+
+def eval(
+    model: PathLike,
+    data: PathLike,
+    *,
+    split: str | None = None,
+    report: PathLike | None = None,
+    label_separator: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> Evaluation:
+    """Score `model` on the test split of `data`, else on its validation split, else on all of it."""
+    page = None if report is None else unused(report)
+    here = runtime.start(device, precision, threads, together=True)
+    reporter = Reporter(progress if here.leader else None)
+    engine = Engine(catalogue.load(model, reporter), here)
+    run = Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
+    plan = run.plan() if run.started else None
+    dataset = open_dataset(
+        data, reporter, engine.card.task, label_separator or (plan and plan.manifest.label_separator)
+    )
+    splits = _splits(dataset, plan)
+    wanted = split and SPLIT_NAMES.get(split.lower(), split.lower())
+    name = choose("split", wanted, list(splits)) if wanted else next(iter(splits))
+    images, unknown = relabel(splits[name], dataset.classes, engine.card.classes)
+    if not images.counts(len(engine.card.classes)).any():
+        raise ResnetkitError(
+            f"No class of {data} is one of the model's. The data has {listing(dataset.classes)}; the model has "
+            f"{listing(engine.card.classes)}. Classes match by name, so rename them, or train on this data."
+        )
+    if unknown:
+        reporter.note(f"The model lacks {listing(unknown)}, so {sum(unknown.values()):,} labels are not scored.")
+    judged = evaluation.judge(engine, name, images, reporter)
+    result = evaluation.summarise(engine, name, judged)
+    reporter.note_problems(problems := dataset.problems + result.problems)
+    result = replace(
+        result, unknown_classes=unknown, problems=problems, notes=reporter.notes, report=page and str(page)
+    )
+    if page:
+        title = f"{Path(model).name} on {dataset.source.name}"
+        here.lead(
+            lambda: write_atomically(page, render.evaluation_page(title, result, evaluation.findings(engine, judged)))
+        )
+    return result
+
+
+def _splits(dataset: Dataset, plan: Plan | None) -> dict[str, Split]:
+    """In the order of preference, with the run's own validation split if it made one from this data."""
+    splits = dict(dataset.splits)
+    whole = splits.get("train") or splits.get(UNSPLIT)
+    if plan and plan.held_out and whole and "val" not in splits:
+        same = plan.manifest.data == str(dataset.source.resolve()) or plan.manifest.listing == dataset.fingerprint()
+        if same and (held := whole.among(plan.held_out)).any():
+            splits |= {"val": whole.where(held), "train": whole.where(~held)}
+    return {name: splits[name] for name in ("test", "val", UNSPLIT, "train") if splits.get(name)}

@@ -1,0 +1,143 @@
+"""`train`."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from resnetkit import recipes, runs, runtime
+from resnetkit.api import planning
+from resnetkit.classification import closing, evaluation, finetune, material, scratch
+from resnetkit.data.layouts import open_dataset
+from resnetkit.errors import ResnetkitError
+from resnetkit.files import PathLike, from_json, to_json, write_atomically
+from resnetkit.pages import render
+from resnetkit.progress import ProgressCallback, Reporter
+from resnetkit.results import TrainResult
+from resnetkit.runs import Outcome, Plan, Run
+from resnetkit.runtime import Runtime
+from resnetkit.training.job import Job
+from resnetkit.weights import file
+
+
+def train(
+    data: PathLike,
+    *,
+    model: PathLike | None = None,
+    recipe: str | None = None,
+    task: str | None = None,
+    out: PathLike | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    seed: int | None = None,
+    set: Mapping[str, object] | Sequence[str] | None = None,
+    resume: bool = False,
+    label_separator: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> TrainResult:
+    """Train a classifier on `data`, and write it with its report into the run folder `out`."""
+    started = time.perf_counter()
+    flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
+    given = recipes.parse_settings(flags | {"batch_size": batch_size, "lr": lr, "seed": seed}, set)
+    here = runtime.start(device, precision, threads, together=True)
+    reporter = Reporter(progress if here.leader else None)
+    run = Run(os.fsdecode(here.lead(lambda: os.fsencode(out or runs.default_folder(data, resume)))))
+    stored = _stored_plan(run, resume, here)
+    if stored:
+        here = _as_before(here, stored.manifest, precision, threads, reporter)
+        task, label_separator = task or stored.manifest.task, label_separator or stored.manifest.label_separator
+    dataset = open_dataset(data, reporter, task, label_separator)
+    prepared = planning.prepare(dataset, given, stored, label_separator, here, reporter)
+    plan = from_json(here.lead(lambda: to_json(prepared.plan).encode()), Plan)
+    if plan.manifest.fingerprint != prepared.checked.fingerprint:
+        raise ResnetkitError(f"{data} differs between the machines. Give each the same copy.")
+
+    with contextlib.ExitStack() as held:
+
+        def claim() -> bytes:
+            held.enter_context(run.locked())
+            if run.started and not stored:
+                raise ResnetkitError(f"Another process has just taken {run.folder}. Choose another --out.")
+            if not run.finished:
+                run.save_plan(plan)
+            return b"finished" * run.finished
+
+        if here.lead(claim):
+            reporter.note(f"{run.folder} has finished already. This is its result.")
+        else:
+            _train(replace(prepared, plan=plan), Job(run, plan.recipe, here, reporter, plan.manifest.compiled), started)
+    here.lead(run.drop_state)
+    return from_json(here.lead(lambda: to_json(run.outcome().result).encode()), TrainResult)
+
+
+def _stored_plan(run: Run, resume: bool, here: Runtime) -> Plan | None:
+    def look() -> bytes | None:
+        run.refuse_if_used(resume)
+        return to_json(run.plan()).encode() if run.started else None
+
+    return from_json(content, Plan) if (content := here.lead(look)) else None
+
+
+def _as_before(
+    here: Runtime, before: runs.Manifest, precision: str | None, threads: int | None, reporter: Reporter
+) -> Runtime:
+    """A resumed run keeps its precision and threads while the hardware allows, since both affect rounding."""
+    if precision is None and (before.precision == "fp32" or runtime.has_bf16(here.device)):
+        precision = before.precision
+    if threads is None and before.threads < here.threads and before.hardware == here.hardware:
+        threads = before.threads
+    now = runtime.start(str(here.device), precision, threads, together=True)
+    if (before.device, before.precision, before.processes) != (str(now.device), now.precision, now.processes):
+        reporter.note(
+            f"This run was on {before.device} in {before.precision}, and goes on on {now.device} in {now.precision}."
+        )
+    return now
+
+
+def _train(prepared: planning.Prepared, job: Job, started: float) -> None:
+    run, recipe, here, reporter, checked = job.run, job.recipe, job.runtime, job.reporter, prepared.checked
+    images = material.divide(checked.dataset, prepared.plan.held_out, checked.copies)
+    reporter.note_problems(checked.dataset.problems)
+    if prepared.plan.held_out:
+        reporter.note(
+            f"{len(prepared.plan.held_out):,} images are held out for validation; validation.json lists them."
+        )
+    reporter.note(
+        f"Training {recipe.model} by the recipe {recipe.name} on {len(images.train):,} images of {len(images.classes):,} "
+        f"classes: {recipe.steps:,} steps of {min(recipe.batch_size, len(images.train))}, on {here.device} in {here.precision}."
+    )
+    trained = finetune.train(prepared.start, images, job) if prepared.start else scratch.train(images, job)
+    model, summary, findings = closing.close(trained, images, job)
+    late = evaluation.as_problems(job.unreadable)
+    reporter.note_problems(late)
+    result = TrainResult(
+        **vars(
+            replace(summary, problems=checked.dataset.problems + late, notes=reporter.notes, report=str(run.report))
+        ),
+        run=str(run.folder),
+        architecture=model.card.architecture,
+        recipe=recipe.name,
+        steps=recipe.steps,
+        seconds=job.seconds_before + time.perf_counter() - started,
+        images_per_second=trained.images_per_second,
+        device=str(here.device),
+        precision=here.precision,
+        stages=trained.stages,
+        stage=trained.stage,
+        label_errors=trained.suspects and [doubt for _, _, doubt in trained.suspects[1]],
+    )
+
+    def save() -> None:
+        file.save(model, run.model)
+        page = render.run_page(render.Shown(run.folder.name, prepared.plan, Outcome(result, findings), job.history))
+        write_atomically(run.report, page)
+        seconds = job.seconds_before + time.perf_counter() - started
+        run.save_outcome(Outcome(replace(result, seconds=seconds), findings))  # last, because it marks the run finished
+
+    here.lead(save)

@@ -1,0 +1,40 @@
+"""Pictures of what the network saw, and of where it looked (class activation maps, Zhou et al. 2016)."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+from resnetkit.data.dataset import Split
+from resnetkit.inference import passes
+from resnetkit.inference.engine import Engine
+from resnetkit.results import Doubt, Pictured
+
+SIDE = 160
+HEAT = (255, 70, 0)
+
+
+def overlay(picture: Image.Image, activation: np.ndarray) -> Image.Image:
+    """The picture in grey, turning orange where the evidence is."""
+    positive = activation.clip(0)
+    strength = Image.fromarray((positive * (170 / max(positive.max(), 1e-9))).astype(np.uint8))
+    mask = strength.resize(picture.size, Image.Resampling.BICUBIC)
+    return Image.composite(Image.new("RGB", picture.size, HEAT), picture.convert("L").convert("RGB"), mask)
+
+
+def illustrate(engine: Engine, split: Split, disputes: list[tuple[int, int, Doubt]], maps: bool) -> list[Pictured]:
+    pictured = []
+    batches = passes.load(engine, split.image, [[index] for index, _, _ in disputes])
+    for (_, at_issue, doubt), batch in zip(disputes, batches, strict=True):
+        if batch.indices:
+            picture = Image.fromarray(batch.pixels[0].numpy()).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+            heated = overlay(picture, engine.activation_maps(batch.pixels, [at_issue])[0].numpy()) if maps else None
+            pictured.append(Pictured(doubt, _encoded(picture), heated and _encoded(heated)))
+    return pictured
+
+
+def _encoded(picture: Image.Image) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()

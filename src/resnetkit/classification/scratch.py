@@ -1,0 +1,51 @@
+"""Training from random weights: the recipes `paper` and `fast`."""
+
+import numpy as np
+import torch
+
+from resnetkit import specs
+from resnetkit.card import Preprocessing
+from resnetkit.classification import network_phase
+from resnetkit.classification.material import Material
+from resnetkit.classification.network_phase import Trained
+from resnetkit.data.batches import load_into_memory
+from resnetkit.data.preprocess import Normalize
+from resnetkit.errors import ResnetkitError
+from resnetkit.models.ends import WhiteningStem
+from resnetkit.models.network import Network
+from resnetkit.training.job import Job
+from resnetkit.weights.file import Model
+
+SAMPLE = 2000  # images that channel statistics and whitening are fitted to
+UNSCALED = (1.0, 1.0, 1.0)  # the paper subtracts a mean and divides by nothing
+
+
+def train(material: Material, job: Job) -> Trained:
+    recipe, split = job.recipe, material.train
+    spec = specs.parse(recipe.model)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        network = Network(spec, len(material.classes))
+    scale_to = round(recipe.size * 256 / 224) if recipe.resize == "crop" else None
+    preprocessing = Preprocessing(
+        size=recipe.size, resize=recipe.resize, scale_to=scale_to, std=UNSCALED, mirror=recipe.mirror_test
+    )
+    mean_image = None
+    if recipe.augment == "shift":
+        split = load_into_memory(split, preprocessing, job.workers, job.unreadable)
+        assert split.pixels is not None
+        if isinstance(network.stem, WhiteningStem):
+            sample = torch.from_numpy(split.pixels[:: -(-len(split) // SAMPLE)])
+            std, mean = torch.std_mean(sample.flatten(0, 2) / 255, 0)
+            statistics = {"mean": tuple(mean.tolist()), "std": tuple(std.clamp(min=0.01).tolist())}
+            preprocessing = preprocessing.model_copy(update=statistics)
+            network.stem.fit(Normalize(preprocessing)(sample))
+        elif recipe.test_size in (None, recipe.size):
+            mean_image = torch.from_numpy(split.pixels.sum(0, dtype=np.int64) / (255 * len(split))).float()
+            preprocessing = preprocessing.model_copy(update={"mean": (0.0, 0.0, 0.0), "per_pixel_mean": True})
+    elif isinstance(network.stem, WhiteningStem):
+        raise ResnetkitError(f"{spec.name} fits its first layer to images in memory, so it needs augment=shift.")
+    preprocessing = network_phase.at_size(preprocessing, recipe.test_size or recipe.size)
+    origin = f"trained from scratch by the recipe {recipe.name}"
+    model = Model(network_phase.new_card(spec.name, material, preprocessing, origin), network, mean_image)
+    return Trained(model, network_phase.train(model, material, split, job))

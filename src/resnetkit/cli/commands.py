@@ -1,0 +1,113 @@
+"""Each command's arguments and help. A command's body is empty: `command` hands them to the function of that name."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from resnetkit.cli.dispatch import Version, commands_of
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+command = commands_of(app)
+
+MODEL_FORMS = "A run folder, a model file, a Hugging Face id or an architecture name."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_FORMS)]
+Data = Annotated[
+    str,
+    Argument(
+        metavar="DATA",
+        help="Class folders, a table of images and labels, CIFAR or IDX files, or one of cifar10, cifar100, mnist and "
+        "fashion-mnist.",
+    ),
+]
+Task = Annotated[str | None, Option(metavar="NAME", help="classify or multilabel. By default the data decides.")]
+Separator = Annotated[
+    str | None, Option(metavar="CHARACTER", help="Split a table's label cell into several labels at this.")
+]
+Run = Annotated[str | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
+
+
+@app.callback()
+def resnet(version: Version = False) -> None:
+    """Train, evaluate and use the ResNets of He et al. (2015). Start with: resnet demo"""
+
+
+@command("resnet train photos/")
+def train(
+    data: Data,
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help=MODEL_FORMS)] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME", help="finetune (the default for photos), paper (for CIFAR and IDX) or fast."),
+    ] = None,
+    task: Task = None,
+    out: Run = None,
+    epochs: Annotated[float | None, Option(metavar="N", help="Rescale the whole schedule to this many epochs.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Rescale the whole schedule to this many steps.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Images in a step, over all processes.")] = None,
+    lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Seeds the weights, the order and the split.")] = None,
+    set: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Any other recipe field. Repeatable.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    label_separator: Separator = None,
+) -> None:
+    """Train a classifier, and write it with a report."""
+
+
+@command("resnet eval runs/photos-1 new-photos/ --report new.html")
+def eval(
+    model: Model,
+    data: Data,
+    split: Annotated[str | None, Option(metavar="NAME", help="By default test, else val, else all the data.")] = None,
+    report: Annotated[str | None, Option(metavar="FILE", help="Also write a report page.")] = None,
+    label_separator: Separator = None,
+) -> None:
+    """Score a model on labelled images."""
+
+
+@command("resnet predict runs/photos-1 new-photos/ --min-score 0.8 --csv labels.csv")
+def predict(
+    model: Model,
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Image files, or folders of them.")],
+    top: Annotated[int | None, Option(metavar="K", help="How many of the best classes to give.")] = None,
+    min_score: Annotated[float | None, Option(metavar="X", help="Give no label under this score, 0 to 1.")] = None,
+    csv: Annotated[str | None, Option(metavar="FILE", help="Also write the labels as a table.")] = None,
+    maps: Annotated[str | None, Option(metavar="FOLDER", help="Also write class activation maps.")] = None,
+) -> None:
+    """Label images. Exits with 1 if any cannot be read."""
+
+
+@command("resnet check photos/")
+def check(data: Data, task: Task = None, label_separator: Separator = None) -> None:
+    """Find problems in data before training on it."""
+
+
+@command("resnet report runs/photos-1 runs/photos-2 --out both.html")
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Finished run folders.")],
+    out: Annotated[str | None, Option(metavar="FILE", help="By default, a new report-N.html here.")] = None,
+) -> None:
+    """Write a page about a run, or one that compares runs."""
+
+
+@command("resnet info resnet50")
+def info(model: Annotated[str | None, Argument(metavar="[MODEL]", help=MODEL_FORMS)] = None) -> None:
+    """Describe a model, or list the known names."""
+
+
+@command("resnet convert resnet50.pth --arch resnet50-v1.5 --out model.safetensors")
+def convert(
+    file: Annotated[str, Argument(metavar="FILE", help="A state dict; with --to torchvision, a MODEL.")],
+    out: Annotated[str, Option(metavar="FILE", help="The file to write.")],
+    arch: Annotated[str | None, Option(metavar="NAME", help="The architecture that the state dict is for.")] = None,
+    classes: Annotated[str | None, Option(metavar="A,B", help="The class names, in order.")] = None,
+    mean: Annotated[str | None, Option(metavar="R,G,B", help="What it subtracts from inputs of 0 to 1.")] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="What it then divides by.")] = None,
+    to: Annotated[str | None, Option(metavar="FORMAT", help="resnetkit, or torchvision for the way back.")] = None,
+) -> None:
+    """Convert weights from or to other libraries."""
+
+
+@command("resnet demo")
+def demo(out: Run = None) -> None:
+    """Train, score and predict on bundled images."""

@@ -1,0 +1,78 @@
+"""What every command does alike: the shared options, the call, the output and the exit status."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import resnetkit
+from resnetkit.errors import Interrupted, ResnetkitError
+
+SOME_UNREADABLE, MISTAKE, STOPPED = 1, 2, 130
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"resnetkit {resnetkit.__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")]
+
+
+def _shared(
+    *,
+    json: Annotated[bool, Option("--json", help="Print only JSON to standard output.")] = False,
+    device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default the best.")] = None,
+    precision: Annotated[str | None, Option(metavar="NAME", help="fp32 or bf16. By default the faster.")] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="CPU threads. By default one for each core.")] = None,
+    version: Version = False,
+) -> None: ...
+
+
+def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Callable[..., None]], None]]:
+    def command(example: str) -> Callable[[Callable[..., None]], None]:
+        def register(declared: Callable[..., None]) -> None:
+            def run(json: bool, version: bool, **arguments: Any) -> None:
+                raise typer.Exit(_call(declared.__name__, arguments, json))
+
+            parameters = [
+                p for function in (declared, _shared) for p in inspect.signature(function).parameters.values()
+            ]
+            run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+            run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+            app.command(declared.__name__, help=declared.__doc__, epilog=f"Example: {example}")(run)
+
+        return register
+
+    return command
+
+
+def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
+    from resnetkit.cli import bars, output
+
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        with bars.Display() as display, contextlib.redirect_stdout(sys.stderr):
+            function = getattr(resnetkit, name)
+            # Commands that run no network take the hardware options too, so that a script can pass them everywhere.
+            taken = inspect.signature(function).parameters
+            given = {**arguments, "progress": display}
+            result = function(**{key: value for key, value in given.items() if value is not None and key in taken})
+    except (ResnetkitError, OSError) as error:
+        print("Error:", "\n".join(map(output.printable, str(error).split("\n"))), file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt as stop:
+        print(stop if isinstance(stop, Interrupted) else "Stopped.", file=sys.stderr)
+        return STOPPED
+    if os.environ.get("RANK", "0") == "0" or name not in ("train", "eval"):
+        print("\n".join(output.as_json(result) if as_json else map(output.printable, output.as_text(result))))
+    failed = [prediction for prediction in getattr(result, "predictions", ()) if prediction.error]
+    for prediction in failed:
+        print(output.printable(f"Error: {prediction.path}: {prediction.error}."), file=sys.stderr)
+    return SOME_UNREADABLE if failed else 0

@@ -1,0 +1,102 @@
+"""Results as lines of JSON or of text."""
+
+import functools
+import re
+from collections.abc import Iterator
+
+from resnetkit import results
+from resnetkit.errors import listing
+from resnetkit.files import to_json
+from resnetkit.progress import duration
+
+PROBLEMS_OF_A_KIND = 20
+
+
+def printable(text: str) -> str:
+    """A file or class name must not be able to send the terminal commands."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_json(result: results.Result) -> Iterator[str]:
+    return map(to_json, result.predictions if isinstance(result, results.PredictResult) else [result])
+
+
+@functools.singledispatch
+def as_text(result: results.Written) -> Iterator[str]:
+    yield f"Wrote {result.out}"
+
+
+@as_text.register
+def _evaluation(result: results.Evaluation) -> Iterator[str]:
+    scored = f"{result.images:,} images of the split '{result.split}'" + ", each also mirrored" * result.mirrored
+    if result.interval:
+        low, high = result.interval
+        top5 = f", top-5 {result.top5:.2%}" if len(result.per_class) > 5 else ""
+        yield f"Top-1 accuracy {result.top1:.2%} (95% interval {low:.1%} to {high:.1%}){top5}, on {scored}."
+    else:
+        yield f"mAP {result.map or 0:.2%}, F1 {result.f1 or 0:.2%}, on {scored}."
+    if result.report:
+        yield f"Report: {result.report}"
+
+
+@as_text.register
+def _training(result: results.TrainResult) -> Iterator[str]:
+    yield f"Trained {result.architecture} in {duration(result.seconds)}, at {result.images_per_second:,.0f} images a second."
+    if result.stages:
+        scores = ", ".join(f"{stage} {score:.1%}" for stage, score in result.stages.items())
+        yield f"Validation by stage: {scores}. Kept: {result.stage}."
+    yield from _evaluation(result)
+    yield f"Model: {result.run}"
+
+
+@as_text.register
+def _demo(result: results.DemoResult) -> Iterator[str]:
+    yield "Some unseen images, with their true labels in brackets:"
+    yield from (f"  {line}" for line in _predictions(results.PredictResult(predictions=result.predictions)))
+    yield from _training(result)
+
+
+@as_text.register
+def _predictions(result: results.PredictResult) -> Iterator[str]:
+    for one in result.predictions:
+        if one.error:
+            continue
+        answers = ", ".join(f"{s.label} {s.score:.1%}" for s in (one.top[:1] if one.labels is None else one.labels))
+        yield f"{one.path}: " + (
+            answers if one.label is not None else f"no label (best: {one.top[0].label} {one.top[0].score:.1%})"
+        )
+
+
+@as_text.register
+def _check(result: results.CheckResult) -> Iterator[str]:
+    splits = ", ".join(f"{name} {count:,}" for name, count in result.splits.items())
+    yield f"{result.images:,} usable images ({splits}), for the task {result.task}."
+    yield f"{len(result.classes):,} classes: {listing(result.classes, 20)}."
+    for kind, problems in results.by_kind(result.problems).items():
+        yield f"{kind} ({len(problems):,}):"
+        yield from (f"  {problem.path}: {problem.detail}" for problem in problems[:PROBLEMS_OF_A_KIND])
+        if len(problems) > PROBLEMS_OF_A_KIND:
+            yield "  --json lists the rest."
+    yield "It can be trained on as it is." if result.problems else "No problems found."
+
+
+@as_text.register
+def _model(result: results.ModelInfo) -> Iterator[str]:
+    yield f"{result.architecture}: {result.depth} layers, {result.parameters:,} parameters, {result.macs:,} multiply-adds"
+    yield f"{'':8}{'output':>16}{'parameters':>14}{'multiply-adds':>18}"
+    for layer in result.layers:
+        yield f"{layer.name:8}{'x'.join(map(str, layer.shape)):>16}{layer.parameters:>14,}{layer.macs:>18,}"
+    if result.classes and result.preprocessing:
+        yield f"{len(result.classes):,} classes ({result.task}): {listing(result.classes, 20)}"
+        yield f"Preprocessing: {result.preprocessing}"
+        yield f"Origin: {result.origin}"
+
+
+@as_text.register
+def _names(result: results.KnownNames) -> Iterator[str]:
+    yield f"Architectures: {', '.join(result.architectures)}"
+    yield "  The cifar- networks come at any depth 6n+2. The suffixes -a, -b and -c choose the shortcut."
+    yield "Pretrained weights:"
+    yield from (f"  {name}: {repository}" for name, repository in result.weights.items())
+    yield f"Recipes: {', '.join(result.recipes)}"
+    yield f"Data: {', '.join(result.data)}"

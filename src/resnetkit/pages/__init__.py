@@ -1,0 +1,1 @@
+"""Self-contained HTML reports. They render stored results and compute no metric."""

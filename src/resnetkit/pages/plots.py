@@ -1,0 +1,115 @@
+"""The charts, each as an SVG data URL. Inside an <img>, nothing in an SVG can run or load."""
+
+import base64
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from resnetkit.results import Confusion, Coverage, Metric
+
+MATRIX_CLASSES = 25
+STYLE: Any = {
+    "text.parse_math": False,  # a class may be named $x$
+    "svg.fonttype": "none",  # the browser has fonts for every script
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def _url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # about glyphs that only the browser needs to have
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _short(name: str, length: int = 22) -> str:
+    name = re.sub(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]", "?", name)  # XML cannot hold these
+    return name if len(name) <= length else name[: length - 1] + "…"
+
+
+def _as_percent(axes: Axes) -> None:
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.25)
+
+
+@matplotlib.rc_context(STYLE)
+def curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> str:
+    """Loss and error by epoch. Each history has a colour, with training thin and held-out images bold."""
+    figure = Figure((9, 3), layout="constrained")
+    loss, error = figure.subplots(1, 2)
+    lines, names = [], []
+    for index, (name, history) in enumerate(histories.items()):
+        colour, epochs = f"C{index}", [metric.epoch for metric in history]
+        prefix = f"{_short(name[::-1], 30)[::-1]}: " if len(histories) > 1 else ""
+        loss.plot(epochs, [metric.loss for metric in history], color=colour, linewidth=1)
+        lines += error.plot(epochs, [metric.train_error for metric in history], color=colour, linewidth=1, alpha=0.55)
+        names.append(f"{prefix}training")
+        if scored := [metric for metric in history if metric.error is not None]:
+            lines += error.plot(
+                [m.epoch for m in scored], [m.error or 0 for m in scored], "o-", color=colour, markersize=4
+            )
+            names.append(f"{prefix}{scored[0].split}")
+    loss.set(xlabel="epoch", title="Training loss", ylim=(0, None))
+    loss.grid(alpha=0.25)
+    error.set(xlabel="epoch", title=error_name, ylim=(0, None))
+    _as_percent(error)
+    error.legend(lines, names)
+    return _url(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def coverage(points: Sequence[Coverage]) -> str:
+    figure = Figure((4.6, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([point.answered for point in points], [point.accuracy for point in points], "o-", markersize=4)
+    axes.set(xlabel="images answered", ylabel="accuracy on those")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _as_percent(axes)
+    return _url(figure)
+
+
+def matrix_classes(cells: Sequence[Confusion], order: Sequence[str]) -> list[str]:
+    """All the classes that occur, or if they are too many to read, those of the most frequent mistakes."""
+    ranked = sorted(cells, key=lambda cell: (cell.label == cell.predicted, -cell.images))
+    chosen = set(list(dict.fromkeys(name for cell in ranked for name in (cell.label, cell.predicted)))[:MATRIX_CLASSES])
+    return [name for name in order if name in chosen]
+
+
+@matplotlib.rc_context(STYLE)
+def confusion(cells: Sequence[Confusion], classes: Sequence[str]) -> str:
+    """Counts, shaded by their share of the row. Answers outside `classes` go to one more column."""
+    position = {name: index for index, name in enumerate(classes)}
+    counts: Counter[tuple[int, int]] = Counter()
+    for cell in cells:
+        if cell.label in position:
+            counts[position[cell.label], position.get(cell.predicted, len(classes))] += cell.images
+    columns = [*classes, *["(any other)"] * any(column == len(classes) for _, column in counts)]
+    matrix = np.zeros((len(classes), len(columns)))
+    for place, count in counts.items():
+        matrix[place] = count
+    shares = matrix / matrix.sum(1, keepdims=True).clip(1)
+    side = min(9, 2.4 + 0.36 * len(columns))
+    figure = Figure((side, side), layout="constrained")
+    axes = figure.subplots()
+    axes.pcolormesh(shares**0.5, cmap="Blues", vmin=0, vmax=1.1)
+    for (row, column), count in counts.items():
+        colour = "white" if shares[row, column] > 0.45 else "black"
+        axes.text(column + 0.5, row + 0.5, str(count), ha="center", va="center", color=colour, fontsize=8)
+    axes.set_xticks(
+        np.arange(len(columns)) + 0.5, map(_short, columns), rotation=45, ha="right", rotation_mode="anchor"
+    )
+    axes.set_yticks(np.arange(len(classes)) + 0.5, map(_short, classes))
+    axes.set(xlabel="predicted", ylabel="labelled", aspect="equal", ylim=(len(classes), 0))
+    return _url(figure)

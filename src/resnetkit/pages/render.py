@@ -1,0 +1,92 @@
+"""Fills the templates."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from resnetkit.pages import plots
+from resnetkit.progress import duration
+from resnetkit.results import Evaluation, Findings, Metric, by_kind
+from resnetkit.runs import Outcome, Plan
+from resnetkit.version import VERSION
+
+MAIN_PHASE = "network"
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("resnetkit.pages"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {
+    "percent": lambda share: "\N{EN DASH}" if share is None else f"{share:.1%}",
+    "grouped": lambda number: f"{number:,.0f}",
+    "duration": duration,
+}
+
+
+@dataclass(frozen=True)
+class Shown:
+    name: str
+    plan: Plan
+    outcome: Outcome
+    history: list[Metric]
+
+
+def evaluation_page(title: str, result: Evaluation, findings: Findings, run: Shown | None = None) -> bytes:
+    classes = plots.matrix_classes(result.confusion, [score.label for score in result.per_class])
+    mistakes = [cell for cell in result.confusion if cell.label != cell.predicted]
+    present = [score for score in result.per_class if score.images]
+    return _render(
+        "evaluation.html",
+        title=title,
+        result=result,
+        findings=findings,
+        run=run,
+        curves=run and _curves([run]),
+        coverage=findings.coverage and plots.coverage(findings.coverage),
+        matrix=classes and plots.confusion(result.confusion, classes),
+        matrix_is_cut=len({name for cell in result.confusion for name in (cell.label, cell.predicted)}) > len(classes),
+        matrix_size=len(classes),
+        mix_ups=sorted(mistakes, key=lambda cell: -cell.images)[:10],
+        classes=sorted(present, key=lambda score: (score.recall, -score.images)),
+        absent=[score.label for score in result.per_class if not score.images],
+        problems=by_kind(result.problems),
+    )
+
+
+def run_page(run: Shown) -> bytes:
+    return evaluation_page(run.name, run.outcome.result, run.outcome.findings, run)
+
+
+def comparison_page(runs: list[Shown]) -> bytes:
+    recipes = [run.plan.recipe.model_dump() for run in runs]
+    settings = {key: [recipe[key] for recipe in recipes] for key in recipes[0]}
+    recalls = [{score.label: score.recall for score in run.outcome.result.per_class} for run in runs]
+    scored_on = {
+        (run.plan.manifest.listing, result.split, tuple(run.plan.held_out) if result.split != "test" else ())
+        for run in runs
+        for result in [run.outcome.result]
+    }
+    return _render(
+        "comparison.html",
+        title=f"{len(runs)} runs compared",
+        runs=runs,
+        comparable=len(scored_on) == 1,
+        curves=_curves(runs),
+        settings={key: values for key, values in settings.items() if len(set(values)) > 1},
+        recalls={
+            name: [recall.get(name) for recall in recalls] for name in dict.fromkeys(n for r in recalls for n in r)
+        },
+    )
+
+
+def _curves(runs: list[Shown]) -> str:
+    histories = {run.name: [metric for metric in run.history if metric.phase == MAIN_PHASE] for run in runs}
+    several_labels = runs[0].outcome.result.top1 is None
+    return plots.curves(histories, "Images with a wrong label (training); 1 - mAP" if several_labels else "Error")
+
+
+def _render(template: str, **values: Any) -> bytes:
+    return _templates.get_template(template).render(version=VERSION, **values).encode(errors="backslashreplace")
