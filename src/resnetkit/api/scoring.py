@@ -38,7 +38,7 @@ def eval(
     run = Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
     plan = run.plan() if run.started else None
     dataset = open_dataset(
-        data, reporter, engine.card.task, label_separator or (plan and plan.manifest.label_separator)
+        data, reporter, engine.card.task, label_separator or (plan.manifest.label_separator if plan else None)
     )
     splits = _splits(dataset, plan)
     wanted = split and SPLIT_NAMES.get(split.lower(), split.lower())
@@ -55,7 +55,7 @@ def eval(
     result = evaluation.summarise(engine, name, judged)
     reporter.note_problems(problems := dataset.problems + result.problems)
     result = replace(
-        result, unknown_classes=unknown, problems=problems, notes=reporter.notes, report=page and str(page)
+        result, unknown_classes=unknown, problems=problems, notes=reporter.notes, report=str(page) if page else None
     )
     if page:
         title = f"{Path(model).name} on {dataset.source.name}"

@@ -109,8 +109,9 @@ def _train(prepared: planning.Prepared, job: Job, started: float) -> None:
             f"{len(prepared.plan.held_out):,} images are held out for validation; validation.json lists them."
         )
     reporter.note(
-        f"Training {recipe.model} by the recipe {recipe.name} on {len(images.train):,} images of {len(images.classes):,} "
-        f"classes: {recipe.steps:,} steps of {min(recipe.batch_size, len(images.train))}, on {here.device} in {here.precision}."
+        f"Training {recipe.model} by the recipe {recipe.name} on {len(images.train):,} images of "
+        f"{len(images.classes):,} classes: {recipe.steps:,} steps of {min(recipe.batch_size, len(images.train))}, "
+        f"on {here.device} in {here.precision}."
     )
     trained = finetune.train(prepared.start, images, job) if prepared.start else scratch.train(images, job)
     model, summary, findings = closing.close(trained, images, job)

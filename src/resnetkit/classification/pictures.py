@@ -30,7 +30,7 @@ def illustrate(engine: Engine, split: Split, disputes: list[tuple[int, int, Doub
         if batch.indices:
             picture = Image.fromarray(batch.pixels[0].numpy()).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
             heated = overlay(picture, engine.activation_maps(batch.pixels, [at_issue])[0].numpy()) if maps else None
-            pictured.append(Pictured(doubt, _encoded(picture), heated and _encoded(heated)))
+            pictured.append(Pictured(doubt, _encoded(picture), _encoded(heated) if heated else None))
     return pictured
 
 

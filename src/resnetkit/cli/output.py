@@ -22,7 +22,8 @@ def as_json(result: results.Result) -> Iterator[str]:
 
 
 @functools.singledispatch
-def as_text(result: results.Written) -> Iterator[str]:
+def as_text(result: results.Result) -> Iterator[str]:
+    assert isinstance(result, results.Written)
     yield f"Wrote {result.out}"
 
 
@@ -41,7 +42,8 @@ def _evaluation(result: results.Evaluation) -> Iterator[str]:
 
 @as_text.register
 def _training(result: results.TrainResult) -> Iterator[str]:
-    yield f"Trained {result.architecture} in {duration(result.seconds)}, at {result.images_per_second:,.0f} images a second."
+    rate = f"{result.images_per_second:,.0f} images a second"
+    yield f"Trained {result.architecture} in {duration(result.seconds)}, at {rate}."
     if result.stages:
         scores = ", ".join(f"{stage} {score:.1%}" for stage, score in result.stages.items())
         yield f"Validation by stage: {scores}. Kept: {result.stage}."
@@ -82,7 +84,8 @@ def _check(result: results.CheckResult) -> Iterator[str]:
 
 @as_text.register
 def _model(result: results.ModelInfo) -> Iterator[str]:
-    yield f"{result.architecture}: {result.depth} layers, {result.parameters:,} parameters, {result.macs:,} multiply-adds"
+    cost = f"{result.parameters:,} parameters, {result.macs:,} multiply-adds"
+    yield f"{result.architecture}: {result.depth} layers, {cost}"
     yield f"{'':8}{'output':>16}{'parameters':>14}{'multiply-adds':>18}"
     for layer in result.layers:
         yield f"{layer.name:8}{'x'.join(map(str, layer.shape)):>16}{layer.parameters:>14,}{layer.macs:>18,}"

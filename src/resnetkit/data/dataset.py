@@ -82,9 +82,9 @@ class Dataset:
         digest = hashlib.sha256(repr(self.classes).encode() + contents)
         for name, split in sorted(self.splits.items()):
             digest.update("\0".join([name, *split.names]).encode(errors="backslashreplace"))
-            digest.update(np.ascontiguousarray(split.labels))
+            digest.update(np.ascontiguousarray(split.labels).data)
             if split.pixels is not None:
-                digest.update(np.ascontiguousarray(split.pixels))
+                digest.update(np.ascontiguousarray(split.pixels).data)
         return digest.hexdigest()
 
 

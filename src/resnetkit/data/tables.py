@@ -63,15 +63,15 @@ def read(path: Path, task: Task | None, separator: str | None) -> Dataset | None
     row_labels, several_in_a_row = _labels(path, sheet, (image_column, split_column), task, separator, problems)
 
     images: dict[tuple[str, str], set[str]] = {}
-    for (line, cells), labels in zip(sheet.rows, row_labels, strict=True):
+    for (line, cells), listed in zip(sheet.rows, row_labels, strict=True):
         name = cells[image_column]
         if not name:
             problems.append(Problem("missing", f"{path.name}:{line}", "the row names no image"))
             continue
-        if "\n" in name + "".join(labels):
+        if "\n" in name + "".join(listed):
             raise ResnetkitError(f"{path}, line {line}: a name runs over several lines. Look for a stray quote.")
         split = UNSPLIT if split_column is None else _split(path, line, sheet.header[split_column], cells[split_column])
-        images.setdefault((split, posixpath.normpath(name.replace("\\", "/"))), set()).update(labels)
+        images.setdefault((split, posixpath.normpath(name.replace("\\", "/"))), set()).update(listed)
 
     several = sum(len(labels) > 1 for labels in images.values())
     if task is None:

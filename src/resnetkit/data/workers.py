@@ -1,4 +1,4 @@
-"""Decoding on threads. Pillow releases the GIL, and threads need no pickling, no start method and no copy of the data."""
+"""Decoding on threads. Pillow releases the GIL, and threads need no pickling, start method or copy of the data."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

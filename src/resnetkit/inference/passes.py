@@ -67,7 +67,7 @@ def over(
     size = engine.preprocessing.size
     example = compute(torch.zeros(1, size, size, 3, dtype=torch.uint8), [0])
     values = torch.zeros(len(split), example.shape[1], dtype=example.dtype)
-    unreadable = {}
+    unreadable: dict[str, str] = {}
     reporter.advance(stage, 0, len(split))
     for at, batch in zip(mine, batches, strict=True):
         if batch.indices:
