@@ -39,6 +39,7 @@ class Recipe(Frozen):
     warmup_until_error: Share | None = None
     label_smoothing: Share = 0
     balance: Annotated[float, Field(ge=0, le=1)] = 0
+    frozen_norms: bool = False
     norm_batches: Annotated[int, Field(ge=0)] = 0
 
     size: Size

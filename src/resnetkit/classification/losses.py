@@ -1,5 +1,7 @@
 """What the loop minimises."""
 
+from typing import Self
+
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +24,10 @@ class Objective(nn.Module):
         super().__init__()
         self.network = network
         self.smoothing, self.batch_size = recipe.label_smoothing, recipe.batch_size
+        self.frozen_norms = recipe.frozen_norms
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.frozen_norms)
 
     def forward(self, inputs: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         losses, wrong = loss_and_error(self.network(inputs), labels, self.smoothing)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from resnetkit.data.preprocess import Normalize
-from resnetkit.models.blocks import ConvNorm
+from resnetkit.inference import fusing
+from resnetkit.models.blocks import Block, ConvNorm
 from resnetkit.runtime import Runtime
 from resnetkit.weights.file import Model
 
@@ -32,6 +33,10 @@ class Engine:
         self.head = network.head
         self.body = nn.Sequential(network.stem, network.stages)
         self.body.to(dtype=runtime.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if fusing.available(runtime):
+            for name, block in list(self.body.named_modules()):
+                if isinstance(block, Block):
+                    self.body.set_submodule(name, fusing.FusedBlock(block))
 
     @torch.no_grad()
     def maps(self, pixels: Tensor) -> Tensor:

@@ -1,0 +1,78 @@
+"""How time and memory grow with the size of the photos and with their number."""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from common import measured, photos_of, resized, train
+
+FEW, IMAGENET_FILES, IMAGENET_CLASSES = 120, 1_281_167, 1000
+MODEL = ("--model", "resnet18")
+
+
+def larger(photos, scratch):
+    for name, pixels in (("small", 256 * 340), ("12 MP", 12_000_000)):
+        data = resized(photos_of(photos, FEW), scratch / name, pixels)
+        result = train(data, scratch / f"{name} run", *MODEL, "--epochs", 6)
+        rate, seconds, peak = result["images_per_second"], result["seconds"], result["peak_gb"]
+        print(f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; {seconds:.0f} s in all; {peak:.2f} GB")
+
+
+def more(photos, scratch):
+    for count in (2 * FEW, 20 * FEW):
+        data = resized((photos_of(photos, count) * 20)[:count], scratch / str(count), 256 * 340)
+        result = train(data, scratch / f"{count} run", *MODEL, "--epochs", 2)
+        print(f"{count:,} photos: {result['seconds']:.0f} s; {result['peak_gb']:.2f} GB")
+
+
+def listing(photos, scratch):
+    (photo,) = photos_of(photos, 1)
+    for number in range(IMAGENET_CLASSES):
+        folder = scratch / "many" / f"n{number:08}"
+        folder.mkdir(parents=True)
+        first = shutil.copy(photo, folder / "first.JPEG")
+        for index in range(number + IMAGENET_CLASSES, IMAGENET_FILES, IMAGENET_CLASSES):
+            os.link(first, folder / f"n{number:08}_{index}.JPEG")
+    result = measured(__file__, scratch, "--first-step")
+    print(
+        f"{IMAGENET_FILES:,} files: training starts after {result['start']:.0f} s, "
+        f"with {result['grown_gb']:.2f} GB more than after the imports, the network included"
+    )
+
+
+def first_step(scratch):
+    started = time.perf_counter()
+    from resnetkit import train as train_here
+
+    before = psutil.Process().memory_info().rss
+
+    def stop(event):
+        if event.stage == "network":
+            grown = (psutil.Process().memory_info().rss - before) / 1e9
+            print(json.dumps({"start": time.perf_counter() - started, "grown_gb": grown}))
+            raise SystemExit
+
+    train_here(scratch / "many", recipe="paper", out=scratch / "many run", set={"compile": False}, progress=stop)
+
+
+def main():
+    parts = {part.__name__: part for part in (larger, more, listing)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="class folders of JPEG files")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.first_step:
+        first_step(options.photos)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.parts:
+            parts[name](options.photos, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

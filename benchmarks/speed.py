@@ -1,0 +1,89 @@
+"""Images a second, loading included: ours beside the stock script and a tuned peer, in interleaved rounds."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+from common import photos_of, resized, train
+
+import resnetkit
+from resnetkit import runtime
+
+CONTESTANTS = ("stock", "eager", "compiled", "ours")  # the tuned peer is the better of the middle two
+IMAGENET_PIXELS, CAMERA_PIXELS = 500 * 375, 12_000_000
+PAPER_IMAGES = 64_000 * 128
+
+
+def race(job, data, rounds):
+    """Each contestant's rate in each round. All are warmed up first, and only one runs at a time."""
+    script, processes = Path(__file__).with_name("contestants.py"), {}
+    for name in CONTESTANTS:
+        command = [sys.executable, script, job, name, data]
+        processes[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        processes[name].stdout.readline()
+    rates = {name: [] for name in CONTESTANTS}
+    for _ in range(rounds):
+        for name, process in processes.items():
+            print(file=process.stdin, flush=True)
+            rates[name].append(float(process.stdout.readline()))
+    for process in processes.values():
+        process.communicate()
+    return rates
+
+
+def matmul_rate(here):
+    """Multiply-adds a second, at the precision that we train in."""
+    side = 8192 if here.accelerated else 2048
+    matrix = torch.randn(side, side).to(here.device, here.dtype)
+    return side**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=20))
+
+
+def spread(rates):
+    return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cifar", default="cifar10", help="CIFAR-10, as DATA")
+    parser.add_argument("--photos", help="class folders of JPEG files; without them, the rows on photos are left out")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rows", nargs="+", default=["cifar-resnet20", "resnet18", "predict", "predict-12mp", "fast"])
+    options = parser.parse_args()
+    here = runtime.start(None, None, None)
+    peak, stock = matmul_rate(here), {}
+    print(f"{here.hardware}, {here.threads} threads, {here.precision}, torch {torch.__version__}")
+    print(f"Matrix multiplication: {2 * peak / 1e9:,.0f} GFLOP/s\n")
+    print("| job | stock | tuned peer | ours | ours/stock | ours/tuned | share of matmul |\n" + "|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in options.rows:
+            if row == "fast" or not (options.photos or row.startswith("cifar")):
+                continue
+            job, camera, data = row.removesuffix("-12mp"), row.endswith("-12mp"), options.cifar
+            if not row.startswith("cifar"):
+                files = photos_of(options.photos, 32 if camera else 500)
+                data = resized(files, Path(scratch, row), CAMERA_PIXELS if camera else IMAGENET_PIXELS)
+            rates = race(job, data, options.rounds)
+            medians = {name: statistics.median(values) for name, values in rates.items()}
+            tuned, ours, stock[row] = max(("eager", "compiled"), key=medians.get), medians["ours"], medians["stock"]
+            macs = resnetkit.info("resnet50-v1.5").macs if job == "predict" else 3 * resnetkit.info(job).macs
+            print(
+                f"| {row} | {spread(rates['stock'])} | {spread(rates[tuned])}, {tuned} | {spread(rates['ours'])} "
+                f"| {ours / stock[row]:.2f} | {ours / medians[tuned]:.2f} | {ours * macs / peak:.0%} |",
+                flush=True,
+            )
+        if "fast" in options.rows and "cifar-resnet20" in stock:
+            result = train(options.cifar, Path(scratch, "fast"), "--recipe", "fast")
+            paper = PAPER_IMAGES / stock["cifar-resnet20"]
+            print(
+                f"\nfast: {result['top1']:.2%} (mirrored: {result['mirrored']}) in {result['seconds']:.0f} s, "
+                f"{paper / result['seconds']:.1f} times sooner than stock's {paper:,.0f} s"
+            )
+
+
+if __name__ == "__main__":
+    main()
