@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+CIFAR ?= cifar10
+PHOTOS ?=
+
+.PHONY: demo test lint bench bench-photos
+
+demo: .venv/all.installed
+	$(BIN)/resnet demo
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# CIFAR is CIFAR-10 as DATA. PHOTOS is a folder with train/ and val/ folders of classes.
+bench: .venv/bench.installed
+	$(BIN)/python benchmarks/speed.py --cifar "$(CIFAR)" --photos "$(PHOTOS)"
+
+bench-photos: .venv/bench.installed
+	$(if $(PHOTOS),,$(error Give the photos: make bench-photos PHOTOS=folder))
+	$(BIN)/python benchmarks/finetune.py "$(PHOTOS)"
+	$(BIN)/python benchmarks/scaling.py "$(PHOTOS)"
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --editable ".[all,$*]"
+	touch $@
