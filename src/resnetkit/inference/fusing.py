@@ -54,4 +54,6 @@ class FusedBlock(nn.Module):
             y = layer(y)
         if self.shortcut is None:
             return last(y)
-        return last(y, plus=self.shortcut(x, relu=False) if isinstance(self.shortcut, _PackedConv) else self.shortcut(x))
+        return last(
+            y, plus=self.shortcut(x, relu=False) if isinstance(self.shortcut, _PackedConv) else self.shortcut(x)
+        )

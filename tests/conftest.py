@@ -1,0 +1,30 @@
+import pytest
+import torch
+from helpers import TINY, class_folders
+from hypothesis import settings
+
+import resnetkit
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test starts in an empty folder, and leaves the thread count as it was."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RESNETKIT_HOME", str(tmp_path / "home"))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return class_folders(tmp_path_factory.mktemp("photos"), {"a": 40, "b": 40, "c": 40})
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tmp_path_factory):
+    """A run that tells the three classes apart. Fine-tuning tests start from its weights."""
+    return resnetkit.train(photos, **TINY, steps=60, batch_size=16, out=tmp_path_factory.mktemp("trained"))

@@ -1,0 +1,106 @@
+"""Small generated data, and the command as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from resnetkit.cli.commands import app
+from resnetkit.data.layouts import open_dataset
+from resnetkit.progress import Reporter
+
+FIXTURES = Path(__file__).with_name("fixtures")
+COLOURS = [(220, 30, 30), (30, 220, 30), (30, 30, 220), (220, 220, 30), (30, 220, 220)]
+TINY = {"model": "cifar-resnet8", "recipe": "paper"}
+
+
+def picture(colour, seed, size=(40, 32)):
+    """A class's colour under blotches that no other seed has."""
+    blotches = np.random.default_rng([colour, seed]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    texture = Image.fromarray(blotches).resize(size, Image.Resampling.BICUBIC)
+    return Image.blend(Image.new("RGB", size, COLOURS[colour % len(COLOURS)]), texture, 0.35)
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def class_folders(root, counts, first_seed=0):
+    """`counts` maps each class's name to its number of images, or to None to skip its colour."""
+    for colour, (name, count) in enumerate(counts.items()):
+        for seed in range(first_seed, first_seed + (count or 0)):
+            save(picture(colour, seed), root / name / f"{seed}.png")
+    return root
+
+
+def read(data, **options):
+    """Each split's names with their labels as text."""
+    dataset = open_dataset(data, Reporter(), **options)
+    classes = np.array(dataset.classes)
+    return {
+        name: {image: classes[label].tolist() for image, label in zip(split.names, split.labels, strict=True)}
+        for name, split in dataset.splits.items()
+    }
+
+
+def weights(run):
+    return {key: value.tolist() for key, value in load_file(Path(run, "model.safetensors")).items()}
+
+
+def history(run):
+    """metrics.jsonl without its timings."""
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [{key: value for key, value in json.loads(line).items() if key != "seconds"} for line in lines]
+
+
+def resnet(*arguments):
+    """The command, in this process. Any traceback fails the test."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def as_json(*arguments):
+    result = resnet(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    return lines if arguments[0] == "predict" else lines[0]
+
+
+def refusal(*arguments):
+    result = resnet(*arguments)
+    assert (result.exit_code, result.stdout) == (2, ""), result.output
+    assert result.stderr.count("Error:") == 1
+    return result.stderr
+
+
+def python(*arguments, **environment):
+    """A process of its own."""
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=os.environ | environment)
+
+
+def finished(process, status=0):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def stop_at(stage, step):
+    """A progress callback that ends a run as a crash would, with no chance to save."""
+
+    def progress(event):
+        if (event.stage, event.done) == (stage, step):
+            raise Crash
+
+    return progress
+
+
+class Crash(Exception):
+    pass

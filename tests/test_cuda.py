@@ -1,0 +1,43 @@
+"""The CUDA path against the CPU's."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, Crash, picture, stop_at
+
+import resnetkit
+from resnetkit.api.demonstration import SAMPLE
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_is_the_default_there_and_the_cpu_agrees(compiled):
+    result = resnetkit.train(SAMPLE, recipe="fast", epochs=6, set={"compile": compiled})
+    assert result.device == "cuda:0"
+    assert json.loads(Path(result.run, "run.json").read_text())["compiled"] == compiled
+    assert result.top1 > 0.85
+    assert resnetkit.eval(result.run, SAMPLE, device="cpu").top1 == pytest.approx(result.top1, abs=0.01)
+
+
+def test_fp32_scores_equal_the_cpus(trained):
+    cpu, cuda = (
+        resnetkit.load(trained.run, device=name, precision="fp32").predict(picture(3, 0)) for name in ("cpu", "cuda")
+    )
+    assert [one.score for one in cuda[0].top] == pytest.approx([one.score for one in cpu[0].top], abs=1e-4)
+
+
+def test_fine_tuning_from_files(photos, trained):
+    assert resnetkit.train(photos, model=trained.run, steps=10, set={"augment": "crop"}).top1 == 1
+
+
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_moves_between_devices(photos, first, second):
+    options = {**TINY, "steps": 60, "batch_size": 16, "out": "run", "set": {"checkpoint_steps": 10}}
+    with pytest.raises(Crash):
+        resnetkit.train(photos, **options, device=first, progress=stop_at("network", 25))
+    result = resnetkit.train(photos, **options, device=second, resume=True)
+    assert result.device.startswith(second)
+    assert result.top1 == 1

@@ -1,0 +1,86 @@
+"""Real processes under torchrun, on the CPU and over loopback."""
+
+import contextlib
+import json
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import as_json, class_folders, finished, history, python, weights
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+TRAIN = ["--recipe", "paper", "--model", "cifar-resnet8", "--batch-size", 16, "--device", "cpu", "--precision", "fp32"]
+
+
+def torchrun(nodes, processes, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1], "--local-addr", "127.0.0.1"]
+    launch = ["-m", "torch.distributed.run", *where, "--nnodes", nodes, "--nproc-per-node", processes]
+    return [
+        python(
+            *launch,
+            "--node-rank",
+            node,
+            "-m",
+            "resnetkit",
+            *arguments,
+            "--json",
+            GLOO_SOCKET_IFNAME="lo",
+            OMP_NUM_THREADS="1",
+        )
+        for node in range(nodes)
+    ]
+
+
+def result_of(nodes):
+    return json.loads("".join(finished(node)[0] for node in nodes))
+
+
+def test_two_nodes_resume_exactly_after_one_is_killed(photos):
+    command = ["train", photos, *TRAIN, "--steps", 60, "--set", "checkpoint_steps=5"]
+    unbroken = result_of(torchrun(1, 2, *command, "--out", "unbroken"))
+    assert (unbroken["top1"], unbroken["images"]) == (1, 24)
+    first, second = torchrun(2, 1, *command, "--out", "run")
+    while first.poll() is None and not Path("run/resume/network.safetensors").exists():
+        time.sleep(0.005)
+    for process in [*psutil.Process(second.pid).children(), second]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    finished(first, 1)
+    finished(second, -9)
+    result_of(torchrun(2, 1, *command, "--out", "run", "--resume"))
+    assert weights("run") == weights("unbroken")
+    assert history("run") == history("unbroken")
+
+
+def test_two_processes_equal_accumulation_in_one(photos):
+    result_of(torchrun(1, 2, "train", photos, *TRAIN, "--steps", 3, "--out", "two"))
+    as_json("train", photos, *TRAIN, "--steps", 3, "--set", "micro_batch=8", "--out", "one")
+    one, two = (
+        {key: value for key, value in load_file(f"{run}/model.safetensors").items() if key.endswith(("weight", "bias"))}
+        for run in ("one", "two")
+    )
+    torch.testing.assert_close(one, two, atol=1e-3, rtol=1e-3)
+
+
+def test_fine_tuning_on_two_processes(photos, trained):
+    result = result_of(torchrun(1, 2, "train", photos, "--model", trained.run, "--steps", 4, "--device", "cpu"))
+    assert (result["stages"]["head"], result["images"]) == (1, 24)
+
+
+@pytest.mark.parametrize(("counts", "processes"), [((6, 5), 2), ((6, 5), 3), ((1, 1), 3)])
+def test_evaluation_counts_every_image_once(tmp_path, counts, processes):
+    data = class_folders(tmp_path / "data", dict(zip("ac", counts, strict=True)), first_seed=100)
+    # At 320 px a batch is three images, so that several processes have work.
+    large = as_json(
+        "train", class_folders(tmp_path / "few", {"a": 2, "c": 2}), *TRAIN, "--steps", 1, "--set", "test_size=320"
+    )
+    command = ["eval", large["run"], data, "--device", "cpu"]
+    alone, together = as_json(*command), result_of(torchrun(1, processes, *command))
+    assert together["images"] == sum(counts)
+    assert together["confusion"] == alone["confusion"]

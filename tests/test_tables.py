@@ -1,0 +1,123 @@
+"""Tables of labels, as people save them."""
+
+import contextlib
+import csv
+from pathlib import Path
+
+import openpyxl
+import pytest
+from helpers import as_json, picture, read, refusal, save
+from hypothesis import given
+from hypothesis import strategies as st
+
+from resnetkit import ResnetkitError
+
+CLEAN = "image,label\nimg/0.png,007\nimg/1.png,NA\nimg/2.png,Café\n"
+EXPECTED = {"all": {"img/0.png": "007", "img/1.png": "NA", "img/2.png": "Café"}}
+SEVERAL = {"all": {"img/0.png": ["cat", "dog"], "img/1.png": ["cat"], "img/2.png": ["dog"]}}
+
+
+@pytest.fixture(autouse=True)
+def images(tmp_path):
+    for index in range(3):
+        save(picture(index, 0), tmp_path / f"data/img/{index}.png")
+
+
+def table(text, name="labels.csv"):
+    path = Path("data", name)
+    path.write_bytes(text.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", ",,\n,,\n\n"),
+        CLEAN.replace("image,label", "File Name,CLASS"),
+        CLEAN.replace("img/", ".\\img\\"),
+        CLEAN.replace("é", "e\u0301"),
+        "Photos of May, as sent\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN + CLEAN,
+        '"label","id","path"\n"007",1,"img/0.png"\n"NA",2,"img/1.png"\n"Café",3,"img/2.png"',
+    ],
+)
+def test_any_way_of_saving_gives_the_same_labels(text):
+    assert read(table(text)) == read("data") == EXPECTED
+
+
+def test_xlsx_is_read_as_it_is_shown():
+    book = openpyxl.Workbook()
+    for row in (["Photos"], [], ["Image", "Label"], ["img/0.png", 7], ["img/1.png", "NA"], ["img/2.png", "Café"]):
+        book.active.append(row)
+    book.active["B4"].number_format = "000"
+    book.create_sheet("Notes").append(["none"])
+    book.save("data/labels.xlsx")
+    assert read("data/labels.xlsx") == EXPECTED
+
+
+def test_a_split_column():
+    splits = read(table("image,label,Split\nimg/0.png,a,TRAIN\nimg/1.png,b,Validation\nimg/2.png,a,test\n"))
+    assert splits == {"train": {"img/0.png": "a"}, "val": {"img/1.png": "b"}, "test": {"img/2.png": "a"}}
+
+
+def test_three_ways_to_give_several_labels():
+    assert read(table("image,label\nimg/0.png,cat\nimg/1.png,cat\nimg/0.png,dog\nimg/2.png,dog\n")) == SEVERAL
+    assert read(table("image,cat,dog\nimg/0.png,1,TRUE\nimg/1.png,1,0\nimg/2.png,,1\n")) == SEVERAL
+    joined = table("image,labels\nimg/0.png,dog | cat\nimg/1.png,cat\nimg/2.png,dog\n")
+    assert read(joined, label_separator="|") == SEVERAL
+    assert "--label-separator '|'" in refusal("check", joined)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("img/0.png,a\nimg/1.png,b\n", "no header row"),
+        ("image,label,class\nimg/0.png,a,b\n", "more than one label column"),
+        ("image,label\nimg/0.png,a,b\n", "line 2: there are more cells"),
+        ('image,label\nimg/0.png,"a\nimg/1.png,b\n', "stray quote"),
+        ("image,label,split\nimg/0.png,a,dev\n", "line 2: 'split' is 'dev'"),
+        ("image,cat,dog\nimg/0.png,1,2\n", "'dog' is not a column of 0 and 1"),
+        ("image,label\n0.png,a\n1.png,b\n", "relative to the table"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(text, cause):
+    assert cause in refusal("check", table(text))
+
+
+def test_another_encoding_is_refused():
+    Path("data/labels.csv").write_bytes(CLEAN.encode("cp1252"))
+    assert "not UTF-8" in refusal("check", "data/labels.csv")
+
+
+def test_missing_files_and_empty_labels_are_listed():
+    problems = as_json("check", table(CLEAN.replace("NA", "") + "img/9.png,007\n"))["problems"]
+    assert {("missing", "img/9.png"), ("unlabelled", "img/1.png")} <= {(p["kind"], p["path"]) for p in problems}
+
+
+def test_labels_stay_text():
+    @given(
+        st.lists(st.text("07NAna.=,;\"'é<", min_size=1, max_size=6), min_size=3, max_size=3), st.sampled_from(",;\t")
+    )
+    def round_trip(labels, separator):
+        expected = dict(zip(EXPECTED["all"], labels, strict=True))
+        with Path("data/labels.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter=separator).writerows([("image", "label"), *expected.items()])
+        assert read("data/labels.csv", task="classify") == {"all": expected}
+
+    round_trip()
+
+
+def test_damage_gives_an_error_or_only_listed_files():
+    @given(st.integers(0, len(CLEAN)), st.text('",;\n\r\0\t x', max_size=4), st.integers(0, 5))
+    def damaged(at, inserted, dropped):
+        with contextlib.suppress(ResnetkitError):
+            names = read(table(CLEAN[:at] + inserted + CLEAN[at + dropped :]))["all"]
+            assert set(names) <= set(EXPECTED["all"])
+
+    damaged()
