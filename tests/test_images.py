@@ -45,7 +45,7 @@ def test_exif_orientation_is_applied_once(tmp_path, trained, suffix):
     assert difference(decode(turned), upright) < 4
     with Image.open(turned) as opened:
         twin, by_path, by_image = resnetkit.load(trained.run).predict([upright, turned, opened])
-    assert by_path.top == by_image.top
+    assert by_path.score == pytest.approx(by_image.score)
     assert by_path.score == pytest.approx(twin.score, abs=0.02)
 
 
@@ -64,6 +64,7 @@ def test_cmyk_and_transparency_look_as_in_a_viewer(tmp_path):
     assert np.asarray(decode(save(palette, tmp_path / "p.png", transparency=0))).tolist() == [[[255] * 3, [0, 0, 255]]]
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_an_image_over_the_limit_is_refused_by_its_header(tmp_path):
     content = bytearray(save(picture(0, 0), tmp_path / "a.png").read_bytes())
     content[16:24] = struct.pack(">2I", 16_000, 16_000)

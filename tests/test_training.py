@@ -128,15 +128,10 @@ def test_a_step_equals_plain_pytorchs(pieces):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
 
 
-def test_a_machine_with_no_compiler_still_trains(photos, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    result = resnetkit.train(photos, **TINY, steps=2, batch_size=8, device="cpu", set={"compile": True})
-    assert any("uncompiled" in note for note in result.notes)
-
-
-def test_a_compiler_that_fails_does_not_stop_the_run(photos):
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_machine_with_no_working_compiler_still_trains(photos, compiler):
     options = ("--recipe", "paper", "--model", "cifar-resnet8", "--steps", 2, "--batch-size", 8, "--device", "cpu")
-    process = python("-m", "resnetkit", "train", photos, *options, "--set", "compile=true", "--out", "run", CXX="false")
+    process = python("-m", "resnetkit", "train", photos, *options, "--set", "compile=true", "--out", "run", CXX=compiler)
     assert "uncompiled" in finished(process)[1]
     assert all(value.isfinite().all() for value in load_file("run/model.safetensors").values())
     assert not json.loads(Path("run/run.json").read_text())["compiled"]

@@ -1,9 +1,6 @@
 """One optimisation step, on the tuned path: mixed precision, accumulation, DDP and compilation."""
 
 import contextlib
-import importlib.util
-import os
-import shutil
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,9 +13,12 @@ from resnetkit.specs import Architecture
 
 
 def can_compile(runtime: Runtime) -> bool:
-    if runtime.device.type == "cuda":
-        return bool(importlib.util.find_spec("triton") and shutil.which(os.environ.get("CC", "gcc")))
-    return runtime.device.type == "cpu" and bool(shutil.which(os.environ.get("CXX", "g++")))
+    """By trying: a compiler can be on the path and still lack Python's headers, OpenMP or a licence."""
+    try:
+        torch.compile(lambda x: x.relu() + 1)(torch.ones(64, device=runtime.device))
+    except Exception:  # each back end has its own types
+        return False
+    return True
 
 
 def repays_compiling(recipe: Recipe, architecture: Architecture, runtime: Runtime) -> bool:
@@ -26,7 +26,7 @@ def repays_compiling(recipe: Recipe, architecture: Architecture, runtime: Runtim
     pixels = recipe.steps * recipe.batch_size * recipe.size**2
     if runtime.device.type == "cuda":
         return pixels > 2e10 and architecture.depth < 200
-    return runtime.precision == "fp32" and pixels > 3e8 and architecture.depth < 200
+    return not runtime.accelerated and runtime.precision == "fp32" and pixels > 3e8 and architecture.depth < 200
 
 
 class Stepper:
