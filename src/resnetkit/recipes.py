@@ -40,6 +40,7 @@ class Recipe(Frozen):
     label_smoothing: Share = 0
     balance: Annotated[float, Field(ge=0, le=1)] = 0
     frozen_norms: bool = False
+    frozen_stages: Annotated[int, Field(ge=0, le=4)] = 0
     norm_batches: Annotated[int, Field(ge=0)] = 0
 
     size: Size
@@ -56,7 +57,7 @@ class Recipe(Frozen):
     mirror_test: bool = False
 
     head_size: Size | None = None
-    head_decay: Positive = 0.03
+    head_decay: Positive = 0.2
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0
     evaluations: Annotated[int, Field(ge=0)] = 10
     check_limit: Annotated[int, Field(ge=0)] = 50_000
@@ -71,6 +72,8 @@ class Recipe(Frozen):
 OPERATIONAL = ("checkpoint_steps", "checkpoint_minutes", "workers", "compile")
 MAX_HELD_OUT = 20_000
 FAST_NETWORK = "fast-64-128-256"
+RELATIVE_LR = 0.007
+TINY_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Situation:
     mirrorable: bool
     accelerated: bool
     device_memory: int  # bytes; 0 unless a CUDA device
+    filter_scale: float = 0  # the typical size of a weight in the pretrained filters
 
 
 def _paper(situation: Situation) -> Settings:
@@ -113,13 +117,17 @@ def _fast(situation: Situation) -> Settings:
 
 def _finetune(situation: Situation) -> Settings:
     settings: Settings = {
-        **{"batch_size": 32, "optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01, "schedule": "cosine"},
-        **{"warmup": 0.2, "label_smoothing": 0.1, "balance": 0.5, "augment": "crop", "evaluations": 0},
-        "epochs": 10 if situation.accelerated else 2,
+        **{"batch_size": 16, "optimizer": "adamw", "weight_decay": 0.01, "schedule": "linear", "warmup": 0.2},
+        **{"label_smoothing": 0.1, "balance": 0.5, "frozen_norms": True, "augment": "crop", "evaluations": 0},
+        # Adam's steps do not grow with the weights, and published weights differ tenfold in size.
+        "lr": float(f"{RELATIVE_LR * situation.filter_scale:.2g}") or 1e-4,
+        "epochs": max(6 if situation.accelerated else 2, min(20, 1600 // situation.images)),
     }
     if situation.architecture.small_images:
         return settings | {"size": situation.fixed_size, "augment": "shift", "shift": 2, "epochs": 10}
-    return settings | {"size": 160, "test_size": 192, "head_size": 224}
+    if situation.side and situation.side <= TINY_SIDE:  # at a fifth of the pixels, every stage is affordable
+        return settings | {"size": 96, "min_area": 0.9}
+    return settings | {"size": 192, "test_size": 224, "head_size": 224, "frozen_stages": 0 if situation.accelerated else 3}
 
 
 RECIPES: dict[str, Callable[[Situation], Settings]] = {"paper": _paper, "finetune": _finetune, "fast": _fast}
@@ -177,7 +185,7 @@ def resolve(name: str, given: Settings, situation: Situation) -> Recipe:
     if not situation.mirrorable:
         defaults["mirror"] = "none"
     if "size" in given:
-        defaults["start_size"] = None
+        defaults |= {"test_size": None, "head_size": None}
     if "steps" in given:
         defaults["epochs"] = None
     settings = {**defaults, **given, "name": name}

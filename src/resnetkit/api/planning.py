@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import statistics
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
 MAX_THUMBNAIL_BYTES = 10 << 30
+SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
 # The most images for which ResNet-50 is the default. Beyond, ResNet-18 takes under half the time.
 RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
 
@@ -59,6 +61,7 @@ def prepare(
         mirrorable=dataset.mirrorable,
         accelerated=runtime.accelerated,
         device_memory=runtime.device_memory,
+        filter_scale=_filter_scale(start) if start else 0,
     )
     given = given | {"model": model}
     draft = recipes.resolve(name, given, situation)
@@ -94,6 +97,10 @@ def _choose(dataset: Dataset, given: Settings, images: int, runtime: Runtime, re
     return name, model or defaults[name]
 
 
+def _filter_scale(model: Model) -> float:
+    return statistics.median(float(p.detach().std()) for p in model.network.parameters() if p.ndim == 4)
+
+
 def _square_side(dataset: Dataset) -> int | None:
     pixels = check.training_split(dataset).pixels
     return pixels.shape[1] if pixels is not None and 16 <= pixels.shape[1] == pixels.shape[2] <= 64 else None
@@ -108,7 +115,7 @@ def _check(dataset: Dataset, recipe: Recipe, runtime: Runtime, reporter: Reporte
         )
         return check.check_listing(dataset)
     # The side must not depend on what the check finds, or a resumed run would see other pixels.
-    side = max(augment.largest_short_side(recipe), check.LOOK_AT)
+    side = max(augment.largest_short_side(recipe), SMALLEST_THUMBNAIL)
     cached = recipe.augment != "shift" and dataset.size * side * side * 4 <= MAX_THUMBNAIL_BYTES
     return check.check_files(dataset, runtime.threads, reporter, Thumbnails(side) if cached else None)
 

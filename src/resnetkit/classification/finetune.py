@@ -1,4 +1,4 @@
-"""The recipe `finetune`: a head on cached features, then the whole network, and whichever validates better is kept."""
+"""The recipe `finetune`: a head on cached features, then the network itself, and whichever validates better is kept."""
 
 import copy
 import time
@@ -27,7 +27,7 @@ from resnetkit.weights.file import Model
 
 MOST_CACHED = 50_000  # training images whose features the head is fitted to
 MOST_LABEL_ERRORS = 500
-STEP_COST = 4.0  # a training step's time over a folded forward pass's, for each pixel
+STEP_COST = 5.0  # a layer's time in a training step over its time in a folded forward pass
 
 
 def train(start: Model, material: Material, job: Job) -> Trained:
@@ -94,7 +94,9 @@ def _announce(engine: Engine, material: Material, job: Job) -> None:
     engine.logits(blank)
     each = (time.perf_counter() - started) / len(blank)
     forward = min(len(material.train), MOST_CACHED) + 2 * sum(map(len, material.scored.values()))
-    steps = recipe.steps * recipe.batch_size * STEP_COST * (recipe.size / size) ** 2 / (1 + recipe.mirror_test)
+    blocks = engine.card.spec.blocks
+    cost = 1 + (STEP_COST - 1) * sum(blocks[recipe.frozen_stages :]) / sum(blocks)
+    steps = recipe.steps * recipe.batch_size * cost * (recipe.size / size) ** 2 / (1 + recipe.mirror_test)
     job.reporter.note(f"A whole run should take about {duration(each * (forward + steps) / job.runtime.processes)}.")
 
 

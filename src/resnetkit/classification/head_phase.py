@@ -33,7 +33,7 @@ class Head:
 
 
 class _Heads(nn.Module):
-    """Logistic regressions on features of unit variance. Head `k` is blind to fold `k`, so the last sees all."""
+    """Logistic regressions on centred features of about unit length. Head `k` is blind to fold `k`, so the last sees all."""
 
     mean: Tensor
     scale: Tensor
@@ -41,8 +41,7 @@ class _Heads(nn.Module):
     def __init__(self, features: Tensor, classes: int, heads: int, penalty: float, batch_size: int) -> None:
         super().__init__()
         variance, mean = torch.var_mean(features[:: -(-len(features) // 5000)].float(), 0)
-        # Half of each feature's own variance, half of the average: a feature that is nearly constant stays small.
-        self.register_buffer("scale", ((variance + variance.mean() + 1e-12) / 2 * len(mean)).rsqrt())
+        self.register_buffer("scale", (variance.sum() + 1e-12).rsqrt())
         self.register_buffer("mean", mean)
         self.weight = nn.Parameter(torch.zeros(heads, classes, len(mean)))
         self.bias = nn.Parameter(torch.zeros(heads * classes))

@@ -1,6 +1,7 @@
 """The phase that trains a whole network on images, whether from scratch or from pretrained weights."""
 
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,11 +12,12 @@ from resnetkit.classification import evaluation, metrics
 from resnetkit.classification.calibration import DEFAULT_THRESHOLD
 from resnetkit.classification.losses import Objective, image_weights
 from resnetkit.classification.material import Material
-from resnetkit.data.batches import Batches
+from resnetkit.data.batches import Batch, Batches
 from resnetkit.data.dataset import Split
 from resnetkit.data.preprocess import Normalize
-from resnetkit.inference.engine import Engine
+from resnetkit.inference.engine import Engine, optimised
 from resnetkit.inference.passes import Outputs
+from resnetkit.models.network import Network
 from resnetkit.progress import Reporter
 from resnetkit.results import Doubt
 from resnetkit.training import loop
@@ -68,7 +70,8 @@ def train(model: Model, material: Material, split: Split, job: Job) -> float:
         judged = evaluation.judge(engine, name, images, Reporter())
         return name, 1 - metrics.headline(evaluation.summarise(engine, name, judged))
 
-    phase = loop.Phase(NAME, recipe, Objective(network, recipe), batches, len(split), compiled=job.compiled)
+    trainable, source = _after_frozen_stages(network, batches, job) if recipe.frozen_stages else (network, batches)
+    phase = loop.Phase(NAME, recipe, Objective(trainable, recipe), source, len(split), compiled=job.compiled)
     state = loop.train(replace(phase, evaluate=watch) if material.watched else phase, job)
     if recipe.norm_batches:
         _average_norms(network, batches, job)
@@ -77,10 +80,24 @@ def train(model: Model, material: Material, split: Split, job: Job) -> float:
     return steps * recipe.batch_size / seconds
 
 
+def _after_frozen_stages(
+    network: Network, batches: Batches, job: Job
+) -> tuple[nn.Module, Callable[[int], Iterator[list[Batch]]]]:
+    """The layers that train, and batches of their inputs. The others run as they do in `predict`, which is faster."""
+    count, stages, runtime = job.recipe.frozen_stages, list(network.stages), job.runtime
+    frozen = optimised(nn.Sequential(network.stem, *stages[:count]), runtime)
+
+    def source(start: int) -> Iterator[list[Batch]]:
+        for pieces in batches(start):
+            yield [(frozen(inputs.to(runtime.dtype)), *rest) for inputs, *rest in pieces]
+
+    return nn.Sequential(*stages[count:], network.head), source
+
+
 @torch.no_grad()
 def _average_norms(network: nn.Module, batches: Batches, job: Job) -> None:
     """Replace BatchNorm's moving averages by true ones over the final weights, as the authors' release did."""
-    for module in network.modules():
+    for module in network.train().modules():
         if isinstance(module, nn.BatchNorm2d):
             module.reset_running_stats()
             module.momentum = None

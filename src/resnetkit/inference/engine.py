@@ -16,6 +16,21 @@ from resnetkit.weights.file import Model
 CPU_PIXELS, ACCELERATOR_PIXELS = 8 * 224 * 224, 64 * 224 * 224
 
 
+def optimised(layers: nn.Module, runtime: Runtime) -> nn.Module:
+    """A copy of `layers` that only runs forward, on inputs of the runtime's dtype."""
+    layers = copy.deepcopy(layers).eval().requires_grad_(False).to(runtime.device)
+    for layer in list(layers.modules()):
+        # Max pooling between the two commutes with a positive scale only.
+        if isinstance(layer, ConvNorm) and (isinstance(layer.pool, nn.Identity) or (layer.norm.weight > 0).all()):
+            layer.conv, layer.norm = fuse_conv_bn_eval(layer.conv, layer.norm), nn.Identity()  # type: ignore[assignment]
+    layers.to(dtype=runtime.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if fusing.available(runtime):
+        for name, block in list(layers.named_modules()):
+            if isinstance(block, Block):
+                layers.set_submodule(name, fusing.FusedBlock(block))
+    return layers
+
+
 class Engine:
     """Works on a copy of the network. Every method takes uint8 (N, size, size, 3), as `fit` gives it."""
 
@@ -25,18 +40,8 @@ class Engine:
         pixels = ACCELERATOR_PIXELS if runtime.accelerated else CPU_PIXELS
         self.batch_size = max(1, pixels // self.preprocessing.size**2)
         self.normalize = Normalize(self.preprocessing, model.mean_image).to(runtime.device)
-        network = copy.deepcopy(model.network).eval().requires_grad_(False).to(runtime.device)
-        for layer in list(network.modules()):
-            # Max pooling between the two commutes with a positive scale only.
-            if isinstance(layer, ConvNorm) and (isinstance(layer.pool, nn.Identity) or (layer.norm.weight > 0).all()):
-                layer.conv, layer.norm = fuse_conv_bn_eval(layer.conv, layer.norm), nn.Identity()  # type: ignore[assignment]
-        self.head = network.head
-        self.body = nn.Sequential(network.stem, network.stages)
-        self.body.to(dtype=runtime.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if fusing.available(runtime):
-            for name, block in list(self.body.named_modules()):
-                if isinstance(block, Block):
-                    self.body.set_submodule(name, fusing.FusedBlock(block))
+        self.head = copy.deepcopy(model.network.head).requires_grad_(False).to(runtime.device)
+        self.body = optimised(nn.Sequential(model.network.stem, model.network.stages), runtime)
 
     @torch.no_grad()
     def maps(self, pixels: Tensor) -> Tensor:

@@ -74,6 +74,7 @@ class PooledBlock(nn.Module):
         super().__init__()
         self.outputs = outputs
         self.widen = ConvNorm(inputs, outputs, 3, pool=True)
+        self.widen.conv.padding = (0, 0)
         self.residual = ConvNorm(outputs, outputs, 3)
         for layer in (self.widen, self.residual):
             layer.conv.reset_parameters()
@@ -82,7 +83,8 @@ class PooledBlock(nn.Module):
             layer.norm.momentum = 0.4
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.gelu(self.widen(x))
+        # Pooling drops an odd last row and column. Leaving out their padding saves computing them.
+        x = F.gelu(self.widen(F.pad(x, (1, 1 - x.shape[3] % 2, 1, 1 - x.shape[2] % 2))))
         return x + F.gelu(self.residual(x))
 
 
