@@ -131,7 +131,9 @@ def test_a_step_equals_plain_pytorchs(pieces):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_machine_with_no_working_compiler_still_trains(photos, compiler):
     options = ("--recipe", "paper", "--model", "cifar-resnet8", "--steps", 2, "--batch-size", 8, "--device", "cpu")
-    process = python("-m", "resnetkit", "train", photos, *options, "--set", "compile=true", "--out", "run", CXX=compiler)
+    process = python(
+        "-m", "resnetkit", "train", photos, *options, "--set", "compile=true", "--out", "run", CXX=compiler
+    )
     assert "uncompiled" in finished(process)[1]
     assert all(value.isfinite().all() for value in load_file("run/model.safetensors").values())
     assert not json.loads(Path("run/run.json").read_text())["compiled"]

@@ -112,7 +112,7 @@ def test_unrelated_and_pickled_files_are_refused():
     assert "'encoder.weight'" in refusal("convert", "other.pth", "--arch", "resnet18", "--out", "m.safetensors")
     torch.save({"model": Payload()}, "object.pth")
     assert "never loaded" in refusal("convert", "object.pth", "--arch", "resnet18", "--out", "m.safetensors")
-    assert sorted(os.listdir()) == ["object.pth", "other.pth"]
+    assert sorted([path.name for path in Path().iterdir()]) == ["object.pth", "other.pth"]
 
 
 def test_the_model_file_alone_predicts_offline(trained, tmp_path):

@@ -127,7 +127,12 @@ def _finetune(situation: Situation) -> Settings:
         return settings | {"size": situation.fixed_size, "augment": "shift", "shift": 2, "epochs": 10}
     if situation.side and situation.side <= TINY_SIDE:  # at a fifth of the pixels, every stage is affordable
         return settings | {"size": 96, "min_area": 0.9}
-    return settings | {"size": 192, "test_size": 224, "head_size": 224, "frozen_stages": 0 if situation.accelerated else 3}
+    return settings | {
+        "size": 192,
+        "test_size": 224,
+        "head_size": 224,
+        "frozen_stages": 0 if situation.accelerated else 3,
+    }
 
 
 RECIPES: dict[str, Callable[[Situation], Settings]] = {"paper": _paper, "finetune": _finetune, "fast": _fast}

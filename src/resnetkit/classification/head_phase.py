@@ -33,7 +33,7 @@ class Head:
 
 
 class _Heads(nn.Module):
-    """Logistic regressions on centred features of about unit length. Head `k` is blind to fold `k`, so the last sees all."""
+    """Logistic regressions on centred features of about unit length. Head `k` is blind to fold `k`; one sees all."""
 
     mean: Tensor
     scale: Tensor

@@ -1,0 +1,114 @@
+"""What later releases must keep: the public surface as the reference lists it, and every stored format."""
+
+import dataclasses
+import inspect
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+from helpers import FIXTURES, as_json, class_folders, finished, picture, python, refusal
+
+import resnetkit
+from resnetkit import results
+from resnetkit.cli.commands import app
+from resnetkit.recipes import Recipe
+
+DOCS = Path(__file__).parents[1] / "docs"
+HARDWARE = "device precision threads"
+SURFACE = {  # positional arguments, keywords that are also flags, and the other keywords
+    "train": (
+        "data",
+        "model recipe task out epochs steps batch_size lr seed set resume label_separator",
+        f"{HARDWARE} progress",
+    ),
+    "eval": ("model data", "split report label_separator", f"{HARDWARE} progress"),
+    "predict": ("model paths", "top min_score csv maps", f"{HARDWARE} progress"),
+    "check": ("data", "task label_separator", "threads progress"),
+    "report": ("runs", "out", ""),
+    "info": ("model", "", "progress"),
+    "convert": ("file", "out arch classes mean std to", "progress"),
+    "demo": ("", "out", f"{HARDWARE} progress"),
+}
+KEYS = {
+    results.Evaluation: "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes problems "
+    "report notes",
+    results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
+    "label_errors",
+    results.DemoResult: "top1 run predictions",
+    results.Prediction: "path label score top labels activation_map error",
+    results.CheckResult: "images classes task splits problems notes",
+    results.ModelInfo: "architecture depth parameters macs layers classes task preprocessing origin notes",
+    results.KnownNames: "architectures weights recipes data notes",
+    results.Written: "out notes",
+    results.Score: "label score",
+    results.ClassScore: "label images precision recall average_precision threshold",
+    results.Confusion: "label predicted images",
+    results.Problem: "kind path detail",
+    results.Doubt: "path label predicted score",
+    results.Layer: "name shape parameters macs",
+    results.Metric: "phase step epoch seconds lr loss train_error split error event",
+}
+
+
+def documented(page):
+    return set(re.findall(r"`([^`\n]+)`", (DOCS / page).read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize("name", SURFACE)
+def test_keywords_and_flags(name):
+    positional, keywords, others = map(str.split, SURFACE[name])
+    parameters = list(inspect.signature(getattr(resnetkit, name)).parameters)
+    assert parameters[: len(positional)] == positional
+    assert set(parameters) == {*positional, *keywords, *others}
+    flags = {"--" + keyword.replace("_", "-") for keyword in [*keywords, *HARDWARE.split(), "json", "version"]}
+    command = typer.main.get_command(app).commands[name]
+    assert {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")} == flags
+    assert flags <= documented("reference.md")
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_json_keys(kind):
+    assert set(KEYS[kind].split()) <= {field.name for field in dataclasses.fields(kind)} <= documented("reference.md")
+
+
+def test_every_public_name_and_recipe_field_is_known():
+    assert set(resnetkit.__all__) == {*SURFACE, "load", "ResnetkitError"}
+    assert set(Recipe.model_fields) <= documented("recipes.md")
+
+
+def test_help_imports_no_torch():
+    _, imports = finished(python("-X", "importtime", "-m", "resnetkit", "train", "--help"))
+    assert "typer" in imports
+    assert "torch" not in imports
+
+
+def test_model_format_1():
+    (answer,) = resnetkit.load(FIXTURES / "run-1/model.safetensors", precision="fp32").predict(picture(1, 1000))
+    assert [(one.label, one.score) for one in answer.top] == [
+        (label, pytest.approx(score, abs=1e-3)) for label, score in [("b", 0.5721), ("a", 0.4279)]
+    ]
+
+
+def test_run_format_1_is_reported_and_scored(tmp_path):
+    run, data = FIXTURES / "run-1", class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    assert "fast-8-8-8" in Path(as_json("report", run)["out"]).read_text(encoding="utf-8")
+    scored = as_json("eval", run, data)
+    assert (scored["split"], scored["images"]) == ("val", 6)
+
+
+def test_an_unfinished_run_of_format_1_resumes(tmp_path):
+    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    run = shutil.copytree(FIXTURES / "run-1-unfinished", tmp_path / "run")
+    steps = []
+    result = resnetkit.train(
+        data, out=run, resume=True, progress=lambda e: e.stage == "network" and steps.append(e.done)
+    )
+    assert (steps[0], steps[-1], result.top1) == (10, 20, 1)
+
+
+def test_a_run_from_a_later_release_is_refused(tmp_path):
+    manifest = shutil.copytree(FIXTURES / "run-1", tmp_path / "run") / "run.json"
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 99'))
+    assert "run format 99" in refusal("report", "run")
