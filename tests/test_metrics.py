@@ -42,6 +42,13 @@ def test_several_labels_with_tied_scores(seed):
     assert result.f1 == pytest.approx(reference.f1_score(labels, logits > 0, average="macro"))
 
 
+def test_an_unlikely_label_is_doubted_before_a_confusion_of_two_classes():
+    scores = torch.tensor([[0.05, 0.9, *[0.01] * 5], [0.001, 0.249, *[0.15] * 5], [0.4, *[0.1] * 6]])
+    split = Split(["confused", "unlikely", "right"], np.zeros(3, np.int64))
+    rows = metrics.verdicts(CARD, scores.log(), split.labels).numpy()
+    assert [doubt.path for _, _, doubt in metrics.disputes(CARD, split, rows, 3)] == ["unlikely", "confused"]
+
+
 @given(st.integers(0, 500), st.integers(1, 500))
 def test_the_interval_is_wilsons(hits, misses):
     expected = stats.binomtest(hits, hits + misses).proportion_ci(method="wilson")

@@ -126,10 +126,13 @@ def coverage(card: Card, rows: np.ndarray) -> list[Coverage]:
 
 
 def disputes(card: Card, split: Split, rows: np.ndarray, limit: int) -> list[tuple[int, int, Doubt]]:
-    """The images that the model gets most firmly wrong, each with its position and the class at issue."""
+    """The images that the model gets most firmly wrong, each with its position and the class at issue.
+
+    They go by how little score the label gets. The winner's score would favour honest confusions between like classes.
+    """
     if card.task == "classify":
         at_issue = rows[:, PREDICTED].astype(np.int64)
-        firmness = np.where(rows[:, LABEL_RANK] > 0, rows[:, SCORE] - rows[:, LABEL_SCORE], -1)
+        firmness = np.where(rows[:, LABEL_RANK] > 0, 1 - rows[:, LABEL_SCORE].astype(np.float64), -1)
     else:
         applied = rows >= np.array(card.thresholds)
         gaps = np.where(applied != split.labels, np.abs(rows - split.labels), -1)
