@@ -98,6 +98,22 @@ def test_split_folders_in_any_case_and_a_class_named_train(tmp_path):
     }
 
 
+@pytest.mark.parametrize(("train", "test"), [("training_set", "test_set"), ("seg_train", "Seg Test")])
+def test_split_folders_with_longer_names(tmp_path, train, test):
+    for name in (train, test):
+        class_folders(tmp_path / "data" / name, {"a": 1, "b": 1})
+    assert {split: list(images.values()) for split, images in read("data").items()} == {
+        "train": ["a", "b"],
+        "test": ["a", "b"],
+    }
+
+
+def test_classes_that_hold_the_same_folders_are_doubted(tmp_path):
+    for seed, name in enumerate(("monday", "friday")):
+        class_folders(tmp_path / "data" / name, {"a": 1, "b": 1}, seed)
+    assert "each holds 'a', 'b'" in as_json("check", "data")["problems"][0]["detail"]
+
+
 def test_check_finds_each_kind_of_problem(tmp_path):
     train = class_folders(tmp_path / "data/train", {"a": 12, "b": 12, "few": 2})
     val = class_folders(tmp_path / "data/val", {"a": 2, "b": 2}, first_seed=100)

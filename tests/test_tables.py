@@ -44,6 +44,8 @@ def table(text, name="labels.csv"):
         "Photos of May, as sent\n\n" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN + CLEAN,
+        CLEAN.replace("img/", ""),
+        CLEAN.replace("img/", "").replace(".png", ""),
         '"label","id","path"\n"007",1,"img/0.png"\n"NA",2,"img/1.png"\n"Café",3,"img/2.png"',
     ],
 )
@@ -72,6 +74,28 @@ def test_three_ways_to_give_several_labels():
     joined = table("image,labels\nimg/0.png,dog | cat\nimg/1.png,cat\nimg/2.png,dog\n")
     assert read(joined, label_separator="|") == SEVERAL
     assert "--label-separator '|'" in refusal("check", joined)
+    assert "--label-separator '|'" in refusal("check", joined, "--label-separator", ",")
+
+
+@pytest.mark.parametrize("both", ["\"['cat', 'dog']\"", "['cat' 'dog']"])
+def test_lists_as_pandas_and_numpy_write_them(both):
+    assert read(table(f"image,labels\n0,{both}\n1,['cat']\n2,['dog']\n")) == SEVERAL
+
+
+def test_the_task_settles_a_class_named_like_the_label_column():
+    flags = table("image,zip,tag\n0,1,0\n1,1,1\n")
+    assert read(flags, task="multilabel") == {"all": {"img/0.png": ["zip"], "img/1.png": ["tag", "zip"]}}
+    assert read(flags, task="classify") == {"all": {"img/0.png": "0", "img/1.png": "1"}}
+    assert "not from 'zip'" in as_json("check", flags, "--task", "classify")["problems"][0]["detail"]
+
+
+def test_a_name_of_two_words_is_one_class():
+    assert list(read(table("image,label\n0,lion\n1,sea lion\n"))["all"].values()) == ["lion", "sea lion"]
+
+
+def test_a_bare_name_with_two_files_is_refused():
+    save(picture(0, 1), Path("data/other/0.jpg"))
+    assert "could be 'img/0.png', 'other/0.jpg'" in refusal("check", table("id,label\n0,a\n1,b\n"))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +107,10 @@ def test_three_ways_to_give_several_labels():
         ('image,label\nimg/0.png,"a\nimg/1.png,b\n', "stray quote"),
         ("image,label,split\nimg/0.png,a,dev\n", "line 2: 'split' is 'dev'"),
         ("image,cat,dog\nimg/0.png,1,2\n", "'dog' is not a column of 0 and 1"),
-        ("image,label\n0.png,a\n1.png,b\n", "relative to the table"),
+        ("image,label\npics/0.png,a\npics/1.png,b\n", "relative to the table"),
+        ('image,label\n0,dress\n1,"dress, red"\n', "--label-separator ','"),
+        ("image,label\n0,dress\n1,dress red\n2,hat red\n3,hat\n", "--label-separator ' '"),
+        ("image,zip,tag\n0,1,0\n1,1,1\n", "the 0/1 columns 'zip', 'tag'"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_its_cause(text, cause):

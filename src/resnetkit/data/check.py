@@ -113,7 +113,7 @@ def _class_problems(dataset: Dataset) -> list[Problem]:
     problems = []
     spellings = defaultdict(list)
     for name in dataset.classes:
-        spellings[class_names.loose(name)].append(name)
+        spellings[class_names.loose(name).removesuffix(".0")].append(name)
     for first, *others in spellings.values():
         problems += [Problem("similar-classes", name, f"kept as a different class from '{first}'") for name in others]
     if train := dataset.splits.get("train") or dataset.splits.get(UNSPLIT):

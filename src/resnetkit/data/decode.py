@@ -11,11 +11,11 @@ from resnetkit.errors import ResnetkitError, UnreadableImage
 MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 HEIC_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm"),
     *HEIC_SUFFIXES,
 )
 # Content decides the format, but only among these: some of Pillow's other readers start outside programs.
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM"]
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM"]
 
 if Image.MAX_IMAGE_PIXELS:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -43,7 +43,9 @@ def decode(path: Path, short_side: int | None = None) -> Image.Image:
     except Image.DecompressionBombError:
         raise UnreadableImage(str(path), f"over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise UnreadableImage(str(path), "not an image" if path.stat().st_size else "the file is empty") from None
+        raise UnreadableImage(
+            str(path), "not an image of a supported kind" if path.stat().st_size else "the file is empty"
+        ) from None
     except Exception as error:  # Pillow's decoders raise many types on damaged data
         raise UnreadableImage(str(path), getattr(error, "strerror", None) or str(error)) from error
 

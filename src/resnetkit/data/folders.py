@@ -1,6 +1,7 @@
 """One folder for each class, with or without train, val and test folders above them."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -59,19 +60,42 @@ def read(root: Path) -> Dataset | None:
                 classes.append(name)
         labels = np.repeat(np.array(positions, dtype=np.int64), [len(names) for names in files.values()])
         splits[split] = Split([name for names in files.values() for name in names], labels, root)
+    if UNSPLIT in splits and (shared := _shared_subfolders(listed[UNSPLIT])):
+        detail = (
+            f"its folders {listing(classes)} are taken as the classes, though each holds {listing(shared)}. "
+            "If they are splits, name them train, val and test"
+        )
+        problems.append(Problem("similar-classes", root.resolve().name, detail))
     return Dataset(root, tuple(classes), splits, problems)
+
+
+def _shared_subfolders(classes: dict[str, list[str]]) -> list[str]:
+    inner = [{name.split("/")[1] for name in names if name.count("/") > 1} for names in classes.values()]
+    shared = sorted(set.intersection(*inner))
+    return shared if len(classes) > 1 and len(shared) > 1 else []
+
+
+def _named_splits(root: Path, folders: list[str]) -> dict[str, str]:
+    """Each folder's split. Names such as `training_set` and `seg_test` count in pairs, above folders of classes."""
+    exact = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    worded = {}
+    for name in folders:
+        meant = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+        if len(meant) == 1 and len(entries(root / name)[0]) > 1:
+            worded[name] = meant.pop()
+    return worded if not exact and {"train"} < set(worded.values()) else exact
 
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, str]:
     folders, _ = entries(root)
-    named = [name for name in folders if name.lower() in SPLIT_NAMES]
+    named = _named_splits(root, folders)
     # A folder named `train` that holds photos, beside `bus` and `car`, is a class.
     holds_photos = [any(map(is_image, files)) and len(inner) < 2 for inner, files in (entries(root / n) for n in named)]
     if not named or (all(holds_photos) and len(named) < len(folders)):
         return {UNSPLIT: ""}
     splits = {}
     for split in ("train", "val", "test"):
-        candidates = [name for name in named if SPLIT_NAMES[name.lower()] == split]
+        candidates = [name for name in named if named[name] == split]
         if len(candidates) > 1:
             raise ResnetkitError(f"{root} has two {split} folders: {listing(candidates)}. Merge them or move one.")
         if candidates:

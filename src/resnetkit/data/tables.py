@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from resnetkit.card import Task
-from resnetkit.data import sheets
+from resnetkit.data import cells as label_cells
+from resnetkit.data import locating, sheets
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Split
 from resnetkit.errors import ResnetkitError, listing
@@ -76,9 +77,10 @@ def read(path: Path, task: Task | None, separator: str | None) -> Dataset | None
     several = sum(len(labels) > 1 for labels in images.values())
     if task is None:
         task = "multilabel" if several_in_a_row or several > SEVERAL_LABELS_FROM * len(images) else "classify"
-    usable = {}
+    usable: dict[tuple[str, str], set[str]] = {}
+    files = locating.locate(path, dict.fromkeys(name for _, name in images))
     for (split, name), labels in images.items():
-        if not _is_file(path.parent / name):
+        if name not in files:
             problems.append(Problem("missing", name, f"listed in {path.name}, but there is no such file"))
         elif task == "classify" and not labels:
             problems.append(Problem("unlabelled", name, "its label is empty"))
@@ -86,18 +88,11 @@ def read(path: Path, task: Task | None, separator: str | None) -> Dataset | None
             detail = f"listed as {listing(sorted(labels))}, so left out; if all apply, use --task multilabel"
             problems.append(Problem("conflict", name, detail))
         else:
-            usable[split, name] = labels
+            usable[split, files[name]] = labels
     if not usable:
         example = f" For one, {problems[-1].path}: {problems[-1].detail}." if problems else ""
         raise ResnetkitError(f"{path} lists no usable image.{example} Paths are relative to the table's folder.")
     return _assemble(path, usable, task, problems)
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a cell too long to be a name
-        return False
 
 
 def _column(path: Path, sheet: sheets.Sheet, groups: Sequence[set[str]], role: str) -> int | None:
@@ -133,6 +128,14 @@ def _labels(
     others = [index for index in others if not any(_key(sheet.header[index]) in group for group in IMAGE_COLUMNS)]
     flags = [index for index in others if all(cells[index].lower() in YES | NO for _, cells in sheet.rows)]
     column = _column(path, sheet, LABEL_COLUMNS, "label")
+    ticked = [index for index in flags if any(cells[index] for _, cells in sheet.rows)]
+    if column in ticked and len(ticked) > 1 and task != "classify":
+        if task is None:
+            raise ResnetkitError(
+                f"{path} has the 0/1 columns {listing(sheet.header[index] for index in ticked)}. If each is a class, "
+                f"pass --task multilabel; if '{sheet.header[column]}' alone is the label, pass --task classify."
+            )
+        column = None
     if column is None and len(others) == 1:
         column = others[0]
     if column is None:
@@ -149,25 +152,12 @@ def _labels(
         rows = [
             [n for n, index in zip(names, flags, strict=True) if cells[index].lower() in YES] for _, cells in sheet.rows
         ]
-    elif separator:
-        rows = [[tidy(part) for part in cells[column].split(separator) if part.strip()] for _, cells in sheet.rows]
     else:
-        rows = [[tidy(cells[column])] if cells[column] else [] for _, cells in sheet.rows]
-        if task != "classify":
-            _refuse_joined_labels(path, {label for labels in rows for label in labels}, problems)
+        rows = label_cells.labels(path, [cells[column] for _, cells in sheet.rows], task, separator, problems)
+        if unused := [sheet.header[index] for index in others if index != column]:
+            detail = f"labels come from '{sheet.header[column]}', and not from {listing(unused)}"
+            problems.append(Problem("ignored", path.name, detail))
     return rows, any(len(labels) > 1 for labels in rows)
-
-
-def _refuse_joined_labels(path: Path, labels: set[str], problems: list[Problem]) -> None:
-    for label in sorted(labels):
-        for separator in "|;, ":
-            parts = [part.strip() for part in label.split(separator)]
-            known = [part in labels for part in parts]
-            advice = f"If it is several labels, pass --label-separator '{separator}'"
-            if len(parts) > 1 and (all(known) or (separator in "|;" and any(known))):
-                raise ResnetkitError(f"{path} has the label '{label}'. {advice}; if it is one, pass --task classify.")
-            if len(parts) > 1 and separator in "|;":
-                problems.append(Problem("similar-classes", label, f"taken as one class. {advice}"))
 
 
 def _assemble(path: Path, images: dict[tuple[str, str], set[str]], task: Task, problems: list[Problem]) -> Dataset:
