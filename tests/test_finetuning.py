@@ -52,6 +52,41 @@ def test_going_on_with_a_new_class(trained, tmp_path):
     assert [answer.label for answer in model.predict([picture(3, 99), np.asarray(picture(1, 99))])] == ["new", "b"]
 
 
+def test_going_on_validates_on_what_the_first_run_did_not_train_on(photos, trained):
+    result = tune(shutil.copytree(photos, "moved"), trained, seed=5)
+    before, after = (json.loads(Path(run.run, "validation.json").read_text()) for run in (trained, result))
+    assert (after, result.problems) == (before, [])
+    for name in before:
+        Path("moved", name).unlink()
+    result = tune("moved", trained)
+    assert [problem.kind for problem in result.problems] == ["leak"] * result.images
+
+
+def test_eval_says_which_images_were_trained_on(photos, trained):
+    class_folders(shutil.copytree(photos, Path("grown")), {"a": 5}, first_seed=500)
+    result = as_json("eval", trained.run, "grown", "--report", "page.html")
+    assert "trained on 96 of these 125 images" in result["notes"][-1]
+    assert [problem["kind"] for problem in result["problems"]] == ["leak"] * 96
+    assert "On more images like these" not in Path("page.html").read_text(encoding="utf-8")
+
+
+def test_eval_says_when_validation_images_have_gone(trained, tmp_path):
+    run = tune(class_folders(tmp_path / "data", {"a": 10, "b": 10}, first_seed=100), trained).run
+    Path("data", json.loads(Path(run, "validation.json").read_text())[0]).unlink()
+    result = resnetkit.eval(run, "data")
+    assert result.images == 3
+    assert "1 of the run's validation images" in result.notes[0]
+
+
+def test_predict_names_the_files_that_it_skips(trained, tmp_path):
+    save(picture(0, 0), tmp_path / "new/one.avif")
+    save(picture(0, 0), tmp_path / "new/bare", format="JPEG")
+    result = resnetkit.predict(trained.run, "new")
+    assert [answer.label for answer in result.predictions] == ["a"]
+    assert "skipped: 'bare'" in result.notes[0]
+    assert "The model comes first" in refusal("predict", "new/one.avif", trained.run)
+
+
 def test_classes_of_50_2_and_1_all_reach_training(trained, tmp_path):
     result = tune(class_folders(tmp_path / "data", {"many": 50, "two": 2, "one": 1}), trained)
     assert resnetkit.load(result.run).classes == ["many", "one", "two"]

@@ -109,6 +109,15 @@ def test_every_recipe_and_phase_resumes_exactly(photos, trained, recipe, stops):
     assert (result.stages, result.label_errors) == (unbroken.stages, unbroken.label_errors)
 
 
+def test_sigterm_before_the_first_step_stops_as_ctrl_c_does(photos):
+    script = (
+        "import signal, resnetkit, resnetkit.cli\n"
+        "resnetkit.train = lambda data: signal.raise_signal(signal.SIGTERM)\n"
+        "resnetkit.cli.main()"
+    )
+    assert "--resume" in finished(python("-c", script, "train", photos), 130)[1]
+
+
 def test_changed_settings_or_data_are_refused(photos):
     shutil.copytree(photos, "data")
     crashed("data")

@@ -45,6 +45,7 @@ class Plan:
     manifest: Manifest
     recipe: Recipe
     held_out: list[str]  # the training images that became the validation split
+    trained_on: list[str]  # stamps of the training files, and of those of the run that this one goes on from
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Run:
         self._manifest = self.folder / "run.json"
         self._recipe = self.folder / "recipe.json"
         self._held_out = self.folder / "validation.json"
+        self._trained_on = self.folder / "trained-on.json"
         self._metrics = self.folder / "metrics.jsonl"
         self._outcome = self.folder / "results.json"
         self._lock = self.state / "lock"
@@ -112,6 +114,7 @@ class Run:
     def save_plan(self, plan: Plan) -> None:
         write_json(self._recipe, plan.recipe)
         write_json(self._held_out, plan.held_out)
+        write_json(self._trained_on, plan.trained_on)
         write_json(self._manifest, plan.manifest)  # last, because it marks the run as started
 
     def plan(self) -> Plan:
@@ -120,7 +123,7 @@ class Run:
         if (version := read_json(self._manifest, _Versioned).format) != FORMAT:
             raise ResnetkitError(f"{self.folder} has run format {version}, and this release reads {FORMAT}. Upgrade.")
         manifest, recipe = read_json(self._manifest, Manifest), read_json(self._recipe, Recipe)
-        return Plan(manifest, recipe, read_json(self._held_out, list[str]))
+        return Plan(manifest, recipe, read_json(self._held_out, list[str]), read_json(self._trained_on, list[str]))
 
     def save_metrics(self, metrics: list[Metric]) -> None:
         write_atomically(self._metrics, b"".join(map(_line, metrics)))
@@ -144,6 +147,12 @@ class Run:
 
     def drop_state(self) -> None:
         shutil.rmtree(self.state, ignore_errors=True)
+
+
+def plan_behind(model: PathLike) -> Plan | None:
+    """The plan of the run that made `model`, if the model is still in its run folder."""
+    run = Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
+    return run.plan() if run.started else None
 
 
 def _line(metric: Metric) -> bytes:

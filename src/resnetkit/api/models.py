@@ -83,6 +83,8 @@ def convert(
         )
     if mean is None or std is None:
         reporter.note("Assuming ImageNet's mean and std where none is given. --mean and --std set them.")
+    geometry = "scaled to 32x32" if spec.small_images else "scaled to a short side of 256 and cropped to 224"
+    reporter.note(f"Assuming that images are {geometry}. A state dict does not record that.")
     try:
         preprocessing = Preprocessing.model_validate(
             {"mean": _parts(mean or IMAGENET_MEAN), "std": _parts(std or IMAGENET_STD), "size": spec.input_size}

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from resnetkit import recipes, specs
-from resnetkit.data import augment, check, splitting
+from resnetkit.data import augment, check, splitting, stamps
 from resnetkit.data.dataset import Dataset
 from resnetkit.data.thumbnails import Thumbnails
 from resnetkit.errors import ResnetkitError
 from resnetkit.progress import Reporter
 from resnetkit.recipes import Recipe, Settings
-from resnetkit.runs import Manifest, Plan
+from resnetkit.runs import Manifest, Plan, plan_behind
 from resnetkit.runtime import Runtime
 from resnetkit.training.stepping import can_compile, repays_compiling
 from resnetkit.version import VERSION
@@ -48,7 +48,7 @@ def prepare(
             raise _changed(dataset)
         compiled = stored.manifest.compiled if recipe.compile is None else recipe.compile
         manifest = _manifest(dataset, checked, separator, runtime, _compiled(compiled, runtime, reporter))
-        return Prepared(Plan(manifest, recipe, stored.held_out), checked, start)
+        return Prepared(replace(stored, manifest=manifest, recipe=recipe), checked, start)
 
     name, model = _choose(dataset, given, listed, runtime, reporter)
     start = catalogue.load(model, reporter) if name == "finetune" else None
@@ -68,7 +68,7 @@ def prepare(
     share = recipes.validation_share(name, given, listed, list(dataset.splits))
     checked = _check(dataset, draft, runtime, reporter)
     train = check.training_split(checked.dataset)
-    held = splitting.hold_out(train, share, checked.copies, draft.seed) if share else np.zeros(len(train), dtype=bool)
+    held, trained_on = _hold_out(checked, share, draft)
     situation = replace(situation, images=int((~held).sum()), side=checked.short_side)
     recipe = recipes.resolve(name, given | {"validation": share}, situation)
     if not dataset.mirrorable and recipe.mirror == "none":
@@ -77,7 +77,20 @@ def prepare(
         reporter.note(f"{model} scales every image up to {recipe.size} px. The cifar- networks suit small images.")
     compiled = repays_compiling(recipe, architecture, runtime) if recipe.compile is None else recipe.compile
     manifest = _manifest(dataset, checked, separator, runtime, _compiled(compiled, runtime, reporter))
-    return Prepared(Plan(manifest, recipe, [train.names[at] for at in np.flatnonzero(held)]), checked, start)
+    held_out = [train.names[at] for at in np.flatnonzero(held)]
+    return Prepared(Plan(manifest, recipe, held_out, sorted(trained_on)), checked, start)
+
+
+def _hold_out(checked: check.Checked, share: float, recipe: Recipe) -> tuple[np.ndarray, set[str]]:
+    """The validation mask, clear of what the starting weights have seen, and the stamps of all that is trained on."""
+    train, parent = check.training_split(checked.dataset), plan_behind(recipe.model)
+    seen = set(parent.trained_on if parent else ())
+    held = np.zeros(len(train), dtype=bool)
+    for avoided in (seen, set()):  # a flattering score, which is reported as one, is more use than none
+        if share and not held.any():
+            held = splitting.hold_out(train, share, checked.copies, recipe.seed, stamps.among(train, avoided))
+    stamped = not checked.dataset.in_memory and checked.dataset.size <= recipe.check_limit
+    return held, seen | stamps.of(train.where(~held)) if stamped else seen
 
 
 def _choose(dataset: Dataset, given: Settings, images: int, runtime: Runtime, reporter: Reporter) -> tuple[str, str]:

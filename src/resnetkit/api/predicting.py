@@ -13,7 +13,7 @@ from resnetkit import runtime
 from resnetkit.classification import pictures
 from resnetkit.classification.classifier import Classifier, predictions
 from resnetkit.data import folders
-from resnetkit.errors import ResnetkitError
+from resnetkit.errors import ResnetkitError, listing
 from resnetkit.files import PathLike, unused, write_atomically
 from resnetkit.inference.engine import Engine
 from resnetkit.progress import ProgressCallback, Reporter
@@ -45,11 +45,14 @@ def predict(
     progress: ProgressCallback | None = None,
 ) -> PredictResult:
     """Label image files, and all the images under folders. An unreadable file's prediction has an `error`."""
+    if folders.is_image(os.fspath(model)):
+        raise ResnetkitError(f"{model} is an image. The model comes first: resnet predict MODEL PATH...")
+    if csv is not None and Path(csv).suffix.lower() in (".xlsx", ".xls", ".tsv"):
+        raise ResnetkitError("--csv writes comma-separated text, which spreadsheets open. End its name in .csv.")
     table, map_folder = (None if path is None else unused(path) for path in (csv, maps))
-    files = [
-        file for path in ([paths] if isinstance(paths, str | os.PathLike) else paths) for file in _images(Path(path))
-    ]
     reporter = Reporter(progress)
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = [file for path in given for file in _images(Path(path), reporter)]
     engine = Engine(catalogue.load(model, reporter), runtime.start(device, precision, threads))
     results = []
     for number, (prediction, pixels, best) in enumerate(predictions(engine, list(files), top, min_score), 1):
@@ -67,12 +70,17 @@ def predict(
     return PredictResult(predictions=results, notes=reporter.notes)
 
 
-def _images(path: Path) -> list[Path]:
+def _images(path: Path, reporter: Reporter) -> list[Path]:
     if not path.exists():
         raise ResnetkitError(f"There is no file or folder named '{path}'.")
-    found = [path / name for name in folders.walk(path) if folders.is_image(name)] if path.is_dir() else [path]
+    if not path.is_dir():
+        return [path]
+    names = list(folders.walk(path))
+    found = [path / name for name in names if folders.is_image(name)]
     if not found:
         raise ResnetkitError(f"{path} holds no images. Give image files, or a folder that has some.")
+    if skipped := [name for name in names if not folders.is_image(name)]:
+        reporter.note(f"In {path}, these are not named as images, so they are skipped: {listing(skipped)}.")
     return found
 
 
@@ -80,10 +88,11 @@ def _as_csv(results: list[Prediction]) -> bytes:
     """A row for each label. A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = io.StringIO()
     writer = csv_module.writer(text)
-    writer.writerow(["path", "label", "score", "error"])
+    writer.writerow(["path", "label", "score", "error", "activation_map"])
     for result in results:
         answers = [(one.label, one.score) for one in result.labels] if result.labels else [(result.label, result.score)]
         for label, score in answers:
-            cells = (result.path or "", label or "", "" if score is None else f"{score:.4f}", result.error or "")
+            row = (result.path, label, None if score is None else f"{score:.4f}", result.error, result.activation_map)
+            cells = [value or "" for value in row]
             writer.writerow("'" + cell if cell.startswith(FORMULA_STARTS) else cell for cell in cells)
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")

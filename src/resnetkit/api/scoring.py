@@ -4,17 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit import runtime
-from resnetkit.classification import evaluation
+from resnetkit.classification import evaluation, metrics
+from resnetkit.data import stamps
 from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, Split
 from resnetkit.data.layouts import open_dataset
 from resnetkit.data.splitting import relabel
-from resnetkit.errors import ResnetkitError, choose, listing
+from resnetkit.errors import ResnetkitError, listing
 from resnetkit.files import PathLike, unused, write_atomically
 from resnetkit.inference.engine import Engine
 from resnetkit.pages import render
 from resnetkit.progress import ProgressCallback, Reporter
 from resnetkit.results import Evaluation
-from resnetkit.runs import MODEL_FILE, Plan, Run
+from resnetkit.runs import Plan, plan_behind
 from resnetkit.weights import catalogue
 
 
@@ -35,14 +36,15 @@ def eval(
     here = runtime.start(device, precision, threads, together=True)
     reporter = Reporter(progress if here.leader else None)
     engine = Engine(catalogue.load(model, reporter), here)
-    run = Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
-    plan = run.plan() if run.started else None
+    plan = plan_behind(model)
     dataset = open_dataset(
         data, reporter, engine.card.task, label_separator or (plan.manifest.label_separator if plan else None)
     )
-    splits = _splits(dataset, plan)
+    splits = _splits(dataset, plan, reporter)
     wanted = split and SPLIT_NAMES.get(split.lower(), split.lower())
-    name = choose("split", wanted, list(splits)) if wanted else next(iter(splits))
+    name = wanted or next(iter(splits))
+    if name not in splits:
+        raise ResnetkitError(f"{data} has no split '{name}', only {listing(splits)}. Leave out --split, or name one.")
     images, unknown = relabel(splits[name], dataset.classes, engine.card.classes)
     if not images.counts(len(engine.card.classes)).any():
         raise ResnetkitError(
@@ -54,6 +56,13 @@ def eval(
     judged = evaluation.judge(engine, name, images, reporter)
     result = evaluation.summarise(engine, name, judged)
     reporter.note_problems(problems := dataset.problems + result.problems)
+    if name != "train" and (seen := stamps.among(judged.split, plan.trained_on if plan else ())).any():
+        problems += stamps.leaks(judged.split, seen)
+        text = f"The model was trained on {seen.sum():,} of these {len(seen):,} images, which flatters the score."
+        if not seen.all():
+            others = metrics.evaluate(engine.card, name, judged.split.where(~seen), judged.values.numpy()[~seen])
+            text += f" On the others it is {metrics.headline(others):.1%}."
+        reporter.note(text)
     result = replace(
         result, unknown_classes=unknown, problems=problems, notes=reporter.notes, report=str(page) if page else None
     )
@@ -65,7 +74,7 @@ def eval(
     return result
 
 
-def _splits(dataset: Dataset, plan: Plan | None) -> dict[str, Split]:
+def _splits(dataset: Dataset, plan: Plan | None, reporter: Reporter) -> dict[str, Split]:
     """In the order of preference, with the run's own validation split if it made one from this data."""
     splits = dict(dataset.splits)
     whole = splits.get("train") or splits.get(UNSPLIT)
@@ -73,4 +82,6 @@ def _splits(dataset: Dataset, plan: Plan | None) -> dict[str, Split]:
         same = plan.manifest.data == str(dataset.source.resolve()) or plan.manifest.listing == dataset.fingerprint()
         if same and (held := whole.among(plan.held_out)).any():
             splits |= {"val": whole.where(held), "train": whole.where(~held)}
+            if gone := len(plan.held_out) - held.sum():
+                reporter.note(f"{gone:,} of the run's validation images have moved or gone, so they are not in 'val'.")
     return {name: splits[name] for name in ("test", "val", UNSPLIT, "train") if splits.get(name)}

@@ -9,8 +9,9 @@ from dataclasses import replace
 from resnetkit import recipes, runs, runtime
 from resnetkit.api import planning
 from resnetkit.classification import closing, evaluation, finetune, material, scratch
+from resnetkit.data import stamps
 from resnetkit.data.layouts import open_dataset
-from resnetkit.errors import ResnetkitError
+from resnetkit.errors import ResnetkitError, listing
 from resnetkit.files import PathLike, from_json, to_json, write_atomically
 from resnetkit.pages import render
 from resnetkit.progress import ProgressCallback, Reporter
@@ -103,24 +104,26 @@ def _as_before(
 def _train(prepared: planning.Prepared, job: Job, started: float) -> None:
     run, recipe, here, reporter, checked = job.run, job.recipe, job.runtime, job.reporter, prepared.checked
     images = material.divide(checked.dataset, prepared.plan.held_out, checked.copies)
-    reporter.note_problems(checked.dataset.problems)
+    problems = list(checked.dataset.problems)
+    leaked = [problem.path for problem in problems if problem.kind == "leak"]
+    for split in images.scored.values():
+        problems += stamps.leaks(split, stamps.among(split, prepared.plan.trained_on) & ~split.among(leaked))
+    reporter.note_problems(problems)
     if prepared.plan.held_out:
         reporter.note(
             f"{len(prepared.plan.held_out):,} images are held out for validation; validation.json lists them."
         )
     reporter.note(
         f"Training {recipe.model} by the recipe {recipe.name} on {len(images.train):,} images of "
-        f"{len(images.classes):,} classes: {recipe.steps:,} steps of {min(recipe.batch_size, len(images.train))}, "
-        f"on {here.device} in {here.precision}."
+        f"{len(images.classes):,} classes ({listing(images.classes, 3)}): {recipe.steps:,} steps of "
+        f"{min(recipe.batch_size, len(images.train))}, on {here.device} in {here.precision}."
     )
     trained = finetune.train(prepared.start, images, job) if prepared.start else scratch.train(images, job)
     model, summary, findings = closing.close(trained, images, job)
     late = evaluation.as_problems(job.unreadable)
     reporter.note_problems(late)
     result = TrainResult(
-        **vars(
-            replace(summary, problems=checked.dataset.problems + late, notes=reporter.notes, report=str(run.report))
-        ),
+        **vars(replace(summary, problems=problems + late, notes=reporter.notes, report=str(run.report))),
         run=str(run.folder),
         architecture=model.card.architecture,
         recipe=recipe.name,

@@ -26,7 +26,7 @@ from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
 MOST_CACHED = 50_000  # training images whose features the head is fitted to
-MOST_LABEL_ERRORS = 500
+MOST_LABEL_ERRORS, FIRM_DOUBT = 500, 0.8
 STEP_COST = 5.0  # a layer's time in a training step over its time in a folded forward pass
 
 
@@ -116,4 +116,9 @@ def _features(name: str, split: Split, engine: Engine, job: Job, dtype: torch.dt
 def _suspects(card: Card, split: Split, logits: list[Tensor]) -> list[tuple[int, int, Doubt]]:
     labels = np.split(split.labels, np.cumsum([len(part) for part in logits])[:-1])
     rows = torch.cat([metrics.verdicts(card, *pair) for pair in zip(logits, labels, strict=True)]).numpy()
-    return metrics.disputes(card, split, rows, MOST_LABEL_ERRORS)
+    doubts = metrics.disputes(card, split, rows, MOST_LABEL_ERRORS)
+    if card.task == "multilabel":  # these heads have no fitted thresholds, so a near miss says nothing
+        return [entry for entry in doubts if entry[2].score >= FIRM_DOUBT]
+    # A head that saw hardly any of a class doubts all of it.
+    counts = split.counts(len(card.classes))
+    return [entry for entry in doubts if counts[split.labels[entry[0]]] >= head_phase.FOLDS]

@@ -68,7 +68,8 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
         print("Error:", "\n".join(map(output.printable, str(error).split("\n"))), file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt as stop:
-        print(stop if isinstance(stop, Interrupted) else "Stopped.", file=sys.stderr)
+        hint = " Add --resume to the same command to go on." if name == "train" else ""
+        print(stop if isinstance(stop, Interrupted) else f"Stopped.{hint}", file=sys.stderr)
         return STOPPED
     if os.environ.get("RANK", "0") == "0" or name not in ("train", "eval"):
         print("\n".join(output.as_json(result) if as_json else map(output.printable, output.as_text(result))))

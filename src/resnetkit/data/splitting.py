@@ -27,15 +27,20 @@ def _groups_by_class(split: Split, copies: dict[str, str], seed: int) -> list[li
     return list(by_class.values())
 
 
-def hold_out(split: Split, share: float, copies: dict[str, str], seed: int) -> np.ndarray:
-    """A mask of about `share` of each class. Copies stay on one side, and no class loses its last training image."""
+def hold_out(
+    split: Split, share: float, copies: dict[str, str], seed: int, barred: np.ndarray | None = None
+) -> np.ndarray:
+    """A mask of about `share` of each class, with none of `barred`.
+
+    Copies stay on one side, and no class loses its last training image.
+    """
     held = np.zeros(len(split), dtype=bool)
     classes = split.labels.shape[1] if split.labels.ndim == 2 else int(split.labels.max()) + 1
     left = split.counts(classes)
     for groups in _groups_by_class(split, copies, seed):
         wanted = int(share * sum(map(len, groups)) + 0.25)
         for members in groups:
-            if len(members) > wanted:
+            if len(members) > wanted or (barred is not None and barred[members].any()):
                 continue
             labels = split.labels[members]
             taken = labels.sum(0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)

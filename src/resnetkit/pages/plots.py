@@ -16,6 +16,7 @@ from matplotlib.ticker import PercentFormatter
 
 from resnetkit.results import Confusion, Coverage, Metric
 
+MAIN_PHASE = "network"
 MATRIX_CLASSES = 25
 STYLE: Any = {
     "text.parse_math": False,  # a class may be named $x$
@@ -50,16 +51,16 @@ def curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> str:
     figure = Figure((9, 3), layout="constrained")
     loss, error = figure.subplots(1, 2)
     lines, names = [], []
-    for index, (name, history) in enumerate(histories.items()):
+    for index, (name, whole) in enumerate(histories.items()):
+        history = [metric for metric in whole if metric.phase == MAIN_PHASE]
         colour, epochs = f"C{index}", [metric.epoch for metric in history]
         prefix = f"{_short(name[::-1], 30)[::-1]}: " if len(histories) > 1 else ""
         loss.plot(epochs, [metric.loss for metric in history], color=colour, linewidth=1)
         lines += error.plot(epochs, [metric.train_error for metric in history], color=colour, linewidth=1, alpha=0.55)
         names.append(f"{prefix}training")
-        if scored := [metric for metric in history if metric.error is not None]:
-            lines += error.plot(
-                [m.epoch for m in scored], [m.error or 0 for m in scored], "o-", color=colour, markersize=4
-            )
+        if scored := [metric for metric in whole if metric.error is not None]:
+            at = [m.epoch if m.phase == MAIN_PHASE else 0 for m in scored]  # it starts where an earlier phase ended
+            lines += error.plot(at, [m.error or 0 for m in scored], "o-", color=colour, markersize=4)
             names.append(f"{prefix}{scored[0].split}")
     loss.set(xlabel="epoch", title="Training loss", ylim=(0, None))
     loss.grid(alpha=0.25)
@@ -75,6 +76,7 @@ def coverage(points: Sequence[Coverage]) -> str:
     axes = figure.subplots()
     axes.plot([point.answered for point in points], [point.accuracy for point in points], "o-", markersize=4)
     axes.set(xlabel="images answered", ylabel="accuracy on those")
+    axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= 1 + 1e-9])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     _as_percent(axes)
     return _url(figure)

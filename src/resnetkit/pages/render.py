@@ -11,7 +11,6 @@ from resnetkit.results import Evaluation, Findings, Metric, by_kind
 from resnetkit.runs import Outcome, Plan
 from resnetkit.version import VERSION
 
-MAIN_PHASE = "network"
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("resnetkit.pages"),
     autoescape=True,
@@ -45,7 +44,7 @@ def evaluation_page(title: str, result: Evaluation, findings: Findings, run: Sho
         findings=findings,
         run=run,
         curves=run and _curves([run]),
-        coverage=findings.coverage and plots.coverage(findings.coverage),
+        coverage=result.split != "train" and findings.coverage and plots.coverage(findings.coverage),
         matrix=classes and plots.confusion(result.confusion, classes),
         matrix_is_cut=len({name for cell in result.confusion for name in (cell.label, cell.predicted)}) > len(classes),
         matrix_size=len(classes),
@@ -83,7 +82,7 @@ def comparison_page(runs: list[Shown]) -> bytes:
 
 
 def _curves(runs: list[Shown]) -> str:
-    histories = {run.name: [metric for metric in run.history if metric.phase == MAIN_PHASE] for run in runs}
+    histories = {run.name: run.history for run in runs}
     several_labels = runs[0].outcome.result.top1 is None
     return plots.curves(histories, "Images with a wrong label (training); 1 - mAP" if several_labels else "Error")
 

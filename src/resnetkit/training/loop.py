@@ -58,6 +58,8 @@ class _Loop:
         step_once = Stepper(phase.objective.train(), self.optimizers, job.runtime, phase.compiled)
         steady_from = state.step + UNSTEADY_STEPS
         events = [metric.event for metric in state.history if metric.event]
+        if 0 < state.step < self.steps:
+            job.reporter.note(f"Going on from step {state.step:,} of {self.steps:,}.")
         job.reporter.advance(phase.name, state.step, self.steps)
         with job.deferring_signals():
             for pieces in phase.batches(state.step):

@@ -56,5 +56,6 @@ def _catalogued(name: str, reporter: Reporter) -> file.Model:
             f"To train it from scratch: resnet train DATA --model {name} --recipe paper"
         )
     model = hub.load(repository, reporter)
-    reporter.note(f"{name} stands for the weights {repository}, a {model.card.architecture}.")
+    variant = "" if model.card.architecture == name else f", a {model.card.architecture}"
+    reporter.note(f"{name} stands for the weights {repository}{variant}.")
     return model
