@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -55,6 +56,10 @@ class Engine:
         return self.head.fc(self.features(pixels)).cpu()
 
     def activation_maps(self, pixels: Tensor, classes: list[int]) -> Tensor:
-        """(N, h, w): how much more each place counts for the image's class than for the average class."""
+        """(N, size, size): how much more each place counts for the image's class than for the average class."""
         weights = self.head.fc.weight[classes] - self.head.fc.weight.mean(0)
-        return torch.einsum("nchw,nc->nhw", self.maps(pixels).float(), weights).cpu()
+        cells = torch.einsum("nchw,nc->nhw", self.maps(pixels).float(), weights)[:, None].cpu()
+        # A padded convolution with a stride centres each cell on the top left corner of its square, not on the middle.
+        strided = self.card.spec.block != "pooled"
+        cells = F.pad(cells, (0, 1, 0, 1), mode="replicate") if strided else cells
+        return F.interpolate(cells, self.preprocessing.size, mode="bicubic", align_corners=strided)[:, 0]
