@@ -101,3 +101,17 @@ def test_batches_are_full_and_an_epoch_has_every_image_once(images, batch_size, 
 )
 def test_a_wrong_setting_is_refused(photos, options, cause):
     assert cause in refusal("train", photos, *options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "network"),
+    [
+        ({}, "fast-64-128-256"),
+        ({"epochs": 9}, "fast-64-128-256"),
+        ({"epochs": 10}, "fast-64-256-256"),
+        ({"steps": 2000}, "fast-64-256-256"),
+        ({"steps": 2000, "batch_size": 50}, "fast-64-128-256"),
+    ],
+)
+def test_a_long_fast_run_takes_the_wider_network(settings, network):
+    assert recipes.fast_network(settings, 50_000) == network

@@ -71,7 +71,7 @@ class Recipe(Frozen):
 # These say how a run is carried out, not what it computes, so a resumed run may change them.
 OPERATIONAL = ("checkpoint_steps", "checkpoint_minutes", "workers", "compile")
 MAX_HELD_OUT = 20_000
-FAST_NETWORK = "fast-64-128-256"
+FAST_BATCH = 250
 RELATIVE_LR = 0.007
 TINY_SIDE = 64
 
@@ -107,12 +107,22 @@ def _paper(situation: Situation) -> Settings:
 
 def _fast(situation: Situation) -> Settings:
     return {
-        **{"epochs": max(5, 30_000 // situation.images), "batch_size": 250, "evaluations": 0},
+        **{"epochs": max(5, 30_000 // situation.images), "batch_size": FAST_BATCH, "evaluations": 0},
         **{"optimizer": "muon", "lr": 0.12, "momentum": 0.6, "weight_decay": 2e-6, "schedule": "linear"},
         **{"augment": "shift", "shift": 2, "padding": "reflect", "mirror": "alternate", "label_smoothing": 0.2},
         "size": situation.fixed_size or 32,
         "mirror_test": situation.mirrorable,
     }
+
+
+def fast_network(given: Settings, images: int) -> str:
+    """A wider network for a run that sees ten epochs' worth of CIFAR or more. The narrow one levels off by then."""
+    seen = (
+        given["steps"] * given.get("batch_size", FAST_BATCH)
+        if "steps" in given
+        else (given.get("epochs") or 0) * images
+    )
+    return "fast-64-256-256" if seen >= 500_000 else "fast-64-128-256"
 
 
 def _finetune(situation: Situation) -> Settings:

@@ -106,8 +106,9 @@ def _choose(dataset: Dataset, given: Settings, images: int, runtime: Runtime, re
         large = runtime.accelerated or images <= RESNET50_UP_TO[runtime.precision]
         model = catalogue.WEIGHTS["resnet50" if large else "resnet18"]
         reporter.note(f"Chose the weights {model} for {images:,} images on this hardware. --model chooses others.")
-    defaults = {"paper": "cifar-resnet20" if dataset.in_memory else "resnet18", "fast": recipes.FAST_NETWORK}
-    return name, model or defaults[name]
+    if name == "fast":
+        return name, model or recipes.fast_network(given, images)
+    return name, model or ("cifar-resnet20" if dataset.in_memory else "resnet18")
 
 
 def _filter_scale(model: Model) -> float:
