@@ -7,19 +7,25 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 from common import measured, photos_of, resized, train
 
 FEW, IMAGENET_FILES, IMAGENET_CLASSES = 120, 1_281_167, 1000
+TURNS = 3
 MODEL = ("--model", "resnet18")
 
 
 def larger(photos, scratch):
-    for name, pixels in (("small", 256 * 340), ("12 MP", 12_000_000)):
-        data = resized(photos_of(photos, FEW), scratch / name, pixels)
-        result = train(data, scratch / f"{name} run", *MODEL, "--epochs", 6)
-        rate, seconds, peak = result["images_per_second"], result["seconds"], result["peak_gb"]
+    sizes = {"small": 256 * 340, "12 MP": 12_000_000}
+    folders = {name: resized(photos_of(photos, FEW), scratch / name, pixels) for name, pixels in sizes.items()}
+    runs = {name: [] for name in sizes}
+    for turn in range(TURNS):
+        for name, data in folders.items():
+            runs[name].append(train(data, scratch / f"{name} run {turn}", *MODEL, "--epochs", 10))
+    for name, results in runs.items():
+        rate, seconds, peak = (median(r[key] for r in results) for key in ("images_per_second", "seconds", "peak_gb"))
         print(f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; {seconds:.0f} s in all; {peak:.2f} GB")
 
 
