@@ -63,6 +63,22 @@ def test_xlsx_is_read_as_it_is_shown():
     assert read("data/labels.xlsx") == EXPECTED
 
 
+@pytest.mark.parametrize("task", ["classify", "multilabel"])
+def test_a_label_merged_down_several_rows_applies_to_each(task):
+    book = openpyxl.Workbook()
+    for row in (["Photo"], ["Image", "Label"], ["img/0.png", "cat"], ["img/1.png"], ["img/2.png", "dog"]):
+        book.active.append(row)
+    book.active.merge_cells("A1:B1")
+    book.active.merge_cells("B3:B4")
+    book.save("data/labels.xlsx")
+    clean = table("image,label\nimg/0.png,cat\nimg/1.png,cat\nimg/2.png,dog\n")
+    assert read("data/labels.xlsx", task=task) == read(clean, task=task)
+
+
+def test_a_separator_is_not_silently_ignored_for_class_folders(photos):
+    assert "only to tables" in "".join(as_json("check", photos, "--label-separator", "+")["notes"])
+
+
 def test_a_split_column():
     splits = read(table("image,label,Split\nimg/0.png,a,TRAIN\nimg/1.png,b,Validation\nimg/2.png,a,test\n"))
     assert splits == {"train": {"img/0.png": "a"}, "val": {"img/1.png": "b"}, "test": {"img/2.png": "a"}}

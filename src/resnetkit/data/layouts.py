@@ -83,6 +83,8 @@ def _read_folder(folder: Path, task: Task | None, separator: str | None, reporte
             f"{folder} has more than one source of labels: {listing([*by_table, *['class folders'] * has_classes])}. "
             "Give the path of the table to use, or move the tables out to use the folders."
         )
+    if separator and has_classes:
+        reporter.note("Each class folder is one label. --label-separator applies only to tables.")
     if dataset := next(iter(by_table.values()), by_folder):
         return dataset
     held = "images, but no labels" if any(map(folders.is_image, folders.walk(folder))) else "no images"
