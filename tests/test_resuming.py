@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -86,7 +87,7 @@ def test_killed_mid_save(photos, trained):
 def test_a_signal_saves_a_checkpoint(photos, trained, number):
     process = running(photos)
     process.send_signal(number)
-    assert "--resume" in finished(process, 130)[1]
+    assert re.search(r"Stopped run at step \d+\. Add --resume", finished(process, 130)[1])
     resumes_to(trained, photos)
 
 
@@ -138,6 +139,15 @@ def test_a_run_from_other_hardware_goes_on_with_moved_data(photos, monkeypatch):
     monkeypatch.setattr(runtime, "has_bf16", lambda device: False)
     result = resnetkit.train(shutil.copytree(photos, "moved"), out="run", resume=True)
     assert (result.device, result.precision, result.top1) == ("cpu", "fp32", 1)
+    changes = " ".join(note for note in result.notes if "in place of" in note)
+    assert "device cpu in place of cuda:0" in changes
+    assert "precision fp32 in place of bf16" in changes
+    assert "processes" not in changes
+
+
+def test_resuming_where_no_run_is_says_so(photos):
+    result = resnetkit.train(photos, **{**TINY, "steps": 1}, out="mistyped", resume=True)
+    assert "mistyped holds no run to resume, so a new one starts there." in result.notes
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(photos, trained, monkeypatch):

@@ -51,7 +51,7 @@ def train(
     run = Run(os.fsdecode(here.lead(lambda: os.fsencode(out or runs.default_folder(data, resume)))))
     stored = _stored_plan(run, resume, here)
     if stored:
-        here = _as_before(here, stored.manifest, precision, threads, reporter)
+        here = _as_before(here, stored.manifest, precision, threads)
         task, label_separator = task or stored.manifest.task, label_separator or stored.manifest.label_separator
     dataset = open_dataset(data, reporter, task, label_separator)
     prepared = planning.prepare(dataset, given, stored, label_separator, here, reporter)
@@ -72,6 +72,10 @@ def train(
         if here.lead(claim):
             reporter.note(f"{run.folder} has finished already. This is its result.")
         else:
+            if stored:
+                _note_changes(stored.manifest, plan.manifest, reporter)
+            elif resume:
+                reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
             _train(replace(prepared, plan=plan), Job(run, plan.recipe, here, reporter, plan.manifest.compiled), started)
     here.lead(run.drop_state)
     return from_json(here.lead(lambda: to_json(run.outcome().result).encode()), TrainResult)
@@ -85,20 +89,19 @@ def _stored_plan(run: Run, resume: bool, here: Runtime) -> Plan | None:
     return from_json(content, Plan) if (content := here.lead(look)) else None
 
 
-def _as_before(
-    here: Runtime, before: runs.Manifest, precision: str | None, threads: int | None, reporter: Reporter
-) -> Runtime:
+def _as_before(here: Runtime, before: runs.Manifest, precision: str | None, threads: int | None) -> Runtime:
     """A resumed run keeps its precision and threads while the hardware allows, since both affect rounding."""
     if precision is None and (before.precision == "fp32" or runtime.has_bf16(here.device)):
         precision = before.precision
     if threads is None and before.threads < here.threads and before.hardware == here.hardware:
         threads = before.threads
-    now = runtime.start(str(here.device), precision, threads, together=True)
-    if (before.device, before.precision, before.processes) != (str(now.device), now.precision, now.processes):
-        reporter.note(
-            f"This run was on {before.device} in {before.precision}, and goes on on {now.device} in {now.precision}."
-        )
-    return now
+    return runtime.start(str(here.device), precision, threads, together=True)
+
+
+def _note_changes(before: runs.Manifest, now: runs.Manifest, reporter: Reporter) -> None:
+    for name in ("device", "hardware", "precision", "processes", "threads"):
+        if (old := getattr(before, name)) != (new := getattr(now, name)):
+            reporter.note(f"The run goes on with {name} {new} in place of {old}, so rounding differs.")
 
 
 def _train(prepared: planning.Prepared, job: Job, started: float) -> None:

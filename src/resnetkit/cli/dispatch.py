@@ -57,6 +57,7 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     from resnetkit.cli import bars, output
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    speaks = os.environ.get("RANK", "0") == "0" or name not in ("train", "eval")  # under torchrun, one for all
     try:
         with bars.Display() as display, contextlib.redirect_stdout(sys.stderr):
             function = getattr(resnetkit, name)
@@ -69,9 +70,10 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
         return MISTAKE
     except KeyboardInterrupt as stop:
         hint = " Add --resume to the same command to go on." if name == "train" else ""
-        print(stop if isinstance(stop, Interrupted) else f"Stopped.{hint}", file=sys.stderr)
+        if speaks:
+            print(output.printable(str(stop)) if isinstance(stop, Interrupted) else f"Stopped.{hint}", file=sys.stderr)
         return STOPPED
-    if os.environ.get("RANK", "0") == "0" or name not in ("train", "eval"):
+    if speaks:
         print("\n".join(output.as_json(result) if as_json else map(output.printable, output.as_text(result))))
     failed = [prediction for prediction in getattr(result, "predictions", ()) if prediction.error]
     for prediction in failed:

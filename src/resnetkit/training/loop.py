@@ -77,7 +77,9 @@ class _Loop:
                         self.save()
                     self.clock = time.perf_counter()
                 if stop:
-                    raise Interrupted(f"Stopped at step {state.step:,}. Add --resume to the same command to go on.")
+                    raise Interrupted(
+                        f"Stopped {job.run.folder} at step {state.step:,}. Add --resume to the same command to go on."
+                    )
                 job.reporter.advance(phase.name, state.step, self.steps, self.status())
         return state
 

@@ -1,7 +1,9 @@
 """One optimisation step, on the tuned path: mixed precision, accumulation, DDP and compilation."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,9 @@ class Stepper:
         self.groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         self.no_sync: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         if runtime.processes > 1:
-            objective = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # not in 2.11
+            own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+            objective = DistributedDataParallel(objective, gradient_as_bucket_view=True, **own_buffers)
             self.no_sync = objective.no_sync
         self.objective = torch.compile(objective, dynamic=False) if compiled else objective
 
