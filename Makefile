@@ -8,8 +8,10 @@ PHOTOS ?=
 demo: .venv/all.installed
 	$(BIN)/resnet demo
 
+# Two test processes share the cores, so idle threads must sleep rather than spin.
+test: export OMP_WAIT_POLICY = passive
 test: .venv/dev.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

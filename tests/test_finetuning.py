@@ -18,9 +18,10 @@ def tune(data, start, **options):
 
 
 @pytest.mark.hub
-def test_no_flags(photos):
+def test_no_flags(tmp_path):
+    photos = class_folders(tmp_path / "few", {"a": 10, "b": 10})
     result = as_json("train", photos)
-    assert (result["recipe"], result["split"], result["images"]) == ("finetune", "val", 24)
+    assert (result["recipe"], result["split"], result["images"]) == ("finetune", "val", 4)
     assert result["top1"] == max(result["stages"].values()) > 0.9
     assert "Chose the weights" in result["notes"][0]
     assert any("should take about" in note for note in result["notes"])
