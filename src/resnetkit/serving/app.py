@@ -13,20 +13,17 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response
 from fastapi.security import HTTPBearer
 from starlette.datastructures import FormData, UploadFile
-from starlette.exceptions import HTTPException as Refusal
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from resnetkit.core.errors import TooManyPixels, UnreadableImage
-from resnetkit.core.files import to_json
-from resnetkit.core.version import VERSION
 from resnetkit.data import decode
 from resnetkit.results import Prediction
 from resnetkit.serving.batching import Batcher
 from resnetkit.serving.guards import Guards, Limits
+from resnetkit.web.apps import json_response, new_app
 
 FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 BODY = {"multipart/form-data": {"schema": {"type": "object", "required": ["file"], "properties": {"file": FILES}}}}
@@ -60,11 +57,7 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         yield
         worker.cancel()
 
-    # FastAPI's own pages of documentation load their scripts from elsewhere.
-    silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-    app = FastAPI(
-        title="resnetkit", version=VERSION, lifespan=lifespan, docs_url=None, redoc_url=None, telemetry=silent
-    )
+    app = new_app(lifespan=lifespan)
     security = [Depends(HTTPBearer(auto_error=False))] if guards.token else []
     page = resources.files(__package__).joinpath("drop.html").read_text(encoding="utf-8")
 
@@ -91,7 +84,7 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
                     predictions = await batcher.predict(uploads, top, min_score)
         if failed := [f"{one.path}: {one.error}." for one in predictions if one.error]:
             raise HTTPException(415, " ".join(failed))
-        return _json(Answer(predictions))
+        return json_response(Answer(predictions))
 
     @app.get("/health")
     async def health() -> Health:
@@ -101,22 +94,7 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
     async def drop() -> HTMLResponse:
         return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
 
-    @app.exception_handler(Refusal)
-    async def refuse(request: Request, refusal: Refusal) -> Response:
-        return _json({"detail": refusal.detail}, status_code=refusal.status_code, headers=refusal.headers)
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return _json(
-            {"detail": " ".join(f"{one['loc'][-1]}: {one['msg']}." for one in error.errors())}, status_code=422
-        )
-
     return app
-
-
-def _json(value: object, **options: Any) -> Response:
-    """Our own encoder, which can escape a file name that is not valid Unicode."""
-    return Response(to_json(value), media_type="application/json", **options)
 
 
 class _TooManyFiles(MultiPartException):

@@ -1,13 +1,13 @@
 """What a request to the server must pass before it costs anything: the token and the limits."""
 
-import asyncio
 import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
-from starlette.types import Message
+
+from resnetkit.web.bodies import bounded
 
 
 @dataclass(frozen=True)
@@ -44,25 +44,4 @@ class Guards:
             self.queued -= count
 
     def bounded(self, request: Request) -> Request:
-        """The same request, whose body stops at the limits on size and time, whatever its headers say."""
-        limits, received = self.limits, 0
-        too_large = HTTPException(413, f"The request is over the limit of {limits.request_bytes:,} bytes.")
-        if int(request.headers.get("content-length", 0)) > limits.request_bytes:
-            raise too_large
-        deadline = asyncio.get_running_loop().time() + limits.upload_seconds
-
-        async def receive() -> Message:
-            nonlocal received
-            try:
-                async with asyncio.timeout_at(deadline):
-                    message = await request.receive()
-            except TimeoutError:
-                raise HTTPException(408, f"The upload took over {limits.upload_seconds:g} seconds.") from None
-            if message["type"] == "http.disconnect":
-                raise HTTPException(400, "The upload was cut short.")
-            received += len(message.get("body", b""))
-            if received > limits.request_bytes:
-                raise too_large
-            return message
-
-        return Request(request.scope, receive)
+        return bounded(request, self.limits.request_bytes, self.limits.upload_seconds)

@@ -1,0 +1,1 @@
+"""What the prediction server and the labelling page share."""
