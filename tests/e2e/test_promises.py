@@ -30,7 +30,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "predict": (
         "model paths",
         "top min_score csv maps draw coco dataset format every protocol ensemble refine tiles",
-        f"{HARDWARE} progress",
+        f"{HARDWARE} progress stream",
     ),
     "check": ("data", "task label_separator", "threads progress"),
     "report": ("runs", "out", ""),

@@ -1,7 +1,7 @@
 """`predict`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.core.errors import ResnetkitError
@@ -18,7 +18,7 @@ def predict(
     model: PathLike,
     paths: PathLike | Sequence[PathLike],
     *,
-    top: int = 5,
+    top: int | None = None,
     min_score: float | None = None,
     csv: PathLike | None = None,
     maps: PathLike | None = None,
@@ -36,10 +36,15 @@ def predict(
     threads: int | None = None,
     backend: str | None = None,
     progress: ProgressCallback | None = None,
+    stream: Callable[[PredictResult], None] | None = None,
 ) -> PredictResult:
-    """Label image files, all the images under folders, and videos' frames. An unreadable file gives an `error`."""
+    """Label image files, all the images under folders, and videos' frames. An unreadable file gives an `error`.
+
+    `stream` is called as each image is finished, with a result that holds just its prediction.
+    """
     if directories.is_image(os.fspath(model)):
         raise ResnetkitError(f"{model} is an image. The model comes first: resnet predict MODEL PATH...")
+    top, ranked = (predicting.TOP, False) if top is None else (top, True)
     check_limits(top, min_score)
     if every < 1:
         raise ResnetkitError(f"--every must be 1 or more, not {every}.")
@@ -52,5 +57,5 @@ def predict(
         [model, *as_list(ensemble)], hardware, reporter, TestOptions(protocol, refine, tiles)
     )
     files, image_ids = [file for file, _ in listed], [image_id for _, image_id in listed]
-    job = PredictionJob(predictor, files, top, min_score, reporter, image_ids, category_ids, every, format)
-    return predicting.predict_files(job, targets, model)
+    job = PredictionJob(predictor, files, top, min_score, reporter, image_ids, category_ids, every, format, ranked)
+    return predicting.predict_files(job, targets, model, stream)

@@ -36,7 +36,10 @@ class Display:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.console.is_terminal:
+        self.remove_bar()
+
+    def remove_bar(self) -> None:
+        if self.bars.live.is_started:
             self.bars.stop()
 
     def __call__(self, event: Progress) -> None:

@@ -13,7 +13,7 @@ from typer import Option
 import resnetkit
 from resnetkit.core.errors import Interrupted, ResnetkitError
 
-SOME_UNREADABLE, MISTAKE, STOPPED = 1, 2, 130
+SOME_UNREADABLE, MISTAKE, STOPPED, READER_LEFT = 1, 2, 130, 141
 
 
 def _show_version(asked: bool) -> None:
@@ -55,17 +55,22 @@ def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Callable[..., Non
 
 
 def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
-    from resnetkit.cli import bars, output
+    from resnetkit.cli import bars, output, printing
 
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    display = bars.Display()
+    printer = printing.Printer(display, as_json, ranked=name == "predict" and arguments["top"] is not None)
     prints = os.environ.get("RANK", "0") == "0" or name not in ("train", "eval", "study")  # once, under torchrun
     try:
-        with bars.Display() as display, contextlib.redirect_stdout(sys.stderr):
+        with display, contextlib.redirect_stdout(sys.stderr):
             function = getattr(resnetkit, name)
             # Commands that run no network take the hardware options too, so that a script can pass them everywhere.
             taken = inspect.signature(function).parameters
-            given = {**arguments, "progress": display}
+            given = {**arguments, "progress": display, "stream": printer.print}
             result = function(**{key: value for key, value in given.items() if value is not None and key in taken})
+        if prints and "stream" not in taken:
+            printer.print(result)
+    except printing.ReaderLeft:
+        return READER_LEFT
     except (ResnetkitError, OSError) as error:
         print("Error:", "\n".join(map(output.printable, str(error).split("\n"))), file=sys.stderr)
         return MISTAKE
@@ -74,11 +79,4 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
         if prints:
             print(output.printable(str(stop)) if isinstance(stop, Interrupted) else f"Stopped.{hint}", file=sys.stderr)
         return STOPPED
-    if prints:
-        ranked = name == "predict" and arguments["top"] is not None
-        text = output.predictions(result, ranked) if ranked else output.as_text(result)
-        print("\n".join(output.as_json(result) if as_json else map(output.printable, text)))
-    failed = [prediction for prediction in getattr(result, "predictions", ()) if prediction.error]
-    for prediction in failed:
-        print(output.printable(f"Error: {prediction.path}: {prediction.error}."), file=sys.stderr)
-    return SOME_UNREADABLE if failed else 0
+    return SOME_UNREADABLE if printer.unreadable else 0

@@ -26,7 +26,7 @@ class NoMasks(ResnetkitError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped on Ctrl-C or SIGTERM, after saving a checkpoint."""
+    """Stopped by Ctrl-C or SIGTERM, with the work so far saved. The message says where."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

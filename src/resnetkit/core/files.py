@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,42 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+class GrowingFile:
+    """A new file that is whole after every `append`. It starts with `head` and ends with `tail`."""
+
+    def __init__(self, path: Path, head: bytes, tail: bytes = b"") -> None:
+        self.path, self.head, self.tail = path, head, tail
+        self.length: int | None = None  # without the tail. The first `append` makes the file.
+
+    def append(self, content: bytes) -> None:
+        with writing(self.path):
+            if self.length is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.path.touch(exist_ok=False)
+                self.length, content = 0, self.head + content
+            try:
+                self._write_end(content)
+            except OSError:  # a full disk takes part of the content
+                self._write_end(b"") if self.length else self.path.unlink()
+                raise
+        self.length += len(content)
+
+    def _write_end(self, content: bytes) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self.length or 0)
+            file.write(content + self.tail)
+            file.truncate()
+
+
+def writable(path: Path) -> Path:
+    """`path`, provided that the nearest folder above it takes a new file. Nothing is left there."""
+    with writing(path):
+        folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"trial")
+    return path
 
 
 def as_list(paths: PathLike | Sequence[PathLike] | None) -> list[PathLike]:

@@ -1,16 +1,18 @@
 """The files that `predict` writes beside its answers. Each task says which it offers."""
 
+import codecs
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from resnetkit.core.files import write_atomically
+from resnetkit.core.files import GrowingFile, write_atomically
 from resnetkit.core.progress import Reporter
+from resnetkit.data.video import is_video
 from resnetkit.results import Prediction
 from resnetkit.tasks.predictor import Predicted, Predictor
 
@@ -29,6 +31,7 @@ class PredictionJob:
     category_ids: dict[str, int] = field(default_factory=dict)
     every: int = 1  # of a video's frames, one in this many is taken
     dataset_format: str | None = None
+    ranked: bool = False  # whether `top` was asked for, and is not just the default
 
 
 class Writer:
@@ -41,8 +44,11 @@ class Writer:
         """Called for each readable image or frame. It returns the prediction, with the path of any file written."""
         return prediction
 
+    def record(self, prediction: Prediction) -> None:
+        """Called for each image or frame, readable or not, once every writer has added to its prediction."""
+
     def finish(self, predictions: Sequence[Prediction]) -> None:
-        """Called once, with every image's prediction."""
+        """Called once, with every image's prediction; or if the job stops early, with those that it finished."""
 
     def save_picture(self, picture: Image.Image, index: int, kind: str, frame: int | None = None) -> str:
         """Into the folder `target`. Names start with the image's number, since two images may have one name."""
@@ -61,19 +67,37 @@ Row = tuple[str | None, float | None, Sequence[object]]  # a label, its score, a
 class PredictionTable(Writer):
     extra_columns: Sequence[str] = ()
 
+    def __init__(self, target: Path, job: PredictionJob) -> None:
+        super().__init__(target, job)
+        self.video_columns = ("frame", "seconds") if any(is_video(file.name) for file in job.files) else ()
+        header = ["path", "label", "score", "error", *self.extra_columns, *self.video_columns]
+        self.file = GrowingFile(target, codecs.BOM_UTF8 + _as_csv([header]))  # Excel needs the mark to read UTF-8
+
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         yield prediction.label, prediction.score, ()
 
+    def record(self, prediction: Prediction) -> None:
+        of_video = [getattr(prediction, key) for key in self.video_columns]
+        self.file.append(
+            _as_csv(
+                (prediction.path, label, score_cell(score), prediction.error, *extra, *of_video)
+                for label, score, extra in self.rows(prediction)
+            )
+        )
+
     def finish(self, predictions: Sequence[Prediction]) -> None:
-        text = io.StringIO()
-        writer = csv.writer(text)
-        of_videos = ("frame", "seconds") if any(one.frame is not None for one in predictions) else ()
-        writer.writerow(["path", "label", "score", "error", *self.extra_columns, *of_videos])
-        for one in predictions:
-            for label, score, extra in self.rows(one):
-                cells = (one.path, label, None if score is None else f"{score:.4f}", one.error, *extra)
-                writer.writerow(map(_as_text, (*cells, *(getattr(one, key) for key in of_videos))))
-        write_atomically(self.target, text.getvalue().encode("utf-8-sig", errors="backslashreplace"))
+        if not predictions:
+            self.file.append(b"")
+
+
+def score_cell(score: float | None) -> str | None:
+    return None if score is None else f"{score:.4f}"
+
+
+def _as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _as_text(value: object) -> str:

@@ -1,23 +1,24 @@
 """Running a predictor over files, and over a program's own images."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from resnetkit.core import extras
-from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.files import PathLike, unused
+from resnetkit.core.errors import Interrupted, ResnetkitError, counted, listing
+from resnetkit.core.files import PathLike, unused, writable
 from resnetkit.core.progress import Reporter
+from resnetkit.core.signals import uninterrupted
 from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs
 from resnetkit.data.readers import directories
-from resnetkit.data.readers.boxes import coco
 from resnetkit.data.video import is_video
 from resnetkit.results import Prediction, PredictResult
 from resnetkit.tasks import registry, streaming
-from resnetkit.tasks.outputs import PredictionJob
+from resnetkit.tasks.outputs import PredictionJob, Writer
 from resnetkit.tasks.predictor import Member, Predictor, TestOptions, TorchModel, check_limits
 
+TOP = 5  # how many classes a prediction ranks by default
 Listed = tuple[Path, int | str | None]  # an image, and its id if a COCO file listed it
 
 
@@ -34,7 +35,7 @@ class LoadedModel:
         self._predictor = registry.named(member.card.task).predictor([member], TestOptions())
 
     def predict(
-        self, images: ImageInput | Iterable[ImageInput], top: int = 5, min_score: float | None = None
+        self, images: ImageInput | Iterable[ImageInput], top: int = TOP, min_score: float | None = None
     ) -> list[Prediction]:
         """One prediction for each image. An unreadable file's has an `error`."""
         check_limits(top, min_score)
@@ -52,53 +53,76 @@ def output_paths(given: Mapping[str, PathLike | None]) -> dict[str, Path]:
     for flag, path in targets.items():
         if flag in ("draw", "maps", "dataset") and directories.is_image(path.name):
             raise ResnetkitError(f"--{flag} takes a folder for the pictures, and {path} is named as an image.")
-        if (first := flags.setdefault(unused(path).resolve(), flag)) != flag:
+        if (first := flags.setdefault(writable(unused(path)).resolve(), flag)) != flag:
             raise ResnetkitError(f"--{first} and --{flag} name the same file. Give each its own.")
     return targets
 
 
 def list_images(paths: Sequence[PathLike], reporter: Reporter) -> tuple[list[Listed], dict[str, int]]:
     """The image files and videos that `paths` stand for, and the category ids of the first COCO file among them."""
-    listed = [image for path in paths for image in _images(Path(path), reporter)]
-    return listed, next((coco.listed_categories(path) for path in map(Path, paths) if _is_coco(path)), {})
+    listed: list[Listed] = []
+    categories: list[dict[str, int]] = []
+    for path in map(Path, paths):
+        if path.suffix.lower() == ".json" and path.is_file():
+            from resnetkit.data.readers.boxes import coco  # slow to import, and most jobs have no such file
+
+            images, missing = coco.listed_images(path)
+            if missing:
+                reporter.note(f"{path} lists images that are not found: {listing(missing)}.")
+            listed += images
+            categories = categories or [coco.listed_categories(path)]
+        else:
+            listed += _images(path, reporter)
+    return listed, next(iter(categories), {})
 
 
-def predict_files(job: PredictionJob, targets: Mapping[str, Path], model: PathLike) -> PredictResult:
+def predict_files(
+    job: PredictionJob, targets: Mapping[str, Path], model: PathLike, stream: Callable[[PredictResult], None] | None
+) -> PredictResult:
+    """Each image goes into every output, and then to `stream`, before the next. So a stop loses no finished one."""
     predictor: Predictor[Any, Any] = job.predictor
     task = registry.named(predictor.card.task)
     if foreign := [flag for flag in targets if flag not in task.outputs]:
         offered = " or ".join(f"--{flag}" for flag in task.outputs)
         raise ResnetkitError(f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}.")
     writers = [task.outputs[flag](target, job) for flag, target in targets.items()]
-    predictions = []
-    for outcome in streaming.outcomes(job):
-        prediction = predictor.prediction(str(job.files[outcome.index]), outcome.predicted, job.top, job.min_score)
-        if outcome.frame:
-            prediction = replace(prediction, frame=outcome.frame.number, seconds=outcome.frame.seconds)
-        if not isinstance(outcome.predicted, str):
-            for writer in writers:
-                prediction = writer.add(outcome.index, outcome.predicted, prediction)
-        predictions.append(prediction)
-    for writer in writers:
-        writer.finish(predictions)
+    predictions: list[Prediction] = []
+    try:
+        for outcome in streaming.outcomes(job):
+            with uninterrupted():
+                predictions.append(_written(outcome, job, writers))
+                if stream:
+                    stream(PredictResult(task=task.name, predictions=predictions[-1:]))
+    except KeyboardInterrupt:
+        saved = [str(target) for target in targets.values()] if predictions else []
+        where = f" Their answers are in {', '.join(saved)}." if saved else ""
+        raise Interrupted(f"Stopped after {counted(len(predictions), 'image')}.{where}") from None
+    finally:
+        with uninterrupted():
+            for writer in writers if predictions or not job.files else ():
+                writer.finish(predictions)
     written = (f"Wrote {target}" for target in targets.values() if target.exists())
     for note in (*predictor.remarks(predictions, job.min_score), *written):
         job.reporter.note(note)
     return PredictResult(task=task.name, predictions=predictions, notes=job.reporter.notes)
 
 
-def _is_coco(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and path.is_file()
+def _written(outcome: streaming.Outcome, job: PredictionJob, writers: Sequence[Writer]) -> Prediction:
+    """An image's prediction, once it is in every output."""
+    prediction = job.predictor.prediction(str(job.files[outcome.index]), outcome.predicted, job.top, job.min_score)
+    if outcome.frame:
+        prediction = replace(prediction, frame=outcome.frame.number, seconds=outcome.frame.seconds)
+    if not isinstance(outcome.predicted, str):
+        for writer in writers:
+            prediction = writer.add(outcome.index, outcome.predicted, prediction)
+    for writer in writers:
+        writer.record(prediction)
+    return prediction
 
 
 def _images(path: Path, reporter: Reporter) -> list[Listed]:
     if not path.exists():
         raise ResnetkitError(f"There is no file or folder named '{path}'.")
-    if _is_coco(path):
-        images, missing = coco.listed_images(path)
-        if missing:
-            reporter.note(f"{path} lists images that are not found: {listing(missing)}.")
-        return list(images)
     if not path.is_dir():
         if is_video(path.name):
             extras.require("video", path)

@@ -10,20 +10,28 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.results import Prediction
 from resnetkit.tasks.classification import pictures
 from resnetkit.tasks.classification.predictor import Classifier, Prepared
-from resnetkit.tasks.outputs import PredictionJob, PredictionTable, Row, Writer
+from resnetkit.tasks.outputs import PredictionJob, PredictionTable, Row, Writer, score_cell
 from resnetkit.tasks.predictor import Predicted
 
 MAP_SIDE = 320
 
 
 class LabelTable(PredictionTable):
-    extra_columns = ("activation_map",)
+    """With `--top K` the K best classes have columns of their own, so that an image keeps its one row."""
+
+    def __init__(self, target: Path, job: PredictionJob) -> None:
+        self.ranks = min(job.top, len(job.predictor.card.classes)) if job.ranked and job.top > 1 else 0
+        ranked = (f"{name}_{rank + 1}" for rank in range(self.ranks) for name in ("label", "score"))
+        self.extra_columns = ("activation_map", *ranked)
+        super().__init__(target, job)
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         labels: list[tuple[str | None, float | None]] = [(one.label, one.score) for one in prediction.labels or ()] or [
             (prediction.label, prediction.score)
         ]
-        yield from ((label, score, [prediction.activation_map]) for label, score in labels)
+        best = [cell for one in prediction.top[: self.ranks] for cell in (one.label, score_cell(one.score))]
+        extra = [prediction.activation_map, *(best or [None] * 2 * self.ranks)]
+        yield from ((label, score, extra) for label, score in labels)
 
 
 class ActivationMaps(Writer):

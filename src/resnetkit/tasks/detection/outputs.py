@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.files import write_atomically
+from resnetkit.core.files import GrowingFile
 from resnetkit.data import classes as class_names
 from resnetkit.data.decode import decode
 from resnetkit.data.video import is_video
@@ -43,13 +43,13 @@ class CocoResults(Writer):
         if any(is_video(file.name) for file in job.files):
             raise ResnetkitError("--coco has no ids for a video's frames. Give --dataset FOLDER --format coco.")
         self.image_ids, self.category_ids = _image_ids(job), _category_ids(job)
-        self.rows: list[dict[str, object]] = []
+        self.file, self.separator = GrowingFile(target, b"[", b"]"), ""
         if job.min_score is None:
             job.reporter.note(f"{target} also gets the objects with low scores, which average precision needs.")
 
     def add(self, index: int, predicted: Predicted[Picture, Detections], prediction: Prediction) -> Prediction:
         everything = self.job.predictor.answer(None, predicted.output, self.job.top, self.job.min_score or 0)
-        self.rows += [
+        rows = [
             {
                 "image_id": self.image_ids[index],
                 "category_id": self.category_ids[one.label],
@@ -60,10 +60,14 @@ class CocoResults(Writer):
             for one in everything.objects or ()
             if one.label in self.category_ids
         ]
+        if rows:
+            self.file.append((self.separator + ", ".join(map(json.dumps, rows))).encode())
+            self.separator = ", "
         return prediction
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
-        write_atomically(self.target, json.dumps(self.rows).encode())
+        if not self.separator:  # no image had an object
+            self.file.append(b"")
 
 
 def as_coco(box: Sequence[float]) -> list[float]:

@@ -1,0 +1,169 @@
+"""`predict` gives each answer as it is finished, and a stop or a bad output loses none."""
+
+import csv
+import errno
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from box_helpers import opened, scene
+from helpers import FIXTURES, as_json, picture, python, read, refusal, resnet, save
+
+import resnetkit
+from resnetkit.tasks.detection.outputs import CocoResults
+
+CLASSIFIER, DETECTOR = FIXTURES / "export-1.onnx", FIXTURES / "detector-1.onnx"
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and limits that Windows lacks")
+
+
+def table(path):
+    return list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    """20,000 files. Their lines are more than a pipe holds, so a command cannot end before they are read."""
+    first = save(picture(0, 0, (8, 8)), tmp_path_factory.mktemp("many") / "00000.png")
+    content = first.read_bytes()
+    for number in range(1, 20_000):
+        first.with_stem(f"{number:05}").write_bytes(content)
+    return first.parent
+
+
+@pytest.fixture
+def scenes():
+    return [save(scene(1002)[0], Path(f"scenes/{number}.png")) for number in range(6)]
+
+
+@posix
+@pytest.mark.parametrize(("stop", "options"), [(signal.SIGINT, ["--json"]), (signal.SIGTERM, [])])
+def test_a_stop_among_20000_files_keeps_every_finished_line(many, stop, options):
+    script = "import signal; signal.signal(2, signal.default_int_handler); from resnetkit.cli import main; main()"
+    with python("-c", script, "predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options) as process:
+        lines = [process.stdout.readline() for _ in range(100)]
+        process.send_signal(stop)
+        lines += process.stdout.readlines()
+        errors = process.stderr.read()
+    paths = [json.loads(line)["path"] if options else line.rpartition(": ")[0] for line in lines]
+    assert (process.returncode, lines[-1][-1], 100 <= len(lines) < 20_000) == (130, "\n", True)
+    assert paths == [row["path"] for row in table("all.csv")] == [str(many / f"{n:05}.png") for n in range(len(lines))]
+    assert errors.endswith(f"Stopped after {len(lines):,} images. Their answers are in all.csv.\n")
+
+
+@pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
+def test_ctrl_c_in_the_middle_of_an_image_leaves_it_in_every_output(scenes, monkeypatch, layout):
+    add = CocoResults.add
+
+    def interrupted(self, index, *rest):
+        if index == 2:
+            signal.raise_signal(signal.SIGINT)
+        return add(self, index, *rest)
+
+    monkeypatch.setattr(CocoResults, "add", interrupted)
+    outputs = ["--csv", "all.csv", "--coco", "all.json", "--draw", "drawn", "--dataset", "draft", "--format", layout]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
+    try:
+        result = resnet("predict", DETECTOR, *scenes, *outputs, "--json")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    lines = list(map(json.loads, result.stdout.splitlines()))
+    assert (result.exit_code, [line["path"] for line in lines]) == (130, list(map(str, scenes[:3])))
+    assert [row["path"] for row in table("all.csv")] == [line["path"] for line in lines for _ in line["objects"]]
+    assert {row["image_id"] for row in json.loads(Path("all.json").read_text())} == {0, 1, 2}
+    assert len(list(Path("drawn").iterdir())) == 3
+    assert [list(split) for split in opened(Path("draft"))[0].values()] == [["0", "1", "2"]]
+
+
+def test_the_files_are_whole_after_each_image(scenes):
+    seen = []
+
+    def look(result):
+        ids = {row["image_id"] for row in json.loads(Path("all.json").read_text())}
+        seen.append((result.predictions, table("all.csv")[-1]["path"], len(ids)))
+
+    whole = resnetkit.predict(DETECTOR, scenes, csv="all.csv", coco="all.json", stream=look)
+    assert seen == [([one], one.path, at + 1) for at, one in enumerate(whole.predictions)]
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scenes, monkeypatch):
+    assert "Cannot write" in refusal("predict", "no-such-model", *scenes, "--csv", scenes[0] / "all.csv")
+
+    def read_only(**options):  # permissions do not stop root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", read_only)
+    for flag in ("--csv", "--coco", "--draw", "--dataset", "--maps"):
+        assert "Read-only file system" in refusal("predict", "no-such-model", *scenes, flag, "new/out")
+    assert not Path("new").exists()
+
+
+@posix
+@pytest.mark.parametrize(("flag", "name"), [("csv", "all.csv"), ("coco", "all.json")])
+def test_a_disk_that_fills_leaves_whole_rows(scenes, flag, name):
+    import resource
+
+    limits, whole = resource.getrlimit(resource.RLIMIT_FSIZE), []
+
+    def fill(result):
+        whole.append(Path(name).read_bytes())
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole[0]) + 10, limits[1]))
+
+    try:
+        with pytest.raises(resnetkit.ResnetkitError, match=f"Cannot write {name}"):
+            resnetkit.predict(DETECTOR, scenes, stream=fill, **{flag: name})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert whole == [Path(name).read_bytes()]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_standard_output_on_a_full_disk_is_an_error_with_its_cause(scenes):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, scenes[0], "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "Error: Cannot write to standard output: No space left on device.\n")
+
+
+@posix
+def test_a_reader_that_leaves_ends_the_command_quietly(many):
+    with python("-m", "resnetkit", "predict", CLASSIFIER, many, "--threads", 1) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.wait(), "Error" in process.stderr.read()) == (141, False)
+
+
+def test_top_3_gives_the_table_three_labels_and_it_reads_back(trained):
+    for colour in range(3):
+        save(picture(colour, 900), Path(f"pool/{colour}.png"))
+    lines = as_json("predict", trained.run, "pool", "--top", 3, "--csv", "top.csv")
+    for line, row in zip(lines, table("top.csv"), strict=True):
+        assert [(row[f"label_{rank}"], float(row[f"score_{rank}"])) for rank in (1, 2, 3)] == [
+            (one["label"], pytest.approx(one["score"], abs=1e-4)) for one in line["top"]
+        ]
+    assert read("top.csv")["all"] == {"pool/0.png": "a", "pool/1.png": "b", "pool/2.png": "c"}
+    as_json("predict", trained.run, "pool", "--csv", "plain.csv")
+    assert "label_1" not in table("plain.csv")[0]
+
+
+def test_the_notes_on_coco_results_are_true(scenes):
+    empty = save(scene(5, count=0)[0], Path("scenes/9.png"))
+    result = resnetkit.predict(DETECTOR, [scenes[0], empty], coco="all.json")
+    assert min(row["score"] for row in json.loads(Path("all.json").read_text())) < 0.5
+    assert "all.json also gets the objects with low scores" in " ".join(result.notes)
+    result = resnetkit.predict(DETECTOR, empty, coco="sure.json", min_score=0.99)
+    assert (Path("sure.json").read_text(), "low scores" in " ".join(result.notes)) == ("[]", False)
+
+
+def test_bytes_a_file_object_and_a_tensor_get_the_files_answer():
+    path, model = save(picture(1, 7), Path("a.png")), resnetkit.load(CLASSIFIER)
+    tensor = torch.from_numpy(np.array(picture(1, 7))).permute(2, 0, 1)
+    for image in (path.read_bytes(), io.BytesIO(path.read_bytes()), tensor, tensor[None]):
+        assert [one.top for one in model.predict(image)] == [model.predict(path)[0].top]
