@@ -37,7 +37,10 @@ def train(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> TrainResult:
-    """Train a classifier or a detector on `data`, and write it with its report into the run folder `out`."""
+    """Train a classifier or a detector on `data`, and write it with its report into the run folder `out`.
+
+    `data` may be a list of paths. For an image that is in two of them, the later label stands.
+    """
     flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
     flags |= {"batch_size": batch_size, "lr": lr, "seed": seed, "teacher": teacher and os.fspath(teacher)}
     given = settings.parse(flags | {"minutes": minutes}, set, registry.setting_fields())

@@ -14,11 +14,12 @@ WEIGHTS = "A run folder, a model file, a Hugging Face id, or a name whose weight
 Weights = Annotated[str, Argument(metavar="MODEL", help=WEIGHTS)]
 Model = Annotated[str, Argument(metavar="MODEL", help=f"{WEIGHTS} Or an .onnx export.")]
 Data = Annotated[
-    str,
+    list[str],
     Argument(
         metavar="DATA",
         help="Class folders; a table; boxes as VOC, COCO, YOLO or a labelling tool's export; Parquet or WebDataset; "
-        "CIFAR, IDX or ILSVRC files; an archive of any of those; or cifar10, cifar100, mnist or fashion-mnist.",
+        "CIFAR, IDX or ILSVRC files; an archive of any of those; or cifar10, cifar100, mnist or fashion-mnist. "
+        "Give several to join them: for an image in two, the later label stands.",
     ),
 ]
 Task = Annotated[

@@ -22,7 +22,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 UNSPLIT = "all"
-# What a caller gives as DATA: a path, a name, or one of the objects in `readers/python`, whose types are not imported.
+# What a caller gives as DATA: a path, a name, a list of those, or one of the objects in `readers/python`.
 Data = object
 
 
@@ -109,6 +109,7 @@ class Dataset:
     layout: str = ""  # as users call it: "class folders", "YOLO"
     given_in_python: bool = False  # then `path` only describes the data, and is no file
     content_digest: bytes = b""  # of images that have no file names to stand for them
+    later_paths: tuple[Path, ...] = ()  # of any further DATA, which was merged into this
 
     @property
     def label_kind(self) -> LabelKind:

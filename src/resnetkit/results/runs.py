@@ -39,6 +39,7 @@ class Manifest:
     versions: dict[str, str]
     backend: str = "torch"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the digest of each model that the run reads
+    later_data: list[str] = dataclasses.field(default_factory=list)  # the places of any DATA after the first
     format: int = FORMAT
 
 

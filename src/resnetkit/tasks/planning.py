@@ -163,6 +163,7 @@ class Planner:
             versions={"resnetkit": VERSION, "python": platform.python_version(), **versions},
             backend=backend.name,
             weights=trainer.other_models | ({recipe.model: file.digest(trainer.start)} if trainer.start else {}),
+            later_data=[str(path.resolve()) for path in trainer.dataset.later_paths],
         )
 
 

@@ -10,20 +10,27 @@ from resnetkit.data.dataset import Split
 from resnetkit.data.sources.protocol import ImageSource
 
 
-def _file_hash(source: ImageSource, name: str, lengths: Collection[str] | None = None) -> str:
-    """The file's length and digest. It is not read unless its length is among `lengths`."""
+def length(source: ImageSource, name: str) -> str:
+    """The start of the file's hash, which is known without reading it. Like the hash, it is empty for a lost file."""
     try:
-        length = str(source.length(name))
-        if lengths is not None and length not in lengths:
-            return ""
-        with source.open(name) as file:
-            return f"{length}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"  # type: ignore[call-overload]
+        return str(source.length(name))
     except OSError:  # the decoder reports it
         return ""
 
 
+def file_hash(source: ImageSource, name: str, lengths: Collection[str] | None = None) -> str:
+    """The file's length and digest. It is not read unless its length is among `lengths`."""
+    if not (size := length(source, name)) or (lengths is not None and size not in lengths):
+        return ""
+    try:
+        with source.open(name) as file:
+            return f"{size}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"  # type: ignore[call-overload]
+    except OSError:
+        return ""
+
+
 def of(split: Split) -> set[str]:
-    return {_file_hash(split.source, name) for name in split.names} - {""}
+    return {file_hash(split.source, name) for name in split.names} - {""}
 
 
 def among(split: Split, hashes: Collection[str]) -> np.ndarray:
@@ -31,7 +38,7 @@ def among(split: Split, hashes: Collection[str]) -> np.ndarray:
     if not hashes or split.source.in_memory:
         return np.zeros(len(split), dtype=bool)
     known, lengths = set(hashes), {one.partition("-")[0] for one in hashes}
-    return np.array([_file_hash(split.source, name, lengths) in known for name in split.names], dtype=bool)
+    return np.array([file_hash(split.source, name, lengths) in known for name in split.names], dtype=bool)
 
 
 def leaks(split: Split, seen: np.ndarray) -> list[Problem]:

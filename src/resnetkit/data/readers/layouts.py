@@ -8,6 +8,7 @@ import numpy as np
 
 from resnetkit.core.errors import ResnetkitError, listing, suggestion
 from resnetkit.core.progress import Reporter
+from resnetkit.data import merging
 from resnetkit.data.dataset import Data, Dataset, LabelKind
 from resnetkit.data.readers import (
     choosing,
@@ -56,16 +57,24 @@ def open_dataset(
 ) -> Dataset:
     """With no `wanted` kind of labels, the data decides."""
     request = Request(wanted, label_separator, reporter)
-    if isinstance(data, str | os.PathLike):
-        return conform(_open_path(os.fspath(data), request), wanted)
+    if paths := _paths(data):
+        parts = [conform(_open_path(path, replace(request, used_files=set())), wanted) for path in paths]
+        return parts[0] if len(parts) == 1 else conform(merging.merge(parts, reporter), wanted)
     return conform(python.read(data, request, _open_path), wanted)
 
 
 def short_name(data: Data) -> str:
     """What to name a run's folder after."""
-    if isinstance(data, str | os.PathLike):
-        return Path(data).resolve().stem.removesuffix(".tar")
+    if paths := _paths(data):
+        return Path(paths[0]).resolve().stem.removesuffix(".tar")
     return python.kind_of(data)
+
+
+def _paths(data: Data) -> list[str]:
+    """The paths or names that DATA gives. There are none if it is Python objects, as a list of image files is."""
+    given = data if isinstance(data, list | tuple) else [data]
+    paths = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
+    return [] if len(paths) < len(given) or (len(paths) > 1 and all(map(is_image, paths))) else paths
 
 
 def _open_path(data: str, request: Request) -> Dataset:

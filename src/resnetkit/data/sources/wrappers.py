@@ -1,6 +1,6 @@
 """Sources that stand in front of another source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -52,3 +52,27 @@ class Prefixed(ImageSource):
 
     def pixels(self, names: Sequence[str]) -> np.ndarray | None:
         return self.source.pixels([name.removeprefix(self.prefix) for name in names])
+
+
+class Gathered(ImageSource):
+    """Images from several sources. `places` gives each name's source, and the name by which that knows the image."""
+
+    def __init__(self, places: Mapping[str, tuple[ImageSource, str]]) -> None:
+        self.places = places
+        self.in_memory = all(source.in_memory for source, _ in places.values())
+
+    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+        source, own = self.places[name]
+        return source.image(own, short_side)
+
+    def open(self, name: str) -> BinaryIO:
+        source, own = self.places[name]
+        return source.open(own)
+
+    def length(self, name: str) -> int:
+        source, own = self.places[name]
+        return source.length(own)
+
+    def pixels(self, names: Sequence[str]) -> np.ndarray | None:
+        images = [np.asarray(self.image(name)) for name in names] if self.in_memory else []
+        return np.stack(images) if len({image.shape for image in images}) == 1 else None

@@ -4,42 +4,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.problems import Problem
-from resnetkit.data import classes as class_names
-from resnetkit.data.dataset import Dataset, LabelKind, Split
+from resnetkit.data.dataset import Dataset, Split
+from resnetkit.data.merging import with_shared_classes
 from resnetkit.data.sources.wrappers import Prefixed
-from resnetkit.data.splitting import relabel
 
 
 def join(path: Path, parts: Mapping[str, Dataset], problems: list[Problem]) -> Dataset:
     """Each image's name starts with its split, since the parts may use the same names."""
-    classes: list[str] = []
-    for part in parts.values():
-        classes += [
-            name for name, at in zip(part.classes, class_names.match(part.classes, classes), strict=True) if at < 0
-        ]
-    kinds = {part.label_kind for part in parts.values()}
-    if len(kinds) > 1 and any(kind.has_objects for kind in kinds):
-        raise ResnetkitError(
-            f"The splits have different kinds of labels: {listing(sorted(one.value for one in kinds))}."
-        )
+    parts = dict(zip(parts, with_shared_classes(list(parts.values())), strict=True))
     splits, problems = {}, list(problems)
     for name, part in parts.items():
         if len(part.splits) > 1:
             raise ResnetkitError(f"The data for '{name}' has splits of its own, {listing(part.splits)}. Give it alone.")
         (split,) = part.splits.values()
-        if len(kinds) > 1 and split.label_kind is LabelKind.ONE_CLASS:
-            labels = split.labels[:, None] == np.arange(len(part.classes))
-            split = replace(split, labels=labels, label_kind=LabelKind.SEVERAL_CLASSES)
         prefix = name if split.names[0].startswith("#") else f"{name}/"
-        splits[name] = _prefixed(relabel(split, part.classes, classes)[0], prefix)
+        splits[name] = _prefixed(split, prefix)
         problems += [Problem(one.kind, f"{name}/{one.path}".replace("/#", "#"), one.detail) for one in part.problems]
     return Dataset(
         path,
-        tuple(classes),
+        next(iter(parts.values())).classes,
         splits,
         problems,
         mirrorable=all(part.mirrorable for part in parts.values()),
