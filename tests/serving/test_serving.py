@@ -1,37 +1,35 @@
-"""The server, over real sockets on loopback and in a real browser."""
+"""The server, over real sockets on loopback."""
 
+import base64
 import contextlib
 import io
 import json
 import signal
 import socket
 import struct
-import threading
-import time
+import tempfile
 import zlib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
-import uvicorn
 from box_helpers import scene
 from helpers import FIXTURES, finished, model_file, picture, python, refusal, save
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving, wait_for
 
 import resnetkit
-from resnetkit.config.hardware import Hardware
-from resnetkit.serving import app, batching, guards
-from resnetkit.tasks.loading import open_predictor
+from resnetkit.results import Prediction
+from resnetkit.serving import metrics
 
-NAMES = ("<img src=x onerror=alert(1)>", "b", "c")
-TOKEN = {"Authorization": "Bearer secret"}
-LIMITS = guards.Limits(request_bytes=200_000, files=4, pixels=1_000_000, queue=12, upload_seconds=1)
-
-
-def jpeg(seed=0):
-    picture(seed, seed, (90, 60)).save(buffer := io.BytesIO(), "JPEG")
-    return buffer.getvalue()
+PATIENT = replace(LIMITS, upload_seconds=120)
 
 
 def png_header(width, height):
@@ -39,10 +37,6 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
     )
-
-
-def files(*contents):
-    return [("file", (f"{number}.jpg", content)) for number, content in enumerate(contents)]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +47,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def batcher(model):
-    return batching.Batcher(open_predictor([model], Hardware("cpu", "fp32"), None))
+    return batcher_of(model)
 
 
 @pytest.fixture(scope="module")
@@ -62,34 +56,21 @@ def client(batcher):
         yield client
 
 
-@contextlib.contextmanager
-def serving(batcher):
-    server = uvicorn.Server(uvicorn.Config(app.build(batcher, guards.Guards(LIMITS, "secret")), log_level="error"))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        pool.submit(server.run, [listener])
-        with httpx.Client(base_url=address, headers=TOKEN, timeout=60, trust_env=False) as client:
-            yield client
-        server.should_exit = True
-
-
-def wait_for(client, queued):
-    for _ in range(2000):
-        if client.get("/health").json()["queued"] == queued:
-            return
-        time.sleep(0.01)
-    pytest.fail(f"the queue never held {queued}")
+def scraped(client):
+    """Each sample by its name and its labels' values, as Prometheus's own parser reads them."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
 @contextlib.contextmanager
-def half_sent(client):
+def half_sent(client, held_back=20):
     """A request whose last bytes are held back. It gives a function that sends them and returns the answer."""
     body = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + jpeg() + b"\r\n--x--\r\n"
     head = "POST /predict HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nConnection: close\r\n"
     head += f"Content-Type: multipart/form-data; boundary=x\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
-        connection.sendall(head.encode() + body[:-20])
-        yield lambda rest=body[-20:]: (connection.sendall(rest), connection.recv(65536))[1]
+        connection.sendall(head.encode() + body[: (cut := len(body) - held_back)])
+        yield lambda rest=body[cut:]: (connection.sendall(rest), connection.recv(65536))[1]
 
 
 def test_several_files_get_the_answers_of_predict(client, model, tmp_path):
@@ -102,19 +83,19 @@ def test_several_files_get_the_answers_of_predict(client, model, tmp_path):
     ]
 
 
-def test_waiting_requests_share_a_batch_and_a_full_queue_refuses(client, batcher, monkeypatch):
+def test_waiting_requests_share_a_batch_and_a_full_queue_refuses(client, batcher):
     def score(seed):
         answer = client.post("/predict", files=files(jpeg(seed)))
         return answer.json()["predictions"][0]["score"] if answer.is_success else answer.status_code
 
-    alone, go, run = list(map(score, range(LIMITS.queue))), threading.Event(), batcher._run
-    monkeypatch.setattr(batcher, "_run", lambda batch: go.wait(60) and run(batch))
+    alone = list(map(score, range(LIMITS.queue)))
     before = batcher.batches
     with ThreadPoolExecutor(LIMITS.queue) as pool:
-        together = pool.map(score, range(LIMITS.queue))
-        wait_for(client, LIMITS.queue)
-        refused = score(0)
-        go.set()
+        with held(batcher):
+            together = pool.map(score, range(LIMITS.queue))
+            while scraped(client)["resnetkit_queued_images",] < LIMITS.queue:
+                wait_for(client, LIMITS.queue)
+            refused = score(0)
         assert (refused, list(together)) == (503, pytest.approx(alone, abs=1e-5))
     assert batcher.batches - before <= 3
 
@@ -135,8 +116,8 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_refuses(client, batcher
         ({"files": files(jpeg()), "params": {"top": 0}}, 422, "top"),
         ({"files": files(jpeg()), "params": {"min_score": "nan"}}, 422, "min_score"),
         ({"files": files(jpeg()), "params": {"min-score": 0.9}}, 422, "spelt min_score"),
-        ({"files": files(jpeg()), "headers": {"Authorization": b"Bearer \xe9"}}, 401, "token"),
-        ({"files": files(jpeg()), "headers": {"Authorization": ""}}, 401, "token"),
+        ({"files": files(jpeg()), "headers": {"Authorization": b"Bearer \xe9"}}, 401, "Wrong token"),
+        ({"files": files(jpeg()), "headers": {"Authorization": ""}}, 401, "needs its token"),
     ],
 )
 def test_a_bad_request_names_its_cause(client, tmp_path, request_, status, cause):
@@ -181,54 +162,107 @@ def test_openapi_describes_the_upload_and_the_answer(client):
     assert operation["security"]
 
 
-def test_the_page_labels_a_dropped_photo_and_loads_nothing_from_elsewhere(client, browser):
-    page, requests, address = browser.new_page(), [], str(client.base_url)
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(address)
-    page.set_input_files("#files", {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": jpeg()})
-    page.fill("#token", "secret")  # which shows only once the server has asked for it
-    transfer = (
-        "bytes => { const t = new DataTransfer(); t.items.add(new File([new Uint8Array(bytes)], '<i>.jpg')); return t }"
-    )
-    page.dispatch_event("#drop", "drop", {"dataTransfer": page.evaluate_handle(transfer, list(jpeg()))})
-    page.wait_for_selector("tr")
-    text = page.locator("article").first.inner_text()
-    (expected,) = client.post("/predict", files=files(jpeg())).json()["predictions"]
-    assert all(part in text for part in ("<i>.jpg", NAMES[0], f"{expected['score']:.1%}"))
-    assert all(url.removeprefix("blob:").startswith(address) for url in requests)
+def test_stalled_uploads_do_not_fill_the_queue(model):
+    with serving(batcher_of(model), replace(PATIENT, queue=2)) as client, contextlib.ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(half_sent(client))
+        wait_for(client, 5)
+        assert client.post("/predict", files=files(jpeg(), jpeg())).status_code == 200
+        assert [scraped(client)[name,] for name in ("resnetkit_uploads", "resnetkit_queued_images")] == [5, 0]
 
 
-def test_a_detector_is_served_and_the_page_draws_its_boxes(browser):
-    detector = batching.Batcher(open_predictor([FIXTURES / "detector-1.onnx"], Hardware("cpu", "fp32"), None))
-    scene(1002)[0].resize((400, 320)).save(busy := io.BytesIO(), "PNG")
-    scene(5, count=0)[0].save(empty := io.BytesIO(), "PNG")
-    with serving(detector) as client:
-        first, second = client.post("/predict", files=files(busy.getvalue(), empty.getvalue())).json()["predictions"]
-        page = browser.new_page()
-        page.goto(str(client.base_url))
-        page.evaluate("document.querySelector('#token').value = 'secret'")
-        page.set_input_files("#files", {"name": "a.png", "mimeType": "image/png", "buffer": busy.getvalue()})
-        page.wait_for_selector("tr")
-        picture, frame = (page.locator(selector).first.bounding_box() for selector in ("img", "figure span"))
-    assert ([one["label"] for one in first["objects"]], second["objects"]) == (["gem", "gem"], [])
-    x1, y1, x2, _ = first["objects"][0]["box"]
-    assert [frame["x"] - picture["x"], frame["y"] - picture["y"], frame["width"]] == pytest.approx(
-        [x1, y1, x2 - x1], abs=1
-    )
+def test_unfinished_uploads_share_a_limit_on_bytes(model):
+    with serving(batcher_of(model), replace(PATIENT, arriving_bytes=len(jpeg()) + 500)) as client:
+        with half_sent(client):
+            wait_for(client, 1)
+            refused = client.post("/predict", files=files(jpeg()))
+        wait_for(client, 0)
+        assert (refused.status_code, "at once" in refused.text) == (503, True)
+        assert client.post("/predict", files=files(jpeg())).status_code == 200
 
 
-def test_sigterm_finishes_the_request_in_flight(model):
+def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
+    before, left = batcher.images, scraped(client).get(("resnetkit_requests_total", "/predict", "499"), 0)
+    with ThreadPoolExecutor(1) as pool:
+        with held(batcher) as started:
+            staying = pool.submit(client.post, "/predict", files=files(jpeg()))
+            assert started.wait(60)
+            with half_sent(client, held_back=0):
+                wait_for(client, 2)
+            wait_for(client, 1)
+        assert staying.result().status_code == 200
+    assert client.post("/predict", files=files(jpeg())).status_code == 200
+    assert (batcher.images - before, scraped(client)["resnetkit_requests_total", "/predict", "499"] - left) == (2, 1)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_temporary_folder_is_named(model, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with serving(batcher_of(model), replace(PATIENT, request_bytes=10**7)) as client:
+        answer = client.post("/predict", files=files(bytes(2_000_000)))
+        assert (answer.status_code, client.get("/health").json()["queued"]) == (507, 0)
+    assert "temporary folder: No space left on device" in answer.json()["detail"]
+
+
+def test_a_preview_is_upright_small_and_only_given_if_asked_for(client):
+    upright, exif = picture(0, 3, (1200, 600)), Image.Exif()
+    exif[0x0112] = 6
+    upload = files(encoded(upright.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif))
+    assert client.post("/predict", files=upload).json()["previews"] is None
+    (preview,) = client.post("/predict?preview=true", files=upload).json()["previews"]
+    shown = Image.open(io.BytesIO(base64.b64decode(preview["jpeg"])))
+    assert (preview["width"], preview["height"], shown.size, dict(shown.getexif())) == (1200, 600, (960, 480), {})
+    assert np.abs(np.asarray(shown, float) - upright.resize(shown.size)).mean() < 3
+
+
+def test_metrics_count_requests_and_objects_by_class():
+    images = [scene(1002)[0], scene(1003)[0], scene(5, count=0)[0]]
+    with serving(batcher_of(FIXTURES / "detector-1.onnx")) as client:
+        found = client.post("/predict", files=files(*(encoded(one, "PNG") for one in images))).json()["predictions"]
+        client.post("/predict", files=files(b"text"))
+        assert client.get("/metrics", headers={"Authorization": ""}).status_code == 401
+        samples = scraped(client)
+    labels = [one["label"] for own in found for one in own["objects"]]
+    assert ([one["label"] for one in found[0]["objects"]], found[2]["objects"]) == (["gem", "gem"], [])
+    assert {key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"} == Counter(labels)
+    assert [samples["resnetkit_requests_total", "/predict", status] for status in ("200", "415")] == [1, 1]
+    assert [samples[name,] for name in ("resnetkit_images_total", "resnetkit_unlabelled_images_total")] == [3, 1]
+    assert samples["resnetkit_request_seconds_count", "/predict"] == 2
+    assert samples["resnetkit_request_seconds_sum", "/predict"] > 0
+
+
+def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeypatch):
+    monkeypatch.setattr(metrics, "MOST_CLASSES", 2)
+    names, batcher = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"], batcher_of(model)
+    remaining = iter(names)
+    monkeypatch.setattr(batcher.predictor, "answer", lambda path, *rest: Prediction(path, next(remaining), 1.0))
+    with serving(batcher) as client:
+        for number in range(len(names)):
+            client.post("/predict", files=files(jpeg()))
+            client.get(f"/nowhere/{number}")
+        samples = scraped(client)
+    answers = {key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"}
+    assert answers == {names[0]: 1, "\\udce9": 2, "(other)": 2}
+    assert {key[1:] for key in samples if key[0] == "resnetkit_requests_total"} == {
+        ("/predict", "200"),
+        ("(other)", "404"),
+    }
+
+
+def test_sigterm_finishes_the_request_in_flight_and_does_not_wait_for_a_stalled_one(model):
     process = python("-m", "resnetkit", "serve", model, "--port", 0, "--json", RESNETKIT_TOKEN="secret")
     try:
         address = process.stderr.readline().split()[-1]
         assert address.startswith("http://127.0.0.1:")
-        with httpx.Client(base_url=address, timeout=60, trust_env=False) as client, half_sent(client) as finish:
+        client = httpx.Client(base_url=address, timeout=60, trust_env=False)
+        with client, half_sent(client) as finish, half_sent(client) as stalled:
             assert client.post("/predict", files=files(jpeg())).status_code == 401
-            wait_for(client, 1)
+            wait_for(client, 2)
             process.send_signal(signal.SIGTERM)
             with pytest.raises(httpx.TransportError):
                 wait_for(client, 99)
             assert finish().startswith(b"HTTP/1.1 200")
+            assert stalled(b"").startswith(b"HTTP/1.1 503")  # and not 408, after two minutes
         assert json.loads(finished(process)[0])["images"] == 1
     finally:
         process.kill()

@@ -10,7 +10,7 @@ MODULES = {
     "parquet": ("pyarrow",),
     "video": ("av",),
     "export": ("onnx", "onnxscript", "onnxruntime"),
-    "serve": ("fastapi", "uvicorn", "python_multipart"),
+    "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "search": ("sklearn", "faiss"),
 }
 

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 import hashlib
-import math
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -12,19 +11,17 @@ from importlib import resources
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import HTMLResponse, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
-from resnetkit.core.errors import TooManyPixels, UnreadableImage
-from resnetkit.data import decode
 from resnetkit.results import Prediction
-from resnetkit.serving.batching import Batcher
-from resnetkit.serving.guards import Guards, Limits
+from resnetkit.serving import metrics, uploads
+from resnetkit.serving.batching import Batcher, Options
+from resnetkit.serving.guards import Guards
+from resnetkit.serving.previews import Preview
 from resnetkit.web.apps import json_response, new_app
 
+CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see this one.
 FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
 BODY = {"multipart/form-data": {"schema": {"type": "object", "required": ["file"], "properties": {"file": FILES}}}}
 REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -33,19 +30,21 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     408: {"description": "The upload was too slow."},
     413: {"description": "Too many bytes, files or pixels."},
     415: {"description": "A file is not a readable image."},
-    503: {"description": "The queue is full."},
+    503: {"description": "The queue is full, or the server is stopping."},
+    507: {"description": "The server's temporary folder cannot hold the upload."},
 }
 
 
 @dataclass(frozen=True)
 class Answer:
     predictions: list[Prediction]  # in the order of the files
+    previews: list[Preview] | None = None  # likewise, if they were asked for
 
 
 @dataclass(frozen=True)
 class Health:
     status: str
-    queued: int
+    queued: int  # images that wait for the model, and uploads that are still arriving
     images: int  # so far, as are the batches
     batches: int
 
@@ -58,6 +57,8 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         worker.cancel()
 
     app = new_app(lifespan=lifespan)
+    measured = metrics.Metrics(guards)
+    app.add_middleware(metrics.Timing, metrics=measured)
     security = [Depends(HTTPBearer(auto_error=False))] if guards.token else []
     page = resources.files(__package__).joinpath("drop.html").read_text(encoding="utf-8")
 
@@ -72,23 +73,31 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         request: Request,
         top: Annotated[int, Query(ge=1)] = 5,
         min_score: Annotated[float | None, Query(ge=0, le=1)] = None,
+        preview: bool = False,
     ) -> Response:
         """Label one or several image files."""
         guards.authorise(request)
         if "min-score" in request.query_params:
             raise HTTPException(422, "In a query, it is spelt min_score.")
-        with guards.places(1):
-            async with _form(guards.bounded(request), guards.limits) as form:
-                uploads = await run_in_threadpool(_uploads, form, guards.limits)
-                with guards.places(len(uploads) - 1):
-                    predictions = await batcher.predict(uploads, top, min_score)
+        async with uploads.received(request, guards) as files:
+            answers = await batcher.predict(files, Options(top, min_score, preview), _departure(request))
+        if answers is None:
+            return Response(status_code=CLIENT_LEFT)
+        predictions = [prediction for prediction, _ in answers]
         if failed := [f"{one.path}: {one.error}." for one in predictions if one.error]:
             raise HTTPException(415, " ".join(failed))
-        return json_response(Answer(predictions))
+        measured.count_answers(predictions)
+        return json_response(Answer(predictions, [own for _, own in answers if own] or None))
 
     @app.get("/health")
     async def health() -> Health:
-        return Health("ok", guards.queued, batcher.images, batcher.batches)
+        return Health("ok", guards.queued + len(guards.uploads), batcher.images, batcher.batches)
+
+    @app.get("/metrics", response_class=PlainTextResponse, dependencies=security)
+    async def scrape(request: Request) -> Response:
+        """Counts and timings in Prometheus's text format."""
+        guards.authorise(request)  # they tell the classes, and how often each is seen
+        return measured.response()
 
     @app.get("/", include_in_schema=False)
     async def drop() -> HTMLResponse:
@@ -97,57 +106,14 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
     return app
 
 
-class _TooManyFiles(MultiPartException):
-    pass
-
-
-class _Parser(MultiPartParser):
-    """Starlette's own parser raises one type for every fault, and too many files need a status of their own."""
-
-    def __init__(self, request: Request, limits: Limits) -> None:
-        super().__init__(request.headers, request.stream(), max_files=math.inf, max_fields=limits.files)
-        self.most_files = limits.files
-
-    def on_headers_finished(self) -> None:
-        super().on_headers_finished()
-        if self._current_files > self.most_files:
-            raise _TooManyFiles("too many files")
-
-
-@contextlib.asynccontextmanager
-async def _form(request: Request, limits: Limits) -> AsyncIterator[FormData]:
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise HTTPException(400, "Send images as multipart/form-data in the field 'file', as curl -F file=@a.jpg does.")
-    try:
-        form = await _Parser(request, limits).parse()
-    except _TooManyFiles:
-        raise HTTPException(413, f"The request is over the limit of {limits.files} files.") from None
-    except (MultiPartException, ValueError, LookupError) as error:
-        raise HTTPException(400, f"The multipart body is damaged ({error}).") from error
-    try:
-        yield form
-    finally:
-        await form.close()
-
-
-def _uploads(form: FormData, limits: Limits) -> list[decode.Upload]:
-    """The files, once their headers show images within the limit."""
-    parts = form.getlist("file")
-    if not parts:
-        raise HTTPException(400, "The request has no field 'file'. Send each image under that name.")
-    if not all(isinstance(part, UploadFile) for part in parts):
-        raise HTTPException(400, "The field 'file' must hold each image's content. The server reads no path or URL.")
-    uploads = [decode.Upload(part.filename or "", part.file) for part in parts if isinstance(part, UploadFile)]
-    try:
-        for upload in uploads:
-            decode.identify(upload.file, upload.name, limits.pixels)
-    except UnreadableImage as error:
-        raise HTTPException(413 if isinstance(error, TooManyPixels) else 415, f"{error}.") from error
-    return uploads
+async def _departure(request: Request) -> None:
+    """Returns when the client has closed its connection."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def _policy(page: str) -> str:
     (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    allowed = f"script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src blob: data:; connect-src 'self'"
+    allowed = f"script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'"
     return f"default-src 'none'; {allowed}"

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import socket
 from typing import Any
 
 import uvicorn
@@ -30,6 +31,18 @@ def guards_for(token: str | None, queue: int | None) -> Guards:
     return Guards(Limits(queue=queue, files=min(queue, Limits.files)) if queue else Limits(), token)
 
 
+class _Server(uvicorn.Server):
+    """Uvicorn waits for every request in flight, however slow its upload. This one tells the guards that it stops."""
+
+    def __init__(self, config: uvicorn.Config, guards: Guards) -> None:
+        super().__init__(config)
+        self.guards = guards
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.guards.stop_receiving()
+        await super().shutdown(sockets)
+
+
 def run(predictor: Predictor[Any, Any], guards: Guards, host: str, port: int, reporter: Reporter) -> Served:
     batcher = Batcher(predictor)
     config = uvicorn.Config(app.build(batcher, guards), log_config=None, log_level="error", ws="none")
@@ -39,5 +52,5 @@ def run(predictor: Predictor[Any, Any], guards: Guards, host: str, port: int, re
         if not guards.token and not ipaddress.ip_address(address).is_loopback:
             reporter.note(f"Anyone who can reach this machine can use the server. {TOKEN_VARIABLE} sets a token.")
         reporter.note(f"Serving at {url}")
-        uvicorn.Server(config).run([listener])
+        _Server(config, guards).run([listener])
     return Served(url=url, images=batcher.images, batches=batcher.batches, notes=reporter.notes)

@@ -1,0 +1,164 @@
+"""The server's page, in a real browser."""
+
+import base64
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from box_helpers import scene
+from helpers import FIXTURES, model_file
+from PIL import Image
+from playwright.sync_api import expect
+from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving
+
+from resnetkit.data.decode import decode
+
+DETECTOR = FIXTURES / "detector-1.onnx"
+PHOTO, OBJECTS = scene(1002)[0].resize((400, 320)), scene(1002)[1]
+CORNERS = "all => all.map(one => one.getBoundingClientRect()).map(at => [at.left, at.top, at.right, at.bottom])"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def batcher(tmp_path_factory):
+    model_file(path := tmp_path_factory.mktemp("served") / "model.safetensors", classes=NAMES)
+    return batcher_of(path)
+
+
+@pytest.fixture(scope="module")
+def locked(batcher):
+    with serving(batcher) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def detector():
+    with serving(batcher_of(DETECTOR), replace(LIMITS, request_bytes=10**6), token=None) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    return browser.new_page(viewport={"width": 1000, "height": 900})
+
+
+@pytest.fixture
+def page(tab):
+    """A script's error fails the test."""
+    errors = []
+    tab.on("pageerror", listener := lambda error: errors.append(error))
+    yield tab
+    tab.remove_listener("pageerror", listener)
+    tab.unroute_all()
+    assert errors == []
+
+
+def drop(page, contents):
+    """Files by their names, dropped as from the desktop. A content of None is a folder."""
+    for name, content in contents.items():
+        Path(name).mkdir() if content is None else Path(name).write_bytes(content)
+    data = {"items": [], "files": [str(Path(name).resolve()) for name in contents], "dragOperationsMask": 1}
+    session = page.context.new_cdp_session(page)
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 150, "data": data})
+
+
+def enter_token(page, token):
+    page.fill("#token", token)
+    page.press("#token", "Enter")
+
+
+def test_the_page_labels_a_dropped_photo_and_loads_nothing_from_elsewhere(locked, browser):
+    page, requests, address = browser.new_page(viewport={"width": 390, "height": 800}), [], str(locked.base_url)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(address)
+    page.set_input_files("#files", {"name": "<i>.jpg", "mimeType": "image/jpeg", "buffer": jpeg()})
+    enter_token(page, "secret")  # which shows only once the server has asked for it
+    page.wait_for_selector("tr")
+    text = page.locator("article").first.inner_text()
+    (expected,) = locked.post("/predict", files=files(jpeg())).json()["predictions"]
+    assert all(part in text for part in ("<i>.jpg", NAMES[0], f"{expected['score']:.1%}"))
+    assert all(url.startswith((address, "data:")) for url in requests)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_wrong_token_is_called_wrong_and_the_photos_go_once_it_is_right(locked, page):
+    page.goto(str(locked.base_url))
+    drop(page, {"a.jpg": jpeg(0), "b.jpg": jpeg(1)})
+    expect(page.locator("article p")).to_have_text(["Waiting for the token."] * 2)
+    for token, message in [("wrong", "Wrong token."), ("", ""), ("пароль", "Wrong token.")]:
+        enter_token(page, token)
+        expect(page.locator("#locked p")).to_have_text(message)
+    enter_token(page, "secret")
+    expect(page.locator("tr")).to_have_count(2 * len(NAMES))
+    expect(page.locator("#locked")).to_be_hidden()
+
+
+def turned(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), kind, exif=exif.tobytes())
+
+
+def test_each_format_is_shown_upright_with_its_boxes_on_the_objects(detector, page):
+    contents = {f"turned.{kind}": turned(kind) for kind in ("webp", "tiff", "jpeg", "png", "avif")}
+    contents |= {f"plain.{kind}": encoded(PHOTO, kind) for kind in ("ppm", "bmp", "gif")}
+    page.goto(str(detector.base_url))
+    drop(page, contents)
+    expect(page.locator("table:has(tr)")).to_have_count(len(contents))
+    truth = sorted([5 * value for value in box] for _, box in OBJECTS)
+    for card in page.locator("article").all():
+        picture, *frames = card.locator("img, figure span").evaluate_all(CORNERS)
+        assert sorted(np.subtract(frames, picture[:2] * 2).tolist()) == [pytest.approx(box, abs=25) for box in truth]
+        source = base64.b64decode(card.locator("img").get_attribute("src").partition(",")[2])
+        assert np.abs(np.asarray(Image.open(io.BytesIO(source)), float) - PHOTO).mean() < 5
+
+
+def test_a_heic_photo_has_a_picture(detector, page):
+    page.goto(str(detector.base_url))
+    drop(page, {"a.heic": (FIXTURES / "picture.heic").read_bytes()})
+    size = page.locator("img").evaluate("image => [image.naturalWidth, image.naturalHeight]")
+    assert tuple(size) == decode(FIXTURES / "picture.heic").size
+
+
+def test_boxes_are_in_place_with_their_classes_colours_and_counts(detector, page):
+    both_classes = next(image for image, objects in map(scene, range(1000, 1010)) if len(dict(objects)) == 2)
+    content = encoded(both_classes.resize((1000, 800)), "JPEG")  # which the page shows smaller
+    (found,) = detector.post("/predict", files=files(content)).json()["predictions"]
+    page.goto(str(detector.base_url))
+    drop(page, {"a.jpg": content, "empty.png": encoded(scene(5, count=0)[0], "PNG")})
+    expect(page.locator("article p")).to_have_text(["", "No objects found."])
+    picture, *frames = page.locator("article").first.locator("img, figure span").evaluate_all(CORNERS)
+    in_original = np.subtract(frames, picture[:2] * 2) * 1000 / (picture[2] - picture[0])
+    assert in_original.tolist() == [pytest.approx(one["box"], abs=1) for one in found["objects"]]
+    labels = [f"{one['label']} {one['score']:.0%}" for one in found["objects"]]
+    assert page.locator("figure span").all_inner_texts() == labels
+    assert page.locator("tr").all_inner_texts() == [f"{label}\t{count}" for label, count in found["counts"].items()]
+    colours = page.locator("figure span").evaluate_all("all => all.map(one => getComputedStyle(one).borderColor)")
+    assert len(set(colours)) == len({(one["label"], c) for one, c in zip(found["objects"], colours, strict=True)}) == 2
+
+
+def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(batcher, locked, page):
+    page.goto(str(locked.base_url))
+    page.evaluate("document.querySelector('#token').value = 'secret'")
+    with held(batcher):
+        drop(page, {"a.jpg": jpeg(), "holiday": None, "notes.txt": b"text"})
+        expect(page.locator("article p")).to_contain_text(["Working", "This is a folder", "Waiting"])
+    expect(page.locator("article p").last).to_contain_text("not an image")
+    assert (page.locator("tr").count(), page.locator("article button:visible").count()) == (len(NAMES), 0)
+
+
+def test_a_proxys_error_and_a_stopped_server_are_explained_and_can_be_tried_again(page):
+    with serving(batcher_of(DETECTOR), token=None) as client:
+        page.goto(str(client.base_url))
+        page.route("**/predict*", lambda route: route.fulfill(status=502, content_type="text/html", body="<h1>Bad"))
+        drop(page, {"a.png": encoded(PHOTO, "PNG")})
+        expect(page.locator("article p")).to_contain_text("status 502")
+        page.unroute_all()
+    page.get_by_text("Try again").click()
+    expect(page.locator("article p")).to_contain_text("The server does not answer")
+    with serving(batcher_of(DETECTOR), token=None, port=client.base_url.port):
+        page.get_by_text("Try again").click()
+        expect(page.locator("figure span")).to_have_count(2)
