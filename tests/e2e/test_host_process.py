@@ -101,7 +101,7 @@ def test_plots_from_two_threads_leave_no_style_behind():
     assert dict(matplotlib.rcParams) == before
 
 
-@pytest.mark.parametrize("name", ["export-1.onnx", "detector-1.onnx"])
+@pytest.mark.parametrize("name", ["export-1.onnx", "export-4.onnx", "detector-1.onnx"])
 def test_an_export_answers_without_torch(tmp_path, name):
     photo = save(picture(1, 1000), tmp_path / "photo.png")
     script = "import sys; sys.modules.update(torch=None); from resnetkit.cli import main; main()"

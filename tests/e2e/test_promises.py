@@ -54,7 +54,8 @@ KEYS = {
     results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
     "label_errors backend",
     results.DemoResult: "top1 run predictions",
-    results.Prediction: "path label score top labels activation_map error objects drawing counts tiles frame seconds",
+    results.Prediction: "path label score top labels activation_map error objects drawing counts tiles frame seconds "
+    "unfamiliar",
     results.OperatingPoint: "min_score precision recall",
     results.Object: "label score box mask",
     results.CheckResult: "images classes task splits problems notes",

@@ -41,6 +41,7 @@ def assert_same_answers(model, export, images):
             (one.label, one.score) for one in own.top
         ]
         assert [one.label for one in source.labels or ()] == [one.label for one in own.labels or ()]
+        assert source.unfamiliar == own.unfamiliar
 
 
 def test_the_file_alone_gives_the_models_answers(tmp_path, exported, trained):
@@ -96,6 +97,10 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photo
     weights = [onnx.numpy_helper.to_array(t) for t in onnx.load("small.onnx").graph.initializer if len(t.dims) == 4]
     assert sorted(str(w.dtype) for w in weights) == ["float32"] + ["int8"] * 6
     assert max(abs(w.astype(int)).max() for w in weights) <= 64  # so that no processor overflows
+    usual, strange = [picture(seed % 3, 900 + seed) for seed in range(60)], [picture(4, seed) for seed in range(10)]
+    for model in (exported.out, "small.onnx"):
+        marked = [answer.unfamiliar for answer in resnetkit.load(model).predict(usual + strange)]
+        assert (sum(marked[:60]) <= 6, all(marked[60:])) == (True, True)
 
 
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(

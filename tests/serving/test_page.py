@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from box_helpers import scene
-from helpers import FIXTURES, model_file
+from helpers import FIXTURES, model_file, picture
 from PIL import Image
 from playwright.sync_api import expect
 from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving
@@ -162,3 +162,14 @@ def test_a_proxys_error_and_a_stopped_server_are_explained_and_can_be_tried_agai
     with serving(batcher_of(DETECTOR), token=None, port=client.base_url.port):
         page.get_by_text("Try again").click()
         expect(page.locator("figure span")).to_have_count(2)
+
+
+def test_an_unfamiliar_photo_gets_a_warning_beside_its_labels(page):
+    photos = {"usual.png": encoded(picture(0, 900), "PNG"), "strange.png": encoded(picture(3, 0), "PNG")}
+    with serving(batcher_of(FIXTURES / "classifier-4.safetensors"), token=None) as client:
+        answers = client.post("/predict", files=files(*photos.values())).json()["predictions"]
+        page.goto(str(client.base_url))
+        drop(page, photos)
+        expect(page.locator("tr")).to_have_count(4)
+    assert [answer["unfamiliar"] for answer in answers] == [False, True]
+    assert page.locator("article", has_text="Unfamiliar").locator("h2").all_inner_texts() == ["strange.png"]

@@ -120,6 +120,8 @@ class Card(Frozen):
     thresholds: tuple[float, ...] | None = None  # for several labels an image: the score at which each class applies
     origin: str = ""
     intermediate_head: bool = False  # a second linear layer reads the earlier stages, and its logits are added
+    # An image is unfamiliar if its distance from the file's summary of the training features is above this.
+    unfamiliar_above: Annotated[float, Field(ge=0)] | None = None
     detection: Detection | None = None
 
     @property

@@ -58,7 +58,7 @@ class Exporter:
         if result.images < COARSE_UNDER:
             self.reporter.note(f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better.")
         result = replace(result, calibration=candidate.calibration, float_layers=candidate.float_layers)
-        return graph.serialise(candidate.proto, self.card), result
+        return graph.serialise(candidate.proto, checks.card_for(export, inputs)), result
 
     def _verified(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
         self.reporter.advance("exporting", 0, 1)

@@ -33,3 +33,4 @@ class Prediction:
     tiles: int | None = None  # how many the objects are from, if the image was not seen whole
     frame: int | None = None  # of the video at `path`, from 0
     seconds: float | None = None  # since that video's first frame
+    unfamiliar: bool | None = None  # whether it is unlike the training images; None if the model cannot tell

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.backends.onnx import Export
+from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.results import ExportResult
@@ -40,6 +41,10 @@ class Int8Checks(abc.ABC):
     @abc.abstractmethod
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
         """The accuracy of the export and of the model on the split called `name`."""
+
+    def card_for(self, export: Export, inputs: np.ndarray) -> Card:
+        """The card to store with the chosen export, with anything refitted to the calibration `inputs`."""
+        return export.card
 
 
 class Exportable(abc.ABC):

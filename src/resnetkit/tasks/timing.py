@@ -13,7 +13,7 @@ from resnetkit.core.errors import Interrupted
 from resnetkit.core.progress import Progress, Reporter, duration
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
-from resnetkit.tasks.evaluation import SCORING, VALIDATING
+from resnetkit.tasks.evaluation import SCORING, SUMMARISING, VALIDATING
 from resnetkit.tasks.exportable import sample
 from resnetkit.tasks.splits import Splits
 from resnetkit.training.job import Job
@@ -99,7 +99,7 @@ def rehearse(fit: Callable[[Splits, Job[R]], object], splits: Splits, recipe: R,
             rest -= each * steps
         elif stage.startswith((SCORING, VALIDATING)):  # its first batch also chooses kernels
             rest += _seconds_each(own[len(own) > 2 :]) * (scored_images(splits, recipe) - len(final))
-        elif stage:  # a pass over the training images
+        elif stage and stage != SUMMARISING:  # a pass over the training images
             rest += (own[-1][0] - own[0][0]) * (len(splits.train) / len(train) - 1)
     return runtime.group.decide(lambda: Pace(step, rest), Pace)
 

@@ -41,6 +41,9 @@ class Checkpoints:
     def write(self, name: str, tensors: Tensors) -> None:
         self.runtime.group.lead(lambda: write_atomically(self.run.state / f"{name}.safetensors", to_bytes(tensors)))
 
+    def has(self, name: str) -> bool:
+        return self.runtime.group.decide((self.run.state / f"{name}.safetensors").exists, bool)
+
     def read(self, name: str) -> Tensors | None:
         path = self.run.state / f"{name}.safetensors"
         content = self.runtime.group.lead(lambda: b"." + path.read_bytes() if path.exists() else None)

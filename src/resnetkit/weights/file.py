@@ -15,12 +15,13 @@ from typing_extensions import TypeVar
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import from_json, to_json, write_atomically
+from resnetkit.models.feature_summary import FeatureSummary
 from resnetkit.models.network import Network, outline, shapes_only
 from resnetkit.weights.header import HEADER_KEY, damaged_card, header, read_card
 
 FORMAT = 1
 BACKBONE_FORMAT = 2  # only for a model without classes, so that older releases go on reading all others
-MEAN_IMAGE = "mean_image"
+MEAN_IMAGE, SUMMARY = "mean_image", "summary."
 T = TypeVar("T")
 N = TypeVar("N", bound=nn.Module, default=Network)
 # Makes the untrained network that a card describes. Given where the card is from, it may refuse it.
@@ -32,6 +33,7 @@ class Model(Generic[N]):
     card: Card
     network: N
     mean_image: Tensor | None = None  # (size, size, 3), on the 0 to 1 scale
+    summary: FeatureSummary | None = None  # goes with the card's `unfamiliar_above`
 
 
 def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
@@ -50,6 +52,8 @@ def serialise(model: Model[Any]) -> bytes:
     tensors = model.network.state_dict()
     if model.mean_image is not None:
         tensors[MEAN_IMAGE] = model.mean_image
+    if model.summary:
+        tensors |= model.summary.state_dict(prefix=SUMMARY)
     return to_bytes(tensors, {HEADER_KEY: header(model.card, FORMAT if model.card.classes else BACKBONE_FORMAT)})
 
 
@@ -101,7 +105,17 @@ def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
         mean_image = tensors.pop(MEAN_IMAGE, torch.empty(0)).float()
         if mean_image.shape != (size, size, 3):
             raise damaged_card(path, "it has no mean image of that size")
-    return Model(card, filled(empty, card, tensors, str(path), None), mean_image)
+    summary = None if card.unfamiliar_above is None else _summary(tensors, empty, path)
+    return Model(card, filled(empty, card, tensors, str(path), None), mean_image, summary)
+
+
+def _summary(tensors: dict[str, Tensor], network: nn.Module, path: Path) -> FeatureSummary:
+    """Takes its tensors out of `tensors`."""
+    mean, components = (tensors.pop(SUMMARY + key, torch.empty(0)).float() for key in ("mean", "components"))
+    fits = isinstance(network, Network) and mean.shape == components.shape[1:] == (network.head.fc.in_features,)
+    if not (fits and mean.isfinite().all() and components.isfinite().all()):
+        raise damaged_card(path, "it has no summary of features that fits its network")
+    return FeatureSummary(mean, components)
 
 
 def assemble(card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None) -> Network:

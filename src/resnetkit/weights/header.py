@@ -10,12 +10,14 @@ from resnetkit.core.files import PathLike, Versioned, explain, from_json
 
 HEADER_KEY = "resnetkit"
 OMITTED_IF_EMPTY = ("detection",)
-# The fields that format 3 adds, by the part of the card that holds them ("" for the card itself). A field that has its
-# default is not written, and a card that needs none of them keeps the earlier format, which older releases read.
-EXTENDED_FORMAT = 3
-EXTENSIONS = {
-    "": ("intermediate_head",),
-    "detection": ("min_score", "tile", "image_sides", "unused_scores", "torchvision_transform", *PYRAMID_OPTIONS),
+# The fields that each later format adds, by the part of the card that holds them ("" for the card itself). A field that
+# has its default is not written, and a card that needs none of them keeps an earlier format, which older releases read.
+EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
+    3: {
+        "": ("intermediate_head",),
+        "detection": ("min_score", "tile", "image_sides", "unused_scores", "torchvision_transform", *PYRAMID_OPTIONS),
+    },
+    4: {"": ("unfamiliar_above",)},
 }
 
 
@@ -26,13 +28,14 @@ def is_export(model: PathLike) -> bool:
 def header(card: Card, version: int) -> str:
     """`version` is the format of a card that needs none of `EXTENSIONS`."""
     stored = card.model_dump(exclude={name for name in OMITTED_IF_EMPTY if getattr(card, name) is None})
-    for name, fields in EXTENSIONS.items():
-        part: Any = getattr(card, name) if name else card
-        for field in fields if part else ():
-            if getattr(part, field) == type(part).model_fields[field].default:
-                del (stored[name] if name else stored)[field]
-            else:
-                version = EXTENDED_FORMAT
+    for later, parts in EXTENSIONS.items():
+        for name, fields in parts.items():
+            part: Any = getattr(card, name) if name else card
+            for field in fields if part else ():
+                if getattr(part, field) == type(part).model_fields[field].default:
+                    del (stored[name] if name else stored)[field]
+                else:
+                    version = later
     return json.dumps({"format": version, "card": stored})
 
 
@@ -40,8 +43,8 @@ def read_card(text: str, source: object, kind: str, version: int, backbone_versi
     """`backbone_version` is the format of a card without classes, if this kind of file can have one."""
     try:
         stored = from_json(text, Versioned)
-        if stored.format not in (version, backbone_version):
-            stored.require(EXTENDED_FORMAT, kind, source)
+        if stored.format not in (version, backbone_version, *EXTENSIONS):
+            stored.require(max(EXTENSIONS), kind, source)
         card = Card.model_validate(json.loads(text)["card"])
         if stored.format != backbone_version and not card.classes:
             raise ValueError("it has no classes")

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import resnetkit
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.models.network import Network
-from resnetkit.tasks.classification import blending
+from resnetkit.tasks.classification import blending, unfamiliar
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.losses import CrossEntropy
 from resnetkit.weights import file
@@ -30,6 +30,12 @@ def model(name, size, **preprocessing):
 def stored_format(path):
     with safe_open(path, "pt") as opened:
         return json.loads(opened.metadata()["resnetkit"])["format"]
+
+
+@pytest.fixture
+def without_summary(monkeypatch):
+    """A summary of the training features needs a later format, which would hide the one that this head needs."""
+    monkeypatch.setattr(unfamiliar, "FEWEST_IMAGES", 1000)
 
 
 @pytest.mark.parametrize("name", ["cifar-resnet8", "cifar-preact8"])
@@ -76,7 +82,7 @@ def test_the_share_follows_the_evidence_as_far_as_there_is_any():
     assert share(logits[:, ::-1].copy()) == pytest.approx(1 - share(logits), abs=1e-4)
 
 
-def test_it_reads_what_the_last_stage_has_lost(photos, trained):
+def test_it_reads_what_the_last_stage_has_lost(photos, trained, without_summary):
     blind = file.load(Path(trained.run, "model.safetensors"))
     for name, weight in blind.network.stages[-1].named_parameters():
         weight.data.fill_(-1e3 if name.endswith("norm.bias") else 0)
@@ -111,7 +117,7 @@ def test_both_of_its_phases_resume_exactly(trained, tmp_path):
     assert (weights("run"), history("run")) == (weights(unbroken.run), history(unbroken.run))
 
 
-def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path):
+def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path, without_summary):
     data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
     shutil.copy(FIXTURES / "run-1/model.safetensors", "start.safetensors")
     shutil.copytree(FIXTURES / "finetune-1-unfinished", "run")

@@ -14,6 +14,7 @@ from resnetkit.backends import choosing
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
 from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.tasks.classification.scheme import BatchOutputs
 from resnetkit.weights.file import Model
 
 
@@ -25,6 +26,7 @@ class Engine:
         self.card, self.runtime, network = model.card, runtime, model.network
         self.normalize = Normalize(model.card.preprocessing, model.mean_image).to(runtime.device)
         self.heads = [copy.deepcopy(head).requires_grad_(False).to(runtime.device) for head in network.heads]
+        self.summary = copy.deepcopy(model.summary).to(runtime.device) if model.summary else None
         self.backend = choosing.choose(runtime, training=False)
         # The layers are cut after each stage that the intermediate head reads.
         layers, read = [network.stem, *network.stages], network.intermediate.stages if network.intermediate else 0
@@ -58,13 +60,19 @@ class Engine:
         *earlier, last = (head.pool(maps) for head, maps in zip(readers, self._outputs(pixels), strict=True))
         return [last, torch.cat(earlier, 1)] if earlier else [last]
 
-    def head_logits(self, pixels: np.ndarray) -> Tensor:
-        """(N, heads, classes)"""
+    def head_logits(self, features: list[Tensor]) -> Tensor:
+        """(N, heads, classes), from what `features` gave."""
         with self.runtime.applied():
-            return torch.stack([head.fc(own) for head, own in zip(self.heads, self.features(pixels), strict=True)], 1)
+            return torch.stack([head.fc(own) for head, own in zip(self.heads, features, strict=True)], 1)
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
-        return self.head_logits(pixels).cpu().numpy().sum(1)
+        return self.head_logits(self.features(pixels)).cpu().numpy().sum(1)
+
+    def outputs(self, pixels: np.ndarray) -> BatchOutputs:
+        features = self.features(pixels)
+        with self.runtime.applied():
+            distances = self.summary(features[0]).cpu().numpy() if self.summary else None
+        return BatchOutputs(self.head_logits(features).cpu().numpy().sum(1), features[0].cpu().numpy(), distances)
 
     def activation_map(self, pixels: np.ndarray, label: int) -> np.ndarray:
         """(size, size), for one image: how much more each place counts for `label` than for the average class."""

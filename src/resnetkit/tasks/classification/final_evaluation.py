@@ -6,7 +6,7 @@ import numpy as np
 
 from resnetkit.core.errors import listing
 from resnetkit.data.dataset import Split
-from resnetkit.tasks.classification import advice, calibration, pictures
+from resnetkit.tasks.classification import advice, calibration, pictures, unfamiliar
 from resnetkit.tasks.classification.context import Context, Trained
 from resnetkit.tasks.classification.evaluator import ClassifierEvaluator, logits_of
 from resnetkit.tasks.evaluation import PerImage
@@ -41,6 +41,7 @@ def finish(trained: Trained, context: Context) -> Fitted:
         pictured = pictures.illustrate(classifier, images, mistakes[:PICTURED_LABEL_ERRORS], maps=False)
         findings = replace(findings, label_errors=pictured)
     model, evaluation = replace(trained.model, card=classifier.card), evaluator.summarise(name, per_image[name])
+    model = unfamiliar.summarised(model, classifier, trained.stage, context)
     if name != "train":
         error, comparable = 1 - scheme.score(evaluation), evaluation.top1 is not None
         findings = replace(findings, advice=advice.time_or_data(job.history, trained.stages, error, comparable))

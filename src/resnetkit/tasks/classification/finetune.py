@@ -1,7 +1,6 @@
 """The recipe `finetune`: heads on cached features, then the network itself. The one that validates better is kept."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from resnetkit.weights.file import Model
 
 def train(start: Model, context: Context) -> Trained:
     job, recipe = context.job, context.job.recipe
-    probe = replace(start, card=_card(start, recipe.head.size, context))  # the frozen network under new heads
+    probe = Model(_card(start, recipe.head.size, context), start.network, start.mean_image)  # frozen, with new heads
     tuned_card = _card(start, recipe.input.test_size, context)
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
     out_of_fold = probing.fit_heads(probe, context)

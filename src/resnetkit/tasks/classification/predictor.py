@@ -1,7 +1,7 @@
 """Running classifiers, alone or as an ensemble, under each of the paper's test protocols. This imports no torch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.data.transforms.preprocess import fit, fits_already
 from resnetkit.results import Prediction
 from resnetkit.tasks.classification import views
-from resnetkit.tasks.classification.scheme import LabelScheme
+from resnetkit.tasks.classification.scheme import BatchOutputs, LabelScheme
 from resnetkit.tasks.classification.views import DENSE, PROTOCOLS
 from resnetkit.tasks.predictor import CENTER, Batch, Images, Member, Predictor, class_columns
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 # Pixels in a batch. A CPU is fastest when the maps stay in its cache.
 CPU_PIXELS, ACCELERATOR_PIXELS = 8 * 224 * 224, 64 * 224 * 224
-INPUT, SCORES, LOGITS = "images", "scores", "logits"  # of an export's graph
+# The ends of an export's graph.
+INPUT, SCORES, LOGITS, EMBEDDINGS, DISTANCES = "images", "scores", "logits", "embeddings", "distances"
 
 
 class ExportedClassifier:
@@ -32,11 +33,18 @@ class ExportedClassifier:
         size, shapes = self.card.preprocessing.size, {name: shape[1:] for name, shape in export.shapes.items()}
         if (shapes.get(INPUT), shapes.get(LOGITS)) != ([size, size, 3], [len(self.card.classes)]):
             raise export.misfit()
+        if self.card.unfamiliar_above is not None and shapes.get(DISTANCES) != []:
+            raise export.misfit()
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.dtype != np.uint8:  # a student's mixed images
             pixels = pixels.round().clip(0, 255).astype(np.uint8)
         return self.export.run(pixels, [LOGITS])[0]
+
+    def outputs(self, pixels: np.ndarray) -> BatchOutputs:
+        names = [name for name in (LOGITS, EMBEDDINGS, DISTANCES) if name in self.export.shapes]
+        found = dict(zip(names, self.export.run(pixels, names), strict=True))
+        return BatchOutputs(found[LOGITS], found.get(EMBEDDINGS), found.get(DISTANCES))
 
 
 Runner: TypeAlias = "Engine | ExportedClassifier"
@@ -56,11 +64,18 @@ class Prepared:
     views: Sequence[list[np.ndarray]] = ()  # for each member, stacks of uint8 (n, H, W, 3); none if `centre` is all
 
 
+@dataclass(frozen=True)
+class Classified:
+    scores: np.ndarray  # (classes,)
+    embedding: np.ndarray | None  # this and the next are the first model's, for its view of the centre
+    unfamiliar: bool | None
+
+
 def centres(prepared: Sequence[Prepared]) -> np.ndarray:
     return np.stack([one.centre for one in prepared])
 
 
-class Classifier(Predictor[Prepared, np.ndarray]):
+class Classifier(Predictor[Prepared, Classified]):
     """Averages the scores of every member over its views of an image. Most often there is one of each."""
 
     def __init__(self, scheme: LabelScheme, members: Sequence[Member], protocol: str = CENTER) -> None:
@@ -99,14 +114,32 @@ class Classifier(Predictor[Prepared, np.ndarray]):
         """(N, classes), for `self.card` to turn into scores. Every member and view counts the same."""
         if self.single:
             return self.runners[0].logits(centres(prepared))
-        by_member = zip(self.runners, zip(*(one.views for one in prepared), strict=True), self.columns, strict=True)
-        return self.scheme.logits_of(np.mean([self._mean_scores(one, own)[:, at] for one, own, at in by_member], 0))
+        return self._joint_logits(prepared, [])
 
-    def run(self, prepared: Sequence[Prepared]) -> list[np.ndarray]:
-        return list(self.scheme.scores(self.card, self.logits(prepared)))
+    def run(self, prepared: Sequence[Prepared]) -> list[Classified]:
+        first, limit = self.runners[0].outputs(centres(prepared)), self.card.unfamiliar_above
+        logits = first.logits
+        if not self.single:
+            known = [self.scheme.scores(self.runners[0].card, logits)] if self.protocol == CENTER else []
+            logits = self._joint_logits(prepared, known)
+        return [
+            Classified(
+                scores,
+                None if first.embeddings is None else first.embeddings[at],
+                None if first.distances is None or limit is None else bool(first.distances[at] > limit),
+            )
+            for at, scores in enumerate(self.scheme.scores(self.card, logits))
+        ]
 
-    def answer(self, path: str | None, output: np.ndarray, top: int, min_score: float | None) -> Prediction:
-        return self.scheme.answer(self.card, path, output, top, min_score or 0)
+    def answer(self, path: str | None, output: Classified, top: int, min_score: float | None) -> Prediction:
+        answer = self.scheme.answer(self.card, path, output.scores, top, min_score or 0)
+        return replace(answer, unfamiliar=output.unfamiliar)
+
+    def _joint_logits(self, prepared: Sequence[Prepared], known: list[np.ndarray]) -> np.ndarray:
+        """`known` has the scores of the first members, if they have been run already."""
+        by_member = list(zip(self.runners, zip(*(one.views for one in prepared), strict=True), strict=True))
+        scores = [*known, *(self._mean_scores(member, own) for member, own in by_member[len(known) :])]
+        return self.scheme.logits_of(np.mean([own[:, at] for own, at in zip(scores, self.columns, strict=True)], 0))
 
     def _mean_scores(self, member: Runner, images: Sequence[list[np.ndarray]]) -> np.ndarray:
         stacks = [stack for image in images for stack in image]

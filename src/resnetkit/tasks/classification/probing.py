@@ -12,7 +12,7 @@ from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
 from resnetkit.models.heads import HEADS, IntermediateHead
 from resnetkit.tasks.classification import blending, head_phase
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context
+from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.predictor import Prepared, centres
 from resnetkit.tasks.classification.scheme import RankedMistake
@@ -22,6 +22,8 @@ from resnetkit.weights.file import Model, pack_json, unpack_json
 
 MOST_LABEL_ERRORS = 500
 INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
+# The checkpoint that holds the training images' features, by the phase whose network gave them.
+TRAINING_FEATURES = {HEAD_PHASE: "features-train", NETWORK_PHASE: "features-train-again"}
 
 
 @dataclass(frozen=True)
@@ -35,35 +37,34 @@ def fit_heads(model: Model, context: Context) -> tuple[Split, Iterable[np.ndarra
     network, classes, width = model.network, len(model.card.classes), model.network.head.fc.in_features
     network.head = HEADS[model.card.spec.head](width, classes)
     network.intermediate = IntermediateHead(network.channels, classes) if model.card.intermediate_head else None
-    sample, features = _training_features("train", model, context)
+    split, features = _training_features(HEAD_PHASE, model, context)
     fitted = []
     if network.intermediate:
-        fitted.append(head_phase.fit(INTERMEDIATE_PHASE, features[:, width:], sample, context, standardise=True))
-    fitted.insert(0, head_phase.fit(HEAD_PHASE, features[:, :width], sample, context))
+        fitted.append(head_phase.fit(INTERMEDIATE_PHASE, features[:, width:], split, context, standardise=True))
+    fitted.insert(0, head_phase.fit(HEAD_PHASE, features[:, :width], split, context))
     for head, own in zip(network.heads, fitted, strict=True):
         own.copy_to(head.fc)
     if fitted[0].out_of_fold_logits is None:
         return None
     by_head = (own.out_of_fold_logits or () for own in fitted)
-    return sample, (np.stack(batch, 1) for batch in zip(*by_head, strict=True))
+    return split, (np.stack(batch, 1) for batch in zip(*by_head, strict=True))
 
 
 def refit_intermediate_head(model: Model, context: Context) -> None:
     """For a network whose earlier stages have been tuned since that head was fitted."""
     assert model.network.intermediate
-    sample, features = _training_features("train-again", model, context)
+    split, features = _training_features(NETWORK_PHASE, model, context)
     features = features[:, model.network.head.fc.in_features :]
-    head = head_phase.fit(REFIT_PHASE, features, sample, context, standardise=True, cross_validate=False)
+    head = head_phase.fit(REFIT_PHASE, features, split, context, standardise=True, cross_validate=False)
     head.copy_to(model.network.intermediate.fc)
 
 
 def blend_heads(phase: str, model: Model, context: Context) -> Validated:
     """Give each of `model`'s heads its share of the logits, by the validation images if there are any."""
     found, share = None, blending.EVEN
-    if validation := context.splits.held_out.get("val"):
-        name, split = f"logits-{phase}", validation.uncached()
-        stage = "features of val" if phase == HEAD_PHASE else VALIDATING
-        images, values, unreadable = _remembered(name, stage, split, model, Engine.head_logits, context)
+    if "val" in context.splits.held_out:
+        images, values, unreadable = _validation_outputs(phase, model, context)
+        values = values[:, model.network.head.fc.in_features :].unflatten(1, (len(model.network.heads), -1))
         if model.network.intermediate:
             share = blending.fitted_share(context.criterion, values.numpy(), images.labels)
         found = PerImage(images, list(blending.blended(values.numpy(), share)), unreadable)
@@ -82,16 +83,40 @@ def label_errors(
     return split, scheme.likely_label_errors(split, mistakes, head_phase.FOLDS)
 
 
-def _training_features(name: str, model: Model, context: Context) -> tuple[Split, Tensor]:
+def known_features(phase: str, model: Model, context: Context) -> dict[str, tuple[Split, Tensor]]:
+    """By the split's name, the images whose input to the last layer has been computed already, with that input.
+
+    `model` is the one that `phase` ended with.
+    """
+    found, has = dict[str, tuple[Split, Tensor]](), context.job.checkpoints.has
+    if has(TRAINING_FEATURES[phase]):
+        found["train"] = _training_features(phase, model, context)
+    if has(f"validation-{phase}"):
+        found["val"] = _validation_outputs(phase, model, context)[:2]
+    return {name: (split, values[:, : model.network.head.fc.in_features]) for name, (split, values) in found.items()}
+
+
+def _validation_outputs(phase: str, model: Model, context: Context) -> tuple[Split, Tensor, dict[str, str]]:
+    """An image's row has what the last layer takes, and then each head's logits."""
+
+    def outputs(engine: Engine, pixels: np.ndarray) -> Tensor:
+        features = engine.features(pixels)
+        return torch.cat([features[0], engine.head_logits(features).flatten(1)], 1)
+
+    stage, split = "features of val" if phase == HEAD_PHASE else VALIDATING, context.splits.held_out["val"].uncached()
+    return _remembered(f"validation-{phase}", stage, split, model, outputs, context)
+
+
+def _training_features(phase: str, model: Model, context: Context) -> tuple[Split, Tensor]:
     """What the heads take, side by side, in half precision."""
-    sample, most = context.splits.train, context.job.recipe.head.images
-    if len(sample) > most:
-        sample = sample.where(splitting.hold_out(sample, most / len(sample), {}, context.job.recipe.seed))
+    split, most = context.splits.train, context.job.recipe.head.images
+    if len(split) > most:
+        split = split.where(splitting.hold_out(split, most / len(split), {}, context.job.recipe.seed))
 
     def features(engine: Engine, pixels: np.ndarray) -> Tensor:
         return torch.cat(engine.features(pixels), 1).half().nan_to_num()  # a wrecked network's may overflow
 
-    return _remembered(f"features-{name}", "features of train", sample, model, features, context)[:2]
+    return _remembered(TRAINING_FEATURES[phase], "features of train", split, model, features, context)[:2]
 
 
 def _remembered(

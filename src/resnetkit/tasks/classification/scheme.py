@@ -1,6 +1,7 @@
 """What differs between one label an image and several, once there are logits. This imports no torch."""
 
 import abc
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,15 @@ from resnetkit.data.dataset import Split
 from resnetkit.results import Coverage, Evaluation, Mistake, Prediction, Score
 
 RankedMistake = tuple[int, int, Mistake]  # with the image's position, and that of the class at issue
+
+
+@dataclass(frozen=True)
+class BatchOutputs:
+    """All that a network or its export gives for a batch."""
+
+    logits: np.ndarray  # (N, classes)
+    embeddings: np.ndarray | None  # (N, features): what the last layer takes. Older exports do not give them.
+    distances: np.ndarray | None  # (N,): from the training features, if the model has their summary
 
 
 class LabelScheme(abc.ABC):

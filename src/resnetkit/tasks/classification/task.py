@@ -82,7 +82,7 @@ class Classification(Task):
         answer = (
             f"no label (best: {best})" if prediction.label is None else _listed(prediction.labels or prediction.top[:1])
         )
-        yield f"{prediction.path}: {answer}"
+        yield f"{prediction.path}: {answer}" + (" (unfamiliar)" if prediction.unfamiliar else "")
         if ranked:
             yield from (f"  {rank}. {_listed([one])}" for rank, one in enumerate(prediction.top, 1))
 

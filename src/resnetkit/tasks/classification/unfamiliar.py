@@ -1,0 +1,70 @@
+"""Giving a trained model the summary and the threshold by which it marks unfamiliar images."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from resnetkit.data import splitting
+from resnetkit.data.dataset import Split
+from resnetkit.models.feature_summary import FeatureSummary
+from resnetkit.tasks.classification import probing
+from resnetkit.tasks.classification.context import Context
+from resnetkit.tasks.classification.predictor import Classifier, Prepared, centres
+from resnetkit.tasks.evaluation import AS_ARRAY, SUMMARISING, run_over
+from resnetkit.tasks.exportable import sample
+from resnetkit.tasks.predictor import Batch
+from resnetkit.weights.file import Model
+
+FALSE_ALARMS = 0.03  # the share of familiar images that the threshold is meant to mark
+FEWEST_IMAGES = 20
+ENOUGH_VALIDATION = 50  # with fewer, training images help to set the threshold
+MOST_SUMMARISED, MOST_CROSS_VALIDATED, FOLDS = 2000, 500, 5
+MOST_READ = 500  # images of each split, if no phase has computed their features
+
+
+def summarised(model: Model, classifier: Classifier, phase: str, context: Context) -> Model:
+    """`model` is the one that `phase` ended with, and `classifier` runs it."""
+    known = probing.known_features(phase, model, context)
+    split, features = known.get("train") or _features(context.splits.train, classifier, context)
+    if len(split) < FEWEST_IMAGES:
+        context.job.reporter.note(f"Unfamiliar images will not be marked: that takes {FEWEST_IMAGES} training images.")
+        return model
+    summary, distances = FeatureSummary.fitted(features[sample(split, MOST_SUMMARISED)]), torch.empty(0)
+    if validation := context.splits.held_out.get("val"):
+        _, held_out = known.get("val") or _features(validation.uncached(), classifier, context)
+        distances = summary(held_out).nan_to_num()
+    if len(distances) < ENOUGH_VALIDATION:
+        distances = torch.cat([distances, _cross_validated(split, features, context)])
+    return replace(model, card=model.card.changed(unfamiliar_above=threshold(distances.numpy())), summary=summary)
+
+
+def threshold(distances: np.ndarray) -> float:
+    """The distance that a new image like these exceeds with a chance of about `FALSE_ALARMS` (split conformal)."""
+    rank = math.ceil((len(distances) + 1) * (1 - FALSE_ALARMS))
+    return float(np.sort(distances)[min(rank, len(distances)) - 1])
+
+
+def _features(split: Split, classifier: Classifier, context: Context) -> tuple[Split, Tensor]:
+    """Some of the images, with what the last layer takes of each."""
+
+    def process(batch: Batch[Prepared]) -> list[np.ndarray]:
+        assert classifier.engine
+        return list(classifier.engine.features(centres(batch.prepared))[0].nan_to_num().cpu().numpy())
+
+    job, split = context.job, split.where(sample(split, MOST_READ))
+    found = run_over(split, classifier, process, AS_ARRAY, job.runtime.group, job.reporter, SUMMARISING)
+    job.unreadable |= found.unreadable
+    return found.split, torch.from_numpy(np.array(found.results))
+
+
+def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
+    """Training images' distances, each from a summary that was fitted without that image and its duplicates."""
+    chosen = sample(split, MOST_CROSS_VALIDATED)
+    folds = splitting.folds(split.where(chosen), FOLDS, dict(context.splits.duplicates), context.job.recipe.seed)
+    if not folds.any():  # all are copies of one picture
+        folds = np.arange(len(folds)) % FOLDS
+    features = features[chosen].float()
+    return torch.cat([FeatureSummary.fitted(features[folds != at])(features[folds == at]) for at in np.unique(folds)])
