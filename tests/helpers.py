@@ -99,6 +99,11 @@ def weights(run):
     return {key: value.tolist() for key, value in load_file(Path(run, "model.safetensors")).items()}
 
 
+def held_out(run):
+    """The images that a run made its validation split."""
+    return json.loads(Path(run, "validation.json").read_text())
+
+
 def history(run):
     """metrics.jsonl without its timings."""
     lines = Path(run, "metrics.jsonl").read_text().splitlines()

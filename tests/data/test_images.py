@@ -7,14 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FIXTURES, as_json, class_folders, labelled, picture, read, refusal, resnet, save
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import FIXTURES, as_json, class_folders, picture, read, refusal, resnet, save
 from PIL import Image
 
 import resnetkit
 from resnetkit.core.errors import UnreadableImage
-from resnetkit.data import splitting
 from resnetkit.data.decode import decode
 
 
@@ -157,21 +154,3 @@ def test_data_that_cannot_be_trained_on(tmp_path):
         assert "Did you mean 'photos'" in refusal(command, "fotos")
         assert "Did you mean 'cifar10'" in refusal(command, "cifar-10")
     assert not Path("runs").exists()
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), min_size=2, max_size=120), st.integers(0, 9))
-def test_a_split_keeps_copies_together_and_every_class_in_training(images, seed):
-    labels, pictures = map(np.array, zip(*images, strict=True))
-    split = labelled([str(index) for index in range(len(images))], labels)
-    copies = {name: str(pictures.tolist().index(pictures[int(name)])) for name in split.names}
-    held = splitting.hold_out(split, 0.2, copies, seed)
-    assert set(labels[~held]) == set(labels)
-    assert not set(pictures[held]) & set(pictures[~held])
-    assert np.array_equal(held, splitting.hold_out(split, 0.2, copies, seed))
-
-
-def test_a_split_is_stratified_and_seeded():
-    split = labelled([str(index) for index in range(150)], np.repeat([0, 1], [100, 50]))
-    first, second = (splitting.hold_out(split, 0.2, {}, seed) for seed in (0, 1))
-    assert np.bincount(split.labels[first]).tolist() == [20, 10]
-    assert not np.array_equal(first, second)

@@ -1,12 +1,11 @@
 """Several DATA as one."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 from box_helpers import scenes, voc
-from helpers import TINY, Crash, as_json, class_folders, picture, read, refusal, save, stop_at, weights
+from helpers import TINY, Crash, as_json, class_folders, held_out, picture, read, refusal, save, stop_at, weights
 
 import resnetkit
 from resnetkit.core.progress import Reporter
@@ -87,4 +86,4 @@ def test_a_run_on_two_sources_resumes_and_is_scored(tmp_path):
     assert "not the data" in refusal("train", "data", "--out", "run", "--resume")
     as_json("train", "data", "more", "--out", "run", "--resume")
     assert weights("run") == weights(unbroken.run)
-    assert as_json("eval", "run", "data", "more")["images"] == len(json.loads(Path("run/validation.json").read_text()))
+    assert as_json("eval", "run", "data", "more")["images"] == len(held_out("run"))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from box_helpers import FEW, SMALL, coco, scenes
-from helpers import as_json, class_folders, finished, history, result_of, torchrun, weights
+from helpers import as_json, class_folders, finished, held_out, history, result_of, torchrun, weights
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -19,7 +19,7 @@ TRAIN = ["--recipe", "paper", "--model", "cifar-resnet8", "--batch-size", 16, "-
 def test_two_nodes_resume_exactly_after_one_is_killed(photos):
     command = ["train", photos, *TRAIN, "--steps", 60, "--set", "checkpoint_steps=5"]
     unbroken = result_of(torchrun(1, 2, *command, "--out", "unbroken"))
-    assert (unbroken["top1"], unbroken["images"]) == (1, 24)
+    assert (unbroken["top1"], unbroken["images"]) == (1, len(held_out("unbroken")))
     first, second = torchrun(2, 1, *command, "--out", "run")
     while first.poll() is None and not Path("run/resume/network.safetensors").exists():
         time.sleep(0.005)
@@ -57,7 +57,7 @@ def test_fine_tuning_on_two_processes_leaves_no_thread_to_abort_the_exit(photos,
     Path("watched.py").write_text(WATCHED)
     command = ["train", photos, "--model", trained.run, "--steps", 4, "--device", "cpu"]
     result = result_of(torchrun(1, 2, *command, module="watched"))
-    assert (result["stages"]["head"], result["images"]) == (1, 24)
+    assert (result["stages"]["head"], result["images"]) == (1, len(held_out(result["run"])))
     assert "gloo" not in Path("threads").read_text()
 
 

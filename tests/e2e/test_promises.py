@@ -23,17 +23,17 @@ HARDWARE = "device precision threads backend"
 SURFACE = {  # positional arguments, keywords that are also flags, and the other keywords
     "train": (
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume label_separator",
+        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume label_separator group folds",
         f"{HARDWARE} progress",
     ),
-    "eval": ("model data", "split protocol ensemble refine tiles report label_separator", f"{HARDWARE} progress"),
+    "eval": ("model data", "split protocol ensemble refine tiles report label_separator group", f"{HARDWARE} progress"),
     "predict": (
         "model paths",
         "top min_score csv maps draw coco dataset format every protocol ensemble refine tiles",
         f"{HARDWARE} progress stream",
     ),
-    "check": ("data", "task label_separator", "threads progress"),
-    "report": ("runs", "out", ""),
+    "check": ("data", "task label_separator group", "threads progress"),
+    "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
     "study": ("name data", "out depths highway seeds epochs steps batch_size set run resume", f"{HARDWARE} progress"),
     "export": ("model", "out int8 data label_separator", "threads progress"),
     "serve": ("model", "host port token queue", f"{HARDWARE} progress"),
@@ -50,7 +50,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
 KEYS = {
     results.Evaluation: "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes problems "
     "report notes protocol ensemble map50 voc_11_point voc_all_point mask_map mask_map50 top5_error "
-    "true_class_error rpn_error refined task operating_point tiled",
+    "true_class_error rpn_error refined task operating_point tiled groups folds",
     results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
     "label_errors backend",
     results.DemoResult: "top1 run predictions",
@@ -58,10 +58,11 @@ KEYS = {
     "unfamiliar",
     results.OperatingPoint: "min_score precision recall",
     results.Object: "label score box mask",
-    results.CheckResult: "images classes task splits problems notes",
+    results.CheckResult: "images classes task splits problems notes groups",
     results.ModelInfo: "architecture depth parameters macs layers classes task preprocessing origin detection notes",
     results.KnownNames: "architectures weights recipes data notes",
     results.Written: "out notes",
+    results.ReportResult: "out verdict better p_value evaluations notes",
     results.ExportResult: "out bytes images agreement max_difference split accuracy source_accuracy calibration "
     "float_layers",
     results.Served: "url images batches",

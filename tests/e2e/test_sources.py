@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from container_helpers import class_label, write_parquet, write_tar
-from helpers import TINY, Crash, class_folders, finished, picture, result_of, save, stop_at, torchrun, weights
+from helpers import TINY, Crash, class_folders, finished, held_out, picture, result_of, save, stop_at, torchrun, weights
 from PIL import Image
 from torchvision import datasets
 
@@ -60,7 +60,7 @@ def test_each_form_resumes_to_the_folders_weights_and_finds_its_validation_split
     assert Path(result.run).name == f"{'pets' if form == 'zip' else form}-1"
     assert weights(result.run) == weights(from_folder.run)
     scored = resnetkit.eval(result.run, forms[form])
-    assert (scored.split, scored.images, scored.top1) == ("val", 4, from_folder.top1)
+    assert (scored.split, scored.images, scored.top1) == ("val", from_folder.images, from_folder.top1)
     assert "resnetkit-" not in Path(result.run, "run.json").read_text()
 
 
@@ -82,7 +82,7 @@ def test_a_run_on_arrays_knows_them_from_other_arrays():
     assert weights(result.run) == weights(resnetkit.train(data, steps=6, model="cifar-resnet8").run)
     assert re.fullmatch("<arrays [0-9a-f]{8}>", json.loads(Path(result.run, "run.json").read_text())["data"])
     assert [(one.split, one.images) for one in (resnetkit.eval(result.run, given) for given in (data, others))] == [
-        ("val", 4),
+        ("val", len(held_out(result.run))),
         ("all", 20),
     ]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Crash, as_json, picture, refusal, resnet, save, stop_at, weights
+from helpers import Crash, as_json, held_out, picture, refusal, resnet, save, stop_at, weights
 from torch import nn
 
 import resnetkit
@@ -137,9 +137,10 @@ def registered(monkeypatch):
 
 def test_it_trains_scores_predicts_and_reports(photos, tmp_path):
     trained = as_json("train", photos, "--task", "spot", "--set", "margin=2", "--device", "cpu", "--out", "run")
-    assert (trained["task"], trained["split"], trained["images"], trained["top1"]) == ("spot", "val", 24, 1)
+    count = len(held_out("run"))
+    assert (trained["task"], trained["split"], trained["images"], trained["top1"]) == ("spot", "val", count, 1)
     assert json.loads(Path("run/recipe.json").read_text())["margin"] == 2
-    assert "Score 100.0%, on 24 images" in resnet("eval", "run", photos).stdout
+    assert f"Score 100.0%, on {count} images" in resnet("eval", "run", photos).stdout
     new = [save(picture(colour, 999), tmp_path / f"{colour}.png") for colour in range(3)]
     lines = as_json("predict", "run", *new, "--csv", "answers.csv")
     assert [line["label"] for line in lines] == ["a", "something else", "something else"]

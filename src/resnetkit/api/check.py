@@ -3,6 +3,7 @@
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.data import groups
 from resnetkit.data.checks.inspection import check_files, training_split
 from resnetkit.data.dataset import Data
 from resnetkit.results import CheckResult
@@ -14,13 +15,14 @@ def check(
     *,
     task: str | None = None,
     label_separator: str | None = None,
+    group: str | None = None,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> CheckResult:
     """Decode every image of `data` and list what is wrong. Raises if it cannot be trained on."""
     reporter, workers = Reporter(progress), Hardware.checked(None, None, threads).workers
     chosen, listed = registry.open_data(data, task, label_separator, reporter)
-    dataset = check_files(listed, workers, reporter).dataset
+    dataset = check_files(groups.by_pattern(listed, group, reporter), workers, reporter).dataset
     try:
         training_split(dataset)
     except ResnetkitError:
@@ -31,6 +33,7 @@ def check(
         classes=list(dataset.classes),
         task=chosen.name,
         splits={name: len(split) for name, split in dataset.splits.items()},
+        groups=groups.count(dataset),
         problems=dataset.problems,
         notes=reporter.notes,
     )

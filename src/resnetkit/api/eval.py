@@ -26,6 +26,7 @@ def eval(
     tiles: int | str = AUTO,
     report: PathLike | None = None,
     label_separator: str | None = None,
+    group: str | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -34,12 +35,12 @@ def eval(
 ) -> Evaluation:
     """Score `model` on the test split of `data`, else on its validation split, else on all of it."""
     page, hardware = None if report is None else unused(report), Hardware.checked(device, precision, threads, backend)
-    group = runtime.start(hardware, distributed=True).group
-    reporter, models = Reporter(progress if group.leader else None), [model, *as_list(ensemble)]
+    processes = runtime.start(hardware, distributed=True).group
+    reporter, models = Reporter(progress if processes.leader else None), [model, *as_list(ensemble)]
     predictor = loading.open_predictor(models, hardware, reporter, TestOptions(protocol, refine, tiles))
-    scored = scoring.score(predictor, models, data, split, label_separator, group, reporter)
+    scored = scoring.score(predictor, models, data, split, label_separator, processes, reporter, group)
     if page is None:
         return scored.result
     result, title = replace(scored.result, report=str(page)), f"{Path(model).name} on {scored.data.name}"
-    group.lead(lambda: write_atomically(page, render.evaluation_page(title, result, scored.findings())))
+    processes.lead(lambda: write_atomically(page, render.evaluation_page(title, result, scored.findings())))
     return result

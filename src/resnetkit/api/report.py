@@ -3,20 +3,52 @@
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
+from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.data.dataset import Data
 from resnetkit.reports import render
-from resnetkit.results import Written
+from resnetkit.results import ReportResult
 from resnetkit.results.runs import Run
 
 
-def report(runs: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Written:
-    """Write one page for a run, or one that compares several. It needs neither their models nor their data."""
-    if not (folders := as_list(runs)):
+def report(
+    runs: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    data: Data | None = None,
+    label_separator: str | None = None,
+    group: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    backend: str | None = None,
+    progress: ProgressCallback | None = None,
+) -> ReportResult:
+    """Write one page for a run, or one that compares several and says which is better.
+
+    They are scored on `data`, or else on the validation images that they share. If those or the models are gone, the
+    page is still written, with no verdict.
+    """
+    if not (folders := list(map(Run, as_list(runs)))):
         raise ResnetkitError("Give at least one run folder.")
     defaults = (Path(f"report-{number}.html") for number in itertools.count(1))
     target = unused(out or next(path for path in defaults if not os.path.lexists(path)))
-    write_atomically(target, render.runs_page([render.RunRecord.read(Run(folder)) for folder in folders]))
-    return Written(out=str(target))
+    records, hardware = list(map(render.RunRecord.read, folders)), Hardware.checked(device, precision, threads, backend)
+    reporter, result = Reporter(progress), ReportResult(out="")
+    if data is not None or len(folders) > 1:
+        from resnetkit.tasks import comparing  # which needs torch
+
+        try:
+            result = comparing.compare(folders, data, label_separator, group, hardware, reporter)
+        except ResnetkitError as error:
+            if data is not None:
+                raise
+            reporter.note(f"There is no verdict. {error} --data scores runs of one task on other images.")
+    result = replace(result, out=str(target), notes=reporter.notes)
+    write_atomically(target, render.runs_page(records, result))
+    return result

@@ -31,6 +31,8 @@ def train(
     set: Mapping[str, object] | Sequence[str] | None = None,
     resume: bool = False,
     label_separator: str | None = None,
+    group: str | None = None,
+    folds: int | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -43,7 +45,7 @@ def train(
     """
     flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
     flags |= {"batch_size": batch_size, "lr": lr, "seed": seed, "teacher": teacher and os.fspath(teacher)}
-    given = settings.parse(flags | {"minutes": minutes}, set, registry.setting_fields())
+    given = settings.parse(flags | {"minutes": minutes, "group": group, "folds": folds}, set, registry.setting_fields())
     if "name" in given:
         choose("recipe", given["name"], registry.recipe_names())
     hardware = Hardware.checked(device, precision, threads, backend)

@@ -29,6 +29,10 @@ Task = Annotated[
 Separator = Annotated[
     str | None, Option(metavar="CHARACTER", help="Split a table's label cell into several labels at this.")
 ]
+Group = Annotated[
+    str | None,
+    Option(metavar="REGEX", help="The part of a file's name that images of one patient, product or video share."),
+]
 Run = Annotated[str | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
 
 Protocol = Annotated[
@@ -78,6 +82,10 @@ def train(
     set: Settings = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     label_separator: Separator = None,
+    group: Group = None,
+    folds: Annotated[
+        int | None, Option(metavar="K", help="For small data: cross-validate in K folds, then train on all of it.")
+    ] = None,
 ) -> None:
     """Train a classifier or a detector, and write it with a report."""
 
@@ -93,6 +101,7 @@ def eval(
     tiles: Tiles = None,
     report: Annotated[str | None, Option(metavar="FILE", help="Also write a report page.")] = None,
     label_separator: Separator = None,
+    group: Group = None,
 ) -> None:
     """Score a model on labelled images."""
 
@@ -128,7 +137,7 @@ def predict(
 
 
 @command("resnet check photos/")
-def check(data: Data, task: Task = None, label_separator: Separator = None) -> None:
+def check(data: Data, task: Task = None, label_separator: Separator = None, group: Group = None) -> None:
     """Find problems in data before training on it."""
 
 
@@ -136,8 +145,14 @@ def check(data: Data, task: Task = None, label_separator: Separator = None) -> N
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN", help="Finished run folders.")],
     out: Annotated[str | None, Option(metavar="FILE", help="By default, a new report-N.html here.")] = None,
+    data: Annotated[
+        list[str] | None,
+        Option("--data", metavar="DATA", help="Score the runs on this. By default, the validation images they share."),
+    ] = None,
+    label_separator: Separator = None,
+    group: Group = None,
 ) -> None:
-    """Write a page about a run, or one that compares runs."""
+    """Write a page about a run, or say which of several runs is better."""
 
 
 @command("resnet study degradation cifar10 --depths 20,56 --steps 600 --out study")

@@ -33,7 +33,9 @@ def as_text(result: results.Result) -> Iterator[str]:
 
 @as_text.register
 def _evaluation(result: results.Evaluation) -> Iterator[str]:
-    scored = f"{counted(result.images, 'image')} of the split '{result.split}'"
+    source = f", each scored out of {result.folds} folds" if result.folds else f" of the split '{result.split}'"
+    scored = counted(result.images, "image") + source
+    scored += f", in {counted(result.groups, 'group')}" if result.groups else ""
     scored += ", each also mirrored" * result.mirrored
     scored += f", by {result.protocol} testing" * (result.protocol not in ("center", "single-scale"))
     scored += ", with box refinement" * result.refined
@@ -80,6 +82,11 @@ def predictions(result: results.PredictResult, ranked: bool = False) -> Iterator
 
 
 @as_text.register
+def _report(result: results.ReportResult) -> Iterator[str]:
+    yield from filter(None, [result.verdict, f"Wrote {result.out}"])
+
+
+@as_text.register
 def _study(result: StudyResult) -> Iterator[str]:
     yield f"{'':28}{'training error':>16}{result.results[0].split + ' error':>14}{'paper':>10}"
     for entry in result.results:
@@ -122,7 +129,8 @@ def _search(result: results.SearchResult) -> Iterator[str]:
 @as_text.register
 def _check(result: results.CheckResult) -> Iterator[str]:
     splits = ", ".join(f"{name} {count:,}" for name, count in result.splits.items())
-    yield f"{counted(result.images, 'usable image')} ({splits}), for the task {result.task}."
+    groups = f" in {counted(result.groups, 'group')}" if result.groups else ""
+    yield f"{counted(result.images, 'usable image')} ({splits}){groups}, for the task {result.task}."
     yield f"{counted(len(result.classes), 'class')}: {listing(result.classes, 20)}."
     for kind, problems in by_kind(result.problems).items():
         yield f"{kind} ({len(problems):,}):"

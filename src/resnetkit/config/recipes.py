@@ -50,6 +50,8 @@ class DataSettings(Frozen):
     size: Size
     mirror: Literal["none", "random", "alternate"] = "random"
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
+    group: str | None = None  # a regular expression for file names
     check_limit: Annotated[int, Field(ge=0)] = 50_000
 
 

@@ -35,6 +35,8 @@ def parse(flags: Mapping[str, object], assignments: Assignments, fields: Mapping
         raise ResnetkitError("Give --epochs or --steps, not both.")
     if given.get("minutes") and (given.get("epochs") or "steps" in given):
         raise ResnetkitError("--minutes chooses the length of the run, so leave out --epochs and --steps.")
+    if given.get("folds") and given.get("validation"):
+        raise ResnetkitError("--folds takes the place of a validation split, so leave out --set validation.")
     return given
 
 

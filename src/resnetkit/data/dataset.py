@@ -46,6 +46,7 @@ class Split:
     source: ImageSource
     label_kind: LabelKind = LabelKind.ONE_CLASS
     objects: Mapping[str, Objects] = field(default_factory=dict)  # by name, for boxes and masks
+    groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image that has none stands alone
 
     @classmethod
     def of_pixels(cls, name: str, pixels: np.ndarray, labels: np.ndarray) -> Self:
@@ -67,6 +68,18 @@ class Split:
     def pixels(self) -> np.ndarray | None:
         """uint8 (N, H, W, 3), if the images are in memory at one size."""
         return self.source.pixels(self.names)
+
+    @functools.cached_property
+    def group_numbers(self) -> np.ndarray:
+        """Each image's group, numbered from 0."""
+        numbers: dict[str | int, int] = {}
+        keys = (self.groups.get(name, at) for at, name in enumerate(self.names))
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
+
+    @property
+    def group_count(self) -> int | None:
+        """None unless some image has a group."""
+        return int(self.group_numbers.max()) + 1 if any(name in self.groups for name in self.names) else None
 
     def image(self, index: int, short_side: int | None = None) -> Image.Image:
         return self.source.image(self.names[index], short_side)

@@ -27,6 +27,7 @@ class _Image:
     split: str
     labels: np.ndarray
     objects: Objects | None
+    group: str | None
 
     @property
     def file(self) -> Path | None:
@@ -71,8 +72,8 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
         for at, match in matches.items():
             name, image = images[at]
             changed += _content(image) != _content(match)
-            split = match.split if image.split == UNSPLIT else image.split
-            images[at] = name, replace(image, split=split, labels=match.labels, objects=match.objects)
+            split, group = match.split if image.split == UNSPLIT else image.split, match.group or image.group
+            images[at] = name, replace(image, split=split, labels=match.labels, objects=match.objects, group=group)
         images += zip(_new_names(new, part, first, {name for name, _ in images}), new, strict=True)
         problems += [replace(problem, path=f"{part.path}: {problem.path}") for problem in part.problems]
         reporter.note(f"{part.path} adds {counted(len(new), 'image')}, and changes the labels of {changed:,}.")
@@ -96,6 +97,15 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
     )
 
 
+def with_validation_in_training(dataset: Dataset) -> Dataset:
+    """For cross-validation, which has no use for a validation split."""
+    if not {"train", "val"} <= dataset.splits.keys():
+        return dataset
+    images = {one.own_name: replace(one, split="train") for one in _images(dataset, UNSPLIT) if one.split != "test"}
+    others = {name: split for name, split in dataset.splits.items() if name == "test"}
+    return replace(dataset, splits=_splits(images.items(), dataset.label_kind) | others)
+
+
 def _named_split(part: Dataset) -> str:
     """`data/train` and `data/val`, given side by side, are two splits."""
     return SPLIT_NAMES.get(part.path.stem.lower(), UNSPLIT)
@@ -103,7 +113,14 @@ def _named_split(part: Dataset) -> str:
 
 def _images(part: Dataset, unsplit: str) -> list[_Image]:
     return [
-        _Image(split.source, name, unsplit if where == UNSPLIT else where, labels, split.objects.get(name))
+        _Image(
+            split.source,
+            name,
+            unsplit if where == UNSPLIT else where,
+            labels,
+            split.objects.get(name),
+            split.groups.get(name),
+        )
         for where, split in part.splits.items()
         for name, labels in zip(split.names, split.labels, strict=True)
     ]
@@ -155,6 +172,7 @@ def _splits(images: Iterable[tuple[str, _Image]], kind: LabelKind) -> dict[str, 
             source,
             kind,
             {name: image.objects for name, image in own.items() if image.objects is not None},
+            {name: image.group for name, image in own.items() if image.group},
         )
         for where, own in by_split.items()
         if own

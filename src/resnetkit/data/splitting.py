@@ -1,7 +1,10 @@
-"""Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover."""
+"""Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover.
+
+Images that must stay on one side form a unit: a group, the copies of a picture, or one image alone.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,53 +12,133 @@ import numpy as np
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, LabelKind, Split
 
+FEWEST_TO_SPARE = 4  # a class with fewer images trains on them all, unless its share comes to a whole image
+MOST_EXCESS = 0.3  # chance may hold out this much more of a class than its share, or half of it
 
-def _groups_by_class(split: Split, duplicates: dict[str, str], seed: int) -> list[list[list[int]]]:
-    """For each class, its groups of duplicates in a seeded order. With several labels, an image goes by its rarest."""
+
+def units(split: Split, duplicates: Mapping[str, str], contents: Sequence[str] = ()) -> np.ndarray:
+    """Each image's unit, numbered from 0. Images with equal `contents` are copies too."""
+    first = list(range(len(split)))
+
+    def root(at: int) -> int:
+        while first[at] != at:
+            first[at] = first[first[at]]
+            at = first[at]
+        return at
+
+    for keys in (split.group_numbers.tolist(), [duplicates.get(name, name) for name in split.names], contents):
+        seen: dict[object, int] = {}
+        for at, key in enumerate(keys):
+            first[root(at)] = root(seen.setdefault(key, at))
+    return np.unique([root(at) for at in range(len(first))], return_inverse=True)[1]
+
+
+def _hashed(seed: int, key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii((seed, key)).encode(), digest_size=8).digest())
+
+
+def _class_count(split: Split) -> int:
+    return int(split.labels.max()) + 1 if split.label_kind is LabelKind.ONE_CLASS else split.labels.shape[1]
+
+
+def _counts(split: Split, members: list[int], classes: int) -> np.ndarray:
+    labels = split.labels[members]
+    return np.bincount(labels, minlength=classes) if split.label_kind is LabelKind.ONE_CLASS else labels.sum(0)
+
+
+def hold_out(
+    split: Split,
+    share: float,
+    duplicates: Mapping[str, str],
+    seed: int,
+    contents: Sequence[str],
+    barred: np.ndarray | None = None,
+) -> np.ndarray:
+    """A mask of about `share` of the images, with none of `barred`. `contents` stands for each image's content.
+
+    Each unit draws a number from the seed and its group or content, and is held out if that is under `share`. Neither
+    labels nor other images take part in that. They only correct it for a class that would get no validation image,
+    or lose too many training images.
+    """
+    members: dict[int, list[int]] = {}
+    for at, unit in enumerate(units(split, duplicates, contents).tolist()):
+        members.setdefault(unit, []).append(at)
+
+    def draw(own: list[int]) -> float:
+        groups = [split.groups[split.names[at]] for at in own if split.names[at] in split.groups]
+        return _hashed(seed, min(groups or [contents[at] for at in own])) / 2**64
+
+    drawn = sorted((draw(own), own) for own in members.values())
+    total = split.counts(classes := _class_count(split))
+    owed_one = share * total + 0.25 >= 1
+    most = np.where(owed_one | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0)
+    held, taken, replaced = np.zeros(len(split), dtype=bool), np.zeros(classes, np.int64), np.zeros(classes, np.int64)
+
+    def is_free(own: list[int]) -> bool:
+        return barred is None or not barred[own].any()
+
+    def take(own: list[int], limit: np.ndarray) -> None:
+        if (taken + (counts := _counts(split, own, classes)) <= limit).all():
+            held[own] = True
+            taken[:] += counts
+
+    for own in (own for number, own in drawn if number < share):
+        if is_free(own):
+            take(own, most)
+        else:
+            replaced += _counts(split, own, classes)
+    wanted = np.maximum(taken + replaced, owed_one)
+    for limit in (most, np.maximum(total - 1, 0)):  # the second is for data whose every group is too large
+        lacking = _having(split, taken < wanted) & ~held
+        for _, own in drawn if lacking.any() else ():
+            if lacking[own].any() and is_free(own) and _counts(split, own, classes)[taken < wanted].any():
+                take(own, limit)
+        if held.any():
+            break
+    return held
+
+
+def _having(split: Split, classes: np.ndarray) -> np.ndarray:
+    """A mask of the images that have any class of the mask `classes`."""
+    return classes[split.labels] if split.label_kind is LabelKind.ONE_CLASS else split.labels[:, classes].sum(1) > 0
+
+
+def _units_by_class(split: Split, unit: np.ndarray, seed: int) -> list[list[list[int]]]:
+    """For each class, its units in a seeded order. With several labels, an image goes by its rarest.
+
+    A resumed run must get the samples and folds that it started with, so this order must not change.
+    """
     strata = split.labels
     if split.label_kind is not LabelKind.ONE_CLASS:
         rarest_first = np.argsort(strata.sum(0), kind="stable")
         strata = np.where(strata.any(1), strata[:, rarest_first].argmax(1), -1)
-    groups: dict[str, list[int]] = {}
-    # Ordered by a hash of the name, so that adding photos moves few of the old ones to the other side.
-    keys = [hashlib.blake2b(ascii((seed, name)).encode(), digest_size=8).digest() for name in split.names]
-    for index in sorted(range(len(split)), key=keys.__getitem__):
-        groups.setdefault(duplicates.get(split.names[index], split.names[index]), []).append(index)
+    members: dict[int, list[int]] = {}
+    for at in sorted(range(len(split)), key=lambda at: _hashed(seed, split.names[at])):
+        members.setdefault(int(unit[at]), []).append(at)
     by_class: dict[int, list[list[int]]] = {}
-    for members in groups.values():
-        by_class.setdefault(int(strata[members[0]]), []).append(members)
+    for own in members.values():
+        by_class.setdefault(int(strata[own[0]]), []).append(own)
     return list(by_class.values())
 
 
-def hold_out(
-    split: Split, share: float, duplicates: dict[str, str], seed: int, barred: np.ndarray | None = None
-) -> np.ndarray:
-    """A mask of about `share` of each class, with none of `barred`.
-
-    Duplicates stay on one side, and no class loses its last training image.
-    """
-    held, one_class = np.zeros(len(split), dtype=bool), split.label_kind is LabelKind.ONE_CLASS
-    classes = int(split.labels.max()) + 1 if one_class else split.labels.shape[1]
-    left = split.counts(classes)
-    for groups in _groups_by_class(split, duplicates, seed):
-        wanted = int(share * sum(map(len, groups)) + 0.25)
-        for members in groups:
-            if len(members) > wanted or (barred is not None and barred[members].any()):
-                continue
-            labels = split.labels[members]
-            taken = np.bincount(labels, minlength=classes) if one_class else labels.sum(0)
-            if (left > taken)[taken > 0].all():
-                held[members] = True
-                left, wanted = left - taken, wanted - len(members)
-    return held
+def sample(split: Split, share: float, seed: int) -> np.ndarray:
+    """A mask of `share` of each class, whatever the groups. It takes no class's last image."""
+    chosen, left = np.zeros(len(split), dtype=bool), split.counts(classes := _class_count(split))
+    for images in _units_by_class(split, np.arange(len(split)), seed):
+        wanted = int(share * len(images) + 0.25)
+        for own in images:
+            if wanted and (left > (counts := _counts(split, own, classes)))[counts > 0].all():
+                chosen[own] = True
+                left, wanted = left - counts, wanted - 1
+    return chosen
 
 
-def folds(split: Split, count: int, duplicates: dict[str, str], seed: int) -> np.ndarray:
-    """A fold number for each image, even within each class, and the same for duplicates."""
+def folds(split: Split, count: int, duplicates: Mapping[str, str], seed: int) -> np.ndarray:
+    """A fold number for each image. Each class's units are dealt out in turn."""
     assigned = np.zeros(len(split), dtype=np.int64)
-    dealt = (members for groups in _groups_by_class(split, duplicates, seed) for members in groups)
-    for turn, members in enumerate(dealt):
-        assigned[members] = turn % count
+    dealt = (own for of_class in _units_by_class(split, units(split, duplicates), seed) for own in of_class)
+    for turn, own in enumerate(dealt):
+        assigned[own] = turn % count
     return assigned
 
 

@@ -12,7 +12,7 @@ from resnetkit.core.progress import duration
 from resnetkit.core.version import VERSION
 from resnetkit.data.transforms.embedding import thumbnail
 from resnetkit.reports import plots
-from resnetkit.results import Evaluation, Findings, Match, Metric
+from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult
 from resnetkit.results.runs import Outcome, Plan, Run
 from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
@@ -54,10 +54,6 @@ class RunRecord:
         """Those that apply to the run's task."""
         return registry.recipe_of(self.plan).flat()
 
-    @property
-    def score(self) -> str:
-        return registry.named(self.outcome.result.task).score_text(self.outcome.result)
-
 
 def evaluation_page(title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None) -> bytes:
     task = registry.named(result.task)
@@ -81,15 +77,16 @@ def run_page(name: str, plan: Plan, outcome: Outcome, history: list[Metric]) -> 
     return evaluation_page(name, outcome.result, outcome.findings, RunRecord(name, plan, outcome, history))
 
 
-def runs_page(runs: list[RunRecord]) -> bytes:
-    """One run's own page, or a comparison of several."""
-    return run_page(**vars(runs[0])) if len(runs) == 1 else comparison_page(runs)
+def runs_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
+    """One run's own page, or a comparison."""
+    return run_page(**vars(runs[0])) if len(runs) == 1 and not compared.verdict else comparison_page(runs, compared)
 
 
-def comparison_page(runs: list[RunRecord]) -> bytes:
+def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
+    results = compared.evaluations or [run.outcome.result for run in runs]
     recipes = [registry.stored_settings(registry.recipe_of(run.plan)) for run in runs]
     settings = {key: [recipe[key] for recipe in recipes] for key in recipes[0]}
-    recalls = [{score.label: score.recall for score in run.outcome.result.per_class} for run in runs]
+    recalls = [{score.label: score.recall for score in result.per_class} for result in results]
     scored_on = {
         (run.plan.manifest.listing, result.split, tuple(run.plan.held_out) if result.split != "test" else ())
         for run in runs
@@ -97,8 +94,10 @@ def comparison_page(runs: list[RunRecord]) -> bytes:
     }
     return _render(
         "comparison.html",
-        title=f"{len(runs)} runs compared",
+        title=f"{len(runs)} runs compared" if len(runs) > 1 else runs[0].name,
         runs=runs,
+        rows=[(run, one, registry.named(one.task).score_text(one)) for run, one in zip(runs, results, strict=True)],
+        compared=compared,
         comparable=len(scored_on) == 1,
         curves=_curves(runs),
         settings={key: values for key, values in settings.items() if len(set(values)) > 1},

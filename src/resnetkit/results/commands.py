@@ -14,6 +14,7 @@ class CheckResult(Result):
     classes: list[str]
     task: str
     splits: dict[str, int]
+    groups: int | None = None
     problems: list[Problem]
 
 
@@ -77,6 +78,14 @@ class KnownNames(Result):
 @dataclass(frozen=True, kw_only=True)
 class Written(Result):
     out: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportResult(Written):
+    verdict: str | None = None  # in a sentence; None if the runs were not scored on the same images
+    better: str | None = None  # the run that beats every other, if one does
+    p_value: float | None = None  # the largest, of the best run against each of the others
+    evaluations: list[Evaluation] = field(default_factory=list, repr=False)  # one for each run, on those images
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,8 @@ class Evaluation(Result):
     task: str = ""
     split: str
     images: int
+    groups: int | None = None  # that those images are in, if the data has groups
+    folds: int | None = None  # if each image was scored out of fold
     top1: float | None = None
     top5: float | None = None
     interval: tuple[float, float] | None = None  # 95%, of top1

@@ -40,7 +40,13 @@ class Manifest:
     backend: str = "torch"
     weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the digest of each model that the run reads
     later_data: list[str] = dataclasses.field(default_factory=list)  # the places of any DATA after the first
+    groups: str = ""  # a digest of the images' groups, if they have any
     format: int = FORMAT
+
+    @property
+    def read_files(self) -> bool:
+        """Whether the run checked each file, and so has the hashes of those that it trained on."""
+        return self.fingerprint != self.listing
 
 
 @dataclass(frozen=True)

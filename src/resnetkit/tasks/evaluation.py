@@ -107,6 +107,10 @@ class Evaluator(abc.ABC, Generic[P, R]):
     def evaluate(self, name: str, per_image: PerImage[R]) -> Evaluation:
         """The figures of the split called `name`."""
 
+    def image_scores(self, per_image: PerImage[R]) -> np.ndarray | None:
+        """Each image's own score, if the task's score is their mean. That makes comparing models quicker."""
+        return None
+
     def findings(self, per_image: PerImage[R]) -> Findings:
         """What a report shows beyond the figures. It may be slow, and is asked for only when there is a report."""
         return Findings(coverage=[], mistakes=[])
@@ -124,4 +128,5 @@ class Evaluator(abc.ABC, Generic[P, R]):
 
     def summarise(self, name: str, per_image: PerImage[R]) -> Evaluation:
         evaluation = self.evaluate(name, per_image)
-        return replace(evaluation, task=self.predictor.card.task, problems=as_problems(per_image.unreadable))
+        task, problems = self.predictor.card.task, as_problems(per_image.unreadable)
+        return replace(evaluation, task=task, groups=per_image.split.group_count, problems=problems)

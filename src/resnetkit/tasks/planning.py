@@ -1,6 +1,7 @@
 """Everything that `train` decides before the first step: recipe, weights, validation split and compilation."""
 
 import importlib.metadata
+import itertools
 import platform
 import statistics
 import time
@@ -14,7 +15,7 @@ from resnetkit.config import architectures
 from resnetkit.config.recipes import Recipe, Settings, Situation
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.version import VERSION
-from resnetkit.data import splitting
+from resnetkit.data import groups, splitting
 from resnetkit.data.checks import hashes, inspection
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset
@@ -57,8 +58,12 @@ class Planner:
         )
         # The check needs to know the image size, and the defaults need what the check finds. So a draft comes first.
         draft = trainer.recipe(given, situation)
-        share = _validation_share(given, dataset, trainer.needs_validation(draft))
+        if folds := draft.data.folds:
+            trainer.check_folds(draft)
+        share = 0 if folds else _validation_share(given, dataset, trainer.needs_validation(draft))
         checked = self._check(draft)
+        if folds and (most := splitting.units(training_split(checked.dataset), checked.duplicates).max() + 1) < folds:
+            raise ResnetkitError(f"--folds {folds} needs as many groups or different images. This data has {most}.")
         held, seen = _hold_out(checked, share, draft, trained_on([model, *trainer.other_models]))
         situation = replace(situation, images=int((~held).sum()), side=checked.short_side)
         recipe = trainer.recipe(given | {"validation": share}, situation)
@@ -66,7 +71,7 @@ class Planner:
         if recipe.schedule.minutes:
             splits = trainer.splits(checked.dataset, held_out, checked.duplicates, recipe)
             recipe = self._for_minutes(recipe, asked, situation, splits)
-        trainer.remark(recipe, self._architecture(recipe.model), bool(held.any()))
+        trainer.remark(recipe, self._architecture(recipe.model), bool(held.any() or folds))
         if not dataset.mirrorable and recipe.data.mirror == "none":
             trainer.reporter.note(
                 "These may be digits or letters, so they are not mirrored. --set mirror=random overrides that."
@@ -80,6 +85,8 @@ class Planner:
         if dataset.fingerprint() != before.listing:
             raise _changed(dataset)
         recipe = registry.recipe_of(stored).resumed(given)
+        if groups.digest(dataset) != before.groups:
+            raise _changed(dataset)
         self.trainer.load_models(recipe.flat())
         checked = self._check(recipe)
         if checked.fingerprint != before.fingerprint:
@@ -163,6 +170,7 @@ class Planner:
             versions={"resnetkit": VERSION, "python": platform.python_version(), **versions},
             backend=backend.name,
             weights=trainer.other_models | ({recipe.model: file.digest(trainer.start)} if trainer.start else {}),
+            groups=groups.digest(trainer.dataset),
             later_data=[str(path.resolve()) for path in trainer.dataset.later_paths],
         )
 
@@ -183,12 +191,15 @@ def _hold_out(checked: Checked, share: float, recipe: Recipe, seen: set[str]) ->
     `seen` has the hashes of the files that the starting weights or a teacher trained on. Validation avoids those.
     """
     train = training_split(checked.dataset)
-    held = np.zeros(len(train), dtype=bool)
+    in_memory, held = checked.dataset.in_memory, np.zeros(len(train), dtype=bool)
+    is_read = bool(share) if in_memory else checked.dataset.size <= recipe.data.check_limit
+    file_hashes = hashes.of(train) if is_read else [""] * len(train)
+    contents = [own or name for own, name in zip(file_hashes, train.names, strict=True)]
     for avoided in (seen, set()):  # if all were seen, a flattering score that is reported as one is better than none
         if share and not held.any():
-            held = splitting.hold_out(train, share, checked.duplicates, recipe.seed, hashes.among(train, avoided))
-    hashed = not checked.dataset.in_memory and checked.dataset.size <= recipe.data.check_limit
-    return held, seen | hashes.of(train.where(~held)) if hashed else seen
+            barred = hashes.among(train, avoided)
+            held = splitting.hold_out(train, share, checked.duplicates, recipe.seed, contents, barred)
+    return held, seen if in_memory else seen | set(itertools.compress(file_hashes, ~held)) - {""}
 
 
 def _filter_scale(model: file.Model[Any]) -> float:
@@ -202,6 +213,6 @@ def _square_side(dataset: Dataset) -> int | None:
 
 def _changed(dataset: Dataset) -> ResnetkitError:
     return ResnetkitError(
-        f"{dataset.path} is not the data that this run was started on: images or labels differ. "
+        f"{dataset.path} is not the data that this run was started on: images, labels or groups differ. "
         "Put the data back as it was, or start a new run with another --out."
     )

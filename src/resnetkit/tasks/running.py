@@ -14,13 +14,14 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike, write_atomically
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.data import groups, merging
 from resnetkit.data.checks import hashes
 from resnetkit.data.checks.inspection import Checked
 from resnetkit.data.dataset import Data
 from resnetkit.data.readers.layouts import short_name
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results import Metric, TrainResult
-from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder
+from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder, trained_on
 from resnetkit.runtime import Runtime, has_bf16, own_randomness, start
 from resnetkit.tasks import registry
 from resnetkit.tasks.planning import Planner
@@ -104,6 +105,13 @@ def _plan(
     task, dataset = registry.open_data(request.data, request.task, request.label_separator, reporter)
     if stored and dataset.class_numbers and dataset.fingerprint() != stored.manifest.listing:
         dataset = by_class_numbers(dataset)
+    if stored and not stored.manifest.groups:  # the first release did not read a column of groups
+        dataset = groups.assigned(dataset, {})
+    settings = stored.settings if stored else request.given
+    dataset = groups.by_pattern(dataset, settings.get("group"), reporter)
+    if settings.get("folds") and "val" in dataset.splits:
+        reporter.note("With --folds, the validation images are cross-validated and trained on with the others.")
+        dataset = merging.with_validation_in_training(dataset)
     registry.refuse_foreign_settings(task, request.given)
     planner = Planner(task, task.trainer(dataset, runtime, reporter), request.label_separator, started)
     finished = runtime.group.decide(lambda: run.finished, bool)
@@ -140,7 +148,13 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
     leaked = [problem.path for problem in problems if problem.kind == "leak"]
     for split in splits.held_out.values():
         problems += hashes.leaks(split, hashes.among(split, plan.trained_on) & ~split.among(leaked))
+    if recipe.data.folds:
+        problems += hashes.leaks(splits.train, hashes.among(splits.train, trained_on([recipe.model])))
     job.reporter.note_problems(problems)
+    if count := groups.count(checked.dataset):
+        note(f"The images are in {counted(count, 'group')}. No split that is made here divides a group.")
+        if recipe.data.validation and not plan.held_out:
+            note("No group can be held out without taking the last images of a class. Are these the right groups?")
     if plan.held_out:
         note(f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists.")
     note(
@@ -162,7 +176,7 @@ def _fit(
     job.forecast.started, job.forecast.scored_images = started, scored_images(splits, job.recipe)
     fitted = trainer.fit(splits, job)
     reporter.note_problems(late := as_problems(job.unreadable))
-    if not splits.held_out:
+    if fitted.evaluation.split == "train":
         reporter.note(
             "There are no images to spare for validation. The score is on the training images, so it flatters."
         )

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import Recipe, Settings, Situation
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset
 from resnetkit.results import Evaluation, Findings, Mistake
@@ -54,6 +55,12 @@ class Trainer(abc.ABC, Generic[R]):
     def needs_validation(self, recipe: R) -> bool:
         """Whether the run makes choices by a score, for which a test split must not be used."""
         return recipe.name == FINETUNE
+
+    def check_folds(self, recipe: R) -> None:
+        """Refuse `--folds`, unless `fit` can cross-validate this recipe."""
+        raise ResnetkitError(
+            "--folds fits heads to a pretrained network's features, so it is for classifiers and --recipe finetune."
+        )
 
     def thumbnail_side(self, recipe: R) -> int | None:
         """The largest short side at which training reads a photo; None if keeping shrunken copies would not help."""

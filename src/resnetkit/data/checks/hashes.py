@@ -1,7 +1,7 @@
 """Recognising the files that a model was trained on, wherever they have moved and whatever they are now called."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -29,8 +29,8 @@ def file_hash(source: ImageSource, name: str, lengths: Collection[str] | None = 
         return ""
 
 
-def of(split: Split) -> set[str]:
-    return {file_hash(split.source, name) for name in split.names} - {""}
+def of(split: Split) -> list[str]:
+    return [file_hash(split.source, name) for name in split.names]
 
 
 def among(split: Split, hashes: Collection[str]) -> np.ndarray:
@@ -41,6 +41,15 @@ def among(split: Split, hashes: Collection[str]) -> np.ndarray:
     return np.array([file_hash(split.source, name, lengths) in known for name in split.names], dtype=bool)
 
 
-def leaks(split: Split, seen: np.ndarray) -> list[Problem]:
-    detail = "the model has been trained on this file, which flatters the score"
+def in_groups_of(split: Split, others: Iterable[Split], hashes: Collection[str]) -> np.ndarray:
+    """A mask of the images whose group has a file with one of `hashes`, in any of `others`."""
+    wanted, found = {split.groups[name] for name in split.names if name in split.groups}, set()
+    for other in others if wanted else ():
+        related = other.where(np.array([other.groups.get(name) in wanted for name in other.names], dtype=bool))
+        found |= {related.groups[name] for name in related.where(among(related, hashes)).names}
+    return np.array([split.groups.get(name) in found for name in split.names], dtype=bool)
+
+
+def leaks(split: Split, seen: np.ndarray, what: str = "this file") -> list[Problem]:
+    detail = f"the model has been trained on {what}, which flatters the score"
     return [Problem("leak", name, detail) for name in split.where(seen).names]

@@ -10,6 +10,7 @@ from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted, list
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
+from resnetkit.data import groups
 from resnetkit.data.checks.comparison import DETAIL, same_picture
 from resnetkit.data.checks.duplicates import SIGNATURE_BYTES, group, signature
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
@@ -32,7 +33,7 @@ class Checked:
 def check_listing(dataset: Dataset) -> Checked:
     """Only what shows without decoding."""
     pixels = next(iter(dataset.splits.values())).pixels
-    problems = dataset.problems + _class_problems(dataset)
+    problems = dataset.problems + groups.leaks(dataset) + _class_problems(dataset)
     side = None if pixels is None else min(pixels.shape[1:3])
     return Checked(replace(dataset, problems=problems), dataset.fingerprint(), {}, side)
 
@@ -72,7 +73,7 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
     dataset = replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
     duplicates, repeated = _duplicate_problems(dataset.splits, signatures[sides > 0], workers)
     animated = [Problem("several-frames", files[at][1], FIRST_FRAME_ONLY) for at in np.flatnonzero(several_frames)]
-    problems = dataset.problems + unreadable + animated + repeated + _class_problems(dataset)
+    problems = dataset.problems + unreadable + animated + repeated + groups.leaks(dataset) + _class_problems(dataset)
     # File lengths stand for the contents: decoders differ between machines, and a run may resume on another.
     lengths = hashlib.sha256(repr([outcome for outcome in outcomes if isinstance(outcome, int)]).encode()).digest()
     side = int(np.median(sides[sides > 0]))

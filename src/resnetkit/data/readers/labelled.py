@@ -25,6 +25,7 @@ class Labelled:
     labels: list[str]
     split: str = UNSPLIT
     found: bool = True  # whether the image exists
+    group: str = ""
 
 
 def assemble(

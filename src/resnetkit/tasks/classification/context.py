@@ -57,3 +57,4 @@ class Trained:
     stages: dict[str, float] = field(default_factory=dict)
     stage: str = NETWORK_PHASE
     label_errors: tuple[Split, list[RankedMistake]] | None = None
+    out_of_fold: PerImage[np.ndarray] | None = None  # with `--folds`, the training images' results

@@ -29,6 +29,9 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
         evaluation = classifier.scheme.evaluate(classifier.card, name, per_image.split, np.array(per_image.results))
         return replace(evaluation, protocol=classifier.protocol)
 
+    def image_scores(self, per_image: PerImage[np.ndarray]) -> np.ndarray | None:
+        return self.predictor.scheme.image_scores(np.array(per_image.results))
+
     def findings(self, per_image: PerImage[np.ndarray]) -> Findings:
         classifier, rows = self.predictor, np.array(per_image.results)
         worst = classifier.scheme.mistakes(classifier.card, per_image.split, rows, PICTURED_MISTAKES)

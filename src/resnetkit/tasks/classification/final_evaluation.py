@@ -27,6 +27,8 @@ def finish(trained: Trained, context: Context) -> Fitted:
         per_image["val"] = replace(found, results=list(scheme.results(classifier.card, logits, labels)))
         _note_limits(found.split, bool(classifier.card.thresholds), context)
     name, split = splits.final
+    if name == "train" and trained.out_of_fold:  # which takes the place of this score
+        per_image[name] = trained.out_of_fold
     if name not in per_image:
         per_image[name] = evaluator.run(name, split.uncached(), group, job.reporter)
     for results in per_image.values():

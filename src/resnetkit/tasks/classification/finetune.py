@@ -6,7 +6,7 @@ import numpy as np
 
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.tasks.classification import finetune_pace, network_phase, probing
+from resnetkit.tasks.classification import cross_validation, finetune_pace, network_phase, probing
 from resnetkit.tasks.classification.batches import load_into_memory
 from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context, Trained
 from resnetkit.tasks.evaluation import PerImage
@@ -19,6 +19,10 @@ def train(start: Model, context: Context) -> Trained:
     tuned_card = _card(start, recipe.input.test_size, context)
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
     out_of_fold = probing.fit_heads(probe, context)
+    cross_validated = None
+    if out_of_fold and recipe.data.folds:
+        out_of_fold = out_of_fold[0], list(out_of_fold[1])  # they are read twice
+        cross_validated = cross_validation.results(probe, *out_of_fold, context)
     tuned = Model(tuned_card, copy.deepcopy(probe.network), probe.mean_image)
     frozen = probing.blend_heads(HEAD_PHASE, probe, context)
     label_errors = out_of_fold and probing.label_errors(probe.card, *out_of_fold, frozen.share, context)
@@ -27,6 +31,8 @@ def train(start: Model, context: Context) -> Trained:
 
     rate = _tune(tuned, context)
     logits = probing.blend_heads(NETWORK_PHASE, tuned, context).logits
+    if cross_validated:
+        return cross_validation.kept(Trained(tuned, rate, label_errors=label_errors), probe, cross_validated, context)
     if not logits:  # nothing speaks against the tuned network
         return Trained(tuned, rate, label_errors=label_errors)
     scores[NETWORK_PHASE] = _validate(NETWORK_PHASE, tuned_card, logits, context)

@@ -99,6 +99,11 @@ def _steps(images: int, standardise: bool) -> int:
     return max(FEWEST_STEPS[standardise], EPOCHS * images // min(BATCH_SIZE, images))
 
 
+def folds_of(split: Split, context: Context) -> np.ndarray:
+    recipe = context.job.recipe
+    return splitting.folds(split, recipe.data.folds or FOLDS, context.splits.duplicates, recipe.seed)
+
+
 def fit(
     name: str, features: Tensor, split: Split, context: Context, standardise: bool = False, cross_validate: bool = True
 ) -> Head:
@@ -108,10 +113,10 @@ def fit(
     batch_size = min(BATCH_SIZE, count)
     schedule = ScheduleSettings(kind="cosine", steps=_steps(count, standardise))
     with_folds = cross_validate and classes <= MOST_CLASSES_FOR_FOLDS
-    duplicates = dict(context.splits.duplicates)
-    folds = splitting.folds(split, FOLDS, duplicates, recipe.seed) if with_folds else np.full(count, -1)
+    folds = folds_of(split, context) if with_folds else np.full(count, -1)
     penalty = recipe.head.decay * (STANDARDISED_DECAY if standardise else 1) / count
-    heads = _Heads(features, context.criterion, classes, 1 + FOLDS * with_folds, penalty, batch_size, standardise)
+    head_count = 1 + (recipe.data.folds or FOLDS) * with_folds
+    heads = _Heads(features, context.criterion, classes, head_count, penalty, batch_size, standardise)
     columns = (features, *map(torch.from_numpy, (split.labels, context.image_weights(split), folds)))
     sampler = Sampler(count, batch_size, recipe.seed, "none", runtime.group.rank, runtime.group.size)
 

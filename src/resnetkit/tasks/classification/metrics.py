@@ -21,7 +21,15 @@ def average_precision(class_scores: np.ndarray, positive: np.ndarray) -> float:
     return float((np.diff(hits, prepend=0) * hits / called).sum() / hits[-1])
 
 
-def wilson(hits: int, count: int) -> tuple[float, float]:
+def independent_count(groups: np.ndarray) -> float:
+    """How many independent answers the images are worth, if those of a group are all right or all wrong together.
+
+    This is Kish's effective sample size: the number of groups if they are of one size, and less if they are not.
+    """
+    return len(groups) ** 2 / float(np.square(np.bincount(groups)).sum())
+
+
+def wilson(hits: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval of a proportion. Unlike the normal approximation, it holds for few images and near 100%."""
     z = 1.959964
     centre, spread = hits + z * z / 2, z * math.sqrt(hits * (count - hits) / count + z * z / 4)

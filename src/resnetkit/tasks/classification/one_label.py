@@ -7,7 +7,7 @@ import numpy as np
 from resnetkit.config.card import Card
 from resnetkit.data.dataset import Split
 from resnetkit.results import ClassScore, Confusion, Coverage, Evaluation, Mistake, Prediction
-from resnetkit.tasks.classification.metrics import ratio, wilson
+from resnetkit.tasks.classification.metrics import independent_count, ratio, wilson
 from resnetkit.tasks.classification.scheme import LabelScheme, RankedMistake, best_first, ranked
 
 # The columns of an image's row. With these four, a large split costs little memory however many classes there are.
@@ -43,13 +43,14 @@ class OneLabel(LabelScheme):
             np.bincount(x, minlength=len(classes)) for x in (labels, predicted, labels[labels == predicted])
         )
         cells = sorted(Counter(zip(labels.tolist(), predicted.tolist(), strict=True)).items())
+        top1, count = int(hits.sum()) / len(split), independent_count(split.group_numbers)
         return Evaluation(
             task=self.task,
             split=name,
             images=len(split),
-            top1=int(hits.sum()) / len(split),
+            top1=top1,
             top5=float((rows[:, LABEL_RANK] < 5).mean()),
-            interval=wilson(int(hits.sum()), len(split)),
+            interval=wilson(top1 * count, count),
             mirrored=card.preprocessing.mirror,
             per_class=[
                 ClassScore(label, int(actual[at]), ratio(hits[at], called[at]), ratio(hits[at], actual[at]))
@@ -78,6 +79,9 @@ class OneLabel(LabelScheme):
         """A head that saw hardly any images of a class gets all of that class wrong, so tiny classes are left out."""
         counts = np.bincount(split.labels)
         return [mistake for mistake in mistakes if counts[split.labels[mistake[0]]] >= folds]
+
+    def image_scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, LABEL_RANK] == 0
 
     def coverage(self, rows: np.ndarray) -> list[Coverage]:
         answered, right = {bar: rows[:, SCORE] >= bar for bar in MIN_SCORES}, rows[:, LABEL_RANK] == 0

@@ -111,7 +111,7 @@ def _training_features(phase: str, model: Model, context: Context) -> tuple[Spli
     """What the heads take, side by side, in half precision."""
     split, most = context.splits.train, context.job.recipe.head.images
     if len(split) > most:
-        split = split.where(splitting.hold_out(split, most / len(split), {}, context.job.recipe.seed))
+        split = split.where(splitting.sample(split, most / len(split), context.job.recipe.seed))
 
     def features(engine: Engine, pixels: np.ndarray) -> Tensor:
         return torch.cat(engine.features(pixels), 1).half().nan_to_num()  # a wrecked network's may overflow

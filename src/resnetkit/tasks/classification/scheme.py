@@ -55,6 +55,10 @@ class LabelScheme(abc.ABC):
     def likely_label_errors(self, split: Split, mistakes: list[RankedMistake], folds: int) -> list[RankedMistake]:
         """Those of the out-of-fold `mistakes` that are worth a person's look."""
 
+    def image_scores(self, rows: np.ndarray) -> np.ndarray | None:
+        """Each image's own score, if `score` is their mean."""
+        return None
+
     def coverage(self, rows: np.ndarray) -> list[Coverage]:
         return []
 

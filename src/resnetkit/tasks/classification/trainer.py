@@ -10,6 +10,7 @@ from resnetkit.data.dataset import Dataset
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification import (
+    cross_validation,
     final_evaluation,
     finetune,
     finetune_pace,
@@ -73,6 +74,11 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
     def recipe(self, given: Settings, situation: Situation) -> ClassifierRecipe:
         return recipes.resolve(given, situation)
 
+    def check_folds(self, recipe: ClassifierRecipe) -> None:
+        if recipe.name != FINETUNE:
+            super().check_folds(recipe)
+        cross_validation.check(len(self.dataset.classes))
+
     def thumbnail_side(self, recipe: ClassifierRecipe) -> int | None:
         if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
             recipe = recipe.changed(data=recipe.data.changed(size=max(recipe.data.size, finetune_plan.LEVELS[-1].size)))
@@ -120,4 +126,5 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
     def fit(self, splits: Splits, job: Job[ClassifierRecipe]) -> Fitted:
         context = Context(self.scheme, splits, job, self.teacher)
         trained = finetune.train(self.start, context) if self.start else scratch.train(context)
-        return final_evaluation.finish(trained, context)
+        fitted = final_evaluation.finish(trained, context)
+        return cross_validation.scored(fitted, trained.out_of_fold, context) if trained.out_of_fold else fitted

@@ -8,6 +8,7 @@ import numpy as np
 from resnetkit.core.errors import NoMasks, ResnetkitError, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.data import classes as class_names
+from resnetkit.data import groups
 from resnetkit.data.dataset import UNSPLIT, Dataset, LabelKind, Split
 from resnetkit.data.objects import Objects
 from resnetkit.data.readers.boxes.checking import CheckedImage, check
@@ -45,7 +46,7 @@ def to_dataset(found: Listing, request: Request) -> Dataset:
     if not splits:
         raise ResnetkitError(f"In {found.root}, no image of train, val or test has an object. Label some.")
     ids = {class_names.tidy(name): key for name, key in found.category_ids.items()}
-    return Dataset(found.root, classes, splits, problems, category_ids=ids)
+    return groups.assigned(Dataset(found.root, classes, splits, problems, category_ids=ids), found.groups)
 
 
 def _label_kind(found: Listing, request: Request) -> LabelKind:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.data import groups
 from resnetkit.data.readers.boxes import columns, table_cells
 from resnetkit.data.readers.boxes.conventions import Convention
 from resnetkit.data.readers.sheets import Sheet
@@ -49,7 +50,11 @@ class Table:
             in_percent, box = True, replace(box, conventions=(Convention.XYWH,))
         return cls(path, name, sheet, box, image, label, split, angle, crowd, difficult, error, size, area, in_percent)
 
+    @property
+    def group(self) -> int | None:
+        return columns.position(self.sheet.header, list(groups.HEADINGS), [self.image])
+
     def unread_headings(self) -> list[str]:
         read = {self.image, self.label, self.split, self.angle, self.crowd, self.difficult, self.error}
-        read |= {*self.box.positions, *self.image_size}
+        read |= {*self.box.positions, *self.image_size, self.group}
         return [heading for at, heading in enumerate(self.sheet.header) if heading and at not in read]

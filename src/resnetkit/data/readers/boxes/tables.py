@@ -7,6 +7,7 @@ from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
+from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import SPLIT_NAMES
 from resnetkit.data.readers import sheets
 from resnetkit.data.readers.boxes import class_lists, columns, headerless, paths
@@ -42,7 +43,9 @@ def from_sheets(root: Path, found_sheets: dict[str, Sheet], request: Request, wh
     for name, split in paths.splits_of_files(found, list(found_sheets)).items():
         sheet = found_sheets[name]
         table = Table.of(root / name, name, sheet, _image_column(root / name, name, sheet, finder))
-        tables.append((table, _by_image(found, finder, table, split)))
+        tables.append((table, images := _by_image(found, finder, table, split)))
+        if (column := table.group) is not None:
+            found.groups |= {one.image: tidy(row[column]) for one in images for _, row in one.rows if row[column]}
     add_images(found, tables, _class_names(found, request.reporter), request.reporter)
     if whole_folder:
         finder.report_unlisted()

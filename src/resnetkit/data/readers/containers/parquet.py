@@ -8,6 +8,7 @@ from typing import Any
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.problems import Problem
+from resnetkit.data import groups
 from resnetkit.data.dataset import UNSPLIT, Dataset
 from resnetkit.data.readers import image_list, typed_tables
 from resnetkit.data.readers.boxes import assembly, hugging_face
@@ -57,7 +58,7 @@ def _read(
     request: Request,
 ) -> Dataset:
     found = image_list.ImageList(class_names=columns.class_names, problems=problems + columns.problems)
-    others: dict[str, list[Any]] = {name: [] for name in [*columns.undecided, columns.objects] if name}
+    others: dict[str, list[Any]] = {name: [] for name in [*columns.undecided, columns.objects, columns.group] if name}
     stated_splits: list[str | None] = []
     all_named = True
     for done, (name, file) in enumerate(files.items(), 1):
@@ -81,10 +82,11 @@ def _read(
         for slot, file in enumerate(files.values())
     ]
     source = Packed(path, containers, found.names)
+    grouped = dict(zip(found.names, map(typed_tables.as_text, others.get(columns.group, ())), strict=False))
     if columns.label:
-        return image_list.assemble(path, found, source, request, by_class=all_named)
+        return groups.assigned(image_list.assemble(path, found, source, request, by_class=all_named), grouped)
     if columns.objects:
-        return _with_boxes(path, found, others[columns.objects], source, request)
+        return groups.assigned(_with_boxes(path, found, others[columns.objects], source, request), grouped)
     table = {"path": found.names, **others} | ({} if UNSPLIT in found.splits else {"split": found.splits})
     dataset = typed_tables.read(path, table, request, source)
     request.reporter.note(f"No column is named 'label', so labels were looked for in {listing(columns.undecided)}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.problems import Problem
+from resnetkit.data import groups
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.readers.boxes.hugging_face import BOX_KEYS, CLASS_KEYS
 from resnetkit.data.readers.containers.dataset_cards import ClassNames
@@ -30,6 +31,7 @@ class Columns:
     class_names: list[str]
     undecided: list[str]  # with no obvious label, the columns that are left to the rules for tables
     problems: list[Problem]
+    group: str = ""
 
     def to_read(self, file: ParquetFile) -> list[str]:
         """The columns that are needed of this file, which must agree with the first. A test split may lack labels."""
@@ -41,7 +43,9 @@ class Columns:
                 f"{file.path} numbers its classes differently from the other files. Give the files of one data set."
             )
         wanted = [
-            name for name in (self.name, self.split, self.label, self.objects, *self.undecided) if name in file.types
+            name
+            for name in (self.name, self.split, self.label, self.objects, self.group, *self.undecided)
+            if name in file.types
         ]
         return wanted + [f"{self.image}.path"] * ("path" in file.fields(self.image))
 
@@ -62,7 +66,17 @@ def choose(file: ParquetFile, names_in_card: ClassNames, wanted: LabelKind | Non
     label = _headed(named, LABEL_HEADINGS) or _headed(others, LABEL_HEADINGS) or (named[0] if len(named) == 1 else "")
     objects = next((one for one in boxes if set(file.fields(one)) & set(BOX_KEYS)), "")
     if objects and (wanted.has_objects if wanted else not label):
-        return Columns(image, name, split, "", objects, _object_classes(class_names, objects), [], [])
+        return Columns(
+            image,
+            name,
+            split,
+            "",
+            objects,
+            _object_classes(class_names, objects),
+            [],
+            [],
+            _headed(others, groups.HEADINGS),
+        )
     if boxes and (not label or (wanted.has_objects if wanted else "list" in str(file.types[label]))):
         raise ResnetkitError(
             f"{file.path} has boxes in its column '{boxes[0]}'. Boxes in Parquet are read for a detector only, "
@@ -75,10 +89,11 @@ def choose(file: ParquetFile, names_in_card: ClassNames, wanted: LabelKind | Non
         )
     if not label and not others:
         raise ResnetkitError(f"{file.path} holds images, but no labels. Add a column named 'label'.")
-    unused = [one for one in file.types if one not in (image, name, split, label) and not one.startswith("__")]
+    group = _headed((one for one in others if one != label), groups.HEADINGS) if label else ""
+    unused = [one for one in file.types if one not in (image, name, split, label, group) and not one.startswith("__")]
     detail = f"labels come from '{label}', and not from {listing(unused)}"
     problems = [Problem("ignored", file.path.name, detail)] if label and unused else []
-    return Columns(image, name, split, label, "", class_names.get(label, []), [] if label else others, problems)
+    return Columns(image, name, split, label, "", class_names.get(label, []), [] if label else others, problems, group)
 
 
 def _object_classes(class_names: ClassNames, objects: str) -> list[str]:

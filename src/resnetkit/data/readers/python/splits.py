@@ -36,8 +36,10 @@ def join(path: Path, parts: Mapping[str, Dataset], problems: list[Problem]) -> D
 
 
 def _prefixed(split: Split, prefix: str) -> Split:
-    names, objects = (
-        [prefix + name for name in split.names],
-        {prefix + name: own for name, own in split.objects.items()},
+    return replace(
+        split,
+        names=[prefix + name for name in split.names],
+        objects={prefix + name: own for name, own in split.objects.items()},
+        groups={prefix + name: group for name, group in split.groups.items()},
+        source=Prefixed(split.source, prefix),
     )
-    return replace(split, names=names, objects=objects, source=Prefixed(split.source, prefix))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.data import groups
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import SPLIT_NAMES, LabelKind
 from resnetkit.data.readers.sheets import Sheet
@@ -40,16 +41,16 @@ def _only(path: Path, sheet: Sheet, found: list[int], role: str) -> int | None:
 
 def image_column(path: Path, sheet: Sheet, locator: Locator | None) -> int | None:
     """By its heading, if that column names files; else the column whose values do. With no locator, by heading."""
-    groups = [found for group in headings.IMAGE if (found := _headed(sheet, group))]
+    likely = [found for group in headings.IMAGE if (found := _headed(sheet, group))]
     if locator is None:
-        return _only(path, sheet, groups[0], "image") if groups else None
-    if groups and len(groups[0]) == 1 and locator.has_paths(path, values(sheet, groups[0][0])):
-        return groups[0][0]
+        return _only(path, sheet, likely[0], "image") if likely else None
+    if likely and len(likely[0]) == 1 and locator.has_paths(path, values(sheet, likely[0][0])):
+        return likely[0][0]
     named = [set(filter(locator.could_name, set(values(sheet, index)))) for index in range(len(sheet.header))]
     # Numbers name files by chance, as a row number or a class number does where the images are numbered.
     by_name = [index for index, own in enumerate(named) if not all(map(str.isdecimal, own))]
     by_name = [index for index in by_name if 2 * len(named[index]) > max(map(len, named))]
-    for group in groups:
+    for group in likely:
         if found := [index for index in group if (index in by_name if by_name else named[index])]:
             return _only(path, sheet, found, "image")
     numbered = [index for index, own in enumerate(named) if 2 * len(own) > len(sheet.rows)]
@@ -57,13 +58,28 @@ def image_column(path: Path, sheet: Sheet, locator: Locator | None) -> int | Non
     if found:
         most = max(len(named[index]) for index in found)
         return _only(path, sheet, [index for index in found if len(named[index]) == most], "image")
-    return groups[0][0] if groups else None
+    return likely[0][0] if likely else None
 
 
 def split_column(path: Path, sheet: Sheet) -> int | None:
     likely = _headed(sheet, headings.LIKELY_SPLIT)
     likely = [index for index in likely if any(cell.lower() in SPLIT_NAMES for cell in values(sheet, index))]
     return _only(path, sheet, _headed(sheet, headings.SPLIT) or likely, "split")
+
+
+def group_column(path: Path, sheet: Sheet, taken: tuple[int | None, ...]) -> int | None:
+    """Not a column headed `group` that holds the labels: the only candidate, or one 0/1 column among others."""
+    if (column := _only(path, sheet, _headed(sheet, set(groups.HEADINGS)), "group")) is None:
+        return None
+    others = [
+        heading
+        for index, heading in enumerate(sheet.header)
+        if index not in (*taken, column)
+        and not headings.is_row_number(heading)
+        and not headings.names_an_image(heading)
+    ]
+    is_class = is_flag(values(sheet, column)) and headings.LABEL.isdisjoint(map(key, others))
+    return column if others and not is_class else None
 
 
 def split_in(path: Path, line: int, heading: str, cell: str) -> str:

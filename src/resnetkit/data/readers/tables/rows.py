@@ -7,6 +7,7 @@ from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.problems import Problem
+from resnetkit.data import groups
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import UNSPLIT, Dataset
 from resnetkit.data.readers import labelled, split_folders
@@ -74,6 +75,7 @@ def from_tables(origin: Path, tables: Sequence[Table], request: Request, images:
         rows = label_maps.named_by_folders(rows)
     source = Files(images.root) if isinstance(images, Locator) else images
     dataset = labelled.assemble(origin, rows, source, request.wanted, problems)
+    dataset = groups.assigned(dataset, {row.name: row.group for row in rows if row.group})
     return replace(dataset, class_numbers={name: number for number, name in names.items()})
 
 
@@ -84,7 +86,8 @@ def _label_columns(table: Table, request: Request) -> LabelColumns:
         # Every other column is a class, whatever it is called, except Roboflow's own for images that have none.
         return LabelColumns(None, [index for index in others if header[index].lower() not in UNLABELLED], [])
     taken = (table.image_column, columns.split_column(table.path, table.sheet))
-    return columns.label_columns(table.path, table.sheet, taken, request.wanted)
+    group = columns.group_column(table.path, table.sheet, taken)
+    return columns.label_columns(table.path, table.sheet, (*taken, group), request.wanted)
 
 
 def _matching_columns(table: Table, first: Table, like: LabelColumns, request: Request) -> LabelColumns | None:
@@ -125,6 +128,7 @@ def _rows(
 ) -> list[Labelled]:
     path, sheet = table.path, table.sheet
     split_column = None if path.name == ROBOFLOW_TABLE else columns.split_column(path, sheet)
+    group_column = columns.group_column(path, sheet, (table.image_column, split_column))
     rows = []
     for (line, row), listed in zip(sheet.rows, labels, strict=False):
         if not (name := row[table.image_column]):
@@ -135,7 +139,8 @@ def _rows(
         split = table.split
         if split_column is not None:
             split = columns.split_in(path, line, sheet.header[split_column], row[split_column])
-        rows.append(Labelled(normalised(name) if locator else name, listed, split))
+        group = "" if group_column is None else tidy(row[group_column])
+        rows.append(Labelled(normalised(name) if locator else name, listed, split, group=group))
     if locator is None:
         return rows
     by_split = defaultdict(list)
@@ -146,6 +151,5 @@ def _rows(
         for split, names in by_split.items()
     }
     return [
-        Labelled(files[one.split].get(one.name, one.name), one.labels, one.split, one.name in files[one.split])
-        for one in rows
+        replace(one, name=files[one.split].get(one.name, one.name), found=one.name in files[one.split]) for one in rows
     ]

@@ -1,0 +1,108 @@
+"""The images on which several runs can be compared fairly: none trained on them, and all know their classes."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnetkit.config.card import Card
+from resnetkit.core.errors import ResnetkitError, counted, listing
+from resnetkit.core.problems import Problem
+from resnetkit.core.progress import Reporter
+from resnetkit.data import classes as class_names
+from resnetkit.data import groups
+from resnetkit.data.checks import hashes
+from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
+from resnetkit.data.splitting import relabel
+from resnetkit.results.runs import Plan
+from resnetkit.tasks import scoring
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str  # of the run's folder
+    plan: Plan
+    card: Card
+    problems: list[Problem]  # that it found in its data
+
+    @property
+    def own_data(self) -> list[str]:
+        return [self.plan.manifest.data, *self.plan.manifest.later_data]
+
+
+@dataclass(frozen=True)
+class SharedImages:
+    name: str  # of the split that they come from
+    split: Split
+    classes: Sequence[str]  # which its labels index
+    unverified: list[str]  # the runs of which it cannot be told whether they trained on these images
+
+
+def choose(
+    entrants: Sequence[Entrant], data: Data | None, separator: str | None, pattern: str | None, reporter: Reporter
+) -> SharedImages:
+    """Without `data`, they are among the images that the runs held out, under the last run's labels."""
+
+    def opened(entrant: Entrant, notes: Reporter) -> tuple[Dataset, str, Split]:
+        given = entrant.own_data if data is None else data
+        dataset = scoring.open_data(entrant.plan, entrant.card, given, separator, notes, pattern)
+        for other in entrants if pattern is None else ():
+            dataset = groups.by_pattern(dataset, other.plan.settings.get("group"), notes, must_match=False)
+        name, split = next(iter(scoring.splits_of(dataset, entrant.plan if data is None else None, notes).items()))
+        if data is None and name in (UNSPLIT, "train"):
+            raise ResnetkitError(f"{entrant.name} has no validation images in {dataset.path}.")
+        return dataset, name, split
+
+    dataset, name, images = opened(last := entrants[-1], reporter)
+    for other in entrants if data is None else ():
+        if other.own_data != last.own_data:  # in the same data, it is enough that it did not train on them
+            theirs = set(hashes.of(opened(other, Reporter())[2])) - {""}
+            images = images.where(np.array([own in theirs for own in hashes.of(images)], dtype=bool))
+    if not len(images):
+        raise ResnetkitError("The runs share no validation image.")
+    seen = {one.name: _trained_on(one, images, dataset) for one in entrants}
+    images = _without_seen(images, {run: mask for run, mask in seen.items() if mask is not None}, reporter)
+    classes = _shared_classes(entrants, images, dataset, reporter)
+    unverified = [run for run, mask in seen.items() if mask is None]
+    return SharedImages(name, relabel(images, dataset.classes, classes)[0], classes, unverified)
+
+
+def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray | None:
+    """A mask of the images that the run trained on, or on whose groups. None if that cannot be told."""
+    plan = entrant.plan
+    seen = hashes.among(images, plan.trained_on) | hashes.in_groups_of(images, dataset.splits.values(), plan.trained_on)
+    if is_own := scoring.is_own_data(plan, dataset):  # its check also knew resized copies
+        seen |= images.among(problem.path for problem in entrant.problems if problem.kind == "leak")
+    if plan.manifest.read_files and not dataset.in_memory:
+        return seen
+    if not is_own:
+        return seen if seen.any() else None
+    used = ("train", UNSPLIT, "val") if plan.settings.get("folds") else ("train", UNSPLIT)
+    names = {name for where in used if where in dataset.splits for name in dataset.splits[where].names}
+    names, group_of = names - set(plan.held_out), groups.of(dataset)
+    related = {group_of[name] for name in names & group_of.keys()}
+    return seen | np.array([name in names or group_of.get(name) in related for name in images.names], dtype=bool)
+
+
+def _without_seen(images: Split, seen: dict[str, np.ndarray], reporter: Reporter) -> Split:
+    if not (runs := [run for run, mask in seen.items() if mask.any()]):
+        return images
+    left_out, also = np.logical_or.reduce(list(seen.values())), " or on their groups" * bool(images.group_count)
+    if left_out.all():
+        raise ResnetkitError(f"{listing(runs)} trained on all {len(images):,} images{also}, so they show nothing.")
+    reporter.note(f"{left_out.sum():,} of {len(images):,} images are left out: {listing(runs)} trained on them{also}.")
+    return images.where(~left_out)
+
+
+def _shared_classes(entrants: Sequence[Entrant], images: Split, dataset: Dataset, reporter: Reporter) -> list[str]:
+    known = np.min([class_names.match(dataset.classes, one.card.classes) for one in entrants], 0) >= 0
+    counts = images.counts(len(dataset.classes))
+    if not counts[known].any():
+        raise ResnetkitError(
+            f"No class of these images of {dataset.path} is known to every run. Classes match by name."
+        )
+    if lacking := list(itertools.compress(dataset.classes, ~known & (counts > 0))):
+        lost = counted(int(counts[~known].sum()), "label")
+        reporter.note(f"Not every run knows {listing(lacking)}, which leaves {lost} unscored.")
+    return list(itertools.compress(dataset.classes, known))

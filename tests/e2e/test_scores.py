@@ -1,0 +1,161 @@
+"""Groups, splits that follow content, and cross-validation, through the commands."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from box_helpers import scene
+from container_helpers import write_parquet
+from helpers import TINY, Crash, as_json, class_folders, held_out, picture, read, refusal, resnet, save, stop_at
+from PIL import ImageEnhance
+from scipy import stats
+
+import resnetkit
+from resnetkit.core.progress import Reporter
+from resnetkit.data import groups
+from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.tasks.classification import probing
+
+PRODUCT = r"p\d+"
+
+
+@pytest.fixture(scope="module")
+def products(tmp_path_factory):
+    """Three shots of each of 30 products, whose labels say nothing about their looks."""
+    root = tmp_path_factory.mktemp("products")
+    for number in range(30):
+        for shot in range(3):
+            image = ImageEnhance.Brightness(picture(number // 2, 200 + number)).enhance(1 + 0.03 * shot)
+            save(
+                image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))),
+                root / f"{'ab'[number % 2]}/p{number}_{shot}.png",
+            )
+    return root
+
+
+def product_of(name):
+    return Path(name).name.split("_")[0]
+
+
+def groups_in(data):
+    return groups.of(open_dataset(data, Reporter()))
+
+
+def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained):
+    result = as_json("train", products, "--model", trained.run, "--steps", 1, "--group", PRODUCT, "--out", "run")
+    count = len(set(map(product_of, held_out("run"))))
+    assert (result["groups"], result["images"]) == (count, 3 * count)
+    assert f"in {count} groups" in Path("run/report.html").read_text(encoding="utf-8")
+    assert as_json("eval", "run", products)["interval"] == result["interval"]
+    shutil.copytree(products, "more")
+    save(picture(0, 777), Path("more", min({f"a/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
+    assert any("trained on its group" in one["detail"] for one in as_json("eval", "run", "more")["problems"])
+
+
+def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
+    rows = [(f"{n}.png", "abc"[n // 4 % 3], n // 4) for n in range(40)]
+    for name, _, group in rows:  # the model is wrong on the whole of three groups
+        save(picture((group + (group < 3)) % 3, 500 + int(name[:-4])), tmp_path / name)
+    pd.DataFrame(rows, columns=["image", "label", "Group ID"]).to_csv("labels.csv", index=False)
+    result = as_json("eval", trained.run, "labels.csv")
+    assert (result["top1"], result["groups"], result["problems"]) == (0.7, 10, [])
+    assert result["interval"] == pytest.approx(stats.binomtest(7, 10).proportion_ci(method="wilson"), abs=1e-6)
+
+
+def test_check_reports_a_group_in_two_splits(tmp_path):
+    for seed, name in enumerate(
+        ["train/a/p1_0", "train/a/p1_1", "train/b/p2/x", "val/a/p1_2", "val/b/p3_0", "val/b/y"]
+    ):
+        save(picture(0, seed), tmp_path / f"data/{name}.png")
+    result = as_json("check", "data", "--group", r"p(\d)")
+    leaks = [(one["path"], one["detail"]) for one in result["problems"] if one["kind"] == "leak"]
+    assert leaks == [("val/a/p1_2.png", "its group '1' has 2 images in train and 1 image in val")]
+    assert (result["groups"], as_json("check", "data")["groups"]) == (4, None)
+    assert "misses 1 image" in result["notes"][-1]
+    assert "matches no image" in refusal("check", "data", "--group", "patient")
+    assert "regular expression" in refusal("train", "data", "--group", "(")
+
+
+def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
+    files = [save(picture(0, seed), tmp_path / f"{seed}.png") for seed in range(3)]
+    Path("t.csv").write_text("image,group,kind\n0.png,x,a\n1.png,,b\n2.png,x,b\n")
+    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({"0.png": "x", "2.png": "x"}, "a")
+    Path("later.csv").write_text("image,label\n0.png,b\n")
+    assert groups_in(["t.csv", "later.csv"]) == groups_in(pd.read_csv("t.csv")) == groups_in("t.csv")
+    Path("t.csv").write_text("image,group\n0.png,x\n1.png,y\n")
+    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({}, "x")
+    Path("t.csv").write_text("image,group,portrait\n0.png,1,1\n1.png,0,1\n")
+    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({}, ["group", "portrait"])
+    images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
+    write_parquet(tmp_path / "p/0.parquet", {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]}, {})
+    assert groups_in("p") == {"0.png": "7", "1.png": "7"}
+
+
+def test_groups_of_boxes_stay_on_one_side(tmp_path):
+    rows = ["image,label,xmin,ymin,xmax,ymax,group"]
+    for seed in range(16):
+        image, objects = scene(seed)
+        save(image, tmp_path / f"{seed}.png")
+        rows += [",".join(map(str, (f"{seed}.png", label, *box, f"video {seed // 4}"))) for label, box in objects]
+    Path("boxes.csv").write_text("\n".join(rows))
+    with pytest.raises(Crash):
+        resnetkit.train("boxes.csv", model="cifar-resnet8", set={"size": 32}, out="run", progress=stop_at("network", 1))
+    assert set(np.bincount([int(name[:-4]) // 4 for name in held_out("run")])) <= {0, 4} and held_out("run")
+    assert "for classifiers" in refusal("train", "boxes.csv", "--model", "cifar-resnet8", "--folds", 2)
+    Path("boxes.csv").write_text("\n".join(rows).replace("video 1", "video 0"))
+    assert "groups differ" in refusal("train", "boxes.csv", "--out", "run", "--resume")
+
+
+def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos, trained):
+    before = held_out(trained.run)
+    data = class_folders(shutil.copytree(photos, Path("data")), {"a": 10, "b": 10}, first_seed=900)
+    moved = {name: f"c/was-{name.replace('/', '-')}" for name in [*before[:2], "a/0.png", "a/1.png", "b/0.png"]}
+    for name, new in moved.items():
+        Path(data, name).rename(Path(data, new))
+    after = held_out(resnetkit.train(data, **TINY, steps=1, batch_size=4).run)
+    assert {name for name in after if len(Path(name).stem) != 3} == {moved.get(name, name) for name in before}
+
+
+def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
+    passes, run_over = [], probing.run_over
+    monkeypatch.setattr(probing, "run_over", lambda *given: passes.append(given[-1]) or run_over(*given))
+    options = ["--model", trained.run, "--steps", 2, "--folds", 3, "--set", "head_decay=0.0001"]
+    honest = as_json(
+        "train", products, *options, "--group", PRODUCT, "--set", "intermediate_head=false", "--out", "run"
+    )
+    assert passes.count("features of train") == 1
+    assert (honest["folds"], honest["images"], honest["groups"], held_out("run")) == (3, 90, 30, [])
+    assert len(json.loads(Path("run/trained-on.json").read_text())) == 90 + 120 - trained.images
+    assert honest["top1"] < 0.5 < as_json("train", products, *options)["interval"][0]  # without groups, it flatters
+    assert "each scored out of 3 folds" in resnet("train", products, "--out", "run", "--resume").stdout
+
+
+def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trained, tmp_path):
+    for number, name in enumerate(("train", "val", "test")):
+        class_folders(tmp_path / "data" / name, {"a": 6, "b": 6}, first_seed=100 * (number + 1))
+    options = {"model": trained.run, "steps": 4, "folds": 4, "set": {"checkpoint_steps": 2}}
+    unbroken = resnetkit.train("data", **options)
+    assert (unbroken.images, unbroken.top1, unbroken.stage) == (24, 1, "network")
+    assert "On the 12 test images, the saved model scores 100.0%." in unbroken.notes
+    with pytest.raises(Crash):
+        resnetkit.train("data", **options, out="run", progress=stop_at("network", 3))
+    resumed = resnetkit.train("data", out="run", resume=True)
+    assert (resumed.folds, resumed.confusion) == (4, unbroken.confusion)
+
+
+def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_start_has_seen(photos, trained):
+    result = resnetkit.train(photos, model=trained.run, steps=4, lr=1, folds=2)
+    assert (result.stage, resnetkit.eval(result.run, photos).top1) == ("head", 1)
+    assert [problem.kind for problem in result.problems] == ["leak"] * (120 - trained.images)
+
+
+def test_folds_that_cannot_be_made_are_refused(products, trained):
+    start = ["train", products, "--model", trained.run]
+    assert "This data has 2" in refusal(*start, "--folds", 3, "--group", "[ab]/")
+    assert "'folds' cannot be 1" in refusal(*start, "--folds", 1)
+    assert "leave out --set validation" in refusal(*start, "--folds", 3, "--set", "validation=0.1")
+    assert "--recipe finetune" in refusal("train", products, "--recipe", "fast", "--folds", 3)
+    assert not Path("runs").exists()
