@@ -80,7 +80,7 @@ def test_a_few_large_groups_still_give_a_split(seed):
 def test_others_take_the_place_of_barred_images():
     split = numbered(np.arange(1000) % 2)
     mask = held(split, barred=(barred := np.arange(1000) < 700))
-    assert (mask.sum(), (mask & barred).sum()) == (held(split).sum(), 0)
+    assert (mask.sum(), (mask & barred).sum()) == (200, 0)
 
 
 def test_samples_and_folds_are_even_and_those_of_the_first_release():

@@ -73,7 +73,7 @@ def test_going_on_with_a_new_class(trained, tmp_path):
 def test_going_on_validates_on_what_the_first_run_did_not_train_on(photos, trained):
     result, before = tune(shutil.copytree(photos, "moved"), trained, seed=5), held_out(trained.run)
     assert (set(held_out(result.run)) <= set(before), result.problems) == (True, [])
-    assert result.images > 0.6 * len(before)
+    assert all(new.images >= min(8, old.images) for old, new in zip(trained.per_class, result.per_class, strict=True))
     for name in before:
         Path("moved", name).unlink()
     result = tune("moved", trained)

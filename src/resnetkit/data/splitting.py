@@ -70,9 +70,9 @@ def hold_out(
 
     drawn = sorted((draw(own), own) for own in members.values())
     total = split.counts(classes := _class_count(split))
-    owed_one = share * total + 0.25 >= 1
-    most = np.where(owed_one | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0)
-    held, taken, replaced = np.zeros(len(split), dtype=bool), np.zeros(classes, np.int64), np.zeros(classes, np.int64)
+    even_share = (share * total + 0.25).astype(np.int64)
+    most = np.where((even_share > 0) | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0)
+    held, taken, wanted = np.zeros(len(split), dtype=bool), np.zeros(classes, np.int64), np.minimum(even_share, 1)
 
     def is_free(own: list[int]) -> bool:
         return barred is None or not barred[own].any()
@@ -85,9 +85,8 @@ def hold_out(
     for own in (own for number, own in drawn if number < share):
         if is_free(own):
             take(own, most)
-        else:
-            replaced += _counts(split, own, classes)
-    wanted = np.maximum(taken + replaced, owed_one)
+        else:  # chance cannot give these classes their share
+            wanted = np.where(_counts(split, own, classes), even_share, wanted)
     for limit in (most, np.maximum(total - 1, 0)):  # the second is for data whose every group is too large
         lacking = _having(split, taken < wanted) & ~held
         for _, own in drawn if lacking.any() else ():
