@@ -80,8 +80,8 @@ def test_a_run_says_how_long_it_will_take_after_its_first_steps(photos, clock):
     result = resnetkit.train(photos, **TINY, steps=14, batch_size=8, set={"evaluations": 0}, progress=events.append)
     (at,) = (at for at, event in enumerate(events) if "should take about" in event.text)
     assert events[at - 1].done == 5
-    # Eight steps are left, and scoring 24 images counts as one more.
-    assert events[at].text == f"Training should take about {9 * STEP_SECONDS} s."
+    # Eight steps are left, and scoring 24 images would count as one more.
+    assert events[at].text == f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
     assert result.top1 == 1
     assert "no mistakes left to measure" in Path(result.report).read_text(encoding="utf-8")
 

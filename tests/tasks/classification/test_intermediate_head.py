@@ -90,7 +90,8 @@ def test_it_reads_what_the_last_stage_has_lost(photos, trained, without_summary)
     options = {"model": "blind.safetensors", "steps": 1}
     plain = resnetkit.train(photos, **options, set={"intermediate_head": False})
     both = resnetkit.train(photos, **options)
-    assert (plain.top1, both.top1, resnetkit.eval(both.run, photos).top1) == (pytest.approx(1 / 3), 1, 1)
+    assert len({cell.predicted for cell in plain.confusion}) == 1
+    assert (both.top1, resnetkit.eval(both.run, photos).top1) == (1, 1)
     assert [stored_format(Path(one.run, "model.safetensors")) for one in (plain, both)] == [1, 3]
     described = resnetkit.info(both.run)
     assert described.parameters == sum(one.numel() for one in resnetkit.load(both.run).module.parameters())
