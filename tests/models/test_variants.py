@@ -17,7 +17,7 @@ def sorted_shapes(network):
 @pytest.mark.parametrize("name", architectures.TIMM_NAMES)
 def test_timm_has_the_same_tensors_under_that_name(name):
     with torch.device("meta"):
-        reference = timm.create_model(name)
+        reference = timm.create_model(name, num_classes=1000)
     assert sorted_shapes(outline(architectures.parse(name), 1000)) == sorted_shapes(reference)
 
 

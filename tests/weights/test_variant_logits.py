@@ -3,36 +3,24 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import torch
 from box_helpers import FEW, coco, scenes
-from helpers import as_json, model_file, picture, refusal
+from helpers import as_json, model_file, refusal
 from safetensors.torch import load_file
 from torchvision.models.resnet import Bottleneck, ResNet
-from weights_helpers import IMAGES, assert_same_logits, convert, randomised
+from weights_helpers import IMAGES, PHOTOS, assert_same_logits, assert_same_scores, convert, randomised
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
 
 # It has every new part: a deep stem, pooled shortcuts, grouped convolutions and squeeze-and-excitation.
 COMBINED = {"cardinality": 4, "base_width": 8, "block_args": {"attn_layer": "se"}}
-PHOTOS = [picture(0, 1, (70, 50)), picture(1, 2, (41, 90))]
 
 
 def timm_network(name, **arguments):
     return randomised(timm.create_model(name, num_classes=5, **arguments))
-
-
-def assert_same_scores(model, reference, size, **options):
-    """Through `predict`, which runs the network on a back end."""
-    photos = [photo.resize((size, size)) for photo in PHOTOS]
-    pixels = torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2) / 255
-    expected = reference((pixels - 0.5) / 0.25).log_softmax(1)
-    for answer, row in zip(resnetkit.load(model, precision="fp32", **options).predict(photos), expected, strict=True):
-        found = {int(one.label): np.log(one.score) for one in answer.top}
-        assert [found[index] for index in range(5)] == pytest.approx(row.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """The blocks that stages are made of: one for each way of joining a branch to its input."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.config import architectures
-from resnetkit.models.layers import BlockConfig, ConvNorm, SqueezeExcitation
+from resnetkit.models.layers import BlockConfig, ConvNorm, SqueezeExcitation, average_pool
 
 LOWEST_GATE_BIAS = -6  # the best for 110 layers in "Identity Mappings"
 
@@ -64,6 +65,25 @@ class SqueezeExcitationBlock(ResidualBlock):
 
     def residual(self, x: Tensor) -> Tensor:
         return self.se(super().residual(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.branch(x) + self.shortcut(x)).relu_()
+
+
+class AntiAliasedBlock(ResidualBlock):
+    """CLIP's downsampling bottleneck: no convolution strides, and average pooling comes before the last one."""
+
+    shortcut: nn.Module
+
+    def __init__(self, config: BlockConfig) -> None:
+        super().__init__(replace(config, stride=1).branch(), config.shortcut())
+        self.pool = average_pool(config.stride)
+
+    def residual(self, x: Tensor) -> Tensor:
+        *inner, last = self.layers
+        for layer in inner:
+            x = layer(x).relu_()
+        return last(self.pool(x))
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.branch(x) + self.shortcut(x)).relu_()
@@ -157,6 +177,7 @@ def vgg(config: BlockConfig) -> nn.Module:
 BLOCKS: dict[architectures.Unit, Callable[[BlockConfig], nn.Module]] = {
     "original": Block,
     "squeeze-excitation": SqueezeExcitationBlock,
+    "anti-aliased": lambda config: AntiAliasedBlock(config) if config.stride > 1 else Block(config),
     "preact": PreactBlock,
     "highway": highway,
     "vgg": vgg,

@@ -47,12 +47,17 @@ class ZeroPadding(nn.Module):
         return F.pad(pixels, self.padding).permute(0, 3, 1, 2)
 
 
+def average_pool(stride: int) -> nn.AvgPool2d:
+    """Gives the size that a padded convolution of this stride would."""
+    return nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
+
+
 class PooledProjection(nn.Module):
     """ResNet-D's shortcut: average pooling takes the stride, so that no input is skipped (arXiv 1812.01187)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.pool = nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
+        self.pool = average_pool(stride)
         self.projection = ConvNorm(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from resnetkit.config import architectures
 from resnetkit.models.blocks import vgg_layer, vgg_pool
-from resnetkit.models.layers import ConvNorm
+from resnetkit.models.layers import ConvNorm, average_pool
 
 
 class Stem(nn.Module):
@@ -34,13 +34,26 @@ class DeepStem(nn.Module):
         self.layers = nn.ModuleList(
             [ConvNorm(3, first, 3, 2), ConvNorm(first, second, 3), ConvNorm(second, outputs, 3)]
         )
-        self.pool = nn.MaxPool2d(3, 2, padding=1)
+        self.pool: nn.Module = nn.MaxPool2d(3, 2, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
         *inner, last = self.layers
         for layer in inner:
             x = layer(x).relu_()
         return self.pool(last(x)).relu()
+
+
+class AveragedStem(DeepStem):
+    """CLIP's, which ends in average pooling."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__(outputs // 2, outputs // 2, outputs)
+        self.pool = average_pool(2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x).relu_()
+        return self.pool(x)
 
 
 class WhiteningStem(nn.Module):
@@ -75,6 +88,7 @@ STEMS: dict[architectures.Stem, Callable[[int], Stem | DeepStem | WhiteningStem 
     "deep": lambda width: DeepStem(32, 32, width),
     "deep-tiered": lambda width: DeepStem(24, 32, width),
     "deep-wide": lambda width: DeepStem(64, 64, 2 * width),
+    "deep-averaged": AveragedStem,
     "small": lambda width: Stem(width, 3, 1, None),
     "whitening": lambda width: WhiteningStem(),
     "vgg": lambda width: VggStem(),

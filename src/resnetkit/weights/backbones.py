@@ -15,6 +15,7 @@ MAX_NETWORKS = 64
 # Each pattern matches a tensor of a network's first block. Its group is the prefix of that network's names.
 _OURS = re.compile(r"(|.*\.)stages\.conv2\.0\..*")
 _NAMED = re.compile(r"(|.*\.)(?:layer1\.0\.conv1|encoder\.stages\.0\.layers\.0\.layer\.0\.convolution)\.weight")
+_CLIP = re.compile(r"(|.*\.)stages\.0\.0\.shortcut\.conv\.bn\.weight")
 _NUMBERED = re.compile(r"(|.*\.)(\d{1,3})\.0\.conv1\.weight")
 _BACKBONE_KEY = re.compile(r"(conv1|bn1|maxpool|layer\d\.\d{1,4}\.\w+)\..*")
 _PROFILER_COUNTS = ("total_ops", "total_params")  # buffers that thop leaves in each module
@@ -29,6 +30,7 @@ class Backbone:
     tensors: dict[str, Tensor]  # under torchvision's names
     keys: frozenset[str]  # the same tensors, by their names in the checkpoint
     ours: bool  # whether those are the names of `resnetkit.network`
+    clip: bool = False  # whether they are those that timm gives to CLIP's networks
 
     @property
     def name(self) -> str:
@@ -47,7 +49,7 @@ class Backbone:
 def find(checkpoint: Checkpoint) -> list[Backbone]:
     """One or more."""
     kinds: dict[str, re.Pattern[str]] = {}
-    for pattern in (_NUMBERED, _NAMED, _OURS):
+    for pattern in (_NUMBERED, _NAMED, _CLIP, _OURS):
         kinds |= {match[1]: pattern for key in checkpoint.tensors if (match := pattern.fullmatch(key))}
     if len(kinds) > MAX_NETWORKS:
         raise ResnetkitError(f"{checkpoint.source} is over the limit of {MAX_NETWORKS} networks in one file.")
@@ -72,12 +74,14 @@ def _collect(tensors: Mapping[str, Tensor], prefix: str, kind: re.Pattern[str]) 
         names = {key: key_names.translate(key, key_names.OURS) for key in inside if re.match(r"stem\.|stages\.", key)}
     else:
         named = _children_by_name(inside) if kind is _NUMBERED else str
-        names = {key: key_names.translate(named(key), key_names.FOREIGN) for key in inside}
+        rules = key_names.FROM_CLIP if kind is _CLIP else key_names.FOREIGN
+        names = {key: key_names.translate(named(key), rules) for key in inside}
         names = {key: name for key, name in names.items() if _BACKBONE_KEY.fullmatch(name)}
     found = {name: tensors[prefix + key] for key, name in names.items()}
     if "layer1.0.downsample.2.weight" in found:
         found = {key_names.translate(name, key_names.SKIP_FIRST_POOL): tensor for name, tensor in found.items()}
-    return Backbone(prefix, _without_conv_biases(found), frozenset(prefix + key for key in names), kind is _OURS)
+    keys = frozenset(prefix + key for key in names)
+    return Backbone(prefix, _without_conv_biases(found), keys, kind is _OURS, kind is _CLIP)
 
 
 def _children_by_name(keys: list[str]) -> Callable[[str], str]:

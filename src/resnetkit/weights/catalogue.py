@@ -29,7 +29,10 @@ TIMM_TAGS = {
     "seresnext50_32x4d": "racm_in1k",
 }
 # Where the weights that each name stands for are: a hub repository, or here.
-WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {"cifar-resnet20": IN_PACKAGE}
+WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
+    "resnet50_clip_gap": "timm/resnet50_clip.openai",
+    "cifar-resnet20": IN_PACKAGE,
+}
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
 
 

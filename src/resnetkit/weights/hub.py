@@ -64,12 +64,14 @@ def load(repository: str | Path, reporter: Reporter) -> Model:
 
 def _timm(config: dict[str, Any], reporter: Reporter) -> Description:
     name, settings = config["architecture"], config["pretrained_cfg"]
+    if f"{name}_gap" in architectures.CLIP_NAMES:  # its attention pooling is left out, which leaves a backbone
+        name, config = f"{name}_gap", config | {"global_pool": "avg"}
     try:
         spec = architectures.parse(name)
     except ResnetkitError:
         spec = None
     if spec is None or "resne" not in name:
-        raise ValueError(f"'{name}' is not a ResNet, ResNeXt, Wide ResNet, ResNet-D or SE-ResNet")
+        raise ValueError(f"'{name}' is not a ResNet, ResNeXt, Wide ResNet, ResNet-D, SE-ResNet or CLIP ResNet")
     if spec.branch == "bottleneck":
         spec = architectures.parse(f"{name}-v1.5")
     arguments = {"global_pool": config.get("global_pool", "avg")} | (config.get("model_args") or {})

@@ -116,6 +116,11 @@ def _base_names(backbone: Backbone, blocks: tuple[int, ...]) -> Iterator[str]:
         weight = backbone.tensors.get(f"{layer}.weight")
         return tuple(weight.shape) if weight is not None and weight.ndim == 4 else (0, 0, 0, 0)
 
+    # CLIP's networks have the tensors of ResNet-D, so only timm's names for them tell the two apart.
+    if backbone.clip or backbone.ours:
+        yield from architectures.CLIP_NAMES
+    if backbone.clip:
+        return
     small = "-small" if shape("conv1")[2] == 3 else ""
     kinds = ("resnet", "plain", "preact", "highway") if backbone.ours else ("resnet", "plain")
     convolutions = 3 if shape("layer1.0.conv3")[0] or shape("layer1.0.2.0.conv")[0] else 2

@@ -26,6 +26,23 @@ OURS: Rules = (
 # In ResNet-D's first stage, timm numbers an Identity where the other stages pool. We and mmpretrain have none.
 COUNT_FIRST_POOL: Rules = ((r"^(layer1\.0\.downsample)\.([01])", lambda match: f"{match[1]}.{int(match[2]) + 1}"),)
 SKIP_FIRST_POOL: Rules = ((r"^(layer1\.0\.downsample)\.([12])", lambda match: f"{match[1]}.{int(match[2]) - 1}"),)
+# timm builds CLIP's networks from other parts than its ResNet, with names of their own.
+CLIP_CONVS = ("conv1_1x1", "conv2_kxk", "conv3_1x1")
+OURS_TO_CLIP: Rules = (
+    (r"^stem\.layers\.(\d)", lambda match: f"stem.conv{int(match[1]) + 1}"),
+    (r"^stages\.conv(\d)", lambda match: f"stages.{int(match[1]) - 2}"),
+    (r"\.layers\.(\d)", lambda match: f".{CLIP_CONVS[int(match[1])]}"),
+    (r"\.shortcut(\.projection)?\.", ".shortcut.conv."),
+    (r"\.norm\.", ".bn."),
+)
+FROM_CLIP: Rules = (
+    (r"^stem\.conv([1-3])\.conv", lambda match: DEEP_STEM_CONVS[int(match[1]) - 1]),
+    (r"^stem\.conv([1-3])\.bn", lambda match: DEEP_STEM_NORMS[int(match[1]) - 1]),
+    (r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"),
+    (r"\.conv(\d)_(?:1x1|kxk)\.(conv|bn)", r".\2\1"),
+    (r"\.shortcut\.conv\.conv", ".downsample.1"),
+    (r"\.shortcut\.conv\.bn", ".downsample.2"),
+)
 FOREIGN: Rules = (
     # transformers
     (r"^embedder\.embedder\.convolution", "conv1"),

@@ -35,6 +35,7 @@ def to_torchvision(model: file.Model, target: Path, reporter: Reporter) -> None:
             f"torchvision has no network like {spec.name}: under its key names these weights would be refused, or "
             "would load and give wrong answers. Only basic and v1.5 residual networks, ResNeXt and Wide ResNet convert."
             + ("" if _lacking_in_timm(model) else " timm has this one: give --to timm.")
+            + " A model trained with --model resnet50 converts."
         )
     tensors = _renamed(model, key_names.OURS, reporter)
     if target.suffix == ".safetensors":
@@ -56,6 +57,7 @@ def to_timm(model: file.Model, target: Path, reporter: Reporter) -> None:
             f"timm cannot express this {spec.name}: it has no {lacking}. `resnet export` writes any model as ONNX."
         )
     rules = key_names.OURS + (key_names.COUNT_FIRST_POOL if spec.shortcut == "pooled" else ())
+    rules = key_names.OURS_TO_CLIP if spec.name in architectures.CLIP_NAMES else rules
     config = _timm_network(spec) | {
         "num_classes": len(card.classes),
         "num_features": model.network.head.fc.in_features,
@@ -93,6 +95,8 @@ def _renamed(model: file.Model, rules: key_names.Rules, reporter: Reporter) -> d
 
 def _lacking_in_timm(model: file.Model) -> str | None:
     spec = model.card.spec
+    if spec.name in architectures.CLIP_NAMES:
+        return None
     if spec.unit not in ("original", "squeeze-excitation") or spec.shortcut == "none":
         return f"{spec.kind} blocks in its ResNet"
     if spec.stem not in TIMM_STEMS:
@@ -121,7 +125,7 @@ def _timm_network(spec: Architecture) -> dict[str, Any]:
 
 
 def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
-    given = model.card.preprocessing
+    given, stem = model.card.preprocessing, model.card.spec.stem
     side = given.short_side if given.resize == "crop" else given.size
     share = given.size / side
     if math.floor(given.size / share) < side:  # timm gets the side back by rounding this quotient down
@@ -133,8 +137,8 @@ def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
         "crop_pct": share,
         "mean": given.mean,
         "std": given.std,
-        "first_conv": "conv1" if model.card.spec.stem == "imagenet" else "conv1.0",
-        "classifier": "fc",
+        "first_conv": {"imagenet": "conv1", "deep-averaged": "stem.conv1.conv"}.get(stem, "conv1.0"),
+        "classifier": "head.fc" if stem == "deep-averaged" else "fc",
     }
 
 

@@ -9,8 +9,16 @@ from torch import nn
 
 from resnetkit.backends.eager import folded
 from resnetkit.backends.native.inference import PackedBlock, for_inference
-from resnetkit.backends.native.training import NativeBlock, NativeConv, NativeConvNorm, for_training
+from resnetkit.backends.native.training import (
+    NativeAntiAliasedBlock,
+    NativeBlock,
+    NativeConv,
+    NativeConvNorm,
+    for_training,
+)
 from resnetkit.config import architectures
+from resnetkit.models.blocks import AntiAliasedBlock
+from resnetkit.models.layers import BlockConfig
 from resnetkit.models.network import Network
 
 
@@ -64,6 +72,16 @@ def test_stochastic_depth_drops_the_same_images_as_pytorch():
     for block in (*ours.residual_blocks(), *theirs.residual_blocks()):
         block.drop = 0.5
     for one, other in zip(native_step(ours, images), step(theirs, theirs, images), strict=True):
+        assert_close(one, other, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("drop", [0, 0.5])
+def test_an_anti_aliased_block_trains_as_in_pytorch(drop):
+    ours = AntiAliasedBlock(BlockConfig(architectures.parse("resnet50_clip_gap"), 32, 16, 2, first=False))
+    ours.drop = drop
+    maps, theirs = torch.randn(6, 32, 9, 6), copy.deepcopy(ours)
+    assert type(for_training(ours)) is NativeAntiAliasedBlock
+    for one, other in zip(native_step(ours, maps), step(theirs, theirs, maps), strict=True):
         assert_close(one, other, tolerance=1e-3)
 
 
@@ -136,7 +154,7 @@ def test_images_that_are_too_small_are_an_error_and_no_crash():
             module(torch.zeros(2, 3, 5, 5))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50-v1.5", "fast-64-128-256"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50-v1.5", "resnet50_clip_gap", "fast-64-128-256"])
 def test_predictions_do_not_depend_on_the_batch_or_the_threads(name):
     images, original = torch.randn(3, 3, 45, 38), network(name).eval()
     native = for_inference(folded(original))

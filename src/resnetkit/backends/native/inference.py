@@ -4,6 +4,7 @@ Filters are packed once. A convolution adds its bias and the shortcut, and appli
 """
 
 import math
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,10 @@ from resnetkit.backends.native.convolution import Geometry, check_maps, padded
 from resnetkit.backends.native.jobs import Filters, Output, Packing, Shape, Source, as_maps
 from resnetkit.backends.native.pointwise import gelu
 from resnetkit.backends.native.pooling import max_pool
-from resnetkit.models.blocks import Block, PooledBlock
+from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
 from resnetkit.models.stages import Stage
-from resnetkit.models.stems import Stem, WhiteningStem
+from resnetkit.models.stems import AveragedStem, Stem, WhiteningStem
 
 
 def for_inference(folded: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -28,7 +29,7 @@ def for_inference(folded: nn.Module, dtype: torch.dtype = torch.float32) -> nn.M
 
 
 def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
-    if recognition.is_block(module, _is_folded):
+    if _is_packable(module):
         return PackedBlock(module, dtype, owns_input=False)
     if type(module) is Stage:
         return _packed_stage(module, dtype)
@@ -36,6 +37,8 @@ def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
         return PackedPooledBlock(module, dtype)
     if recognition.is_stem(module, _is_folded):
         return PackedStem(module, dtype)
+    if recognition.is_averaged_stem(module, _is_folded):
+        return PackedAveragedStem(module, dtype)
     if recognition.is_whitening_stem(module):
         return PackedWhiteningStem(module, dtype)
     if recognition.is_faster_alone(module):
@@ -49,13 +52,17 @@ def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
 
 def _packed_stage(stage: Stage, dtype: torch.dtype) -> Stage | None:
     """If every block is ours, nothing else sees the maps between them."""
-    blocks = [block for block in stage if recognition.is_block(block, _is_folded)]
+    blocks = [block for block in stage if _is_packable(block)]
     if len(blocks) < len(stage):
         return None
     packed = recognition.twin(stage, Stage)
     for index, block in enumerate(blocks):
         packed[index] = PackedBlock(block, dtype, owns_input=index > 0)
     return packed
+
+
+def _is_packable(module: nn.Module) -> TypeGuard[Block | AntiAliasedBlock]:
+    return recognition.is_block(module, _is_folded) or recognition.is_anti_aliased_block(module, _is_folded)
 
 
 def _is_folded(layer: ConvNorm) -> bool:
@@ -94,6 +101,10 @@ class PackedConv(nn.Module):
         return y if self.padded_outputs == self.outputs else as_maps(y[:, : self.outputs])
 
 
+def _packed_layers(layers: nn.ModuleList, dtype: torch.dtype) -> nn.ModuleList:
+    return nn.ModuleList(PackedConv(layer.conv, dtype) for layer in layers if isinstance(layer, ConvNorm))
+
+
 class PackedStem(nn.Module):
     def __init__(self, stem: Stem, dtype: torch.dtype) -> None:
         super().__init__()
@@ -103,6 +114,17 @@ class PackedStem(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.conv(x, relu=True)
         return max_pool(y, 3)[0] if self.pooled else y
+
+
+class PackedAveragedStem(nn.Module):
+    def __init__(self, stem: AveragedStem, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layers, self.pool = _packed_layers(stem.layers, dtype), stem.pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, relu=True)
+        return self.pool(x)
 
 
 class PackedWhiteningStem(nn.Module):
@@ -116,13 +138,12 @@ class PackedWhiteningStem(nn.Module):
 
 
 class PackedBlock(nn.Module):
-    def __init__(self, block: Block, dtype: torch.dtype, owns_input: bool) -> None:
+    def __init__(self, block: Block | AntiAliasedBlock, dtype: torch.dtype, owns_input: bool) -> None:
         """A block that `owns_input` may write over it, which saves fetching other memory to write to."""
         super().__init__()
         self.in_place = owns_input or (block.shortcut is not None and recognition.is_layer(block.shortcut))
-        self.layers = nn.ModuleList(
-            PackedConv(layer.conv, dtype) for layer in block.layers if isinstance(layer, ConvNorm)
-        )
+        self.layers = _packed_layers(block.layers, dtype)
+        self.pool = block.pool if isinstance(block, AntiAliasedBlock) else None
         self.shortcut = None if block.shortcut is None else for_inference(block.shortcut, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -130,6 +151,7 @@ class PackedBlock(nn.Module):
         y = x
         for layer in inner:
             y = layer(y, relu=True)
+        y = y if self.pool is None else self.pool(y)
         shortcut = None if self.shortcut is None else self.shortcut(x)
         return last(y, relu=True, addend=shortcut, in_place=self.in_place and y is not x)
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from resnetkit.backends.native import library
 from resnetkit.backends.native.convolution import Geometry
 from resnetkit.backends.recognising import is_conv_norm, is_exactly
-from resnetkit.models.blocks import Block, PooledBlock
+from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
-from resnetkit.models.stems import Stem, WhiteningStem
+from resnetkit.models.stems import AveragedStem, Stem, WhiteningStem
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -71,8 +71,22 @@ def is_block(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[
     """The paper's block, all of whose branch `suits`. The shortcut can be anything."""
     if not (is_exactly(module, Block, ["layers", "shortcut"]) or is_exactly(module, Block, ["layers"])):
         return False
-    return all(
-        is_layer(layer) and suits(layer) and Geometry.of(layer.conv).has_input_gradient for layer in module.layers
+    return _is_branch(module.layers, suits)
+
+
+def is_anti_aliased_block(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[AntiAliasedBlock]:
+    """Its pooling and its shortcut can be anything."""
+    return is_exactly(module, AntiAliasedBlock, ["layers", "shortcut", "pool"]) and _is_branch(module.layers, suits)
+
+
+def _is_branch(layers: nn.ModuleList, suits: Callable[[ConvNorm], bool]) -> bool:
+    return all(is_layer(layer) and suits(layer) and Geometry.of(layer.conv).has_input_gradient for layer in layers)
+
+
+def is_averaged_stem(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[AveragedStem]:
+    """Its pooling can be anything."""
+    return is_exactly(module, AveragedStem, ["layers", "pool"]) and all(
+        is_layer(layer) and suits(layer) for layer in module.layers
     )
 
 

@@ -18,7 +18,7 @@ from resnetkit.backends.native.pointwise import activate, gelu
 from resnetkit.backends.native.pooling import max_pool
 from resnetkit.backends.native.recognition import accepts, twin
 from resnetkit.backends.recognising import is_exactly
-from resnetkit.models.blocks import Block, PooledBlock
+from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock, ResidualBlock
 from resnetkit.models.layers import ConvNorm, ZeroPadding
 from resnetkit.models.stems import Stem, WhiteningStem
 
@@ -33,6 +33,10 @@ def _replacement(module: nn.Module) -> nn.Module | None:
         block = twin(module, NativeBlock)
         block.subsampling, block.after_subsampling = _split_shortcut(module.shortcut)
         return block
+    if recognition.is_anti_aliased_block(module, _is_normalised):
+        anti_aliased = twin(module, NativeAntiAliasedBlock)
+        anti_aliased.shortcut = for_training(module.shortcut)
+        return anti_aliased
     if recognition.is_pooled_block(module, _is_normalised):
         return twin(module, NativePooledBlock)
     if recognition.is_stem(module, _is_normalised):
@@ -131,11 +135,29 @@ class NativeBlock(Block):
         for layer in rest:
             maps, affine, _ = _begin(layer, maps, affine)
         shortcut = None if self.after_subsampling is None else self.after_subsampling(x)
-        if not (self.drop and self.training):
-            return activate(maps, affine, Activation.RELU, shortcut)
-        kept = F.dropout(maps.new_ones(len(maps), 1, 1, 1), self.drop)  # stochastic depth, drawn as Block draws it
-        branch = activate(maps, affine, Activation.IDENTITY)
-        return (branch * kept if shortcut is None else shortcut.addcmul(branch, kept)).relu_()
+        return _joined(self, maps, affine, shortcut)
+
+
+class NativeAntiAliasedBlock(AntiAliasedBlock):
+    def forward(self, x: Tensor) -> Tensor:
+        first, *inner, last = self.layers
+        assert isinstance(first, ConvNorm)
+        if not accepts(first.conv, x):
+            return super().forward(x)
+        maps, affine, x = _begin(first, x)
+        for layer in inner:
+            maps, affine, _ = _begin(layer, maps, affine)
+        maps, affine, _ = _begin(last, self.pool(activate(maps, affine, Activation.RELU)))
+        return _joined(self, maps, affine, self.shortcut(x))
+
+
+def _joined(block: ResidualBlock, maps: Tensor, affine: Tensor, shortcut: Tensor | None) -> Tensor:
+    """ReLU of the branch's pending output plus the shortcut."""
+    if not (block.drop and block.training):
+        return activate(maps, affine, Activation.RELU, shortcut)
+    kept = F.dropout(maps.new_ones(len(maps), 1, 1, 1), block.drop)  # stochastic depth, drawn as the block draws it
+    branch = activate(maps, affine, Activation.IDENTITY)
+    return (branch * kept if shortcut is None else shortcut.addcmul(branch, kept)).relu_()
 
 
 class NativePooledBlock(PooledBlock):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Stem = Literal["imagenet", "deep", "deep-tiered", "deep-wide", "small", "whitening", "vgg"]
-Unit = Literal["original", "squeeze-excitation", "preact", "highway", "vgg", "pooled"]
+Stem = Literal["imagenet", "deep", "deep-tiered", "deep-wide", "deep-averaged", "small", "whitening", "vgg"]
+Unit = Literal["original", "squeeze-excitation", "anti-aliased", "preact", "highway", "vgg", "pooled"]
 Branch = Literal["single", "basic", "bottleneck", "bottleneck-v1.5"]
 Shortcut = Literal["none", "a", "b", "c", "pooled"]  # "pooled" is option B with ResNet-D's average pooling
 Head = Literal["average", "max"]

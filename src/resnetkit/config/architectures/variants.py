@@ -1,6 +1,6 @@
-"""The later variants of the ImageNet ResNet, under timm's names: ResNeXt, Wide ResNet, ResNet-D and SE-ResNet.
+"""The later variants of the ImageNet ResNet, under timm's names: ResNeXt, Wide ResNet, ResNet-D, SE-ResNet and CLIP's.
 
-All of their bottlenecks stride on the 3x3 convolution.
+All of their bottlenecks stride on the 3x3 convolution, except that CLIP's average its output.
 """
 
 import re
@@ -9,6 +9,7 @@ from dataclasses import replace
 from resnetkit.config.architectures.spec import BASE_WIDTH, Architecture, Branch, Shortcut, Stem
 from resnetkit.core.errors import ResnetkitError
 
+WIDTHS = (64, 128, 256, 512)
 MAX_INNER_WIDTH = 1024  # the channels inside a bottleneck of the first stage; resnext101_32x32d has this many
 # For each depth, the kind of block and the number of them in each stage.
 DEPTHS: dict[int, tuple[Branch, tuple[int, ...]]] = {
@@ -38,6 +39,9 @@ _PATTERNS = (
     rf"wide_(?P<se>se)?resnet{_DEPTH}_(?P<widening>[1-9]\d{{0,5}})",
 )
 
+# CLIP's image networks (arXiv 2103.00020), with global average pooling in place of their attention pooling.
+CLIP_NAMES = {f"resnet{depth}_clip_gap": depth for depth in (50, 101)}
+
 BARE_NAMES = ("resnet10", "resnet14", "resnet26")  # depths that the paper lacks
 # The combinations that timm has a name for. `parse` takes the others too.
 TIMM_NAMES = (
@@ -58,11 +62,15 @@ TIMM_NAMES = (
     "seresnext101_32x8d",
     "seresnext101d_32x8d",
     "seresnext101_64x4d",
+    *CLIP_NAMES,
 )
 
 
 def parse(name: str) -> Architecture | None:
     """The variant that a lower-case name stands for, or None if the name has another form."""
+    if name in CLIP_NAMES:
+        branch, blocks = DEPTHS[CLIP_NAMES[name]]
+        return Architecture(name, "deep-averaged", branch, "pooled", blocks, WIDTHS, "anti-aliased")
     parts = next((match.groupdict() for pattern in _PATTERNS if (match := re.fullmatch(pattern, name))), None)
     if re.fullmatch(rf"(se)?resnext{_DEPTH}", name):
         raise ResnetkitError(f"'{name}' needs its number of groups and their width, as in '{name}_32x4d'.")
@@ -78,7 +86,7 @@ def parse(name: str) -> Architecture | None:
         raise ResnetkitError(f"Unknown model '{name}': ResNeXt and Wide ResNet need bottlenecks, as at depth 50.")
     if groups * group_width > MAX_INNER_WIDTH:
         raise ResnetkitError(f"'{name}' is too wide: the limit is {MAX_INNER_WIDTH} channels in the first stage.")
-    spec = Architecture(name, stem, branch, shortcut, blocks, (64, 128, 256, 512))
+    spec = Architecture(name, stem, branch, shortcut, blocks, WIDTHS)
     return replace(
         spec, unit="squeeze-excitation" if parts["se"] else "original", groups=groups, group_width=group_width
     )

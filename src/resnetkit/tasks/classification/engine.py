@@ -91,7 +91,7 @@ class Engine:
 
     def _enlarged(self, cells: Tensor) -> Tensor:
         # A padded convolution with a stride centres each cell on the top left corner of its square, not on the middle.
-        strided = self.card.spec.unit not in ("pooled", "vgg")
+        strided = self.card.spec.unit not in ("pooled", "vgg", "anti-aliased")
         cells = F.pad(cells, (0, 1, 0, 1), mode="replicate") if strided else cells
         return F.interpolate(cells, self.card.preprocessing.size, mode="bicubic", align_corners=strided)
 
