@@ -6,6 +6,7 @@ The names in `__all__` are the whole public API. They load on first use, so that
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from resnetkit.core import extras as _extras
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.version import VERSION
 
@@ -50,6 +51,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'resnetkit' has no attribute '{name}'")
+    if name not in ("info", "load", "predict", "serve"):
+        _extras.require_full_install(f"`{name}`")
     return getattr(importlib.import_module(f"resnetkit.api.{name}"), name)
 
 

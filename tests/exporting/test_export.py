@@ -10,6 +10,7 @@ import pytest
 from helpers import CROP, as_json, class_folders, finished, model_file, picture, python, refusal, save
 
 import resnetkit
+from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
@@ -51,6 +52,7 @@ def test_the_file_alone_gives_the_models_answers(tmp_path, exported, trained):
     data = class_folders(tmp_path / "data", {"b": 3, "a": 3, "c": 3}, first_seed=100)
     scored = as_json("eval", "model.onnx", data, "--report", "page.html")
     assert scored["confusion"] == as_json("eval", trained.run, data)["confusion"]
+    assert Export.read(Path("model.onnx"), 1).layers() == resnetkit.info(trained.run).layers
     assert as_json("info", "model.onnx") == as_json("info", trained.run)
 
 

@@ -231,6 +231,14 @@ def test_metrics_count_requests_and_objects_by_class():
     assert samples["resnetkit_request_seconds_sum", "/predict"] > 0
 
 
+def test_metrics_count_unfamiliar_photos():
+    photos = [encoded(picture(colour, seed), "PNG") for colour, seed in [(0, 900), (3, 0), (3, 0)]]
+    with serving(batcher_of(FIXTURES / "classifier-4.safetensors")) as client:
+        client.post("/predict", files=files(*photos))
+        samples = scraped(client)
+    assert [samples[name,] for name in ("resnetkit_images_total", "resnetkit_unfamiliar_images_total")] == [3, 2]
+
+
 def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeypatch):
     monkeypatch.setattr(metrics, "MOST_CLASSES", 2)
     names, batcher = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"], batcher_of(model)

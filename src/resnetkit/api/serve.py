@@ -3,9 +3,11 @@
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike
+from resnetkit.core.host import return_freed_memory
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.results import Served
 from resnetkit.tasks import loading
+from resnetkit.weights.header import is_export
 
 
 def serve(
@@ -26,5 +28,7 @@ def serve(
     from resnetkit.serving import server
 
     guards, reporter = server.guards_for(token, queue), Reporter(progress)
+    if is_export(model):
+        return_freed_memory()
     predictor = loading.open_predictor([model], Hardware.checked(device, precision, threads, backend), reporter)
     return server.run(predictor, guards, host, port, reporter)

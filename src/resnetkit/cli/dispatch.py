@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 import resnetkit
+from resnetkit.core import host
 from resnetkit.core.errors import Interrupted, ResnetkitError
 
 SOME_UNREADABLE, MISTAKE, STOPPED, READER_LEFT = 1, 2, 130, 141
@@ -55,14 +56,16 @@ def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Callable[..., Non
 
 
 def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
-    from resnetkit.cli import bars, output, printing
+    with host.importing():
+        from resnetkit.cli import bars, output, printing
 
     display = bars.Display()
     printer = printing.Printer(display, as_json, ranked=name == "predict" and arguments["top"] is not None)
     prints = os.environ.get("RANK", "0") == "0" or name not in ("train", "eval", "study")  # once, under torchrun
     try:
         with display, contextlib.redirect_stdout(sys.stderr):
-            function = getattr(resnetkit, name)
+            with host.importing():
+                function = getattr(resnetkit, name)
             # Commands that run no network take the hardware options too, so that a script can pass them everywhere.
             taken = inspect.signature(function).parameters
             given = {**arguments, "progress": display, "stream": printer.print}

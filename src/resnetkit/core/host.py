@@ -11,9 +11,11 @@ from collections.abc import Iterator
 
 # ONNX Runtime and the Hugging Face client report to their makers unless these are set when they load.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+LARGE_BLOCK, DEFAULT_MMAP_MAX = 2**20, 2**16
 
 _environment_lock = threading.RLock()
+_own_process = False
 
 
 @contextlib.contextmanager
@@ -36,9 +38,34 @@ def tune_own_process() -> None:
     memory back. So it is told to keep freed memory. And Python is spared its last search for garbage, which takes a
     second once torch is loaded.
     """
+    global _own_process
+    _own_process = True
     os.environ.update(NO_TELEMETRY | dict(os.environ))
     atexit.register(gc.freeze)
+    _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1})
+
+
+def return_freed_memory() -> None:
+    """The opposite tuning, for an export's server. ONNX Runtime reuses its own memory, so what glibc kept would be the
+    copies made in loading the model, and the largest upload ever. A process that is not our own is left alone."""
+    if _own_process:
+        _tune_malloc({M_MMAP_MAX: DEFAULT_MMAP_MAX, M_MMAP_THRESHOLD: LARGE_BLOCK, M_TRIM_THRESHOLD: 4 * LARGE_BLOCK})
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Modules last as long as the process, so in our own the garbage collector is spared searching through them."""
+    if _own_process:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if _own_process:
+            gc.freeze()
+            gc.enable()
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

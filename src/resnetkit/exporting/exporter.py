@@ -24,11 +24,12 @@ class Exporter:
     def __init__(self, model: Model[Any], runtime: Runtime, reporter: Reporter) -> None:
         """`runtime` is fp32 on the CPU."""
         self.card, self.threads, self.reporter = model.card, runtime.threads, reporter
-        self.exportable = registry.named(model.card.task).exportable(model, runtime, reporter)
+        task = registry.named(model.card.task)
+        self.exportable, self.layers = task.exportable(model, runtime, reporter), task.cost(model.card)
 
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         proto, result = self._verified(splits)
-        return graph.serialise(proto, self.card), result
+        return graph.serialise(proto, self.card, self.layers), result
 
     def int8(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         """The first form that keeps enough accuracy. A test split chooses nothing: it is only the last check."""
@@ -58,7 +59,7 @@ class Exporter:
         if result.images < COARSE_UNDER:
             self.reporter.note(f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better.")
         result = replace(result, calibration=candidate.calibration, float_layers=candidate.float_layers)
-        return graph.serialise(candidate.proto, checks.card_for(export, inputs)), result
+        return graph.serialise(candidate.proto, checks.card_for(export, inputs), self.layers), result
 
     def _verified(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
         self.reporter.advance("exporting", 0, 1)
@@ -66,7 +67,7 @@ class Exporter:
         return proto, self.exportable.verify(self._open(proto), next(iter(splits.values()), None))
 
     def _open(self, proto: onnx.ModelProto) -> Export:
-        return Export(graph.serialise(proto, self.card), "The export", self.threads)
+        return Export(graph.serialise(proto, self.card, self.layers), "The export", self.threads)
 
 
 def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:

@@ -9,11 +9,13 @@ import onnx
 import torch
 
 from resnetkit.backends.eager import folded
-from resnetkit.backends.onnx import FORMAT
+from resnetkit.backends.onnx import FORMAT, LAYERS_FORMAT, LAYERS_KEY, LayerTable
 from resnetkit.config.card import Card
 from resnetkit.core import host
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.files import to_json
 from resnetkit.core.version import VERSION
+from resnetkit.results import Layer
 from resnetkit.tasks.exportable import Exportable
 from resnetkit.weights.header import HEADER_KEY, header
 
@@ -56,7 +58,8 @@ def trace(exportable: Exportable) -> onnx.ModelProto:
     return proto
 
 
-def serialise(proto: onnx.ModelProto, card: Card) -> bytes:
+def serialise(proto: onnx.ModelProto, card: Card, layers: list[Layer]) -> bytes:
     proto.producer_name, proto.producer_version = "resnetkit", VERSION
-    onnx.helper.set_model_props(proto, {HEADER_KEY: header(card, FORMAT)})
+    table = to_json(LayerTable(LAYERS_FORMAT, layers))
+    onnx.helper.set_model_props(proto, {HEADER_KEY: header(card, FORMAT), LAYERS_KEY: table})
     return proto.SerializeToString()

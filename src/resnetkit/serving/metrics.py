@@ -29,11 +29,13 @@ class Metrics:
         self.images = Counter("resnetkit_images", "Images that were answered.", registry=own)
         self.answers = Counter("resnetkit_answers", "Labels given, or objects found.", ["label"], registry=own)
         self.unlabelled = Counter("resnetkit_unlabelled_images", "Images with no label or object.", registry=own)
+        self.unfamiliar = Counter("resnetkit_unfamiliar_images", "Images unlike the training images.", registry=own)
         self._classes: set[str] = set()
 
     def count_answers(self, predictions: Sequence[Prediction]) -> None:
         for prediction in predictions:
             self.images.inc()
+            self.unfamiliar.inc(bool(prediction.unfamiliar))
             if prediction.label is None:
                 self.unlabelled.inc()
                 continue

@@ -1,20 +1,23 @@
-"""What `info` says of a model, and the names that it lists."""
+"""What `info` says of a model, and the names that it lists. An export is described without torch."""
 
 import os
 
 from resnetkit.config import architectures
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
+from resnetkit.core import extras
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers import download
-from resnetkit.models import cost
-from resnetkit.results import KnownNames, ModelInfo
+from resnetkit.results import KnownNames, Layer, ModelInfo
 from resnetkit.tasks import loading, registry
-from resnetkit.weights import catalogue, published
+from resnetkit.weights.header import is_export
 
 
 def known_names() -> KnownNames:
+    extras.require_full_install("The list of names")
+    from resnetkit.data.readers import download
+    from resnetkit.weights import catalogue, published
+
     return KnownNames(
         architectures=list(architectures.KNOWN_NAMES),
         weights=catalogue.WEIGHTS | {name: entry.url for name, entry in published.NAMED.items()},
@@ -24,11 +27,8 @@ def known_names() -> KnownNames:
 
 
 def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
-    if card := _card(model, reporter):
-        spec, layers = card.spec, registry.named(card.task).cost(card)
-    else:
-        spec = architectures.parse(os.fspath(model))
-        layers = cost.measure(spec, 10 if spec.small_images else 1000, spec.input_size)
+    card, layers = _of_export(model) if is_export(model) else _of_network(model, reporter)
+    spec = card.spec if card else architectures.parse(os.fspath(model))
     return ModelInfo(
         architecture=spec.name,
         depth=spec.depth,
@@ -44,11 +44,22 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
     )
 
 
-def _card(model: PathLike, reporter: Reporter) -> Card | None:
-    """None for an architecture's name, unless its weights are at hand without a download."""
+def _of_export(model: PathLike) -> tuple[Card, list[Layer]]:
+    export = loading.open_export(model, threads=1)
+    return export.card, export.layers() or registry.named(export.card.task).cost_of_early_export(export.card)
+
+
+def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[Layer]]:
+    """There is no card for an architecture's name, unless its weights are at hand without a download."""
+    extras.require_full_install(f"{model} is not an .onnx export, so it")
+    from resnetkit.models import cost
+    from resnetkit.weights import catalogue
+
     names_weights = not catalogue.is_architecture(model) or catalogue.is_published(model)
     if names_weights or catalogue.source(model) == catalogue.IN_PACKAGE:
-        return loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
+        card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
+        return card, registry.named(card.task).cost(card)
     if repository := catalogue.source(model):
         reporter.note(f"This is the architecture alone. `resnet info {repository}` describes its pretrained weights.")
-    return None
+    spec = architectures.parse(os.fspath(model))
+    return None, cost.measure(spec, 10 if spec.small_images else 1000, spec.input_size)

@@ -6,23 +6,31 @@ from typing import Any
 
 from resnetkit.backends.onnx import Export
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.tasks import registry
 from resnetkit.tasks.predictor import Member, Predictor, TestOptions, TorchModel
-from resnetkit.weights.header import is_export
+from resnetkit.weights.header import is_export, no_such_model
 
 MAX_MEMBERS = 32
 
 
+def open_export(model: PathLike, threads: int) -> Export:
+    if not Path(model).is_file():
+        raise no_such_model(model)
+    export = Export.read(Path(model), threads)
+    registry.of_card(export.card, model)
+    return export
+
+
 def open_member(model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False) -> Member:
-    if is_export(model) and Path(model).is_file():
+    if is_export(model):
         if hardware.device not in (AUTO, "cpu"):
             reporter.note(f"{model} is an export, so it runs on the CPU.")
-        export = Export.read(Path(model), hardware.workers)
-        registry.of_card(export.card, model)
-        return export
+        return open_export(model, hardware.workers)
+    extras.require_full_install(f"{model} is not an .onnx export, so it")
     from resnetkit import runtime
     from resnetkit.backends import choosing
     from resnetkit.tasks.models import load_model

@@ -1,5 +1,7 @@
 """The known tasks, and finding the one that a name, a card or a data set calls for."""
 
+from typing import TYPE_CHECKING
+
 from pydantic.fields import FieldInfo
 
 from resnetkit.config.card import Card
@@ -7,11 +9,13 @@ from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Data, Dataset
-from resnetkit.results.runs import Plan
 from resnetkit.tasks.classification.task import Classify, Multilabel
 from resnetkit.tasks.detection.task import Detect, Localize, Segment
 from resnetkit.tasks.protocol import Task
 from resnetkit.weights.header import damaged_card
+
+if TYPE_CHECKING:
+    from resnetkit.results.runs import Plan
 
 # Data that is opened with no task gets the first one here that takes its kind of labels.
 TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Multilabel(), Detect(), Localize(), Segment())}
@@ -63,5 +67,5 @@ def stored_settings(recipe: Recipe) -> Settings:
     return defaults | recipe.flat()
 
 
-def recipe_of(plan: Plan) -> Recipe:
+def recipe_of(plan: "Plan") -> Recipe:
     return named(plan.manifest.task).recipe_type.from_flat(plan.settings)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from resnetkit.config import architectures
-from resnetkit.core.errors import ResnetkitError, suggestion
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.results import runs
 from resnetkit.weights import conversion, file, hub, published
-from resnetkit.weights.header import is_export
+from resnetkit.weights.header import is_export, no_such_model
 
 IN_PACKAGE = "in the package"  # as NAME.safetensors beside this file
 # For the later variants these are timm's own defaults.
@@ -115,8 +115,7 @@ def _load(model: PathLike, reporter: Reporter, build: file.Builder[Any]) -> file
     # A mistyped path must not be sent to the hub as a name.
     local = path.parent.is_dir() or path.parent == runs.DEFAULT_PARENT or text.endswith(FILE_SUFFIXES)
     if local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text):
-        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-        raise ResnetkitError(f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}")
+        raise no_such_model(text)
     return hub.load(text, reporter)
 
 

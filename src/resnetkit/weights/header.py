@@ -1,11 +1,12 @@
 """The card as a model file or an export stores it. This imports no torch, so that an export can do without."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from resnetkit.config.card import PYRAMID_OPTIONS, Card
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, suggestion
 from resnetkit.core.files import PathLike, Versioned, explain, from_json
 
 HEADER_KEY = "resnetkit"
@@ -23,6 +24,12 @@ EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
 
 def is_export(model: PathLike) -> bool:
     return Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir()
+
+
+def no_such_model(model: PathLike) -> ResnetkitError:
+    text, folder = os.fspath(model), Path(model).parent
+    siblings = map(str, folder.iterdir()) if folder.is_dir() else ()
+    return ResnetkitError(f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}")
 
 
 def header(card: Card, version: int) -> str:

@@ -9,6 +9,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Layer, Prediction, Score
+from resnetkit.tasks.classification import arithmetic
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.outputs import ActivationMaps, LabelTable
 from resnetkit.tasks.classification.predictor import Classifier
@@ -51,6 +52,9 @@ class Classification(Task):
         from resnetkit.models import cost
 
         return cost.measure(card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head)
+
+    def cost_of_early_export(self, card: Card) -> list[Layer]:
+        return arithmetic.layers(card)
 
     def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "ClassifierTrainer":
         from resnetkit.tasks.classification.trainer import ClassifierTrainer

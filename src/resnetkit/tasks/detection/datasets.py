@@ -11,7 +11,6 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-import yaml
 from PIL import Image
 
 from resnetkit.core.errors import ResnetkitError, choose, listing
@@ -92,6 +91,8 @@ class Yolo(DatasetWriter):
         self.write(f"labels/{image.stem}.txt", "".join(rows))
 
     def finish_labels(self) -> None:
+        import yaml  # every `predict` imports this module, and few need YAML
+
         # Other trainers demand a `val`. Ours sees that it is the training folder, and holds out a split of its own.
         config = {"train": self.image_folder, "val": self.image_folder, "names": dict(enumerate(self.classes))}
         self.write("data.yaml", yaml.safe_dump(config, sort_keys=False))

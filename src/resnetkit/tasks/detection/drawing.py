@@ -2,10 +2,12 @@
 
 import colorsys
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from resnetkit.core import extras
 from resnetkit.data import masks
 from resnetkit.data.objects import Objects
 from resnetkit.results import Object
@@ -16,11 +18,9 @@ GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get 
 
 
 def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str]) -> Image.Image:
-    from matplotlib import font_manager  # for its font; the import is slow
-
     typical = np.median([max(np.subtract(one.box[2:], one.box[:2])) for one in objects] or [0])
     picture, line = image.copy(), max(1, round(min(max(image.size) / 400, typical / 15)))  # so as not to hide them
-    pen, font = ImageDraw.Draw(picture), ImageFont.truetype(font_manager.findfont("DejaVu Sans"), max(9, 6 * line))
+    pen, font = ImageDraw.Draw(picture), _font(max(9, 6 * line))
     hues = [classes.index(one.label) * GOLDEN_ANGLE % 1 for one in objects]
     colours = [tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 0.7)) for hue in hues]
     best_last = list(zip(objects, colours, strict=True))[::-1]
@@ -38,6 +38,15 @@ def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str])
         pen.rectangle(pen.textbbox(corner, text, font), fill=colour)
         pen.text(corner, text, "white", font)
     return picture
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's has many alphabets. The small install has only Pillow's, which has ASCII."""
+    if not extras.is_full_install():
+        return cast(ImageFont.FreeTypeFont, ImageFont.load_default(size))
+    from matplotlib import font_manager  # the import is slow
+
+    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
 
 
 def close_up(image: Image.Image, objects: Objects, box: Sequence[float], colour: str) -> Image.Image:

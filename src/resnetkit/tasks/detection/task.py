@@ -11,7 +11,7 @@ from resnetkit.core.errors import NoMasks, ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Data, Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Layer, Prediction
-from resnetkit.tasks.detection import datasets, tiling
+from resnetkit.tasks.detection import arithmetic, datasets, tiling
 from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable
 from resnetkit.tasks.detection.predictor import (
     MIN_SCORE,
@@ -82,6 +82,9 @@ class Detect(BoxTask):
 
         return Detector(card, self.masks)
 
+    def cost_of_early_export(self, card: Card) -> list[Layer]:
+        return arithmetic.layers(card, self.masks)
+
     def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "BoxTrainer":
         from resnetkit.tasks.detection.training import DetectorTrainer
 
@@ -91,9 +94,10 @@ class Detect(BoxTask):
         protocol, tiles = _protocol(options), tiling.parse(options.tiles)
         if isinstance(members[0], Export) and (len(members), protocol, options.refine) == (1, SINGLE_SCALE, False):
             return ExportedDetector(members[0], self.masks, tiles)
+        models = _torch_models(members)  # which refuses an export before torch is imported
         from resnetkit.tasks.detection.inference import Detectors
 
-        return Detectors(_torch_models(members), tiles, protocol, options.refine)
+        return Detectors(models, tiles, protocol, options.refine)
 
     def evaluator(self, predictor: ObjectPredictor) -> "BoxEvaluator":
         from resnetkit.tasks.detection.evaluator import BoxEvaluator

@@ -1,0 +1,144 @@
+"""The install without PyTorch, in a process that can import only what deploy/pyproject.toml brings."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import httpx
+import pytest
+from box_helpers import scene
+from helpers import FIXTURES, as_json, finished, python, save
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from resnetkit.core import extras
+
+ROOT = Path(__file__).parents[2]
+FULL, SMALL = (
+    tomllib.loads((ROOT / name).read_text())["project"] for name in ("pyproject.toml", "deploy/pyproject.toml")
+)
+CLASSIFIER, DETECTOR = str(FIXTURES / "export-1.onnx"), str(FIXTURES / "detector-1.onnx")
+RUN_EACH = """
+import json
+from typer.testing import CliRunner
+from resnetkit.cli.commands import app
+for arguments in json.loads(sys.argv[1]):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    print(json.dumps([result.exit_code, result.stdout, result.stderr]))
+"""
+
+
+def brought_by(requirements):
+    names = set()
+    for requirement in map(Requirement, requirements):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            names |= {canonicalize_name(requirement.name), *brought_by(metadata.requires(requirement.name) or ())}
+    return names
+
+
+@pytest.fixture(scope="module")
+def small():
+    """Starts a script in which every other installed library is absent."""
+    brought = brought_by(SMALL["dependencies"]) | {"resnetkit"}
+    owners = metadata.packages_distributions()
+    absent = [module for module, names in owners.items() if brought.isdisjoint(map(canonicalize_name, names))]
+    assert {*extras.FULL_INSTALL, "onnx"} <= set(absent)
+    hide = (
+        f"import sys; sys.modules.update(dict.fromkeys(set({absent}) - set(sys.modules) - sys.stdlib_module_names))\n"
+    )
+    return lambda script, *arguments: python("-c", hide + script, *arguments)
+
+
+def run_each(small, commands):
+    return list(map(json.loads, finished(small(RUN_EACH, json.dumps(commands)))[0].splitlines()))
+
+
+def test_it_asks_for_the_same_releases_as_the_full_install():
+    optional = FULL["optional-dependencies"]
+    assert set(SMALL["dependencies"]) <= {
+        *FULL["dependencies"],
+        *optional["heic"],
+        *optional["export"],
+        *optional["serve"],
+    }
+    assert SMALL["optional-dependencies"] == {"video": optional["video"]}
+    assert all(SMALL[key] == FULL[key] for key in ("name", "requires-python", "scripts"))
+
+
+def test_all_leaves_out_video_whose_wheels_have_gpl_codecs():
+    assert "video" not in Requirement(*FULL["optional-dependencies"]["all"]).extras
+
+
+def test_exports_give_the_full_installs_answers(small):
+    save(scene(1002)[0], Path("new/a.png"))
+    outputs = ["--csv", "all.csv", "--coco", "all.json", "--draw", "drawn", "--dataset", "draft", "--format", "coco"]
+    commands = [
+        [
+            "predict",
+            CLASSIFIER,
+            "new",
+            str(FIXTURES / "picture.heic"),
+            "--protocol",
+            "ten-crop",
+            "--ensemble",
+            CLASSIFIER,
+        ],
+        ["predict", DETECTOR, "new", "--tiles", "64"],
+        ["predict", DETECTOR, "draft/annotations/instances_default.json"],
+        ["info", CLASSIFIER],
+        ["info", DETECTOR],
+    ]
+    written, *outcomes = run_each(
+        small, [["predict", DETECTOR, "new", *outputs], *([*one, "--json"] for one in commands)]
+    )
+    assert (written[0], written[2].count("Wrote"), len(list(Path("drawn").iterdir()))) == (0, 4, 1)
+    for command, (status, output, errors) in zip(commands, outcomes, strict=True):
+        lines = list(map(json.loads, output.splitlines()))
+        assert (status, lines if command[0] == "predict" else lines[0]) == (0, as_json(*command)), errors
+
+
+def test_whatever_needs_more_says_how_to_get_it(small):
+    photo, full = str(save(scene(1002)[0], Path("a.png"))), 'pip install ".[all]"'
+    Path("clip.mp4").touch()
+    causes = [
+        (["train", "photos"], full),
+        (["eval", CLASSIFIER, "photos"], full),
+        (["export", "resnet18", "--out", "a.onnx"], full),
+        (["predict", str(FIXTURES / "run-1"), photo], full),
+        (["serve", "resnet18"], full),
+        (["info", "resnet18"], full),
+        (["info"], full),
+        (["predict", "typo.onnx", photo], "There is no model file"),
+        (["predict", DETECTOR, photo, "--refine"], "the model that it came from"),
+        (["predict", CLASSIFIER, photo, "--maps", "maps"], "the model that it came from"),
+        (["predict", CLASSIFIER, "clip.mp4"], 'pip install "./deploy[video]"'),
+    ]
+    outcomes = run_each(small, [command for command, _ in causes])
+    assert [(status, cause in errors) for (status, _, errors), (_, cause) in zip(outcomes, causes, strict=True)] == [
+        (2, True)
+    ] * len(causes), outcomes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are always Unicode")
+def test_an_export_whose_name_is_not_unicode_opens():
+    assert as_json("info", shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))) == as_json("info", CLASSIFIER)
+
+
+@pytest.mark.parametrize("model", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
+def test_it_serves(small, model):
+    photo = save(scene(1002)[0], Path("a.png"))
+    process = small("from resnetkit.cli import main; main()", "serve", model, "--port", 0)
+    try:
+        with httpx.Client(base_url=process.stderr.readline().split()[-1], timeout=60, trust_env=False) as client:
+            answer = client.post("/predict?preview=true", files={"file": ("a.png", photo.read_bytes())}).json()
+            assert answer["predictions"] == as_json("predict", model, photo)
+            assert "resnetkit_images_total 1.0" in client.get("/metrics").text
+        process.send_signal(signal.SIGTERM)
+        finished(process)
+    finally:
+        process.kill()
