@@ -127,7 +127,11 @@ def test_swapped_labels_head_the_list_of_likely_errors(trained, tmp_path):
     class_folders(tmp_path / "data/val", {"a": 2, "b": 2, "c": 2}, first_seed=100)
     Path("data/train/a/0.png").rename("data/train/b/x.png")
     Path("data/train/c/0.png").rename("data/train/a/y.png")
-    doubts = tune("data", trained).label_errors[:2]
+    printed = resnet("train", "data", "--model", trained.run, "--steps", 4, "--out", "run").stdout
+    result = resnetkit.train("data", out="run", resume=True)
+    doubts = result.label_errors
+    assert (result.estimated_label_errors, "about 2 training images" in printed) == (2, True)
+    assert "An estimated <b>2</b> of the training images" in Path(result.report).read_text(encoding="utf-8")
     assert {(doubt.path, doubt.predicted) for doubt in doubts} == {("train/b/x.png", "a"), ("train/a/y.png", "c")}
 
 

@@ -52,7 +52,7 @@ KEYS = {
     "report notes protocol ensemble map50 voc_11_point voc_all_point mask_map mask_map50 top5_error "
     "true_class_error rpn_error refined task operating_point tiled groups folds",
     results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
-    "label_errors backend",
+    "label_errors estimated_label_errors backend",
     results.DemoResult: "top1 run predictions",
     results.Prediction: "path label score top labels activation_map error objects drawing counts tiles frame seconds "
     "unfamiliar",

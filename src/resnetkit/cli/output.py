@@ -57,6 +57,9 @@ def _training(result: results.TrainResult) -> Iterator[str]:
     if result.stages:
         scores = ", ".join(f"{stage} {score:.1%}" for stage, score in result.stages.items())
         yield f"Validation by stage: {scores}. Kept: {result.stage}."
+    if result.label_errors and result.estimated_label_errors:
+        wrong = counted(result.estimated_label_errors, "training image")
+        yield f"Likely label errors: about {wrong}. The report lists them."
     yield from _evaluation(result)
     yield f"Model: {result.run}"
 

@@ -32,6 +32,7 @@ class TrainResult(Evaluation):
     stages: dict[str, float] = field(default_factory=dict)  # each fine-tuning stage's validation score
     stage: str = "network"  # the one that was kept
     label_errors: list[Mistake] | None = field(default=None, repr=False)  # None if they were not looked for
+    estimated_label_errors: int | None = None  # how many training labels are wrong. The list stops there.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -202,6 +202,7 @@ def _fit(
         stages=fitted.stages,
         stage=fitted.stage,
         label_errors=fitted.label_errors,
+        estimated_label_errors=fitted.estimated_label_errors,
     )
 
     def save() -> None:

@@ -30,6 +30,7 @@ class Fitted:
     stages: dict[str, float] = field(default_factory=dict)  # the validation score of each candidate model
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
+    estimated_label_errors: int | None = None
 
 
 class Trainer(abc.ABC, Generic[R]):

@@ -6,9 +6,10 @@ import numpy as np
 
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.data.dataset import Split
+from resnetkit.tasks.classification.label_errors import LabelErrors
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
 from resnetkit.tasks.classification.predictor import Classifier
-from resnetkit.tasks.classification.scheme import LabelScheme, RankedMistake
+from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.teacher import Teacher
 from resnetkit.tasks.evaluation import PerImage
@@ -56,5 +57,5 @@ class Trained:
     validation_logits: PerImage[np.ndarray] | None = None  # if they are known already
     stages: dict[str, float] = field(default_factory=dict)
     stage: str = NETWORK_PHASE
-    label_errors: tuple[Split, list[RankedMistake]] | None = None
+    label_errors: LabelErrors | None = None
     out_of_fold: PerImage[np.ndarray] | None = None  # with `--folds`, the training images' results

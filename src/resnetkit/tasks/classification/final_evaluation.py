@@ -36,18 +36,17 @@ def finish(trained: Trained, context: Context) -> Fitted:
     if splits.monitored and not trained.stages:  # with stages, each has logged its own score
         monitored = splits.monitored[0]
         job.log_final_error(monitored, 1 - scheme.score(evaluator.evaluate(monitored, per_image[monitored])))
-    findings, label_errors = evaluator.findings(per_image[name]), None
-    if trained.label_errors:
-        images, mistakes = trained.label_errors
-        label_errors = [mistake for _, _, mistake in mistakes]
-        pictured = pictures.illustrate(classifier, images, mistakes[:PICTURED_LABEL_ERRORS], maps=False)
+    findings, label_errors, estimate = evaluator.findings(per_image[name]), None, None
+    if errors := trained.label_errors:
+        label_errors, estimate = [mistake for _, _, mistake in errors.mistakes], errors.estimate
+        pictured = pictures.illustrate(classifier, errors.split, errors.mistakes[:PICTURED_LABEL_ERRORS], maps=False)
         findings = replace(findings, label_errors=pictured)
     model, evaluation = replace(trained.model, card=classifier.card), evaluator.summarise(name, per_image[name])
     model = unfamiliar.summarised(model, classifier, trained.stage, context)
     if name != "train":
         error, comparable = 1 - scheme.score(evaluation), evaluation.top1 is not None
         findings = replace(findings, advice=advice.time_or_data(job.history, trained.stages, error, comparable))
-    return Fitted(model, evaluation, findings, trained.images_per_second, trained.stages, trained.stage, label_errors)
+    return Fitted(model, evaluation, findings, trained.images_per_second, trained.stages, trained.stage, label_errors, estimate)
 
 
 def _note_limits(validation: Split, has_thresholds: bool, context: Context) -> None:

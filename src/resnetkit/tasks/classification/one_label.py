@@ -75,10 +75,14 @@ class OneLabel(LabelScheme):
             for at, answer in worst
         ]
 
-    def likely_label_errors(self, split: Split, mistakes: list[RankedMistake], folds: int) -> list[RankedMistake]:
-        """A head that saw hardly any images of a class gets all of that class wrong, so tiny classes are left out."""
-        counts = np.bincount(split.labels)
-        return [mistake for mistake in mistakes if counts[split.labels[mistake[0]]] >= folds]
+    def margins(self, logits: np.ndarray) -> np.ndarray:
+        return logits - logits.max(1, keepdims=True)
+
+    def log_likelihoods(self, margins: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A slip gives any other class alike."""
+        own = margins[np.arange(len(labels)), labels] - np.log(np.exp(margins).sum(1))
+        with np.errstate(divide="ignore"):
+            return np.stack([own, np.log(-np.expm1(own) / max(1, margins.shape[1] - 1))])
 
     def image_scores(self, rows: np.ndarray) -> np.ndarray:
         return rows[:, LABEL_RANK] == 0

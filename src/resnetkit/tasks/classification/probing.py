@@ -14,13 +14,12 @@ from resnetkit.models.heads import HEADS, IntermediateHead
 from resnetkit.tasks.classification import blending, head_phase
 from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context
 from resnetkit.tasks.classification.engine import Engine
+from resnetkit.tasks.classification.label_errors import LabelErrors, find
 from resnetkit.tasks.classification.predictor import Prepared, centres
-from resnetkit.tasks.classification.scheme import RankedMistake
 from resnetkit.tasks.evaluation import AS_ARRAY, VALIDATING, PerImage, run_over
 from resnetkit.tasks.predictor import Batch
 from resnetkit.weights.file import Model, pack_json, unpack_json
 
-MOST_LABEL_ERRORS = 500
 INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
 # The checkpoint that holds the training images' features, by the phase whose network gave them.
 TRAINING_FEATURES = {HEAD_PHASE: "features-train", NETWORK_PHASE: "features-train-again"}
@@ -72,15 +71,9 @@ def blend_heads(phase: str, model: Model, context: Context) -> Validated:
     return Validated(found, share)
 
 
-def label_errors(
-    card: Card, split: Split, logits: Iterable[np.ndarray], share: float, context: Context
-) -> tuple[Split, list[RankedMistake]]:
-    scheme, rows = context.scheme, list[np.ndarray]()
-    for batch in logits:
-        labels = split.labels[len(rows) : len(rows) + len(batch)]
-        rows += list(scheme.results(card, blending.blended(batch, share), labels))
-    mistakes = scheme.mistakes(card, split, np.array(rows), MOST_LABEL_ERRORS)
-    return split, scheme.likely_label_errors(split, mistakes, head_phase.FOLDS)
+def label_errors(card: Card, split: Split, logits: Iterable[np.ndarray], share: float, context: Context) -> LabelErrors:
+    blended = (blending.blended(batch, share) for batch in logits)
+    return find(context.scheme, card, split, head_phase.folds_of(split, context), blended)
 
 
 def known_features(phase: str, model: Model, context: Context) -> dict[str, tuple[Split, Tensor]]:

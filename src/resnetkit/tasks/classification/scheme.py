@@ -52,8 +52,12 @@ class LabelScheme(abc.ABC):
         """The images that the model gets most firmly wrong, the worst first."""
 
     @abc.abstractmethod
-    def likely_label_errors(self, split: Split, mistakes: list[RankedMistake], folds: int) -> list[RankedMistake]:
-        """Those of the out-of-fold `mistakes` that are worth a person's look."""
+    def margins(self, logits: np.ndarray) -> np.ndarray:
+        """Logits with the same scores, in which 0 means that a class is just good enough to be answered."""
+
+    @abc.abstractmethod
+    def log_likelihoods(self, margins: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """(2, N): of each image's labels if they are right, and if they are the right ones after a random slip."""
 
     def image_scores(self, rows: np.ndarray) -> np.ndarray | None:
         """Each image's own score, if `score` is their mean."""

@@ -13,7 +13,6 @@ from resnetkit.tasks.classification.scheme import LabelScheme, RankedMistake, be
 
 DEFAULT_THRESHOLD = 0.5
 FEWEST_POSITIVES = 3  # validation images of a class, for its threshold to be fitted
-FIRM_MISTAKE = 0.8  # the gap between a score and its label
 NO_LABEL = "(no label)"
 
 
@@ -85,9 +84,15 @@ class SeveralLabels(LabelScheme):
             if firmness[at] >= 0
         ]
 
-    def likely_label_errors(self, split: Split, mistakes: list[RankedMistake], folds: int) -> list[RankedMistake]:
-        """The folds' heads have no fitted thresholds, so a near miss says nothing."""
-        return [mistake for mistake in mistakes if mistake[2].score >= FIRM_MISTAKE]
+    def margins(self, logits: np.ndarray) -> np.ndarray:
+        return logits
+
+    def log_likelihoods(self, margins: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A slip leaves out one of the right labels, or as often adds one of the others."""
+        against, count = np.where(labels, -margins, margins), labels.sum(1, keepdims=True)
+        own = -np.logaddexp(0, against).sum(1)
+        slips = 2 * np.where(labels, labels.shape[1] - count + 1, count + 1)  # had this class been otherwise
+        return np.stack([own, own + np.logaddexp.reduce(against - np.log(slips), 1)])
 
     def thresholds(self, scores: np.ndarray, labels: np.ndarray) -> tuple[float, ...]:
         return tuple(

@@ -61,10 +61,10 @@ def _features(split: Split, classifier: Classifier, context: Context) -> tuple[S
 
 
 def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
-    """Training images' distances, each from a summary that was fitted without that image and its duplicates."""
+    """Training images' distances, each from a summary that was fitted without that image's fold."""
     chosen = sample(split, MOST_CROSS_VALIDATED)
-    folds = splitting.folds(split.where(chosen), FOLDS, dict(context.splits.duplicates), context.job.recipe.seed)
-    if not folds.any():  # all are copies of one picture
+    folds = splitting.folds(split.where(chosen), FOLDS, context.splits.duplicates, context.job.recipe.seed)
+    if not folds.any():  # all are of one group, or copies of one picture
         folds = np.arange(len(folds)) % FOLDS
     features = features[chosen].float()
     return torch.cat([FeatureSummary.fitted(features[folds != at])(features[folds == at]) for at in np.unique(folds)])

@@ -1,0 +1,80 @@
+"""How many swapped labels the list of likely label errors holds, and how long the list is with none swapped.
+
+It runs the first phase of `resnet train` with its defaults. A set's frozen features are computed once, for all trials.
+"""
+
+import argparse
+import shutil
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from resnetkit import runtime
+from resnetkit.config.hardware import Hardware
+from resnetkit.core.progress import Reporter
+from resnetkit.results.runs import Run
+from resnetkit.tasks import registry
+from resnetkit.tasks.classification import blending, finetune, probing
+from resnetkit.tasks.classification.context import HEAD_PHASE, Context
+from resnetkit.tasks.planning import Planner
+from resnetkit.training.job import Job
+from resnetkit.weights.file import Model
+
+
+def first_phase(photos, run, on):
+    """The training labels, and a function from other labels to the positions that are listed as errors."""
+    task, dataset = registry.open_data(photos, None, None, Reporter())
+    trainer = task.trainer(dataset, on, Reporter())
+    plan, checked = Planner(task, trainer, None, time.perf_counter()).new({})
+    recipe, start = registry.recipe_of(plan), trainer.start
+    splits = trainer.splits(checked.dataset, plan.held_out, checked.duplicates, recipe)
+
+    def listed(labels):
+        for checkpoint in run.state.glob("*"):
+            if checkpoint.stem != probing.TRAINING_FEATURES[HEAD_PHASE]:
+                checkpoint.unlink()
+        job = Job(run, recipe, on, Reporter(), compiled=False)
+        context = Context(task.scheme, replace(splits, train=replace(splits.train, labels=labels)), job, None)
+        probe = Model(finetune._card(start, recipe.head.size, context), start.network, start.mean_image)
+        errors = probing.label_errors(probe.card, *probing.fit_heads(probe, context), blending.EVEN, context)
+        return [at for at, _, _ in errors.mistakes]
+
+    return splits.train.labels, listed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", nargs="+", type=Path, help="sets with train and val folders of class folders")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--share", type=float, default=0.05, help="of the labels, to swap")
+    parser.add_argument("--features", type=Path, help="keep the features in this folder, or use those that are there")
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    on = runtime.start(Hardware.checked(None, None, options.threads, None))
+    folder = options.features or Path(tempfile.mkdtemp())
+    print("| set | images | listed with none swapped | swapped | listed | swaps in the list | of the list, swaps |")
+    print("|---" * 7 + "|")
+    for photos in options.photos:
+        with on.applied():
+            labels, listed = first_phase(photos, Run(folder / photos.name), on)
+            count, classes, trials = round(options.share * len(labels)), labels.max() + 1, []
+            for seed in range(100, 100 + options.seeds):
+                generator = np.random.default_rng(seed)
+                swapped = generator.permutation(len(labels)) < count
+                found = listed((labels + swapped * generator.integers(1, classes, len(labels))) % classes)
+                trials.append((len(found), swapped[found].sum() / count, swapped[found].sum() / max(1, len(found))))
+            clean = len(listed(labels))
+        cells = [
+            f"{np.mean(own):{form}} ({min(own):{form}} to {max(own):{form}})"
+            for own, form in zip(zip(*trials, strict=True), (".0f", ".0%", ".0%"), strict=True)
+        ]
+        print(f"| {photos.name} | {len(labels):,} | {clean} | {count} | {' | '.join(cells)} |", flush=True)
+    if not options.features:
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
