@@ -29,7 +29,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "eval": ("model data", "split protocol ensemble refine tiles report label_separator group", f"{HARDWARE} progress"),
     "predict": (
         "model paths",
-        "top min_score csv maps draw coco dataset format every protocol ensemble refine tiles",
+        "top min_score csv maps sort embeddings draw coco dataset format every protocol ensemble refine tiles",
         f"{HARDWARE} progress stream",
     ),
     "check": ("data", "task label_separator group", "threads progress"),

@@ -22,6 +22,8 @@ def predict(
     min_score: float | None = None,
     csv: PathLike | None = None,
     maps: PathLike | None = None,
+    sort: PathLike | None = None,
+    embeddings: PathLike | None = None,
     draw: PathLike | None = None,
     coco: PathLike | None = None,
     dataset: PathLike | None = None,
@@ -50,7 +52,8 @@ def predict(
         raise ResnetkitError(f"--every must be 1 or more, not {every}.")
     if format and dataset is None:
         raise ResnetkitError("--format is the layout that --dataset writes. Add --dataset FOLDER.")
-    targets = predicting.output_paths({"csv": csv, "coco": coco, "maps": maps, "draw": draw, "dataset": dataset})
+    outputs = {"csv": csv, "coco": coco, "maps": maps, "draw": draw, "dataset": dataset}
+    targets = predicting.output_paths(outputs | {"sort": sort, "embeddings": embeddings})
     reporter, hardware = Reporter(progress), Hardware.checked(device, precision, threads, backend)
     listed, category_ids = predicting.list_images(as_list(paths), reporter)
     predictor = loading.open_predictor(

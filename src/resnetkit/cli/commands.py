@@ -119,6 +119,10 @@ def predict(
     ] = None,
     csv: Annotated[str | None, Option(metavar="FILE", help="Also write the labels as a table.")] = None,
     maps: Annotated[str | None, Option(metavar="FOLDER", help="Also write class activation maps.")] = None,
+    sort: Annotated[str | None, Option(metavar="FOLDER", help="Also copy each image into its class's folder.")] = None,
+    embeddings: Annotated[
+        str | None, Option(metavar="FILE", help="Also write each image's features, as a row of a .npy file.")
+    ] = None,
     draw: Annotated[str | None, Option(metavar="FOLDER", help="Also write the images with their boxes.")] = None,
     coco: Annotated[str | None, Option(metavar="FILE", help="Also write the boxes as COCO results.")] = None,
     dataset: Annotated[

@@ -51,7 +51,7 @@ def output_paths(given: Mapping[str, PathLike | None]) -> dict[str, Path]:
         raise ResnetkitError("--csv writes comma-separated text, which spreadsheets open. End its name in .csv.")
     flags: dict[Path, str] = {}
     for flag, path in targets.items():
-        if flag in ("draw", "maps", "dataset") and directories.is_image(path.name):
+        if flag in ("draw", "maps", "dataset", "sort") and directories.is_image(path.name):
             raise ResnetkitError(f"--{flag} takes a folder for the pictures, and {path} is named as an image.")
         if (first := flags.setdefault(writable(unused(path)).resolve(), flag)) != flag:
             raise ResnetkitError(f"--{first} and --{flag} name the same file. Give each its own.")

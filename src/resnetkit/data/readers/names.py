@@ -18,7 +18,8 @@ ANNOTATION_WORDS = {
 }
 # Words that say nothing of what a folder's images show.
 FILLER_WORDS = {"set", "dataset", "all", "part", "jpg", "jpeg", "png", "files", "resized", "v", "a", "b", "obj", "stg"}
-UNLABELLED = {"unlabeled", "unlabelled"}
+SORTED_UNFAMILIAR, SORTED_UNLABELLED = "_unfamiliar", "_unlabelled"  # folders that `predict --sort` writes
+UNLABELLED = {"unlabeled", "unlabelled", SORTED_UNFAMILIAR, SORTED_UNLABELLED}
 
 LABEL_FILES = (
     *(".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".xml", ".txt", ".yaml", ".yml"),

@@ -26,6 +26,7 @@ class Engine:
         self.card, self.runtime, network = model.card, runtime, model.network
         self.normalize = Normalize(model.card.preprocessing, model.mean_image).to(runtime.device)
         self.heads = [copy.deepcopy(head).requires_grad_(False).to(runtime.device) for head in network.heads]
+        self.embedding_size: int = network.head.fc.in_features
         self.summary = copy.deepcopy(model.summary).to(runtime.device) if model.summary else None
         self.backend = choosing.choose(runtime, training=False)
         # The layers are cut after each stage that the intermediate head reads.

@@ -1,10 +1,14 @@
 """The files that `predict` writes for a classifier."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.files import GrowingFile, writing
 from resnetkit.results import Prediction
 from resnetkit.tasks.classification import pictures
 from resnetkit.tasks.classification.predictor import Classified, Classifier, Prepared
@@ -33,6 +37,41 @@ class LabelTable(PredictionTable):
         if self.marks_unfamiliar:
             extra.append(None if prediction.unfamiliar is None else str(prediction.unfamiliar).lower())
         yield from ((label, score, extra) for label, score in labels)
+
+
+class Embeddings(Writer):
+    """A .npy file with a row for each answer. It can be opened at any time, with the rows so far."""
+
+    def __init__(self, target: Path, job: PredictionJob) -> None:
+        super().__init__(target, job)
+        assert isinstance(job.predictor, Classifier)
+        if target.suffix.lower() != ".npy":
+            raise ResnetkitError("--embeddings writes a NumPy array. End its name in .npy.")
+        if not (size := job.predictor.runners[0].embedding_size):
+            raise ResnetkitError("This export is from an earlier release, and gives no embeddings. Export it again.")
+        self.size, self.rows = size, 0
+        self.row: np.ndarray | None = None  # of the image that is being written, if it could be read
+        self.file = GrowingFile(target, self._header())
+
+    def add(self, index: int, predicted: Predicted[Prepared, Classified], prediction: Prediction) -> Prediction:
+        self.row = predicted.output.embedding
+        return prediction
+
+    def record(self, prediction: Prediction) -> None:
+        self.file.append((np.full(self.size, np.nan) if self.row is None else self.row).astype("<f4").tobytes())
+        self.row, self.rows = None, self.rows + 1
+        with writing(self.target), self.target.open("r+b") as file:
+            file.write(self._header())
+
+    def finish(self, predictions: Sequence[Prediction]) -> None:
+        if not predictions:
+            self.file.append(b"")
+
+    def _header(self) -> bytes:
+        """NumPy pads it, so that its length stays the same as the rows grow."""
+        fields = {"descr": "<f4", "fortran_order": False, "shape": (self.rows, self.size)}
+        np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), fields)
+        return buffer.getvalue()
 
 
 class ActivationMaps(Writer):

@@ -33,6 +33,7 @@ class ExportedClassifier:
         size, shapes = self.card.preprocessing.size, {name: shape[1:] for name, shape in export.shapes.items()}
         if (shapes.get(INPUT), shapes.get(LOGITS)) != ([size, size, 3], [len(self.card.classes)]):
             raise export.misfit()
+        self.embedding_size: int | None = shapes[EMBEDDINGS][0] if shapes.get(EMBEDDINGS) else None
         if self.card.unfamiliar_above is not None and shapes.get(DISTANCES) != []:
             raise export.misfit()
 

@@ -11,12 +11,13 @@ from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Layer, Prediction, Score
 from resnetkit.tasks.classification import arithmetic
 from resnetkit.tasks.classification.one_label import OneLabel
-from resnetkit.tasks.classification.outputs import ActivationMaps, LabelTable
+from resnetkit.tasks.classification.outputs import ActivationMaps, Embeddings, LabelTable
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.recipes import RECIPES
 from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.several_labels import SeveralLabels
+from resnetkit.tasks.classification.sorting import SortedCopies
 from resnetkit.tasks.predictor import Member, TestOptions
 from resnetkit.tasks.protocol import Task
 
@@ -35,7 +36,7 @@ class Classification(Task):
     scheme: LabelScheme
     recipe_type, recipes = ClassifierRecipe, RECIPES
     model_noun, family = "a classifier", "classifiers"
-    outputs = {"maps": ActivationMaps, "csv": LabelTable}  # noqa: RUF012
+    outputs = {"maps": ActivationMaps, "csv": LabelTable, "sort": SortedCopies, "embeddings": Embeddings}  # noqa: RUF012
 
     def check_card(self, card: Card) -> None:
         if card.detection or card.preprocessing.resize == "whole":
