@@ -19,6 +19,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from safetensors import safe_open
 from safetensors.torch import load_file
+from tensorboard_helpers import assert_events_hold_the_history
 from torchvision.ops import box_iou
 
 import resnetkit
@@ -186,9 +187,10 @@ def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objec
     options = {"model": "cifar-resnet8", "task": task, "steps": 5, "batch_size": 2, "set": settings}
     resnetkit.train(coco(tmp_path / "data", splits), out="unbroken", **options)
     with pytest.raises(Crash):
-        resnetkit.train("data", out="run", **options, progress=stop_at(stage, 3))
+        resnetkit.train("data", out="run", **options, tensorboard=True, progress=stop_at(stage, 3))
     resnetkit.train("data", out="run", resume=True)
     assert weights("run") == weights("unbroken")
+    assert_events_hold_the_history("run")
 
 
 def test_a_localizer_learns_classes_and_boxes(tmp_path):

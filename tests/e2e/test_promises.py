@@ -23,7 +23,8 @@ HARDWARE = "device precision threads backend"
 SURFACE = {  # positional arguments, keywords that are also flags, and the other keywords
     "train": (
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume label_separator group folds",
+        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume label_separator group folds "
+        "tensorboard",
         f"{HARDWARE} progress",
     ),
     "eval": ("model data", "split protocol ensemble refine tiles report label_separator group", f"{HARDWARE} progress"),

@@ -20,7 +20,8 @@ MODEL, EXPORT = FIXTURES / "classifier-4.safetensors", FIXTURES / "export-4.onnx
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*.*")}
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture
@@ -47,9 +48,7 @@ def test_several_labels_none_and_names_that_no_folder_can_have():
     model_file(Path("model"), classes=["../up", "Cat", "cat", "never"], task="multilabel", thresholds=(0, 0, 0, 1))
     photo = save(picture(0, 0), Path("pool/1.png"))
     result = resnetkit.predict("model", photo, sort="out/sorted")
-    assert {name for name in contents("out") if name.endswith("png")} == {
-        f"sorted/{folder}/1.png" for folder in ("_._up", "Cat", "cat-2")
-    }
+    assert set(contents("out")) == {f"sorted/{folder}/1.png" for folder in ("_._up", "Cat", "cat-2")}
     assert "../up is in _._up" in result.notes[0]
     as_json("predict", "model", photo, "--sort", "unsure", "--min-score", 1)
     assert list(contents("unsure")) == ["_unlabelled/1.png"]

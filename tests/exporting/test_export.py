@@ -153,7 +153,12 @@ def test_mistakes_are_refused(tmp_path, trained, exported, photos):
 
 @pytest.mark.parametrize(
     ("extra", "arguments"),
-    [("export", ["export", "m", "--out", "m.onnx"]), ("serve", ["serve", "m"]), ("search", ["search", "i", "a.jpg"])],
+    [
+        ("export", ["export", "m", "--out", "m.onnx"]),
+        ("serve", ["serve", "m"]),
+        ("search", ["search", "i", "a.jpg"]),
+        ("tensorboard", ["train", "photos", "--tensorboard"]),
+    ],
 )
 def test_a_missing_extra_gives_its_install_command(monkeypatch, extra, arguments):
     monkeypatch.setitem(extras.MODULES, extra, ("not_installed",))

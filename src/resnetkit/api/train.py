@@ -33,6 +33,7 @@ def train(
     label_separator: str | None = None,
     group: str | None = None,
     folds: int | None = None,
+    tensorboard: bool = False,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -49,5 +50,5 @@ def train(
     if "name" in given:
         choose("recipe", given["name"], registry.recipe_names())
     hardware = Hardware.checked(device, precision, threads, backend)
-    request = running.TrainRequest(data, given, hardware, out, task, label_separator, resume)
+    request = running.TrainRequest(data, given, hardware, out, task, label_separator, resume, tensorboard=tensorboard)
     return running.train(request, render.run_page, progress)

@@ -81,6 +81,7 @@ def train(
     teacher: Annotated[str | None, Option(metavar="MODEL", help="Learn this model's answers: distillation.")] = None,
     set: Settings = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the curves as TensorBoard's files.")] = False,
     label_separator: Separator = None,
     group: Group = None,
     folds: Annotated[

@@ -13,6 +13,7 @@ MODULES = {
     "export": ("onnx", "onnxscript", "onnxruntime"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
     "search": ("sklearn", "faiss"),
+    "tensorboard": ("tensorboard",),
 }
 # What every install has but the small one, which is built from deploy/pyproject.toml.
 FULL_INSTALL = ("torch", "torchvision", "safetensors", "huggingface_hub", "jinja2", "matplotlib", "openpyxl")

@@ -68,6 +68,7 @@ class Run:
         self.folder = Path(folder)
         self.model = self.folder / MODEL_FILE
         self.report = self.folder / "report.html"
+        self.events = self.folder / "tensorboard"
         self.state = self.folder / "resume"  # checkpoints and the lock; removed when the run ends
         self._manifest = self.folder / "run.json"
         self._recipe = self.folder / "recipe.json"

@@ -10,6 +10,7 @@ from typing import Any
 from resnetkit.backends import choosing
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.config.recipes import Settings
+from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike, write_atomically
 from resnetkit.core.problems import Problem, as_problems
@@ -28,6 +29,7 @@ from resnetkit.tasks.planning import Planner
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import scored_images
 from resnetkit.tasks.trainer import Trainer
+from resnetkit.training.events import EventLog
 from resnetkit.training.job import Job
 from resnetkit.weights import file
 
@@ -44,6 +46,7 @@ class TrainRequest:
     label_separator: str | None = None
     resume: bool = False
     expects_run: bool = True  # whether to say so if `resume` finds nothing to go on with
+    tensorboard: bool = False
 
 
 def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None) -> TrainResult:
@@ -59,10 +62,12 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
         elif request.given.get("compile") and runtime.backend == AUTO:  # torch.compile is part of that back end
             runtime = replace(runtime, backend="torch")
         with runtime.applied(), contextlib.ExitStack() as locks:
+            events = _event_log(request, run, locks)
             trainer, plan, checked = _plan(request, run, stored, runtime, reporter, started)
             if group.decide(lambda: _claim(run, plan, stored, locks), bool):
                 _note_start(run, request, stored, plan, reporter)
                 job = Job(run, registry.recipe_of(plan), runtime, reporter, plan.manifest.compiled)
+                job.events = events
                 try:
                     _fit(trainer, plan, checked, job, render, started)
                 except ResnetkitError:
@@ -71,6 +76,8 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
                     raise
             else:
                 reporter.note(f"{run.folder} has finished already. This is its result.")
+                if events and request.tensorboard:
+                    group.lead(lambda: events.add(run.metrics()))
         group.lead(run.drop_state)
         return group.decide(lambda: run.outcome().result, TrainResult)
 
@@ -78,6 +85,14 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
 def _stored_plan(run: Run, resume: bool) -> Plan | None:
     run.refuse_if_used(resume)
     return run.plan() if run.started else None
+
+
+def _event_log(request: TrainRequest, run: Run, stack: contextlib.ExitStack) -> EventLog | None:
+    """A resumed run that has event files goes on writing them."""
+    if not (request.tensorboard or (run.events.is_dir() and not run.finished)):
+        return None
+    extras.require("tensorboard", "--tensorboard")
+    return stack.enter_context(contextlib.closing(EventLog(run.events)))
 
 
 def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tuple[TrainRequest, Runtime]:

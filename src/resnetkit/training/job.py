@@ -16,6 +16,7 @@ from resnetkit.results import Metric
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
 from resnetkit.training.checkpoints import Checkpoints
+from resnetkit.training.events import EventLog
 from resnetkit.training.forecast import Forecast
 
 R = TypeVar("R", bound=Recipe, covariant=True)
@@ -26,6 +27,7 @@ class Job(Generic[R]):
         self.run, self.recipe, self.runtime, self.reporter, self.compiled = run, recipe, runtime, reporter, compiled
         self.checkpoints = Checkpoints(run, runtime)
         self.forecast = Forecast(reporter)
+        self.events: EventLog | None = None  # with `--tensorboard`. Only the first process writes to it.
         self.history: list[Metric] = []
         self.unreadable: dict[str, str] = {}  # images that proved unreadable after the check, and why
         self.seconds_before = 0.0  # training time that earlier commands spent on this run
@@ -38,10 +40,20 @@ class Job(Generic[R]):
 
     def log(self, metric: Metric) -> None:
         self.history.append(metric)
-        self.runtime.group.lead(lambda: self.run.add_metric(metric))
+        self.runtime.group.lead(lambda: self._record(metric))
 
     def rewrite_log(self) -> None:
-        self.runtime.group.lead(lambda: self.run.save_metrics(self.history))
+        self.runtime.group.lead(self._record_history)
+
+    def _record(self, metric: Metric) -> None:
+        self.run.add_metric(metric)
+        if self.events:
+            self.events.add([metric])
+
+    def _record_history(self) -> None:
+        self.run.save_metrics(self.history)
+        if self.events:
+            self.events.add(self.history)
 
     def log_final_error(self, split: str, error: float, phase: str | None = None) -> None:
         """Add the task's final evaluation to the last line of `phase`, which by default is the latest."""

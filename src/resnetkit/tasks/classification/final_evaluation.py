@@ -46,7 +46,9 @@ def finish(trained: Trained, context: Context) -> Fitted:
     if name != "train":
         error, comparable = 1 - scheme.score(evaluation), evaluation.top1 is not None
         findings = replace(findings, advice=advice.time_or_data(job.history, trained.stages, error, comparable))
-    return Fitted(model, evaluation, findings, trained.images_per_second, trained.stages, trained.stage, label_errors, estimate)
+    return Fitted(
+        model, evaluation, findings, trained.images_per_second, trained.stages, trained.stage, label_errors, estimate
+    )
 
 
 def _note_limits(validation: Split, has_thresholds: bool, context: Context) -> None:
