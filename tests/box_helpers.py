@@ -17,6 +17,7 @@ CATEGORY_IDS = {"gem": 0, "unused": 7, "blob": 90}
 SIZE = (80, 64)
 SMALL = ["--model", "cifar-resnet8", "--precision", "fp32", "--set", "channels=16", "--set", "size=48"]
 FEW = ["--set", "proposals=30", "--set", "regions=24", "--set", "region_size=4"]
+FEWEST = {"channels": 16, "size": 48, "proposals": 8, "regions": 8, "region_size": 4}
 
 
 def outline(label, box):

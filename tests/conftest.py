@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 
+import pretend_device
 import pytest
 import torch
 from helpers import TINY, class_folders
@@ -16,9 +17,15 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-device", action="store_true", help="make a simulated GPU the default device")
+
+
 def pytest_configure(config):
     """Every test has a home folder of its own, but they share the compiled kernels."""
     os.environ.setdefault("RESNETKIT_KERNEL_CACHE", str(config.rootpath / ".kernel_cache"))
+    if config.getoption("--pretend-device"):
+        pretend_device.install()
 
 
 @pytest.fixture(autouse=True)

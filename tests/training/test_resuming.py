@@ -139,7 +139,6 @@ def test_a_run_from_other_hardware_goes_on_with_moved_data(photos, monkeypatch):
     manifest = Path("run/run.json")
     other = {"device": "cuda:0", "precision": "bf16", "hardware": "another", "threads": 64}
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | other))
-    monkeypatch.setattr("resnetkit.tasks.running.has_bf16", lambda device: False)
     monkeypatch.setattr(runtime.device, "has_bf16", lambda device: False)
     result = resnetkit.train(shutil.copytree(photos, "moved"), out="run", resume=True)
     assert (result.device, result.precision, result.top1) == ("cpu", "fp32", 1)

@@ -32,7 +32,7 @@ def index(
     extras.require("search", "resnet index")
     options, reporter = updating.Options(encoding and encoding.lower(), dimensions, whiten), Reporter(progress)
     started, loaded = (
-        runtime.start(Hardware.checked(device, precision, threads, backend)),
+        runtime.start(Hardware.checked(device, precision, threads, backend), reporter),
         load_classifier_for_features(model, reporter),
     )
     with started.applied():

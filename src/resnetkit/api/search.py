@@ -32,7 +32,7 @@ def search(
         IndexFolder(index),
         Path(image),
         top,
-        runtime.start(Hardware.checked(device, precision, threads, backend)),
+        runtime.start(Hardware.checked(device, precision, threads, backend), reporter),
         reporter,
     )
     if page:

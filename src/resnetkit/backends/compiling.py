@@ -3,6 +3,7 @@
 import torch
 
 from resnetkit.runtime import Runtime
+from resnetkit.runtime.accelerators import Cuda
 
 # The pixels that a run must go through for the faster steps to make up for the time spent compiling.
 CUDA_PIXELS, CPU_PIXELS = 2e10, 3e8
@@ -19,6 +20,6 @@ def can_compile(runtime: Runtime) -> bool:
 
 
 def repays_compiling(pixels: int, depth: int, runtime: Runtime) -> bool:
-    if runtime.device.type == "cuda":
+    if isinstance(runtime.accelerator, Cuda):
         return pixels > CUDA_PIXELS and depth < MAX_DEPTH
     return not runtime.accelerated and runtime.precision == "fp32" and pixels > CPU_PIXELS and depth < MAX_DEPTH

@@ -7,7 +7,7 @@ from typing import Self
 from resnetkit.core.errors import ResnetkitError, choose
 
 AUTO = "auto"
-DEVICES, PRECISIONS, BACKENDS = ("cuda", "mps", "cpu"), ("fp32", "bf16"), ("native", "torch")
+DEVICES, PRECISIONS, BACKENDS = ("cuda", "mps", "cpu"), ("fp32", "bf16", "fp16"), ("native", "torch")
 MAX_THREADS = 1024
 
 

@@ -66,6 +66,7 @@ class ExecutionSettings(Frozen):
     checkpoint_steps: Count | None = None
     checkpoint_minutes: Positive = 3
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    cuda_graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Situation:
     fixed_size: int | None  # the side of small square images, or the input size of the starting weights
     mirrorable: bool
     accelerated: bool
-    device_memory: int  # bytes; 0 unless a CUDA device
+    device_memory: int  # bytes; 0 on a CPU
     filter_scale: float = 0  # the typical size of a weight in the pretrained filters; 0 from scratch
 
 

@@ -12,7 +12,7 @@ MODULES = {
     "video": ("av",),
     "export": ("onnx", "onnxscript", "onnxruntime"),
     "serve": ("fastapi", "uvicorn", "python_multipart", "prometheus_client"),
-    "search": ("sklearn", "faiss"),
+    "search": ("sklearn",),
     "tensorboard": ("tensorboard",),
 }
 # What every install has but the small one, which is built from deploy/pyproject.toml.

@@ -1,19 +1,18 @@
 """The run folder: what it holds, and the rules that keep it from being overwritten."""
 
-import contextlib
 import dataclasses
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, Versioned, occupied, read_json, write_atomically, write_json, writing
+from resnetkit.core.locks import locked
 from resnetkit.results import Findings, Metric, TrainResult
 
 FORMAT = 1
@@ -98,21 +97,10 @@ class Run:
                 f"{self.folder} is already used, and is never overwritten. Choose another --out{hint}."
             )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self._lock, blocking=False)
-        with writing(self.folder):
-            self.state.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise ResnetkitError(
-                    f"Another process is training in {self.folder}. Wait for it, or stop it."
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(
+            self._lock, self.folder, f"Another process is training in {self.folder}. Wait for it, or stop it."
+        )
 
     def save_plan(self, plan: Plan) -> None:
         write_json(self._recipe, plan.settings)

@@ -16,13 +16,14 @@ from resnetkit.weights import file
 def best_matches(index: IndexFolder, image: Path, top: int, runtime: Runtime, reporter: Reporter) -> list[Match]:
     if top < 1:
         raise ResnetkitError(f"--top must be 1 or more, not {top}.")
-    contents, model = index.read(states=False), file.load(index.model)
+    contents, model = index.read(to_update=False), file.load(index.model)
     if file.digest(model) != contents.header.digest:
         raise ResnetkitError(f"{index.model} is not the model that made this index ({contents.header.model}).")
     classifier = classifier_of(model, runtime)
     pixels = classifier.prepare(ImageInputs([image]), 0).centre
     (query,) = contents.encoder(descriptors_of(classifier, pixels[None].copy()))
-    found = nearest(contents.vectors, query, min(top, len(contents.names)))
+    with runtime.applied():
+        found = nearest(contents.vectors, query, top)
     matches = [Match(str(Path(contents.header.folder, contents.names[at])), score) for at, score in found]
     if gone := [match.path for match in matches if not Path(match.path).exists()]:
         reporter.note(f"These have moved or gone, so run `resnet index` again: {listing(gone, 3)}.")

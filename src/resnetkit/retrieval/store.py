@@ -1,17 +1,15 @@
 """The index folder: a copy of its model, and one safetensors file with the encoder, the files and their vectors."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
-import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import PathLike, Versioned, explain, from_json, to_json, write_atomically, writing
+from resnetkit.core.files import PathLike, Versioned, explain, from_json, occupied, to_json, write_atomically
+from resnetkit.core.locks import locked
 from resnetkit.retrieval.encodings import ENCODINGS, Encoder
 from resnetkit.weights import file
 from resnetkit.weights.file import pack_json, unpack_json
@@ -54,22 +52,10 @@ class IndexFolder:
     def exists(self) -> bool:
         return self._contents.is_file()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self._lock, blocking=False)
-        with writing(self.folder):
-            used = self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir()))
-            if used and not (self.exists or self._lock.exists()):
-                raise ResnetkitError(f"{self.folder} is already used, and is not an index. Choose another --out.")
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise ResnetkitError(f"Another process is writing {self.folder}. Wait for it, or stop it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        if occupied(self.folder) and not (self.exists or self._lock.exists()):
+            raise ResnetkitError(f"{self.folder} is already used, and is not an index. Choose another --out.")
+        return locked(self._lock, self.folder, f"Another process is writing {self.folder}. Wait for it, or stop it.")
 
     def save(self, contents: Contents, model: file.Model) -> None:
         if not (self.exists and self.model.is_file()):
@@ -82,7 +68,8 @@ class IndexFolder:
         tensors |= {FITTED + name: tensor for name, tensor in contents.encoder.fitted.items()}
         write_atomically(self._contents, file.to_bytes(tensors, {HEADER_KEY: to_json(contents.header)}))
 
-    def read(self, states: bool = True) -> Contents:
+    def read(self, to_update: bool = True) -> Contents:
+        """For an update the tensors are copied, since Windows cannot replace a file that is mapped into memory."""
         if not self.exists:
             raise ResnetkitError(f"{self.folder} is not an index. Give a folder that `resnet index` wrote.")
         try:
@@ -90,11 +77,12 @@ class IndexFolder:
                 text = (stored.metadata() or {})[HEADER_KEY]
                 from_json(text, Versioned).require(FORMAT, "index", self.folder)
                 tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+            tensors = {name: tensor.clone() if to_update else tensor for name, tensor in tensors.items()}
             header, names = from_json(text, Header), unpack_json(tensors["names"], list[str])
             if header.encoding not in ENCODINGS or len(names) != len(tensors["vectors"]):
                 raise ValueError("its parts do not fit together")
             fitted = {name.removeprefix(FITTED): tensors[name] for name in tensors if name.startswith(FITTED)}
-            known = unpack_json(tensors["stamps"], list[FileState]) if states else []
+            known = unpack_json(tensors["stamps"], list[FileState]) if to_update else []
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise ResnetkitError(
                 f"{self._contents} is damaged ({explain(error)}). Restore it, or index again with another --out."
@@ -103,8 +91,6 @@ class IndexFolder:
 
 
 def nearest(vectors: Tensor, query: Tensor, top: int) -> list[tuple[int, float]]:
-    """Positions and cosines, the best first. The search is exact."""
-    import faiss
-
-    cosines, positions = faiss.knn(query[None].numpy(), vectors.numpy(), top, faiss.METRIC_INNER_PRODUCT)
-    return list(zip(positions[0].tolist(), torch.from_numpy(cosines[0]).clamp(-1, 1).tolist(), strict=True))
+    """Positions and cosines, the best first. The search is exact, and equal images keep their order."""
+    cosines, positions = (vectors @ query).sort(descending=True, stable=True)
+    return list(zip(positions[:top].tolist(), cosines[:top].clamp(-1, 1).tolist(), strict=True))

@@ -15,6 +15,6 @@ def torch_defaults() -> Iterator[None]:
             torch.set_default_dtype(torch.float32)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield

@@ -86,7 +86,8 @@ def join(device: torch.device) -> ProcessGroup:
     """
     if not dist.is_initialized():
         importlib.import_module("torch.distributed.nn")  # imported later, it would hold the group in default arguments
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none, and Gloo also takes CUDA tensors
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
         atexit.register(dist.destroy_process_group)
         atexit.register(gc.collect)
     return ProcessGroup(dist.get_rank(), dist.get_world_size())

@@ -12,10 +12,8 @@ _borrowed = threading.RLock()
 @contextlib.contextmanager
 def own_randomness(device: torch.device | None = None) -> Iterator[None]:
     """Give the generators back afterwards as they were. A second thread waits here until the first has finished."""
-    on_cuda = [device] if device and device.type == "cuda" else []
-    with _borrowed, torch.random.fork_rng(on_cuda), contextlib.ExitStack() as stack:
-        if device and device.type == "mps":
-            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+    kind = device.type if device else "cpu"
+    with _borrowed, torch.random.fork_rng([] if kind == "cpu" else [device], device_type=kind):
         yield
 
 

@@ -59,9 +59,10 @@ class StudyRequest:
 
 
 def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult:
-    name, runtime = request.name, start(request.hardware, distributed=True)
+    name, reporter = request.name, Reporter(progress)
+    runtime = start(request.hardware, reporter, distributed=True, training=True)
     group = runtime.group
-    reporter = Reporter(progress if group.leader else None)
+    reporter.callback = progress if group.leader else None
     folder = StudyFolder(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
     settings = group.decide(lambda: folder.settings(request.given, request.resume), Settings)
     task, dataset = registry.open_data(request.data, None, None, reporter)

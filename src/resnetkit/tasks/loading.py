@@ -35,7 +35,7 @@ def open_member(model: PathLike, hardware: Hardware, reporter: Reporter, backbon
     from resnetkit.backends import choosing
     from resnetkit.tasks.models import load_model
 
-    member = TorchModel(runtime=runtime.start(hardware), model=load_model(model, reporter, backbone))
+    member = TorchModel(runtime=runtime.start(hardware, reporter), model=load_model(model, reporter, backbone))
     choosing.choose(member.runtime, reporter, training=False)  # here, the first use can say that it is compiling
     return member
 

@@ -23,7 +23,8 @@ from resnetkit.data.readers.layouts import short_name
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results import Metric, TrainResult
 from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder, trained_on
-from resnetkit.runtime import Runtime, has_bf16, own_randomness, start
+from resnetkit.runtime import Runtime, own_randomness, start, suits
+from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks import registry
 from resnetkit.tasks.planning import Planner
 from resnetkit.tasks.splits import Splits
@@ -51,9 +52,10 @@ class TrainRequest:
 
 def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None) -> TrainResult:
     with own_randomness():  # which also makes a second thread wait, before it has read any of torch's settings
-        started, runtime = time.perf_counter(), start(request.hardware, distributed=True)
+        started, reporter = time.perf_counter(), Reporter(progress)
+        runtime = start(request.hardware, reporter, distributed=True, training=True)
         group = runtime.group
-        reporter = Reporter(progress if group.leader else None)
+        reporter.callback = progress if group.leader else None
         name = short_name(request.data)
         run = Run(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
         stored = group.decide(lambda: _stored_plan(run, request.resume), Plan | None)
@@ -72,6 +74,7 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
                     _fit(trainer, plan, checked, job, render, started)
                 except ResnetkitError:
                     if group.leader and not stored:  # a run that refuses its own settings could never be resumed
+                        locks.close()  # Windows cannot delete a file that is open
                         run.withdraw_plan()
                     raise
             else:
@@ -103,7 +106,7 @@ def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tup
             "Resume without --task, or start a new run with another --out."
         )
     asked = request.hardware
-    if asked.precision == AUTO and (before.precision == "fp32" or has_bf16(runtime.device)):
+    if asked.precision == AUTO and suits(before.precision, runtime.device):
         runtime = replace(runtime, precision=before.precision)
     if asked.threads is None and before.threads < runtime.threads and before.hardware == runtime.hardware:
         runtime = replace(runtime, threads=before.threads)
@@ -182,6 +185,7 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
     return problems
 
 
+@explaining_out_of_memory()
 def _fit(
     trainer: Trainer[Any], plan: Plan, checked: Checked, job: Job[Any], render: ReportRenderer, started: float
 ) -> None:

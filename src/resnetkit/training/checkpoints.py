@@ -28,6 +28,7 @@ class State:
     steady_seconds: float = 0  # in `steady_steps`, which leave out the first few after each start
     steady_steps: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)
+    loss_scaling: dict[str, int | float] = field(default_factory=dict)  # in fp16, the state of torch's GradScaler
 
     @property
     def steps_per_second(self) -> float:

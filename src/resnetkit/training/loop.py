@@ -19,7 +19,7 @@ from resnetkit.training.job import Job
 from resnetkit.training.schedules import Schedule
 from resnetkit.training.step import BatchStream, TrainingStep
 
-UNSTEADY_STEPS = 3  # at each start; they include compilation and the choice of kernels
+UNSTEADY_STEPS = 3  # at each start; they include compilation, the choice of kernels and the capture of a graph
 FORECAST_STEPS = 3  # the steady ones that the estimate of the time waits for
 
 
@@ -59,11 +59,16 @@ class _Loop:
         self.evaluate_at = {self.steps * turn // evaluations for turn in range(1, evaluations)}
         self.log_every = min(100, max(1, self.steps // 50))
         self.pending: list[Tensor] = []
+        graphed = job.recipe.execution.cuda_graphs
+        self.step_once = TrainingStep(
+            phase.objective.train(), self.optimizers, job.runtime, phase.compiled, graphed, job.reporter
+        )
+        if self.state.loss_scaling:
+            self.step_once.scaler.load_state_dict(self.state.loss_scaling)
         self.clock = time.perf_counter()
 
     def run(self) -> State:
         phase, job, state = self.phase, self.job, self.state
-        step_once = TrainingStep(phase.objective.train(), self.optimizers, job.runtime, phase.compiled)
         steady_from = state.step + UNSTEADY_STEPS
         forecast_at = min(steady_from + FORECAST_STEPS, max(state.step + 1, self.steps // 2))
         events = [metric.event for metric in state.history if metric.event]
@@ -74,7 +79,7 @@ class _Loop:
             for micro_batches in phase.batches(state.step):
                 factor = self.schedule.factor(state.step, events)
                 job.runtime.seed_step(job.recipe.seed, state.step)
-                self.pending.append(step_once(micro_batches, factor))
+                self.pending.append(self.step_once(micro_batches, factor))
                 state.step += 1
                 phase.after_step(state.step)
                 last = state.step == self.steps
@@ -134,6 +139,7 @@ class _Loop:
             raise self.diverged("A weight or BatchNorm statistic")
         self.state.unreadable = self.job.runtime.group.merged(dict(self.job.unreadable))
         self.job.unreadable |= self.state.unreadable
+        self.state.loss_scaling = self.step_once.scaler.state_dict()
         self.job.checkpoints.save(self.phase.name, self.phase.objective, self.optimizers, self.state)
 
     def status(self) -> str:
@@ -141,7 +147,8 @@ class _Loop:
         return f"loss {history[-1].loss:.3f}" if history else ""
 
     def diverged(self, what: str) -> ResnetkitError:
+        overflow = ", or with --precision fp32" if self.job.runtime.precision == "fp16" else ""
         return ResnetkitError(
             f"{what} is no longer finite by step {self.state.step:,}, so training stopped. Any checkpoint in "
-            f"{self.job.run.folder} is from before that. Start a new run with a lower --lr."
+            f"{self.job.run.folder} is from before that. Start a new run with a lower --lr{overflow}."
         )

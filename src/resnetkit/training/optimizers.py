@@ -89,7 +89,7 @@ def build(
             for inside, rate in ((False, 1), (True, backbone[1]))
         ]
     if settings.kind == "sgd":
-        return [torch.optim.SGD(groups, settings.lr, settings.momentum, weight_decay=settings.weight_decay, fused=True)]
+        return [_sgd(groups, runtime, lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay)]
     if settings.kind == "adamw":
         betas = (settings.momentum, 0.99)
         return [torch.optim.AdamW(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True)]
@@ -98,8 +98,18 @@ def build(
         {"params": members, "lr": rate * scale, "weight_decay": settings.weight_decay / rate}
         for members, rate in ((vectors, VECTOR_LR), (matrices, HEAD_LR))
     ]
-    rest = torch.optim.SGD(groups, momentum=SGD_MOMENTUM, nesterov=True, fused=True)
+    rest = _sgd(groups, runtime, momentum=SGD_MOMENTUM, nesterov=True)
     by_gram = (
         runtime.precision == "fp32" and choosing.choose(runtime).name == "native"
     )  # other runs keep their rounding
-    return [Muon(filters, settings.lr, settings.momentum, runtime.dtype, by_gram), rest]
+    dtype = torch.float32 if runtime.precision == "fp16" else runtime.dtype  # small gradients vanish in fp16
+    return [Muon(filters, settings.lr, settings.momentum, dtype, by_gram), rest]
+
+
+def _sgd(groups: list[dict[str, Any]], runtime: Runtime, **settings: Any) -> torch.optim.SGD:
+    optimizer = torch.optim.SGD(groups, fused=True, **settings)
+    if runtime.precision == "fp16" and settings["momentum"]:
+        # Fused SGD fills its buffers in the first step. If loss scaling skips that step, they stay uninitialised.
+        for parameter in (parameter for group in groups for parameter in group["params"]):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

@@ -86,8 +86,18 @@ class PackedConv(nn.Module):
         self.packed = _packed(padded(weight, 1) if self.geometry.winograd else weight, self.geometry, dtype)
         self.bias = None if conv.bias is None else padded(conv.bias.detach(), 0).contiguous()
 
-    def forward(self, x: Tensor, relu: bool = False, addend: Tensor | None = None, in_place: bool = False) -> Tensor:
-        """ReLU(conv(x) + addend). With `in_place`, the result may be written over `addend`."""
+    def forward(
+        self,
+        x: Tensor,
+        relu: bool = False,
+        addend: Tensor | None = None,
+        in_place: bool = False,
+        keep_padding: bool = False,
+    ) -> Tensor:
+        """ReLU(conv(x) + addend). With `in_place`, the result may be written over `addend`.
+
+        With `keep_padding`, zeros fill the output's last vector of channels.
+        """
         check_maps(x, self.inputs)
         x = as_maps(padded(x, 1) if self.geometry.winograd else x, self.dtype)
         shape = self.geometry.output_shape(Shape.of(x), self.padded_outputs)
@@ -98,7 +108,7 @@ class PackedConv(nn.Module):
         if shape.images:
             job = self.geometry.forward(Shape.of(x), shape, Source(x))
             library.load(x.dtype).call("convolve", job._replace(packed=self.packed, output=output))
-        return y if self.padded_outputs == self.outputs else as_maps(y[:, : self.outputs])
+        return y if keep_padding or self.padded_outputs == self.outputs else as_maps(y[:, : self.outputs])
 
 
 def _packed_layers(layers: nn.ModuleList, dtype: torch.dtype) -> nn.ModuleList:
@@ -131,10 +141,9 @@ class PackedWhiteningStem(nn.Module):
     def __init__(self, stem: WhiteningStem, dtype: torch.dtype) -> None:
         super().__init__()
         self.conv = PackedConv(stem.conv, dtype)
-        self.outputs, self.conv.outputs = self.conv.outputs, self.conv.padded_outputs  # GELU takes whole vectors
 
     def forward(self, x: Tensor) -> Tensor:
-        return gelu(self.conv(x))[:, : self.outputs]
+        return gelu(self.conv(x, keep_padding=True))[:, : self.conv.outputs]  # GELU takes whole vectors
 
 
 class PackedBlock(nn.Module):

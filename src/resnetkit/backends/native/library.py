@@ -5,6 +5,7 @@ import os
 import threading
 from array import array
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 
@@ -24,9 +25,11 @@ _outcomes: dict[torch.dtype, "Library | Unavailable"] = {}
 
 
 class Library:
+    lanes: ClassVar[int] = 0  # the same for every library on one processor; 0 until one is loaded
+
     def __init__(self, compiled: ctypes.CDLL, launch: int) -> None:
         self.compiled = compiled
-        self.lanes: int = compiled.vector_lanes()
+        Library.lanes = compiled.vector_lanes()
         self.panel: int = compiled.panel_channels()
         self.launch = launch
 
@@ -83,8 +86,7 @@ def load(dtype: torch.dtype) -> Library:
 
 def lanes() -> int:
     """The kernels take channels in multiples of this, whatever the type."""
-    loaded = (dtype for dtype, outcome in list(_outcomes.items()) if isinstance(outcome, Library))
-    return load(next(loaded, torch.float32)).lanes
+    return Library.lanes or prepare(torch.float32).lanes
 
 
 def _openmp_launcher() -> int:

@@ -107,7 +107,7 @@ class Batches:
         send, reflect = self.runtime.send, self.recipe.augmentation.padding == "reflect"
         for step in steps:
             draw = self.sampler.draw(step)
-            indices = send(draw.indices) if self.pixels.is_cuda else torch.from_numpy(draw.indices)
+            indices = torch.from_numpy(draw.indices) if self.pixels.is_cpu else send(draw.indices)
             pixels = self.pixels.index_select(0, indices)
             if self.recipe.augmentation.trivial_augment:
                 distorted = map(distortions.trivial, pixels.numpy(), self.sampler.more_chances(step).tolist())

@@ -14,6 +14,7 @@ from resnetkit.backends import choosing
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
 from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime.memory import explaining_out_of_memory, halving
 from resnetkit.tasks.classification.scheme import BatchOutputs
 from resnetkit.weights.file import Model
 
@@ -22,6 +23,7 @@ class Engine:
     """Works on a copy of the network. Every method takes pixels (N, H, W, 3) on the scale 0 to 255."""
 
     @torch_defaults()
+    @explaining_out_of_memory()
     def __init__(self, model: Model, runtime: Runtime) -> None:
         self.card, self.runtime, network = model.card, runtime, model.network
         self.normalize = Normalize(model.card.preprocessing, model.mean_image).to(runtime.device)
@@ -46,15 +48,15 @@ class Engine:
     def maps(self, pixels: np.ndarray | Tensor) -> Tensor:
         """The last stage's output (N, channels, h, w), on the device."""
         with self.runtime.applied():
-            return collections.deque(self._outputs(pixels), maxlen=1).pop()
+            return halving(lambda some: list(collections.deque(self._outputs(some), 1)), self.runtime.send(pixels))[0]
 
     def features(self, pixels: np.ndarray) -> list[Tensor]:
         """What each head's linear layer takes, averaged with the mirror image's if the card says so."""
         with self.runtime.applied():
-            pooled = self._pooled(sent := self.runtime.send(pixels))
+            pooled = halving(self._pooled, sent := self.runtime.send(pixels))
             if not self.card.preprocessing.mirror:
                 return pooled
-            return [(own + other) / 2 for own, other in zip(pooled, self._pooled(sent.flip(2)), strict=True)]
+            return [(own + other) / 2 for own, other in zip(pooled, halving(self._pooled, sent.flip(2)), strict=True)]
 
     def _pooled(self, pixels: Tensor) -> list[Tensor]:
         readers = [self.heads[-1]] * (len(self.segments) - 1) + [self.heads[0]]

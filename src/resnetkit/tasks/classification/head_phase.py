@@ -20,6 +20,7 @@ from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification.context import Context
 from resnetkit.tasks.classification.losses import Criterion
 from resnetkit.training import loop
+from resnetkit.training.step import StaticObjective
 
 FOLDS = 5
 MOST_CLASSES_FOR_FOLDS = 2000
@@ -42,7 +43,7 @@ class Head:
         layer.load_state_dict({"weight": self.weight, "bias": self.bias})
 
 
-class _Heads(nn.Module):
+class _Heads(StaticObjective):
     """Logistic regressions on centred features of about unit length. Head k leaves out fold k; the last none."""
 
     mean: Tensor

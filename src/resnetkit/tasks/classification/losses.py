@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.settings import LossSettings
 from resnetkit.tasks.classification.several_labels import SeveralLabels
+from resnetkit.training.step import StaticObjective
 
 
 class Criterion(abc.ABC):
@@ -77,7 +78,7 @@ class BinaryCrossEntropy(Criterion):
 CRITERIA: dict[str, Criterion] = {OneLabel.task: CrossEntropy(), SeveralLabels.task: BinaryCrossEntropy()}
 
 
-class Objective(nn.Module):
+class Objective(StaticObjective):
     def __init__(
         self, network: nn.Module, criterion: Criterion, settings: LossSettings, batch_size: int, frozen_norms: bool
     ) -> None:

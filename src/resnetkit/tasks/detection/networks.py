@@ -13,6 +13,7 @@ from resnetkit.config.card import Card
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks.detection.resizing import Picture, whole_pixels
 from resnetkit.tasks.predictor import TorchModel, class_columns
 
@@ -23,6 +24,7 @@ class InferenceNetwork(Generic[N]):
     """A copy of a model's network that only runs forward. `columns` are where it has each class of `first`."""
 
     @torch_defaults()
+    @explaining_out_of_memory()
     def __init__(self, member: TorchModel, first: Card) -> None:
         self.card, self.runtime, self.columns = member.card, member.runtime, class_columns(first, member.card)
         device, backend = self.runtime.device, choosing.choose(self.runtime, training=False)

@@ -1,0 +1,120 @@
+"""Each task's commands on the accelerator, against the CPU."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from box_helpers import FEWEST, scene
+from helpers import FIXTURES, TINY, Crash, save, stop_at
+
+import resnetkit
+
+ON_CPU = {"device": "cpu", "precision": "fp32", "backend": "torch"}
+SHORT = {"steps": 5, "batch_size": 4}
+
+
+@pytest.fixture(scope="module")
+def tagged(few, tmp_path_factory):
+    folder = shutil.copytree(few, tmp_path_factory.mktemp("tagged") / "images").parent
+    rows = [f"images/{name}/{seed}.png,{name}{';odd' * (seed % 2)}\n" for name in "abc" for seed in range(8)]
+    (folder / "labels.csv").write_text("image,labels\n" + "".join(rows))
+    return folder / "labels.csv"
+
+
+@pytest.fixture(scope="module")
+def start(few, tmp_path_factory):
+    return resnetkit.train(few, **TINY, **SHORT, out=tmp_path_factory.mktemp("start")).run
+
+
+def stopped_and_resumed(data, settings, **options):
+    options |= {**SHORT, "out": "run", "set": settings | {"checkpoint_steps": 1}}
+    with pytest.raises(Crash):
+        resnetkit.train(data, **options, progress=stop_at("network", 2))
+    result = resnetkit.train(data, **options, resume=True)
+    assert result.device != "cpu"
+    assert "Going on from step 2 of 5." in result.notes
+    assert not [note for note in result.notes if "CUDA graph" in note]
+    return result
+
+
+def scores(model, image, **options):
+    (prediction,) = resnetkit.predict(model, image, **options).predictions
+    return {one.label: one.score for one in prediction.top}
+
+
+@pytest.mark.parametrize(("task", "data"), [("classify", "few"), ("multilabel", "tagged")])
+def test_fine_tuning_a_classifier(request, tmp_path, few, start, task, data):
+    data, image = request.getfixturevalue(data), few / "b/0.png"
+    separator = {"label_separator": ";"} if task == "multilabel" else {}
+    result = stopped_and_resumed(data, {"augment": "crop", "frozen_stages": 1}, model=start, **separator)
+    assert result.task == task
+    assert resnetkit.eval("run", data, report="page.html", **separator).images == result.images
+    expected = scores("run", image, **ON_CPU)
+    assert scores("run", image, precision="fp32") == pytest.approx(expected, abs=1e-3)
+    assert scores(resnetkit.export("run", out="model.onnx").out, image) == pytest.approx(expected, abs=1e-3)
+    resnetkit.index("run", few, out="index", precision="fp32")
+    assert resnetkit.search("index", image, precision="fp32").matches[0].path == str(image)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "settings"),
+    [
+        ("paper", "cifar-resnet8", {"evaluations": 2}),
+        ("paper", "cifar-resnet8", {"augment": "scale-jitter", "colour_noise": 0.1, "norm_batches": 1, "size": 24}),
+        ("fast", "fast-16-16-16", {}),
+        ("modern", "cifar-preact8", {"recompute": True}),
+    ],
+)
+def test_training_from_scratch(few, start, recipe, model, settings):
+    teacher = {"teacher": start} if "recompute" in settings else {}
+    settings = settings | ({"cutmix": 1, "erasing": 0.5, "trivial_augment": True} if teacher else {})
+    stopped_and_resumed(few, settings, recipe=recipe, model=model, **teacher)
+    for protocol in ("ten-crop", "dense") if "size" in settings else ("center",):
+        on_device = scores("run", few / "a/0.png", protocol=protocol, precision="fp32")
+        assert on_device == pytest.approx(scores("run", few / "a/0.png", protocol=protocol, **ON_CPU), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"), [("detect", {"design": "conv4", "context": True}), ("segment", {}), ("localize", {})]
+)
+def test_training_on_boxes(boxes, start, task, settings):
+    stopped_and_resumed(boxes, FEWEST | settings, model=start, task=task)
+    assert resnetkit.eval("run", boxes, report="page.html").images == 2
+
+
+def test_a_detectors_export_agrees_with_the_device(tmp_path):
+    model, image = FIXTURES / "detector-1.safetensors", save(scene(3)[0], tmp_path / "scene.png")
+    assert_same_objects(
+        objects(model, image, precision="fp32"), objects(resnetkit.export(model, out="a.onnx").out, image)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("detector-1", {"protocol": "multi-scale", "refine": True}),
+        ("detector-1", {"tiles": 64}),
+        ("detector-3", {}),
+        ("localizer-1", {}),
+    ],
+)
+def test_boxes_are_found_as_on_the_cpu(tmp_path, model, options):
+    model, image = FIXTURES / f"{model}.safetensors", save(scene(3)[0], tmp_path / "scene.png")
+    assert_same_objects(objects(model, image, **options, precision="fp32"), objects(model, image, **options, **ON_CPU))
+
+
+def objects(model, image, **options):
+    return resnetkit.predict(model, image, min_score=0.02, **options).predictions[0].objects[:2]
+
+
+def assert_same_objects(found, expected):
+    assert expected
+    assert [one.label for one in found] == [one.label for one in expected]
+    np.testing.assert_allclose([one.box for one in found], [one.box for one in expected], atol=0.1)
+    np.testing.assert_allclose([one.score for one in found], [one.score for one in expected], atol=2e-3)
+
+
+def test_a_study_measures_layers(few):
+    result = resnetkit.study("responses", few, depths=[8], steps=2, batch_size=4, out="study")
+    assert Path(result.report).is_file()
