@@ -55,7 +55,7 @@ def test_a_stop_among_20000_files_keeps_every_finished_line(many, stop, options)
     paths = [json.loads(line)["path"] if options else line.rpartition(": ")[0] for line in lines]
     assert (process.returncode, lines[-1][-1], 100 <= len(lines) < 20_000) == (130, "\n", True)
     assert paths == [row["path"] for row in table("all.csv")] == [str(many / f"{n:05}.png") for n in range(len(lines))]
-    assert errors.endswith(f"Stopped after {len(lines):,} images. Their answers are in all.csv.\n")
+    assert errors.endswith(f"Stopped after {len(lines):,} images. The answers so far are in all.csv.\n")
 
 
 @pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
@@ -82,6 +82,16 @@ def test_ctrl_c_in_the_middle_of_an_image_leaves_it_in_every_output(scenes, monk
     assert [list(split) for split in opened(Path("draft"))[0].values()] == [["0", "1", "2"]]
 
 
+def test_a_stop_leaves_sorted_copies_and_embeddings_for_each_finished_image(scenes):
+    def stop(result):
+        if result.predictions[0].path == str(scenes[2]):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt, match="after 3 images"):
+        resnetkit.predict(FIXTURES / "run-1", scenes, sort="sorted", embeddings="all.npy", maps="maps", stream=stop)
+    assert [len(np.load("all.npy")), *(len(list(Path(name).rglob("*.png"))) for name in ("sorted", "maps"))] == [3] * 3
+
+
 def test_the_files_are_whole_after_each_image(scenes):
     seen = []
 
@@ -100,7 +110,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scen
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr(tempfile, "NamedTemporaryFile", read_only)
-    for flag in ("--csv", "--coco", "--draw", "--dataset", "--maps"):
+    for flag in ("--csv", "--coco", "--draw", "--dataset", "--maps", "--sort", "--embeddings"):
         assert "Read-only file system" in refusal("predict", "no-such-model", *scenes, flag, "new/out")
     assert not Path("new").exists()
 

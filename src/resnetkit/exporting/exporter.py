@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from resnetkit.backends.onnx import Export
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import UNSPLIT, Split
 from resnetkit.exporting import graph, quantising
@@ -80,7 +80,8 @@ def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
         others = {name: pool.where(~chosen), **others}
     if (count := len(next(iter(others.values())))) < FEWEST_IMAGES:
         raise ResnetkitError(
-            f"This data leaves {count} images to measure int8 on, and it takes {FEWEST_IMAGES}. Give more images."
+            f"This data leaves {counted(count, 'image')} to measure int8 on, and it takes {FEWEST_IMAGES}. "
+            "Give more images."
         )
     return pool.where(chosen), {key: split.where(sample(split, MOST_MEASURED)) for key, split in others.items()}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from resnetkit.core.errors import counted
 from resnetkit.core.problems import by_kind
 from resnetkit.core.progress import duration
 from resnetkit.core.version import VERSION
@@ -34,6 +35,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "percent": _percent,
     "grouped": lambda number: f"{number:,.0f}",
+    "counted": counted,
     "duration": duration,
 }
 

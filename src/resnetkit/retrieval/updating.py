@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from resnetkit.core.errors import Interrupted, ResnetkitError, choose
+from resnetkit.core.errors import Interrupted, ResnetkitError, choose, counted
 from resnetkit.core.problems import as_problems
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers import directories
@@ -63,7 +63,9 @@ def update(
         try:
             indexer.complete(names, base, lambda contents: target.save(contents, model))
         except KeyboardInterrupt:
-            raise Interrupted(f"Stopped with {len(indexer.rows):,} images indexed. Run it again to go on.") from None
+            raise Interrupted(
+                f"Stopped with {counted(len(indexer.rows), 'image')} indexed. Run it again to go on."
+            ) from None
         target.save(contents := indexer.contents(base), model)
     reporter.note_problems(problems := as_problems(indexer.unreadable))
     _note_fit(contents, reporter)
@@ -112,4 +114,6 @@ def _refuse_another(target: IndexFolder, stored: Header, now: Header, options: O
 def _note_fit(contents: Contents, reporter: Reporter) -> None:
     header = contents.header
     if header.fitted_on < min(MOST_FITTED, len(contents.names)) / 5:
-        reporter.note(f"The encoding was learnt from {header.fitted_on:,} images. A new index may match better.")
+        reporter.note(
+            f"The encoding was learnt from {counted(header.fitted_on, 'image')}. A new index may match better."
+        )

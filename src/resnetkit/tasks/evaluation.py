@@ -87,7 +87,7 @@ def run_over(
     unreadable = group.merged(unreadable)
     if not results:
         name, reason = unreadable.popitem()
-        raise ResnetkitError(f"None of the {len(split):,} images can be read. For one, {name}: {reason}.")
+        raise ResnetkitError(f"None of the images can be read. For one, {name}: {reason}.")
     readable = np.isin(np.arange(len(split)), list(results))
     return PerImage(split.where(readable), [results[index] for index in sorted(results)], unreadable)
 

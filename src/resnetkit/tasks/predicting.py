@@ -95,7 +95,7 @@ def predict_files(
                     stream(PredictResult(task=task.name, predictions=predictions[-1:]))
     except KeyboardInterrupt:
         saved = [str(target) for target in targets.values()] if predictions else []
-        where = f" Their answers are in {', '.join(saved)}." if saved else ""
+        where = f" The answers so far are in {', '.join(saved)}." if saved else ""
         raise Interrupted(f"Stopped after {counted(len(predictions), 'image')}.{where}") from None
     finally:
         with uninterrupted():

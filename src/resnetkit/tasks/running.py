@@ -177,7 +177,7 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
         note(f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists.")
     note(
         f"Training {recipe.model} from {'its trained' if trainer.start else 'random'} weights "
-        f"by the recipe {recipe.name}, on {len(splits.train):,} images of "
+        f"by the recipe {recipe.name}, on {counted(len(splits.train), 'image')} of "
         f"{counted(len(splits.classes), 'class')} ({listing(splits.classes, 3)}): "
         f"{counted(recipe.schedule.steps, 'step')} with a batch of {min(recipe.data.batch_size, len(splits.train))}, "
         f"on {job.runtime.device} in {job.runtime.precision}."

@@ -60,7 +60,7 @@ def score(
     if (seen := files | related).any():
         problems += hashes.leaks(per_image.split, files) + hashes.leaks(per_image.split, related, "its group")
         text = f"The model was trained on {'the groups of ' * related.any().item()}{seen.sum():,} of these "
-        text += f"{len(seen):,} images, which flatters the score."
+        text += f"{counted(len(seen), 'image')}, which flatters the score."
         if not seen.all():
             with contextlib.suppress(ResnetkitError):  # the others may hold nothing to score
                 text += f" On the others it is {task.score(evaluator.evaluate(name, per_image.where(~seen))):.1%}."

@@ -63,4 +63,4 @@ def _of_video(job: PredictionJob, index: int) -> Iterator[Outcome]:
     if fault:
         yield Outcome(index, fault)
     elif video.decoded < video.listed:
-        job.reporter.note(f"{video.path} lists {video.listed:,} frames, and only {video.decoded:,} are in it.")
+        job.reporter.note(f"{video.path} lists {video.listed:,} frames, and has only {video.decoded:,}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers import directories
 from resnetkit.data.readers.python.images import is_image
@@ -44,7 +44,8 @@ def of_columns(what: str, images: Any, labels: Any) -> Examples:
     """Two sequences. A pandas Series is read by position, whatever its index."""
     images, labels = (one.to_list() if hasattr(one, "to_list") else one for one in (images, labels))
     if len(images) != len(labels):
-        raise ResnetkitError(f"{what} has {len(images):,} images and {len(labels):,} labels. Give one label for each.")
+        found = f"{counted(len(images), 'image')} and {counted(len(labels), 'label')}"
+        raise ResnetkitError(f"{what} has {found}. Give one label for each.")
     return Examples(images.__getitem__, list(to_numpy(labels)))
 
 
@@ -110,7 +111,7 @@ def _image_and_label(what: str, data: Any, row: int) -> tuple[Any, Any]:
             raise ResnetkitError(f"Item {row} of {what} has the keys {listing(item)}. It needs 'image' and 'label'.")
         item = item[image], item[label]
     if not isinstance(item, tuple | list) or len(item) != 2:
-        found = f"{len(item)} values" if isinstance(item, tuple | list) else f"of type {type(item).__name__}"
+        found = counted(len(item), "value") if isinstance(item, tuple | list) else f"of type {type(item).__name__}"
         raise ResnetkitError(f"Item {row} of {what} is {found}, and each must be a pair of an image and its label.")
     return plain_image(item[0]), item[1]
 
