@@ -7,9 +7,23 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from box_helpers import scene
 from container_helpers import write_parquet
-from helpers import TINY, Crash, as_json, class_folders, held_out, picture, read, refusal, resnet, save, stop_at
+from helpers import (
+    TINY,
+    Crash,
+    as_json,
+    class_folders,
+    held_out,
+    labelled,
+    picture,
+    read,
+    refusal,
+    resnet,
+    save,
+    stop_at,
+)
 from PIL import ImageEnhance
 from scipy import stats
 
@@ -17,7 +31,7 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.tasks.classification import probing
+from resnetkit.tasks.classification import lookalikes, probing
 
 PRODUCT = r"p\d+"
 
@@ -53,6 +67,17 @@ def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained)
     shutil.copytree(products, "more")
     save(picture(0, 777), Path("more", min({f"a/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
     assert any("trained on its group" in one["detail"] for one in as_json("eval", "run", "more")["problems"])
+
+
+@pytest.mark.parametrize("folds", [None, 3])
+def test_unnamed_groups_are_warned_of(products, trained, folds):
+    options = {"model": trained.run, "steps": 1, "folds": folds, "set": {"intermediate_head": False}}
+    result = resnetkit.train(products, **options)
+    pairs = [(one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"]
+    assert sum(product_of(one) == product_of(twin) and one != twin for one, twin in pairs) > result.images / 2
+    page = Path(result.report).read_text(encoding="utf-8")
+    assert ("the score is too high" in page, "On more images like these" in page) == (True, False)
+    assert resnetkit.train(products, **options, group=PRODUCT).problems == []
 
 
 def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
@@ -159,3 +184,14 @@ def test_folds_that_cannot_be_made_are_refused(products, trained):
     assert "leave out --set validation" in refusal(*start, "--folds", 3, "--set", "validation=0.1")
     assert "--recipe finetune" in refusal("train", products, "--recipe", "fast", "--folds", 3)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("frames", "spread", "share"), [(1, 1, 0), (4, 1, 1), (60, 1, 1), (1, 0.01, 0)])
+def test_twins_are_found_among_shots_and_in_long_videos_only(frames, spread, share):
+    generator, scenes = np.random.default_rng(0), np.arange(600) // frames
+    features = generator.normal(size=(600, 64))[scenes] + generator.normal(0, 0.1, (600, 64))
+    features = torch.from_numpy(spread * features + generator.normal(size=(2, 64))[scenes % 2])
+    scored = np.arange(600) % 5 == 0
+    distances = lookalikes.cosine_distances(features[scored], features[~scored])
+    found = lookalikes.twins(distances, labelled(list(scenes[~scored]), scenes[~scored] % 2))
+    assert list(found.values()) == list(scenes[scored]) * share

@@ -202,7 +202,7 @@ def _fit(
     unknown = splits.unknown.get(fitted.evaluation.split, {})
     evaluation = replace(
         fitted.evaluation,
-        problems=problems + late,
+        problems=problems + late + fitted.problems,
         unknown_classes=unknown,
         notes=reporter.notes,
         report=str(run.report),

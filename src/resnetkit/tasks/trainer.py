@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import Recipe, Settings, Situation
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset
 from resnetkit.results import Evaluation, Findings, Mistake
@@ -31,6 +32,7 @@ class Fitted:
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
+    problems: list[Problem] = field(default_factory=list)  # in the data, which only training could show
 
 
 class Trainer(abc.ABC, Generic[R]):

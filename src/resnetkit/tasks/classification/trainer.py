@@ -1,5 +1,7 @@
 """A classifier's choices before the first step: its recipe, its network, its starting weights and its teacher."""
 
+from dataclasses import replace
+
 from resnetkit.backends.compiling import repays_compiling
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import Settings, Situation
@@ -15,6 +17,7 @@ from resnetkit.tasks.classification import (
     finetune,
     finetune_pace,
     finetune_plan,
+    lookalikes,
     memory,
     recipes,
     scratch,
@@ -126,5 +129,5 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
     def fit(self, splits: Splits, job: Job[ClassifierRecipe]) -> Fitted:
         context = Context(self.scheme, splits, job, self.teacher)
         trained = finetune.train(self.start, context) if self.start else scratch.train(context)
-        fitted = final_evaluation.finish(trained, context)
+        fitted = replace(final_evaluation.finish(trained, context), problems=lookalikes.find(trained.model, context))
         return cross_validation.scored(fitted, trained.out_of_fold, context) if trained.out_of_fold else fitted
