@@ -49,7 +49,7 @@ def test_images_that_any_run_trained_on_are_left_out(photos, trained, confused):
     for data in (None, shutil.copytree(photos, "copy")):
         result = resnetkit.report([trained.run, other.run], data=data)
         assert [one.images for one in result.evaluations] == [len(shared)] * 2
-        assert any("are left out" in note for note in result.notes)
+        assert any(note.startswith("Left out") for note in result.notes)
     for name in shared:
         Path("copy", name).unlink()
     assert "trained on all" in refusal("report", trained.run, other.run, "--data", "copy")

@@ -62,22 +62,27 @@ def choose(
     if not len(images):
         raise ResnetkitError("The runs share no validation image.")
     seen = {one.name: _trained_on(one, images, dataset) for one in entrants}
-    images = _without_seen(images, {run: mask for run, mask in seen.items() if mask is not None}, reporter)
+    images = _without_seen(images, seen, reporter)
     classes = _shared_classes(entrants, images, dataset, reporter)
-    unverified = [run for run, mask in seen.items() if mask is None]
+    unverified = [
+        one.name for one in entrants if not (_has_hashes(one.plan, dataset) or scoring.is_own_data(one.plan, dataset))
+    ]
     return SharedImages(name, relabel(images, dataset.classes, classes)[0], classes, unverified)
 
 
-def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray | None:
-    """A mask of the images that the run trained on, or on whose groups. None if that cannot be told."""
+def _has_hashes(plan: Plan, dataset: Dataset) -> bool:
+    """Whether the run can know its training images in any data. Otherwise it knows them by name, in its own."""
+    return plan.manifest.read_files and not dataset.in_memory
+
+
+def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray:
+    """A mask of the images that the run is known to have trained on, or on whose groups."""
     plan = entrant.plan
     seen = hashes.among(images, plan.trained_on) | hashes.in_groups_of(images, dataset.splits.values(), plan.trained_on)
     if is_own := scoring.is_own_data(plan, dataset):  # its check also knew resized copies
         seen |= images.among(problem.path for problem in entrant.problems if problem.kind == "leak")
-    if plan.manifest.read_files and not dataset.in_memory:
+    if _has_hashes(plan, dataset) or not is_own:
         return seen
-    if not is_own:
-        return seen if seen.any() else None
     used = ("train", UNSPLIT, "val") if plan.settings.get("folds") else ("train", UNSPLIT)
     names = {name for where in used if where in dataset.splits for name in dataset.splits[where].names}
     names, group_of = names - set(plan.held_out), groups.of(dataset)
@@ -90,8 +95,8 @@ def _without_seen(images: Split, seen: dict[str, np.ndarray], reporter: Reporter
         return images
     left_out, also = np.logical_or.reduce(list(seen.values())), " or on their groups" * bool(images.group_count)
     if left_out.all():
-        raise ResnetkitError(f"{listing(runs)} trained on all {len(images):,} images{also}, so they show nothing.")
-    reporter.note(f"{left_out.sum():,} of {len(images):,} images are left out: {listing(runs)} trained on them{also}.")
+        raise ResnetkitError(f"{listing(runs)} trained on all the images{also}, so none is left to compare on.")
+    reporter.note(f"Left out {left_out.sum():,} of {len(images):,} images: {listing(runs)} trained on those{also}.")
     return images.where(~left_out)
 
 
