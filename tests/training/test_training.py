@@ -83,7 +83,7 @@ def test_memory_is_flat_after_the_second_epoch(photos):
             memory.append(psutil.Process().memory_info().rss)
 
     settings = {"augment": "crop", "workers": 4, "size": 64, "evaluations": 0}
-    resnetkit.train(photos, **TINY, epochs=10, batch_size=16, set=settings, progress=watch)
+    resnetkit.train(photos, **TINY, steps=60, batch_size=16, set=settings, progress=watch)
     assert len(memory) == 11
     assert memory[-1] - memory[2] < 25e6  # keeping each batch would take 38 MB
 
