@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CIFAR ?= cifar10
 PHOTOS ?=
 
-.PHONY: demo test lint bench bench-photos bench-scale bench-deploy bench-search bench-boxes
+.PHONY: demo test lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes
 
 demo: .venv/all.installed
 	$(BIN)/resnet demo
@@ -18,6 +18,13 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# This installs nothing, so that it needs no network. Without .venv it takes PYTHON, with the dev extra's packages.
+# CIFAR is a folder with CIFAR-10. OPTIONS can be "--out FOLDER", or "--rehearse" on a machine with no GPU.
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	$(if $(wildcard .venv),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py \
+		$(if $(filter-out cifar10,$(CIFAR)),--cifar "$(CIFAR)") $(if $(PHOTOS),--photos "$(PHOTOS)") $(OPTIONS)
 
 # CIFAR is CIFAR-10 as DATA. PHOTOS is a folder with train/ and val/ folders of classes.
 # OPTIONS can be "--precision fp32" or "--avx2".

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 import resnetkit
 from resnetkit.core import host
 from resnetkit.runtime import has_bf16
+from resnetkit.runtime.device import DTYPES
 
 SLICE_SECONDS, WARM_UP_BATCHES = 4, 3
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -110,7 +111,8 @@ def peer_job(job, data):
 def peer(job, contestant, data, tick):
     network, images, batch_size = peer_job(job, data)
     tuned, training = contestant != "stock", job != "predict"
-    mixed = tuned and PRECISION == "bf16"
+    mixed = tuned and PRECISION != "fp32"
+    scaler = torch.GradScaler(DEVICE.type, enabled=mixed and PRECISION == "fp16")
     layout = torch.channels_last if tuned else torch.contiguous_format
     network.to(DEVICE, memory_format=layout)
     optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=tuned or None)
@@ -120,12 +122,13 @@ def peer(job, contestant, data, tick):
     sampler = RandomSampler(images, num_samples=10**9)
     workers, pinned = torch.get_num_threads(), DEVICE.type == "cuda"
     for inputs, labels in DataLoader(images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned):
-        with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, torch.bfloat16, mixed):
+        with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, DTYPES[PRECISION] if mixed else None, mixed):
             logits = network(inputs.to(DEVICE, non_blocking=True, memory_format=layout))
             loss = F.cross_entropy(logits, labels.to(DEVICE, non_blocking=True))
         if training:
-            loss.backward()
-            optimizer.step()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
         tick(batch_size)
 

@@ -19,6 +19,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--pretend-device", action="store_true", help="make a simulated GPU the default device")
+    parser.addoption("--gpu", action="store_true", help="leave a real GPU visible")
 
 
 def pytest_configure(config):
@@ -26,6 +27,8 @@ def pytest_configure(config):
     os.environ.setdefault("RESNETKIT_KERNEL_CACHE", str(config.rootpath / ".kernel_cache"))
     if config.getoption("--pretend-device"):
         pretend_device.install()
+    elif not config.getoption("--gpu"):  # most tests expect the CPU's exact results
+        os.environ["CUDA_VISIBLE_DEVICES"], torch.mps.device_count = "-1", lambda: 0
 
 
 @pytest.fixture(autouse=True)

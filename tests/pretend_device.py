@@ -20,6 +20,7 @@ from resnetkit.runtime import accelerators
 
 NAME = "pretend"
 aten = torch.ops.aten
+PLAIN = {int, float, bool, type(None)}
 TRANSFERS = {aten._to_copy, aten.copy_, aten._copy_from}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # whose indices may be on the CPU
 HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
@@ -82,11 +83,11 @@ class OnDevice(torch.Tensor):
 
 def mapped(function, value):
     """`value` with `function` applied to each tensor in it."""
-    if isinstance(value, list | tuple):
-        return type(value)(mapped(function, item) for item in value)
-    if isinstance(value, dict):
+    if (kind := type(value)) in (list, tuple):
+        return kind([item if type(item) in PLAIN else mapped(function, item) for item in value])
+    if kind is dict:
         return {key: mapped(function, item) for key, item in value.items()}
-    return function(value) if isinstance(value, torch.Tensor) else value
+    return function(value) if issubclass(kind, torch.Tensor) else value
 
 
 def tensors_in(value):

@@ -1,4 +1,4 @@
-"""These tests run on the default accelerator. Without one, e2e/test_pretend_device.py runs them on a pretend one."""
+"""These tests run with --gpu or --pretend-device. In the whole suite, e2e/test_pretend_device.py starts them."""
 
 import pretend_device
 import pytest
@@ -12,7 +12,7 @@ from resnetkit.config.hardware import Hardware
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--pretend-device"):
         return None
-    real = runtime.start(Hardware(), training=True).accelerated
+    real = config.getoption("--gpu") and runtime.start(Hardware(), training=True).accelerated
     return None if real and not collection_path.name.startswith("test_pretend") else True
 
 
