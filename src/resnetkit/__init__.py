@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from resnetkit.api.export import export
     from resnetkit.api.index import index
     from resnetkit.api.info import info
+    from resnetkit.api.label import label
     from resnetkit.api.load import load
     from resnetkit.api.network import network
     from resnetkit.api.predict import predict
@@ -37,6 +38,7 @@ __all__ = [
     "export",
     "index",
     "info",
+    "label",
     "load",
     "network",
     "predict",

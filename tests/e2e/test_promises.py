@@ -33,6 +33,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
         "top min_score csv maps sort embeddings draw coco dataset format every protocol ensemble refine tiles",
         f"{HARDWARE} progress stream",
     ),
+    "label": ("photos", "out model port", f"{HARDWARE} progress"),
     "check": ("data", "task label_separator group", "threads progress"),
     "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
     "study": ("name data", "out depths highway seeds epochs steps batch_size set run resume", f"{HARDWARE} progress"),
@@ -67,6 +68,7 @@ KEYS = {
     results.ExportResult: "out bytes images agreement max_difference split accuracy source_accuracy calibration "
     "float_layers",
     results.Served: "url images batches",
+    results.LabelResult: "out labelled",
     results.IndexResult: "out images added changed removed encoding dimensions problems",
     results.SearchResult: "matches report notes",
     results.Match: "path score",

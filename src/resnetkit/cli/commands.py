@@ -141,6 +141,21 @@ def predict(
     """Label images, or find their objects. Exits with 1 if any cannot be read."""
 
 
+@command("resnet label photos/ --out labels.csv")
+def label(
+    photos: Annotated[str, Argument(metavar="PHOTOS", help="A folder of images, at any depth. They need no labels.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .csv table to write, or to go on with.")],
+    model: Annotated[
+        str | None,
+        Option(
+            "--model", metavar="MODEL", help="By default resnet50_clip_gap. A run opens on its likely label errors."
+        ),
+    ] = None,
+    port: Annotated[int | None, Option(metavar="N", help="By default 8100. 0 takes any free port.")] = None,
+) -> None:
+    """Label photos on a page in the browser, with suggestions."""
+
+
 @command("resnet check photos/")
 def check(data: Data, task: Task = None, label_separator: Separator = None, group: Group = None) -> None:
     """Find problems in data before training on it."""

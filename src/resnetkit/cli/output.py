@@ -116,6 +116,11 @@ def _served(result: results.Served) -> Iterator[str]:
 
 
 @as_text.register
+def _labelled(result: results.LabelResult) -> Iterator[str]:
+    yield f"{result.out} labels {counted(result.labelled, 'image')}." if result.labelled else "Nothing was labelled."
+
+
+@as_text.register
 def _index(result: results.IndexResult) -> Iterator[str]:
     changes = f"{result.added:,} added, {result.changed:,} changed, {result.removed:,} removed"
     held = f"{result.out} holds {counted(result.images, 'image')}"

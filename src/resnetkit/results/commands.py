@@ -111,6 +111,11 @@ class Served(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LabelResult(Written):
+    labelled: int  # the images in the table
+
+
+@dataclass(frozen=True, kw_only=True)
 class IndexResult(Written):
     images: int
     added: int

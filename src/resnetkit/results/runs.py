@@ -148,9 +148,14 @@ class Run:
         shutil.rmtree(self.state, ignore_errors=True)
 
 
+def run_of_model(model: PathLike) -> Run:
+    """The folder that `model` is, or is in. It need not be a run's."""
+    return Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
+
+
 def plan_of_model(model: PathLike) -> Plan | None:
     """The plan of the run that made `model`, if the model is still in its run folder."""
-    run = Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
+    run = run_of_model(model)
     return run.plan() if run.started else None
 
 

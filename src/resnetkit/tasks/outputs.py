@@ -96,11 +96,11 @@ def score_cell(score: float | None) -> str | None:
 
 def _as_csv(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    csv.writer(text).writerows(map(as_cell, row) for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _as_text(value: object) -> str:
+def as_cell(value: object) -> str:
     """A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
     cell = "" if value is None else str(value)
     return "'" + cell if cell.startswith(FORMULA_STARTS) else cell

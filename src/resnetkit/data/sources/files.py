@@ -22,5 +22,8 @@ class Files(ImageSource):
     def open(self, name: str) -> BinaryIO:
         return (self.root / name).open("rb")
 
+    def path(self, name: str) -> Path:
+        return self.root / name
+
     def length(self, name: str) -> int:
         return (self.root / name).stat().st_size

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -27,6 +28,10 @@ class ImageSource(abc.ABC):
     @abc.abstractmethod
     def length(self, name: str) -> int:
         """The number of bytes that `open` gives, without reading them."""
+
+    def path(self, name: str) -> Path | None:
+        """The user's own file, if the image is one."""
+        return None
 
     def pixels(self, names: Sequence[str]) -> np.ndarray | None:
         """uint8 (N, H, W, 3), if these images are in memory at one size."""

@@ -50,6 +50,9 @@ class Prefixed(ImageSource):
     def length(self, name: str) -> int:
         return self.source.length(name.removeprefix(self.prefix))
 
+    def path(self, name: str) -> Path | None:
+        return self.source.path(name.removeprefix(self.prefix))
+
     def pixels(self, names: Sequence[str]) -> np.ndarray | None:
         return self.source.pixels([name.removeprefix(self.prefix) for name in names])
 
@@ -72,6 +75,10 @@ class Gathered(ImageSource):
     def length(self, name: str) -> int:
         source, own = self.places[name]
         return source.length(own)
+
+    def path(self, name: str) -> Path | None:
+        source, own = self.places[name]
+        return source.path(own)
 
     def pixels(self, names: Sequence[str]) -> np.ndarray | None:
         images = [np.asarray(self.image(name)) for name in names] if self.in_memory else []

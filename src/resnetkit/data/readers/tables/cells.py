@@ -26,6 +26,7 @@ def labels(path: Path, heading: str, cells: list[str], request: Request, problem
             f"{path}: '{heading}' holds records ({record[:60]}), and not the names of classes. If they are boxes, "
             "convert them to COCO, YOLO or PASCAL VOC. Otherwise give each image's class as plain text."
         )
+    cells = [unescaped(cell) for cell in cells]
     cells = _one_spelling_of_numbers(_without_errors(path, cells, problems))
     separator, names = request.label_separator, set(cells) - {""}
     if all(map(LIST.fullmatch, names)):
@@ -40,6 +41,11 @@ def labels(path: Path, heading: str, cells: list[str], request: Request, problem
         if request.wanted != LabelKind.ONE_CLASS:
             _refuse_joined(path, names, problems)
     return [[tidy(part) for part in row if part.strip()] for row in parts]
+
+
+def unescaped(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running the cell as a formula."""
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
 
 
 def _without_errors(path: Path, cells: list[str], problems: list[Problem]) -> list[str]:

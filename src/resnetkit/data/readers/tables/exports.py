@@ -16,6 +16,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.readers.directories import is_image
 from resnetkit.data.readers.names import split_of
 from resnetkit.data.readers.sheets import Row, Sheet
+from resnetkit.data.readers.tables.cells import unescaped
 from resnetkit.data.readers.tables.locating import Locator
 from resnetkit.data.readers.tables.records import Records
 
@@ -156,7 +157,7 @@ def predictions(sheet: Sheet) -> Sheet:
     rank = sheet.header.index("rank") if "rank" in sheet.header else None
     kept = [0, 1, *(index for index, heading in enumerate(sheet.header) if heading.lower() == "split")]
     rows = [
-        (line, [re.sub(r"^'(?=[=+\-@])", "", cells[index]) for index in kept])
+        (line, [unescaped(cells[index]) for index in kept])
         for line, cells in sheet.rows
         if rank is None or cells[rank] in ("", "1")
     ]

@@ -1,0 +1,322 @@
+"""The labelling server through its routes, and its table through `train`'s reader."""
+
+import contextlib
+import io
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import uvicorn
+from helpers import FIXTURES, TINY, as_json, class_folders, on_cpu, picture, read, refusal, resnet, save
+from hypothesis import given
+from hypothesis import strategies as st
+from labelling_helpers import NO_MARK, heap, labelling, rows, wait_for_features
+from PIL import Image
+
+import resnetkit
+from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.progress import Reporter
+from resnetkit.labelling import photos as listing
+from resnetkit.labelling.cache import Cache
+from resnetkit.labelling.network import FrozenNetwork
+from resnetkit.labelling.table import Table, class_name
+from resnetkit.tasks.models import load_classifier
+
+PORT = ("--port", 0, "--backend", "torch")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_from_no_labels_to_a_table_that_trains(backbone):
+    before, kinds = contents(heap("photos", 90)), []
+    with labelling("photos", backbone, "out/labels.csv") as client:
+        for _ in range(3):
+            grid = client.grid()
+            kinds.append((grid["kind"], {len(card["suggestions"]) for card in grid["cards"]}))
+            client.decide({card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]})
+        assert kinds == [("explore", {0}), ("teach", {2}), ("check", {0})]
+        assert (client.summary()["estimate"]["right"], client.summary()["estimate"]["photos"]) == (12, 12)
+        bulk = client.grid(view="bulk", only="colour 1")["cards"]
+        assert {(card["name"][0], *card["suggestions"]) for card in bulk} == {("1", "colour 1")}
+        first, second = (client.grid(view="labelled", start=start) for start in (0, 24))
+        assert (len({card["name"] for card in first["cards"] + second["cards"]}), second["more"]) == (36, False)
+    assert contents("photos") == before
+    assert resnetkit.check("out/labels.csv").problems == []
+    assert read("out/labels.csv")["all"] == {name: f"colour {Path(name).name[0]}" for name in rows("out/labels.csv")}
+    run = resnetkit.train("out/labels.csv", **TINY, steps=2, batch_size=8)
+    assert resnetkit.load(run.run).classes == ["colour 0", "colour 1", "colour 2"]
+
+
+@pytest.mark.parametrize("out", ["labels.csv", "photos/labels.csv", "photos/deep/labels.csv"])
+def test_awkward_names_reach_train_unchanged(backbone, out):
+    files = ["=1+1.png", " space.png", 'a,"b";c.png', "é 猫 #?%20&+.png", "deep/-x.png", "<img src=x>.png", "@.png"]
+    classes = ["=SUM(A1)", "+ve", 'a, "b"', "猫", "../up", "<b>", "label"]
+    for number, name in enumerate(files):
+        save(picture(0, number), Path("photos", name))
+    for name in ("line\nbreak.png", "back\\slash.png", os.fsdecode(b"\xff.png")):
+        save(picture(1, 0), Path("photos", name))
+    with labelling("photos", backbone, out) as client:
+        assert all(client.get("/photo", params={"name": name}).status_code == 200 for name in files)
+        assert client.decide(dict(zip(files, classes, strict=True)))["photos"] == len(files)
+        assert any("a table cannot hold its name" in note and "2 more" in note for note in client.notes)
+    assert not any(cell.startswith(tuple("=+-@")) for row in rows(out).items() for cell in row)
+    found = {Path(out).parent.joinpath(name).resolve(): label for name, label in read(out)["all"].items()}
+    assert found == {Path("photos", name).resolve(): label for name, label in zip(files, classes, strict=True)}
+    with labelling("photos", backbone, out) as client:
+        assert [mark["label"] for mark in client.ask("/summary", names=files)["marks"]] == classes
+
+
+@given(st.lists(st.text("aA1.0 ,;|'\"=-#N/[]{}:\t\ne\u0301", max_size=5), max_size=5))
+def test_a_class_name_is_refused_or_reads_back(tmp_path_factory, texts):
+    names, folder = ["plain"], tmp_path_factory.mktemp("names")
+    for text in texts:
+        with contextlib.suppress(ResnetkitError):
+            names.append(class_name(text, names))
+    labels = {f"{number}.png": name for number, name in enumerate(names)}
+    for name in labels:
+        (folder / name).touch()
+    Table(folder / "labels.csv", folder).write(labels)
+    assert read(folder / "labels.csv", "classify")["all"] == labels
+
+
+@pytest.mark.parametrize("text", ["", " ", "CAT", "#N/A", "'=x", '{"a": 1}', "x" * 101, "a\0"])
+def test_class_names_that_are_refused(text):
+    with pytest.raises(ResnetkitError):
+        class_name(text, ["cat"])
+
+
+def test_conflicts_renames_and_a_restart(backbone):
+    heap("photos", 6)
+    with labelling("photos", backbone) as client:
+        client.decide({"0-0.png": "red", "1-1.png": "green"})
+        client.decide({"2-2.png": None}, "skipped")
+        stale = [{"name": name, "was": NO_MARK, "now": {"label": "green"}} for name in ("0-3.png", "0-0.png")]
+        assert client.post("/decisions", json={"changes": stale}).status_code == 409
+        client.ask("/decisions", changes=[{"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}])  # sent twice
+        assert client.post("/classes", json={"old": "red", "new": "Green"}).status_code == 400
+        assert client.post("/classes", json={"old": "red", "new": None}).status_code == 409
+        for old, new in [("green", "lime"), (None, "unused"), (None, "gone"), ("gone", None)]:
+            client.ask("/classes", old=old, new=new)
+        assert client.post("/decisions", json={"changes": stale[:1]}).status_code == 409
+        assert client.post("/grid", json={"table": "/another.csv"}).status_code == 410
+        assert "Another `resnet label`" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
+    assert rows() == {"photos/0-0.png": "red", "photos/1-1.png": "lime"}
+    with labelling("photos", backbone) as client:
+        assert [tuple(one.values()) for one in client.summary()["classes"]] == [("red", 1), ("lime", 1), ("unused", 0)]
+        assert [card["name"] for card in client.grid(view="skipped")["cards"]] == ["2-2.png"]
+        assert {card["name"] for card in client.grid()["cards"]} <= {"0-3.png", "1-4.png", "2-5.png"}
+
+
+def test_a_spreadsheets_changes_and_other_folders_rows_are_kept(backbone):
+    heap("photos", 6)
+    with labelling("photos", backbone) as client:
+        client.decide({"0-0.png": "red"})
+        edited = "Label;Image\r\ncafé;photos\\0-0.png\r\nblue;elsewhere/9.png\r\n;photos/1-1.png\r\n"
+        Path("labels.csv").write_bytes(edited.encode("cp1252"))
+        assert client.decide({"1-1.png": "blue"})["labelled"] == 2
+        assert rows() == {"photos\\0-0.png": "café", "elsewhere/9.png": "blue", "photos/1-1.png": "blue"}
+        Path("labels.csv").write_text(mine := "image,label,note\nphotos/0-0.png,red,blurred\n")
+        change = {"name": "2-2.png", "was": NO_MARK, "now": {"label": "red"}}
+        assert "just the columns" in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        assert Path("labels.csv").read_text() == mine
+
+
+def test_a_decision_that_cannot_be_written_is_not_made(backbone, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    with labelling(heap("photos", 6), backbone) as client:
+        client.decide({"0-0.png": "red"})
+        monkeypatch.setattr(os, "fsync", full)
+        change = {"name": "1-1.png", "was": NO_MARK, "now": {"label": "red"}}
+        assert "No space left" in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        assert (client.summary()["labelled"], rows()) == (1, {"photos/0-0.png": "red"})
+
+
+@pytest.mark.parametrize(
+    ("table", "reason"),
+    [
+        ("price,day\n3,Monday\n", "just the columns"),
+        ("image,label,split\nphotos/0-0.png,a,val\n", "and has 'image', 'label', 'split'"),
+        ("image,label\nphotos/0-0.png,a\nphotos/0-0.png,b\n", "line 3"),
+        ("image,label\n0-0.png,a\n", "none of its paths"),
+    ],
+)
+def test_another_kind_of_table_is_left_alone(table, reason):
+    Path("labels.csv").write_text(table)
+    assert reason in refusal("label", heap("photos", 1), "--out", "labels.csv", *PORT)
+    assert (Path("labels.csv").read_text(), sorted(map(str, Path().iterdir()))) == (table, ["labels.csv", "photos"])
+
+
+def test_what_the_command_prints_when_it_stops(backbone, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(uvicorn.Server, "run", interrupted)
+    command = ("label", heap("photos", 2), "--out", "labels.csv", "--model", backbone, *PORT)
+    assert (resnet(*command).stdout, Path("labels.csv").exists()) == ("Nothing was labelled.\n", False)
+    Path("labels.csv").write_text("image,label\nphotos/0-0.png,a\nphotos/1-1.png,\n")
+    result = as_json(*command)
+    assert (result["out"], result["labelled"]) == ("labels.csv", 1)
+
+
+def test_bad_arguments(monkeypatch):
+    heap("photos", 3), Path("empty").mkdir()
+    assert "not a folder" in refusal("label", "nowhere", "--out", "labels.csv", *PORT)
+    assert "no photos" in refusal("label", "empty", "--out", "labels.csv", *PORT)
+    assert "must name a .csv" in refusal("label", "photos", "--out", "photos/0-0.png", *PORT)
+    assert "--port must be" in refusal("label", "photos", "--out", "labels.csv", "--port", 70000)
+    detector = FIXTURES / "detector-1.safetensors"
+    assert "needs a classifier" in refusal("label", "photos", "--out", "labels.csv", "--model", detector, *PORT)
+    monkeypatch.setattr(listing, "MAX_PHOTOS", 2)
+    assert "over 2 photos" in refusal("label", "photos", "--out", "labels.csv", *PORT)
+
+
+def test_only_the_photos_are_served_and_only_to_the_page(backbone):
+    heap("photos", 3), Path("photos/notes.txt").write_text("private"), Path("photos/broken.png").write_text("?")
+    secret = save(picture(0, 0), Path("private/secret.png").absolute())
+    Path("photos/link.png").symlink_to(secret), Path("photos/linked").symlink_to(secret.parent)
+    Path("photos/inside.png").symlink_to("0-0.png"), Path("photos/dangling.png").symlink_to("gone.png")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(picture(0, 0, (1000, 500)), Path("photos/turned.tif"), exif=exif)
+    with labelling("photos", backbone) as client:
+        assert (client.summary()["photos"], client.summary()["unreadable"]) == (6, 1)
+        assert "broken.png" not in [card["name"] for card in client.grid()["cards"]]
+        assert Image.open(io.BytesIO(client.get("/photo?name=turned.tif").content)).size == (240, 480)
+        assert client.get("/photo?name=inside.png").status_code == 200
+        Path("photos/1-1.png").unlink(), Path("photos/1-1.png").symlink_to(secret)
+        outside = ["../private/secret.png", str(secret), "link.png", "linked/secret.png", "notes.txt", "1-1.png", "\0"]
+        assert {client.get("/photo", params={"name": name}).status_code for name in outside} == {404}
+        assert {client.get(path).status_code for path in ("/..%2Fapp.py", "/app.py", "/openapi.json")} == {404}
+        change = {"name": "../private/secret.png", "was": NO_MARK, "now": {"status": "skipped"}}
+        assert client.post("/decisions", json={"changes": [change]}).status_code == 409
+
+        added, port = {"old": None, "new": "planted"}, client.base_url.port
+        for headers in [
+            {"Host": f"other.test:{port}"},
+            {"Host": "127.0.0.1.other.test"},
+            {"Origin": "http://other.test"},
+            {"Origin": "http://127.0.0.1:1"},
+            {"Origin": "null"},
+            {"Sec-Fetch-Site": "same-site"},
+            {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"},
+        ]:
+            responses = [client.get(path, headers=headers) for path in ("/", "/photo?name=0-0.png")]
+            assert {one.status_code for one in (*responses, client.post("/classes", json=added, headers=headers))} == {
+                403
+            }
+        assert client.post("/classes", json=added, headers={"Content-Type": "text/plain"}).status_code == 415
+        assert client.post("/classes", json={"old": None, "new": "x" * 10**6}).status_code == 413
+        assert client.post("/grid", json={"view": "nothing"}).status_code == 422
+        assert client.summary()["classes"] == []
+        link = {"Host": "localhost:1234", "Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+        assert client.get("/", headers=link).status_code == 200
+
+
+def test_labelling_before_the_features_and_each_photo_through_the_network_once(backbone, monkeypatch):
+    go, seen, outputs = threading.Event(), [], FrozenNetwork._outputs
+
+    def held(self, pixels):
+        go.wait(60)
+        seen.extend(pixels)
+        return outputs(self, pixels)
+
+    monkeypatch.setattr(FrozenNetwork, "_outputs", held)
+    with labelling(heap("photos", 30), backbone, wait=False) as client:
+        try:
+            for _ in range(2):
+                summary = client.decide({card["name"]: card["name"][0] for card in client.grid()["cards"]})
+            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (0, 18, [])
+            assert len(client.grid(view="labelled")["cards"]) == 18
+        finally:
+            go.set()
+        wait_for_features()
+        assert all(card["suggestions"][0] == card["name"][0] for card in client.grid()["cards"])
+    (cache,) = Path(".labels.csv.resnetkit").glob("features-*")
+    cache.write_bytes(cache.read_bytes()[:-5])  # as a kill leaves it
+    save(picture(0, 1), Path("photos/new.png"))
+    for expected in (32, 32):
+        with labelling("photos", backbone) as client:
+            assert (client.summary()["ready"], len(seen)) == (31, expected)
+    save(picture(0, 2, (50, 50)), Path("photos/new.png"))
+    with labelling("photos", backbone):
+        assert len(seen) == 33
+
+
+def test_format_1(backbone):
+    shutil.copytree(FIXTURES / "labelling-1", state := Path(".labels.csv.resnetkit"))
+    shutil.move(state / "labels.csv", ".")
+    ((positions, records),) = Cache(state, "0" * 16, 2, 1).read([b"", b"k" * 16])
+    assert (positions, records["trained_on"].tolist(), records["features"].tolist()) == ([1], [True], [[0.5, 2]])
+    with labelling(heap("photos", 3), backbone) as client:
+        assert [one["name"] for one in client.summary()["classes"]] == ["red", "unused"]
+        marks = client.ask("/summary", names=["0-0.png", "1-1.png"])["marks"]
+        assert marks == [{"label": "red", "status": "reviewed"}, {"label": None, "status": "skipped"}]
+    (state / "decisions.json").write_text('{"format": 2}')
+    assert "labelling format 2" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
+
+
+MISFILED = {"b/x.png": "a", "a/y.png": "c", "c/z.png": "b"}  # each one's true class
+
+
+@pytest.fixture(scope="module")
+def doubting(trained, tmp_path_factory):
+    """A run on class folders, with three photos in the wrong one."""
+    data = class_folders(tmp_path_factory.mktemp("doubted") / "data", {"a": 39, "b": 39, "c": 39})
+    for name, true in MISFILED.items():
+        save(picture("abc".index(true), 100), data / name)
+    run = resnetkit.train(data, model=trained.run, steps=1, out=data.parent / "run", set={"validation": 0})
+    assert {error.path for error in run.label_errors} == set(MISFILED)
+    return data, run
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubting, copied):
+    data, run = doubting
+    data = shutil.copytree(data, Path("copy").absolute()) if copied else data
+    with labelling(data, run.run) as client:
+        grid = client.grid()
+        assert [(card["name"], card["label"], *card["suggestions"]) for card in grid["cards"]] == [
+            (error.path, error.path[0], MISFILED[error.path]) for error in run.label_errors
+        ]
+        assert client.summary()["estimate"] is None  # the model has seen every photo
+        assert client.summary()["train_on"] == f"{data} {Path('labels.csv').absolute()}"
+        client.decide({"b/x.png": "a", "a/y.png": "a"}, "reviewed")
+        client.ask("/classes", old="c", new="blue")
+    with labelling(data, Path(run.run, "model.safetensors")) as client:
+        assert [(card["name"], card["label"]) for card in client.grid()["cards"]] == [("c/z.png", "blue")]
+        assert [tuple(one.values()) for one in client.summary()["classes"]] == [("a", 41), ("b", 39), ("blue", 40)]
+    expected = {name: "blue" if label == "c" else label for name, label in read(data)["all"].items()}
+    assert read([data, "labels.csv"])["all"] == expected | {"b/x.png": "a"}
+
+
+def test_a_run_of_the_table_itself_and_of_folders_before_it(doubting, trained):
+    data = shutil.copytree(doubting[0], Path("data").absolute())
+    Path("labels.csv").write_text("image,label\ndata/b/x.png,a\ndata/c/0.png,b\n")
+    run = resnetkit.train([data, "labels.csv"], model=trained.run, steps=1, set={"validation": 0})
+    with labelling(data, run.run) as client:
+        shown = {card["name"]: card["label"] for card in client.grid()["cards"]}
+        assert shown == {"c/0.png": "b", "a/y.png": "a", "c/z.png": "c"}
+        assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {"name": "c", "photos": 40}
+
+
+def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
+    _, run = doubting
+    files, state = sorted(heap("photos", 30).iterdir()), torch.get_rng_state()
+    with labelling("photos", run.run) as client:
+        assert any("are not shown" in note for note in client.notes)
+        client.ask("/classes", old="b", new="green")
+        grid = client.grid()
+        assert (grid["kind"], len(grid["cards"])) == ("teach", 12)
+        assert all(card["suggestions"][0] == ["a", "green", "c"][int(card["name"][0])] for card in grid["cards"])
+    assert torch.get_rng_state().equal(state)
+    ((_, _, scores, _),) = FrozenNetwork(load_classifier(run.run, Reporter()), on_cpu()).run(files)
+    answers = resnetkit.load(run.run, precision="fp32", backend="torch").predict(files)
+    assert scores.max(1) == pytest.approx(np.array([one.score for one in answers]), abs=1e-4)

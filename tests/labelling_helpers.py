@@ -1,0 +1,78 @@
+"""A labelling session in this process, with its page on loopback."""
+
+import contextlib
+import csv
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import uvicorn
+from helpers import on_cpu, picture, save
+
+from resnetkit.core.progress import Reporter
+from resnetkit.labelling import app, server
+
+NO_MARK = {"label": None, "status": None}
+
+
+def heap(root, count=60, colours=3):
+    """Unlabelled photos. Each one's name starts with its colour's number."""
+    for number in range(count):
+        save(picture(number % colours, 500 + number), Path(root, f"{number % colours}-{number}.png"))
+    return Path(root)
+
+
+def rows(table="labels.csv"):
+    with Path(table).open(encoding="utf-8-sig", newline="") as file:
+        header, *rest = csv.reader(file)
+    assert header == ["image", "label"]
+    return dict(rest)
+
+
+def wait_for_features():
+    for thread in threading.enumerate():
+        if thread.name == "features":
+            thread.join()
+
+
+class Client(httpx.Client):
+    def ask(self, route, **body):
+        return self.post(route, json=body).raise_for_status().json()
+
+    def summary(self):
+        return self.ask("/summary", names=[])["summary"]
+
+    def grid(self, **body):
+        return self.ask("/grid", **body)["grid"]
+
+    def decide(self, labels, status=None):
+        """Gives each photo its label, after adding any class that is new."""
+        known = {one["name"] for one in self.summary()["classes"]}
+        for name in dict.fromkeys(label for label in labels.values() if label and label not in known):
+            self.ask("/classes", old=None, new=name)
+        marks = zip(labels, self.ask("/summary", names=list(labels))["marks"], strict=True)
+        changes = [{"name": name, "was": was, "now": {"label": labels[name], "status": status}} for name, was in marks]
+        return self.ask("/decisions", changes=changes)["summary"]
+
+
+@contextlib.contextmanager
+def labelling(photos, model, out="labels.csv", port=0, wait=True):
+    reporter = Reporter()
+    with (
+        server.open_session(Path(photos), Path(out), model, on_cpu(), reporter) as session,
+        socket.create_server(("127.0.0.1", port)) as listener,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        running = uvicorn.Server(uvicorn.Config(app.build(session), log_level="error"))
+        pool.submit(running.run, [listener])
+        try:
+            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            with Client(base_url=address, timeout=60, trust_env=False) as client:
+                client.notes = reporter.notes
+                if wait:
+                    wait_for_features()
+                yield client
+        finally:
+            running.should_exit = True
