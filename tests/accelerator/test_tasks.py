@@ -9,6 +9,10 @@ from box_helpers import FEWEST, scene
 from helpers import FIXTURES, TINY, Crash, save, stop_at
 
 import resnetkit
+from resnetkit import runtime
+from resnetkit.config.hardware import Hardware
+from resnetkit.labelling.network import FrozenNetwork
+from resnetkit.weights import file
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "backend": "torch"}
 SHORT = {"steps": 5, "batch_size": 4}
@@ -53,8 +57,15 @@ def test_fine_tuning_a_classifier(request, tmp_path, few, start, task, data):
     expected = scores("run", image, **ON_CPU)
     assert scores("run", image, precision="fp32") == pytest.approx(expected, abs=1e-3)
     assert scores(resnetkit.export("run", out="model.onnx").out, image) == pytest.approx(expected, abs=1e-3)
+    resnetkit.predict("run", image, embeddings="vectors.npy")
+    assert np.load("vectors.npy").shape == (1, 64)
     resnetkit.index("run", few, out="index", precision="fp32")
     assert resnetkit.search("index", image, precision="fp32").matches[0].path == str(image)
+
+
+def test_folds(few, start):
+    result = resnetkit.train(few, model=start, steps=1, folds=2, set={"intermediate_head": False})
+    assert (result.device != "cpu", result.folds) == (True, 2)
 
 
 @pytest.mark.parametrize(
@@ -118,3 +129,11 @@ def assert_same_objects(found, expected):
 def test_a_study_measures_layers(few):
     result = resnetkit.study("responses", few, depths=[8], steps=2, batch_size=4, out="study")
     assert Path(result.report).is_file()
+
+
+def test_the_labelling_pages_features_are_the_cpus(few, start):
+    def features(hardware):
+        network = FrozenNetwork(file.load(Path(start, "model.safetensors")), runtime.start(hardware))
+        return next(network.run([few / "a/0.png"]))[1]
+
+    np.testing.assert_allclose(features(Hardware(precision="fp32")), features(Hardware(**ON_CPU)), atol=1e-3)
