@@ -55,6 +55,12 @@ def test_processes_never_share_a_gpu(second_of_two, device, cause):
         runtime.start(Hardware(device, "fp32"), distributed=True)
 
 
+def test_one_process_does_not_fall_back_to_the_cpu_alone(monkeypatch, second_of_two):
+    monkeypatch.setattr(accelerators.ACCELERATORS["cuda"], "obstacle", lambda device, training: "it is full")
+    with pytest.raises(ResnetkitError, match="cuda:1 cannot be used: it is full"):
+        runtime.start(Hardware(), distributed=True)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no working CUDA")
 def test_a_counted_gpu_with_no_driver_leaves_the_cpu(monkeypatch, photos):
     """The real CUDA runtime fails here, as it does behind a driver that is too old."""

@@ -11,19 +11,21 @@ from resnetkit.runtime.accelerators import ACCELERATORS, Accelerator
 
 
 def choose_device(name: str, distributed: bool, training: bool, reporter: Reporter) -> torch.device:
-    """`auto` passes over an accelerator that does not work, with a note. One that was asked for is refused."""
+    """`auto` passes over an accelerator that does not work, with a note.
+
+    One that was asked for is refused. So is one under torchrun, where the other processes' devices might work.
+    """
     kind, _, number = name.partition(":")
-    if kind in ACCELERATORS:
-        device = _numbered(accelerator := ACCELERATORS[kind], number, distributed)
-        if obstacle := accelerator.obstacle(device, training):
-            raise ResnetkitError(f"{device} cannot be used: {obstacle}. {accelerator.remedy} Or give --device cpu.")
-        return device
-    for accelerator in ACCELERATORS.values() if kind == AUTO else ():
-        if accelerator.module.device_count() and (accelerator.shareable or not distributed):
+    for accelerator in ACCELERATORS.values():
+        found = kind == AUTO and accelerator.module.device_count() and (accelerator.shareable or not distributed)
+        if found or kind == accelerator.name:
             device = _numbered(accelerator, number, distributed)
             if not (obstacle := accelerator.obstacle(device, training)):
                 return device
-            reporter.note(f"This runs on the CPU, because {device} cannot be used: {obstacle}. {accelerator.remedy}")
+            fault = f"{device} cannot be used: {obstacle}. {accelerator.remedy}"
+            if distributed or kind != AUTO:
+                raise ResnetkitError(f"{fault} Or give --device cpu.")
+            reporter.note(f"This runs on the CPU, because {fault}")
     if number not in ("", "0"):
         raise _missing("cpu", number)
     return torch.device("cpu")
