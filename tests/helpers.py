@@ -52,11 +52,11 @@ def save(image, path, **options):
     return path
 
 
-def class_folders(root, counts, first_seed=0):
+def class_folders(root, counts, first_seed=0, size=(40, 32)):
     """`counts` maps each class's name to its number of images, or to None to skip its colour."""
     for colour, (name, count) in enumerate(counts.items()):
         for seed in range(first_seed, first_seed + (count or 0)):
-            save(picture(colour, seed), root / name / f"{seed}.png")
+            save(picture(colour, seed, size), root / name / f"{seed}.png")
     return root
 
 

@@ -29,6 +29,16 @@ def test_no_flags(photos):
 
 
 @pytest.mark.hub
+def test_photos_start_from_clip(tmp_path):
+    result = resnetkit.train(class_folders(tmp_path / "data", {"a": 8, "b": 8}, size=(90, 70)), steps=1, batch_size=4)
+    assert (result.architecture, result.top1) == ("resnet50_clip_gap", 1)
+    assert [answer.label for answer in resnetkit.load(result.run).predict([picture(1, 99), picture(0, 99)])] == [
+        "b",
+        "a",
+    ]
+
+
+@pytest.mark.hub
 def test_a_class_that_shows_at_one_edge_is_learnt(tmp_path):
     for name, colour in zip("ab", COLOURS, strict=False):
         for seed in range(15):

@@ -86,21 +86,21 @@ def test_a_run_says_how_long_it_will_take_after_its_first_steps(photos, clock):
     assert "no mistakes left to measure" in Path(result.report).read_text(encoding="utf-8")
 
 
-def plan(minutes, images=1500, **given):
+def plan(minutes, images=1500, usual="resnet50", **given):
     """On a machine like two of today's cores."""
 
     def recipe(chosen):
-        settings = {"model": "resnet50"} | chosen | given
-        name = "resnet18" if "resnet18" in settings.pop("model") else "resnet50"
+        settings = {"model": usual} | chosen | given
+        name = "resnet18" if "resnet18" in settings.pop("model") else usual
         return recipe_for("finetune", name, images, 300, **settings)
 
     def measure(recipe):
-        image = (0.012 if recipe.model == "resnet50" else 0.004) * (recipe.data.size / 192) ** 2
+        image = (0.004 if recipe.model == "resnet18" else 0.012) * (recipe.data.size / 192) ** 2
         return Pace(16 * image * (5 - recipe.freezing.stages), image * min(images, recipe.head.images))
 
     splits = Splits(("a",), labelled([""] * images, np.zeros(images, int)), {}, {}, {})
     budget = Budget(given, splits, recipe, lambda: 60 * minutes, Reporter())
-    chosen = recipe(finetune_plan.choose(budget, architectures.parse("resnet50"), measure))
+    chosen = recipe(finetune_plan.choose(budget, architectures.parse(usual), measure))
     assert measure(chosen).seconds(chosen.schedule.steps) == pytest.approx(60 * minutes, rel=0.05)
     return chosen
 
@@ -113,6 +113,13 @@ def test_more_time_buys_a_larger_network_larger_images_and_deeper_tuning():
         ("resnet50", 224, 1),
         ("resnet50", 256, 0),
     ]
+
+
+def test_clip_is_kept_however_short_the_time_and_trains_at_the_size_that_it_is_tested_at():
+    plans = [plan(minutes, usual="resnet50_clip_gap") for minutes in (0.3, 0.7, 8, 20, 200)]
+    assert {one.model for one in plans} == {"resnet50_clip_gap"}
+    assert [(one.data.size, one.freezing.stages) for one in plans] == [(160, 3), (224, 3), (224, 2), (224, 1), (256, 0)]
+    assert all(one.data.size == one.input.test_size == one.head.size for one in plans)
 
 
 def test_what_was_given_stands_and_the_heads_do_not_take_all_the_time():

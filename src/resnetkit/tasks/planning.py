@@ -65,7 +65,11 @@ class Planner:
         if folds and (most := splitting.units(training_split(checked.dataset), checked.duplicates).max() + 1) < folds:
             raise ResnetkitError(f"--folds {folds} needs as many groups or different images. This data has {most}.")
         held, seen = _hold_out(checked, share, draft, trained_on([model, *trainer.other_models]))
-        situation = replace(situation, images=int((~held).sum()), side=checked.short_side)
+        train = training_split(checked.dataset).where(~held)
+        situation = replace(situation, images=len(train), side=checked.short_side)
+        if asked.get("model") is None:
+            given["model"] = trainer.reconsider_weights(draft, train, checked.short_side)
+            situation = self._with_weights(situation, given["model"])
         recipe = trainer.recipe(given | {"validation": share}, situation)
         held_out = training_split(checked.dataset).where(held).names
         if recipe.schedule.minutes:
@@ -112,9 +116,8 @@ class Planner:
             if settings["model"] != loaded:
                 trainer.load_models(settings)
                 loaded = settings["model"]
-            scale = _filter_scale(trainer.start) if trainer.start else 0
-            own = replace(situation, architecture=self._architecture(loaded), filter_scale=scale)
-            return trainer.recipe(settings | {"validation": usual.data.validation}, own)
+            settings |= {"validation": usual.data.validation}
+            return trainer.recipe(settings, self._with_weights(situation, loaded))
 
         def seconds_left() -> float:
             return trainer.runtime.group.decide(lambda: deadline - time.perf_counter(), float)
@@ -127,6 +130,11 @@ class Planner:
             f"{planned.model} at {planned.data.size} px{frozen}."
         )
         return planned
+
+    def _with_weights(self, situation: Situation, model: str) -> Situation:
+        """`model` is the one that the trainer has loaded."""
+        scale = _filter_scale(self.trainer.start) if self.trainer.start else 0
+        return replace(situation, architecture=self._architecture(model), filter_scale=scale)
 
     def _architecture(self, model: str) -> architectures.Architecture:
         return self.trainer.start.card.spec if self.trainer.start else architectures.parse(model)

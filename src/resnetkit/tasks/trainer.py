@@ -10,7 +10,7 @@ from resnetkit.config.recipes import Recipe, Settings, Situation
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Dataset
+from resnetkit.data.dataset import Dataset, Split
 from resnetkit.results import Evaluation, Findings, Mistake
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.splits import Splits, divide
@@ -68,6 +68,13 @@ class Trainer(abc.ABC, Generic[R]):
     def thumbnail_side(self, recipe: R) -> int | None:
         """The largest short side at which training reads a photo; None if keeping shrunken copies would not help."""
         return None
+
+    def reconsider_weights(self, recipe: R, train: Split, side: int | None) -> str:
+        """The model to start from, now that the images can be tried. It is asked only if none was given.
+
+        `side` is the typical image's short side. A trainer that changes the model also sets `start`.
+        """
+        return recipe.model
 
     def plan_minutes(self, budget: Budget[R]) -> Settings:
         """For `--minutes`: the settings that make the best of the time. Unless overridden, only the length changes."""

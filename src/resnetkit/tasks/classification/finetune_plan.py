@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from resnetkit.config.architectures import Architecture
+from resnetkit.config.architectures import CLIP_NAMES, Architecture
 from resnetkit.config.recipes import Settings
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.timing import Budget, Pace
@@ -19,7 +19,9 @@ class Level:
 
 
 LEVELS = (Level(192, 224, 2, 3), Level(224, 256, 1, 8), Level(256, 288, 0, 16))
+CLIP_LEVELS = (Level(224, 224, 2, 2), Level(224, 224, 1, 8), Level(256, 256, 0, 16))
 QUICKEST = Level(128, 160, 3, 0)
+SIDE_STEP = 32
 SIZE_KEYS = {"size", "test_size", "head_size"}
 # A layer's time in training, divided by its time when frozen. It only ranks the levels: the chosen one is measured.
 TRAINING_COST = 4
@@ -43,22 +45,36 @@ def choose(
         return frozen if SIZE_KEYS & budget.given.keys() else frozen | sizes
 
     chosen: Settings = {}
+    clip = architecture.name in CLIP_NAMES
     if usual.input.test_size or SIZE_KEYS & budget.given.keys():  # tiny images have one size, and nothing frozen
-        for level in LEVELS:
+        for level in CLIP_LEVELS if clip else LEVELS:
             recipe = budget.recipe(settings(level))
             if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= level.epochs:
                 chosen = settings(level)
-        if epochs(usual, pace) < 1:
+        # Even untuned and at a small size, CLIP's features are ahead of ResNet-18's.
+        if clip and (side := _side_for_heads(usual.data.size, pace, budget.seconds_left())) < usual.data.size:
+            chosen = settings(Level(side, side, QUICKEST.frozen_stages, 0))
+        elif not clip and epochs(usual, pace) < 1:
             chosen = settings(QUICKEST)
-    if epochs(usual, pace) < 1 and "model" not in budget.given:
+    if not clip and epochs(usual, pace) < 1 and "model" not in budget.given:
         chosen |= {"model": catalogue.WEIGHTS["resnet18"]}
     if (recipe := budget.recipe(chosen)) != usual:
         pace = measure(recipe)
-    affordable = max(FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * budget.seconds_left() / 2 / pace.rest))
-    if affordable < WORTH_SAMPLING * min(images, recipe.head.images):  # the heads may take half of the time
+    for_heads = budget.seconds_left() * (
+        0.8 if clip else 0.5
+    )  # CLIP gains more from its heads than from a short tuning
+    affordable = max(FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.rest))
+    if affordable < WORTH_SAMPLING * min(images, recipe.head.images):
         chosen |= {"head_images": affordable}
         pace = measure(budget.recipe(chosen))
     return chosen | budget.filled(pace)
+
+
+def _side_for_heads(side: int, pace: Pace, seconds: float) -> int:
+    """The largest side, up to `side`, at which everything but the tuning fits the time."""
+    while side > QUICKEST.size and pace.seconds(0) > seconds:
+        pace, side = Pace(pace.step, pace.rest * (1 - SIDE_STEP / side) ** 2), side - SIDE_STEP
+    return side
 
 
 def _scaled(pace: Pace, measured: ClassifierRecipe, other: ClassifierRecipe, architecture: Architecture) -> Pace:

@@ -19,6 +19,7 @@ from resnetkit.data.sampling import Sampler
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification.context import Context
 from resnetkit.tasks.classification.losses import Criterion
+from resnetkit.tasks.classification.whitening import Whitening, standardising_scale
 from resnetkit.training import loop
 from resnetkit.training.step import StaticObjective
 
@@ -27,9 +28,6 @@ MOST_CLASSES_FOR_FOLDS = 2000
 EPOCHS, BATCH_SIZE = 10, 512
 FEWEST_STEPS = {False: 200, True: 100}  # by whether the features are standardised, which speeds convergence
 OPTIMIZER = OptimizerSettings(kind="adamw", lr=0.1, momentum=0.9, weight_decay=0)
-# A standardised feature counts as having this share of the mean variance on top of its own, so that one which is
-# nearly always zero is not blown up.
-ADDED_VARIANCE = 0.1
 STANDARDISED_DECAY = 0.125  # of `head_decay`. Standardising spreads the signal over more, and weaker, directions.
 
 
@@ -61,7 +59,7 @@ class _Heads(StaticObjective):
     ) -> None:
         super().__init__()
         variance, mean = torch.var_mean(features[:: -(-len(features) // 5000)].float(), 0)
-        own = (variance + ADDED_VARIANCE * variance.mean() + 1e-12).rsqrt() if standardise else torch.tensor(1.0)
+        own = standardising_scale(variance) if standardise else torch.tensor(1.0)
         self.register_buffer("scale", own * ((variance * own**2).sum() + 1e-12).rsqrt())
         self.register_buffer("mean", mean)
         self.weight = nn.Parameter(torch.zeros(heads, classes, len(mean)))
@@ -112,10 +110,14 @@ def fit(
     job, recipe, runtime = context.job, context.job.recipe, context.job.runtime
     classes, count = len(context.splits.classes), len(split)
     batch_size = min(BATCH_SIZE, count)
-    schedule = ScheduleSettings(kind="cosine", steps=_steps(count, standardise))
+    whitening = Whitening(features, recipe.head.whitening) if recipe.head.whitening else None
+    if whitening:
+        features, standardise = whitening(features), False
+    evened = standardise or whitening is not None
+    schedule = ScheduleSettings(kind="cosine", steps=_steps(count, evened))
     with_folds = cross_validate and classes <= MOST_CLASSES_FOR_FOLDS
     folds = folds_of(split, context) if with_folds else np.full(count, -1)
-    penalty = recipe.head.decay * (STANDARDISED_DECAY if standardise else 1) / count
+    penalty = recipe.head.decay * (STANDARDISED_DECAY if evened else 1) / count
     head_count = 1 + (recipe.data.folds or FOLDS) * with_folds
     heads = _Heads(features, context.criterion, classes, head_count, penalty, batch_size, standardise)
     columns = (features, *map(torch.from_numpy, (split.labels, context.image_weights(split), folds)))
@@ -133,4 +135,5 @@ def fit(
         heads.logits(part)[torch.arange(len(part)), fold]
         for part, fold in zip(features.split(BATCH_SIZE), columns[-1].split(BATCH_SIZE), strict=True)
     )
-    return Head(weight, heads.bias[-classes:] - weight @ heads.mean, out_of_fold if with_folds else None)
+    layer = weight, heads.bias[-classes:] - weight @ heads.mean
+    return Head(*(whitening.folded_into(*layer) if whitening else layer), out_of_fold if with_folds else None)

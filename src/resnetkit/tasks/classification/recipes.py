@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from resnetkit.config.architectures import Architecture
+from resnetkit.config.architectures import CLIP_NAMES, Architecture
 from resnetkit.config.recipes import RELATIVE_LR, Settings, Situation
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 
 FAST_BATCH = 250
 TINY_SIDE = 64
+CLIP_RELATIVE_LR = 0.001  # its BatchNorms divide by small variances, and at the usual rate tuning undoes its features
 IMAGENET_SCALE = 500_000  # images
 
 
@@ -61,20 +62,23 @@ def _fast(situation: Situation, given: Settings) -> Settings:
 
 
 def _finetune(situation: Situation, given: Settings) -> Settings:
+    clip = situation.architecture.name in CLIP_NAMES
+    epochs = max(6 if situation.accelerated else 2, min(20, 1600 // situation.images))
     settings: Settings = {
         **{"batch_size": 16, "optimizer": "adamw", "weight_decay": 0.01, "schedule": "linear", "warmup": 0.2},
         **{"label_smoothing": 0.1, "balance": 0.5, "frozen_norms": True, "augment": "crop", "evaluations": 0},
         # Adam's step size ignores the size of the weights, which differs tenfold between published models.
-        "lr": float(f"{RELATIVE_LR * situation.filter_scale:.2g}") or 1e-4,
+        "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * situation.filter_scale:.2g}") or 1e-4,
         "intermediate_head": True,
-        "epochs": max(6 if situation.accelerated else 2, min(20, 1600 // situation.images)),
+        "head_whitening": 3,
+        "epochs": epochs / 2 if clip and not situation.accelerated else epochs,  # one of CLIP's takes twice as long
     }
     if situation.architecture.small_images:
         return settings | {"size": situation.fixed_size, "augment": "shift", "shift": 2, "epochs": 10}
     if situation.side and situation.side <= TINY_SIDE:  # at a fifth of the pixels, every stage is affordable
         return settings | {"size": 96, "min_area": 0.9}
     return settings | {
-        "size": 192,
+        "size": 224 if clip else 192,  # CLIP's mean features shift with the size, so it trains at the size of testing
         "test_size": 224,
         "head_size": 224,
         "frozen_stages": 0 if situation.accelerated else 3,

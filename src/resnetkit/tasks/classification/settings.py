@@ -50,6 +50,7 @@ class HeadSettings(Frozen):
 
     size: Size | None = Field(None, alias="head_size")
     decay: Positive = Field(0.2, alias="head_decay")
+    whitening: Annotated[float, Field(ge=0.1, le=1e6)] | None = Field(None, alias="head_whitening")
     images: Count = Field(50_000, alias="head_images")
     intermediate: bool = Field(False, alias="intermediate_head")
 

@@ -8,7 +8,7 @@ from resnetkit.config.recipes import Settings, Situation
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
-from resnetkit.data.dataset import Dataset
+from resnetkit.data.dataset import Dataset, Split
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification import (
@@ -21,6 +21,7 @@ from resnetkit.tasks.classification import (
     memory,
     recipes,
     scratch,
+    starting_weights,
 )
 from resnetkit.tasks.classification.batches import largest_short_side
 from resnetkit.tasks.classification.context import Context
@@ -58,9 +59,6 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         if model is None and name == FINETUNE:
             large = self.runtime.accelerated or images <= RESNET50_UP_TO[self.runtime.precision]
             model = catalogue.WEIGHTS["resnet50" if large else "resnet18"]
-            self.reporter.note(
-                f"Chose the weights {model} for {images:,} images on this hardware. --model chooses others."
-            )
         return name, model or recipes.default_network(name, given, images, small)
 
     def load_models(self, settings: Settings) -> None:
@@ -86,6 +84,25 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
             recipe = recipe.changed(data=recipe.data.changed(size=max(recipe.data.size, finetune_plan.LEVELS[-1].size)))
         return None if recipe.augmentation.kind == "shift" else largest_short_side(recipe)
+
+    def reconsider_weights(self, recipe: ClassifierRecipe, train: Split, side: int | None) -> str:
+        if not self.start:
+            return recipe.model
+        model, reason = recipe.model, f"for {len(train):,} images on this hardware"
+        if model == catalogue.WEIGHTS["resnet50"] and not (side and side <= recipes.TINY_SIDE):
+            other = catalogue.WEIGHTS["resnet50_clip_gap"]
+            try:
+                clip = load_classifier_for_features(other, self.reporter)
+            except ResnetkitError:
+                reason = f"because {other}, which is often more accurate, could not be fetched"
+            else:
+                trial = (train, self.scheme, recipe.seed, self.runtime, self.reporter)
+                if starting_weights.clearly_better(self.start, clip, *trial):
+                    reason = f"because on a sample of these images they did clearly better than {other}"
+                else:
+                    self.start, model, reason = clip, other, f"after trying them beside {model} on these images"
+        self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
+        return model
 
     def plan_minutes(self, budget: Budget[ClassifierRecipe]) -> Settings:
         def measure(recipe: ClassifierRecipe) -> Pace:

@@ -1,0 +1,75 @@
+"""Choosing between ImageNet's weights and CLIP's."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import class_folders, model_file
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+
+import resnetkit
+from resnetkit.config.card import Preprocessing
+from resnetkit.tasks.classification import starting_weights
+from resnetkit.tasks.classification.whitening import standardising_scale
+from resnetkit.weights import catalogue, file
+
+
+def test_leave_one_out_errors_equal_those_of_refitting():
+    torch.manual_seed(0)
+    features, targets = torch.randn(12, 30).double(), torch.eye(3)[torch.arange(12) % 3].double()
+    scaled = ((features - features.mean(0)) * standardising_scale(features.var(0))).numpy()
+    kernel = scaled @ scaled.T / np.square(scaled).sum(1).mean() + 1
+    found = starting_weights.leave_one_out_errors(features, targets)
+    for penalty, errors in zip(starting_weights.PENALTIES, found, strict=True):
+        predicted = cross_val_predict(KernelRidge(penalty, kernel="precomputed"), kernel, targets, cv=LeaveOneOut())
+        assert errors.numpy() == pytest.approx(np.square(predicted - targets.numpy()).sum(1), rel=1e-5)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_only_telling_features_have_a_clear_lead(several):
+    torch.manual_seed(0)
+    labels = np.arange(90) % 3
+    telling, noise = torch.eye(3)[labels] @ torch.randn(3, 20) + torch.randn(90, 20), torch.randn(90, 20)
+    labels = np.eye(3, dtype=bool)[labels] if several else labels
+    assert starting_weights.lead([noise, telling], [noise], labels) > starting_weights.CLEAR_LEAD
+    assert starting_weights.lead([noise], [telling], labels) < -starting_weights.CLEAR_LEAD
+    assert starting_weights.lead([telling], [telling], labels) == 0
+
+
+def test_the_sample_has_several_images_of_each_of_its_classes():
+    labels = np.concatenate([np.arange(500), np.repeat(np.arange(100, 130), 40)])
+    counts = np.bincount(labels[starting_weights.trial_sample(labels, 0)])
+    assert counts[counts > 0].tolist() == [12] * 20
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Small networks under the two names. The blind one gives every image the same features."""
+    for name in ("seeing", "blind"):
+        model_file(path := Path(f"{name}.safetensors"), "resnet10", Preprocessing(size=32))
+    blind = file.load(path)
+    torch.nn.init.zeros_(blind.network.stem.layer.conv.weight)
+    file.save(blind, path)
+
+    def use(imagenet, clip):
+        monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", f"{imagenet}.safetensors")
+        monkeypatch.setitem(catalogue.WEIGHTS, "resnet50_clip_gap", f"{clip}.safetensors")
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("imagenet", "clip", "reason"),
+    [("blind", "seeing", "after trying"), ("seeing", "blind", "clearly better"), ("seeing", "absent", "be fetched")],
+)
+def test_the_better_weights_are_chosen_and_stored(tmp_path, stand_ins, imagenet, clip, reason):
+    stand_ins(imagenet, clip)
+    photos = class_folders(tmp_path / "data", {"a": 10, "b": 10}, size=(70, 70))
+    result = resnetkit.train(photos, steps=1, set={"size": 32})
+    (note,) = (note for note in result.notes if note.startswith("Chose the weights seeing.safetensors"))
+    assert reason in note
+    assert json.loads(Path(result.run, "recipe.json").read_text())["model"] == "seeing.safetensors"
+    assert result.top1 == 1

@@ -1,0 +1,32 @@
+"""Heads on whitened features."""
+
+import numpy as np
+import pytest
+import torch
+
+from resnetkit.tasks.classification import whitening
+from resnetkit.tasks.classification.whitening import Whitening
+
+
+def correlated(images, width):
+    generator = torch.Generator().manual_seed(images)
+    mixing = torch.randn(width, width, generator=generator) * torch.logspace(1, -1, width)[:, None]
+    return torch.randn(images, width, generator=generator) @ mixing + 5
+
+
+def test_many_images_come_out_uncorrelated_whatever_the_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(whitening, "ROWS", 300)
+    features = correlated(1000, 8)
+    whitened = Whitening(features, 1e-5)(features)
+    assert np.abs(np.corrcoef(features.T) - np.eye(8)).max() > 0.5
+    assert np.corrcoef(whitened.T) == pytest.approx(np.eye(8), abs=0.01)
+
+
+@pytest.mark.parametrize("images", [1, 5, 200])
+def test_a_folded_layer_gives_the_same_logits_on_new_images(images):
+    features, new = correlated(images + 7, 20).index_fill(1, torch.tensor(3), 0).split([images, 7])
+    fitted, weight, bias = Whitening(features, 3), torch.randn(4, 20), torch.randn(4)
+    expected = fitted(new) @ weight.T + bias
+    folded, shift = fitted.folded_into(weight, bias)
+    assert expected.isfinite().all()
+    torch.testing.assert_close(new @ folded.T + shift, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
