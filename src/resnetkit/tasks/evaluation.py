@@ -19,7 +19,7 @@ from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks.predictor import Batch, Predictor
 
 SCORING, VALIDATING = "scoring", "validating"  # stages of the progress; a split's name follows the first
-SUMMARISING = "summarising features"  # a stage that reads at most a few hundred images, however many there are
+SUMMARISING = "summarising features"  # a stage that reads a sample of the images, which does not grow with their number
 P = TypeVar("P")  # an image, prepared for the network
 R = TypeVar("R")  # one image's result
 

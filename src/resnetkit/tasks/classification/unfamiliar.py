@@ -22,23 +22,30 @@ FALSE_ALARMS = 0.03  # the share of familiar images that the threshold is meant 
 FEWEST_IMAGES = 20
 ENOUGH_VALIDATION = 50  # with fewer, training images help to set the threshold
 MOST_SUMMARISED, MOST_CROSS_VALIDATED, FOLDS = 2000, 500, 5
-MOST_READ = 500  # images of each split, if no phase has computed their features
+# How many images are read if no phase has computed their features. More training images than these add little.
+TRAINING_READ, READ_FOR_A_CLASS, VALIDATION_READ = 256, 3, 500
 
 
 def summarised(model: Model, classifier: Classifier, phase: str, context: Context) -> Model:
     """`model` is the one that `phase` ended with, and `classifier` runs it."""
     known = probing.known_features(phase, model, context)
-    split, features = known.get("train") or _features(context.splits.train, classifier, context)
+    train, count = context.splits.train, images_to_read(len(context.splits.classes))
+    split, features = known.get("train") or _features(train, count, classifier, context)
     if len(split) < FEWEST_IMAGES:
         context.job.reporter.note(f"Unfamiliar images will not be marked: that takes {FEWEST_IMAGES} training images.")
         return model
     summary, distances = FeatureSummary.fitted(features[sample(split, MOST_SUMMARISED)]), torch.empty(0)
     if validation := context.splits.held_out.get("val"):
-        _, held_out = known.get("val") or _features(validation.uncached(), classifier, context)
+        _, held_out = known.get("val") or _features(validation.uncached(), VALIDATION_READ, classifier, context)
         distances = summary(held_out).nan_to_num()
     if len(distances) < ENOUGH_VALIDATION:
         distances = torch.cat([distances, _cross_validated(split, features, context)])
     return replace(model, card=model.card.changed(unfamiliar_above=threshold(distances.numpy())), summary=summary)
+
+
+def images_to_read(classes: int) -> int:
+    """Of the training images, if no phase has computed their features under the final weights."""
+    return min(MOST_SUMMARISED, max(TRAINING_READ, READ_FOR_A_CLASS * classes))
 
 
 def threshold(distances: np.ndarray) -> float:
@@ -47,14 +54,14 @@ def threshold(distances: np.ndarray) -> float:
     return float(np.sort(distances)[min(rank, len(distances)) - 1])
 
 
-def _features(split: Split, classifier: Classifier, context: Context) -> tuple[Split, Tensor]:
-    """Some of the images, with what the last layer takes of each."""
+def _features(split: Split, count: int, classifier: Classifier, context: Context) -> tuple[Split, Tensor]:
+    """Up to `count` of the images, with what the last layer takes of each."""
 
     def process(batch: Batch[Prepared]) -> list[np.ndarray]:
         assert classifier.engine
         return list(classifier.engine.features(centres(batch.prepared))[0].nan_to_num().cpu().numpy())
 
-    job, split = context.job, split.where(sample(split, MOST_READ))
+    job, split = context.job, split.where(sample(split, count))
     found = run_over(split, classifier, process, AS_ARRAY, job.runtime.group, job.reporter, SUMMARISING)
     job.unreadable |= found.unreadable
     return found.split, torch.from_numpy(np.array(found.results))
