@@ -24,11 +24,11 @@ from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
 
-def first_phase(photos, run, on):
+def first_phase(photos, model, run, on):
     """The training labels, and a function from other labels to the positions that are listed as errors."""
     task, dataset = registry.open_data(photos, None, None, Reporter())
     trainer = task.trainer(dataset, on, Reporter())
-    plan, checked = Planner(task, trainer, None, time.perf_counter()).new({})
+    plan, checked = Planner(task, trainer, None, time.perf_counter()).new({"model": model} if model else {})
     recipe, start = registry.recipe_of(plan), trainer.start
     splits = trainer.splits(checked.dataset, plan.held_out, checked.duplicates, recipe)
 
@@ -48,6 +48,7 @@ def first_phase(photos, run, on):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="+", type=Path, help="sets with train and val folders of class folders")
+    parser.add_argument("--model", help="the starting weights, if not the default ones")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--share", type=float, default=0.05, help="of the labels, to swap")
     parser.add_argument("--features", type=Path, help="keep the features in this folder, or use those that are there")
@@ -59,7 +60,7 @@ def main():
     print("|---" * 7 + "|")
     for photos in options.photos:
         with on.applied():
-            labels, listed = first_phase(photos, Run(folder / photos.name), on)
+            labels, listed = first_phase(photos, options.model, Run(folder / photos.name), on)
             count, classes, trials = round(options.share * len(labels)), labels.max() + 1, []
             for seed in range(100, 100 + options.seeds):
                 generator = np.random.default_rng(seed)
