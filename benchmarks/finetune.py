@@ -1,4 +1,4 @@
-"""`resnet train` on several sets of photos, beside fastai and a frozen DINOv2, and the label errors that it finds.
+"""`resnet train` on several sets of photos, beside fastai and a frozen DINOv2.
 
 A set has `train` and `val` folders of class folders. Each of PHOTOS is a set, or a folder that holds the usual four.
 """
@@ -11,10 +11,9 @@ import tempfile
 from pathlib import Path
 
 import photo_peers
-from common import measured, photos_of, train
+from common import measured, train
 
 USUAL_SETS = ("clothing", "coffee_leaf", "grocery", "trashnet")
-SWAPPED = 0.05
 
 
 def sets_in(folder):
@@ -33,22 +32,6 @@ def with_few_photos(photos, shots, target):
         for file in random.Random(0).sample(files, min(shots, len(files))):
             shutil.copy(file, target / "train" / folder.name)
     return target
-
-
-def swapped_labels_found(photos, scratch):
-    files, generator = photos_of(photos), random.Random(0)
-    classes = sorted({file.parent.name for file in files})
-    swapped, names = set(generator.sample(files, round(SWAPPED * len(files)))), set()
-    shutil.copytree(Path(photos, "val"), scratch / "swapped/val")
-    for file in files:
-        label = generator.choice([c for c in classes if c != file.parent.name]) if file in swapped else file.parent.name
-        name = f"train/{label}/{file.parent.name}-{file.name}"
-        (scratch / "swapped" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, scratch / "swapped" / name)
-        names |= {name} if file in swapped else set()
-    # The list comes from the first stage, so the second can be cut short.
-    listed = train(scratch / "swapped", scratch / "swapped-run", "--steps", 1)["label_errors"][: len(names)]
-    return sum(doubt["path"] in names for doubt in listed), len(names)
 
 
 def runs_on(photos, options, scratch):
@@ -94,9 +77,6 @@ def main():
         print("|---" * (len(sets) + 4) + "|")
         for name, by_set in results.items():
             print(row(name, list(by_set.values())), flush=True)
-        if not (options.shots or options.minutes):
-            found, count = swapped_labels_found(sets[0], scratch)
-            print(f"\nOn {sets[0].name}, the first {count} likely label errors hold {found} of {count} swapped labels.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 
 from resnetkit.models.heads import HEADS
 from resnetkit.runtime import own_randomness
-from resnetkit.tasks.classification import head_phase, network_phase
+from resnetkit.tasks.classification import head_phase, network_phase, unfamiliar
 from resnetkit.tasks.classification.batches import load_into_memory
 from resnetkit.tasks.classification.context import Context
 from resnetkit.tasks.exportable import sample
@@ -38,6 +38,8 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
     passes = 1 + recipe.refits_intermediate_head(len(model.network.channels))
     held_out = {name: len(split) for name, split in splits.held_out.items()} or {"train": len(splits.train)}
     images = passes * cached + sum(held_out.values()) + held_out.get("val", 0)
+    if passes == 1:  # so the tuned network's features are computed just for their summary
+        images += min(len(splits.train), unfamiliar.images_to_read(len(splits.classes)))
     features = width + 2 * sum(model.network.channels[:-1]) * recipe.head.intermediate
     heads = head_phase.seconds(cached, features, len(splits.classes), context.job.runtime)
     return group.decide(lambda: Pace(step, images * image / group.size + heads + ENGINES * setup), Pace)
