@@ -99,7 +99,9 @@ def test_check_reports_a_group_in_two_splits(tmp_path):
     leaks = [(one["path"], one["detail"]) for one in result["problems"] if one["kind"] == "leak"]
     assert leaks == [("val/a/p1_2.png", "its group '1' has 2 images in train and 1 image in val")]
     assert (result["groups"], as_json("check", "data")["groups"]) == (4, None)
-    assert "misses 1 image" in result["notes"][-1]
+    assert "misses 1 image" in result["notes"][-2]
+    assert result["notes"][-1] == "The largest group is '1', with 3 images."
+    assert "keep nothing together" in resnetkit.check("data", group=".+").notes[-1]
     assert "matches no image" in refusal("check", "data", "--group", "patient")
     assert "regular expression" in refusal("train", "data", "--group", "(")
 
@@ -117,6 +119,31 @@ def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
     images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
     write_parquet(tmp_path / "p/0.parquet", {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]}, {})
     assert groups_in("p") == {"0.png": "7", "1.png": "7"}
+
+
+def test_a_group_is_one_however_it_is_spelt(tmp_path):
+    cells = ["7", "7.0", "007", "70", "P1", "p1", "7.5"]
+    class_folders(tmp_path, {"data": len(cells)})
+    rows = "".join(f"data/{at}.png,{'ab'[at % 2]},{cell}\n" for at, cell in enumerate(cells))
+    Path("t.csv").write_text("image,label,group\n" + rows)
+    assert list(groups_in("t.csv").values()) == ["7", "7", "7", "70", "p1", "p1", "7.5"]
+    Path("t.csv").write_text("image,label,Patient ID\n" + rows)
+    assert "name that column 'group'" in resnetkit.check("t.csv").problems[0].detail
+
+
+@pytest.mark.parametrize("pattern", [r"^patient\d", "^[ab]/([^/]+)/"])
+def test_a_pattern_finds_folders_in_each_source(tmp_path, pattern):
+    class_folders(tmp_path / "data", {"a/patient1": 2, "b/patient2": 2})
+    class_folders(tmp_path / "more", {"a/patient1": 1, "b/patient3": 1}, first_seed=5)
+    checked = resnetkit.check(["data", "more"], group=pattern)
+    assert (checked.groups, checked.notes[-1]) == (3, "The largest group is 'patient1', with 3 images.")
+
+
+def test_twins_are_warned_of_in_a_small_split_and_with_groups_that_hold_nothing(products, trained):
+    settings = {"intermediate_head": False, "validation": 0.03}
+    result = resnetkit.train(products, model=trained.run, steps=1, group=r"p\d+_\d", set=settings)
+    assert result.images < lookalikes.FEWEST
+    assert "lookalike" in {problem.kind for problem in result.problems}
 
 
 def test_groups_of_boxes_stay_on_one_side(tmp_path):

@@ -23,6 +23,7 @@ def check(
     reporter, workers = Reporter(progress), Hardware.checked(None, None, threads).workers
     chosen, listed = registry.open_data(data, task, label_separator, reporter)
     dataset = check_files(groups.by_pattern(listed, group, reporter), workers, reporter).dataset
+    groups.note_sizes(dataset, reporter)
     try:
         training_split(dataset)
     except ResnetkitError:

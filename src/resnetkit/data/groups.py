@@ -2,25 +2,35 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Dataset
+from resnetkit.data.classes import tidy
+from resnetkit.data.dataset import Dataset, Split
+from resnetkit.data.sources.wrappers import Gathered
 
 HEADINGS = ("group", "groupid")  # of a table's column, without case or punctuation
+LIKELY_HEADING = re.compile(r"(patient|subject|participant|person|lesion|product|video)(id|no|number)?")
+WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 
 
 def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
     """With these groups, by image, in place of any that it had. An image with an empty group stands alone."""
     splits = {
-        where: replace(split, groups={name: groups[name] for name in split.names if groups.get(name)})
+        where: replace(split, groups={name: _one_spelling(groups[name]) for name in split.names if groups.get(name)})
         for where, split in dataset.splits.items()
     }
     return replace(dataset, splits=splits)
+
+
+def _one_spelling(group: str) -> str:
+    """pandas writes 7 as 7.0, and a spreadsheet writes 007 as 7. Two spellings would let one group cross a split."""
+    number = WHOLE_NUMBER.fullmatch(group)
+    return (number[1].lstrip("0") or "0") if number else tidy(group.lower())
 
 
 def of(dataset: Dataset) -> dict[str, str]:
@@ -31,7 +41,7 @@ def of(dataset: Dataset) -> dict[str, str]:
 
 
 def by_pattern(dataset: Dataset, pattern: str | None, reporter: Reporter, must_match: bool = True) -> Dataset:
-    """A group is what `pattern` finds in the file's name, or else in its path: the parts in brackets, or all of it."""
+    """A group is the first match of `pattern` in an image's `_places`: the parts in brackets, or all of it."""
     if pattern is None:
         return dataset
     try:
@@ -39,9 +49,10 @@ def by_pattern(dataset: Dataset, pattern: str | None, reporter: Reporter, must_m
     except re.error as error:
         raise ResnetkitError(f"--group takes a regular expression, and '{pattern}' is not one: {error}.") from error
     names, found = [name for split in dataset.splits.values() for name in split.names], {}
-    for name in names:
-        if match := search(name.rpartition("/")[2]) or search(name):
-            found[name] = "/".join(filter(None, match.groups() or [match[0]]))
+    for split in dataset.splits.values():
+        for name in split.names:
+            if match := next(filter(None, map(search, _places(split, name))), None):
+                found[name] = "/".join(filter(None, match.groups() or [match[0]]))
     unmatched = [name for name in names if not found.get(name)]
     if len(unmatched) == len(names) and must_match:
         raise ResnetkitError(
@@ -51,6 +62,24 @@ def by_pattern(dataset: Dataset, pattern: str | None, reporter: Reporter, must_m
     if unmatched:
         reporter.note(f"The group pattern '{pattern}' misses {counted(len(unmatched), 'image')}, as {unmatched[0]}.")
     return assigned(dataset, of(dataset) | {name: group for name, group in found.items() if group})
+
+
+def _places(split: Split, name: str) -> list[str]:
+    """The file's name, its path inside the DATA that it came from, and its folders' names from the innermost."""
+    path = split.source.places[name][1] if isinstance(split.source, Gathered) else name
+    file, *folders = reversed(path.split("/"))
+    return [file, path, *folders]
+
+
+def note_sizes(dataset: Dataset, reporter: Reporter) -> None:
+    """The largest group shows a pattern that matches too much or too little, and a cell such as N/A."""
+    if not (sizes := Counter(of(dataset).values())):
+        return
+    ((largest, size),) = sizes.most_common(1)
+    if size == 1:
+        reporter.note(f"Each group, such as '{largest}', has just one image, so the groups keep nothing together.")
+    else:
+        reporter.note(f"The largest group is '{largest}', with {size:,} images.")
 
 
 def count(dataset: Dataset) -> int | None:

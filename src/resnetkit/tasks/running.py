@@ -171,6 +171,7 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
     job.reporter.note_problems(problems)
     if count := groups.count(checked.dataset):
         note(f"The images are in {counted(count, 'group')}. No split that is made here divides a group.")
+        groups.note_sizes(checked.dataset, job.reporter)
         if recipe.data.validation and not plan.held_out:
             note("No group can be held out without taking the last images of a class. Are these the right groups?")
     if plan.held_out:

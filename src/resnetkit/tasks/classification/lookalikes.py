@@ -20,13 +20,15 @@ USUAL_RANK, SHARE_OF_USUAL, SHARE_OF_MEDIAN = 20, 1 / 3, 1 / 10
 LEAST_SPREAD, FEWEST_CLASSMATES = 0.2, 5
 MANY, FEWEST = 0.25, 5  # the share and the number of such images from which they are reported
 MOST_COMPARED = 500
+NAMED_GROUP_SIZE = 2  # from this mean size, the user's groups are trusted to hold the twins
 
 
 def find(model: Model, context: Context) -> list[Problem]:
     """By the frozen network's features, which no label has shaped. Only fine-tuning has those."""
     known, with_folds = probing.known_features(HEAD_PHASE, model, context), context.job.recipe.data.folds
     scored = "train" if with_folds else "val"
-    if context.splits.train.group_count or not {"train", scored} <= known.keys():
+    named = context.splits.train.group_count
+    if (named and len(context.splits.train) >= NAMED_GROUP_SIZE * named) or not {"train", scored} <= known.keys():
         return []
     (train, references), (split, features) = known["train"], known[scored]
     chosen = sample(split, MOST_COMPARED)
@@ -35,7 +37,7 @@ def find(model: Model, context: Context) -> list[Problem]:
         folds = head_phase.folds_of(train, context)
         distances[folds[chosen, None] == folds] = np.inf
     names, found = split.where(chosen).names, twins(distances, train)
-    if len(found) < max(FEWEST, MANY * len(names)):
+    if not are_many(len(found), len(names)):
         return []
     context.job.reporter.note(
         f"{len(found):,} of {len(names):,} scored images are far closer to one training image than is usual. If they "
@@ -43,6 +45,11 @@ def find(model: Model, context: Context) -> list[Problem]:
         "with a column named 'group'."
     )
     return [Problem("lookalike", names[at], f"far closer than is usual to {twin}") for at, twin in found.items()]
+
+
+def are_many(found: int, scored: int) -> bool:
+    """Small data may have under `FEWEST` scored images in all. There half of them are enough, unless that is one."""
+    return found >= max(2, min(FEWEST, scored / 2), MANY * scored)
 
 
 def cosine_distances(features: Tensor, references: Tensor) -> np.ndarray:

@@ -109,6 +109,10 @@ def _labels(chosen: list[tuple[Table, LabelColumns]], request: Request, problems
     if own.unused:
         used = "the other 0/1 columns" if own.column is None else f"'{header[own.column]}'"
         detail = f"labels come from {used}, and not from {listing(header[index] for index in own.unused)}"
+        for heading in (header[index] for index in own.unused):
+            if groups.LIKELY_HEADING.fullmatch(headings.key(heading)):
+                detail += f". To keep the images of each '{heading}' on one side of a split, name that column 'group'"
+                break
         problems.append(Problem("ignored", first.path.name, detail))
     if own.column is None:
         return [
