@@ -87,3 +87,50 @@ def test_a_run_on_two_sources_resumes_and_is_scored(tmp_path):
     as_json("train", "data", "more", "--out", "run", "--resume")
     assert weights("run") == weights(unbroken.run)
     assert as_json("eval", "run", "data", "more")["images"] == len(held_out("run"))
+
+
+def test_a_source_inside_a_folder_is_no_part_of_that_folder(tmp_path):
+    class_folders(tmp_path / "data", {"a": 1, "b": 1})
+    fixes = table("data/labels.csv", "a/0.png,new")
+    assert read(["data", fixes]) == {"all": {"a/0.png": "new", "b/0.png": "b"}}
+    assert read([fixes, "data"]) == {"all": {"a/0.png": "a", "b/0.png": "b"}}
+    class_folders(tmp_path / "data/sorted", {"a": 1, "_unfamiliar": 1}, first_seed=5)
+    checked = resnetkit.check(["data", "data/sorted", fixes])
+    assert (checked.classes, checked.images) == (["a", "b", "new"], 3)
+    assert [one.path for one in checked.problems if one.kind == "ignored"] == ["data/sorted: _unfamiliar"]
+    assert "data/labels.csv has classes that no earlier source has: 'new'." in checked.notes
+    assert "more than one source of labels" in refusal("check", "data")
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("heap/labels.csv", ""), ("labels.csv", "heap/"), ("labels.csv", "")])
+def test_a_folder_needs_no_labels_if_a_table_lists_its_images(tmp_path, name, prefix):
+    class_folders(tmp_path, {"heap": 3, "other": 1})
+    Path("other/0.png").rename("other/x.png")
+    labels = table(name, f"{prefix}0.png,a", f"{prefix}1.png,b")
+    assert read(["heap", labels]) == read(labels)
+    assert "other holds images, but no labels" in refusal("check", "other", labels)
+
+
+def test_an_image_that_a_later_source_labels_is_not_reported(tmp_path):
+    class_folders(tmp_path / "data", {"a": 1, "b": 1, "": 2})
+    problems = resnetkit.check(["data", table("fixes.csv", "data/0.png,a", "data/a/0.png,")]).problems
+    assert [one.path for one in problems if one.kind == "unlabelled"] == ["1.png", "fixes.csv: data/a/0.png"]
+
+
+def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_path):
+    class_folders(tmp_path / "data", {"a": 10, "b": 10})
+    rows = ["data/a/0.png,b", "data/a/1.png,b", "data/a/1.png,c"]
+    checked = resnetkit.check(["data", table("fixes.csv", *rows)])
+    assert (checked.task, checked.classes) == ("classify", ["a", "b"])
+    assert [one.path for one in checked.problems if one.kind == "conflict"] == ["fixes.csv: data/a/1.png"]
+    assert [note for note in checked.notes if "adds" in note] == [
+        "fixes.csv adds 0 images, and changes the labels of 1."
+    ]
+    checked = resnetkit.check(["data", table("fixes.csv", *rows, "data/a/0.png,c")])
+    assert (checked.task, "so the task is multilabel" in checked.notes[-1]) == ("multilabel", True)
+
+
+def test_a_class_takes_a_later_spelling_only_if_all_its_images_do(tmp_path):
+    class_folders(tmp_path / "data", {"cat": 2, "hot_dog": 2})
+    fixes = table("fixes.csv", "data/cat/0.png,Cat", "data/hot_dog/0.png,Hot dog", "data/hot_dog/1.png,Hot dog")
+    assert list(read(["data", fixes])["all"].values()) == ["cat", "cat", "Hot dog", "Hot dog"]

@@ -73,6 +73,14 @@ def test_runs_whose_data_differs_or_has_gone(photos, trained):
     assert "not scored on the same images" in Path(result["out"]).read_text(encoding="utf-8")
 
 
+def test_a_table_of_corrections_may_lie_in_the_earlier_runs_folder(tmp_path):
+    class_folders(tmp_path / "data", {"a": 10, "b": 10})
+    before = resnetkit.train("data", **TINY, steps=1, batch_size=4)
+    Path("data/labels.csv").write_text(f"image,label\n{min({'a/0.png', 'a/1.png'} - {*held_out(before.run)})},new")
+    after = resnetkit.train(["data", "data/labels.csv"], **TINY, steps=1, batch_size=4)
+    assert resnetkit.report([before.run, after.run]).evaluations[0].images == before.images
+
+
 def test_detectors_are_compared_by_map(tmp_path):
     data, start = voc(tmp_path / "boxes", scenes(2, 12)), FIXTURES / "detector-3.safetensors"
     resnetkit.train(data, model=start, steps=1, lr=1e-9, set={"size": 64}, out="good")

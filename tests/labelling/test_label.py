@@ -307,6 +307,33 @@ def test_a_run_of_the_table_itself_and_of_folders_before_it(doubting, trained):
         assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {"name": "c", "photos": 40}
 
 
+def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting):
+    data = shutil.copytree(doubting[0], Path("data").absolute())
+    with labelling(data, doubting[1].run, data / "labels.csv") as client:
+        client.ask("/classes", old="c", new="C")
+        client.ask("/classes", old="b", new="sea_green")
+        assert "already a class" in client.post("/classes", json={"old": None, "new": "Sea green"}).text
+    with labelling(data, doubting[1].run, data / "labels.csv") as client:
+        assert (client.summary()["labelled"], client.summary()["label_errors"]) == (120, 3)
+    assert resnetkit.check([data, data / "labels.csv"]).classes == ["a", "C", "sea_green"]
+
+
+def test_a_long_suggestion_does_not_hide_the_label_under_review(doubting, browser):
+    with labelling(doubting[0], doubting[1].run) as client, browser.new_page() as page:
+        client.ask("/classes", old="a", new="a name that is far too long for its place under the photo")
+        page.goto(str(client.base_url))
+        label = page.locator("figure[title='b/x.png'] .other .text")
+        assert label.evaluate("one => [one.textContent, one.clientWidth > 0]") == ["b", True]
+
+
+def test_a_run_that_found_the_table_in_its_folder(trained):
+    names = sorted(file.name for file in heap("photos", 12).iterdir())
+    Path("photos/labels.csv").write_text("image,label\n" + "".join(f"{name},{name[0]}\n" for name in names[1:]))
+    run = resnetkit.train("photos", model=trained.run, steps=1)
+    with labelling("photos", run.run, "photos/labels.csv") as client:
+        assert (client.summary()["labelled"], "among these photos" in client.notes[0]) == (11, True)
+
+
 def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
     _, run = doubting
     files, state = sorted(heap("photos", 30).iterdir()), torch.get_rng_state()

@@ -1,14 +1,16 @@
 """Several data sets as one, where a later one adds images and corrects the labels of the earlier ones."""
 
+import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from resnetkit.core.errors import ResnetkitError, counted, listing
+from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data.checks import hashes
@@ -28,6 +30,7 @@ class _Image:
     labels: np.ndarray
     objects: Objects | None
     group: str | None
+    labelled_by: int = 0  # the position of the part
 
     @property
     def file(self) -> Path | None:
@@ -62,21 +65,22 @@ def with_shared_classes(parts: Sequence[Dataset]) -> list[Dataset]:
 
 def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
     """An image that is in two parts, as one file or as two equal ones, keeps its first name and its first split."""
-    first, *later = parts = with_shared_classes(parts)
+    first, *later = shared = with_shared_classes(parts)
     images = [(image.own_name, image) for image in _images(first, _named_split(first))]
-    problems = list(first.problems)
-    for part in later:
-        own = _images(part, _named_split(part))
+    for position, part in enumerate(later, 1):
+        own = [replace(image, labelled_by=position) for image in _images(part, _named_split(part))]
         matches, new = _match([image for _, image in images], own)
         changed = 0
         for at, match in matches.items():
             name, image = images[at]
             changed += _content(image) != _content(match)
             split, group = match.split if image.split == UNSPLIT else image.split, match.group or image.group
-            images[at] = name, replace(image, split=split, labels=match.labels, objects=match.objects, group=group)
+            images[at] = name, replace(match, source=image.source, own_name=image.own_name, split=split, group=group)
         images += zip(_new_names(new, part, first, {name for name, _ in images}), new, strict=True)
-        problems += [replace(problem, path=f"{part.path}: {problem.path}") for problem in part.problems]
         reporter.note(f"{part.path} adds {counted(len(new), 'image')}, and changes the labels of {changed:,}.")
+        earlier = np.any([_has_class(one) for one in shared[:position]], 0)
+        if added := list(itertools.compress(first.classes, _has_class(part) & ~earlier)):
+            reporter.note(f"{part.path} has classes that no earlier source has: {listing(added)}.")
     if any(image.split != UNSPLIT for _, image in images):
         images = [(name, replace(one, split="train") if one.split == UNSPLIT else one) for name, one in images]
     splits = _splits(images, first.label_kind)
@@ -84,14 +88,15 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
     counts = np.sum([split.counts(len(first.classes)) for split in splits.values()], 0)
     classes = tuple(name for name, count in zip(first.classes, counts, strict=True) if count)
     ids = {name: number for part in parts for name, number in part.category_ids.items() if name in classes}
+    spellings = _spellings(parts, first, [image for _, image in images])
     return Dataset(
         first.path,
-        classes,
+        tuple(spellings.get(name, name) for name in classes),
         {name: relabel(split, first.classes, classes)[0] for name, split in splits.items()},
-        problems,
+        list(_problems(parts)),
         mirrorable=all(part.mirrorable for part in parts),
         small_images=all(part.small_images for part in parts),
-        category_ids=ids if len(set(ids.values())) == len(classes) else {},
+        category_ids={spellings.get(name, name): ids[name] for name in ids if len(set(ids.values())) == len(classes)},
         layout=" and ".join(dict.fromkeys(part.layout for part in parts)),
         later_paths=tuple(part.path for part in later),
     )
@@ -104,6 +109,39 @@ def with_validation_in_training(dataset: Dataset) -> Dataset:
     images = {one.own_name: replace(one, split="train") for one in _images(dataset, UNSPLIT) if one.split != "test"}
     others = {name: split for name, split in dataset.splits.items() if name == "test"}
     return replace(dataset, splits=_splits(images.items(), dataset.label_kind) | others)
+
+
+def files(part: Dataset) -> Iterator[Path]:
+    return filter(None, (image.file for image in _images(part, UNSPLIT)))
+
+
+def _has_class(part: Dataset) -> np.ndarray:
+    return np.any([split.counts(len(part.classes)) for split in part.splits.values()], 0)
+
+
+def _spellings(parts: Sequence[Dataset], shared: Dataset, images: Sequence[_Image]) -> dict[str, str]:
+    """Each class's name in the first part whose labels of it still stand, so `hot_dog` can be renamed `hot dog`."""
+    spellings: dict[str, str] = {}
+    for position, part in enumerate(parts):
+        if labels := [image.labels for image in images if image.labelled_by == position]:
+            one_class = shared.label_kind is LabelKind.ONE_CLASS
+            standing = set(np.unique(labels) if one_class else np.flatnonzero(np.any(labels, 0)))
+            for name, at in zip(part.classes, class_names.match(part.classes, shared.classes), strict=True):
+                if at in standing:
+                    spellings.setdefault(shared.classes[at], name)
+    return spellings
+
+
+def _problems(parts: Sequence[Dataset]) -> Iterator[Problem]:
+    """Those of every part, except that an image has no label or two if a later part gives it one."""
+    for position, part in enumerate(parts):
+        source, settled = next(iter(part.splits.values())).source, set()
+        doubts = {problem for problem in part.problems if problem.kind in ("unlabelled", "conflict")}
+        if doubts and isinstance(source, Files):
+            labelled = {file for later in parts[position + 1 :] for file in files(later)}
+            settled = {one for one in doubts if labelled and Path(os.path.realpath(source.root / one.path)) in labelled}
+        for problem in itertools.filterfalse(settled.__contains__, part.problems):
+            yield replace(problem, path=f"{part.path}: {problem.path}") if position else problem
 
 
 def _named_split(part: Dataset) -> str:

@@ -29,7 +29,7 @@ def open_session(folder: Path, out: Path, model: PathLike, runtime: Runtime, rep
     table = Table(out, photos.root)
     table.read(reporter)  # to refuse it before the weights are downloaded
     network = FrozenNetwork(load_classifier_for_features(model, reporter), runtime)
-    run = earlier_run.read(model, bool(network.classes), photos, table.path, reporter)
+    run = earlier_run.read(model, network.classes, photos, table.path, reporter)
     with locked_folder(table.path) as state:
         decisions = Decisions(table, state, run.labels, network.classes, reporter)
         extraction = Extraction(photos, network, state, run.trained_on)

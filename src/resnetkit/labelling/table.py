@@ -10,7 +10,7 @@ from pathlib import Path
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import write_atomically
 from resnetkit.core.progress import Reporter
-from resnetkit.data.classes import tidy
+from resnetkit.data.classes import loose, tidy
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.readers import sheets
 from resnetkit.data.readers.claims import Request
@@ -102,7 +102,7 @@ def class_name(text: str, others: list[str]) -> str:
     name = tidy(" ".join(text.split()))
     if not 0 < len(name) <= LONGEST_CLASS_NAME or any(character < " " for character in name):
         raise ResnetkitError(f"A class needs a name of 1 to {LONGEST_CLASS_NAME} printable characters.")
-    if same := [other for other in others if other.casefold() == name.casefold()]:
+    if same := [other for other in others if loose(other) == loose(name)]:  # as `train` matches its sources
         raise ResnetkitError(f"There is already a class named '{same[0]}'.")
     with contextlib.suppress(ResnetkitError):
         tables = ([name], [*others, name])

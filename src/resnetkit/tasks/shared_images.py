@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from resnetkit.data import classes as class_names
 from resnetkit.data import groups
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
+from resnetkit.data.readers.directories import leaving_out
 from resnetkit.data.splitting import relabel
 from resnetkit.results.runs import Plan
 from resnetkit.tasks import scoring
@@ -43,15 +45,19 @@ def choose(
     entrants: Sequence[Entrant], data: Data | None, separator: str | None, pattern: str | None, reporter: Reporter
 ) -> SharedImages:
     """Without `data`, they are among the images that the runs held out, under the last run's labels."""
+    # A table that corrects one run's folder may lie in it, and was not there when another run read that folder.
+    tables = [path for one in entrants for path in one.plan.manifest.later_data if Path(path).is_file()]
 
     def opened(entrant: Entrant, notes: Reporter) -> tuple[Dataset, str, Split]:
         given = entrant.own_data if data is None else data
-        dataset = scoring.open_data(entrant.plan, entrant.card, given, separator, notes, pattern)
+        with leaving_out(tables if data is None else ()):
+            dataset = scoring.open_data(entrant.plan, entrant.card, given, separator, notes, pattern)
         for other in entrants if pattern is None else ():
             dataset = groups.by_pattern(dataset, other.plan.settings.get("group"), notes, must_match=False)
         name, split = next(iter(scoring.splits_of(dataset, entrant.plan if data is None else None, notes).items()))
         if data is None and name in (UNSPLIT, "train"):
-            raise ResnetkitError(f"{entrant.name} has no validation images in {dataset.path}.")
+            why = ": with --folds, it trained on them all" if entrant.plan.settings.get("folds") else ""
+            raise ResnetkitError(f"{entrant.name} has no validation images in {dataset.path}{why}.")
         return dataset, name, split
 
     dataset, name, images = opened(last := entrants[-1], reporter)

@@ -3,11 +3,12 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.data.decode import SUFFIXES
 
@@ -17,6 +18,7 @@ MAX_DEPTH = 100  # folders inside one another
 
 Names = tuple[list[str], list[str]]
 _remembered: ContextVar[dict[Path, Names] | None] = ContextVar("listings", default=None)
+_left_out: ContextVar[frozenset[Path]] = ContextVar("left out", default=frozenset())
 
 
 @contextlib.contextmanager
@@ -27,6 +29,16 @@ def listing_once() -> Iterator[None]:
         yield
     finally:
         _remembered.reset(token)
+
+
+@contextlib.contextmanager
+def leaving_out(paths: Iterable[PathLike]) -> Iterator[None]:
+    """Within this, no listing has these files and folders. They can still be opened by name."""
+    token = _left_out.set(_left_out.get() | {Path(os.path.realpath(path)) for path in paths})
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
 
 
 def entries(folder: Path | str) -> Names:
@@ -42,10 +54,11 @@ def entries(folder: Path | str) -> Names:
 def _list(folder: Path | str) -> Names:
     folders: list[str] = []
     files: list[str] = []
+    left_out = {path.name for path in _left_out.get() if path.parent == Path(os.path.realpath(folder))}
     try:
         with os.scandir(folder) as found:
             for entry in found:
-                if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER:
+                if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER and entry.name not in left_out:
                     usable = not (entry.is_symlink() and link_fault(Path(entry)))
                     (folders if usable and entry.is_dir() else files).append(entry.name)
     except OSError as error:

@@ -1,6 +1,7 @@
 """From DATA, a name or a path, to a Dataset."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from resnetkit.data.readers import (
     folders,
     idx,
     ilsvrc,
+    labelled,
     names,
     published,
     sheets,
@@ -29,7 +31,7 @@ from resnetkit.data.readers import (
 from resnetkit.data.readers.boxes import formats
 from resnetkit.data.readers.claims import Reader, Request, Strength
 from resnetkit.data.readers.containers import archives, parquet, webdataset
-from resnetkit.data.readers.directories import broken_links, entries, is_image, listing_once, walk
+from resnetkit.data.readers.directories import broken_links, entries, is_image, leaving_out, listing_once, walk
 from resnetkit.data.readers.python import reading as python
 
 # Readers that know a layout by its signature come first, which saves the others from searching a large folder.
@@ -52,15 +54,55 @@ MAX_CLASSES = 50_000
 LINK_DEPTH = 2  # links are checked in the data's folder, in its splits and in their classes
 
 
+class _NoLabels(ResnetkitError):
+    """A folder has images, and nothing that labels them."""
+
+
 def open_dataset(
     data: Data, reporter: Reporter, wanted: LabelKind | None = None, label_separator: str | None = None
 ) -> Dataset:
     """With no `wanted` kind of labels, the data decides."""
     request = Request(wanted, label_separator, reporter)
     if paths := _paths(data):
-        parts = [conform(_open_path(path, replace(request, used_files=set())), wanted) for path in paths]
-        return parts[0] if len(parts) == 1 else conform(merging.merge(parts, reporter), wanted)
+        return _joined(paths, request)
     return conform(python.read(data, request, _open_path), wanted)
+
+
+def _joined(paths: Sequence[str], request: Request) -> Dataset:
+    parts = _parts(paths, request)
+    if len(parts) == 1:
+        return parts[0]
+    held_back = Reporter()  # its notes are of no use if the parts are read again
+    merged = conform(merging.merge(parts, held_back), request.wanted)
+    kinds = {part.label_kind: part for part in parts}
+    if request.wanted is None and kinds.keys() == {LabelKind.ONE_CLASS, LabelKind.SEVERAL_CLASSES}:
+        # One repeated row is a large share of a short table of corrections, so the share is taken over all the images.
+        several = sum(int((split.labels.sum(1) > 1).sum()) for split in merged.splits.values())
+        if several <= labelled.SEVERAL_LABELS_FROM * merged.size and not request.label_separator:
+            return _joined(paths, replace(request, wanted=LabelKind.ONE_CLASS))
+        held_back.note(
+            f"{kinds[LabelKind.SEVERAL_CLASSES].path} has several labels an image, so the task is multilabel."
+        )
+    for note in held_back.notes:
+        request.reporter.note(note)
+    return merged
+
+
+def _parts(paths: Sequence[str], request: Request) -> list[Dataset]:
+    """A folder is read without the other sources in it. It needs no labels if those name its images."""
+    parts, bare = [], dict[str, _NoLabels]()
+    for path in paths:
+        try:
+            with leaving_out(paths if len(paths) > 1 and Path(path).is_dir() else ()):
+                parts.append(conform(_open_path(path, replace(request, used_files=set())), request.wanted))
+        except _NoLabels as error:
+            bare[path] = error
+    for path, refusal in bare.items():
+        folder = Path(path).resolve()
+        if not any(file.is_relative_to(folder) for part in parts for file in merging.files(part)):
+            raise refusal
+        request.reporter.note(f"{path} has no labels of its own. Its images count where another source lists them.")
+    return parts
 
 
 def short_name(data: Data) -> str:
@@ -159,10 +201,11 @@ def _unrecognised(path: Path, request: Request) -> ResnetkitError:
         return ResnetkitError(f"{path} holds no labelled images, and {links[0].path} in it is {links[0].detail}.")
     if wants_boxes:
         return choosing.wrong_kind(path, request.wanted)
-    held = "images, but no labels" if any(map(is_image, walk(path))) else "no images"
+    has_images = any(map(is_image, walk(path)))
+    held = "images, but no labels" if has_images else "no images"
     if parts := sorted(names.parts(entries(path)[0])):
         held += f". Folders named like {listing(parts, 3)} are parts of a layout, and are not taken for classes"
-    return ResnetkitError(
+    return (_NoLabels if has_images else ResnetkitError)(
         f"{path} holds {held}. Put the images in one folder for each class, or list them in a table with the "
         "columns image and label. CIFAR, IDX and ILSVRC files are read too, and boxes as VOC, COCO or YOLO."
     )

@@ -7,7 +7,7 @@ const HOW_TO_START = "Press N to name the class of the outlined photo. After tha
 const ABOUT = {
   review: ["Likely label errors.", "The run disagrees with these labels. Enter takes its suggestion, and a class's key sets or keeps that class."],
   teach: ["The photos that teach the most.", "The suggestions are least sure here, so expect to change many."],
-  explore: ["A first look at the different kinds of photo.", HOW_TO_START],
+  explore: ["A first look at the different kinds of photo.", "Press a class's key, or N for a new class."],
   check: ["Spot check.", "These photos are drawn at random to measure the accuracy. Suggestions are hidden, so that they cannot sway you."],
   bulk: ["The surest photos of one class.", "Change or skip any that are wrong, then press A to accept the rest."],
   labelled: ["Labelled photos.", "Those that fit their class worst come first. Skipping one takes it out of the table."],
@@ -31,7 +31,7 @@ export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${
 export const same = (first, second) => first.label === second.label && first.status === second.status;
 export const isDone = (card) => card.decided || !same(card.mark, card.shownWith);
 const percent = (share) => `${Math.round(100 * share)}%`;
-const text = (content, kind = "span") => element(kind, { className: "text", textContent: content });
+const text = (content, kind = "span") => element(kind, { className: "text", textContent: content, title: content });
 const address = (card, size) => `photo?${new URLSearchParams({ name: card.name, size })}`;
 
 function coloured(target, summary, label) {
@@ -64,7 +64,7 @@ export function drawSummary(summary) {
   const { estimate } = summary;
   $("#estimate strong").textContent = estimate ? `${estimate.interval.map(percent).join(" to ")} right` : "No estimate yet";
   $("#estimate span").textContent = estimate
-    ? `The suggestion matches ${estimate.right} of your ${counted(estimate.photos, "spot check")} (${percent(estimate.right / estimate.photos)}). More checks narrow this 95% interval.`
+    ? `The suggestion matches ${estimate.right} of your ${counted(estimate.photos, "spot check")} (${percent(estimate.right / estimate.photos)}). The range is the 95% interval.`
     : "How often the suggestions are right is measured by spot checks, on photos that the model has not learnt from.";
 }
 
