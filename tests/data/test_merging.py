@@ -127,7 +127,9 @@ def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_pat
         "fixes.csv adds 0 images, and changes the labels of 1."
     ]
     checked = resnetkit.check(["data", table("fixes.csv", *rows, "data/a/0.png,c")])
-    assert (checked.task, "so the task is multilabel" in checked.notes[-1]) == ("multilabel", True)
+    assert (checked.task, "so the task is multilabel" in " ".join(checked.notes)) == ("multilabel", True)
+    fixes = table("fixes.csv", "data/a/0.png,1", "data/a/1.png,1 2")
+    assert read(["data", fixes])["all"]["a/1.png"] == ["1", "2"]
 
 
 def test_a_class_takes_a_later_spelling_only_if_all_its_images_do(tmp_path):

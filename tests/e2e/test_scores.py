@@ -122,7 +122,7 @@ def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
 
 
 def test_a_group_is_one_however_it_is_spelt(tmp_path):
-    cells = ["7", "7.0", "007", "70", "P1", "p1", "7.5"]
+    cells = ["7", "7.0", "007", "\uff170", "P1", "p1", "7.5"]
     class_folders(tmp_path, {"data": len(cells)})
     rows = "".join(f"data/{at}.png,{'ab'[at % 2]},{cell}\n" for at, cell in enumerate(cells))
     Path("t.csv").write_text("image,label,group\n" + rows)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +30,7 @@ def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
 
 def _one_spelling(group: str) -> str:
     """pandas writes 7 as 7.0, and a spreadsheet writes 007 as 7. Two spellings would let one group cross a split."""
-    number = WHOLE_NUMBER.fullmatch(group)
+    number = WHOLE_NUMBER.fullmatch(group := unicodedata.normalize("NFKC", group))
     return (number[1].lstrip("0") or "0") if number else tidy(group.lower())
 
 

@@ -72,20 +72,25 @@ def _joined(paths: Sequence[str], request: Request) -> Dataset:
     parts = _parts(paths, request)
     if len(parts) == 1:
         return parts[0]
-    held_back = Reporter()  # its notes are of no use if the parts are read again
-    merged = conform(merging.merge(parts, held_back), request.wanted)
-    kinds = {part.label_kind: part for part in parts}
-    if request.wanted is None and kinds.keys() == {LabelKind.ONE_CLASS, LabelKind.SEVERAL_CLASSES}:
-        # One repeated row is a large share of a short table of corrections, so the share is taken over all the images.
-        several = sum(int((split.labels.sum(1) > 1).sum()) for split in merged.splits.values())
-        if several <= labelled.SEVERAL_LABELS_FROM * merged.size and not request.label_separator:
-            return _joined(paths, replace(request, wanted=LabelKind.ONE_CLASS))
-        held_back.note(
-            f"{kinds[LabelKind.SEVERAL_CLASSES].path} has several labels an image, so the task is multilabel."
-        )
-    for note in held_back.notes:
-        request.reporter.note(note)
-    return merged
+    if request.wanted is None and {part.label_kind for part in parts} == {
+        LabelKind.ONE_CLASS,
+        LabelKind.SEVERAL_CLASSES,
+    }:
+        parts = _with_one_label(paths, parts, request) or parts
+        if several := [str(part.path) for part in parts if part.label_kind is LabelKind.SEVERAL_CLASSES]:
+            request.reporter.note(f"Images in {listing(several)} have several labels, so the task is multilabel.")
+    return conform(merging.merge(parts, request.reporter), request.wanted)
+
+
+def _with_one_label(paths: Sequence[str], parts: list[Dataset], request: Request) -> list[Dataset] | None:
+    """The parts again, if few of all their images have several labels. One repeated row is much of a short table."""
+    merged = merging.merge(parts, Reporter())
+    several = sum(int((split.labels.sum(1) > 1).sum()) for split in merged.splits.values())
+    if request.label_separator or several > labelled.SEVERAL_LABELS_FROM * merged.size:
+        return None
+    again = _parts(paths, replace(request, wanted=LabelKind.ONE_CLASS))
+    # Read as one label, a cell such as `cat dog` would be a new class.
+    return again if all(set(new.classes) <= set(old.classes) for new, old in zip(again, parts, strict=True)) else None
 
 
 def _parts(paths: Sequence[str], request: Request) -> list[Dataset]:
