@@ -64,7 +64,8 @@ def contestants(data, dataset, options):
         recipe = json.loads((run / "recipe.json").read_text())
         model = resnetkit.load(run, threads=options.threads)
         answers = [model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)]
-    yield "ours", recipe["size"], recipe["steps"] * recipe["batch_size"], ours["seconds"], ours["peak_gb"], answers
+    images = recipe["steps"] * recipe["batch_size"] / recipe["crops"]
+    yield "ours", recipe["size"], images, ours["seconds"], ours["peak_gb"], answers
     for size in (round(scale * recipe["size"]) for scale in options.peer_scales):
         job = json.dumps([ours["seconds"], size, options.seed, options.threads])
         own = measured(__file__, data, "--peer", job)

@@ -97,7 +97,7 @@ def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_imag
     result = as_json("train", voc(tmp_path / "data", splits), *options)
     with safe_open(Path(result["run"], "model.safetensors"), "pt") as file:
         stored = json.loads(file.metadata()["resnetkit"])
-    assert (stored["format"], "min_score" in stored["card"]["detection"]) == (3, wrong == "test")
+    assert (stored["format"], "min_score" in stored["card"]["detection"]) == (4, wrong == "test")
 
 
 def test_a_card_that_needs_no_later_field_keeps_format_1(tmp_path):
@@ -109,7 +109,7 @@ def test_a_card_that_needs_no_later_field_keeps_format_1(tmp_path):
 def test_coco_results_take_the_category_ids_of_the_file_that_lists_the_images(tmp_path, detector):
     labels = coco(tmp_path / "other", scenes(0, 4)) / "annotations/instances_val2017.json"
     labels.write_text(json.dumps(json.loads(labels.read_text()) | {"categories": [{"id": 90, "name": "gem"}]}))
-    lines = as_json("predict", detector["run"], labels, "--coco", "results.json", "--min-score", 0.5)
+    lines = as_json("predict", detector["run"], labels, "--coco", "results.json", "--min-score", 0.3)
     gems = [one["score"] for line in lines for one in line["objects"] if one["label"] == "gem"]
     rows = json.loads(Path("results.json").read_text())
     assert [(row["category_id"], row["score"]) for row in rows] == [(90, score) for score in gems] != []
@@ -184,6 +184,7 @@ def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objec
     splits = scenes(2, 2)
     splits["train"] |= {f"empty{seed}": scene(seed, count=0) for seed in range(10, 18)}
     settings = {"channels": 8, "size": 40, "proposals": 8, "regions": 4, "region_size": 8, "checkpoint_steps": 2}
+    settings |= {"window": 32} if task == "segment" else {}
     options = {"model": "cifar-resnet8", "task": task, "steps": 5, "batch_size": 2, "set": settings}
     resnetkit.train(coco(tmp_path / "data", splits), out="unbroken", **options)
     with pytest.raises(Crash):

@@ -14,10 +14,12 @@ import resnetkit
 from resnetkit.config import architectures
 from resnetkit.core.progress import Reporter
 from resnetkit.results import Metric
+from resnetkit.tasks import trainer
 from resnetkit.tasks.classification import advice, finetune_plan
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import Budget, Pace
 from resnetkit.training.step import TrainingStep
+from resnetkit.weights import catalogue
 
 STEP_SECONDS = 5
 
@@ -60,6 +62,22 @@ def test_a_detectors_schedule_is_scaled(tmp_path, clock):
     result = as_json("train", coco(tmp_path / "data", scenes(4, 2)), *SMALL, *FEW, "--batch-size", 2, "--minutes", 1)
     assert result["steps"] > 1
     assert result["seconds"] == pytest.approx(60, abs=2 * STEP_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "given", "model"),
+    [(1, {}, "cifar-resnet8"), (5, {}, "cifar-resnet14"), (5, {"model": "cifar-resnet8"}, "cifar-resnet8")],
+)
+def test_time_for_several_runs_buys_a_detector_a_larger_backbone(tmp_path, monkeypatch, clock, minutes, given, model):
+    """The usual run has 60 steps, and each takes a second."""
+    monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "cifar-resnet8")
+    monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", "cifar-resnet14")
+    monkeypatch.setattr(trainer, "rehearse", lambda *_: Pace(1, 0))
+    with pytest.raises(Crash):
+        data = coco(tmp_path / "data", scenes(4, 2))
+        resnetkit.train(data, minutes=minutes, out="run", progress=stop_at("network", 0), **given)
+    recipe = json.loads(Path("run/recipe.json").read_text())
+    assert (recipe["model"], recipe["steps"]) == (model, pytest.approx(60 * minutes, abs=6))
 
 
 def test_too_little_time_is_said_and_the_run_still_ends(photos, clock):

@@ -70,6 +70,7 @@ class DetectorSettings(Frozen):
     region_size: Annotated[int, Field(ge=2, le=512)]
     proposals: Annotated[int, Field(ge=1, le=5000)]
     context: bool = False
+    rpn_scores: bool = False
     nms: Overlap
     max_objects: Annotated[int, Field(ge=1, le=5000)]
     tile: Annotated[int, Field(ge=MIN_TILE, le=100_000)] | None = None

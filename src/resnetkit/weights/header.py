@@ -18,7 +18,7 @@ EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
         "": ("intermediate_head",),
         "detection": ("min_score", "tile", "image_sides", "unused_scores", "torchvision_transform", *PYRAMID_OPTIONS),
     },
-    4: {"": ("unfamiliar_above",)},
+    4: {"": ("unfamiliar_above",), "detection": ("rpn_scores",)},
 }
 
 

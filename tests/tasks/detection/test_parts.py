@@ -122,6 +122,16 @@ def test_voting_weights_overlapping_boxes_of_a_class_by_score():
     torch.testing.assert_close(kept, torch.tensor([[15.0, 0, 35, 20], [4, 0, 24, 20], [1, 0, 21, 20]]))
 
 
+@pytest.mark.parametrize(("objectness", "factor"), [(0.125, 0.5), (0.9, 1)])
+def test_a_proposal_that_the_rpn_doubts_lowers_its_scores(objectness, factor):
+    plain, weighted = (build(card(rpn_scores=flag)).eval().requires_grad_(False) for flag in (False, True))
+    plain.rpn.cls_logits.weight.zero_()
+    plain.rpn.cls_logits.bias.fill_(torch.tensor(objectness).logit())
+    weighted.load_state_dict(plain.state_dict())
+    inputs = torch.randn(1, 3, 48, 48, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(weighted(inputs)[1][0], factor * plain(inputs)[1][0])
+
+
 def test_multi_scale_is_maxout_over_the_two_scales_around_a_regions_best_size():
     own = card(size=60, long_side=100, region_size=4)
     member = InferenceNetwork(TorchModel(Model(own, build(own)), on_cpu()), own)

@@ -5,16 +5,17 @@ import pytest
 
 from resnetkit.config import architectures
 from resnetkit.config.recipes import Situation
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.tasks.detection import recipes
 
 
-def fitted(image, sides, labels=None, gpu=False, **given):
+def fitted(image, sides, labels=None, gpu=False, start=None, **given):
     """The recipe for images of one size, each with one object of `sides`."""
     count, sides = len(sides), np.array(sides, float)
     labels = np.array(labels or [0] * count)
     shapes = recipes.Shapes(False, np.tile(image, (count, 1)), np.arange(count), sides, labels, sides / 2)
     situation = Situation(architectures.parse("resnet18"), count, None, None, True, gpu, 0, 0.02)
-    return recipes.resolve({"name": "finetune", "model": "resnet18", **given}, situation, shapes)
+    return recipes.resolve({"name": "finetune", "model": "resnet18", **given}, situation, shapes, start)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,40 @@ def test_a_few_large_images_give_a_run_of_the_usual_length_and_anchors_at_the_cr
     recipe = fitted((6000, 4000), [(40, 40)] * 9)
     assert recipe.schedule.steps * recipe.data.batch_size == pytest.approx(2900, rel=0.05)
     assert recipe.detector.anchor_sizes[0] == 30
+
+
+@pytest.mark.parametrize(
+    ("side", "given", "window", "crops", "batch_size"),
+    [
+        (30, {}, 256, 5, 8),  # 640 x 480 holds 4.7 of them
+        (300, {"size": 480}, 320, 3, 8),  # with room for the objects
+        (30, {"window": 128}, 128, 19, 8),
+        (30, {"window": None}, None, 1, 4),
+        (30, {"size": 160}, None, 1, 4),  # the whole image is smaller than a crop
+        (30, {"name": "paper"}, None, 1, 2),
+    ],
+)
+def test_an_epoch_of_windows_covers_the_images_once(side, given, window, crops, batch_size):
+    recipe = fitted((640, 480), [(side, side)] * 40, epochs=3, **given)
+    assert (recipe.training.window, recipe.training.crops, recipe.data.batch_size) == (window, crops, batch_size)
+    assert recipe.schedule.steps * batch_size == 3 * 40 * crops
+
+
+def test_a_trained_detector_keeps_its_width_and_statistics_and_torchvisions_its_loss():
+    def settings(**start):
+        recipe = fitted((640, 480), [(30, 30)] * 9, start=new.detector.changed(**start))
+        return recipe.detector.channels, recipe.freezing.norms, recipe.training.box_loss, recipe.detector.rpn_scores
+
+    new = fitted((640, 480), [(30, 30)] * 9)
+    assert (new.detector.channels, new.freezing.norms) == (128, False)
+    assert settings(channels=96) == (96, True, "quality", True)
+    assert settings(channels=256, conventions="torchvision") == (256, True, "sampled", False)
+
+
+def test_tiles_and_windows_do_not_mix():
+    assert fitted((6000, 4000), [(40, 40)] * 9).training.window is None
+    with pytest.raises(ResnetkitError, match="tile=none"):
+        fitted((6000, 4000), [(40, 40)] * 9, window=128)
 
 
 def test_the_class_with_the_smallest_objects_decides_the_size():

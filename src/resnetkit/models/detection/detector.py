@@ -17,6 +17,7 @@ CANDIDATES = {"conv4": (20, 40, 20 / 3), "pyramid": (20, 10, 3)}
 VOTING = {"conv4": None, "pyramid": 0.7}  # the IoU at which boxes vote, where a design has box voting
 MASK_SIDE = 28
 LOWEST_SCORE = 0.01
+SURE_PROPOSAL = 0.5  # with `rpn_scores`, the RPN's score under which a proposal lowers its boxes' scores
 MOST_SCORED = 20_000  # pairs of region and class that reach the last NMS
 # By torchvision's conventions: the fewest of a level's boxes that go to NMS, and the least sides that are kept.
 LEVEL_CANDIDATES, LEAST_PROPOSAL, LEAST_BOX = 1000, 1e-3, 1e-2
@@ -63,23 +64,30 @@ class Detector(nn.Module):
             torch.cat([geometry.by_anchor(own, 4) for own in deltas], 1),
         )
 
-    def proposals(self, maps: list[Tensor], anchors: Tensor, logits: Tensor, deltas: Tensor, corner: Tensor) -> Tensor:
-        """The proposals (R, 4) of one image, whose width and height are `corner`."""
+    def proposals(
+        self, maps: list[Tensor], anchors: Tensor, logits: Tensor, deltas: Tensor, corner: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The proposals (R, 4) of one image, whose width and height are `corner`, and their logits."""
         count = self.settings.proposals
         tested, *trained = (round(count * multiple) for multiple in CANDIDATES[self.settings.design])
         boxes = self._clipped(geometry.decode_boxes(anchors, deltas, geometry.ANCHOR_CODER), corner)
         before, after = trained if self.training else (tested, count)
         if not self.as_torchvision:
-            return boxes[geometry.suppressed(boxes, logits, geometry.PROPOSAL_NMS, before, after)]
+            kept = geometry.suppressed(boxes, logits, geometry.PROPOSAL_NMS, before, after)
+            return boxes[kept], logits[kept]
         shapes = self.sizes_a_level * len(self.settings.anchor_ratios)
         levels = [shapes * own.shape[2] * own.shape[3] for own in maps]
         kept = geometry.suppressed_by_level(boxes, logits, levels, max(LEVEL_CANDIDATES, count))
         kept = kept[geometry.least_side(boxes[kept]) >= LEAST_PROPOSAL]
-        return boxes[kept[geometry.best(logits[kept], after)]]
+        kept = kept[geometry.best(logits[kept], after)]
+        return boxes[kept], logits[kept]
 
-    def propose(self, maps: list[Tensor], corner: Tensor) -> Tensor:
+    def propose(self, maps: list[Tensor], corner: Tensor) -> tuple[Tensor, Tensor]:
+        """One image's proposals, and the factors (R, 1) for the scores that each will get."""
         anchors, logits, deltas = self.objectness(maps)
-        return self.proposals(maps, anchors, logits[0], deltas[0], corner)
+        regions, logits = self.proposals(maps, anchors, logits[0], deltas[0], corner)
+        factors = (logits.sigmoid() / SURE_PROPOSAL).clamp(max=1).sqrt()
+        return regions, (factors if self.settings.rpn_scores else torch.ones_like(factors))[:, None]
 
     def region_features(self, maps: list[Tensor], regions: Tensor, images: Tensor, corners: Tensor) -> Tensor:
         """Features for each region, which lies in the image at its entry of `images`."""
@@ -129,10 +137,10 @@ class Detector(nn.Module):
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         maps, corner = self.maps(inputs), corner_of(inputs)
-        regions = self.propose(maps, corner)
-        found = self.select(
-            *self.predict_boxes(self.region_features(maps, regions, in_first(regions), corner[None]), regions, corner)
-        )
+        regions, factors = self.propose(maps, corner)
+        features = self.region_features(maps, regions, in_first(regions), corner[None])
+        scores, boxes = self.predict_boxes(features, regions, corner)
+        found = self.select(scores * factors, boxes)
         if not self.mask_head:
             return found
         boxes, _, labels = found

@@ -1,7 +1,7 @@
 """Training batches of whole images with their objects, from any step on."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -41,6 +41,12 @@ class Window:
         boxes = self.boxes.copy()
         boxes[:, ::2] = self.pixels.shape[1] - boxes[:, 2::-2]
         return Window(self.pixels[:, ::-1], boxes, self.labels, self.masks[:, :, ::-1])
+
+    def relit(self, strength: float, chances: list[float]) -> "Window":
+        """With a random gain and gamma. Hues are not shifted, since they may be what tells the classes apart."""
+        gain, gamma = ((1 + strength) ** (2 * chance - 1) for chance in chances)
+        levels = (255 * gain * np.linspace(0, 1, 256) ** gamma).round().clip(0, 255).astype(np.uint8)
+        return replace(self, pixels=levels.take(self.pixels))
 
 
 def window(
@@ -116,8 +122,13 @@ class Batches:
 
     def _load(self, use: int, chances: list[float], mirrored: bool) -> Window:
         index = use % len(self.split)
+        return self._finished(index, chances, lambda: self.window(index, chances, mirrored))
+
+    def _finished(self, index: int, chances: list[float], load: Callable[[], Window]) -> Window:
+        """What `load` gives, relit by the last two of `chances`. An unreadable image is blank, and all ignored."""
+        lighting = self.job.recipe.training.lighting
         try:
-            return self.window(index, chances, mirrored)
+            return load().relit(lighting, chances[-2:]) if lighting else load()
         except UnreadableImage as error:
             self.job.unreadable[self.split.names[index]] = error.reason
             everything = np.array([[-1e4, -1e4, 1e4, 1e4]], np.float32)

@@ -28,8 +28,9 @@ class _View:
         self.factors, self.usual = torch.stack(factors), scales.index(1)  # `usual` is the training scale
         self.canonical = CANONICAL * member.card.preprocessing.size
 
-    def propose(self) -> Tensor:
-        return self.network.propose(self.maps[self.usual], self.corners[self.usual]) / self.factors[self.usual]
+    def propose(self) -> tuple[Tensor, Tensor]:
+        regions, weights = self.network.propose(self.maps[self.usual], self.corners[self.usual])
+        return regions / self.factors[self.usual], weights
 
     def predict_boxes(self, regions: Tensor) -> tuple[Tensor, Tensor]:
         factor = self.factors[self.usual]
@@ -69,9 +70,10 @@ class Detectors(DetectorPredictor):
     def find(self, picture: Picture) -> Found:
         with self.runtime.applied(), self.runtime.autocast():
             views = [_View(member, picture, self.scales) for member in self.members]
-            scores, boxes = _mean_boxes(views, torch.cat([view.propose() for view in views]))
+            regions, weights = map(torch.cat, zip(*(view.propose() for view in views), strict=True))
+            scores, boxes = _mean_boxes(views, regions, weights)
             if self.refined:
-                again = _mean_boxes(views, boxes[torch.arange(len(boxes)), scores.argmax(1)])
+                again = _mean_boxes(views, boxes[torch.arange(len(boxes)), scores.argmax(1)], weights)
                 scores, boxes = torch.cat([scores, again[0]]), torch.cat([boxes, again[1]])
             found = list(views[0].network.select(scores, boxes, VOTING if self.refined else None))
             if views[0].network.mask_head:
@@ -79,6 +81,6 @@ class Detectors(DetectorPredictor):
         return Found(*as_arrays(*found))
 
 
-def _mean_boxes(views: Sequence[_View], regions: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_boxes(views: Sequence[_View], regions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     scores, boxes = zip(*(view.predict_boxes(regions) for view in views), strict=True)
-    return torch.stack(scores).mean(0), torch.stack(boxes).mean(0)
+    return torch.stack(scores).mean(0) * weights, torch.stack(boxes).mean(0)

@@ -34,18 +34,23 @@ class Sample:
         return torch.cat([self.positive, self.negative])
 
 
+def is_ignored(candidates: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+    """Whether each candidate is mostly inside an ignored box."""
+    ignored = boxes[labels == IGNORED]
+    shared = torch.minimum(candidates[:, None, 2:], ignored[:, 2:]) - torch.maximum(
+        candidates[:, None, :2], ignored[:, :2]
+    )
+    return (shared.clamp(min=0).prod(2) > 0.5 * (candidates[:, 2:] - candidates[:, :2]).prod(1, keepdim=True)).any(1)
+
+
 def sample(candidates: Tensor, boxes: Tensor, labels: Tensor, rule: Matcher, count: int, positive: float) -> Sample:
     """A candidate that is mostly inside an ignored box is never background."""
-    real, ignored = (labels >= 0).nonzero()[:, 0], boxes[labels == IGNORED]
+    real = (labels >= 0).nonzero()[:, 0]
     matches = torch.full_like(candidates[:, 0], Matcher.BELOW_LOW_THRESHOLD, dtype=torch.int64)
     if len(real):
         matches = rule(box_iou(boxes[real], candidates))
     kinds = torch.where(matches >= 0, 1, torch.where(matches == Matcher.BELOW_LOW_THRESHOLD, 0, -1))
-    shared = torch.minimum(candidates[:, None, 2:], ignored[:, 2:]) - torch.maximum(
-        candidates[:, None, :2], ignored[:, :2]
-    )
-    inside = shared.clamp(min=0).prod(2) > 0.5 * (candidates[:, 2:] - candidates[:, :2]).prod(1, keepdim=True)
-    kinds[inside.any(1) & (kinds == 0)] = -1
+    kinds[is_ignored(candidates, boxes, labels) & (kinds == 0)] = -1
     positives, negatives = (own[0].nonzero()[:, 0] for own in BalancedPositiveNegativeSampler(count, positive)([kinds]))
     return Sample(positives, negatives, real[matches[positives]])
 
@@ -67,38 +72,58 @@ class DetectorLoss(nn.Module):
     def forward(
         self, inputs: Tensor, corners: Tensor, boxes: Tensor, labels: Tensor, masks: Tensor, share: Tensor
     ) -> tuple[Tensor, Tensor]:
-        network, design = self.network, self.network.settings.design
+        network, rows = self.network, []
         maps = network.maps(inputs, self.frozen)
-        anchors, logits, deltas = network.objectness(maps)
-        loss, rows = inputs.new_zeros((), dtype=torch.float32), []
-        for at, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):
-            loss = loss + rpn_loss(anchors, logits[at], deltas[at], own_boxes, own_labels, DETECTOR_ANCHORS) / len(
-                boxes
-            )
-            proposals = network.proposals(maps, anchors, logits[at].detach(), deltas[at].detach(), corners[at])
-            candidates = torch.cat([proposals, own_boxes[own_labels >= 0]])
-            drawn = sample(candidates, own_boxes, own_labels, REGION_RULE, self.regions, POSITIVE_SHARES[design])
+        loss, samples = self.first_stage(maps, corners, boxes, labels)
+        for at, (candidates, drawn) in enumerate(samples):
             objects = F.pad(drawn.objects, (0, len(drawn.negative)), value=-1)
             rows.append((candidates[drawn.chosen], torch.full_like(objects, at), objects))
         regions, images, objects = map(torch.cat, zip(*rows, strict=True))
-        scores, region_deltas = network.siblings(network.region_features(maps, regions, images, corners))
-        hits, count = (objects >= 0).nonzero()[:, 0], max(1, len(regions))
+        scores, deltas = network.siblings(network.region_features(maps, regions, images, corners))
+        hits = (objects >= 0).nonzero()[:, 0]
         owner = images[hits], objects[hits]
         classes = torch.full_like(objects, scores.shape[1] - 1).index_put_((hits,), labels[owner])
-        loss = loss + F.cross_entropy(scores, classes, reduction="sum") / count
-        region_deltas = region_deltas[hits, labels[owner]]
-        if design == "conv4":
-            wanted = geometry.REGION_CODER.encode_single(boxes[owner], regions[hits])
-            loss = loss + F.smooth_l1_loss(region_deltas, wanted, reduction="sum") / count
-        else:
-            moved = geometry.decode_boxes(regions[hits], region_deltas, geometry.REGION_CODER)
-            loss = loss + GIOU_WEIGHT * generalized_box_iou_loss(moved, boxes[owner], "sum") / max(1, len(hits))
+        region_loss, regions = self.second_stage(scores, deltas, regions, classes, hits, boxes[owner])
+        loss = loss + region_loss
         if network.mask_head:
-            some = hits[torch.randperm(len(hits), device=hits.device)[: MASKS_PER_IMAGE * len(boxes)]]
+            some = hits[torch.randperm(len(hits), device=hits.device)[: self.mask_count(labels)]]
             wanted = mask_targets(masks[images[some], objects[some]], boxes[images[some], objects[some]], regions[some])
             outlines = network.masks(maps, regions[some], images[some], classes[some])
             loss = loss + F.binary_cross_entropy_with_logits(outlines, wanted, reduction="sum") / max(1, wanted.numel())
-        return loss * share, (scores.argmax(1) != classes).sum() / count * share
+        return loss * share, (scores.argmax(1) != classes).sum() / max(1, len(regions)) * share
+
+    def first_stage(
+        self, maps: list[Tensor], corners: Tensor, boxes: Tensor, labels: Tensor
+    ) -> tuple[Tensor, list[tuple[Tensor, Sample]]]:
+        """The RPN's loss, and each image's candidate regions with the sample of them that trains."""
+        anchors, logits, deltas = self.network.objectness(maps)
+        loss, drawn, positive = logits.new_zeros(()), [], POSITIVE_SHARES[self.network.settings.design]
+        for at, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):
+            own = rpn_loss(anchors, logits[at], deltas[at], own_boxes, own_labels, DETECTOR_ANCHORS)
+            loss = loss + own / len(boxes)
+            proposals, _ = self.network.proposals(maps, anchors, logits[at].detach(), deltas[at].detach(), corners[at])
+            candidates = torch.cat([proposals, own_boxes[own_labels >= 0]])
+            drawn.append((candidates, sample(candidates, own_boxes, own_labels, REGION_RULE, self.regions, positive)))
+        return loss, drawn
+
+    def second_stage(
+        self, scores: Tensor, deltas: Tensor, regions: Tensor, classes: Tensor, hits: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The loss of the regions' classes and boxes, and the regions as the mask head should see them.
+
+        `hits` are the positions of the regions that have an object, and `wanted` are those objects' boxes.
+        """
+        count, deltas = max(1, len(regions)), deltas[hits, classes[hits]]
+        loss = F.cross_entropy(scores, classes, reduction="sum") / count
+        if self.network.settings.design == "conv4":
+            encoded = geometry.REGION_CODER.encode_single(wanted, regions[hits])
+            return loss + F.smooth_l1_loss(deltas, encoded, reduction="sum") / count, regions
+        moved = geometry.decode_boxes(regions[hits], deltas, geometry.REGION_CODER)
+        return loss + GIOU_WEIGHT * generalized_box_iou_loss(moved, wanted, "sum") / max(1, len(hits)), regions
+
+    def mask_count(self, labels: Tensor) -> int:
+        """The most regions of a micro-batch that train the mask head."""
+        return MASKS_PER_IMAGE * len(labels)
 
 
 def mask_targets(masks: Tensor, boxes: Tensor, regions: Tensor) -> Tensor:

@@ -20,7 +20,19 @@ LONGEST_SIDE = 2048
 USUAL_IMAGES = 2900  # that a run on little data sees
 # Training takes crops if even the largest size shrinks the images by this factor, and small objects to under this side.
 LEAST_SHRINKING, LEAST_SEEN = 1.5, 12
+LEAST_WINDOW = {False: 256, True: 512}  # the side of a training crop in scaled pixels, by whether there is a GPU
 RARE = 0.05  # the share of the objects under which a class is rare
+DETECTOR_KEYS = {
+    "design",
+    "context",
+    "rpn_scores",
+    "nms",
+    "max_objects",
+    "tile",
+    "window",
+    "box_loss",
+    *PYRAMID_OPTIONS,
+}
 
 
 @dataclass(frozen=True)
@@ -52,10 +64,13 @@ class Shapes:
         cells, owners = np.unique(np.c_[self.owners, self.centres // tile], axis=0, return_inverse=True)
         return replace(self, images=np.full((len(cells), 2), tile), owners=owners, sides=self.sides.clip(max=tile))
 
+    def scales(self, size: float, long_side: float) -> np.ndarray:
+        """The factor by which each image is scaled."""
+        return np.minimum(size / self.images.min(1), long_side / self.images.max(1))
+
     def roots(self, size: float, long_side: float) -> np.ndarray:
         """The square root of each object's area, once its image is scaled."""
-        scales = np.minimum(size / self.images.min(1), long_side / self.images.max(1))
-        return np.sqrt(self.sides.prod(1)) * scales[self.owners]
+        return np.sqrt(self.sides.prod(1)) * self.scales(size, long_side)[self.owners]
 
 
 def _paper(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
@@ -97,10 +112,26 @@ def _finetune(situation: Situation, shapes: Shapes, given: Settings) -> Settings
     }
     if shapes.localizes:
         return settings | {"regions": 16, "region_size": 224 if gpu else 96, "proposals": 8}
-    return settings | {
-        **{"design": "pyramid", "region_size": 7, "proposals": min(5000, max(150, 4 * most))},
-        "regions": min(512, max(256 if gpu else 128, 2 * most)),
-    }
+    settings |= {"design": "pyramid", "region_size": 7, "proposals": min(5000, max(150, 4 * most))}
+    settings |= {"box_loss": "quality", "lighting": 0.25, "warmup": 0.05, "channels": 256 if gpu else 128}
+    regions = max(256 if gpu else 128, 2 * most)
+    if not given.get("tile"):
+        settings |= {"jitter": 0.5} | _windows(shapes, size, long_side, gpu, given)
+        settings["batch_size"] *= min(2, settings["crops"])
+        regions = max(48, regions // settings["crops"])
+    return settings | {"regions": min(512, regions)}
+
+
+def _windows(shapes: Shapes, size: int, long_side: int, gpu: bool, given: Settings) -> Settings:
+    """Crops with room for nearly every object, and as many of them in an epoch as would cover the images."""
+    scales = shapes.scales(size, long_side)
+    roomy = max(LEAST_WINDOW[gpu], np.quantile(shapes.sides.max(1) * scales[shapes.owners], 0.95))
+    # Images that a crop would hold whole gain nothing by it.
+    fitted = 32 * math.ceil(roomy / 32) if roomy < np.median(shapes.images.max(1) * scales) else None
+    if not (window := given.get("window", fitted)):
+        return {"crops": 1}
+    crops = np.maximum(1, shapes.images * scales[:, None] / window).prod(1).mean()
+    return {"window": window, "crops": given.get("crops", round(crops))}
 
 
 def _backbone_rate(situation: Situation, lr: float) -> float:
@@ -113,7 +144,9 @@ def _inherited(start: DetectorSettings, situation: Situation, given: Settings) -
     keys = {"channels", "region_size", "context", *PYRAMID_OPTIONS}
     if given.get("levels", start.levels) == start.levels:
         keys |= {"anchor_sizes", "anchor_ratios"}
-    rates = {"lr": TRAINED_HEAD_LR, "backbone_rate": _backbone_rate(situation, TRAINED_HEAD_LR)}
+    rates: Settings = {"lr": TRAINED_HEAD_LR, "backbone_rate": _backbone_rate(situation, TRAINED_HEAD_LR)}
+    if start.conventions == "torchvision":  # its heads go on with the loss that they were trained by
+        rates["box_loss"] = "sampled"
     return start.model_dump(include=keys) | (rates if given["name"] == "finetune" else {})
 
 
@@ -164,17 +197,13 @@ def resolve(given: Settings, situation: Situation, shapes: Shapes, start: Detect
         raise ResnetkitError(f"{situation.architecture.name} cannot be a backbone. Give a ResNet or a VGG.")
     if given.get("optimizer") == "muon":
         raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
-    if shapes.localizes and (
-        foreign := {"design", "context", "nms", "max_objects", "tile", *PYRAMID_OPTIONS} & given.keys()
-    ):
+    if shapes.localizes and (foreign := DETECTOR_KEYS & given.keys()):
         raise ResnetkitError(f"'{min(foreign)}' is a setting of detectors, and the task is localize. Leave it out.")
     if given.get("design") == "per-class":
         raise ResnetkitError("design is pyramid or conv4. For the per-class RPN, give --task localize.")
     given = _tiling(situation, shapes, given) | given
     if given.get("tile"):
         shapes, situation = shapes.in_tiles(given["tile"]), replace(situation, images=situation.images * given["crops"])
-    elif given.get("crops", 1) > 1:
-        raise ResnetkitError("crops counts the crops of each image, and these are trained on whole. Also set tile.")
     defaults: Settings = {
         **{"design": "per-class", "frozen_norms": pretrained, "frozen_stages": int(pretrained)},
         "max_objects": min(5000, max(100, 2 * int(np.bincount(shapes.owners).max()))),
@@ -186,6 +215,20 @@ def resolve(given: Settings, situation: Situation, shapes: Shapes, start: Detect
         defaults |= _inherited(start, situation, given)
     if situation.architecture.unit == "vgg" and (defaults | given)["design"] == "conv4":
         defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
+    elif start and start.design == "pyramid" and name == "finetune":
+        defaults["channels"] = start.channels
+    defaults["rpn_scores"] = (defaults | given).get("box_loss") == "quality"
+    window = (defaults | given).get("window")
+    if window and given.get("tile"):
+        raise ResnetkitError("tile and window are two ways to crop, and this run has a tile. Also set tile=none.")
+    if window:
+        situation = replace(situation, images=situation.images * (defaults | given).get("crops", 1))
+        # A batch of crops has enough images for BatchNorm. A trained detector's heads rely on the statistics it has.
+        defaults["frozen_norms"] &= start is not None
+    elif given.get("crops", 1) > 1 and not given.get("tile"):
+        raise ResnetkitError(
+            "crops counts the crops of each image, and these are trained on whole. Also set tile or window."
+        )
     recipe, stages = BoxRecipe.resolved(defaults, given, situation), len(situation.architecture.blocks)
     if recipe.detector.design == "pyramid" and recipe.detector.pyramid_stages > stages:
         raise ResnetkitError(

@@ -16,7 +16,7 @@ from resnetkit.data.dataset import Dataset, Split
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.runtime import Runtime
 from resnetkit.runtime.randomness import seeded
-from resnetkit.tasks.detection import losses, recipes, starting
+from resnetkit.tasks.detection import losses, quality_loss, recipes, starting
 from resnetkit.tasks.detection.batches import Batches, largest_short_side
 from resnetkit.tasks.detection.crops import Crops
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
@@ -24,17 +24,21 @@ from resnetkit.tasks.detection.predictor import Detections
 from resnetkit.tasks.detection.resizing import seen_side
 from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.tasks.detection.tile_batches import TileBatches
+from resnetkit.tasks.detection.window_batches import WindowBatches
 from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.models import load_for_boxes
 from resnetkit.tasks.predictor import TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import Splits, divide
+from resnetkit.tasks.timing import Budget
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer
 from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
+
+RUNS_FOR_RESNET50 = 3  # it is under three times slower, so it then still gets the usual number of steps
 
 
 class BoxTrainer(Trainer[BoxRecipe]):
@@ -143,6 +147,8 @@ class BoxTrainer(Trainer[BoxRecipe]):
         )
         with seeded(recipe.seed):
             network = self.task.network(card)
+        if recipe.training.box_loss == "quality":
+            nn.init.constant_(network.get_parameter("rpn.cls_logits.bias"), quality_loss.FIRST_LOGIT)
         if start:
             starting.inherit(network, card, start)
         if recipe.optimizer.kind == "sgd" and recipe.freezing.norms:
@@ -152,6 +158,14 @@ class BoxTrainer(Trainer[BoxRecipe]):
 
 
 class DetectorTrainer(BoxTrainer):
+    def plan_minutes(self, budget: Budget[BoxRecipe]) -> Settings:
+        """Time for several usual runs of the default ResNet-18 goes to ResNet-50."""
+        usual, plan = budget.recipe({}), self.steps_to_fill(budget, {})
+        free = "model" not in budget.given and usual.model == catalogue.WEIGHTS["resnet18"]
+        if free and plan["steps"] >= RUNS_FOR_RESNET50 * usual.schedule.steps:
+            return self.steps_to_fill(budget, {"model": catalogue.WEIGHTS["resnet50"]})
+        return plan
+
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
         def evaluate() -> tuple[str, float]:
             assert splits.monitored
@@ -160,11 +174,11 @@ class DetectorTrainer(BoxTrainer):
                 evaluator.evaluate(name, evaluator.run(name, split, self.runtime.group, Reporter()))
             )
 
-        network, regions = model.network, job.recipe.training.regions
-        batches = (TileBatches if job.recipe.detector.tile else Batches)(splits.train, model.card, job)
-        phase = _phase(
-            "network", network.body, lambda frozen: losses.DetectorLoss(network, regions, frozen), batches, job
-        )
+        network, settings = model.network, job.recipe.training
+        kind = TileBatches if job.recipe.detector.tile else WindowBatches if settings.window else Batches
+        loss = quality_loss.QualityLoss if settings.box_loss == "quality" else losses.DetectorLoss
+        batches = kind(splits.train, model.card, job)
+        phase = _phase("network", network.body, lambda frozen: loss(network, settings.regions, frozen), batches, job)
         return (
             loop.train(replace(phase, evaluate=evaluate) if splits.monitored else phase, job).steps_per_second
             * batches.batch_size
