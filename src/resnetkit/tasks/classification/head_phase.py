@@ -28,6 +28,7 @@ MOST_CLASSES_FOR_FOLDS = 2000
 EPOCHS, BATCH_SIZE = 10, 512
 FEWEST_STEPS = {False: 200, True: 100}  # by whether the features are standardised, which speeds convergence
 OPTIMIZER = OptimizerSettings(kind="adamw", lr=0.1, momentum=0.9, weight_decay=0)
+WHITENED_OPTIMIZER = OPTIMIZER.changed(lr=0.4)  # whitened features need larger weights
 STANDARDISED_DECAY = 0.125  # of `head_decay`. Standardising spreads the signal over more, and weaker, directions.
 
 
@@ -113,11 +114,10 @@ def fit(
     whitening = Whitening(features, recipe.head.whitening) if recipe.head.whitening else None
     if whitening:
         features, standardise = whitening(features), False
-    evened = standardise or whitening is not None
-    schedule = ScheduleSettings(kind="cosine", steps=_steps(count, evened))
+    schedule = ScheduleSettings(kind="cosine", steps=_steps(count, standardise))
     with_folds = cross_validate and classes <= MOST_CLASSES_FOR_FOLDS
     folds = folds_of(split, context) if with_folds else np.full(count, -1)
-    penalty = recipe.head.decay * (STANDARDISED_DECAY if evened else 1) / count
+    penalty = recipe.head.decay * (STANDARDISED_DECAY if standardise or whitening else 1) / count
     head_count = 1 + (recipe.data.folds or FOLDS) * with_folds
     heads = _Heads(features, context.criterion, classes, head_count, penalty, batch_size, standardise)
     columns = (features, *map(torch.from_numpy, (split.labels, context.image_weights(split), folds)))
@@ -128,7 +128,8 @@ def fit(
             indices = torch.from_numpy(sampler.draw(step).indices)
             yield [tuple(runtime.send(column[indices]) for column in columns)]
 
-    loop.train(loop.Phase(name, heads.to(runtime.device), batches, count, batch_size, OPTIMIZER, schedule), job)
+    optimizer = WHITENED_OPTIMIZER if whitening else OPTIMIZER
+    loop.train(loop.Phase(name, heads.to(runtime.device), batches, count, batch_size, optimizer, schedule), job)
     heads.cpu().requires_grad_(False)
     weight = heads.weight[-1] * heads.scale  # the centring and scaling of the features go into the layer itself
     out_of_fold = (
