@@ -113,6 +113,9 @@ def test_predict_names_the_files_that_it_skips(trained, tmp_path):
     assert [answer.label for answer in result.predictions] == ["a"]
     assert "skipped: 'bare'" in result.notes[0]
     assert "The model comes first" in refusal("predict", "new/one.avif", trained.run)
+    for in_memory in (picture(0, 0), [picture(0, 0)], np.asarray(picture(0, 0))):
+        with pytest.raises(resnetkit.ResnetkitError, match="images in memory"):
+            resnetkit.predict(trained.run, in_memory)
 
 
 def test_classes_of_50_2_and_1_all_reach_training(trained, tmp_path):

@@ -46,6 +46,9 @@ def predict(
     """
     if directories.is_image(os.fspath(model)):
         raise ResnetkitError(f"{model} is an image. The model comes first: resnet predict MODEL PATH...")
+    given = [paths] if hasattr(paths, "size") else as_list(paths)  # a Pillow image or an array is no list of paths
+    if not all(isinstance(path, str | os.PathLike) for path in given):
+        raise ResnetkitError("This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES).")
     top, ranked = (predicting.TOP, False) if top is None else (top, True)
     check_limits(top, min_score)
     if every < 1:
@@ -55,7 +58,7 @@ def predict(
     outputs = {"csv": csv, "coco": coco, "maps": maps, "draw": draw, "dataset": dataset}
     targets = predicting.output_paths(outputs | {"sort": sort, "embeddings": embeddings})
     reporter, hardware = Reporter(progress), Hardware.checked(device, precision, threads, backend)
-    listed, category_ids = predicting.list_images(as_list(paths), reporter)
+    listed, category_ids = predicting.list_images(given, reporter)
     predictor = loading.open_predictor(
         [model, *as_list(ensemble)], hardware, reporter, TestOptions(protocol, refine, tiles)
     )

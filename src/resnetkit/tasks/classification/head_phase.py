@@ -30,6 +30,7 @@ FEWEST_STEPS = {False: 200, True: 100}  # by whether the features are standardis
 OPTIMIZER = OptimizerSettings(kind="adamw", lr=0.1, momentum=0.9, weight_decay=0)
 WHITENED_OPTIMIZER = OPTIMIZER.changed(lr=0.4)  # whitened features need larger weights
 STANDARDISED_DECAY = 0.125  # of `head_decay`. Standardising spreads the signal over more, and weaker, directions.
+WHITENED_DECAY = 0.5  # less does as well on clean labels, but lets the heads learn wrong ones
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def fit(
     schedule = ScheduleSettings(kind="cosine", steps=_steps(count, standardise))
     with_folds = cross_validate and classes <= MOST_CLASSES_FOR_FOLDS
     folds = folds_of(split, context) if with_folds else np.full(count, -1)
-    penalty = recipe.head.decay * (STANDARDISED_DECAY if standardise or whitening else 1) / count
+    penalty = recipe.head.decay * (WHITENED_DECAY if whitening else STANDARDISED_DECAY if standardise else 1) / count
     head_count = 1 + (recipe.data.folds or FOLDS) * with_folds
     heads = _Heads(features, context.criterion, classes, head_count, penalty, batch_size, standardise)
     columns = (features, *map(torch.from_numpy, (split.labels, context.image_weights(split), folds)))
