@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ import pytest
 import torch
 from box_helpers import opened, scene
 from helpers import FIXTURES, as_json, picture, python, read, refusal, resnet, save
+from PIL import Image
 
 import resnetkit
+from resnetkit.data.readers import directories
 from resnetkit.tasks.detection.outputs import CocoResults
 
 CLASSIFIER, DETECTOR = FIXTURES / "export-1.onnx", FIXTURES / "detector-1.onnx"
@@ -177,3 +180,31 @@ def test_bytes_a_file_object_and_a_tensor_get_the_files_answer():
     tensor = torch.from_numpy(np.array(picture(1, 7))).permute(2, 0, 1)
     for image in (path.read_bytes(), io.BytesIO(path.read_bytes()), tensor, tensor[None]):
         assert [one.top for one in model.predict(image)] == [model.predict(path)[0].top]
+
+
+def test_a_damaged_or_empty_pillow_image_gets_an_error_and_the_rest_an_answer():
+    content = save(picture(1, 7), Path("a.png")).read_bytes()
+    images = [Image.open(io.BytesIO(content[:-200])), Image.new("RGB", (0, 0)), picture(1, 7)]
+    cut, empty, whole = resnetkit.load(CLASSIFIER).predict(images)
+    assert ("truncated" in cut.error, empty.error, whole.error) == (True, "the image has no pixels", None)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("redirection", ["2>/dev/full", ">&- 2>&-"])
+def test_a_log_that_cannot_be_written_loses_no_answer(scenes, redirection):
+    scenes[1].write_text("not an image")
+    command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, "scenes", "--csv", "all.csv"]
+    done = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *command], stdout=subprocess.DEVNULL)
+    assert (done.returncode, [row["path"] for row in table("all.csv")]) == (1, list(map(str, scenes)))
+
+
+@posix
+@pytest.mark.parametrize(("model", "copying"), [(CLASSIFIER, "--sort"), (DETECTOR, "--dataset")])
+def test_a_pipe_is_read_if_it_is_named_and_passed_over_in_a_folder(scenes, model, copying):
+    os.mkfifo(pipe := Path("scenes/pipe.png"))
+    Path("scenes/link.png").symlink_to(pipe.name)
+    assert sorted(directories.walk(Path("scenes"))) == [path.name for path in scenes]
+    assert "is a pipe" in refusal("predict", model, pipe, copying, "copies")
+    threading.Thread(target=pipe.write_bytes, args=[scenes[0].read_bytes()], daemon=True).start()
+    piped, stored = resnetkit.predict(model, [pipe, scenes[0]]).predictions
+    assert (piped.path, piped.label, piped.score) == (str(pipe), stored.label, pytest.approx(stored.score))

@@ -114,7 +114,7 @@ def _naming_faults(name: str) -> Iterator[None]:
     except UnreadableImage:
         raise
     except Exception as error:  # Pillow's decoders raise many types on damaged data
-        raise UnreadableImage(name, getattr(error, "strerror", None) or str(error)) from error
+        raise UnreadableImage(name, getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -129,6 +129,15 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return colour_profiles.to_srgb(image, profile, stored_mode)
+
+
+def from_pillow(image: Image.Image, name: str) -> Image.Image:
+    """A caller's image, whose file Pillow may read only now."""
+    with _naming_faults(name):
+        image.load()
+        if not image.width * image.height:
+            raise UnreadableImage(name, "the image has no pixels")
+        return upright_rgb(image)
 
 
 def from_array(array: np.ndarray) -> Image.Image:

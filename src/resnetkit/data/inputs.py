@@ -1,5 +1,6 @@
 """The forms in which a caller may give images to predict on."""
 
+import contextlib
 import io
 import os
 import threading
@@ -48,8 +49,7 @@ class ImageInputs:
             return decode.from_array(given)
         if isinstance(given, Image.Image):
             with self._lazily_decoded:
-                given.load()
-            return decode.upright_rgb(given)
+                return decode.from_pillow(given, "the image")
         image = decode.decode(given, short_side)
         if decode.has_several_frames(image):
             self.with_several_frames.add(index)
@@ -63,6 +63,13 @@ class ImageInputs:
         return decode.upright_size(*decode.measure(given))
 
 
+def is_pipe(path: Path) -> bool:
+    """Such as /dev/stdin, which can be read only once."""
+    with contextlib.suppress(OSError):  # decoding names the fault
+        return path.is_fifo()
+    return False
+
+
 def _name(given: object) -> str | None:
     if isinstance(given, decode.Upload):
         return given.name
@@ -73,7 +80,8 @@ def _readable(given: Any) -> Readable:
     if isinstance(given, decode.Upload | Image.Image | np.ndarray):
         return given
     if isinstance(given, str | os.PathLike):
-        return Path(given)
+        path = Path(given)
+        return decode.Upload(str(path), io.BytesIO(path.read_bytes())) if is_pipe(path) else path
     if hasattr(given, "numpy"):  # a torch tensor, whose channels come first as a rule
         array = given.detach().cpu().numpy()
         channels_first = array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4)

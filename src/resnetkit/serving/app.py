@@ -14,6 +14,7 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.results import Prediction
 from resnetkit.serving import metrics, uploads
 from resnetkit.serving.batching import Batcher, Options
@@ -30,6 +31,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     408: {"description": "The upload was too slow."},
     413: {"description": "Too many bytes, files or pixels."},
     415: {"description": "A file is not a readable image."},
+    500: {"description": "The model cannot run, as when its GPU is out of memory."},
     503: {"description": "The queue is full, or the server is stopping."},
     507: {"description": "The server's temporary folder cannot hold the upload."},
 }
@@ -80,7 +82,10 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         if "min-score" in request.query_params:
             raise HTTPException(422, "In a query, it is spelt min_score.")
         async with uploads.received(request, guards) as files:
-            answers = await batcher.predict(files, Options(top, min_score, preview), _departure(request))
+            try:
+                answers = await batcher.predict(files, Options(top, min_score, preview), _departure(request))
+            except ResnetkitError as error:
+                raise HTTPException(500, str(error)) from error
         if answers is None:
             return Response(status_code=CLIENT_LEFT)
         predictions = [prediction for prediction, _ in answers]

@@ -10,7 +10,7 @@ from resnetkit.core.errors import Interrupted, ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike, unused, writable
 from resnetkit.core.progress import Reporter
 from resnetkit.core.signals import uninterrupted
-from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs
+from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs, is_pipe
 from resnetkit.data.readers import directories
 from resnetkit.data.video import is_video
 from resnetkit.results import Prediction, PredictResult
@@ -85,6 +85,8 @@ def predict_files(
     if foreign := [flag for flag in targets if flag not in task.outputs]:
         offered = " or ".join(f"--{flag}" for flag in task.outputs)
         raise ResnetkitError(f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}.")
+    if (copying := sorted({"dataset", "sort"} & set(targets))) and (pipe := next(filter(is_pipe, job.files), None)):
+        raise ResnetkitError(f"--{copying[0]} copies the images, and {pipe} is a pipe. Save its image as a file.")
     writers = [task.outputs[flag](target, job) for flag, target in targets.items()]
     predictions: list[Prediction] = []
     try:

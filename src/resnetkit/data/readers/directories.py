@@ -42,7 +42,10 @@ def leaving_out(paths: Iterable[PathLike]) -> Iterator[None]:
 
 
 def entries(folder: Path | str) -> Names:
-    """The names of the folders and of the files in `folder`, sorted. A link that can't be followed counts as a file."""
+    """The names of the folders and of the files in `folder`, sorted. A link that can't be followed counts as a file.
+
+    Named pipes, sockets and devices are left out, since opening one can wait for ever.
+    """
     if (remembered := _remembered.get()) is None:
         return _list(folder)
     if (key := Path(folder)) not in remembered:
@@ -59,8 +62,10 @@ def _list(folder: Path | str) -> Names:
         with os.scandir(folder) as found:
             for entry in found:
                 if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER and entry.name not in left_out:
-                    usable = not (entry.is_symlink() and link_fault(Path(entry)))
-                    (folders if usable and entry.is_dir() else files).append(entry.name)
+                    if (entry.is_symlink() and link_fault(Path(entry))) or entry.is_file():
+                        files.append(entry.name)
+                    elif entry.is_dir():
+                        folders.append(entry.name)
     except OSError as error:
         raise ResnetkitError(f"Cannot list {error.filename}: {error.strerror}.") from error
     return sorted(folders), sorted(files)

@@ -56,14 +56,9 @@ class PythonImages(ImageSource):
         with self._lock:
             item = self._fetch(self._rows[name])
             if isinstance(item, Image.Image):
-                try:
-                    item.load()
-                except (OSError, ValueError) as error:
-                    raise UnreadableImage(name, str(error)) from error
+                return decode.from_pillow(item, name)
         if isinstance(item, str | os.PathLike | bytes):
             return item if isinstance(item, bytes) else Path(item)
-        if isinstance(item, Image.Image):
-            return decode.upright_rgb(item)
         if item is None or (array := channels_last(item)) is None:
             raise UnreadableImage(name, "there is no image")
         return to_image(array, self._scale)
