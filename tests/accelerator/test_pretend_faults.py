@@ -7,7 +7,8 @@ import torch
 from box_helpers import FEWEST, scene
 from helpers import FIXTURES, TINY, as_json, history, picture, refusal
 from pretend_device import NAME, compute
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import resnetkit
 from resnetkit import ResnetkitError, runtime
@@ -73,6 +74,29 @@ def test_each_generation_takes_its_fastest_precision(card, boxes, generation, pr
         result = resnetkit.train(boxes, model="cifar-resnet8", task="segment", steps=1, batch_size=2, set=FEWEST)
         assert result.precision == precision
         assert not any(searched for _, searched in card.convolutions)  # its shapes vary, so a search would not repay
+
+
+@pytest.mark.parametrize("source", [MODEL / "model.safetensors", FIXTURES / "detector-1.safetensors"])
+def test_activations_beyond_fp16_are_refused_rather_than_answered(card, source):
+    card.generation, card.float64 = 7, True
+    with safe_open(source, "pt") as file:
+        tensors, metadata = load_file(source), file.metadata()
+    tensors[next(name for name in tensors if "conv3" in name and name.endswith("bias"))] += 1e5
+    save_file(tensors, "large.safetensors", metadata)
+    with pytest.raises(ResnetkitError, match=r"too large for fp16\. Give --precision fp32"):
+        resnetkit.load("large.safetensors").predict(scene(3)[0])
+    assert not resnetkit.load("large.safetensors", precision="fp32").predict(scene(3)[0])[0].error
+
+
+@pytest.mark.parametrize("callers", ["tf32", "ieee"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_tf32_is_off_in_fp32_and_the_callers_setting_comes_back(request, callers, precision):
+    cudnn = torch.backends.cudnn
+    request.addfinalizer(lambda: setattr(cudnn, "allow_tf32", True))
+    cudnn.conv.fp32_precision = callers
+    with runtime.start(Hardware(precision=precision)).applied():
+        assert cudnn.allow_tf32 == (precision != "fp32")
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == (callers, "tf32")
 
 
 def weights_of(result):

@@ -2,10 +2,12 @@
 
 import copy
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from resnetkit.backends.recognising import is_conv_norm, is_exactly
+from resnetkit.core.errors import ResnetkitError
+from resnetkit.models.stages import Stage
 from resnetkit.runtime import Runtime
 
 
@@ -18,10 +20,21 @@ class Eager:
         self.runtime = runtime
 
     def for_inference(self, layers: nn.Module) -> nn.Module:
-        return self.runtime.place(folded(layers), self.runtime.dtype)
+        layers = self.runtime.place(folded(layers), self.runtime.dtype)
+        if self.runtime.precision == "fp16":
+            stages: list[nn.Module] = [module for module in layers.modules() if isinstance(module, Stage)]
+            for part in stages or [layers]:
+                part.register_forward_hook(_refuse_overflow)
+        return layers
 
     def for_training(self, objective: nn.Module) -> nn.Module:
         return objective
+
+
+def _refuse_overflow(part: nn.Module, inputs: object, maps: Tensor) -> None:
+    """fp16 ends at 65,504. Past that a classifier would give an arbitrary label, and a detector no objects."""
+    if not maps.isfinite().all():
+        raise ResnetkitError("This model's activations are too large for fp16. Give --precision fp32.")
 
 
 def folded(layers: nn.Module) -> nn.Module:

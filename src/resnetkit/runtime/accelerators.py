@@ -4,6 +4,7 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +85,7 @@ class Cuda(Accelerator):
 
     @contextlib.contextmanager
     def applied(self, device: torch.device, precision: str) -> Iterator[None]:
-        with self.module.device(device), cudnn_option("allow_tf32", precision != "fp32"):  # TF32 has 10 bits of 23
+        with self.module.device(device), _cudnn_tf32(precision != "fp32"):  # TF32 has 10 bits of 23
             yield
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -119,6 +120,19 @@ def cudnn_option(name: str, value: bool) -> Iterator[None]:
         yield
     finally:
         setattr(torch.backends.cudnn, name, before)
+
+
+@contextlib.contextmanager
+def _cudnn_tf32(allowed: bool) -> Iterator[None]:
+    """PyTorch's compiler reads the older setting, which raises an error once a caller has used the newer ones."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before == ("tf32", "tf32")
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 ACCELERATORS: dict[str, Accelerator] = {"cuda": Cuda("cuda"), "mps": Mps("mps")}  # in the order that `auto` tries them
