@@ -5,6 +5,7 @@ with those would pass its check on one machine and answer wrongly on another.
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from resnetkit.backends.onnx import session
 from resnetkit.core import host
 from resnetkit.core.progress import Reporter
 from resnetkit.exporting.graph import quietly
+from resnetkit.exporting.rounding import ChannelStatistics, rounded
 
 with host.without_telemetry():
     from onnxruntime import quantization
@@ -43,15 +46,18 @@ def candidates(
 ) -> Iterator[Candidate]:
     """Every choice goes by `damage` on the calibration images `pixels`, so that other images can measure the result."""
     nodes = [node for node in proto.graph.node if node.op_type in QUANTISED]
-    values = _sample_values(proto, nodes, pixels, threads, reporter)
+    values, statistics = _observe(proto, nodes, pixels, threads, reporter)
+    weights = _rounded_weights(proto, nodes, statistics)
+    del statistics
 
     def build(calibration: str, floats: Sequence[Any]) -> Candidate:
         # The first convolution does more harm in int8 than any other, and with three channels it is no faster.
         floats = [next(node for node in nodes if node.op_type == "Conv"), *floats]
+        names = [node.name for node in floats]
         ranges = {
             name: np.quantile(own, [CLIPPED[calibration], 1 - CLIPPED[calibration]]) for name, own in values.items()
         }
-        quantised = _quantise(proto, ranges, [node.name for node in floats], pixels[:1])
+        quantised = _quantise(_with_weights(proto, weights, names), ranges, names, pixels[:1])
         return Candidate(quantised, calibration, len({node.name for node in floats if node.op_type == "Conv"}))
 
     def measured(stage: str, options: Sequence[tuple[str, Sequence[Any]]]) -> Iterator[tuple[float, Candidate]]:
@@ -70,10 +76,13 @@ def candidates(
         yield build(best.calibration, [node for at in order[:count] for node in segments[at]])
 
 
-def _sample_values(
+def _observe(
     proto: onnx.ModelProto, nodes: Sequence[Any], pixels: np.ndarray, threads: int, reporter: Reporter
-) -> dict[str, np.ndarray]:
-    """A sample of each tensor's values. ONNX Runtime's own percentile calibration would keep them all in memory."""
+) -> tuple[dict[str, np.ndarray], dict[str, ChannelStatistics]]:
+    """A sample of each tensor's values, and the statistics of each convolution's input.
+
+    ONNX Runtime's own percentile calibration would keep all the values in memory.
+    """
     names = list(dict.fromkeys(name for node in nodes for name in (node.input[0], node.output[0])))
     probe = onnx.ModelProto()
     probe.CopyFrom(proto)
@@ -81,11 +90,45 @@ def _sample_values(
     probing, generator = session(probe.SerializeToString(), threads), np.random.default_rng(0)
     each = min(SAMPLED_VALUES, 10**8 // len(names)) // len(pixels)
     samples: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    convolved = {node.input[0] for node in nodes if node.op_type == "Conv"}
+    statistics: dict[str, ChannelStatistics] = {}
     for done, image in enumerate(pixels, 1):
         for name, tensor in zip(names, probing.run(names, {proto.graph.input[0].name: image[None]}), strict=True):
             samples[name].append(generator.choice(tensor.ravel(), each))
+            if name in convolved:
+                if name not in statistics:
+                    statistics[name] = ChannelStatistics(tensor.shape[1])
+                statistics[name].add(tensor[0], generator)
         reporter.advance("calibrating", done, len(pixels))
-    return {name: np.concatenate(samples.pop(name)) for name in names}
+    return {name: np.concatenate(samples.pop(name)) for name in names}, statistics
+
+
+def _rounded_weights(
+    proto: onnx.ModelProto, nodes: Sequence[Any], statistics: dict[str, ChannelStatistics]
+) -> dict[str, dict[str, np.ndarray]]:
+    """For each convolution with a weight and a bias of its own, and no groups, new values for them by their names."""
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    uses, found = Counter(name for node in proto.graph.node for name in node.input), {}
+    for node in nodes:
+        names = node.input[1:]
+        if node.op_type == "Conv" and len(names) == 2 and all(name in stored and uses[name] == 1 for name in names):
+            weight, bias = (numpy_helper.to_array(stored[name]) for name in names)
+            if weight.shape[1] == len((inputs := statistics[node.input[0]]).mean):
+                found[node.name] = dict(zip(names, rounded(weight, bias, inputs), strict=True))
+    return found
+
+
+def _with_weights(
+    proto: onnx.ModelProto, weights: dict[str, dict[str, np.ndarray]], floats: list[str]
+) -> onnx.ModelProto:
+    """A copy, in which the convolutions that stay in floating point keep their own."""
+    new = {name: values for node, own in weights.items() if node not in floats for name, values in own.items()}
+    changed = onnx.ModelProto()
+    changed.CopyFrom(proto)
+    for tensor in changed.graph.initializer:
+        if tensor.name in new:
+            tensor.CopyFrom(numpy_helper.from_array(new[tensor.name], tensor.name))
+    return changed
 
 
 def _quantise(
