@@ -34,6 +34,7 @@ from resnetkit.tasks.timing import Budget, Pace, timed_steps
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer
 from resnetkit.training.job import Job
 from resnetkit.weights import catalogue
+from resnetkit.weights.file import Model
 
 # The most images for which ResNet-50 is the default on a CPU. Beyond, ResNet-18 takes under half the time.
 RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
@@ -91,18 +92,23 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         model, reason = recipe.model, f"for {len(train):,} images on this hardware"
         if model == catalogue.WEIGHTS["resnet50"] and not (side and side <= recipes.TINY_SIDE):
             other = catalogue.WEIGHTS["resnet50_clip_gap"]
-            try:
-                clip = load_classifier_for_features(other, self.reporter)
-            except ResnetkitError:
+            trial = (train, self.scheme, recipe.seed, self.runtime, self.reporter)
+            if not (clip := self._if_available(other)):
                 reason = f"because {other}, which is often more accurate, could not be fetched"
+            elif starting_weights.clearly_better(self.start, clip, *trial):
+                reason = f"because on a sample of these images they did clearly better than {other}"
             else:
-                trial = (train, self.scheme, recipe.seed, self.runtime, self.reporter)
-                if starting_weights.clearly_better(self.start, clip, *trial):
-                    reason = f"because on a sample of these images they did clearly better than {other}"
-                else:
-                    self.start, model, reason = clip, other, f"after trying them beside {model} on these images"
+                self.start, model, reason = clip, other, f"after trying them beside {model} on these images"
         self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
         return model
+
+    def _if_available(self, weights: str) -> Model | None:
+        """None unless every process can load them."""
+        try:
+            model = load_classifier_for_features(weights, self.reporter)
+        except ResnetkitError:
+            model = None
+        return None if b"failed" in self.runtime.group.gather(b"loaded" if model else b"failed") else model
 
     def plan_minutes(self, budget: Budget[ClassifierRecipe]) -> Settings:
         def measure(recipe: ClassifierRecipe) -> Pace:
