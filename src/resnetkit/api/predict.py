@@ -46,8 +46,8 @@ def predict(
     """
     if directories.is_image(os.fspath(model)):
         raise ResnetkitError(f"{model} is an image. The model comes first: resnet predict MODEL PATH...")
-    given = [paths] if hasattr(paths, "size") else as_list(paths)  # a Pillow image or an array is no list of paths
-    if not all(isinstance(path, str | os.PathLike) for path in given):
+    given = [] if (one_image := hasattr(paths, "size")) else as_list(paths)  # Pillow images and arrays have a size
+    if one_image or not all(isinstance(path, str | os.PathLike) for path in given):
         raise ResnetkitError("This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES).")
     top, ranked = (predicting.TOP, False) if top is None else (top, True)
     check_limits(top, min_score)
