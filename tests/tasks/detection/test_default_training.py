@@ -7,6 +7,7 @@ import pytest
 import torch
 from box_helpers import NAMES, coco, scenes
 from helpers import COLOURS, LABELS, on_cpu
+from PIL import Image
 from torchvision.ops import box_convert, box_iou
 
 from resnetkit.config import architectures
@@ -16,7 +17,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
 from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.models.detection import geometry
-from resnetkit.tasks.detection import quality_loss, recipes, window_batches
+from resnetkit.tasks.detection import quality_loss, recipes, tile_batches, window_batches
 
 
 def random_boxes(count, seed):
@@ -67,6 +68,13 @@ def test_a_crop_holds_its_object_and_stays_in_the_image():
         region = window_batches.around(box, np.array([45, 60]), (90, 85), rng.random(2).tolist())
         assert np.diff([np.zeros(2), region[:2], box[:2], box[2:], region[2:], (90, 85)], axis=0).min() > -1e-4
         assert region[2:] - region[:2] == pytest.approx([45, 60])
+
+
+def test_an_object_that_a_crop_cuts_is_ignored():
+    boxes, flags = np.float32([[0, 0, 10, 20], [41, 0, 51, 20], [44, 20, 54, 40]]), np.zeros((2, 3), bool)
+    objects, region = Objects((99, 99), boxes, np.arange(3), *flags, (), (99, 99)), np.array([0, 0, 50, 50])
+    window = tile_batches.labelled(Image.new("RGB", (50, 50)), objects, region, 0, window_batches.NEARLY_WHOLE)
+    assert window.labels.tolist() == [0, 1, tile_batches.IGNORED]
 
 
 def test_boxes_and_masks_stay_on_their_objects_in_windows(tmp_path):

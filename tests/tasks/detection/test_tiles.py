@@ -92,7 +92,7 @@ def test_boxes_and_masks_stay_on_their_objects_in_crops(tmp_path):
     for index, name in enumerate(split.names):
         region = tile_batches.placed(split.objects[name], 45.5, rng.random(4).tolist())
         picture = split.image(index).resize((120, 120), box=tuple(region))
-        window = tile_batches.labelled(picture, split.objects[name], region, 56)
+        window = tile_batches.labelled(picture, split.objects[name], region, 56, tile_batches.LEAST_VISIBLE)
         window = window.mirrored() if index % 2 else window
         for box, label, mask in zip(window.boxes, window.labels, window.masks, strict=True):
             if label >= 0:

@@ -31,13 +31,18 @@ def placed(objects: Objects, side: float, chances: list[float]) -> np.ndarray:
     return np.r_[start, np.minimum(start + sides, objects.size)]
 
 
-def labelled(picture: Image.Image, objects: Objects, region: np.ndarray, mask_side: int) -> Window:
-    """`picture`, which shows `region` of the original, with the objects that reach into it."""
+def labelled(
+    picture: Image.Image, objects: Objects, region: np.ndarray, mask_side: int, least_visible: float
+) -> Window:
+    """`picture`, which shows `region` of the original, with the objects that reach into it.
+
+    An object of which it shows less than the share `least_visible` is ignored.
+    """
     rows = np.flatnonzero(areas(intersections(objects.boxes, region)))
     whole, seen = objects.boxes[rows], intersections(objects.boxes[rows], region)
     boxes = (seen - np.tile(region[:2], 2)) * np.tile(picture.size / (region[2:] - region[:2]), 2)
     most = np.minimum(whole[:, 2:] - whole[:, :2], region[2:] - region[:2]).prod(1)  # that any crop could show
-    trained_on = objects.counted[rows] & (areas(seen) >= LEAST_VISIBLE * most)
+    trained_on = objects.counted[rows] & (areas(seen) >= least_visible * most)
     trained_on &= (boxes[:, 2:] - boxes[:, :2]).min(1) >= LEAST_SIDE
     outlines = np.zeros((len(rows), mask_side, mask_side), np.uint8)
     for at in np.flatnonzero(trained_on).tolist() if mask_side else ():
@@ -61,5 +66,5 @@ class TileBatches(Batches):
         rows, box = self.cache.region(index, (region / np.tile(objects.size, 2)).tolist())
         width, height = (max(1, round(length * self.size / side)) for length in (region[2:] - region[:2]).tolist())
         picture = rows.resize((width, height), FILTERS[self.card.preprocessing.interpolation], box)
-        window = labelled(picture, objects, region, self.mask_side)
+        window = labelled(picture, objects, region, self.mask_side, LEAST_VISIBLE)
         return window.mirrored() if mirrored else window

@@ -17,6 +17,9 @@ from resnetkit.training.job import Job
 
 ANYWHERE = -1  # in place of an object's row
 STRETCH = 0.15  # the width is scaled by up to one plus this, and the height by the inverse
+# Objects that a crop shows less of are ignored. Prediction sees whole images, and the labels alone should teach whether
+# an object that the edge cuts counts.
+NEARLY_WHOLE = 0.85
 
 
 def targets(images: list[Objects]) -> tuple[np.ndarray, np.ndarray]:
@@ -66,5 +69,5 @@ class WindowBatches(Batches):
         image = self.split.image(index, largest_short_side(recipe))
         cut = np.minimum(region * np.tile(np.divide(image.size, objects.size), 2), np.tile(image.size, 2))
         picture = image.resize((width, height), FILTERS[self.card.preprocessing.interpolation], tuple(cut))
-        window = labelled(picture, objects, region, self.mask_side)
+        window = labelled(picture, objects, region, self.mask_side, NEARLY_WHOLE)
         return window.mirrored() if mirrored else window
