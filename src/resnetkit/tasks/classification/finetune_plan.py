@@ -51,7 +51,7 @@ def choose(
             recipe = budget.recipe(settings(level))
             if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= level.epochs:
                 chosen = settings(level)
-        # Even untuned and at a small size, CLIP's features are ahead of ResNet-18's.
+        # Even untuned and at 160 px, CLIP's features are far ahead of ResNet-18's.
         if clip and (side := _side_for_heads(usual.data.size, pace, budget.seconds_left())) < usual.data.size:
             chosen = settings(Level(side, side, QUICKEST.frozen_stages, 0))
         elif not clip and epochs(usual, pace) < 1:
@@ -60,9 +60,8 @@ def choose(
         chosen |= {"model": catalogue.WEIGHTS["resnet18"]}
     if (recipe := budget.recipe(chosen)) != usual:
         pace = measure(recipe)
-    for_heads = budget.seconds_left() * (
-        0.8 if clip else 0.5
-    )  # CLIP gains more from its heads than from a short tuning
+    # CLIP gains more from its heads than from a short tuning, so they may take more of the time.
+    for_heads = budget.seconds_left() * (0.8 if clip else 0.5)
     affordable = max(FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.rest))
     if affordable < WORTH_SAMPLING * min(images, recipe.head.images):
         chosen |= {"head_images": affordable}
