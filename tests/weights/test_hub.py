@@ -107,5 +107,6 @@ def test_each_name_stands_for_weights_that_timm_lists_under_a_free_licence():
     for name, repository in catalogue.WEIGHTS.items():
         if repository != catalogue.IN_PACKAGE:
             listed = timm.models.get_pretrained_cfg(repository.removeprefix("timm/"))
-            assert (listed.hf_hub_id, repository.split(".")[0]) == (repository, f"timm/{name}")
-            assert listed.license in ("apache-2.0", "bsd-3-clause")
+            whole = name.removesuffix("_gap")  # CLIP's repository also has the attention pooling
+            assert (listed.hf_hub_id, repository.split(".")[0]) == (repository, f"timm/{whole}")
+            assert listed.license in ("apache-2.0", "bsd-3-clause", "mit")

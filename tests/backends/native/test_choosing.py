@@ -118,8 +118,9 @@ def test_grouped_blocks_are_predicted_by_onednn():
 
 def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photos, unmeasured, monkeypatch, tmp_path):
     def train(out, **options):
+        # At the recipe's own learning rate, differences in rounding grow about tenfold a step.
         return resnetkit.train(
-            photos, **TINY, steps=6, batch_size=16, out=out, device="cpu", precision="fp32", **options
+            photos, **TINY, steps=6, lr=0.01, batch_size=16, out=out, device="cpu", precision="fp32", **options
         )
 
     def stop(event):
@@ -131,7 +132,7 @@ def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photo
 
     train("whole", backend="native")
     train("pytorch", backend="torch")
-    assert losses("whole") == pytest.approx(losses("pytorch"), rel=0.01)
+    assert losses("whole") == pytest.approx(losses("pytorch"), rel=0.002)
     assert losses("whole") != losses("pytorch")
     with pytest.raises(KeyboardInterrupt):
         train("parts", backend="native", progress=stop)
