@@ -15,11 +15,11 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.models.heads import IntermediateHead
 from resnetkit.runtime import Runtime, own_randomness
-from resnetkit.tasks.classification.predictor import Classifier, Prepared, centres
-from resnetkit.tasks.classification.scheme import LabelScheme
+from resnetkit.tasks.classification.predictor import Prepared, centres
 from resnetkit.tasks.classification.whitening import standardising_scale
 from resnetkit.tasks.evaluation import AS_ARRAY, run_over
-from resnetkit.tasks.predictor import Batch, TorchModel
+from resnetkit.tasks.models import classifier_of
+from resnetkit.tasks.predictor import Batch
 from resnetkit.weights.file import Model
 
 TRIAL_IMAGES, TRIAL_CLASSES, TRIAL_SIZE = 240, 20, 128
@@ -27,12 +27,10 @@ PENALTIES = (0.03, 0.1, 0.3, 1, 3)  # for features of unit length
 CLEAR_LEAD = 2  # standard errors
 
 
-def clearly_better(
-    one: Model, other: Model, split: Split, scheme: LabelScheme, seed: int, runtime: Runtime, reporter: Reporter
-) -> bool:
+def clearly_better(one: Model, other: Model, split: Split, seed: int, runtime: Runtime, reporter: Reporter) -> bool:
     """Whether the frozen features of `one` tell the classes of `split` apart better than those of `other`."""
     sample = split.where(trial_sample(split.labels, seed))
-    (images, first), (_, second) = (_features(model, sample, scheme, runtime, reporter) for model in (one, other))
+    (images, first), (_, second) = (_features(model, sample, runtime, reporter) for model in (one, other))
     return runtime.group.decide(lambda: lead(first, second, images.labels) > CLEAR_LEAD, bool)
 
 
@@ -53,11 +51,11 @@ def lead(first: list[Tensor], second: list[Tensor], labels: np.ndarray) -> float
     targets = torch.from_numpy(labels[:, None] == np.unique(labels) if labels.ndim == 1 else labels).double()
     if len(targets) < 3:
         return 0
-    best = (
+    first_errors, second_errors = (
         min((errors for features in choices for errors in leave_one_out_errors(features, targets)), key=torch.sum)
         for choices in (first, second)
     )
-    gains = -torch.sub(*best)
+    gains = second_errors - first_errors
     return float(gains.mean() / (gains.std() / len(gains) ** 0.5 + 1e-9))
 
 
@@ -71,17 +69,13 @@ def leave_one_out_errors(features: Tensor, targets: Tensor) -> list[Tensor]:
     return [(inverse @ targets / inverse.diagonal()[:, None]).square().sum(1) for inverse in inverses]
 
 
-def _features(
-    start: Model, split: Split, scheme: LabelScheme, runtime: Runtime, reporter: Reporter
-) -> tuple[Split, list[Tensor]]:
+def _features(start: Model, split: Split, runtime: Runtime, reporter: Reporter) -> tuple[Split, list[Tensor]]:
     """The readable images, with the last stage's features and with those of all stages."""
     network = copy.deepcopy(start.network)
     with own_randomness(runtime.device):
         network.intermediate = IntermediateHead(network.channels, 1)
     preprocessing = start.card.preprocessing.changed(size=TRIAL_SIZE, resize="squash", scale_to=None)
-    classifier = Classifier(
-        scheme, [TorchModel(Model(start.card.changed(preprocessing=preprocessing), network), runtime)]
-    )
+    classifier = classifier_of(Model(start.card.changed(preprocessing=preprocessing), network), runtime)
 
     def process(batch: Batch[Prepared]) -> list[np.ndarray]:
         assert classifier.engine
