@@ -31,7 +31,7 @@ def test_no_flags(photos):
 @pytest.mark.hub
 def test_photos_start_from_clip(tmp_path):
     result = resnetkit.train(class_folders(tmp_path / "data", {"a": 8, "b": 8}, size=(90, 70)), steps=1, batch_size=4)
-    assert (result.architecture, result.top1) == ("resnet50_clip_gap", 1)
+    assert (result.architecture, result.top1) == ("resnet50_clip", 1)
     assert [answer.label for answer in resnetkit.load(result.run).predict([picture(1, 99), picture(0, 99)])] == [
         "b",
         "a",
@@ -203,6 +203,12 @@ def test_with_no_validation_split_the_tuned_network_is_kept(trained, tmp_path, c
     result = tune(class_folders(tmp_path / "data", {"a": count, "b": count}), trained, set=settings)
     before, after = (weights(run.run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained, result))
     assert (result.split, result.stage, before != after) == ("train", "network", True)
+
+
+def test_with_no_validation_split_a_tuning_that_diverged_is_not_kept(trained, tmp_path):
+    result = tune(class_folders(tmp_path / "data", {"a": 20, "b": 20}), trained, lr=1, set={"validation": 0})
+    assert (result.stage, result.top1) == ("head", 1)
+    assert any("so the frozen one is kept" in note for note in result.notes)
 
 
 def test_a_score_on_training_images_is_never_the_headline(photos, trained):

@@ -59,8 +59,10 @@ def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
 
 
 def test_a_detectors_schedule_is_scaled(tmp_path, clock):
-    result = as_json("train", coco(tmp_path / "data", scenes(4, 2)), *SMALL, *FEW, "--batch-size", 2, "--minutes", 1)
+    data, crops = coco(tmp_path / "data", scenes(4, 2)), ["--set", "window=32", "--set", "crops=3"]
+    result = as_json("train", data, *SMALL, *FEW, *crops, "--batch-size", 2, "--minutes", 1)
     assert result["steps"] > 1
+    assert any(f"the plan is {result['steps'] * 2 / (4 * 3):.1f} epochs" in note for note in result["notes"])
     assert result["seconds"] == pytest.approx(60, abs=2 * STEP_SECONDS)
 
 
@@ -134,8 +136,8 @@ def test_more_time_buys_a_larger_network_larger_images_and_deeper_tuning():
 
 
 def test_clip_is_kept_however_short_the_time_and_trains_at_the_size_that_it_is_tested_at():
-    plans = [plan(minutes, usual="resnet50_clip_gap") for minutes in (0.3, 0.7, 8, 20, 200)]
-    assert {one.model for one in plans} == {"resnet50_clip_gap"}
+    plans = [plan(minutes, usual="resnet50_clip") for minutes in (0.3, 0.7, 8, 20, 200)]
+    assert {one.model for one in plans} == {"resnet50_clip"}
     assert [(one.data.size, one.freezing.stages) for one in plans] == [(160, 3), (224, 3), (224, 2), (224, 1), (256, 0)]
     assert all(one.data.size == one.input.test_size == one.head.size for one in plans)
 

@@ -147,7 +147,7 @@ def test_it_trains_scores_predicts_and_reports(photos, tmp_path):
     assert len(Path("answers.csv").read_text().splitlines()) == 4
     assert resnetkit.load("run").predict(picture(0, 1000))[0].label == "a"
     assert "Score 100.0%" in Path(trained["report"]).read_text()
-    assert "100.0%" in Path(as_json("report", "run", "run")["out"]).read_text()
+    assert "100.0%" in Path(as_json("report", "run", "run/model.safetensors")["out"]).read_text()
 
 
 def test_it_resumes_exactly(photos):

@@ -137,6 +137,10 @@ class Recipe(Frozen):
             settings["steps"] = math.ceil(settings["epochs"] * situation.images / batch_size)
         return cls.from_flat(settings)
 
+    def epochs(self, images: int) -> float:
+        """How many its steps make, of a training split with so many images."""
+        return self.schedule.steps * min(1, self.data.batch_size / images)
+
     def resumed(self, given: Settings) -> Self:
         """This stored recipe, provided that nothing `given` contradicts it."""
         stored, free = self.flat(), self.execution_keys()

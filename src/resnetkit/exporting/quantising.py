@@ -19,6 +19,7 @@ from resnetkit.backends.onnx import session
 from resnetkit.core import host
 from resnetkit.core.progress import Reporter
 from resnetkit.exporting.graph import quietly
+from resnetkit.exporting.packing import pack_large_matrices
 from resnetkit.exporting.rounding import ChannelStatistics, rounded
 
 with host.without_telemetry():
@@ -46,18 +47,21 @@ def candidates(
 ) -> Iterator[Candidate]:
     """Every choice goes by `damage` on the calibration images `pixels`, so that other images can measure the result."""
     nodes = [node for node in proto.graph.node if node.op_type in QUANTISED]
+    end = 1 + max(at for at, node in enumerate(nodes) if node.op_type != "Add")
+    nodes, in_head = nodes[:end], nodes[end:]
     values, statistics = _observe(proto, nodes, pixels, threads, reporter)
     weights = _rounded_weights(proto, nodes, statistics)
     del statistics
 
     def build(calibration: str, floats: Sequence[Any]) -> Candidate:
         # The first convolution does more harm in int8 than any other, and with three channels it is no faster.
-        floats = [next(node for node in nodes if node.op_type == "Conv"), *floats]
+        floats = [next(node for node in nodes if node.op_type == "Conv"), *floats, *in_head]
         names = [node.name for node in floats]
         ranges = {
             name: np.quantile(own, [CLIPPED[calibration], 1 - CLIPPED[calibration]]) for name, own in values.items()
         }
         quantised = _quantise(_with_weights(proto, weights, names), ranges, names, pixels[:1])
+        pack_large_matrices(quantised.graph)
         return Candidate(quantised, calibration, len({node.name for node in floats if node.op_type == "Conv"}))
 
     def measured(stage: str, options: Sequence[tuple[str, Sequence[Any]]]) -> Iterator[tuple[float, Candidate]]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.config import architectures
+from resnetkit.models.attention_pool import AttentionPool
 from resnetkit.models.blocks import norm_relu, vgg_pool
 
 
@@ -38,11 +39,18 @@ class AverageHead(nn.Module):
 
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
+        self.new_last_layer(inputs, classes)
+
+    def new_last_layer(self, inputs: int, classes: int) -> None:
         self.fc = nn.Linear(inputs, classes)
         nn.init.zeros_(self.fc.bias)
 
     def pool(self, maps: Tensor) -> Tensor:
         return maps.float().mean((2, 3))
+
+    def evidence(self, maps: Tensor, weight: Tensor) -> Tensor:
+        """(h, w), for one image's maps: each cell's part in the logit that `weight` gives."""
+        return torch.einsum("chw,c->hw", maps, weight)
 
     def forward(self, maps: Tensor) -> Tensor:
         with torch.autocast(maps.device.type, enabled=False):
@@ -52,13 +60,25 @@ class AverageHead(nn.Module):
 class MaxHead(AverageHead):
     """Global max pooling, scaled down so that unit-variance weights give small logits."""
 
-    def __init__(self, inputs: int, classes: int) -> None:
-        super().__init__(inputs, classes)
+    def new_last_layer(self, inputs: int, classes: int) -> None:
+        super().new_last_layer(inputs, classes)
         nn.init.normal_(self.fc.weight)
         self.fc.bias.requires_grad_(False)
 
     def pool(self, maps: Tensor) -> Tensor:
         return maps.amax((2, 3)).float() / maps.shape[1]
+
+
+class AttentionHead(AverageHead):
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__(inputs, classes)
+        self.attention = AttentionPool(inputs)
+
+    def pool(self, maps: Tensor) -> Tensor:
+        return self.attention(maps.float()).float()
+
+    def evidence(self, maps: Tensor, weight: Tensor) -> Tensor:
+        return self.attention.evidence(maps, weight)
 
 
 class IntermediateHead(nn.Module):
@@ -86,4 +106,8 @@ TAILS: dict[architectures.Unit, tuple[str, Callable[[int], tuple[nn.Module, int]
     "preact": ("norm", lambda channels: (norm_relu(channels), channels)),
     "vgg": ("fc6_7", lambda channels: (VggHidden(channels), VggHidden.outputs)),
 }
-HEADS: dict[architectures.Head, type[AverageHead]] = {"average": AverageHead, "max": MaxHead}
+HEADS: dict[architectures.Head, type[AverageHead]] = {
+    "average": AverageHead,
+    "max": MaxHead,
+    "attention": AttentionHead,
+}

@@ -46,6 +46,11 @@ class Network(nn.Module):
         """The network's logits are the sum of theirs."""
         return [self.head, self.intermediate] if self.intermediate else [self.head]
 
+    def new_heads(self, classes: int, intermediate: bool) -> None:
+        """Replace the linear layers by untrained ones. A pooling that has weights keeps them."""
+        self.head.new_last_layer(self.head.fc.in_features, classes)
+        self.intermediate = IntermediateHead(self.channels, classes) if intermediate else None
+
     def residual_blocks(self) -> list[ResidualBlock]:
         return [block for block in self.modules() if isinstance(block, ResidualBlock) and block.shortcut is not None]
 

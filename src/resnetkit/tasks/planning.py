@@ -123,7 +123,7 @@ class Planner:
             return trainer.runtime.group.decide(lambda: deadline - time.perf_counter(), float)
 
         planned = recipe(trainer.plan_minutes(Budget(given, splits, recipe, seconds_left, trainer.reporter)))
-        epochs = planned.schedule.steps * min(1, planned.data.batch_size / len(splits.train))
+        epochs = planned.epochs(len(splits.train))
         frozen = f", with {counted(planned.freezing.stages, 'stage')} frozen" if planned.freezing.stages else ""
         trainer.reporter.note(
             f"For --minutes {usual.schedule.minutes:g} on this machine, the plan is {epochs:.1f} epochs of "

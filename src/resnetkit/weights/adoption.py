@@ -29,6 +29,7 @@ class Weights:
     our_names: bool  # whether the file has the key names of `resnetkit.network`
     prefix: str  # of the backbone's names in the file
     no_last_layer: str | None = None  # why, as the rest of a sentence that starts with the file's name
+    projection: Tensor | None = None  # as in `file.Model`
 
     @property
     def outputs(self) -> int:
@@ -53,6 +54,8 @@ def extract(
 ) -> Weights:
     """`spec`, `prefix` and the number of `classes` are what the user said, if anything."""
     selected = selection.select(checkpoint, prefix, lambda one: not spec or identification.fits(one, spec), reporter)
+    if spec and spec.head != "attention":
+        selected = replace(selected, backbone=selected.backbone.without_attention())
     backbone, grey = _for_rgb(selected.backbone, checkpoint.source)
     if "bn1.weight" in backbone.tensors and "bn1.running_mean" not in backbone.tensors:
         raise ResnetkitError(
@@ -70,7 +73,7 @@ def extract(
     try:
         head = last_layer.find(selected, features, classes)
     except last_layer.NoLastLayer as reason:
-        return replace(weights, no_last_layer=str(reason))
+        return replace(weights, no_last_layer=str(reason), projection=last_layer.clip_projection(selected, classes))
     if len(head.weight) > MAX_CLASSES:
         raise ResnetkitError(f"{checkpoint.source} has {len(head.weight):,} classes, and the limit is {MAX_CLASSES:,}.")
     if unused := [key for key in selected.others if key not in (f"{head.name}.weight", f"{head.name}.bias")]:
@@ -111,4 +114,4 @@ def as_model(
     if multilabel or weights.outputs == 1:
         card = card.changed(task=SIGMOID_TASK, thresholds=(0.5,) * len(classes))
     names = {key: key_names.translate(key, key_names.OURS) for key in outline(card.spec, 1).state_dict()}
-    return file.Model(card, file.assemble(card, weights.tensors, weights.source, names))
+    return file.Model(card, file.assemble(card, weights.tensors, weights.source, names), projection=weights.projection)

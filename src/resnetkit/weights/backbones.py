@@ -18,6 +18,8 @@ _NAMED = re.compile(r"(|.*\.)(?:layer1\.0\.conv1|encoder\.stages\.0\.layers\.0\.
 _CLIP = re.compile(r"(|.*\.)stages\.0\.0\.shortcut\.conv\.bn\.weight")
 _NUMBERED = re.compile(r"(|.*\.)(\d{1,3})\.0\.conv1\.weight")
 _BACKBONE_KEY = re.compile(r"(conv1|bn1|maxpool|layer\d\.\d{1,4}\.\w+)\..*")
+_OUR_BACKBONE_KEY = re.compile(r"(stem|stages|head\.attention)\.")
+ATTENTION = "attention."  # starts the names of the tensors of CLIP's pooling
 _PROFILER_COUNTS = ("total_ops", "total_params")  # buffers that thop leaves in each module
 DETECTOR_WORDS = {"rpn", "roi", "fpn", "bbox", "box", "anchor", "anchors"}
 
@@ -35,6 +37,13 @@ class Backbone:
     @property
     def name(self) -> str:
         return self.prefix.removesuffix(".")
+
+    @property
+    def has_attention(self) -> bool:
+        return f"{ATTENTION}pos_embed" in self.tensors
+
+    def without_attention(self) -> "Backbone":
+        return self.with_tensors({key: value for key, value in self.tensors.items() if not key.startswith(ATTENTION)})
 
     def equals(self, other: "Backbone") -> bool:
         return self.tensors.keys() == other.tensors.keys() and all(
@@ -71,12 +80,16 @@ def _why_none(checkpoint: Checkpoint) -> str:
 def _collect(tensors: Mapping[str, Tensor], prefix: str, kind: re.Pattern[str]) -> Backbone:
     inside = [key[len(prefix) :] for key in tensors if key.startswith(prefix) and not key.endswith(_PROFILER_COUNTS)]
     if kind is _OURS:
-        names = {key: key_names.translate(key, key_names.OURS) for key in inside if re.match(r"stem\.|stages\.", key)}
+        names = {key: key_names.translate(key, key_names.OURS) for key in inside if _OUR_BACKBONE_KEY.match(key)}
     else:
         named = _children_by_name(inside) if kind is _NUMBERED else str
         rules = key_names.FROM_CLIP if kind is _CLIP else key_names.FOREIGN
         names = {key: key_names.translate(named(key), rules) for key in inside}
-        names = {key: name for key, name in names.items() if _BACKBONE_KEY.fullmatch(name)}
+        names = {
+            key: name
+            for key, name in names.items()
+            if _BACKBONE_KEY.fullmatch(name) or (kind is _CLIP and name.startswith(ATTENTION))
+        }
     found = {name: tensors[prefix + key] for key, name in names.items()}
     if "layer1.0.downsample.2.weight" in found:
         found = {key_names.translate(name, key_names.SKIP_FIRST_POOL): tensor for name, tensor in found.items()}

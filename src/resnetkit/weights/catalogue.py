@@ -30,7 +30,7 @@ TIMM_TAGS = {
 }
 # Where the weights that each name stands for are: a hub repository, or here.
 WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
-    "resnet50_clip_gap": "timm/resnet50_clip.openai",
+    **dict.fromkeys(("resnet50_clip", "resnet50_clip_gap"), "timm/resnet50_clip.openai"),
     "cifar-resnet20": IN_PACKAGE,
 }
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
@@ -141,7 +141,7 @@ def _catalogued(name: str, reporter: Reporter) -> file.Model:
     if repository == IN_PACKAGE:
         reporter.note(f"{name} stands for the weights in the package, which know CIFAR-10's ten classes at 32 px.")
         return file.load(Path(__file__).with_name(f"{_entry(name)}.safetensors"))
-    model = hub.load(repository, reporter)
+    model = hub.load(repository, reporter, architectures.parse(name) if name in architectures.CLIP_NAMES else None)
     variant = "" if model.card.architecture == name else f", a {model.card.architecture}"
     reporter.note(f"{name} stands for the weights {repository}{variant}.")
     return model

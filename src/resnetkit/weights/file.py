@@ -34,6 +34,8 @@ class Model(Generic[N]):
     network: N
     mean_image: Tensor | None = None  # (size, size, 3), on the 0 to 1 scale
     summary: FeatureSummary | None = None  # goes with the card's `unfamiliar_above`
+    # From the pooled features to the embeddings that CLIP was trained by, (embedding, features). It is never saved.
+    projection: Tensor | None = None
 
 
 def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:

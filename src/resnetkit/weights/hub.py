@@ -20,7 +20,7 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 PROBLEM_TYPE, MULTI_LABEL = "problem_type", "multi_label_classification"  # transformers' setting
 # Arguments of timm's ResNet that show in the shapes of the tensors, or that matter only in training.
 HARMLESS_ARGUMENTS = {"layers", "cardinality", "base_width", "stem_type", "stem_width", "avg_down", "num_classes"}
-HARMLESS_ARGUMENTS |= {"in_chans", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
+HARMLESS_ARGUMENTS |= {"in_chans", "img_size", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
 SUPPORTED_VALUES = [("global_pool", "avg"), ("output_stride", 32), ("block_args", {"attn_layer": "se"})]
 
 
@@ -33,8 +33,8 @@ class Description:
     preprocessing: Preprocessing
 
 
-def load(repository: str | Path, reporter: Reporter) -> Model:
-    """From a hub id, or from a folder that holds a copy of the repository's files."""
+def load(repository: str | Path, reporter: Reporter, spec: Architecture | None = None) -> Model:
+    """From a hub id, or from a folder that holds a copy of the repository's files. `spec` overrides what they say."""
 
     def fetch(*names: str) -> Path:
         if isinstance(repository, Path):
@@ -49,7 +49,8 @@ def load(repository: str | Path, reporter: Reporter) -> Model:
             described = _transformers(config, read_json(fetch(PROCESSOR), dict[str, Any]))
         else:
             raise ValueError("it is not a ResNet from timm or transformers")
-        weights = adoption.extract(checkpoint.read(fetch(*WEIGHTS), str(repository)), reporter, described.spec)
+        content = checkpoint.read(fetch(*WEIGHTS), str(repository))
+        weights = adoption.extract(content, reporter, spec or described.spec, classes=len(described.classes) or None)
         names = described.classes if weights.outputs else []
         if weights.outputs == 1000 and (not names or names[0].startswith("tench")):
             names = list(class_names.imagenet().values())
@@ -64,8 +65,6 @@ def load(repository: str | Path, reporter: Reporter) -> Model:
 
 def _timm(config: dict[str, Any], reporter: Reporter) -> Description:
     name, settings = config["architecture"], config["pretrained_cfg"]
-    if f"{name}_gap" in architectures.CLIP_NAMES:  # its attention pooling is left out, which leaves a backbone
-        name, config = f"{name}_gap", config | {"global_pool": "avg"}
     try:
         spec = architectures.parse(name)
     except ResnetkitError:
@@ -75,6 +74,8 @@ def _timm(config: dict[str, Any], reporter: Reporter) -> Description:
     if spec.branch == "bottleneck":
         spec = architectures.parse(f"{name}-v1.5")
     arguments = {"global_pool": config.get("global_pool", "avg")} | (config.get("model_args") or {})
+    if spec.head == "attention" and arguments["global_pool"] == "token":
+        del arguments["global_pool"]
     if unknown := [
         f"{key}={value}"
         for key, value in arguments.items()

@@ -88,7 +88,9 @@ def _differences(backbone: Backbone, spec: Architecture) -> int:
     """How many weights differ in name or shape, in the stem and in the first two blocks of each stage."""
     short = outline(replace(spec, blocks=tuple(min(count, 2) for count in spec.blocks)), 1).state_dict()
     expected = {
-        (key_names.translate(key, key_names.OURS), like.shape) for key, like in short.items() if key[:5] != "head."
+        (key_names.translate(key, key_names.OURS), like.shape)
+        for key, like in short.items()
+        if not key.startswith("head.fc.")
     }
     found = {
         (key, tensor.shape)

@@ -35,6 +35,7 @@ OURS_TO_CLIP: Rules = (
     (r"\.shortcut(\.projection)?\.", ".shortcut.conv."),
     (r"\.norm\.", ".bn."),
 )
+OURS_TO_CLIP_ATTENTION: Rules = ((r"^head\.attention", "head"), (r"^head\.fc", "head.proj"))
 FROM_CLIP: Rules = (
     (r"^stem\.conv([1-3])\.conv", lambda match: DEEP_STEM_CONVS[int(match[1]) - 1]),
     (r"^stem\.conv([1-3])\.bn", lambda match: DEEP_STEM_NORMS[int(match[1]) - 1]),
@@ -42,6 +43,7 @@ FROM_CLIP: Rules = (
     (r"\.conv(\d)_(?:1x1|kxk)\.(conv|bn)", r".\2\1"),
     (r"\.shortcut\.conv\.conv", ".downsample.1"),
     (r"\.shortcut\.conv\.bn", ".downsample.2"),
+    (r"^head\.(?=[qkv]\.|pos_embed)", "attention."),
 )
 FOREIGN: Rules = (
     # transformers

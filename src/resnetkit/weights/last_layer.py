@@ -15,6 +15,7 @@ NOT_LOGITS = {"proj", "projection", "projector", "embed", "embedding", "prototyp
 NOT_LOGITS |= {"arc", "arcface", "cosface", "cosine", "margin"}
 CLASSIFIER_WORDS = {"fc", "classifier", "head", "linear", "logits", "out", "output"}
 IMAGENET_CLASSES = 1000
+CLIP_PROJECTIONS = ((1024, 2048), (512, 2048))  # the shapes in its ResNet-50 and its ResNet-101
 
 
 class NoLastLayer(Exception):
@@ -26,6 +27,19 @@ class LastLayer:
     name: str
     weight: Tensor  # (classes, features)
     bias: Tensor
+
+
+def clip_projection(selected: Selected, classes: int | None) -> Tensor | None:
+    """The matrix from CLIP's pooled features to its embeddings, unless a classifier has taken its place."""
+    weight = selected.others.get(f"{_after_attention(selected)}.weight")
+    if weight is None or weight.shape not in CLIP_PROJECTIONS or len(weight) == classes:
+        return None
+    return weight.float()
+
+
+def _after_attention(selected: Selected) -> str | None:
+    """timm's name for the layer after attention pooling, whether that gives embeddings or logits."""
+    return f"{selected.backbone.prefix}head.proj" if selected.backbone.has_attention else None
 
 
 def find(selected: Selected, features: int, classes: int | None) -> LastLayer:
@@ -41,12 +55,15 @@ def find(selected: Selected, features: int, classes: int | None) -> LastLayer:
         raise NoLastLayer(f"is a detector, with layers such as '{parts[0]}'")
     if any(key.rpartition(".")[2] == "queue_ptr" for key in tensors) or "encoder_q" in prefix:
         raise NoLastLayer("is from self-supervised training, so its head gives embeddings, not classes")
+    if clip_projection(selected, classes) is not None:
+        raise NoLastLayer("is CLIP's, so its head gives embeddings, not classes")
     if not layers:
         raise NoLastLayer("has no last layer")
     heads = [
         name
         for name, weight in layers.items()
-        if weight.shape[1:] in ((features,), (features, 1, 1)) and not (words(name) - words(prefix)) & NOT_LOGITS
+        if weight.shape[1:] in ((features,), (features, 1, 1))
+        and (name == _after_attention(selected) or not (words(name) - words(prefix)) & NOT_LOGITS)
     ]
     if not heads:
         raise NoLastLayer(f"has no linear layer from {features:,} features to classes, only {listing(layers, 3)}")

@@ -58,6 +58,7 @@ def to_timm(model: file.Model, target: Path, reporter: Reporter) -> None:
         )
     rules = key_names.OURS + (key_names.COUNT_FIRST_POOL if spec.shortcut == "pooled" else ())
     rules = key_names.OURS_TO_CLIP if spec.name in architectures.CLIP_NAMES else rules
+    rules += key_names.OURS_TO_CLIP_ATTENTION if spec.head == "attention" else ()
     config = _timm_network(spec) | {
         "num_classes": len(card.classes),
         "num_features": model.network.head.fc.in_features,
@@ -86,9 +87,9 @@ def _renamed(model: file.Model, rules: key_names.Rules, reporter: Reporter) -> d
     tensors = {key: value for key, value in model.network.state_dict().items() if not key.startswith("intermediate.")}
     if model.card.intermediate_head:
         reporter.note(
-            "That library has no place for this model's intermediate head. Without it the scores differ, and the "
-            "accuracy may be lower. `resnet export` keeps it, and a model trained with --set intermediate_head=false "
-            "converts exactly."
+            "timm and torchvision have no place for this model's intermediate head. Without it the scores differ, and "
+            "the accuracy may be lower. `resnet export` keeps it, and a model trained with "
+            "--set intermediate_head=false converts exactly."
         )
     return {key_names.translate(key, rules): tensor for key, tensor in tensors.items() if tensor.numel()}
 
@@ -110,6 +111,8 @@ def _lacking_in_timm(model: file.Model) -> str | None:
 
 def _timm_network(spec: Architecture) -> dict[str, Any]:
     """timm's name for the network; if it has none, a plain ResNet with the arguments that turn it into this one."""
+    if spec.head == "attention":  # its positions are for this size, whatever that of the images
+        return {"architecture": spec.name, "model_args": {"img_size": spec.input_size}}
     for name in (*TIMM_PLAIN_NAMES, *architectures.TIMM_NAMES):
         if architectures.parse(name).layout == spec.layout:
             return {"architecture": name.removesuffix("-v1.5")}
@@ -125,7 +128,7 @@ def _timm_network(spec: Architecture) -> dict[str, Any]:
 
 
 def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
-    given, stem = model.card.preprocessing, model.card.spec.stem
+    given, stem, attention = model.card.preprocessing, model.card.spec.stem, model.card.spec.head == "attention"
     side = given.short_side if given.resize == "crop" else given.size
     share = given.size / side
     if math.floor(given.size / share) < side:  # timm gets the side back by rounding this quotient down
@@ -138,7 +141,7 @@ def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
         "mean": given.mean,
         "std": given.std,
         "first_conv": {"imagenet": "conv1", "deep-averaged": "stem.conv1.conv"}.get(stem, "conv1.0"),
-        "classifier": "head.fc" if stem == "deep-averaged" else "fc",
+        "classifier": "head.proj" if attention else "head.fc" if stem == "deep-averaged" else "fc",
     }
 
 

@@ -56,7 +56,7 @@ def stand_ins(monkeypatch):
 
     def use(imagenet, clip):
         monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", f"{imagenet}.safetensors")
-        monkeypatch.setitem(catalogue.WEIGHTS, "resnet50_clip_gap", f"{clip}.safetensors")
+        monkeypatch.setitem(catalogue.WEIGHTS, "resnet50_clip", f"{clip}.safetensors")
 
     return use
 

@@ -7,7 +7,7 @@ Stem = Literal["imagenet", "deep", "deep-tiered", "deep-wide", "deep-averaged", 
 Unit = Literal["original", "squeeze-excitation", "anti-aliased", "preact", "highway", "vgg", "pooled"]
 Branch = Literal["single", "basic", "bottleneck", "bottleneck-v1.5"]
 Shortcut = Literal["none", "a", "b", "c", "pooled"]  # "pooled" is option B with ResNet-D's average pooling
-Head = Literal["average", "max"]
+Head = Literal["average", "max", "attention"]
 
 BASE_WIDTH = 64
 # Each convolution of a block: its kernel, its width in units of the stage's, and whether it takes the stride.

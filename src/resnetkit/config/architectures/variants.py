@@ -6,7 +6,7 @@ All of their bottlenecks stride on the 3x3 convolution, except that CLIP's avera
 import re
 from dataclasses import replace
 
-from resnetkit.config.architectures.spec import BASE_WIDTH, Architecture, Branch, Shortcut, Stem
+from resnetkit.config.architectures.spec import BASE_WIDTH, Architecture, Branch, Head, Shortcut, Stem
 from resnetkit.core.errors import ResnetkitError
 
 WIDTHS = (64, 128, 256, 512)
@@ -39,8 +39,8 @@ _PATTERNS = (
     rf"wide_(?P<se>se)?resnet{_DEPTH}_(?P<widening>[1-9]\d{{0,5}})",
 )
 
-# CLIP's image networks (arXiv 2103.00020), with global average pooling in place of their attention pooling.
-CLIP_NAMES = {f"resnet{depth}_clip_gap": depth for depth in (50, 101)}
+# CLIP's image networks (arXiv 2103.00020). Those named _gap have global average pooling in place of attention pooling.
+CLIP_NAMES = {f"resnet{depth}_clip{pooling}": depth for depth in (50, 101) for pooling in ("", "_gap")}
 
 BARE_NAMES = ("resnet10", "resnet14", "resnet26")  # depths that the paper lacks
 # The combinations that timm has a name for. `parse` takes the others too.
@@ -70,7 +70,8 @@ def parse(name: str) -> Architecture | None:
     """The variant that a lower-case name stands for, or None if the name has another form."""
     if name in CLIP_NAMES:
         branch, blocks = DEPTHS[CLIP_NAMES[name]]
-        return Architecture(name, "deep-averaged", branch, "pooled", blocks, WIDTHS, "anti-aliased")
+        head: Head = "average" if name.endswith("_gap") else "attention"
+        return Architecture(name, "deep-averaged", branch, "pooled", blocks, WIDTHS, "anti-aliased", head)
     parts = next((match.groupdict() for pattern in _PATTERNS if (match := re.fullmatch(pattern, name))), None)
     if re.fullmatch(rf"(se)?resnext{_DEPTH}", name):
         raise ResnetkitError(f"'{name}' needs its number of groups and their width, as in '{name}_32x4d'.")

@@ -37,5 +37,5 @@ def apply(network: Network, share: float) -> None:
     """Scale the two heads in place, so that the sum of their logits is the blend."""
     if network.intermediate:
         for head, factor in ((network.head, 1 - share), (network.intermediate, share)):
-            for parameter in head.parameters():
+            for parameter in head.fc.parameters():
                 parameter.mul_(factor)

@@ -11,7 +11,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.classification import blending, head_phase, pictures
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context, Trained
+from resnetkit.tasks.classification.context import HEAD_PHASE, Context
 from resnetkit.tasks.classification.evaluator import PICTURED_MISTAKES, ClassifierEvaluator, logits_of
 from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.exportable import sample
@@ -36,16 +36,16 @@ def results(frozen: Model, split: Split, logits: Iterable[np.ndarray], context: 
     return PerImage(split, rows, {})
 
 
-def kept(tuned: Trained, frozen: Model, out_of_fold: PerImage[np.ndarray], context: Context) -> Trained:
-    """The tuned network, unless it does worse on images that it has trained on than the heads did on unseen ones."""
+def tuning_failed(tuned: Model, frozen: Model, out_of_fold: PerImage[np.ndarray], context: Context) -> bool:
+    """Whether it does worse on images that it has trained on than the frozen network's heads did on unseen ones."""
     job, scheme = context.job, context.scheme
     some = out_of_fold.where(sample(out_of_fold.split, CHECKED_IMAGES))
-    found = logits_of(some.split, context.classifier(tuned.model), job.runtime.group, job.reporter)
-    own = scheme.score(scheme.evaluate_logits(tuned.model.card, "train", found.split, np.array(found.results)))
+    found = logits_of(some.split, context.classifier(tuned), job.runtime.group, job.reporter)
+    own = scheme.score(scheme.evaluate_logits(tuned.card, "train", found.split, np.array(found.results)))
     if own >= scheme.score(scheme.evaluate(frozen.card, SPLIT, some.split, np.array(some.results))):
-        return replace(tuned, out_of_fold=out_of_fold)
+        return False
     job.reporter.note(f"The tuned network scores only {own:.1%} on its own training images, so the frozen one is kept.")
-    return replace(tuned, model=frozen, stage=HEAD_PHASE, out_of_fold=out_of_fold)
+    return True
 
 
 def scored(fitted: Fitted, out_of_fold: PerImage[np.ndarray], context: Context) -> Fitted:

@@ -27,7 +27,8 @@ class Engine:
     def __init__(self, model: Model, runtime: Runtime) -> None:
         self.card, self.runtime, network = model.card, runtime, model.network
         self.normalize = Normalize(model.card.preprocessing, model.mean_image).to(runtime.device)
-        self.heads = [copy.deepcopy(head).requires_grad_(False).to(runtime.device) for head in network.heads]
+        self.head, intermediate = copy.deepcopy((network.head, network.intermediate))
+        self.heads = [head.requires_grad_(False).to(runtime.device) for head in (self.head, intermediate) if head]
         self.embedding_size: int = network.head.fc.in_features
         self.summary = copy.deepcopy(model.summary).to(runtime.device) if model.summary else None
         self.backend = choosing.choose(runtime, training=False)
@@ -84,7 +85,7 @@ class Engine:
         ]
         with self.runtime.applied():
             *earlier, last = (maps[0].to(torch.float32, copy=True) for maps in self._outputs(np.array([pixels])))
-        cells = torch.einsum("chw,c->hw", last, weights[0])[None, None].cpu()
+        cells = self.head.evidence(last, weights[0])[None, None].cpu()
         heat = self._enlarged(cells)
         if earlier:
             for maps, own in zip(earlier, weights[1].split([2 * len(maps) for maps in earlier]), strict=True):

@@ -1,6 +1,7 @@
 """The recipe `finetune`: heads on cached features, then the network itself. The one that validates better is kept."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,15 +13,17 @@ from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Co
 from resnetkit.tasks.evaluation import PerImage
 from resnetkit.weights.file import Model
 
+ENOUGH_VALIDATION = 50  # fewer images may not show that tuning has gone wrong
+
 
 def train(start: Model, context: Context) -> Trained:
     job, recipe = context.job, context.job.recipe
-    probe = Model(_card(start, recipe.head.size, context), start.network, start.mean_image)  # frozen, with new heads
+    probe = replace(start, card=_card(start, recipe.head.size, context), summary=None)  # frozen, with new heads
     tuned_card = _card(start, recipe.input.test_size, context)
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
     out_of_fold = probing.fit_heads(probe, context)
     cross_validated = None
-    if out_of_fold and recipe.data.folds:
+    if out_of_fold and (recipe.data.folds or len(context.splits.held_out.get("val", ())) < ENOUGH_VALIDATION):
         out_of_fold = out_of_fold[0], list(out_of_fold[1])  # they are read twice
         cross_validated = cross_validation.results(probe, *out_of_fold, context)
     tuned = Model(tuned_card, copy.deepcopy(probe.network), probe.mean_image)
@@ -31,14 +34,13 @@ def train(start: Model, context: Context) -> Trained:
 
     rate = _tune(tuned, context)
     logits = probing.blend_heads(NETWORK_PHASE, tuned, context).logits
-    if cross_validated:
-        return cross_validation.kept(Trained(tuned, rate, label_errors=label_errors), probe, cross_validated, context)
-    if not logits:  # nothing speaks against the tuned network
-        return Trained(tuned, rate, label_errors=label_errors)
-    scores[NETWORK_PHASE] = _validate(NETWORK_PHASE, tuned_card, logits, context)
-    if scores[NETWORK_PHASE] >= scores[HEAD_PHASE]:
-        return Trained(tuned, rate, logits, scores, NETWORK_PHASE, label_errors)
-    return Trained(probe, rate, frozen.logits, scores, HEAD_PHASE, label_errors)
+    if logits:
+        scores[NETWORK_PHASE] = _validate(NETWORK_PHASE, tuned_card, logits, context)
+    scored = cross_validated if recipe.data.folds else None
+    lost = bool(scores) and scores[NETWORK_PHASE] < scores[HEAD_PHASE]
+    if lost or (cross_validated and cross_validation.tuning_failed(tuned, probe, cross_validated, context)):
+        return Trained(probe, rate, frozen.logits, scores, HEAD_PHASE, label_errors, scored)
+    return Trained(tuned, rate, logits, scores, NETWORK_PHASE, label_errors, scored)
 
 
 def _tune(model: Model, context: Context) -> float:

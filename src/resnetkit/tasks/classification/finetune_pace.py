@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from resnetkit.models.heads import HEADS
 from resnetkit.runtime import own_randomness
 from resnetkit.tasks.classification import head_phase, network_phase, unfamiliar
 from resnetkit.tasks.classification.batches import load_into_memory
@@ -31,7 +30,7 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
     model = Model(context.new_card(start.card.architecture, preprocessing, ""), copy.deepcopy(start.network))
     width = model.network.head.fc.in_features
     with own_randomness(context.job.runtime.device):
-        model.network.head, model.network.intermediate = HEADS[start.card.spec.head](width, len(splits.classes)), None
+        model.network.new_heads(len(splits.classes), intermediate=False)
         setup, image = _prediction(model, context, max(1, timed_steps // 2))
         step = _step(model, context, timed_steps)
     cached = min(len(splits.train), recipe.head.images)

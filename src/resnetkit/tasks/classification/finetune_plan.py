@@ -49,7 +49,7 @@ def choose(
     if usual.input.test_size or SIZE_KEYS & budget.given.keys():  # tiny images have one size, and nothing frozen
         for level in CLIP_LEVELS if clip else LEVELS:
             recipe = budget.recipe(settings(level))
-            if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= level.epochs:
+            if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= max(level.epochs, usual.epochs(images)):
                 chosen = settings(level)
         # Even untuned and at 160 px, CLIP's features are far ahead of ResNet-18's.
         if clip and (side := _side_for_heads(usual.data.size, pace, budget.seconds_left())) < usual.data.size:

@@ -1,7 +1,7 @@
 """Fitting a model's heads to its features, and validating them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,14 +10,12 @@ from torch import Tensor
 from resnetkit.config.card import Card
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
-from resnetkit.models.heads import HEADS, IntermediateHead
 from resnetkit.tasks.classification import blending, head_phase
 from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context
 from resnetkit.tasks.classification.engine import Engine
+from resnetkit.tasks.classification.features import Features, Rows, features_of, side_by_side
 from resnetkit.tasks.classification.label_errors import LabelErrors, find
-from resnetkit.tasks.classification.predictor import Prepared, centres
-from resnetkit.tasks.evaluation import AS_ARRAY, VALIDATING, PerImage, run_over
-from resnetkit.tasks.predictor import Batch
+from resnetkit.tasks.evaluation import VALIDATING, PerImage
 from resnetkit.weights.file import Model, pack_json, unpack_json
 
 INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
@@ -33,20 +31,28 @@ class Validated:
 
 def fit_heads(model: Model, context: Context) -> tuple[Split, Iterable[np.ndarray]] | None:
     """Give `model` new heads. Returns the images with their out-of-fold logits, in batches of (n, heads, classes)."""
-    network, classes, width = model.network, len(model.card.classes), model.network.head.fc.in_features
-    network.head = HEADS[model.card.spec.head](width, classes)
-    network.intermediate = IntermediateHead(network.channels, classes) if model.card.intermediate_head else None
+    network, width = model.network, model.network.head.fc.in_features
+    network.new_heads(len(model.card.classes), model.card.intermediate_head)
     split, features = _training_features(HEAD_PHASE, model, context)
     fitted = []
     if network.intermediate:
         fitted.append(head_phase.fit(INTERMEDIATE_PHASE, features[:, width:], split, context, standardise=True))
-    fitted.insert(0, head_phase.fit(HEAD_PHASE, features[:, :width], split, context))
+    fitted.insert(0, _last_layer(features[:, :width], model.projection, split, context))
     for head, own in zip(network.heads, fitted, strict=True):
         own.copy_to(head.fc)
     if fitted[0].out_of_fold_logits is None:
         return None
     by_head = (own.out_of_fold_logits or () for own in fitted)
     return split, (np.stack(batch, 1) for batch in zip(*by_head, strict=True))
+
+
+def _last_layer(features: Tensor, projection: Tensor | None, split: Split, context: Context) -> head_phase.Head:
+    """Few labels go further on CLIP's embeddings than on the features behind them. The two layers fold into one."""
+    if projection is None:
+        return head_phase.fit(HEAD_PHASE, features, split, context)
+    embeddings = torch.cat([(rows.float() @ projection.T).half() for rows in features.split(head_phase.BATCH_SIZE)])
+    head = head_phase.fit(HEAD_PHASE, embeddings, split, context)
+    return replace(head, weight=head.weight @ projection)
 
 
 def refit_intermediate_head(model: Model, context: Context) -> None:
@@ -89,7 +95,7 @@ def known_features(phase: str, model: Model, context: Context) -> dict[str, tupl
     return {name: (split, values[:, : model.network.head.fc.in_features]) for name, (split, values) in found.items()}
 
 
-def _validation_outputs(phase: str, model: Model, context: Context) -> tuple[Split, Tensor, dict[str, str]]:
+def _validation_outputs(phase: str, model: Model, context: Context) -> Features:
     """An image's row has what the last layer takes, and then each head's logits."""
 
     def outputs(engine: Engine, pixels: np.ndarray) -> Tensor:
@@ -107,28 +113,19 @@ def _training_features(phase: str, model: Model, context: Context) -> tuple[Spli
         split = split.where(splitting.sample(split, most / len(split), context.job.recipe.seed))
 
     def features(engine: Engine, pixels: np.ndarray) -> Tensor:
-        return torch.cat(engine.features(pixels), 1).half().nan_to_num()  # a wrecked network's may overflow
+        return side_by_side(engine, pixels).half().nan_to_num()  # a wrecked network's may overflow
 
     return _remembered(TRAINING_FEATURES[phase], "features of train", split, model, features, context)[:2]
 
 
-def _remembered(
-    name: str, stage: str, split: Split, model: Model, of: Callable[[Engine, np.ndarray], Tensor], context: Context
-) -> tuple[Split, Tensor, dict[str, str]]:
-    """The readable images of `split`, their values, and why each of the others cannot be read."""
+def _remembered(name: str, stage: str, split: Split, model: Model, rows: Rows, context: Context) -> Features:
     job = context.job
 
     def compute() -> dict[str, Tensor]:
-        classifier = context.classifier(model)
-
-        def process(batch: Batch[Prepared]) -> list[np.ndarray]:
-            assert classifier.engine
-            return list(of(classifier.engine, centres(batch.prepared)).cpu().numpy())
-
-        found = run_over(split, classifier, process, AS_ARRAY, job.runtime.group, job.reporter, stage)
-        return {"values": torch.from_numpy(np.array(found.results)), "unreadable": pack_json(found.unreadable)}
+        found = features_of(split, context.classifier(model), rows, job.runtime.group, job.reporter, stage)
+        return {"values": found.values, "unreadable": pack_json(found.unreadable)}
 
     stored = job.checkpoints.remember(name, compute)
     unreadable = unpack_json(stored["unreadable"], dict[str, str])
     job.unreadable |= unreadable
-    return split.where(~split.among(unreadable)), stored["values"], unreadable
+    return Features(split.where(~split.among(unreadable)), stored["values"], unreadable)

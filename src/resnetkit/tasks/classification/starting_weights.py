@@ -13,13 +13,10 @@ from torch import Tensor
 
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
-from resnetkit.models.heads import IntermediateHead
 from resnetkit.runtime import Runtime, own_randomness
-from resnetkit.tasks.classification.predictor import Prepared, centres
+from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.whitening import standardising_scale
-from resnetkit.tasks.evaluation import AS_ARRAY, run_over
 from resnetkit.tasks.models import classifier_of
-from resnetkit.tasks.predictor import Batch
 from resnetkit.weights.file import Model
 
 TRIAL_IMAGES, TRIAL_CLASSES, TRIAL_SIZE = 240, 20, 128
@@ -73,14 +70,9 @@ def _features(start: Model, split: Split, runtime: Runtime, reporter: Reporter) 
     """The readable images, with the last stage's features and with those of all stages."""
     network = copy.deepcopy(start.network)
     with own_randomness(runtime.device):
-        network.intermediate = IntermediateHead(network.channels, 1)
+        network.new_heads(1, intermediate=True)
     preprocessing = start.card.preprocessing.changed(size=TRIAL_SIZE, resize="squash", scale_to=None)
     classifier = classifier_of(Model(start.card.changed(preprocessing=preprocessing), network), runtime)
-
-    def process(batch: Batch[Prepared]) -> list[np.ndarray]:
-        assert classifier.engine
-        return list(torch.cat(classifier.engine.features(centres(batch.prepared)), 1).cpu().numpy())
-
-    found = run_over(split, classifier, process, AS_ARRAY, runtime.group, reporter, "comparing weights")
-    features = torch.from_numpy(np.array(found.results))
-    return found.split, [features[:, : network.head.fc.in_features], features]
+    split, features, _ = features_of(split, classifier, side_by_side, runtime.group, reporter, "comparing weights")
+    last = features[:, : network.head.fc.in_features]
+    return split, [last if start.projection is None else last @ start.projection.T, features]

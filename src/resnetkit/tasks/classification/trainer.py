@@ -91,13 +91,13 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
             return recipe.model
         model, reason = recipe.model, f"for {len(train):,} images on this hardware"
         if model == catalogue.WEIGHTS["resnet50"] and not (side and side <= recipes.TINY_SIDE):
-            other = catalogue.WEIGHTS["resnet50_clip_gap"]
+            other = catalogue.WEIGHTS["resnet50_clip"]
             if not (clip := self._if_available(other)):
                 reason = f"because {other}, which is often more accurate, could not be fetched"
             elif starting_weights.clearly_better(self.start, clip, train, recipe.seed, self.runtime, self.reporter):
                 reason = f"because on a sample of these images they did clearly better than {other}"
             else:
-                self.start, model, reason = clip, other, f"after trying them beside {model} on these images"
+                self.start, model, reason = clip, other, f"after trying {model} too, which had no clear lead here"
         self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
         return model
 

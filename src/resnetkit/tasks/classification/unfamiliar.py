@@ -12,10 +12,11 @@ from resnetkit.data.dataset import Split
 from resnetkit.models.feature_summary import FeatureSummary
 from resnetkit.tasks.classification import probing
 from resnetkit.tasks.classification.context import Context
-from resnetkit.tasks.classification.predictor import Classifier, Prepared, centres
-from resnetkit.tasks.evaluation import AS_ARRAY, SUMMARISING, run_over
+from resnetkit.tasks.classification.engine import Engine
+from resnetkit.tasks.classification.features import features_of
+from resnetkit.tasks.classification.predictor import Classifier
+from resnetkit.tasks.evaluation import SUMMARISING
 from resnetkit.tasks.exportable import sample
-from resnetkit.tasks.predictor import Batch
 from resnetkit.weights.file import Model
 
 FALSE_ALARMS = 0.03  # the share of familiar images that the threshold is meant to mark
@@ -57,14 +58,13 @@ def threshold(distances: np.ndarray) -> float:
 def _features(split: Split, count: int, classifier: Classifier, context: Context) -> tuple[Split, Tensor]:
     """Up to `count` of the images, with what the last layer takes of each."""
 
-    def process(batch: Batch[Prepared]) -> list[np.ndarray]:
-        assert classifier.engine
-        return list(classifier.engine.features(centres(batch.prepared))[0].nan_to_num().cpu().numpy())
+    def rows(engine: Engine, pixels: np.ndarray) -> Tensor:
+        return engine.features(pixels)[0].nan_to_num()
 
     job, split = context.job, split.where(sample(split, count))
-    found = run_over(split, classifier, process, AS_ARRAY, job.runtime.group, job.reporter, SUMMARISING)
+    found = features_of(split, classifier, rows, job.runtime.group, job.reporter, SUMMARISING)
     job.unreadable |= found.unreadable
-    return found.split, torch.from_numpy(np.array(found.results))
+    return found.split, found.values
 
 
 def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
