@@ -108,6 +108,17 @@ def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
         assert set(pool.map(ours_and_the_hosts, range(16))) == {expected}
 
 
+@pytest.mark.parametrize(("brightest", "factor"), [(560, 64), (4095, 16), (16383, 4), (16384, None)])
+def test_16_bit_files_that_use_little_of_their_range_are_named(tmp_path, brightest, factor):
+    values = np.random.default_rng(0).integers(0, 256, (20, 16, 16), dtype=np.uint16)
+    values[13, 0, 0] = brightest
+    for number, own in enumerate(values):
+        save(Image.fromarray(own), tmp_path / "data" / "ab"[number % 2] / f"{number}.{'png' if number % 3 else 'tif'}")
+    found = [one for one in as_json("check", tmp_path / "data")["problems"] if one["kind"] == "too-dark"]
+    named = [(one["path"], f"Multiply them all by {factor}," in one["detail"]) for one in found]
+    assert named == ([("b/13.png", True)] if factor else [])
+
+
 @pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.png", "a.webp"])
 def test_the_first_of_several_frames_is_used_and_named(tmp_path, name):
     root = class_folders(tmp_path / "data", {"a": 10, "b": 10})

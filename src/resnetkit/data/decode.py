@@ -29,6 +29,7 @@ TURNS = dict(
 FORMATS_WITH_FRAMES = ("GIF", "TIFF", "PNG", "WEBP", "AVIF")
 TIFF_SUBFILE_TYPE, TIFF_PREVIEW_OR_MASK = 254, 0b101
 SEVERAL_FRAMES = "resnetkit_several_frames"  # a key of a decoded image's `info`
+BRIGHTEST = "resnetkit_brightest"  # another, for 16-bit grey: its highest value as stored
 FIRST_FRAME_ONLY = "has several frames or pages, and only the first is used"
 
 
@@ -67,6 +68,11 @@ def _first_frame(image: ImageFile.ImageFile) -> Image.Image:
 def has_several_frames(image: Image.Image) -> bool:
     """Whether `decode` took this image from an animation or a file of several pages."""
     return image.info.get(SEVERAL_FRAMES) is True
+
+
+def brightest_of_16_bits(image: Image.Image) -> int:
+    """The highest value in the file that `decode` took this image from, if that is 16-bit grey. Otherwise 0."""
+    return value if isinstance(value := image.info.get(BRIGHTEST), int) else 0
 
 
 def raw(path: Path) -> Image.Image:
@@ -119,16 +125,19 @@ def _naming_faults(name: str) -> Iterator[None]:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Apply the EXIF orientation, scale deep grey to 8 bits, lay transparency over white, and convert to sRGB."""
-    profile, stored_mode = image.info.get("icc_profile"), image.mode
+    profile, stored_mode, marks = image.info.get("icc_profile"), image.mode, {}
     if image.getexif().get(ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
+        marks = {} if image.mode == "F" else {BRIGHTEST: int(values.max())}
         image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return colour_profiles.to_srgb(image, profile, stored_mode)
+    picture = colour_profiles.to_srgb(image, profile, stored_mode)
+    picture.info.update(marks.items())
+    return picture
 
 
 def from_pillow(image: Image.Image, name: str) -> Image.Image:

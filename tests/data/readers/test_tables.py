@@ -1,6 +1,7 @@
 """Tables of labels, as people save them."""
 
 import csv
+import unicodedata
 from pathlib import Path
 
 import openpyxl
@@ -52,6 +53,7 @@ def table(text, name="labels.csv"):
         CLEAN.replace("img/", "/content/drive/photos/"),
         CLEAN.replace("img/", "00").replace(".png", ".jpg"),
         CLEAN.replace("img/", "").replace("png", "PNG"),
+        CLEAN.replace("img/1.png", "IMG/1.PNG"),
         ",Unnamed: 0,scan,kind\n0,0,img/1.png,NA\n1,1,img/2.png,Café\n2,2,img/0.png,007",
         "id,scan,label\n0,img/1.png,NA\n1,img/2.png,Café\n2,img/0.png,007",
         "id,name\n0.png,007\n1.png,NA\n2.png,Café",
@@ -154,6 +156,13 @@ def test_another_encoding_is_read_and_named(encoding):
 def test_missing_files_and_empty_labels_are_listed():
     problems = as_json("check", table(CLEAN.replace("NA", "") + "img/9.png,007\n"))["problems"]
     assert {("missing", "img/9.png"), ("unlabelled", "img/1.png")} <= {(p["kind"], p["path"]) for p in problems}
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_path_with_accents_is_found_among_plain_ones(stored, listed):
+    stored, listed = (unicodedata.normalize(form, "été/café.png") for form in (stored, listed))
+    save(picture(3, 0), Path("data", stored))
+    assert list(read(table(f"{CLEAN}{listed},NA\n"))["all"].values()).count("NA") == 2
 
 
 def test_labels_stay_text():

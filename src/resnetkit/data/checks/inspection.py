@@ -14,7 +14,7 @@ from resnetkit.data import groups
 from resnetkit.data.checks.comparison import DETAIL, same_picture
 from resnetkit.data.checks.duplicates import SIGNATURE_BYTES, group, signature
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
-from resnetkit.data.decode import FIRST_FRAME_ONLY, has_several_frames
+from resnetkit.data.decode import FIRST_FRAME_ONLY, brightest_of_16_bits, has_several_frames
 from resnetkit.data.sources.thumbnails import Cached, Thumbnails
 from resnetkit.data.workers import chunks, map_batches
 
@@ -46,6 +46,7 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
     signatures = np.zeros((len(files), SIGNATURE_BYTES), np.uint8)
     sides = np.zeros(len(files), np.int64)
     several_frames = np.zeros(len(files), bool)
+    brightest = np.zeros(len(files), np.int64)
 
     def inspect(index: int) -> Problem | int:
         source, name = files[index]
@@ -54,7 +55,7 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
         except UnreadableImage as error:
             return Problem("unreadable", name, error.reason)
         signatures[index], sides[index] = signature(image), min(*image.size, INSPECTED_SIDE)
-        several_frames[index] = has_several_frames(image)
+        several_frames[index], brightest[index] = has_several_frames(image), brightest_of_16_bits(image)
         if thumbnails:
             thumbnails.put(name, image)
         return source.length(name)
@@ -73,7 +74,9 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
     dataset = replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
     duplicates, repeated = _duplicate_problems(dataset.splits, signatures[sides > 0], workers)
     animated = [Problem("several-frames", files[at][1], FIRST_FRAME_ONLY) for at in np.flatnonzero(several_frames)]
-    problems = dataset.problems + unreadable + animated + repeated + groups.leaks(dataset) + _class_problems(dataset)
+    dark = _too_dark(files[brightest.argmax()][1], int(brightest.max()))
+    problems = dataset.problems + unreadable + animated + dark + repeated
+    problems += groups.leaks(dataset) + _class_problems(dataset)
     # File lengths stand for the contents: decoders differ between machines, and a run may resume on another.
     lengths = hashlib.sha256(repr([outcome for outcome in outcomes if isinstance(outcome, int)]).encode()).digest()
     side = int(np.median(sides[sides > 0]))
@@ -96,6 +99,17 @@ def training_split(dataset: Dataset) -> Split:
             "are in the files' names or elsewhere, list them in a table with the columns image and label."
         )
     return split
+
+
+def _too_dark(name: str, brightest: int) -> list[Problem]:
+    """Cameras of 10 to 14 bits save 16-bit files. `name` has the highest value of all such files."""
+    if not 0 < brightest < 2**14:
+        return []
+    detail = (
+        f"no 16-bit image has a value over this one's {brightest:,} of 65,535, so they are read as nearly black, and "
+        f"detail is lost. Multiply them all by {2 ** (16 - brightest.bit_length()):,}, and those to predict as well"
+    )
+    return [Problem("too-dark", name, detail)]
 
 
 def _duplicate_problems(
@@ -136,10 +150,19 @@ def _class_problems(dataset: Dataset) -> list[Problem]:
     for first, *others in spellings.values():
         problems += [Problem("similar-classes", name, f"kept as a different class from '{first}'") for name in others]
     if train := dataset.splits.get("train") or dataset.splits.get(UNSPLIT):
-        for name, count in zip(dataset.classes, train.counts(len(dataset.classes)), strict=True):
+        for name, count in zip(dataset.classes, _examples(train, len(dataset.classes)), strict=True):
             if count == 0:
                 problems.append(Problem("untrained-class", name, "no training images, so it is left out"))
             elif count < TINY_CLASS:
-                detail = f"only {counted(count, 'image')} to train on; aim for {TINY_CLASS} or more"
+                examples = counted(count, "object" if dataset.label_kind.has_objects else "image")
+                detail = f"only {examples} to train on, before any are held out; aim for at least {TINY_CLASS}"
                 problems.append(Problem("tiny-class", name, detail))
     return problems
+
+
+def _examples(split: Split, classes: int) -> np.ndarray:
+    """How many images or objects each class has."""
+    if not split.label_kind.has_objects:
+        return split.counts(classes)
+    labels = [own.labels[own.counted] for own in map(split.objects.__getitem__, split.names)]
+    return np.bincount(np.concatenate([np.empty(0, np.int64), *labels]), minlength=classes)

@@ -27,14 +27,18 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else name
 
 
+def _folded(name: str) -> str:
+    return tidy(name).casefold()
+
+
 def _key(name: str) -> str:
     """What survives a spreadsheet, which drops leading zeros, and converting the images to another format."""
-    return tidy(_stem(name.rpartition("/")[2])).casefold().lstrip("0")
+    return _folded(_stem(name.rpartition("/")[2])).lstrip("0")
 
 
 # Ways to compare a listed name with a file's name, from the strictest.
 SPELLINGS: tuple[Callable[[str, str], bool], ...] = (
-    lambda name, file: tidy(name).casefold() in (tidy(file).casefold(), tidy(_stem(file)).casefold()),
+    lambda name, file: _folded(name) in (_folded(file), _folded(_stem(file))),
     lambda name, file: True,
 )
 
@@ -65,7 +69,7 @@ class Locator:
         prefix = Path(os.path.relpath(table.parent, self.root)).as_posix()
         for base in dict.fromkeys((prefix, ".")):
             if found := self._under(base, names):
-                return found
+                return found | self._spelt_otherwise(base, names, found)
         # `predict --csv` writes paths from the working folder, and a table in labels/ may start from the folder above.
         outside = [os.path.relpath(base, self.root.resolve()) for base in (self.root.resolve().parent, Path.cwd())]
         for base in outside if any("/" in name for name in names) else ():
@@ -89,6 +93,17 @@ class Locator:
         paths = {name: posixpath.normpath(posixpath.join(base, name)) for name in names}
         # Unlike Path.is_file, this answers False for a cell that is too long to be a name.
         return {name: path for name, path in paths.items() if os.path.isfile(os.path.join(root, path))}  # noqa: PTH113, PTH118
+
+    def _spelt_otherwise(self, base: str, names: Collection[str], found: dict[str, str]) -> dict[str, str]:
+        """The other names' files, as a Mac would find them: in any letter case, and however accents are stored."""
+        taken, others = set(found.values()), {}
+        for name in itertools.filterfalse(found.__contains__, names):
+            wanted = _folded(posixpath.normpath(posixpath.join(base, name)))
+            paths = [path for path in self._index.get(_key(name), ()) if _folded(path) == wanted]
+            if len(paths) == 1 and paths[0] not in taken:
+                others[name] = paths[0]
+                taken.add(paths[0])
+        return others
 
     def _search(
         self, table: Path, names: Collection[str], split: str | None, same: Callable[[str, str], bool]
