@@ -49,6 +49,12 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_the_map_of_the_paper_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/paper.md").read_text(encoding="utf-8"))
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / "src/resnetkit" / path).is_file()] == []
+
+
 def test_the_own_loop_and_back_again():
     page, names = ROOT / "docs/pytorch.md", {}
     training, reusing = blocks(page, "python")

@@ -92,6 +92,9 @@ def test_a_model_of_crops_keeps_its_scale_in_a_large_turned_jpeg_and_in_a_narrow
         (pytest.approx(np.multiply(box, 10), abs=80), label) for box, label in sorted(o[::-1] for o in objects)
     ]
     assert (line["tiles"], line["objects"][0]["mask"]["size"]) == (5, [640, 2400])
+    assert any(
+        "trained on crops of 700 px" in note for note in resnetkit.predict("crops.onnx", path, tiles="off").notes
+    )
 
 
 def test_training_takes_crops_by_itself_learns_from_them_and_resumes_exactly(tmp_path, monkeypatch):

@@ -172,8 +172,8 @@ def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos, traine
 
 
 def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
-    passes, run_over = [], probing.run_over
-    monkeypatch.setattr(probing, "run_over", lambda *given: passes.append(given[-1]) or run_over(*given))
+    passes, features_of = [], probing.features_of
+    monkeypatch.setattr(probing, "features_of", lambda *given: passes.append(given[-1]) or features_of(*given))
     options = ["--model", trained.run, "--steps", 2, "--folds", 3, "--set", "head_decay=0.0001"]
     honest = as_json(
         "train", products, *options, "--group", PRODUCT, "--set", "intermediate_head=false", "--out", "run"

@@ -86,6 +86,8 @@ def test_limits_and_mistakes(monkeypatch):
     assert "1 or more" in refusal("predict", DETECTOR, clip, "--every", 0)
     assert "--dataset" in refusal("predict", DETECTOR, clip, "--coco", "results.json")
     assert "its own path" in refusal("predict", DETECTOR, ".")
+    save(FRAMES[0], Path("frame.png"))
+    assert "No image is skipped" in resnetkit.predict(DETECTOR, "frame.png", every=2).notes[0]
     monkeypatch.setitem(extras.MODULES, "video", ("absent",))
     with pytest.raises(resnetkit.ResnetkitError, match="video extra"):
         resnetkit.predict(DETECTOR, clip)

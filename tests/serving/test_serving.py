@@ -127,6 +127,11 @@ def test_a_bad_request_names_its_cause(client, tmp_path, request_, status, cause
     assert client.get("/health").json()["queued"] == 0
 
 
+def test_health_answers_a_head_request(client):
+    answer = client.head("/health")
+    assert (answer.status_code, answer.content) == (200, b"")
+
+
 def test_the_limit_on_bytes_holds_without_a_stated_length(client):
     parts = [b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n', *[bytes(50_000)] * 5]
     headers = {"Content-Type": "multipart/form-data; boundary=x"}

@@ -13,7 +13,7 @@ from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
 from resnetkit.reports import render
 from resnetkit.results import ReportResult
-from resnetkit.results.runs import Run
+from resnetkit.results.runs import run_of_model
 
 
 def report(
@@ -34,7 +34,7 @@ def report(
     They are scored on `data`, or else on the validation images that they share. If those or the models are gone, the
     page is still written, with no verdict.
     """
-    if not (folders := list(map(Run, as_list(runs)))):
+    if not (folders := list(map(run_of_model, as_list(runs)))):
         raise ResnetkitError("Give at least one run folder.")
     defaults = (Path(f"report-{number}.html") for number in itertools.count(1))
     target = unused(out or next(path for path in defaults if not os.path.lexists(path)))

@@ -94,6 +94,7 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         measured.count_answers(predictions)
         return json_response(Answer(predictions, [own for _, own in answers if own] or None))
 
+    @app.head("/health", include_in_schema=False)  # which many uptime monitors send
     @app.get("/health")
     async def health() -> Health:
         return Health("ok", guards.queued + len(guards.uploads), batcher.images, batcher.batches)

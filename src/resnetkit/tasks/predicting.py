@@ -87,6 +87,8 @@ def predict_files(
         raise ResnetkitError(f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}.")
     if (copying := sorted({"dataset", "sort"} & set(targets))) and (pipe := next(filter(is_pipe, job.files), None)):
         raise ResnetkitError(f"--{copying[0]} copies the images, and {pipe} is a pipe. Save its image as a file.")
+    if job.every > 1 and not any(is_video(file.name) for file in job.files):
+        job.reporter.note("--every skips frames of a video, and none was given. No image is skipped.")
     writers = [task.outputs[flag](target, job) for flag, target in targets.items()]
     predictions: list[Prediction] = []
     try:

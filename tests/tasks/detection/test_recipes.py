@@ -92,6 +92,14 @@ def test_a_trained_detector_keeps_its_width_and_statistics_and_torchvisions_its_
     assert settings(channels=256, conventions="torchvision") == (256, True, "sampled", False)
 
 
+def test_a_trained_detector_keeps_anchors_that_suit_the_data_and_then_learns_gently():
+    start = fitted((640, 480), [(30, 30)] * 9).detector
+    alike, unlike = (fitted((640, 480), [sides] * 9, start=start) for sides in ((36, 30), (300, 250)))
+    assert (alike.detector.anchor_sizes, alike.detector.anchor_ratios) == (start.anchor_sizes, start.anchor_ratios)
+    assert min(unlike.detector.anchor_sizes) > max(start.anchor_sizes)
+    assert (alike.optimizer.lr, unlike.optimizer.lr) == (2e-4, 1e-3)
+
+
 def test_tiles_and_windows_do_not_mix():
     assert fitted((6000, 4000), [(40, 40)] * 9).training.window is None
     with pytest.raises(ResnetkitError, match="tile=none"):

@@ -15,7 +15,7 @@ from resnetkit.data import masks as mask_codes
 from resnetkit.results import Object, Prediction
 from resnetkit.tasks.detection.found import Found
 from resnetkit.tasks.detection.resizing import Picture, Size, whole_pixels
-from resnetkit.tasks.detection.tiling import Tiler
+from resnetkit.tasks.detection.tiling import OFF, Tiler
 from resnetkit.tasks.predictor import Images, Member, Predictor
 
 SINGLE_SCALE, MULTI_SCALE = "single-scale", "multi-scale"
@@ -68,7 +68,8 @@ class ObjectPredictor(Predictor[Picture, Detections]):
                 f"Objects that score under {self.min_score} are left out of the answers. --min-score changes that."
             )
         if totals and (images := sum(not one.error for one in predictions)) > 1:
-            notes.append(f"In all {images:,} images: {as_counts(dict(totals.most_common()))}.")
+            unit = "images" if any(one.frame is None for one in predictions) else "frames"
+            notes.append(f"In all {images:,} {unit}: {as_counts(dict(totals.most_common()))}.")
         return notes
 
     def objects(
@@ -112,11 +113,13 @@ class DetectorPredictor(ObjectPredictor):
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         notes = super().remarks(predictions, min_score)
-        if self.tiler.option == AUTO and (tiled := sum(bool(one.tiles) for one in predictions)):
+        if self.tiler.option == AUTO and (tiled := sum((one.tiles or 0) > 1 for one in predictions)):
             notes.append(
                 f"So that small objects stay visible, {counted(tiled, 'image')} went through the network in "
                 "overlapping tiles. --tiles changes that."
             )
+        if self.tiler.option == OFF and (tile := self.tiler.settings.tile):
+            notes.append(f"This model was trained on crops of {tile} px. With --tiles off, it may miss small objects.")
         return notes
 
 

@@ -1,7 +1,7 @@
 """The recipes for boxes, with the image size and the anchors fitted to the data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from resnetkit.tasks.detection.settings import BoxRecipe
 # Images are scaled so that the typical object of the smallest class has this side in pixels, up to a largest size.
 SMALLEST_OBJECT, LARGEST_SIZE = {False: 30, True: 32}, {False: 640, True: 1024}  # by whether there is a GPU
 HEAD_LR, TRAINED_HEAD_LR = 1e-3, 2e-4  # for heads that start from random weights, and for inherited ones
+ALIKE_ANCHORS = 2  # a trained detector keeps its anchors if those that fit the data are within this factor
 LONGEST_SIDE = 2048
 USUAL_IMAGES = 2900  # that a run on little data sees
 # Training takes crops if even the largest size shrinks the images by this factor, and small objects to under this side.
@@ -150,6 +151,10 @@ def _inherited(start: DetectorSettings, situation: Situation, given: Settings) -
     return start.model_dump(include=keys) | (rates if given["name"] == "finetune" else {})
 
 
+def _alike(anchor_sizes: Sequence[float], others: Sequence[float]) -> bool:
+    return all(abs(math.log(end(anchor_sizes) / end(others))) < math.log(ALIKE_ANCHORS) for end in (min, max))
+
+
 def _fitted_size(shapes: Shapes, gpu: bool) -> int:
     """Small objects get more pixels, but an image is enlarged at most twice."""
     shares, typical = shapes.roots(1, math.inf), float(np.median(shapes.images.min(1)))
@@ -211,8 +216,9 @@ def resolve(given: Settings, situation: Situation, shapes: Shapes, start: Detect
     }
     if name == "paper" and given.get("design") == "pyramid":
         defaults["anchor_sizes"] = defaults["anchor_sizes"][-3:]
-    if start and start.pyramid_options and (defaults | given)["design"] == "pyramid":
-        defaults |= _inherited(start, situation, given)
+    if start and (defaults | given)["design"] == start.design == "pyramid":
+        suits = name == "finetune" and _alike(start.anchor_sizes, defaults["anchor_sizes"])
+        defaults |= _inherited(start, situation, given) if suits or start.pyramid_options else {}
     if situation.architecture.unit == "vgg" and (defaults | given)["design"] == "conv4":
         defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
     elif start and start.design == "pyramid" and name == "finetune":

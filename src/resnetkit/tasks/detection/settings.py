@@ -22,3 +22,6 @@ class BoxTrainingSettings(Frozen):
 class BoxRecipe(Recipe):
     detector: DetectorSettings  # which the model's card keeps
     training: BoxTrainingSettings
+
+    def epochs(self, images: int) -> float:
+        return super().epochs(images * self.training.crops)
