@@ -7,6 +7,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_map
 from torchvision.transforms.functional import to_tensor
 
 from resnetkit.core.errors import NoMasks
@@ -17,7 +18,7 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.results import Object
 from resnetkit.runtime import has_bf16
 
-BATCH, WARMUP = 2, 0.1
+BATCH, WARMUP, MAX_GRADIENT_NORM = 2, 0.1, 5
 
 
 def opened(data):
@@ -51,12 +52,19 @@ def example(split, index, with_masks):
     return image, target
 
 
+def keep_boxes_in_fp32(model):
+    """torchvision's anchors and proposals take the dtype of these outputs, and bf16 can round a box's side to 0."""
+    for part in (model.backbone, model.rpn.head, model.roi_heads.box_predictor):
+        part.register_forward_hook(lambda _part, _inputs, outputs: tree_map(torch.Tensor.float, outputs))
+
+
 def fit(model, split, progress, lr=5e-4):
     """AdamW with a warm-up and a linear decay, in bf16 where the processor has it. Returns the number of steps.
 
     `progress` maps the steps taken to the share of the run that is done, so a run can be measured in seconds.
     """
     model.to(memory_format=torch.channels_last).train()
+    keep_boxes_in_fp32(model)
     optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], fused=True)
     order = itertools.chain.from_iterable(random.sample(range(len(split)), len(split)) for _ in itertools.count())
     steps = 0
@@ -66,6 +74,8 @@ def fit(model, split, progress, lr=5e-4):
         with torch.autocast("cpu", enabled=has_bf16(torch.device("cpu"))):
             loss = sum(model(*map(list, zip(*batch, strict=True))).values())
         loss.backward()
+        # A peer that diverged would score 0, and look beaten.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, error_if_nonfinite=True)
         optimizer.step()
         optimizer.zero_grad()
         steps += 1

@@ -54,21 +54,29 @@ def peer(data, seconds, size, seed, threads):
     return {"answers": answers, "images": steps * box_peer.BATCH, "counted": trained}
 
 
-def contestants(data, dataset, options):
-    """Each one's name, size, images trained on, seconds, peak memory and answers. Ours is timed as a whole command."""
+def ours(data, dataset, options):
+    """Its name, size, images trained on, seconds, peak memory and answers. It is timed as a whole command."""
     task = "segment" if dataset.label_kind is LabelKind.MASKS else "detect"
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         shared = ["--task", task, "--seed", options.seed, "--threads", options.threads]
-        ours = train(data, run, *shared, *shlex.split(options.train))
+        result = train(data, run, *shared, *shlex.split(options.train))
         recipe = json.loads((run / "recipe.json").read_text())
         model = resnetkit.load(run, threads=options.threads)
         answers = [model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)]
     images = recipe["steps"] * recipe["batch_size"] / recipe["crops"]
-    yield "ours", recipe["size"], images, ours["seconds"], ours["peak_gb"], answers
-    for size in (round(scale * recipe["size"]) for scale in options.peer_scales):
-        job = json.dumps([ours["seconds"], size, options.seed, options.threads])
-        own = measured(__file__, data, "--peer", job)
+    return "ours", recipe["size"], images, result["seconds"], result["peak_gb"], answers
+
+
+def contestants(data, dataset, options):
+    """For each, what `ours` gives."""
+    if options.peer_alone:
+        seconds, our_size = options.peer_alone
+    else:
+        yield (own := ours(data, dataset, options))
+        _, our_size, _, seconds, _, _ = own
+    for size in (round(scale * our_size) for scale in options.peer_scales):
+        own = measured(__file__, data, "--peer", json.dumps([seconds, size, options.seed, options.threads]))
         answers = [[Object(**one) for one in image] for image in own["answers"]]
         yield "torchvision", size, own["images"], own["counted"], own["peak_gb"], answers
 
@@ -111,6 +119,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--train", default="", help='options for ours, as in --train="--set levels=4"')
     parser.add_argument("--peer-scales", type=float, nargs="*", default=[1, 0.6], help="its sizes, as shares of ours")
+    parser.add_argument("--peer-alone", type=int, nargs=2, metavar=("SECONDS", "SIZE"), help="as in a run of ours")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--peer", type=json.loads, help=argparse.SUPPRESS)

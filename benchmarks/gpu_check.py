@@ -42,6 +42,7 @@ class Checks:
         started, log = time.monotonic(), self.out / "log.txt"
         if (seconds := min(most_seconds, self.deadline - started)) < FEWEST_SECONDS:
             self.record(name, status="not started, for lack of time")
+            self.passed = False
             return
         with log.open("ab") as file:
             file.write(f"\n===== {name}\n".encode())

@@ -21,7 +21,6 @@ from resnetkit.tasks.classification import blending, finetune, probing
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context
 from resnetkit.tasks.planning import Planner
 from resnetkit.training.job import Job
-from resnetkit.weights.file import Model
 
 
 def first_phase(photos, model, run, on):
@@ -38,7 +37,7 @@ def first_phase(photos, model, run, on):
                 checkpoint.unlink()
         job = Job(run, recipe, on, Reporter(), compiled=False)
         context = Context(task.scheme, replace(splits, train=replace(splits.train, labels=labels)), job, None)
-        probe = Model(finetune._card(start, recipe.head.size, context), start.network, start.mean_image)
+        probe = replace(start, card=finetune._card(start, recipe.head.size, context))
         errors = probing.label_errors(probe.card, *probing.fit_heads(probe, context), blending.EVEN, context)
         return [at for at, _, _ in errors.mistakes]
 

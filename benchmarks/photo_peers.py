@@ -6,8 +6,22 @@ from pathlib import Path
 
 
 def fastai(photos):
-    """fastai's own tutorial, on timm's default weights for ResNet-50."""
+    """fastai's own tutorial, on timm's default weights for ResNet-50. Like ours, it takes bf16 if the CPU has it."""
+    import torch
     from fastai.vision.all import ImageDataLoaders, Resize, accuracy, aug_transforms, set_seed, vision_learner
+
+    from resnetkit.runtime import has_bf16
+
+    class InBf16(torch.nn.Module):
+        """fastai's own mixed precision is for GPUs."""
+
+        def __init__(self, body):
+            super().__init__()
+            self.body = body.to(memory_format=torch.channels_last)
+
+        def forward(self, images):
+            with torch.autocast("cpu", torch.bfloat16):
+                return self.body(images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)).float()
 
     set_seed(0)
     batch_size = min(64, len(list(photos.glob("train/*/*"))))  # fastai drops a batch that is not full
@@ -15,6 +29,8 @@ def fastai(photos):
         photos, valid="val", bs=batch_size, item_tfms=Resize(224), batch_tfms=aug_transforms()
     )
     learner = vision_learner(loaders, "resnet50.a1_in1k", metrics=accuracy)
+    if has_bf16(torch.device("cpu")):
+        learner.model[0] = InBf16(learner.model[0])
     with learner.no_bar(), learner.no_logging():
         learner.fine_tune(3)
     return float(learner.recorder.values[-1][-1])
