@@ -77,6 +77,7 @@ def test_another_build_computes_the_same(program, flags, emulator, lanes, monkey
         remote = Remote(process)
         assert remote.lanes == lanes
         monkeypatch.setattr(library, "load", lambda dtype: remote)
+        monkeypatch.setattr(library.Library, "lanes", lanes)  # channels are padded for this build, not the processor's
         torch.set_num_threads(2)
         for seed in range(2 * len(CONVOLUTIONS)):
             check_convolution(seed, dtype)
