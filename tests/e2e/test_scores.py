@@ -1,5 +1,6 @@
 """Groups, splits that follow content, and cross-validation, through the commands."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -24,7 +25,7 @@ from helpers import (
     save,
     stop_at,
 )
-from PIL import ImageEnhance
+from PIL import Image, ImageEnhance
 from scipy import stats
 
 import resnetkit
@@ -36,18 +37,27 @@ from resnetkit.tasks.classification import lookalikes, probing
 PRODUCT = r"p\d+"
 
 
+def three_shots_of(looks, root):
+    for (number, look), shot in itertools.product(enumerate(looks), range(3)):
+        image = ImageEnhance.Brightness(look).enhance(1 + 0.03 * shot)
+        save(
+            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))), root / f"{'ab'[number % 2]}/p{number}_{shot}.png"
+        )
+    return root
+
+
 @pytest.fixture(scope="module")
 def products(tmp_path_factory):
     """Three shots of each of 30 products, whose labels say nothing about their looks."""
-    root = tmp_path_factory.mktemp("products")
-    for number in range(30):
-        for shot in range(3):
-            image = ImageEnhance.Brightness(picture(number // 2, 200 + number)).enhance(1 + 0.03 * shot)
-            save(
-                image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))),
-                root / f"{'ab'[number % 2]}/p{number}_{shot}.png",
-            )
-    return root
+    return three_shots_of([picture(n // 2, 200 + n) for n in range(30)], tmp_path_factory.mktemp("products"))
+
+
+@pytest.fixture
+def distinct_products(tmp_path):
+    """The same with a colour for each product, since `trained` has learnt to ignore everything else."""
+    colours = np.random.default_rng(0).permutation(list(itertools.product((20, 90, 160, 230), repeat=3)))[:30].tolist()
+    looks = [Image.blend(Image.new("RGB", (40, 32), tuple(c)), picture(0, 200 + n), 0.3) for n, c in enumerate(colours)]
+    return three_shots_of(looks, tmp_path / "products")
 
 
 def product_of(name):
@@ -70,14 +80,14 @@ def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained)
 
 
 @pytest.mark.parametrize("folds", [None, 3])
-def test_unnamed_groups_are_warned_of(products, trained, folds):
+def test_unnamed_groups_are_warned_of(distinct_products, trained, folds):
     options = {"model": trained.run, "steps": 1, "folds": folds, "set": {"intermediate_head": False}}
-    result = resnetkit.train(products, **options)
+    result = resnetkit.train(distinct_products, **options)
     pairs = [(one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"]
     assert sum(product_of(one) == product_of(twin) and one != twin for one, twin in pairs) > result.images / 2
     page = Path(result.report).read_text(encoding="utf-8")
     assert ("the score is too high" in page, "On more images like these" in page) == (True, False)
-    assert resnetkit.train(products, **options, group=PRODUCT).problems == []
+    assert resnetkit.train(distinct_products, **options, group=PRODUCT).problems == []
 
 
 def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
