@@ -1,5 +1,6 @@
 """`study` through the command, its measurements against plain PyTorch, and its verdicts against made-up figures."""
 
+import base64
 import dataclasses
 import html
 import json
@@ -76,6 +77,13 @@ def test_a_broken_study_resumes_and_takes_more_seeds(data, degradation):
     assert (plain.steps, plain.train_error) == (4, sum(trial.train_error for trial in plain.trials) / 2)
 
 
+def test_the_deepest_network_trains_first(data):
+    stages = []
+    resnetkit.study("degradation", data, depths=[8, 14], **SHORT, progress=lambda event: stages.append(event.stage))
+    order = dict.fromkeys(stage.split(",")[0] for stage in stages if stage.startswith("cifar-"))
+    assert list(order) == ["cifar-resnet14", "cifar-plain14", "cifar-resnet8", "cifar-plain8"]
+
+
 def test_going_on_keeps_the_seeds_and_highway_networks_and_unlike_runs_get_no_verdict(data, degradation):
     options = {"depths": [8], "out": "study", "resume": True, "precision": "fp32"}
     first = resnetkit.study(
@@ -101,6 +109,21 @@ def test_responses_of_runs_that_exist(data, degradation):
     block = model.module.stages[0][0].layers
     expected = [stem, inner := block[0](stem.relu()), block[1](inner.relu())]
     assert result["results"][1]["responses"][:3] == pytest.approx([x.std(correction=0).item() for x in expected], 1e-4)
+
+
+@pytest.mark.pages
+def test_the_figures_join_degradation_and_responses(data, used):
+    figures, degradation, responses = (
+        as_json("study", name, data, "--depths", "8,14", *used) for name in ("figures", "degradation", "responses")
+    )
+    assert figures["claims"] == degradation["claims"] + responses["claims"]
+    assert figures["results"] == responses["results"]
+    models = [entry["model"] for entry in figures["results"]]
+    page = Path(figures["report"]).read_text(encoding="utf-8")
+    for number, shown in ((1, models[::2]), (6, models), (7, models)):
+        plot = Path(f"study/figure-{number}.svg").read_bytes()
+        assert [model for model in models if model.encode() in plot] == shown
+        assert base64.b64encode(plot).decode() in page
 
 
 def test_gradients_reuse_the_runs_of_another_study(data, used):
@@ -129,8 +152,9 @@ def test_the_other_networks(data, used, arguments, model):
     assert model in Path(f"study/{arguments[0]}.svg").read_text(encoding="utf-8")
 
 
-def test_photos_take_the_imagenet_family_and_ten_crops(data):
-    result = resnetkit.study("degradation", data, depths="18", steps=1, set={"size": 32})
+@pytest.mark.parametrize("study", ["degradation", "figures"])
+def test_photos_take_the_imagenet_family_and_ten_crops(data, study):
+    result = resnetkit.study(study, data, depths="18", steps=1, set={"size": 32})
     assert [(entry.model, entry.protocol, entry.paper_error) for entry in result.results] == [
         ("plain18", "ten-crop", 0.2794),
         ("resnet18-a", "ten-crop", 0.2788),

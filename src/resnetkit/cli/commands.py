@@ -177,7 +177,9 @@ def report(
 
 @command("resnet study degradation cifar10 --depths 20,56 --steps 600 --out study")
 def study(
-    name: Annotated[str, Argument(metavar="NAME", help="degradation, shortcuts, responses, gradients or activation.")],
+    name: Annotated[
+        str, Argument(metavar="NAME", help="figures, degradation, shortcuts, responses, gradients or activation.")
+    ],
     data: Annotated[str, Argument(metavar="DATA", help="cifar10, or any other data that trains a classifier.")],
     out: Annotated[str | None, Option(metavar="FOLDER", help="By default, a new one under runs/.")] = None,
     depths: Annotated[str | None, Option(metavar="N,N", help="The networks' depths. By default the paper's.")] = None,

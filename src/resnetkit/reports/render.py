@@ -1,6 +1,6 @@
 """Fills the templates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from resnetkit.core.progress import duration
 from resnetkit.core.version import VERSION
 from resnetkit.data.transforms.embedding import thumbnail
 from resnetkit.reports import plots
+from resnetkit.reports.study_plots import Plot
 from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult
 from resnetkit.results.runs import Outcome, Plan, Run
 from resnetkit.results.studies import StudyResult
@@ -109,8 +110,11 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
     )
 
 
-def study_page(result: StudyResult, question: str, source: str, published: Mapping[str, object], plot: bytes) -> bytes:
-    return _render("study.html", title=question, source=source, result=result, paper=published, plot=plots.as_url(plot))
+def study_page(
+    result: StudyResult, question: str, source: str, published: Mapping[str, object], drawn: Sequence[Plot]
+) -> bytes:
+    shown = [(plot.caption, plots.as_url(plot.svg)) for plot in drawn]
+    return _render("study.html", title=question, source=source, result=result, paper=published, plots=shown)
 
 
 def search_page(image: Path, found: list[Match]) -> bytes:

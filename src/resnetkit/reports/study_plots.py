@@ -1,6 +1,7 @@
-"""The plot of each study, after the paper's figures."""
+"""The plots of each study, after the paper's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,15 +12,35 @@ from resnetkit.reports.plots import as_percent, styled
 from resnetkit.results.studies import NetworkResult, StudyResult
 
 TITLES = {"plain": "Plain networks", "resnet": "Residual networks", "highway": "Highway networks"}
+HEADROOM = 1.7  # the axis of errors ends at this multiple of the worst final one, about where the paper's does
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str  # of its file, without the suffix
+    caption: str
+    svg: bytes
+
+
+def of_study(result: StudyResult) -> list[Plot]:
+    entries = result.results
+    if result.study != "figures":
+        draw = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}.get(result.study, _together)
+        return [Plot(result.study, "", _svg(draw, entries))]
+    plain = [entry for entry in entries if entry.kind == "plain"]
+    return [
+        Plot("figure-1", "Figure 1: plain networks, by depth", _svg(_together, plain)),
+        Plot("figure-6", "Figure 6: plain and residual networks, by depth", _svg(_by_kind, entries)),
+        Plot("figure-7", "Figure 7: the response of each layer", _svg(_responses, entries)),
+    ]
 
 
 @styled()
-def svg(result: StudyResult) -> bytes:
+def _svg(draw: Callable[[Figure, Sequence[NetworkResult]], None], entries: Sequence[NetworkResult]) -> bytes:
     figure = Figure((9.5, 3.6), layout="constrained", facecolor="white")
-    draw = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}.get(result.study, _together)
-    draw(figure, result.results)
+    draw(figure, entries)
     for axes in figure.axes:
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter="{x:,.0f}")
         axes.grid(alpha=0.25)
     return plots.as_svg(figure)
 
@@ -36,7 +57,21 @@ def _training(axes: Axes, entry: NetworkResult, colour: str, label: str | None =
 def _held_out(axes: Axes, entry: NetworkResult, colour: str) -> None:
     scored = [point for point in entry.curve if point.error is not None]
     steps, errors = [point.step for point in scored], [point.error or 0 for point in scored]
-    axes.plot(steps, errors, "o-", color=colour, linewidth=2, markersize=4, label=entry.model)
+    axes.plot(steps, errors, "o-", color=colour, linewidth=2, markersize=4, label=f"{entry.model}: {entry.error:.2%}")
+
+
+def _published(axes: Axes, entry: NetworkResult, colour: str) -> None:
+    if entry.paper_error:
+        label = f"in the paper: {entry.paper_error:.2%}"
+        axes.axhline(entry.paper_error, color=colour, linestyle=":", linewidth=1.2, label=label)
+
+
+def _scale_errors(axes: Axes, entries: Sequence[NetworkResult]) -> None:
+    """The first steps of a long run are cut off, since beside them the final errors could not be told apart."""
+    worst = max(max(entry.error, entry.train_error, entry.paper_error or 0, 0.05) for entry in entries)
+    axes.set_ylim(0, min(axes.get_ylim()[1], HEADROOM * worst))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    as_percent(axes)
 
 
 def _by_kind(figure: Figure, entries: Sequence[NetworkResult]) -> None:
@@ -44,22 +79,24 @@ def _by_kind(figure: Figure, entries: Sequence[NetworkResult]) -> None:
     kinds = list(dict.fromkeys(entry.kind for entry in entries))
     for kind, axes in zip(kinds, figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], strict=True):
         for entry in (entry for entry in entries if entry.kind == kind):
-            _training(axes, entry, _colour(entry, entries))
-            _held_out(axes, entry, _colour(entry, entries))
+            for draw in (_training, _held_out, _published):
+                draw(axes, entry, _colour(entry, entries))
         axes.set(title=TITLES[kind], xlabel="step")
         axes.legend()
-    figure.axes[0].set(ylabel=f"error (thin: training; bold: {entries[0].split})", ylim=(0, None))
-    as_percent(figure.axes[0])
+    figure.axes[0].set(ylabel=f"error (thin: training; bold: {entries[0].split})")
+    _scale_errors(figure.axes[0], entries)
 
 
 def _together(figure: Figure, entries: Sequence[NetworkResult]) -> None:
+    """Figure 1: a panel for each error, and a colour for each network."""
     training, held_out = figure.subplots(1, 2, sharey=True)
     for index, entry in enumerate(entries):
-        _training(training, entry, f"C{index}", entry.model)
+        _training(training, entry, f"C{index}", f"{entry.model}: {entry.train_error:.2%}")
         _held_out(held_out, entry, f"C{index}")
-    training.set(title="Training error", xlabel="step", ylim=(0, None))
+    training.set(title="Training error", xlabel="step")
     held_out.set(title=f"Error on the split '{entries[0].split}'", xlabel="step")
-    as_percent(training)
+    _scale_errors(training, entries)
+    training.legend()
     held_out.legend()
 
 

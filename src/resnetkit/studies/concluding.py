@@ -1,4 +1,4 @@
-"""From a study's finished runs to its result, its plot and its page."""
+"""From a study's finished runs to its result, its plots and its page."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,6 @@ from resnetkit.studies.experiments import EXPERIMENTS
 def conclude(
     name: str, groups: list[list[Run]], dataset: Dataset, out: Path, runtime: Runtime, reporter: Reporter
 ) -> StudyResult:
-    experiment = EXPERIMENTS[name]
     measured: list[NetworkResult] = []
     for group in groups:
         reporter.advance("measuring", len(measured), len(groups))
@@ -27,7 +26,7 @@ def conclude(
     shortened, departures = from_the_paper(everything, dataset, min(map(len, groups)))
     if others := [run.folder for run in everything if run.plan().manifest.listing != dataset.fingerprint()]:
         departures.append(f"{len(others)} of the runs were trained on other data than this, {others[0]} for one.")
-    tested = list(experiment.claims(measured))
+    tested = list(EXPERIMENTS[name].claims(measured))
     plans = [run.plan() for run in everything]
     if len({(plan.manifest.listing, plan.settings["steps"], plan.settings["batch_size"]) for plan in plans}) > 1:
         tested = [replace(claim, verdict="unclear") for claim in tested]
@@ -45,9 +44,14 @@ def conclude(
         results=measured,
         notes=reporter.notes,
     )
-    plot = study_plots.svg(result)
-    page = render.study_page(result, experiment.question, experiment.source, published.SHOWN[name], plot)
-    write_json(out / f"{name}.json", result)
-    write_atomically(out / f"{name}.svg", plot)
-    write_atomically(Path(result.report), page)
+    write(result)
     return result
+
+
+def write(result: StudyResult) -> None:
+    experiment, out, drawn = EXPERIMENTS[result.study], Path(result.out), study_plots.of_study(result)
+    page = render.study_page(result, experiment.question, experiment.source, published.SHOWN[result.study], drawn)
+    write_json(out / f"{result.study}.json", result)
+    for plot in drawn:
+        write_atomically(out / f"{plot.name}.svg", plot.svg)
+    write_atomically(Path(result.report), page)

@@ -73,6 +73,10 @@ def _responses(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
     yield from (claims.lower("response", deep, shallow) for shallow, deep in _extremes("resnet", entries))
 
 
+def _figures(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
+    return itertools.chain(_degradation(entries), _responses(entries))
+
+
 def _gradients(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
     yield from (claims.lower("train_error", shallow, deep) for shallow, deep in _extremes("plain", entries))
     any_learnt = any(entry.learnt for entry in entries)
@@ -86,6 +90,14 @@ def _activation(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
 
 
 EXPERIMENTS = {
+    "figures": Experiment(
+        "What does depth do to plain networks, and to residual ones?",
+        "Figures 1, 6 and 7, and Table 6",
+        (20, 56),
+        (18, 34),
+        _plain_and_residual,
+        _figures,
+    ),
     "degradation": Experiment(
         "Does depth hurt plain networks, and help residual ones?",
         "Figures 1, 4 and 6, and Tables 2 and 6",

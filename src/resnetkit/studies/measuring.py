@@ -35,14 +35,14 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
         task, recipe = registry.named(model.card.task), ClassifierRecipe.from_flat(plan.settings)
         images = divide(dataset, plan.held_out if study != "responses" else [], {})
         name, scored = images.final
-        if study == "responses":
+        if study in ("responses", "figures"):
             layers["responses"].append(probes.responses(model, scored, runtime))
-        elif study == "gradients":
+        if study == "gradients":
             train, _ = relabel(images.train, images.classes, model.card.classes)
             initial = replace(model, network=scratch.initial_network(recipe, len(model.card.classes)))
             layers["gradients"].append(probes.gradients(model, train, runtime))
             layers["initial_gradients"].append(probes.gradients(initial, train, runtime))
-        elif not model.card.spec.small_images:  # Tables 2 and 3 compare ten-crop errors
+        elif study != "responses" and not model.card.spec.small_images:  # Tables 2 and 3 compare ten-crop errors
             evaluator = task.evaluator(classifier_of(model, runtime, "ten-crop"))
             per_image = evaluator.run(
                 name, relabel(scored, images.classes, model.card.classes)[0], runtime.group, reporter
@@ -51,7 +51,7 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
         history = [line for line in run.metrics() if line.phase == NETWORK_PHASE]
         curves.append([Point(line.step, line.train_error, line.error) for line in history])
         train_error, steps = _final_training_error(curves[-1])
-        response = statistics.fmean(layers["responses"][-1]) if study == "responses" else None
+        response = statistics.fmean(layers["responses"][-1]) if layers["responses"] else None
         seen = steps * min(recipe.data.batch_size, len(images.train))
         error = 1 - task.score(result)
         trials.append(Trial(str(run.folder), recipe.seed, train_error, seen, error, result.images, response))

@@ -39,6 +39,7 @@ SHOWN: dict[str, dict[str, dict[str, float]]] = {
         "Top-1 error on ImageNet, from one 320 px crop.": UNITS_IMAGENET,
     },
 }
+SHOWN["figures"] = SHOWN["degradation"] | SHOWN["responses"]
 
 
 def error(name: str) -> tuple[float | None, str | None]:

@@ -81,7 +81,7 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     ]
     group.lead(lambda: folder.claim(settings))
     for seed in range(seeds):  # seed by seed, so that a study that is stopped early has whole rounds
-        for model in models:
+        for model in reversed(models):  # the deepest first, so that running out of memory shows at once
             _train(request, folder, {"model": model, "seed": seed, "name": "paper", **settings}, reporter)
     alone = replace(runtime, group=ProcessGroup())
     with own_randomness(runtime.device), alone.applied():
