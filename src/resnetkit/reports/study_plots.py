@@ -12,6 +12,7 @@ from resnetkit.reports.plots import as_percent, styled
 from resnetkit.results.studies import NetworkResult, StudyResult
 
 TITLES = {"plain": "Plain networks", "resnet": "Residual networks", "highway": "Highway networks"}
+ROUND_STEPS = [1, 2, 5, 10]  # between ticks
 HEADROOM = 1.7  # the axis of errors ends at this multiple of the worst final one, about where the paper's does
 
 
@@ -40,7 +41,7 @@ def _svg(draw: Callable[[Figure, Sequence[NetworkResult]], None], entries: Seque
     figure = Figure((9.5, 3.6), layout="constrained", facecolor="white")
     draw(figure, entries)
     for axes in figure.axes:
-        axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter="{x:,.0f}")
+        axes.xaxis.set(major_locator=MaxNLocator(7, integer=True, steps=ROUND_STEPS), major_formatter="{x:,.0f}")
         axes.grid(alpha=0.25)
     return plots.as_svg(figure)
 
@@ -70,7 +71,7 @@ def _scale_errors(axes: Axes, entries: Sequence[NetworkResult]) -> None:
     """The first steps of a long run are cut off, since beside them the final errors could not be told apart."""
     worst = max(max(entry.error, entry.train_error, entry.paper_error or 0, 0.05) for entry in entries)
     axes.set_ylim(0, min(axes.get_ylim()[1], HEADROOM * worst))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=ROUND_STEPS))
     as_percent(axes)
 
 
@@ -89,7 +90,7 @@ def _by_kind(figure: Figure, entries: Sequence[NetworkResult]) -> None:
 
 def _together(figure: Figure, entries: Sequence[NetworkResult]) -> None:
     """Figure 1: a panel for each error, and a colour for each network."""
-    training, held_out = figure.subplots(1, 2, sharey=True)
+    training, held_out = figure.subplots(1, 2, sharex=True, sharey=True)
     for index, entry in enumerate(entries):
         _training(training, entry, f"C{index}", f"{entry.model}: {entry.train_error:.2%}")
         _held_out(held_out, entry, f"C{index}")

@@ -18,7 +18,7 @@ def lower(measure: str, low: NetworkResult, high: NetworkResult) -> Claim:
     first, second = (getattr(entry, measure) for entry in (low, high))
     noise = 2 * math.hypot(_standard_error(measure, low), _standard_error(measure, high))
     verdict: Verdict = "unclear" if abs(second - first) <= noise else "agrees" if first < second else "disagrees"
-    shown = "{:.3f}" if measure == "response" else "{:.1%}"
+    shown = "{:.3f}" if measure == "response" else "{:.2%}"
     evidence = f"{shown.format(first)} against {shown.format(second)}"
     if not (low.learnt or high.learnt):
         verdict, evidence = "unclear", f"{evidence}, but neither has learnt much more than guessing"
