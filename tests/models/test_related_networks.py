@@ -1,13 +1,14 @@
 """Pre-activation, highway and VGG networks against other libraries and their formulas, and recomputed activations."""
 
 import copy
+import platform
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import TINY, on_cpu, recipe_for, weights
+from helpers import TINY, finished, on_cpu, python, recipe_for, weights
 from torch import nn
 
 import resnetkit
@@ -110,6 +111,28 @@ def test_recomputing_changes_no_gradient_or_statistic_and_keeps_less(name):
     torch.testing.assert_close(sparing.state_dict(), whole.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (sparing, whole)), atol=0, rtol=0)
     assert kept[1] < kept[0] / 4
+
+
+PEAK_OF_A_STEP = """
+import re, torch, resnetkit
+from resnetkit.core import host
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+host.tune_own_process()
+network = resnetkit.network("cifar-resnet602", 10)
+network.recompute()
+network(torch.randn(2, 3, 32, 32)).sum().backward()
+before = peak()
+for _ in range(2):
+    network(torch.randn(32, 3, 32, 32)).sum().backward()
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures glibc's heap")
+def test_recomputing_saves_the_process_memory():
+    kept = 100 * 4 * (16 * 32**2 + 32 * 16**2 + 64 * 8**2) * 32 * 4  # blocks, maps of each, values, images, bytes
+    assert int(finished(python("-c", PEAK_OF_A_STEP))[0]) < kept / 4
 
 
 def test_a_run_that_recomputes_ends_with_the_same_weights(photos):

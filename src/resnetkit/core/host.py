@@ -52,6 +52,12 @@ def return_freed_memory() -> None:
         _tune_malloc({M_MMAP_MAX: DEFAULT_MMAP_MAX, M_MMAP_THRESHOLD: LARGE_BLOCK, M_TRIM_THRESHOLD: 4 * LARGE_BLOCK})
 
 
+def trim_heap() -> None:
+    """Give the pages of the heap's free blocks back to the system. This changes no setting."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """Modules last as long as the process, so in our own the garbage collector is spared searching through them."""
@@ -66,6 +72,10 @@ def importing() -> Iterator[None]:
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if glibc := _glibc():
         for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            glibc.mallopt(option, value)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from resnetkit.core.host import trim_heap
+
 Context = contextlib.AbstractContextManager[None]
 
 
@@ -21,8 +23,15 @@ class Stage(nn.Sequential):
         length = math.isqrt(len(self))  # the backward pass holds each segment's input, and one whole segment
         for start in range(0, len(self), length):
             segment = self[start : start + length]
-            x = checkpoint(segment, x, use_reentrant=False, context_fn=functools.partial(_two_passes, segment))
+            passes = functools.partial(_two_passes, segment)
+            x = checkpoint(_run, segment, x, use_reentrant=False, context_fn=passes)
         return x
+
+
+def _run(segment: nn.Module, x: Tensor) -> Tensor:
+    if x.is_cpu:  # small allocations split the blocks of freed maps, so that the heap would grow as if they were kept
+        trim_heap()
+    return segment(x)
 
 
 def _two_passes(segment: nn.Module) -> tuple[Context, Context]:
