@@ -127,6 +127,7 @@ def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path, wit
     assert [line["step"] for line in history("run") if line["phase"] == "network"] == [1, 2, 3, 4, 5, 6]
 
 
-def test_model_format_3():
-    (answer,) = resnetkit.load(FIXTURES / "classifier-3.safetensors", precision="fp32").predict(picture(1, 1000))
+@pytest.mark.parametrize("name", ["classifier-3.safetensors", "export-3.onnx"])
+def test_format_3(name):
+    (answer,) = resnetkit.load(FIXTURES / name, precision="fp32").predict(picture(1, 1000))
     assert (answer.label, answer.score) == ("b", pytest.approx(0.9519, abs=1e-3))
