@@ -1,1 +1,1 @@
-"""Our own CPU kernels, in fp32. docs/kernels.md explains how they work."""
+"""Our own CPU kernels, in fp32 and bf16. docs/kernels.md explains how they work."""
