@@ -94,6 +94,7 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photo
     result = as_json("export", trained.run, "--out", "small.onnx", "--int8", "--data", photos)
     assert (result["split"], result["images"], result["source_accuracy"]) == ("val", trained.images, trained.top1)
     assert result["accuracy"] >= 0.99 * trained.top1
+    assert not any("too easy" in note for note in result["notes"])
     assert 0 < result["max_difference"] < 0.2
     assert result["bytes"] < exported.bytes / 2
     weights = [onnx.numpy_helper.to_array(t) for t in onnx.load("small.onnx").graph.initializer if len(t.dims) == 4]
@@ -103,6 +104,12 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photo
     for model in (exported.out, "small.onnx"):
         marked = [answer.unfamiliar for answer in resnetkit.load(model).predict(usual + strange)]
         assert (sum(marked[:60]) <= 6, all(marked[60:])) == (True, True)
+
+
+def test_int8_says_when_it_may_be_measured_on_training_images(trained, photos, traced_once):
+    shutil.copy(Path(trained.run, "model.safetensors"), "alone.safetensors")
+    result = as_json("export", "alone.safetensors", "--out", "small.onnx", "--int8", "--data", photos)
+    assert (result["split"], any("too easy" in note for note in result["notes"])) == ("all", True)
 
 
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(

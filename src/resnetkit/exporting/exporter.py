@@ -58,6 +58,11 @@ class Exporter:
             )
         if result.images < COARSE_UNDER:
             self.reporter.note(f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better.")
+        if result.split not in ("val", "test"):
+            self.reporter.note(
+                "DATA has no validation or test split. If the model was trained on these images, the check is too "
+                "easy: give --data images that it has not seen."
+            )
         result = replace(result, calibration=candidate.calibration, float_layers=candidate.float_layers)
         return graph.serialise(candidate.proto, checks.card_for(export, inputs), self.layers), result
 
