@@ -55,7 +55,7 @@ def main():
     options = parser.parse_args()
     on = runtime.start(Hardware.checked(None, None, options.threads, None))
     folder = options.features or Path(tempfile.mkdtemp())
-    print("| set | images | listed with none swapped | swapped | listed | swaps in the list | of the list, swaps |")
+    print("| set | images | listed with none swapped | swapped | listed | recall | precision |")
     print("|---" * 7 + "|")
     for photos in options.photos:
         with on.applied():

@@ -70,7 +70,7 @@ def main():
     print(f"{here.hardware}, {here.threads} threads, {here.precision}, torch {torch.__version__}")
     print(f"Instructions: {torch.backends.cpu.get_cpu_capability()}. Our back end: {choosing.choose(here).name}")
     print(f"Matrix multiplication: {2 * peak / 1e9:,.0f} GFLOP/s\n")
-    print("| job | stock | tuned peer | OpenVINO | ours | ours/stock | ours/tuned |")
+    print("| job | stock | optimised | OpenVINO | ours | ours/stock | ours/optimised |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for row in options.rows:

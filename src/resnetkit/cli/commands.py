@@ -38,7 +38,7 @@ Run = Annotated[str | None, Option(metavar="RUN", help="The run folder. By defau
 Protocol = Annotated[
     str | None, Option(metavar="NAME", help="center (the default), ten-crop or dense. For boxes, multi-scale.")
 ]
-Refine = Annotated[bool, Option("--refine", help="For a detector: score each box again where it moved to, and vote.")]
+Refine = Annotated[bool, Option("--refine", help="For a detector: box refinement and voting, as in appendix B.")]
 Tiles = Annotated[
     str | None,
     Option(metavar="auto|off|N", help="For a detector: see images in overlapping tiles of N px. By default auto."),
@@ -59,7 +59,10 @@ def resnet(version: Version = False) -> None:
 def train(
     data: Data,
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help=f"{WEIGHTS} From scratch, any architecture's name.")
+        str | None,
+        Option(
+            "--model", metavar="MODEL", help=f"{WEIGHTS} With the recipe paper, fast or modern: an architecture's name."
+        ),
     ] = None,
     recipe: Annotated[
         str | None,
@@ -78,14 +81,14 @@ def train(
     batch_size: BatchSize = None,
     lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Seeds the weights, the order and the split.")] = None,
-    teacher: Annotated[str | None, Option(metavar="MODEL", help="Learn this model's answers: distillation.")] = None,
+    teacher: Annotated[str | None, Option(metavar="MODEL", help="Distil from this classifier.")] = None,
     set: Settings = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Resume from the run's last checkpoint.")] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write the curves as TensorBoard's files.")] = False,
     label_separator: Separator = None,
     group: Group = None,
     folds: Annotated[
-        int | None, Option(metavar="K", help="For small data: cross-validate in K folds, then train on all of it.")
+        int | None, Option(metavar="K", help="For small data: cross-validate the linear probe, then train on all.")
     ] = None,
 ) -> None:
     """Train a classifier or a detector, and write it with a report."""
@@ -144,7 +147,7 @@ def predict(
 @command("resnet label photos/ --out labels.csv")
 def label(
     photos: Annotated[str, Argument(metavar="PHOTOS", help="A folder of images, at any depth. They need no labels.")],
-    out: Annotated[str, Option(metavar="FILE", help="The .csv table to write, or to go on with.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .csv table to write, or to resume.")],
     model: Annotated[
         str | None,
         Option(
@@ -193,7 +196,7 @@ def study(
         list[str] | None,
         Option("--run", metavar="RUN", help="For responses: measure this run, not new ones. Repeatable."),
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on in a used study folder, reusing its runs.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Resume in a used study folder, reusing its runs.")] = False,
 ) -> None:
     """Rerun one of the paper's experiments."""
 
@@ -202,7 +205,7 @@ def study(
 def export(
     model: Weights,
     out: Annotated[str, Option(metavar="FILE", help="The .onnx file to write.")],
-    int8: Annotated[bool, Option("--int8", help="Quantise it, if that keeps 99% of its accuracy on DATA.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantise a classifier, if that keeps 99% of its accuracy.")] = False,
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Labelled images to check the export on.")
     ] = None,
@@ -272,7 +275,7 @@ def convert(
     resize: Annotated[str | None, Option(metavar="RULE", help="crop the centre, or squash the whole image.")] = None,
     scale_to: Annotated[int | None, Option(metavar="PX", help="The short side before the crop.")] = None,
     interpolation: Annotated[str | None, Option(metavar="NAME", help="bilinear or bicubic.")] = None,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="timm or torchvision, for the way back.")] = None,
+    to: Annotated[str | None, Option(metavar="FORMAT", help="Write for timm or torchvision.")] = None,
 ) -> None:
     """Convert weights from or to other libraries."""
 

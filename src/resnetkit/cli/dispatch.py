@@ -30,7 +30,7 @@ def _shared(
     *,
     json: Annotated[bool, Option("--json", help="Print only JSON to standard output.")] = False,
     device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default the best.")] = None,
-    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. By default the best.")] = None,
+    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. By default the fastest.")] = None,
     threads: Annotated[int | None, Option(metavar="N", help="CPU threads. By default one for each core.")] = None,
     backend: Annotated[str | None, Option(metavar="NAME", help="native or torch. By default the faster.")] = None,
     version: Version = False,
