@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from box_helpers import scene
+from box_helpers import coco, scene, scenes
 from helpers import FIXTURES, TINY, Crash, as_json, class_folders, finished, picture, python, refusal, stop_at, weights
 
 import resnetkit
@@ -191,6 +191,15 @@ def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
     data, folder = class_folders(tmp_path / "data", {"a": 15, "b": 15}), shutil.copytree(FIXTURES / "study-1", "study")
     result = resnetkit.study("activation", data, depths=[8], out=folder, resume=True)
     assert [(entry.model, entry.steps) for entry in result.results] == [("cifar-resnet8", 2), ("cifar-preact8", 2)]
+
+
+@pytest.mark.parametrize(
+    ("model", "start"),
+    [("cifar-resnet20", "cifar-resnet20"), ("cifar-resnet56", "random weights"), ("cifar-plain20", "random weights")],
+)
+def test_a_detector_starts_from_what_it_did_in_the_first_release(tmp_path, model, start):
+    result = resnetkit.train(coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set={"size": 48})
+    assert resnetkit.info(result.run).origin.endswith(f"from {start}")
 
 
 def test_a_run_that_knows_classes_by_number_resumes_and_is_scored_beside_a_label_map(tmp_path):

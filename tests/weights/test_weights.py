@@ -75,9 +75,15 @@ def test_offline_says_how_to_supply_weights(photos, tmp_path):
     assert not Path("runs").exists()
 
 
-def packaged_scores(image):
+PACKAGED = {
+    "cifar-resnet20": "41b817513a3c093ea101965c9cbc354dcd1f31386d5cd18bfb152cc8288b7956",
+    "cifar-resnet56": "2473e2621bf2cd911f78a2769f9f38f0038fe3f712d2364377affca95e06dae1",
+}
+
+
+def packaged_scores(model, image):
     """Section 4.2's network, written out from the paper and run on the packaged tensors."""
-    path = Path(resnetkit.__file__).parent / "weights/cifar-resnet20.safetensors"
+    path = Path(resnetkit.__file__).parent / f"weights/{model}.safetensors"
     tensors = load_file(path)
     with safe_open(path, "pt") as opened:
         card = json.loads(opened.metadata()["resnetkit"])["card"]
@@ -89,19 +95,20 @@ def packaged_scores(image):
     mean, std = (torch.tensor(card["preprocessing"][key]) for key in ("mean", "std"))
     x = (torch.from_numpy(np.array(image)) / 255 - mean - tensors["mean_image"]) / std
     x = layer(x.permute(2, 0, 1)[None], "stem.layer").relu()
-    for stage, block in itertools.product((2, 3, 4), range(3)):
+    for stage, block in itertools.product((2, 3, 4), range((int(model[-2:]) - 2) // 6)):
         name, halves = f"stages.conv{stage}.{block}.layers", stage > 2 and block == 0
         shortcut = F.pad(x[..., ::2, ::2], (0, 0, 0, 0, x.shape[1] // 2, x.shape[1] // 2)) if halves else x
-        x = (layer(layer(x, f"{name}.0", 1 + halves).relu(), f"{name}.1") + shortcut).relu()
+        x = (layer(layer(x, f"{name}.0", 1 + halves).relu(), f"{name}.1") + shortcut * ("resnet" in model)).relu()
     logits = F.linear(x.mean((2, 3)), tensors["head.fc.weight"], tensors["head.fc.bias"])[0]
     return dict(zip(card["classes"], (logits / card["temperature"]).softmax(0).tolist(), strict=True))
 
 
-def test_the_packaged_weights_work_offline(tmp_path):
+@pytest.mark.parametrize("model", PACKAGED)
+def test_the_packaged_weights_work_offline(tmp_path, model):
     image = real_photos()[0].resize((32, 32))
-    photo, expected = save(image, tmp_path / "photo.png"), packaged_scores(image)
+    photo, expected = save(image, tmp_path / "photo.png"), packaged_scores(model, image)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    command = ("predict", "cifar-resnet20", photo, "--top", 10, "--precision", "fp32", "--json")
+    command = ("predict", model, photo, "--top", 10, "--precision", "fp32", "--json")
     output, _ = finished(python("-m", "resnetkit", *command, **offline))
     assert {one["label"]: one["score"] for one in json.loads(output)["top"]} == pytest.approx(expected, abs=1e-4)
     described = as_json("info", "CIFAR-ResNet20-a")
@@ -110,9 +117,8 @@ def test_the_packaged_weights_work_offline(tmp_path):
 
 
 def test_the_packaged_weights_are_those_that_the_docs_score():
-    packaged = Path(resnetkit.__file__).parent / "weights/cifar-resnet20.safetensors"
-    digest = hashlib.sha256(packaged.read_bytes()).hexdigest()
-    assert digest == "41b817513a3c093ea101965c9cbc354dcd1f31386d5cd18bfb152cc8288b7956"
+    files = Path(resnetkit.__file__).parent.glob("weights/*.safetensors")
+    assert {path.stem: hashlib.sha256(path.read_bytes()).hexdigest() for path in files} == PACKAGED
 
 
 def test_the_papers_recipe_does_not_start_from_the_packaged_weights(photos):

@@ -31,8 +31,10 @@ TIMM_TAGS = {
 # Where the weights that each name stands for are: a hub repository, or here.
 WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
     **dict.fromkeys(("resnet50_clip", "resnet50_clip_gap"), "timm/resnet50_clip.openai"),
-    "cifar-resnet20": IN_PACKAGE,
+    **dict.fromkeys(("cifar-resnet20", "cifar-resnet56"), IN_PACKAGE),
 }
+# The first release started a detector of these from random weights, and such a run must resume as it began.
+NO_BACKBONES = ("cifar-resnet56",)
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
 
 
@@ -55,8 +57,11 @@ def is_published(model: PathLike) -> bool:
     return os.fspath(model) in published.NAMED and is_architecture(model)
 
 
-def has_weights(model: PathLike) -> bool:
-    return not is_architecture(model) or is_published(model) or source(model) is not None
+def has_backbone(model: PathLike) -> bool:
+    """Whether `model` gives weights for a detector to start from."""
+    if not is_architecture(model) or is_published(model):
+        return True
+    return _entry(architectures.parse(os.fspath(model)).name) in WEIGHTS.keys() - NO_BACKBONES
 
 
 def source(architecture: PathLike) -> str | None:

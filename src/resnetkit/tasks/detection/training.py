@@ -58,11 +58,12 @@ class BoxTrainer(Trainer[BoxRecipe]):
         return name, model
 
     def load_models(self, settings: Settings) -> None:
-        if catalogue.has_weights(model := settings["model"]):
+        if catalogue.has_backbone(model := settings["model"]):
             self.start = load_for_boxes(model, self.reporter)
         else:
             self.reporter.note(
-                f"There are no pretrained weights for {model}, so it starts from random ones and needs a long run."
+                f"There are no pretrained weights for {model} as a backbone, so it starts from random ones and needs "
+                "a long run."
             )
 
     def recipe(self, given: Settings, situation: Situation) -> BoxRecipe:
