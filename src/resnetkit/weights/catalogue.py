@@ -59,14 +59,12 @@ def is_published(model: PathLike) -> bool:
 
 def has_backbone(model: PathLike) -> bool:
     """Whether `model` gives weights for a detector to start from."""
-    if not is_architecture(model) or is_published(model):
-        return True
-    return _entry(architectures.parse(os.fspath(model)).name) in WEIGHTS.keys() - NO_BACKBONES
+    return not is_architecture(model) or is_published(model) or _entry(model) in WEIGHTS.keys() - NO_BACKBONES
 
 
 def source(architecture: PathLike) -> str | None:
     """Where the weights that an architecture's name stands for are, if it has any."""
-    return WEIGHTS.get(_entry(architectures.parse(os.fspath(architecture)).name))
+    return WEIGHTS.get(_entry(architecture))
 
 
 def load(
@@ -131,8 +129,9 @@ def _published(name: str, reporter: Reporter, detector: bool) -> file.Model[Any]
     return model
 
 
-def _entry(name: str) -> str:
+def _entry(architecture: PathLike) -> str:
     """The name without the suffixes that its family's weights have anyway."""
+    name = architectures.parse(os.fspath(architecture)).name
     return name.removesuffix("-a") if name.startswith("cifar-") else name.removesuffix("-v1.5").removesuffix("-b")
 
 
