@@ -15,7 +15,7 @@ from resnetkit.tasks import registry
 
 def study(
     name: str,
-    data: Data,
+    data: Data | None = None,
     *,
     out: PathLike | None = None,
     depths: str | Sequence[int] | None = None,
@@ -33,7 +33,10 @@ def study(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> StudyResult:
-    """Rerun one of the paper's experiments on `data`, and write its figures and page into the folder `out`."""
+    """Rerun one of the paper's experiments on `data`, and write its figures and page into the folder `out`.
+
+    Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
+    """
     given = settings.parse({"epochs": epochs, "steps": steps, "batch_size": batch_size}, set, registry.setting_fields())
     hardware, existing = Hardware.checked(device, precision, threads, backend), list(map(Run, as_list(run)))
     return running.run(

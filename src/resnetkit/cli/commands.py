@@ -183,7 +183,10 @@ def study(
     name: Annotated[
         str, Argument(metavar="NAME", help="figures, degradation, shortcuts, responses, gradients or activation.")
     ],
-    data: Annotated[str, Argument(metavar="DATA", help="cifar10, or any other data that trains a classifier.")],
+    data: Annotated[
+        str | None,
+        Argument(metavar="DATA", help="cifar10, or other data of classes. Without it, figures draws our full runs."),
+    ] = None,
     out: Annotated[str | None, Option(metavar="FOLDER", help="By default, a new one under runs/.")] = None,
     depths: Annotated[str | None, Option(metavar="N,N", help="The networks' depths. By default the paper's.")] = None,
     highway: Annotated[bool, Option("--highway", help="For degradation: also train highway networks.")] = False,
@@ -198,7 +201,7 @@ def study(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Resume in a used study folder, reusing its runs.")] = False,
 ) -> None:
-    """Rerun one of the paper's experiments."""
+    """Rerun one of the paper's experiments, or draw its figures from runs that are finished."""
 
 
 @command("resnet export runs/photos-1 --out model.onnx --int8 --data photos/")

@@ -12,6 +12,7 @@ from resnetkit.tasks.classification.settings import ClassifierRecipe
 
 # Settings that do not make a run depart from the paper's recipe, or that the length covers.
 NEUTRAL = {"name", "model", "seed", "steps", "epochs", "size", "evaluations", "validation", "check_limit"}
+ONE_SEED = "With one seed, chance is understated: for errors it is that of counting images, and for the rest none."
 
 
 def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple[bool, list[str]]:
@@ -46,7 +47,5 @@ def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple
     if not all(cifar if small else imagenet for small in families):
         sentences.append("The paper's errors are on CIFAR-10 and ImageNet, and do not compare with those on this data.")
     if repeats == 1:
-        sentences.append(
-            "With one seed, chance is understated: for errors it is that of counting images, and for the rest none."
-        )
+        sentences.append(ONE_SEED)
     return bool(lengths), sentences

@@ -17,7 +17,7 @@ from resnetkit.results.runs import Run, default_folder
 from resnetkit.results.studies import StudyResult
 from resnetkit.runtime import own_randomness, start
 from resnetkit.runtime.group import ProcessGroup
-from resnetkit.studies import measuring
+from resnetkit.studies import measuring, packaged
 from resnetkit.studies.concluding import conclude
 from resnetkit.studies.experiments import EXPERIMENTS
 from resnetkit.studies.folder import StudyFolder
@@ -30,7 +30,7 @@ MAX_SEEDS = 100
 @dataclass(frozen=True)
 class StudyRequest:
     name: str
-    data: Data
+    data: Data | None  # without it, the packaged runs are drawn
     given: Settings
     hardware: Hardware
     out: PathLike | None
@@ -42,6 +42,16 @@ class StudyRequest:
 
     def __post_init__(self) -> None:
         choose("study", self.name, list(EXPERIMENTS))
+        if self.data is None and self.name != packaged.STUDY:
+            raise ResnetkitError(
+                f"The study {self.name} needs DATA, such as cifar10. "
+                f"`resnet study {packaged.STUDY}` draws the runs that come with resnetkit, and needs none."
+            )
+        if self.data is None and (self.given or self.depths or self.seeds or self.resume):
+            raise ResnetkitError(
+                "Without DATA, this draws the runs that come with resnetkit, and trains nothing. "
+                "Give DATA, such as cifar10, or leave out the depths, seeds, settings and --resume."
+            )
         if self.seeds is not None and not 1 <= self.seeds <= MAX_SEEDS:
             raise ResnetkitError(
                 f"--seeds is how many times each network is trained: 1 to {MAX_SEEDS}, not {self.seeds}."
@@ -59,13 +69,15 @@ class StudyRequest:
 
 
 def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult:
+    if (data := request.data) is None:
+        return packaged.draw(request.out)
     name, reporter = request.name, Reporter(progress)
     runtime = start(request.hardware, reporter, distributed=True, training=True)
     group = runtime.group
     reporter.callback = progress if group.leader else None
     folder = StudyFolder(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
     settings = group.decide(lambda: folder.settings(request.given, request.resume), Settings)
-    task, dataset = registry.open_data(request.data, None, None, reporter)
+    task, dataset = registry.open_data(data, None, None, reporter)
     require_classification(
         task,
         f"Studies compare classifiers, and {dataset.path} has boxes. Give cifar10 or class folders.",
@@ -82,13 +94,15 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     group.lead(lambda: folder.claim(settings))
     for seed in range(seeds):  # seed by seed, so that a study that is stopped early has whole rounds
         for model in reversed(models):  # the deepest first, so that running out of memory shows at once
-            _train(request, folder, {"model": model, "seed": seed, "name": "paper", **settings}, reporter)
+            _train(
+                data, request.hardware, folder, {"model": model, "seed": seed, "name": "paper", **settings}, reporter
+            )
     alone = replace(runtime, group=ProcessGroup())
     with own_randomness(runtime.device), alone.applied():
         return group.decide(lambda: conclude(name, repeats, dataset, folder.path, alone, reporter), StudyResult)
 
 
-def _train(request: StudyRequest, folder: StudyFolder, settings: Settings, reporter: Reporter) -> None:
+def _train(data: Data, hardware: Hardware, folder: StudyFolder, settings: Settings, reporter: Reporter) -> None:
     model, seed = settings["model"], settings["seed"]
 
     def relay(event: Progress) -> None:
@@ -101,7 +115,7 @@ def _train(request: StudyRequest, folder: StudyFolder, settings: Settings, repor
     out = folder.run(model, seed).folder
     try:
         running.train(
-            running.TrainRequest(request.data, given, request.hardware, out, resume=True, expects_run=False),
+            running.TrainRequest(data, given, hardware, out, resume=True, expects_run=False),
             render.run_page,
             relay,
         )

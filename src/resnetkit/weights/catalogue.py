@@ -31,10 +31,10 @@ TIMM_TAGS = {
 # Where the weights that each name stands for are: a hub repository, or here.
 WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
     **dict.fromkeys(("resnet50_clip", "resnet50_clip_gap"), "timm/resnet50_clip.openai"),
-    **dict.fromkeys(("cifar-resnet20", "cifar-resnet56"), IN_PACKAGE),
+    **dict.fromkeys(("cifar-resnet20", "cifar-resnet56", "cifar-plain20", "cifar-plain56"), IN_PACKAGE),
 }
 # The first release started a detector of these from random weights, and such a run must resume as it began.
-NO_BACKBONES = ("cifar-resnet56",)
+NO_BACKBONES = ("cifar-resnet56", "cifar-plain20", "cifar-plain56")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
 
 
