@@ -78,6 +78,8 @@ def test_offline_says_how_to_supply_weights(photos, tmp_path):
 PACKAGED = {
     "cifar-resnet20": "41b817513a3c093ea101965c9cbc354dcd1f31386d5cd18bfb152cc8288b7956",
     "cifar-resnet56": "2473e2621bf2cd911f78a2769f9f38f0038fe3f712d2364377affca95e06dae1",
+    "cifar-plain20": "fc4f690a750d80076c5c6d02b2d9ed4320f70fbe9c6e3e2337af48aa52875591",
+    "cifar-plain56": "c99f03633db1588fb730d158ef05ae8f42cf5bb0800589ad87c2e8de98816562",
 }
 
 
