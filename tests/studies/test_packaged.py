@@ -30,6 +30,10 @@ def test_the_figures_need_no_data_and_no_download(tmp_path):
     ]
     page = html.unescape(Path(result["report"]).read_text(encoding="utf-8"))
     assert "Nothing was trained now" in page
+    assert "cifar-resnet20 beats the paper's error, with 7.80% against 8.75%." in result["conclusion"]
+    assert "cifar-resnet56 misses the paper's error, with 7.58% against 6.97%." in result["conclusion"]
+    assert ["read back from a plot" in text for text in (page, result["notes"][0])] == [True, True]
+    assert "need not hold for each layer" in page
     assert len(result["claims"]) == 9
     assert all(f"{claim['claim']}<td><b>{claim['verdict']}" in page for claim in result["claims"])
     assert "in the paper: 6.97%" in Path("runs/figures-1/figure-6.svg").read_text(encoding="utf-8")
@@ -37,10 +41,12 @@ def test_the_figures_need_no_data_and_no_download(tmp_path):
 
 def test_the_verdicts_follow_the_measurements(monkeypatch, tmp_path):
     entries = json.loads(packaged.MEASUREMENTS.read_text(encoding="utf-8"))
-    entries[2]["train_error"] = 0
+    entries[2]["train_error"], entries[3]["error"] = 0, 0.072
     monkeypatch.setattr(packaged, "MEASUREMENTS", tmp_path / "changed.json")
     packaged.MEASUREMENTS.write_text(json.dumps(entries), encoding="utf-8")
-    assert "disagrees: cifar-plain20 has a lower training error than cifar-plain56" in resnet("study", "figures").stdout
+    printed = resnet("study", "figures").stdout
+    assert "disagrees: cifar-plain20 has a lower training error than cifar-plain56" in printed
+    assert "misses the paper" not in printed
 
 
 @each_run
@@ -66,10 +72,10 @@ def test_the_manual_quotes_the_final_weights_of_each_run(run):
     ("arguments", "cause"),
     [
         (["degradation"], "needs DATA"),
-        (["figures", "--steps", 600], "trains nothing"),
-        (["figures", "--depths", 20], "trains nothing"),
-        (["figures", "--seeds", 2], "trains nothing"),
-        (["figures", "--out", "used", "--resume"], "trains nothing"),
+        (["figures", "--steps", 600], "Leave out the settings:"),
+        (["figures", "--depths", 20], "Leave out --depths:"),
+        (["figures", "--seeds", 2], "Leave out --seeds:"),
+        (["figures", "--out", "used", "--resume"], "Leave out --resume:"),
         (["figures", "--out", "used"], "never overwritten"),
     ],
 )

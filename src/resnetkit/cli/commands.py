@@ -178,14 +178,14 @@ def report(
     """Write a page about a run, or say which of several runs is better."""
 
 
-@command("resnet study degradation cifar10 --depths 20,56 --steps 600 --out study")
+@command("resnet study figures")
 def study(
     name: Annotated[
         str, Argument(metavar="NAME", help="figures, degradation, shortcuts, responses, gradients or activation.")
     ],
     data: Annotated[
         str | None,
-        Argument(metavar="DATA", help="cifar10, or other data of classes. Without it, figures draws our full runs."),
+        Argument(metavar="DATA", help="Data to train on, such as cifar10. `figures` alone draws our full runs."),
     ] = None,
     out: Annotated[str | None, Option(metavar="FOLDER", help="By default, a new one under runs/.")] = None,
     depths: Annotated[str | None, Option(metavar="N,N", help="The networks' depths. By default the paper's.")] = None,
@@ -201,7 +201,7 @@ def study(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Resume in a used study folder, reusing its runs.")] = False,
 ) -> None:
-    """Rerun one of the paper's experiments, or draw its figures from runs that are finished."""
+    """Draw the paper's figures, or rerun an experiment."""
 
 
 @command("resnet export runs/photos-1 --out model.onnx --int8 --data photos/")

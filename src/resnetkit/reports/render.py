@@ -111,10 +111,17 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
 
 
 def study_page(
-    result: StudyResult, question: str, source: str, published: Mapping[str, object], drawn: Sequence[Plot]
+    result: StudyResult,
+    question: str,
+    source: str,
+    published: Mapping[str, object],
+    drawn: Sequence[Plot],
+    footnotes: Sequence[str],
 ) -> bytes:
-    shown = [(plot.caption, plots.as_url(plot.svg)) for plot in drawn]
-    return _render("study.html", title=question, source=source, result=result, paper=published, plots=shown)
+    shown = [(plot, plots.as_url(plot.svg)) for plot in drawn]
+    return _render(
+        "study.html", title=question, source=source, result=result, paper=published, plots=shown, footnotes=footnotes
+    )
 
 
 def search_page(image: Path, found: list[Match]) -> bytes:

@@ -19,6 +19,7 @@ HEADROOM = 1.7  # the axis of errors ends at this multiple of the worst final on
 @dataclass(frozen=True)
 class Plot:
     name: str  # of its file, without the suffix
+    title: str
     caption: str
     svg: bytes
 
@@ -27,12 +28,15 @@ def of_study(result: StudyResult) -> list[Plot]:
     entries = result.results
     if result.study != "figures":
         draw = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}.get(result.study, _together)
-        return [Plot(result.study, "", _svg(draw, entries))]
+        return [Plot(result.study, "", CAPTIONS[draw], _svg(draw, entries))]
     plain = [entry for entry in entries if entry.kind == "plain"]
     return [
-        Plot("figure-1", "Figure 1: plain networks, by depth", _svg(_together, plain)),
-        Plot("figure-6", "Figure 6: plain and residual networks, by depth", _svg(_by_kind, entries)),
-        Plot("figure-7", "Figure 7: the response of each layer", _svg(_responses, entries)),
+        Plot(f"figure-{number}", f"Figure {number}: {title}", CAPTIONS[draw], _svg(draw, shown))
+        for number, title, draw, shown in (
+            (1, "plain networks, by depth", _together, plain),
+            (6, "plain and residual networks, by depth", _by_kind, entries),
+            (7, "the response of each layer", _responses, entries),
+        )
     ]
 
 
@@ -95,7 +99,7 @@ def _together(figure: Figure, entries: Sequence[NetworkResult]) -> None:
         _training(training, entry, f"C{index}", f"{entry.model}: {entry.train_error:.2%}")
         _held_out(held_out, entry, f"C{index}")
     training.set(title="Training error", xlabel="step")
-    held_out.set(title=f"Error on the split '{entries[0].split}'", xlabel="step")
+    held_out.set(title=f"Held-out error ({entries[0].split})", xlabel="step")
     _scale_errors(training, entries)
     training.legend()
     held_out.legend()
@@ -131,3 +135,13 @@ def _gradients(figure: Figure, entries: Sequence[NetworkResult]) -> None:
     _logarithmic(before, (1, 3))
     after.set(title="After training", xlabel="layer, from the input")
     after.legend()
+
+
+DOTS = "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
+CAPTIONS = {
+    _together: DOTS,
+    _by_kind: f"Thin lines are training error, and bold ones held-out error, which the legend gives. {DOTS}",
+    _responses: "A response is a 3x3 layer's output, after BatchNorm and before the ReLU or addition. The scale is "
+    "logarithmic. The verdicts compare means over the layers, and need not hold for each layer.",
+    _gradients: "The scale is logarithmic.",
+}

@@ -118,7 +118,10 @@ class Run:
 
     def plan(self) -> Plan:
         if not self.started:
-            raise ResnetkitError(f"{self.folder} is not a run folder. Give a folder that `resnet train` wrote.")
+            raise ResnetkitError(
+                f"{self.folder} is not a run folder. Give a folder that `resnet train` wrote. "
+                "A model's name or file is not enough, but `resnet eval` scores one."
+            )
         read_json(self._manifest, Versioned).require(FORMAT, "run", self.folder)
         manifest, settings = read_json(self._manifest, Manifest), read_json(self._recipe, Settings)
         return Plan(manifest, settings, read_json(self._held_out, list[str]), read_json(self._trained_on, list[str]))

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from resnetkit.core.errors import counted
 from resnetkit.results.studies import Claim, NetworkResult, Verdict
@@ -36,6 +36,14 @@ def _standard_error(measure: str, entry: NetworkResult) -> float:
     return max(between, math.sqrt(mean * (1 - mean) / images))
 
 
+def gaps_to_the_paper(entries: Sequence[NetworkResult]) -> Iterator[str]:
+    """A sentence for each error that is over two standard errors from the paper's. The claims only rank networks."""
+    for entry in entries:
+        if entry.paper_error and abs(entry.error - entry.paper_error) > 2 * _standard_error("error", entry):
+            outcome = "misses" if entry.error > entry.paper_error else "beats"
+            yield f"{entry.model} {outcome} the paper's error, with {entry.error:.2%} against {entry.paper_error:.2%}."
+
+
 def gradients_last(entry: NetworkResult, when: str, norms: Sequence[float], any_learnt: bool = True) -> Claim:
     third = max(1, len(norms) // 3)
     early, late = statistics.median(norms[:third]), statistics.median(norms[-third:])
@@ -57,5 +65,7 @@ def conclusion(claims: Sequence[Claim], departures: Sequence[str]) -> str:
     if against := [f"{claim.claim} ({claim.evidence})" for claim in claims if claim.verdict == "disagrees"]:
         sentences.append(f"They contradict {len(against)}: that {'; and that '.join(against)}.")
     if counts["unclear"]:
-        sentences.append(f"On {counts['unclear']}, the figures cannot tell.")
+        sentences.append(
+            f"The measurements cannot tell whether the paper is right on {counted(counts['unclear'], 'claim')}."
+        )
     return " ".join([*sentences, *departures])

@@ -1,5 +1,6 @@
 """From a study's finished runs to its result, its plots and its page."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,9 +49,10 @@ def conclude(
     return result
 
 
-def write(result: StudyResult) -> None:
+def write(result: StudyResult, footnotes: Sequence[str] = ()) -> None:
     experiment, out, drawn = EXPERIMENTS[result.study], Path(result.out), study_plots.of_study(result)
-    page = render.study_page(result, experiment.question, experiment.source, published.SHOWN[result.study], drawn)
+    quoted = published.SHOWN[result.study]
+    page = render.study_page(result, experiment.question, experiment.source, quoted, drawn, footnotes)
     write_json(out / f"{result.study}.json", result)
     for plot in drawn:
         write_atomically(out / f"{plot.name}.svg", plot.svg)

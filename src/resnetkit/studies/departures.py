@@ -12,7 +12,7 @@ from resnetkit.tasks.classification.settings import ClassifierRecipe
 
 # Settings that do not make a run depart from the paper's recipe, or that the length covers.
 NEUTRAL = {"name", "model", "seed", "steps", "epochs", "size", "evaluations", "validation", "check_limit"}
-ONE_SEED = "With one seed, chance is understated: for errors it is that of counting images, and for the rest none."
+ONE_SEED = "Each network was trained once, so the verdicts do not allow for the spread between seeds."
 
 
 def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple[bool, list[str]]:

@@ -15,6 +15,10 @@ from resnetkit.studies.experiments import EXPERIMENTS
 STUDY = "figures"
 MEASUREMENTS = Path(__file__).with_name("cifar10_runs.json")
 SOURCE = "These are the runs that come with resnetkit, by the paper's recipe at full length. Nothing was trained now."
+NOTES = (
+    "The curve of cifar-resnet20 was read back from a plot of its run, and lacks about one training error in eight.",
+    "cifar-plain56 was scored in bf16. In fp32 it gets four more test images right.",
+)
 
 
 def draw(out: PathLike | None) -> StudyResult:
@@ -30,9 +34,10 @@ def draw(out: PathLike | None) -> StudyResult:
         data="cifar10",
         report=str(folder / f"{STUDY}.html"),
         shortened=False,
-        conclusion=claims.conclusion(tested, [SOURCE, *one_seed]),
+        conclusion=claims.conclusion(tested, [*claims.gaps_to_the_paper(measured), SOURCE, *one_seed]),
         claims=tested,
         results=measured,
+        notes=list(NOTES),
     )
-    concluding.write(result)
+    concluding.write(result, NOTES)
     return result

@@ -47,10 +47,11 @@ class StudyRequest:
                 f"The study {self.name} needs DATA, such as cifar10. "
                 f"`resnet study {packaged.STUDY}` draws the runs that come with resnetkit, and needs none."
             )
-        if self.data is None and (self.given or self.depths or self.seeds or self.resume):
+        options = {"the settings": self.given, "--depths": self.depths, "--seeds": self.seeds, "--resume": self.resume}
+        if self.data is None and (unused := [name for name, value in options.items() if value]):
             raise ResnetkitError(
-                "Without DATA, this draws the runs that come with resnetkit, and trains nothing. "
-                "Give DATA, such as cifar10, or leave out the depths, seeds, settings and --resume."
+                f"Leave out {' and '.join(unused)}: without DATA, this draws the runs that come with resnetkit into a "
+                "new folder, and trains nothing. With DATA it trains new networks, which takes hours at full length."
             )
         if self.seeds is not None and not 1 <= self.seeds <= MAX_SEEDS:
             raise ResnetkitError(

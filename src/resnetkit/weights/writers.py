@@ -34,7 +34,11 @@ def to_torchvision(model: file.Model, target: Path, reporter: Reporter) -> None:
         raise ResnetkitError(
             f"torchvision has no network like {spec.name}: under its key names these weights would be refused, or "
             "would load and give wrong answers. Only basic and v1.5 residual networks, ResNeXt and Wide ResNet convert."
-            + ("" if _lacking_in_timm(model) else " timm has this one: give --to timm.")
+            + (
+                " `resnet export` writes it as ONNX."
+                if _lacking_in_timm(model)
+                else " timm has this one: give --to timm."
+            )
             + " A model trained with --model resnet50 converts."
         )
     tensors = _renamed(model, key_names.OURS, reporter)
