@@ -137,10 +137,10 @@ def _gradients(figure: Figure, entries: Sequence[NetworkResult]) -> None:
     after.legend()
 
 
-DOTS = "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
+ERROR_CAPTION = "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
 CAPTIONS = {
-    _together: DOTS,
-    _by_kind: f"Thin lines are training error, and bold ones held-out error, which the legend gives. {DOTS}",
+    _together: ERROR_CAPTION,
+    _by_kind: f"Thin lines are training error, and bold ones held-out error, which the legend gives. {ERROR_CAPTION}",
     _responses: "A response is a 3x3 layer's output, after BatchNorm and before the ReLU or addition. The scale is "
     "logarithmic. The verdicts compare means over the layers, and need not hold for each layer.",
     _gradients: "The scale is logarithmic.",
