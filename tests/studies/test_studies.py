@@ -18,7 +18,7 @@ import resnetkit
 from resnetkit.api.demo import SAMPLE
 from resnetkit.config import architectures
 from resnetkit.results.studies import NetworkResult, Trial
-from resnetkit.studies import claims, published
+from resnetkit.studies import claims, concluding, departures, published
 from resnetkit.studies.experiments import EXPERIMENTS
 
 SHORT = {"steps": 4, "batch_size": 8, "set": {"evaluations": 2, "size": 16}, "precision": "fp32"}
@@ -218,6 +218,15 @@ def test_there_is_no_verdict_on_networks_that_have_not_learnt():
     assert not any(entry.learnt for entry in result.results)
     assert {(claim.verdict, "guessing" in claim.evidence) for claim in result.claims} == {("unclear", True)}
     assert "agree with the paper" not in result.conclusion
+
+
+def test_a_missed_error_is_named_only_when_the_experiment_is_the_papers(data, tmp_path, monkeypatch):
+    options = {"depths": [20], "out": tmp_path / "study", **SHORT}
+    assert "misses the paper" not in resnetkit.study("degradation", data, **options).conclusion
+    monkeypatch.setattr(concluding, "from_the_paper", lambda *_: (False, [departures.ONE_SEED]))
+    result = resnetkit.study("degradation", data, resume=True, **options)
+    error = next(entry.error for entry in result.results if entry.model == "cifar-resnet20")
+    assert f"cifar-resnet20 misses the paper's error, with {error:.2%} against 8.75%." in result.conclusion
 
 
 def test_failing_to_learn_where_another_network_succeeds_is_a_result():

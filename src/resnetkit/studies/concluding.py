@@ -12,7 +12,7 @@ from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
 from resnetkit.runtime import Runtime
 from resnetkit.studies import claims, measuring, published
-from resnetkit.studies.departures import from_the_paper
+from resnetkit.studies.departures import ONE_SEED, from_the_paper
 from resnetkit.studies.experiments import EXPERIMENTS
 
 
@@ -34,13 +34,16 @@ def conclude(
         departures.append(
             "The runs differ in data, steps or batch size, so no claim is judged, and each error is its own run's."
         )
+    # Only CIFAR-10 has a test split with labels, and one protocol in both papers.
+    comparable = set(departures) <= {ONE_SEED} and all(entry.split == "test" for entry in measured)
+    gaps = claims.gaps_to_the_paper(measured) if comparable else ()
     result = StudyResult(
         out=str(out),
         study=name,
         data=dataset.path.resolve().name,
         report=str(out / f"{name}.html"),
         shortened=shortened,
-        conclusion=claims.conclusion(tested, departures),
+        conclusion=claims.conclusion(tested, [*gaps, *departures]),
         claims=tested,
         results=measured,
         notes=reporter.notes,
