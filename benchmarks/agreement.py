@@ -1,5 +1,7 @@
 """ResNet-50 from files to answers: timm in fp32 beside `resnet eval` in fp32 and at its default precision.
 
+It also compares the answers of the two back ends with those of PyTorch's operators in fp32.
+
 PHOTOS has folders named by ImageNet's WordNet ids.
 """
 
@@ -29,6 +31,21 @@ def reference(photos):
     return hits / len(images), gap
 
 
+def compare_back_ends(photos):
+    def answers(backend, precision):
+        return resnetkit.predict(WEIGHTS, photos, backend=backend, precision=precision).predictions
+
+    expected = answers("torch", "fp32")
+    for backend, precision in (("native", "fp32"), ("native", "auto"), ("torch", "auto")):
+        pairs = list(zip(answers(backend, precision), expected, strict=True))
+        same = sum(one.label == other.label for one, other in pairs)
+        gaps = [abs(one.score - other.score) for one, other in pairs]
+        print(
+            f"{backend} at precision {precision}: the same label for {same} of {len(pairs)} photos. "
+            f"The best score is off by {sum(gaps) / len(gaps):.1e} on average, and by {max(gaps):.1e} at most."
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
@@ -38,6 +55,7 @@ def main():
     for precision in ("fp32", "auto"):
         points = 100 * (resnetkit.eval(WEIGHTS, photos, precision=precision).top1 - top1)
         print(f"Top-1 at precision {precision}: {points:+.1f} points from timm's.")
+    compare_back_ends(photos)
 
 
 if __name__ == "__main__":
