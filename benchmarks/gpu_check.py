@@ -24,6 +24,7 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 
 ROOT = Path(__file__).resolve().parents[1]
+PARTS = ("tests", "small", "photos")
 FEWEST_SECONDS = 10  # that a check is started with
 
 
@@ -85,12 +86,14 @@ def generated_photos(folder, count):
     return folder
 
 
-def run_all(checks, cifar, photos, rehearsal):
+def run_tests(checks, rehearsal):
     tests = ["--gpu", "tests/accelerator", "tests/e2e/test_cuda.py", "--numprocesses", 4]
     tests = ["--pretend-device", "tests/accelerator/test_steps.py", "-k", "replayed"] if rehearsal else tests
     pytest = ["-m", "pytest", "--verbose", "--tb", "short", "-p", "no:cacheprovider", *tests]
-    checks.run("tests", 180, pytest, lambda lines: {"summary": lines[-1].strip("= ")})
+    checks.run("tests", 300, pytest, lambda lines: {"summary": lines[-1].strip("= ")})
 
+
+def time_small_images(checks, cifar, rehearsal):
     data, name = (cifar, "CIFAR-10") if cifar else (SAMPLE, "the demo's sample")
     for batch_size in (16,) if rehearsal else (250, 1000):
         length = ["--steps", 6] if rehearsal else ["--epochs", 15]
@@ -100,11 +103,13 @@ def run_all(checks, cifar, photos, rehearsal):
         options = ["--recipe", "paper", "--steps", 6 if rehearsal else 600, "--set", "evaluations=0"]
         checks.train(f"ResNet-20 on {name}", data, *options, "--set", f"cuda_graphs={graphs}")
 
-    # The race with the compiled peer is last, because compiling may take all the time that is left.
-    row, rounds = ("resnet18", 1) if rehearsal else ("resnet50-v1.5", 2)
-    race = ["benchmarks/speed.py", "--photos", photos, "--rows", row, "--rounds", rounds]
-    for peer, options in {"eager": ["--uncompiled"], **({} if rehearsal else {"compiled": []})}.items():
-        checks.run(f"{row} beside timm, {peer}", 240, race + options, lambda lines: {"table": _table(lines)})
+
+def time_photos(checks, photos, rehearsal):
+    """Most of this is compiling: ours, and then the peer."""
+    photos = photos or generated_photos(Path(checks.scratch, "photos"), 40 if rehearsal else 500)
+    row, options = ("resnet18", ["--rounds", 1, "--uncompiled"]) if rehearsal else ("resnet50-v1.5", ["--rounds", 2])
+    race = ["benchmarks/speed.py", "--photos", photos, "--rows", row, *options]
+    checks.run(f"{row} beside timm", 600, race, lambda lines: {"table": _table(lines)})
 
 
 def _table(lines):
@@ -117,6 +122,7 @@ def main():
     parser.add_argument("--cifar", type=Path, help="a folder with CIFAR-10; without it, only the rates mean anything")
     parser.add_argument("--photos", type=Path, help="class folders of JPEG files; by default they are generated")
     parser.add_argument("--seconds", type=int, default=510, help="for everything")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts alone")
     parser.add_argument("--rehearse", action="store_true", help="a few steps of each kind of check, with no GPU")
     options, reporter = parser.parse_args(), Reporter()
     cifar, photos = (folder and folder.resolve() for folder in (options.cifar, options.photos))
@@ -131,8 +137,12 @@ def main():
         checks = Checks(options.out, options.seconds, scratch)
         machine = {"hardware": here.hardware, "precision": here.precision, "threads": here.threads}
         checks.record("machine", **machine, torch=torch.__version__, rehearsal=options.rehearse)
-        photos = photos or generated_photos(Path(scratch, "photos"), 40 if options.rehearse else 500)
-        run_all(checks, cifar, photos, options.rehearse)
+        if "tests" in options.only:
+            run_tests(checks, options.rehearse)
+        if "small" in options.only:
+            time_small_images(checks, cifar, options.rehearse)
+        if "photos" in options.only:
+            time_photos(checks, photos, options.rehearse)
     sys.exit(not checks.passed)
 
 

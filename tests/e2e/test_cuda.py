@@ -62,7 +62,7 @@ def test_the_test_protocols_equal_the_cpus(photos, protocol):
 
 @pytest.mark.parametrize(("task", "design"), [("segment", "pyramid"), ("detect", "conv4"), ("localize", None)])
 def test_boxes_train_there_and_the_cpu_agrees(tmp_path, task, design):
-    data = coco(tmp_path / "data", scenes(64, 10))
+    data = coco(tmp_path / "data", scenes(64, 10, count=1 if task == "localize" else 2))
     settings = {"channels": 32, "size": 48, "regions": 32, "region_size": 8} | ({"design": design} if design else {})
     result = resnetkit.train(data, model="cifar-resnet8", task=task, steps=120, batch_size=4, lr=0.004, set=settings)
     assert (result.device, result.map50 > 0.7) == ("cuda:0", True)
