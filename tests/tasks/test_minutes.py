@@ -106,6 +106,15 @@ def test_a_run_says_how_long_it_will_take_after_its_first_steps(photos, clock):
     assert "no mistakes left to measure" in Path(result.report).read_text(encoding="utf-8")
 
 
+def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(photos, clock, monkeypatch):
+    options = {**TINY, "steps": 34, "batch_size": 8, "out": "run", "set": {"evaluations": 0, "checkpoint_steps": 1}}
+    with monkeypatch.context() as faster, pytest.raises(Crash):
+        faster.setitem(globals(), "STEP_SECONDS", 0.1)
+        resnetkit.train(photos, **options, progress=stop_at("network", 20))
+    result = resnetkit.train(photos, **options, resume=True)
+    assert f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s." in result.notes
+
+
 def plan(minutes, images=1500, usual="resnet50", **given):
     """On a machine like two of today's cores."""
 

@@ -110,7 +110,8 @@ def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tup
         runtime = replace(runtime, precision=before.precision)
     if asked.threads is None and before.threads < runtime.threads and before.hardware == runtime.hardware:
         runtime = replace(runtime, threads=before.threads)
-    if asked.backend == AUTO and (before.backend == "torch" or not choosing.native_obstacle(runtime)):
+    had_choice = before.device == "cpu"  # a GPU has only the one back end
+    if asked.backend == AUTO and had_choice and (before.backend == "torch" or not choosing.native_obstacle(runtime)):
         runtime = replace(runtime, backend=before.backend)
     return replace(
         request, task=before.task, label_separator=request.label_separator or before.label_separator

@@ -34,6 +34,11 @@ class State:
     def steps_per_second(self) -> float:
         return self.steady_steps / self.steady_seconds if self.steady_steps else self.step / self.seconds
 
+    def step_seconds_since(self, earlier: "State") -> float:
+        if steady := self.steady_steps - earlier.steady_steps:
+            return (self.steady_seconds - earlier.steady_seconds) / steady
+        return (self.seconds - earlier.seconds) / (self.step - earlier.step)
+
 
 class Checkpoints:
     def __init__(self, run: Run, runtime: Runtime) -> None:

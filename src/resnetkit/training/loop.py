@@ -69,8 +69,9 @@ class _Loop:
 
     def run(self) -> State:
         phase, job, state = self.phase, self.job, self.state
+        at_start = replace(state)  # the steps before may have run on other hardware
         steady_from = state.step + UNSTEADY_STEPS
-        forecast_at = min(steady_from + FORECAST_STEPS, max(state.step + 1, self.steps // 2))
+        forecast_at = min(steady_from + FORECAST_STEPS, max(state.step + 1, (state.step + self.steps) // 2))
         events = [metric.event for metric in state.history if metric.event]
         if 0 < state.step < self.steps:
             job.reporter.note(f"Going on from step {state.step:,} of {self.steps:,}.")
@@ -88,7 +89,7 @@ class _Loop:
                 if log or save or state.step in (steady_from, forecast_at):
                     self.collect(steady=state.step > steady_from)
                     if state.step == forecast_at:
-                        seconds = 1 / state.steps_per_second
+                        seconds = state.step_seconds_since(at_start)
                         job.forecast.from_steps(phase.name, state.step, self.steps, seconds, phase.batch_size)
                     if log and (event := self.log(factor)):
                         events.append(event)

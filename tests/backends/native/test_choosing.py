@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import TINY, on_cpu
+from helpers import TINY, Crash, on_cpu, stop_at
 from safetensors.torch import load_file
 from torch import nn
 
@@ -140,3 +140,14 @@ def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photo
     assert train("parts", resume=True).backend == "native"
     whole, parts = (load_file(tmp_path / out / "model.safetensors") for out in ("whole", "parts"))
     assert all(torch.equal(whole[name], parts[name]) for name in whole)
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), ("cuda:0", "native")])
+def test_a_run_from_a_gpu_goes_on_with_the_faster_back_end(photos, unmeasured, monkeypatch, tmp_path, device, backend):
+    options = {**TINY, "steps": 4, "batch_size": 8, "out": "run", "precision": "fp32", "set": {"checkpoint_steps": 1}}
+    with pytest.raises(Crash):
+        resnetkit.train(photos, **options, backend="torch", progress=stop_at("network", 2))
+    manifest = tmp_path / "run/run.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"device": device}))
+    set_clock(monkeypatch, 0.5)
+    assert resnetkit.train(photos, **options, resume=True).backend == backend
