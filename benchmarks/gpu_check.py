@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="results are added to those there")
     parser.add_argument("--cifar", type=Path, help="a folder with CIFAR-10; without it, only the rates mean anything")
     parser.add_argument("--photos", type=Path, help="class folders of JPEG files; by default they are generated")
-    parser.add_argument("--seconds", type=int, default=510, help="for everything")
+    parser.add_argument("--seconds", type=int, default=1200, help="for everything")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts alone")
     parser.add_argument("--rehearse", action="store_true", help="a few steps of each kind of check, with no GPU")
     options, reporter = parser.parse_args(), Reporter()
