@@ -148,6 +148,16 @@ def test_a_run_from_other_hardware_goes_on_with_moved_data(photos, monkeypatch):
     assert "processes" not in changes
 
 
+def test_resuming_the_latest_run_names_it_before_any_refusal(photos):
+    for seed in (1, 0):
+        with pytest.raises(Crash):
+            resnetkit.train(photos, **TINY, steps=4, seed=seed, progress=stop_at("network", 1))
+    events = []
+    with pytest.raises(resnetkit.ResnetkitError, match="started with seed=0"):
+        resnetkit.train(photos, **TINY, steps=4, seed=1, resume=True, progress=events.append)
+    assert f"--resume takes {Path('runs', photos.name + '-2')}, the latest run" in events[0].text
+
+
 def test_resuming_where_no_run_is_says_so(photos):
     result = resnetkit.train(photos, **{**TINY, "steps": 1}, out="mistyped", resume=True)
     assert "mistyped holds no run to resume, so a new one starts there." in result.notes

@@ -60,6 +60,8 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
         run = Run(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
         stored = group.decide(lambda: _stored_plan(run, request.resume), Plan | None)
         if stored:
+            if not request.out:
+                reporter.note(f"--resume takes {run.folder}, the latest run of this data. --out names another.")
             request, runtime = _as_before(request, runtime, stored.manifest)
         elif request.given.get("compile") and runtime.backend == AUTO:  # torch.compile is part of that back end
             runtime = replace(runtime, backend="torch")
