@@ -105,7 +105,7 @@ def time_small_images(checks, cifar, rehearsal):
 
 
 def time_photos(checks, photos, rehearsal):
-    """Most of this is compiling: ours, and then the peer."""
+    """This part runs last, because compiling our network and timm's may take all the time that is left."""
     photos = photos or generated_photos(Path(checks.scratch, "photos"), 40 if rehearsal else 500)
     row, options = ("resnet18", ["--rounds", 1, "--uncompiled"]) if rehearsal else ("resnet50-v1.5", ["--rounds", 2])
     race = ["benchmarks/speed.py", "--photos", photos, "--rows", row, *options]

@@ -32,9 +32,10 @@ class State:
 
     @property
     def steps_per_second(self) -> float:
-        return self.steady_steps / self.steady_seconds if self.steady_steps else self.step / self.seconds
+        return 1 / self.step_seconds_since(State())
 
     def step_seconds_since(self, earlier: "State") -> float:
+        """The mean time of the steady steps since then, or of all the steps if none was steady."""
         if steady := self.steady_steps - earlier.steady_steps:
             return (self.steady_seconds - earlier.steady_seconds) / steady
         return (self.seconds - earlier.seconds) / (self.step - earlier.step)
