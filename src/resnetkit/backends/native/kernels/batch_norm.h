@@ -2,6 +2,8 @@
 //
 //   mean = sums[0] / count                  scale = weight / sqrt(variance + eps)
 //   variance = sums[1] / count - mean^2     shift = bias - mean * scale
+//
+// variance.h sees to it that the sums are exact enough for that difference.
 #pragma once
 
 #include "vector.h"

@@ -22,8 +22,6 @@ struct Pointwise {
     double* affine_gradient;
 };
 
-constexpr Index kPixelsBetweenFlushes = 512;
-
 template <int kActivation>
 void pointwise_forward(const Pointwise job, Range pixels) {
     const Index channels = job.shape.channels;

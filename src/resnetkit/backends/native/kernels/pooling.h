@@ -3,6 +3,7 @@
 
 #include "maps.h"
 #include "sums.h"
+#include "variance.h"
 
 constexpr Index kPoolStride = 2;
 
@@ -127,4 +128,5 @@ void run_pooling(const Team& team, const Pooling& job) {
             pool_forward<kSide>(job, rows, ChannelSums::Part(sums, task));
     });
     sums.finish();
+    if (job.sums) refine_sums(team, job.output, job.output_shape, job.sums);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convolution.h"
+#include "variance.h"
 
 // One task's part of a convolution. A row of the matrix products is a pixel, or with Winograd a tile of pixels.
 struct Share {
@@ -56,5 +57,7 @@ inline void share_out(const Team& team, Convolution convolution, Index rows,
                  own_sums, gradients.data() + row_group * gradient_size});
     });
     sums.finish();
+    const Output& output = convolution.output;
+    if (output.sums && !output.gate) refine_sums(team, output.data, convolution.output_shape, output.sums);
     if (gradient_size) unpack_sum(team, {convolution.filter_gradient, gradients.data(), winograd}, row_groups);
 }

@@ -7,6 +7,8 @@
 
 #include "threads.h"
 
+constexpr Index kPixelsBetweenFlushes = 512;
+
 class ChannelSums {
   public:
     // `result` is (2, channels), or null if nobody wants the sums.
