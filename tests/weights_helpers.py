@@ -62,3 +62,11 @@ def assert_same_scores(model, reference, size, **options):
     for answer, row in zip(resnetkit.load(model, precision="fp32", **options).predict(photos), expected, strict=True):
         found = {int(one.label): np.log(one.score) for one in answer.top}
         assert [found[index] for index in range(5)] == pytest.approx(row.tolist(), abs=1e-4)
+
+
+def assert_scores(model, expected):
+    """`expected` has a row for each of `PHOTOS`, with a score for each class."""
+    loaded = resnetkit.load(model, precision="fp32")
+    for answer, row in zip(loaded.predict(PHOTOS), expected, strict=True):
+        scores = {score.label: score.score for score in answer.top}
+        assert [scores[label] for label in loaded.classes] == pytest.approx(row.tolist(), abs=1e-4)

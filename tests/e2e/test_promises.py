@@ -44,8 +44,9 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "info": ("model", "", "progress"),
     "convert": (
         "file",
-        "out arch classes mean std to multilabel size resize scale_to interpolation prefix long_side",
-        "progress",
+        "out arch classes mean std to multilabel size resize scale_to interpolation prefix long_side single_head data "
+        "label_separator",
+        f"{HARDWARE} progress",
     ),
     "demo": ("", "out", f"{HARDWARE} progress"),
 }
@@ -64,6 +65,7 @@ KEYS = {
     results.ModelInfo: "architecture depth parameters macs layers classes task preprocessing origin detection notes",
     results.KnownNames: "architectures weights recipes data notes",
     results.Written: "out notes",
+    results.ConvertResult: "out agreement images split accuracy source_accuracy",
     results.ReportResult: "out verdict better p_value evaluations notes",
     results.ExportResult: "out bytes images agreement max_difference split accuracy source_accuracy calibration "
     "float_layers",

@@ -14,27 +14,50 @@ import pytest
 import timm
 import torch
 from helpers import refusal
+from safetensors.torch import save
 from weights_helpers import assert_same_logits, randomised
 
 import resnetkit
-from resnetkit.weights import catalogue
+from resnetkit.weights import catalogue, downloads
 
 NETWORK = randomised(timm.create_model("resnet10t", num_classes=3))
+RETRAINED = randomised(timm.create_model("resnet10t", num_classes=3), seed=1)
 CONFIG = {"architecture": "resnet10t", "label_names": ["a", "b", "c"], "pretrained_cfg": NETWORK.pretrained_cfg}
 MISSING = (404, "EntryNotFound")
 
 
+class StandInHub:
+    """One repository. A file is its bytes, or the HTTP status and the hub's error code that a request for it gets."""
+
+    def __init__(self):
+        self.revisions, self.requests = {}, []
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def push(self, files, revision=None):
+        self.latest = revision or f"{len(self.revisions):040}"
+        self.revisions[self.latest] = files
+
+    def push_network(self, network, revision=None):
+        self.push(
+            {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": save(network.state_dict())}, revision
+        )
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Maps a file's name to its bytes, or to the HTTP status and the hub's error code that a request for it gets."""
-    files = {}
+    stand_in = StandInHub()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            found = files.get(self.path.rpartition("/")[2], MISSING)
-            (status, code), body = ((200, ""), found) if isinstance(found, bytes) else (found, b"")
+            stand_in.requests.append(self.path)
+            stand_in.answering.wait()
+            revision, name = self.path.split("/")[-2:]
+            revision = stand_in.latest if revision == "main" else revision
+            answer = stand_in.revisions[revision].get(name, MISSING)
+            (status, code), body = ((200, ""), answer) if isinstance(answer, bytes) else (answer, b"")
             self.send_response(status)
-            headers = {"X-Error-Code": code, "X-Repo-Commit": "0" * 40, "ETag": hashlib.sha1(body).hexdigest()}
+            headers = {"X-Error-Code": code, "X-Repo-Commit": revision, "ETag": hashlib.sha1(body).hexdigest()}
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
@@ -48,17 +71,54 @@ def hub(monkeypatch, tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", functools.partial(download, token=False))
+        for name in ("hf_hub_download", "hf_hub_url"):
+            local = functools.partial(getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setattr(huggingface_hub, name, local)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its tries
-        yield files
+        yield stand_in
+        stand_in.answering.set()
         server.shutdown()
+
+
+def test_a_new_push_is_fetched_and_then_serves_offline(hub, monkeypatch):
+    hub.push_network(NETWORK)
+    assert_same_logits("someone/network", NETWORK)
+    hub.push_network(RETRAINED)
+    assert_same_logits("someone/network", RETRAINED)
+    hub.requests.clear()
+    assert_same_logits("someone/network", RETRAINED)
+    assert hub.requests == ["/someone/network/resolve/main/config.json"]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same_logits("someone/network", RETRAINED)
+
+
+@pytest.mark.parametrize("failure", ["error", "silence"])
+def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, failure):
+    hub.push_network(NETWORK)
+    assert not any("cache" in note for note in resnetkit.info("someone/network").notes)
+    hub.push({"config.json": (503, "")})
+    if failure == "silence":
+        hub.answering.clear()
+        monkeypatch.setattr(downloads, "WAIT_SECONDS", 0.1)
+    assert_same_logits("someone/network", NETWORK)
+    assert any("the copy in the cache" in note for note in resnetkit.info("someone/network").notes)
+
+
+def test_a_catalogue_name_keeps_its_revision_and_asks_only_once(hub):
+    hub.push_network(NETWORK, downloads.PINNED_REVISIONS[catalogue.WEIGHTS["resnet18"]])
+    hub.push_network(RETRAINED)
+    assert_same_logits("resnet18", NETWORK)
+    hub.requests.clear()
+    assert_same_logits(catalogue.WEIGHTS["resnet18"], NETWORK)
+    assert hub.requests == []
+    assert downloads.PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
 
 
 def test_a_repository_with_only_pytorch_model_bin_loads_and_is_kept(hub, monkeypatch):
     torch.save(NETWORK.state_dict(), buffer := io.BytesIO())
-    hub.update({"config.json": json.dumps(CONFIG).encode(), "pytorch_model.bin": buffer.getvalue()})
+    hub.push({"config.json": json.dumps(CONFIG).encode(), "pytorch_model.bin": buffer.getvalue()})
     assert_same_logits("someone/network", NETWORK)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert resnetkit.load("someone/network").classes == ["a", "b", "c"]
@@ -76,7 +136,7 @@ def test_a_repository_with_only_pytorch_model_bin_loads_and_is_kept(hub, monkeyp
     ],
 )
 def test_each_failure_has_its_own_remedy(hub, answer, remedy):
-    hub["config.json"] = answer
+    hub.push({"config.json": answer})
     message = refusal("info", "someone/network")
     assert remedy in message
     assert ("Check the name" in message) == (remedy == "Check the name")

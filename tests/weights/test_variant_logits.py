@@ -10,7 +10,7 @@ from box_helpers import FEW, coco, scenes
 from helpers import as_json, model_file, refusal
 from safetensors.torch import load_file
 from torchvision.models.resnet import Bottleneck, ResNet
-from weights_helpers import IMAGES, PHOTOS, assert_same_logits, assert_same_scores, convert, randomised
+from weights_helpers import IMAGES, PHOTOS, assert_same_logits, assert_same_scores, assert_scores, convert, randomised
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
@@ -88,21 +88,8 @@ def test_timm_loads_the_folder_with_the_same_logits_classes_and_preprocessing(na
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     expected = theirs(torch.stack([transform(photo) for photo in PHOTOS])).softmax(1)
     for model in ("ours.safetensors", "folder"):
-        loaded = resnetkit.load(model, precision="fp32")
-        assert loaded.preprocessing == preprocessing
-        for answer, row in zip(loaded.predict(PHOTOS), expected, strict=True):
-            scores = {one.label: one.score for one in answer.top}
-            assert [scores[label] for label in loaded.classes] == pytest.approx(row.tolist(), abs=1e-4)
-
-
-def test_what_timm_leaves_to_its_user_is_said():
-    mirrored = Preprocessing(size=32, mirror=True)
-    card = {"task": "multilabel", "thresholds": (0.25, 0.5, 0.75), "temperature": 1.5}
-    model_file(Path("ours.safetensors"), "resnet10t", mirrored, **card)
-    notes = " ".join(as_json("convert", "ours.safetensors", "--to", "timm", "--out", "folder")["notes"])
-    assert all(part in notes for part in ("0.25, 0.5, 0.75", "divide the logits by 1.5", "mirror"))
-    assert as_json("info", "folder")["task"] == "multilabel"
-    assert "give --to timm" in refusal("convert", "ours.safetensors", "--to", "torchvision", "--out", "state.pth")
+        assert resnetkit.info(model).preprocessing == preprocessing
+        assert_scores(model, expected)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.transforms.preprocess import fit
-from resnetkit.weights import catalogue, file
+from resnetkit.weights import catalogue, file, key_names
 
 
 def real_photos():
@@ -164,8 +164,9 @@ def test_a_bottleneck_converts_only_as_v1_5():
 
 
 def test_the_cifar_repositories_key_names(trained):
-    resnetkit.convert(trained.run, to="torchvision", out="plain.pth")
-    state = {"module." + key.replace("fc.", "linear."): value for key, value in torch.load("plain.pth").items()}
+    state = {}
+    for key, value in resnetkit.load(trained.run).module.state_dict().items():
+        state["module." + key_names.translate(key, key_names.OURS).replace("fc.", "linear.")] = value
     torch.save({"net": {key: value for key, value in state.items() if "tracked" not in key}}, "theirs.th")
     resnetkit.convert("theirs.th", arch="cifar-resnet8", out="m.safetensors")
     x = torch.randn(2, 3, 32, 32)

@@ -1,16 +1,22 @@
 """`convert`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from resnetkit.core.errors import choose
-from resnetkit.core.files import PathLike, unused
+from resnetkit import runtime
+from resnetkit.config.hardware import Hardware
+from resnetkit.core.errors import ResnetkitError, choose
+from resnetkit.core.files import PathLike, unused, writable
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.results import Written
+from resnetkit.data.dataset import Data
+from resnetkit.results import ConvertResult
+from resnetkit.tasks.classification.single_head import fit_single_head
 from resnetkit.tasks.models import load_classifier
 from resnetkit.weights import conversion, writers
 from resnetkit.weights import file as model_file
 from resnetkit.weights.options import Options
+from resnetkit.weights.saving import removing_new_folders_on_failure
 
 
 def convert(
@@ -29,8 +35,15 @@ def convert(
     interpolation: str | None = None,
     prefix: str | None = None,
     long_side: int | None = None,
+    single_head: bool = False,
+    data: Data = None,
+    label_separator: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    backend: str | None = None,
     progress: ProgressCallback | None = None,
-) -> Written:
+) -> ConvertResult:
     """Turn another library's checkpoint into a model file; or, `to` timm or torchvision, a model into their form."""
     target, reporter = unused(out), Reporter(progress)
     options = Options(
@@ -46,9 +59,28 @@ def convert(
         interpolation=interpolation,
         long_side=long_side,
     )
-    if choose("format", to, ["resnetkit", *writers.WRITERS]) in writers.WRITERS:
-        options.refuse_any()
-        writers.WRITERS[to](load_classifier(file, reporter, backbone=True), target, reporter)
-    else:
-        model_file.save(conversion.convert(Path(file), options, reporter), target)
-    return Written(out=str(target), notes=reporter.notes)
+    library = writers.LIBRARIES.get(choose("format", to, ["resnetkit", *writers.LIBRARIES]))
+    if single_head and not library:
+        raise ResnetkitError("--single-head is for writing a model for another library. Give --to timm or torchvision.")
+    if not single_head and (data is not None or label_separator is not None):
+        raise ResnetkitError("--data and --label-separator are for --single-head. Add that, or leave them out.")
+    if not library:
+        converted = conversion.convert(Path(file), options, reporter)
+        with removing_new_folders_on_failure(target):
+            model_file.save(converted, target)
+        return ConvertResult(out=str(target), notes=reporter.notes)
+
+    options.refuse_any()
+    model, result = load_classifier(file, reporter, backbone=True), ConvertResult(out="")
+    if single_head and writers.extras_of(model.card):
+        library.check_architecture(model.card.spec)  # this and the next refuse before any time is spent
+        writable(target)
+        started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+        with runtime.own_randomness(), started.applied():
+            model, result = fit_single_head(model, file, data, label_separator, started, reporter)
+    elif single_head:
+        reporter.note(f"{library.name} can hold this model as it is, so nothing was fitted.")
+        result = replace(result, agreement=1.0)
+    with removing_new_folders_on_failure(target):
+        library.write(model, unused(target), reporter)
+    return replace(result, out=str(target), notes=reporter.notes)

@@ -279,6 +279,13 @@ def convert(
     scale_to: Annotated[int | None, Option(metavar="PX", help="The short side before the crop.")] = None,
     interpolation: Annotated[str | None, Option(metavar="NAME", help="bilinear or bicubic.")] = None,
     to: Annotated[str | None, Option(metavar="FORMAT", help="Write for timm or torchvision.")] = None,
+    single_head: Annotated[
+        bool, Option("--single-head", help="With --to: fit one last layer in place of what that library lacks.")
+    ] = False,
+    data: Annotated[
+        list[str] | None, Option("--data", metavar="DATA", help="The images for --single-head. By default the run's.")
+    ] = None,
+    label_separator: Separator = None,
 ) -> None:
     """Convert weights from or to other libraries."""
 

@@ -111,6 +111,15 @@ def _export(result: results.ExportResult) -> Iterator[str]:
 
 
 @as_text.register
+def _converted(result: results.ConvertResult) -> Iterator[str]:
+    yield f"Wrote {result.out}"
+    if result.images:
+        images = f"{counted(result.images, 'image')} of the split '{result.split}'"
+        yield f"On {images}, which it was not fitted to, {result.agreement:.1%} of its answers are the model's."
+        yield f"Accuracy {result.accuracy:.1%} with a single head, {result.source_accuracy:.1%} before."
+
+
+@as_text.register
 def _served(result: results.Served) -> Iterator[str]:
     yield f"Stopped, after {counted(result.images, 'image')} in {counted(result.batches, 'batch')}."
 

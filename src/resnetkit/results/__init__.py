@@ -2,6 +2,7 @@
 
 from resnetkit.results.commands import (
     CheckResult,
+    ConvertResult,
     DemoResult,
     ExportResult,
     IndexResult,
@@ -36,6 +37,7 @@ __all__ = [
     "CheckResult",
     "ClassScore",
     "Confusion",
+    "ConvertResult",
     "Coverage",
     "Curve",
     "DemoResult",

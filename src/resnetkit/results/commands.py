@@ -82,6 +82,17 @@ class Written(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConvertResult(Written):
+    """The fields are set with `--single-head`. An accuracy is top-1, or mAP with several labels an image."""
+
+    agreement: float | None = None  # the share of the images that get the same best label as from the source
+    images: int | None = None  # on which it was compared with its source
+    split: str | None = None
+    accuracy: float | None = None
+    source_accuracy: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReportResult(Written):
     verdict: str | None = None  # in a sentence; None if the runs were not scored on the same images
     better: str | None = None  # the run that beats every other, if one does

@@ -106,6 +106,11 @@ def _for_rgb(backbone: Backbone, source: str) -> tuple[Backbone, bool]:
     return backbone.with_tensors(backbone.tensors | {key: weight.float() * torch.tensor(LUMA).view(3, 1, 1)}), True
 
 
+def treats_colours_alike(preprocessing: Preprocessing) -> bool:
+    """Whether red, green and blue are normalised the same way, as a network for grey images needs."""
+    return len(set(preprocessing.mean)) == len(set(preprocessing.std)) == 1
+
+
 def as_model(
     weights: Weights, classes: tuple[str, ...], preprocessing: Preprocessing, origin: str, multilabel: bool = False
 ) -> file.Model:

@@ -10,7 +10,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.results import runs
-from resnetkit.weights import conversion, file, hub, published
+from resnetkit.weights import conversion, downloads, file, hub, published
 from resnetkit.weights.header import is_export, no_such_model
 
 IN_PACKAGE = "in the package"  # as NAME.safetensors beside this file
@@ -47,7 +47,7 @@ def is_architecture(model: PathLike) -> bool:
 def _holds_weights(path: Path) -> bool:
     return (
         path.is_file()
-        or any((path / name).is_file() for name in (runs.MODEL_FILE, hub.CONFIG))
+        or any((path / name).is_file() for name in (runs.MODEL_FILE, downloads.CONFIG))
         or runs.Run(path).started
     )
 
@@ -107,7 +107,7 @@ def _load(model: PathLike, reporter: Reporter, build: file.Builder[Any]) -> file
         return file.load(path, build)
     if path.is_dir():
         run = runs.Run(path)
-        if (path / hub.CONFIG).is_file() and not run.started:
+        if (path / downloads.CONFIG).is_file() and not run.started:
             return hub.load(path, reporter)
         if not run.model.is_file():
             remedy = (

@@ -17,7 +17,15 @@ MAX_TENSORS = 200_000
 # Parts of a name that say how an object was stored or wrapped, and nothing about which layer it is.
 STORAGE_PARTS = {"__dict__", "_modules", "_parameters", "_buffers", "_orig_mod", "_checkpoint_wrapped_module"}
 CLASS_LISTS = ("classes", "class_names", "classnames", "label_names", "class_to_idx", "idx_to_class")
-PREPROCESSING_KEYS = ("mean", "std", "img_size", "image_size", "input_size", "crop_size", "crop_pct", "interpolation")
+# Keys under which scripts record how they prepared the inputs, and the option of `convert` that says the same.
+SETTING_OPTIONS = {
+    "mean": "mean",
+    "std": "std",
+    **dict.fromkeys(("img_size", "image_size", "input_size", "crop_size", "val_crop_size"), "size"),
+    **dict.fromkeys(("crop_pct", "val_resize_size"), "scale_to"),
+    "interpolation": "interpolation",
+}
+Setting = str | tuple[float, ...]  # a name, or one to three numbers
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,8 @@ class Checkpoint:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)  # settings that it records, such as `args.arch`
     class_lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # Keys that seem to describe the inputs or the classes, in forms whose meaning differs between libraries.
-    unread_settings: set[str] = field(default_factory=set)
+    settings: dict[str, Setting] = field(default_factory=dict)  # those whose names end in a key of `SETTING_OPTIONS`
+    unread_class_lists: set[str] = field(default_factory=set)  # keys whose values are not plain lists of names
 
 
 def is_safetensors(path: Path) -> bool:
@@ -89,14 +97,17 @@ def _flatten(content: Any, read_tensor: torch_files.ReadTensor, checkpoint: Chec
     while queue:
         parent, container, depth = queue.popleft()
         for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-            if str(key).lower() in PREPROCESSING_KEYS and value is not None:
-                checkpoint.unread_settings.add(str(key))
-            if not isinstance(value, str | dict | list | tuple | Tensor | pickles.StoredTensor):
-                continue
             key = str(key)
+            is_setting = key.rpartition(".")[2].lower() in SETTING_OPTIONS
+            if not (is_setting or isinstance(value, str | dict | list | tuple | Tensor | pickles.StoredTensor)):
+                continue
             if len(parent) + len(key) > MAX_NAME_LENGTH:
                 continue
             name = ".".join(part for part in (parent, *key.split(".")) if part and part not in STORAGE_PARTS)
+            if is_setting:
+                setting = _setting(read_tensor(value) if isinstance(value, pickles.StoredTensor) else value)
+                if setting:
+                    checkpoint.settings[name] = setting
             if isinstance(value, str):
                 checkpoint.texts[name] = value
             elif isinstance(value, Tensor | pickles.StoredTensor):
@@ -105,18 +116,34 @@ def _flatten(content: Any, read_tensor: torch_files.ReadTensor, checkpoint: Chec
                     checkpoint.tensors[name] = tensor
                 if len(checkpoint.tensors) > MAX_TENSORS:
                     raise ResnetkitError(f"{checkpoint.source} is over the limit of {MAX_TENSORS:,} tensors.")
-            elif id(value) not in visited and depth < MAX_NESTING and not _is_optimizer_state(value):
+            elif _is_worth_entering(value) and id(value) not in visited and depth < MAX_NESTING:
                 visited.add(id(value))
                 if key.lower() in CLASS_LISTS and (names := _class_list(value)):
                     checkpoint.class_lists[name] = names
                 else:
                     if key.lower() in CLASS_LISTS:
-                        checkpoint.unread_settings.add(key)
+                        checkpoint.unread_class_lists.add(key)
                     queue.append((name, value, depth + 1))
 
 
-def _is_optimizer_state(value: Any) -> bool:
-    return isinstance(value, dict) and "param_groups" in value
+def _setting(value: Any) -> Setting | None:
+    """A recorded value as a name or as numbers. Returns None if it is neither."""
+    if isinstance(value, str):
+        try:
+            value = [float(part) for part in value[:100].strip("[]()").split(",")]
+        except ValueError:
+            return value[:100]
+    if isinstance(value, Tensor) and value.numel() <= 3:
+        value = value.flatten().tolist()
+    numbers = value if isinstance(value, list | tuple) else [value]
+    if len(numbers) <= 3 and all(isinstance(number, int | float) and abs(number) < 1e6 for number in numbers):
+        return tuple(map(float, numbers))
+    return None
+
+
+def _is_worth_entering(value: Any) -> bool:
+    """Whether it is a container, and not an optimizer's state."""
+    return isinstance(value, list | tuple) or (isinstance(value, dict) and "param_groups" not in value)
 
 
 def _class_list(value: Any) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.runtime.defaults import torch_defaults
-from resnetkit.weights import adoption, checkpoint, file, identification, rcnn_layers
+from resnetkit.weights import adoption, checkpoint, file, identification, rcnn_layers, recorded_settings
 from resnetkit.weights.adoption import Weights
 from resnetkit.weights.options import Options, preprocessing_of, split_list
 
@@ -43,7 +43,7 @@ def convert(path: Path, options: Options, reporter: Reporter) -> file.Model[Any]
         reporter.note("Assuming one class for each image (softmax). --multilabel gives each class its own sigmoid.")
     classes = _class_names(given, weights, content, reporter) if weights.outputs else ()
     preprocessing = preprocessing_of(options, weights, reporter)
-    _note_unread_settings(content, reporter)
+    recorded_settings.check(content, options, preprocessing)
     return adoption.as_model(weights, classes, preprocessing, f"converted from {path.name}", options.multilabel)
 
 
@@ -63,6 +63,7 @@ def starting_point(path: Path, reporter: Reporter, detector: bool) -> file.Model
         reporter.note(f"{path} {reason}.")
     reporter.note(f"Took the backbone of {path}, assuming ImageNet's mean and std. `resnet convert` can set others.")
     preprocessing = preprocessing_of(Options(), weights, Reporter())
+    recorded_settings.check(content, Options(), preprocessing, colours_only=True)  # a backbone works at any size
     return adoption.as_model(weights.without_last_layer(), (), preprocessing, f"converted from {path.name}")
 
 
@@ -77,16 +78,8 @@ def _detector(
     from resnetkit.weights import rcnn  # it imports torchvision, which takes seconds
 
     model = rcnn.as_model(path, layers, weights, options, content.class_lists, reporter)
-    _note_unread_settings(content, reporter)
+    recorded_settings.check(content, options, model.card.preprocessing, colours_only=True)
     return model
-
-
-def _note_unread_settings(content: checkpoint.Checkpoint, reporter: Reporter) -> None:
-    if content.unread_settings:
-        reporter.note(
-            f"The file also records {listing(sorted(content.unread_settings), 10)}, which are not read. "
-            "If they differ from what is used here, give them as options."
-        )
 
 
 def _extract(
@@ -119,6 +112,10 @@ def _class_names(
         if suit(names := tuple(map(class_names.tidy, recorded))):
             reporter.note(f"The class names are those under '{key}'. --classes sets others.")
             return names
+    if content.unread_class_lists:  # the file has names of its own, so a well-known data set's would be wrong
+        unread = listing(sorted(content.unread_class_lists))
+        reporter.note(f"The names under {unread} cannot be read, so the classes are numbered. --classes names them.")
+        return class_names.numbered(count)
     if count == 1000:
         source, names = "ImageNet's class names", tuple(class_names.imagenet().values())
     elif count == 10 and weights.spec.small_images:

@@ -10,7 +10,7 @@ from resnetkit.config.card import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.files import explain
 from resnetkit.core.progress import Reporter
-from resnetkit.weights.adoption import Weights
+from resnetkit.weights.adoption import Weights, treats_colours_alike
 
 CENTRE_CROP = 224 / 256  # the share of the short side that torchvision's weights expect
 GREY_MEAN, GREY_STD = 0.449, 0.226  # the means of ImageNet's three values
@@ -60,7 +60,7 @@ def preprocessing_of(
         raise ResnetkitError(f"--mean and --std each take three numbers, R,G,B, or one ({explain(error)}).") from error
     if max(*preprocessing.mean, *preprocessing.std) > 2:
         raise ResnetkitError("--mean and --std are on the scale 0 to 1. Divide values up to 255 by 255.")
-    if weights.grey and max(len(set(preprocessing.mean)), len(set(preprocessing.std))) > 1:
+    if weights.grey and not treats_colours_alike(preprocessing):
         raise ResnetkitError(f"{weights.source} is for grey images, so --mean and --std each take one number.")
     return preprocessing
 

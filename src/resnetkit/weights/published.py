@@ -12,6 +12,7 @@ import torch
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import writing
 from resnetkit.core.progress import Reporter
+from resnetkit.weights.saving import removing_new_folders_on_failure
 
 TIMEOUT_SECONDS = 20
 MAX_BYTES = 500 * 10**6
@@ -46,7 +47,7 @@ def fetch(name: str, reporter: Reporter) -> Path:
             raise ResnetkitError(f"{path} fails its checksum. Delete it to download it again.")
         return path
     reporter.note(f"Downloading {entry.url}. It is kept in {path.parent} for next time.")
-    with writing(path):
+    with removing_new_folders_on_failure(path), writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             try:

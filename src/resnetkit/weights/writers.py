@@ -1,8 +1,10 @@
-"""Our models in the forms that torchvision and timm load."""
+"""Our models in the forms that torchvision and timm load. What is written gives the model's own scores."""
 
 import io
 import json
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,12 @@ from torch import Tensor
 
 from resnetkit.config import architectures
 from resnetkit.config.architectures import Architecture
+from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import write_atomically
 from resnetkit.core.progress import Reporter
-from resnetkit.weights import file, hub, key_names
+from resnetkit.weights import downloads, file, hub_settings, key_names
+from resnetkit.weights.saving import write_folder
 
 # The arguments of timm's ResNet that build each of our stems.
 TIMM_STEMS: dict[architectures.Stem, dict[str, Any]] = {
@@ -26,40 +30,89 @@ TIMM_STEMS: dict[architectures.Stem, dict[str, Any]] = {
 TIMM_PLAIN_NAMES = ("resnet18", "resnet34", *(f"resnet{depth}-v1.5" for depth in (50, 101, 152, 200)))
 
 
-def to_torchvision(model: file.Model, target: Path, reporter: Reporter) -> None:
-    """A state dict, as safetensors if the name ends so."""
-    spec = model.card.spec
-    residual = spec.unit == "original" and spec.shortcut not in ("none", "pooled")
-    if not residual or spec.branch == "bottleneck" or spec.stem not in ("imagenet", "small"):
-        raise ResnetkitError(
-            f"torchvision has no network like {spec.name}: under its key names these weights would be refused, or "
-            "would load and give wrong answers. Only basic and v1.5 residual networks, ResNeXt and Wide ResNet convert."
-            + (
-                " `resnet export` writes it as ONNX."
-                if _lacking_in_timm(model)
-                else " timm has this one: give --to timm."
+@dataclass(frozen=True)
+class Library:
+    name: str
+    check_architecture: Callable[[Architecture], None]  # refuses one that the library cannot build
+    writer: Callable[[file.Model, Path, Reporter], None]
+
+    def write(self, model: file.Model, target: Path, reporter: Reporter) -> None:
+        """Writes `model`, or refuses it if the library would give other scores."""
+        self.check_architecture(model.card.spec)
+        extras = extras_of(model.card)
+        if extras:
+            raise ResnetkitError(
+                f"{self.name} has no place for this model's {' or '.join(extras)}, so it would give other answers. "
+                "--single-head fits one last layer that does without, and says how much that changes. "
+                "`resnet export` writes the model as it is, as ONNX."
             )
-            + " A model trained with --model resnet50 converts."
-        )
-    tensors = _renamed(model, key_names.OURS, reporter)
+        self.writer(model, target, reporter)
+
+
+def extras_of(card: Card) -> list[str]:
+    """Names the parts of a model that decide its scores, and that neither timm nor torchvision can hold."""
+    present = {
+        "intermediate head": card.intermediate_head,
+        "averaging over the mirror image": card.preprocessing.mirror,
+        "mean image": card.preprocessing.per_pixel_mean,
+    }
+    return [name for name in present if present[name]]
+
+
+def _check_for_torchvision(spec: Architecture) -> None:
+    same_blocks = spec.unit == "original" and spec.shortcut == "b" and spec.branch != "bottleneck"
+    if same_blocks and spec.stem in ("imagenet", "small") and len(spec.blocks) == 4:
+        return
+    remedy = "`resnet export` writes it as ONNX." if _lacking_in_timm(spec) else "timm has this one: give --to timm."
+    raise ResnetkitError(
+        f"torchvision has no network like {spec.name}: under its key names these weights would be refused, or "
+        "would load and give wrong answers. Only basic and v1.5 ResNets of four stages with shortcut B, ResNeXt and "
+        f"Wide ResNet convert. {remedy} A model trained with --model resnet50 converts."
+    )
+
+
+def _write_state_dict(model: file.Model, target: Path, reporter: Reporter) -> None:
+    """Writes a state dict for torchvision, as safetensors if the name ends so."""
+    card, tensors = model.card, _renamed(model, key_names.OURS)
     if target.suffix == ".safetensors":
         write_atomically(target, file.to_bytes(tensors))
     else:
         buffer = io.BytesIO()
         torch.save(tensors, buffer)
         write_atomically(target, buffer.getvalue())
-    reporter.note("A state dict holds no classes or preprocessing. `resnet info` shows the model's.")
-    if model.mean_image is not None:
-        reporter.note("Its inputs need the model's mean image, which is `resnetkit.load(...).mean_image`.")
+    if card.spec.stem == "small":
+        reporter.note(
+            "In torchvision's ResNet, set conv1 = Conv2d(3, 64, 3, 1, 1, bias=False) and maxpool = Identity()."
+        )
+    reporter.note(f"Prepare RGB images with {_torchvision_transform(card.preprocessing)}.")
+    if card.classes:
+        reporter.note("`resnet info` lists the model's classes, in the order of the logits.")
+    if card.thresholds:
+        thresholds = ", ".join(f"{threshold:.6g}" for threshold in card.thresholds)
+        reporter.note(f"The scores are the sigmoids of the logits. The classes apply from {thresholds}.")
 
 
-def to_timm(model: file.Model, target: Path, reporter: Reporter) -> None:
-    """A folder like a repository of the hub."""
-    card, spec = model.card, model.card.spec
-    if lacking := _lacking_in_timm(model):
+def _torchvision_transform(preprocessing: Preprocessing) -> str:
+    """The preprocessing as code, in the names of `torchvision.transforms`."""
+    size, interpolation = preprocessing.size, f"InterpolationMode.{preprocessing.interpolation.upper()}"
+    if preprocessing.resize == "crop":
+        resizing = f"Resize({preprocessing.short_side}, {interpolation}), CenterCrop({size})"
+    else:
+        resizing = f"Resize(({size}, {size}), {interpolation})"
+    return f"Compose([{resizing}, ToTensor(), Normalize({preprocessing.mean}, {preprocessing.std})])"
+
+
+def _check_for_timm(spec: Architecture) -> None:
+    lacking = _lacking_in_timm(spec)
+    if lacking:
         raise ResnetkitError(
             f"timm cannot express this {spec.name}: it has no {lacking}. `resnet export` writes any model as ONNX."
         )
+
+
+def _write_timm_folder(model: file.Model, target: Path, reporter: Reporter) -> None:
+    """Writes a folder like a repository of the hub."""
+    card, spec = model.card, model.card.spec
     rules = key_names.OURS + (key_names.COUNT_FIRST_POOL if spec.shortcut == "pooled" else ())
     rules = key_names.OURS_TO_CLIP if spec.name in architectures.CLIP_NAMES else rules
     rules += key_names.OURS_TO_CLIP_ATTENTION if spec.head == "attention" else ()
@@ -70,36 +123,28 @@ def to_timm(model: file.Model, target: Path, reporter: Reporter) -> None:
         "pretrained_cfg": _timm_preprocessing(model) | {"num_classes": len(card.classes)},
     }
     if card.thresholds:
-        config[hub.PROBLEM_TYPE] = hub.MULTI_LABEL
-        thresholds = ", ".join(f"{threshold:.3g}" for threshold in card.thresholds[:20])
-        more = ", ..." if len(card.thresholds) > 20 else ""
-        reporter.note(f"timm gives logits only. Take a sigmoid of each, and the thresholds {thresholds}{more}.")
-    if card.temperature != 1 and not card.intermediate_head:
-        reporter.note(f"timm has no calibration. For this model's scores, divide the logits by {card.temperature:.4g}.")
-    if card.preprocessing.mirror:
-        reporter.note(
-            "This model averages the logits of each image and its mirror image. timm looks at the image alone."
-        )
-    # The configuration comes last, so that an unfinished folder is not taken for a model.
-    write_atomically(target / hub.WEIGHTS[0], file.to_bytes(_renamed(model, rules, reporter)))
-    write_atomically(target / hub.CONFIG, json.dumps(config, indent=2).encode() + b"\n")
+        config[hub_settings.PROBLEM_TYPE] = hub_settings.MULTI_LABEL
+        config[hub_settings.THRESHOLDS] = list(card.thresholds)
+    files = {
+        hub_settings.WEIGHTS[0]: file.to_bytes(_renamed(model, rules)),
+        downloads.CONFIG: json.dumps(config, indent=2).encode() + b"\n",
+    }
+    write_folder(target, files)
     reporter.note(f'Load it with timm.create_model("local-dir:{target}", pretrained=True).')
+    if card.thresholds:
+        reporter.note(f"The scores are the sigmoids of the logits. {downloads.CONFIG} has each class's threshold.")
 
 
-def _renamed(model: file.Model, rules: key_names.Rules, reporter: Reporter) -> dict[str, Tensor]:
-    """A backbone's last layer has no rows, and is left out."""
-    tensors = {key: value for key, value in model.network.state_dict().items() if not key.startswith("intermediate.")}
-    if model.card.intermediate_head:
-        reporter.note(
-            "timm and torchvision have no place for this model's intermediate head. Without it the scores differ, and "
-            "the accuracy may be lower. `resnet export` keeps it, and a model trained with "
-            "--set intermediate_head=false converts exactly."
-        )
+def _renamed(model: file.Model, rules: key_names.Rules) -> dict[str, Tensor]:
+    """The tensors under another library's names, with the temperature folded into the last layer."""
+    tensors = model.network.state_dict()
+    for key in ("head.fc.weight", "head.fc.bias"):
+        tensors[key] = tensors[key] / model.card.temperature
+    # A backbone's last layer has no rows, and is left out.
     return {key_names.translate(key, rules): tensor for key, tensor in tensors.items() if tensor.numel()}
 
 
-def _lacking_in_timm(model: file.Model) -> str | None:
-    spec = model.card.spec
+def _lacking_in_timm(spec: Architecture) -> str | None:
     if spec.name in architectures.CLIP_NAMES:
         return None
     if spec.unit not in ("original", "squeeze-excitation") or spec.shortcut == "none":
@@ -110,7 +155,7 @@ def _lacking_in_timm(model: file.Model) -> str | None:
         return f"shortcut {spec.shortcut.upper()}"
     if spec.branch == "bottleneck":
         return "bottleneck that strides on its 1x1 convolution, as the paper's does, only v1.5"
-    return None if model.mean_image is None else "mean image in its preprocessing"
+    return None
 
 
 def _timm_network(spec: Architecture) -> dict[str, Any]:
@@ -149,4 +194,7 @@ def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
     }
 
 
-WRITERS = {"timm": to_timm, "torchvision": to_torchvision}
+LIBRARIES = {
+    "timm": Library("timm", _check_for_timm, _write_timm_folder),
+    "torchvision": Library("torchvision", _check_for_torchvision, _write_state_dict),
+}

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, Crash, as_json, class_folders, history, on_cpu, picture, stop_at, weights
+from helpers import FIXTURES, Crash, class_folders, history, on_cpu, picture, stop_at, weights
 from safetensors import safe_open
-from safetensors.torch import load_file
 
 import resnetkit
 from resnetkit.config.card import Card, Preprocessing
@@ -96,15 +95,6 @@ def test_it_reads_what_the_last_stage_has_lost(photos, trained, without_summary)
     described = resnetkit.info(both.run)
     assert described.parameters == sum(one.numel() for one in resnetkit.load(both.run).module.parameters())
     assert resnetkit.export(both.run, out="int8.onnx", int8=True, data=photos).accuracy == 1
-
-
-def test_converting_leaves_it_out_and_says_so():
-    file.save(model("resnet10", 32), Path("both.safetensors"))
-    result = as_json("convert", "both.safetensors", "--to", "torchvision", "--out", "plain.safetensors")
-    assert any("intermediate_head=false" in note for note in result["notes"])
-    assert {key.split(".")[0] for key in load_file("plain.safetensors")} == {"conv1", "bn1", "fc"} | {
-        f"layer{stage}" for stage in range(1, 5)
-    }
 
 
 def test_both_of_its_phases_resume_exactly(trained, tmp_path):
