@@ -280,8 +280,6 @@ def test_coco_is_downloaded_once_and_predicts_with_its_names_and_ids(served):
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(served, spoil, cause):
     spoil(served)
     message = refusal("info", "coco")
-    assert (cause in message, "checkpoints" in message, list(Path("torch/hub/checkpoints").iterdir())) == (
-        True,
-        True,
-        [],
-    )
+    assert cause in message
+    assert "checkpoints" in message
+    assert not Path("torch").exists()

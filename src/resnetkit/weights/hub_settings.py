@@ -19,7 +19,7 @@ HARMLESS_ARGUMENTS = {"layers", "cardinality", "base_width", "stem_type", "stem_
 HARMLESS_ARGUMENTS |= {"in_chans", "img_size", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
 SUPPORTED_VALUES = [("global_pool", "avg"), ("output_stride", 32), ("block_args", {"attn_layer": "se"})]
 # What each library takes for a setting that the file leaves out.
-TIMM_DEFAULTS = {
+TIMM_DEFAULTS: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "crop_pct": 0.875,
     "crop_mode": "center",

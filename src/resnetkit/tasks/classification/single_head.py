@@ -159,7 +159,7 @@ def _open_splits(
     if dataset.size <= recipe.data.check_limit:
         duplicates = inspection.check_files(dataset, runtime.threads, reporter).duplicates
 
-    held_out = {}
+    held_out: dict[str, Split] = {}
     for name in ("val", "test"):
         if name in by_name:
             unseen = by_name[name].where(~_trained_on(source, dataset, name, by_name[name]))
