@@ -12,9 +12,9 @@ from pydantic import NonNegativeInt
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.files import explain, from_json
-from resnetkit.labelling import guards
 from resnetkit.labelling.decisions import Change, Conflict
 from resnetkit.labelling.session import Session, View
+from resnetkit.web import guards
 from resnetkit.web.apps import json_response, new_app
 from resnetkit.web.bodies import bounded
 
@@ -57,7 +57,8 @@ B = TypeVar("B", bound=Body)
 
 
 def build(session: Session) -> FastAPI:
-    app, decisions = new_app(openapi_url=None, dependencies=[Depends(guards.own_page_only)]), session.decisions
+    app = new_app(openapi_url=None, dependencies=[Depends(guards.own_page_with_json_only)])
+    decisions = session.decisions
     page = {file.name: file.read_bytes() for file in resources.files(__package__).joinpath("page").iterdir()}
 
     def grid(body: GridRequest) -> dict[str, object]:
