@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.results import Object
 from resnetkit.tasks.models import load_model
 from resnetkit.weights import file
 
@@ -18,6 +19,20 @@ SIZE = (80, 64)
 SMALL = ["--model", "cifar-resnet8", "--precision", "fp32", "--set", "channels=16", "--set", "size=48"]
 FEW = ["--set", "proposals=30", "--set", "regions=24", "--set", "region_size=4"]
 FEWEST = {"channels": 16, "size": 48, "proposals": 8, "regions": 8, "region_size": 4}
+# A block of small objects with one of another class in its middle, and two that stand alone, one of them in a corner.
+CROWD_SIZE = (600, 400)
+CROWD = [
+    *(Object("crowded", 0.9, (x, y, x + 12, y + 12)) for x in range(100, 300, 20) for y in (100, 120, 160, 180)),
+    Object("enclosed", 0.8, (200, 140, 212, 152)),
+    Object("alone", 0.5, (450, 300, 462, 312)),
+    Object("corner", 0.5, (588, 0, 600, 12)),
+]
+
+
+def white_share(picture, box):
+    """How much of a box's inside is still white."""
+    inside = picture.convert("RGB").crop(tuple(np.add(box, [1, 1, -1, -1])))
+    return (np.asarray(inside) > 240).all(2).mean()
 
 
 def outline(label, box):

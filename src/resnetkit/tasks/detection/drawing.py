@@ -1,7 +1,10 @@
 """Boxes and masks drawn on images."""
 
 import colorsys
-from collections.abc import Sequence
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -11,33 +14,67 @@ from resnetkit.core import extras
 from resnetkit.data import masks
 from resnetkit.data.objects import Objects
 from resnetkit.results import Object
+from resnetkit.tasks.detection.resizing import Size
+from resnetkit.tasks.detection.tags import Corner, TagPlaces
 
 SIDE = 160
+MOST_TAGS = 300
 MISSED, WRONG, LABELLED = "#ffd000", "#ff2020", "#00c060"
 GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
 
 
 def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str]) -> Image.Image:
-    typical = np.median([max(np.subtract(one.box[2:], one.box[:2])) for one in objects] or [0])
-    picture, line = image.copy(), max(1, round(min(max(image.size) / 400, typical / 15)))  # so as not to hide them
-    pen, font = ImageDraw.Draw(picture), _font(max(9, 6 * line))
-    hues = [classes.index(one.label) * GOLDEN_ANGLE % 1 for one in objects]
-    colours = [tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 0.7)) for hue in hues]
-    best_last = list(zip(objects, colours, strict=True))[::-1]
-    for one, colour in best_last:
-        if one.mask:
-            left, top, right, bottom = map(round, one.box)
-            inside = masks.sampled(one.mask, np.arange(left, right), np.arange(top, bottom)[:, None])
+    """A copy of `image` with the masks, frames and tags of `objects`, which come best first."""
+    picture = image.copy()
+    if not objects:
+        return picture
+    boxes = np.array([detection.box for detection in objects], float)
+    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).max(1))
+    line = max(1, round(min(max(image.size) / 400, typical_side / 15)))
+    pen = ImageDraw.Draw(picture)
+    for detection in reversed(objects):
+        colour = _colour(detection.label, classes)
+        if detection.mask:
+            left, top, right, bottom = map(round, detection.box)
+            inside = masks.sampled(detection.mask, np.arange(left, right), np.arange(top, bottom)[:, None])
             picture.paste(colour, (left, top, right, bottom), Image.fromarray(inside.astype(np.uint8) * 110))
-        pen.rectangle(one.box, outline=colour, width=line)
-    for one, colour in best_last:
-        text, corner = (
-            f"{' '.join(one.label.split())} {one.score:.0%}",
-            (one.box[0], max(one.box[1] - 1.2 * font.size, 0)),
-        )
-        pen.rectangle(pen.textbbox(corner, text, font), fill=colour)
-        pen.text(corner, text, "white", font)
+        pen.rectangle(_frame(detection.box, line, image.size), outline=colour, width=line)
+    _draw_tags(pen, objects, classes, TagPlaces(image.size, boxes, line))
     return picture
+
+
+def _colour(label: str, classes: Sequence[str]) -> tuple[int, ...]:
+    hue = classes.index(label) * GOLDEN_ANGLE % 1
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 0.7))
+
+
+def _frame(box: Sequence[float], line: int, size: Size) -> list[float]:
+    """The rectangle whose line lies just outside `box`, as far as the picture reaches."""
+    outside = np.add(box, [-line, -line, line - 1, line - 1])
+    return outside.clip(0, np.tile(size, 2) - 1).tolist()
+
+
+def _draw_tags(pen: ImageDraw.ImageDraw, objects: Sequence[Object], classes: Sequence[str], places: TagPlaces) -> None:
+    """Tag each object that has room for it. A class with no tag at all is named and counted in the margin."""
+    font = _font(max(9, 6 * places.line))
+    untagged = Counter(detection.label for detection in objects)
+
+    def draw(text: str, label: str, find_place: Callable[[Size], Corner | None]) -> bool:
+        text = " ".join(text.split())
+        width, height = math.ceil(font.getlength(text)) + 2, sum(font.getmetrics())
+        corner = find_place((width, height))
+        if corner is None:
+            return False
+        left, top = corner
+        pen.rectangle((left, top, left + width - 1, top + height - 1), fill=_colour(label, classes))
+        pen.text((left + 1, top), text, "white", font)
+        return True
+
+    for index, detection in enumerate(objects[:MOST_TAGS]):
+        if draw(f"{detection.label} {detection.score:.0%}", detection.label, functools.partial(places.beside, index)):
+            del untagged[detection.label]
+    for label, count in untagged.items():
+        draw(f"{label}: {count:,}", label, places.in_margin)
 
 
 def _font(size: int) -> ImageFont.FreeTypeFont:

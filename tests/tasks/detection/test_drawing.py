@@ -1,0 +1,27 @@
+"""The pictures of `predict --draw`."""
+
+import numpy as np
+from box_helpers import CROWD, CROWD_SIZE, white_share
+from PIL import Image, ImageDraw
+
+from resnetkit.results import Object
+from resnetkit.tasks.detection import drawing
+
+CLASSES = ["crowded", "enclosed", "alone", "corner"]
+
+
+def test_tags_hide_no_small_object_and_every_class_is_named(monkeypatch):
+    texts, write = [], ImageDraw.ImageDraw.text
+    monkeypatch.setattr(
+        ImageDraw.ImageDraw, "text", lambda pen, at, text, *rest: texts.append(text) or write(pen, at, text, *rest)
+    )
+    picture = drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), CROWD, CLASSES)
+    assert min(white_share(picture, detection.box) for detection in CROWD) > 0.85
+    assert set(texts) == {"crowded 90%", "alone 50%", "corner 50%", "enclosed: 1"}
+
+
+def test_an_object_that_fills_the_picture_and_one_with_no_area_get_frames():
+    objects = [Object("alone", 0.9, (0, 0, *CROWD_SIZE)), Object("corner", 0.5, (300, 200, 300, 200))]
+    pixels = np.asarray(drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), objects, CLASSES))
+    frames_and_tag = pixels[[399, 200, 199, 3], [300, 599, 299, 1]]
+    assert (frames_and_tag.min(1) < 200).all()
