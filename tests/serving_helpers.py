@@ -14,6 +14,7 @@ from helpers import picture
 
 from resnetkit.config.hardware import Hardware
 from resnetkit.serving import app, batching, guards
+from resnetkit.serving.access import Access
 from resnetkit.tasks.loading import open_predictor
 
 NAMES = ("<img src=x onerror=alert(1)>", "b", "c")
@@ -40,7 +41,8 @@ def batcher_of(model):
 
 @contextlib.contextmanager
 def serving(batcher, limits=LIMITS, token="secret", port=0):
-    server = uvicorn.Server(uvicorn.Config(app.build(batcher, guards.Guards(limits, token)), log_level="error"))
+    routes = app.build(batcher, guards.Guards(limits, Access(token)))
+    server = uvicorn.Server(uvicorn.Config(routes, log_level="error"))
     with socket.create_server(("127.0.0.1", port)) as listener, ThreadPoolExecutor(1) as pool:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         pool.submit(server.run, [listener])

@@ -38,7 +38,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
     "study": ("name data", "out depths highway seeds epochs steps batch_size set run resume", f"{HARDWARE} progress"),
     "export": ("model", "out int8 data label_separator", "threads progress"),
-    "serve": ("model", "host port token queue", f"{HARDWARE} progress"),
+    "serve": ("model", "host port token open_to_all queue", f"{HARDWARE} progress"),
     "index": ("model folder", "out encoding dimensions whiten", f"{HARDWARE} progress"),
     "search": ("index image", "top report", f"{HARDWARE} progress"),
     "info": ("model", "", "progress"),

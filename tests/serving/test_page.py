@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from box_helpers import scene
+from box_helpers import CROWD, CROWD_SIZE, scene, white_share
 from helpers import FIXTURES, model_file, picture
 from PIL import Image
 from playwright.sync_api import expect
 from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving
 
 from resnetkit.data.decode import decode
+from resnetkit.tasks.detection.predictor import Detections
 
 DETECTOR = FIXTURES / "detector-1.onnx"
 PHOTO, OBJECTS = scene(1002)[0].resize((400, 320)), scene(1002)[1]
@@ -96,6 +97,32 @@ def test_a_wrong_token_is_called_wrong_and_the_photos_go_once_it_is_right(locked
     expect(page.locator("#locked")).to_be_hidden()
 
 
+def test_the_right_token_removes_the_form_though_only_a_text_file_waits(locked, page):
+    page.goto(str(locked.base_url))
+    drop(page, {"notes.txt": b"text"})
+    enter_token(page, "wrong")
+    expect(page.locator("#locked p")).to_have_text("Wrong token.")
+    enter_token(page, "secret")
+    expect(page.locator("article p")).to_contain_text("not an image")
+    expect(page.locator("#locked")).to_be_hidden()
+
+
+def test_tags_leave_small_objects_visible_at_any_width(browser):
+    batcher, page = batcher_of(DETECTOR), browser.new_page()
+    batcher.predictor.detect = lambda picture: Detections(CROWD)
+    with serving(batcher, token=None) as client:
+        page.goto(str(client.base_url))
+        drop(page, {"a.png": encoded(Image.new("RGB", CROWD_SIZE, "white"), "PNG")})
+        expect(page.locator("figure span")).to_have_count(len(CROWD))
+    for width in (1000, 390):
+        page.set_viewport_size({"width": width, "height": 900})
+        screenshot = Image.open(io.BytesIO(page.screenshot()))
+        boxes = page.locator("figure span").evaluate_all(CORNERS)
+        assert min(white_share(screenshot, box) for box in boxes) > 0.85
+        assert "alone 50%" in page.locator("figure b:visible").all_inner_texts()
+    assert page.locator("figure span").first.get_attribute("title") == "crowded 90%"
+
+
 def turned(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -136,7 +163,7 @@ def test_boxes_are_in_place_with_their_classes_colours_and_counts(detector, page
     labels = [f"{one['label']} {one['score']:.0%}" for one in found["objects"]]
     assert page.locator("figure span").all_inner_texts() == labels
     assert page.locator("tr").all_inner_texts() == [f"{label}\t{count}" for label, count in found["counts"].items()]
-    colours = page.locator("figure span").evaluate_all("all => all.map(one => getComputedStyle(one).borderColor)")
+    colours = page.locator("figure span").evaluate_all("all => all.map(one => getComputedStyle(one).outlineColor)")
     assert len(set(colours)) == len({(one["label"], c) for one, c in zip(found["objects"], colours, strict=True)}) == 2
 
 

@@ -288,10 +288,10 @@ def test_a_port_in_use_and_an_empty_token_are_refused(client, model):
 
 def test_a_model_that_cannot_run_gives_its_cause_and_the_server_goes_on(client, batcher, monkeypatch):
     def out_of_memory(prepared):
-        raise resnetkit.ResnetkitError("The GPU ran out of memory.")
+        raise resnetkit.ResnetkitError("/home/ada/m.onnx ran out of memory.")
 
     with monkeypatch.context() as patch:
         patch.setattr(batcher.predictor, "run", out_of_memory)
         response = client.post("/predict", files=files(jpeg()))
-    assert (response.status_code, response.json()) == (500, {"detail": "The GPU ran out of memory."})
+    assert (response.status_code, response.json()) == (500, {"detail": "m.onnx ran out of memory."})
     assert client.post("/predict", files=files(jpeg())).status_code == 200

@@ -16,6 +16,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     token: str | None = None,
+    open_to_all: bool = False,
     queue: int | None = None,
     device: str | None = None,
     precision: str | None = None,
@@ -23,12 +24,16 @@ def serve(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> Served:
-    """Answer HTTP requests until Ctrl-C or SIGTERM, then finish those in flight. Port 0 takes any free one."""
+    """Answer HTTP requests until Ctrl-C or SIGTERM, then finish those in flight. Port 0 takes any free one.
+
+    If other machines can reach `host` and there is no token, one is made and sent to `progress`, unless `open_to_all`.
+    """
     extras.require("serve", "resnet serve")
     from resnetkit.serving import server
+    from resnetkit.serving.access import Access
 
-    guards, reporter = server.guards_for(token, queue), Reporter(progress)
+    access, limits, reporter = Access.requested(token, open_to_all), server.limits_for(queue), Reporter(progress)
     if is_export(model):
         return_freed_memory()
     predictor = loading.open_predictor([model], Hardware.checked(device, precision, threads, backend), reporter)
-    return server.run(predictor, guards, host, port, reporter)
+    return server.run(predictor, limits, access, host, port, reporter)

@@ -225,6 +225,9 @@ def serve(
     token: Annotated[
         str | None, Option(metavar="TEXT", help="Demand this bearer token. RESNETKIT_TOKEN keeps it out of ps.")
     ] = None,
+    open_to_all: Annotated[
+        bool, Option("--open-to-all", help="Answer anyone. Otherwise an address that others can reach gets a token.")
+    ] = False,
     queue: Annotated[
         int | None, Option(metavar="N", help="Answer 503 when this many images wait. By default 256.")
     ] = None,

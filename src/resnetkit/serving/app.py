@@ -15,6 +15,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.results import Prediction
 from resnetkit.serving import metrics, uploads
 from resnetkit.serving.batching import Batcher, Options
@@ -28,6 +29,7 @@ BODY = {"multipart/form-data": {"schema": {"type": "object", "required": ["file"
 REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not multipart with files in the field `file`."},
     401: {"description": "The token is missing or wrong."},
+    403: {"description": "The server is for its own machine, and the request names another host or site."},
     408: {"description": "The upload was too slow."},
     413: {"description": "Too many bytes, files or pixels."},
     415: {"description": "A file is not a readable image."},
@@ -58,10 +60,10 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         yield
         worker.cancel()
 
-    app = new_app(lifespan=lifespan)
+    app = new_app(lifespan=lifespan, openapi_url=None, dependencies=[Depends(guards.admit)])
     measured = metrics.Metrics(guards)
     app.add_middleware(metrics.Timing, metrics=measured)
-    security = [Depends(HTTPBearer(auto_error=False))] if guards.token else []
+    security = [Depends(HTTPBearer(auto_error=False))] if guards.access.token else []
     page = resources.files(__package__).joinpath("drop.html").read_text(encoding="utf-8")
 
     @app.post(
@@ -85,7 +87,7 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
             try:
                 answers = await batcher.predict(files, Options(top, min_score, preview), _departure(request))
             except ResnetkitError as error:
-                raise HTTPException(500, str(error)) from error
+                raise HTTPException(500, ShortPaths().text(str(error))) from error
         if answers is None:
             return Response(status_code=CLIENT_LEFT)
         predictions = [prediction for prediction, _ in answers]
@@ -104,6 +106,10 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         """Counts and timings in Prometheus's text format."""
         guards.authorise(request)  # they tell the classes, and how often each is seen
         return measured.response()
+
+    @app.get("/openapi.json", include_in_schema=False)  # FastAPI's own route would bypass the guards
+    async def description() -> Response:
+        return json_response(app.openapi())
 
     @app.get("/", include_in_schema=False)
     async def drop() -> HTMLResponse:

@@ -1,4 +1,4 @@
-"""What a request to the server must pass before it costs anything: the token and the limits."""
+"""What a request to the server must pass before it costs anything: the access and the limits."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,9 @@ from fastapi import HTTPException, Request
 from starlette.types import Message
 
 from resnetkit.core.errors import counted
+from resnetkit.serving.access import TOKEN_VARIABLE, Access
 from resnetkit.web.bodies import bounded
+from resnetkit.web.guards import own_page_only
 
 RETRY = {"Retry-After": "1"}
 
@@ -29,16 +31,26 @@ class Limits:
 class Guards:
     """An upload takes its places in the queue only once it is whole, so stalled ones keep nobody out."""
 
-    def __init__(self, limits: Limits, token: str | None) -> None:
-        self.limits, self.token = limits, token
+    def __init__(self, limits: Limits, access: Access) -> None:
+        self.limits, self.access = limits, access
         self.queued = self.arriving_bytes = 0
         self.uploads: set[asyncio.Timeout] = set()  # one for each that is arriving
         self._stop_at: float | None = None
 
+    async def admit(self, request: Request) -> None:
+        """Refuse other host names and other sites' pages, if the server is for this machine alone."""
+        if not self.access.local_only:
+            return
+        try:
+            await own_page_only(request)
+        except HTTPException as refusal:
+            remedy = f"To serve through a proxy, set {TOKEN_VARIABLE} or give --open-to-all."
+            raise HTTPException(refusal.status_code, f"{refusal.detail} {remedy}") from None
+
     def authorise(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         given = given.strip() if scheme.lower() == "bearer" else ""
-        if self.token and not secrets.compare_digest(given.encode(), self.token.encode()):
+        if self.access.token and not secrets.compare_digest(given.encode(), self.access.token.encode()):
             missing = "This server needs its token. Send the header 'Authorization: Bearer TOKEN'."
             raise HTTPException(401, "Wrong token." if given else missing, {"WWW-Authenticate": "Bearer"})
 
