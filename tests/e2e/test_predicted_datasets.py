@@ -1,5 +1,6 @@
 """`predict --dataset`, read back by our readers, by pycocotools, by torchvision and by `train`."""
 
+import json
 import os
 from pathlib import Path
 from xml.etree.ElementTree import parse
@@ -80,6 +81,23 @@ def test_masks_go_to_coco_and_train_takes_them(model, pool):
     assert all(mask.any() for mask in masks_of(Path("draft")))
     result = as_json("train", "draft", "--task", "segment", *SMALL, *FEW, "--steps", 1)
     assert (result["split"], {score["label"] for score in result["per_class"]}) == ("val", set(ODD))
+
+
+@pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
+def test_no_format_offers_a_split_to_score_on_or_names_the_users_folders(model, pool, layout):
+    resnetkit.predict(model, pool, dataset="draft", format=layout)
+    written = [path for path in Path("draft").rglob("*.*") if path.suffix not in (".png", ".jpg")]
+    assert not [path for path in Path("draft").rglob("*") if "val" in path.name or "test" in path.name]
+    assert not [path for path in written if str(pool.parent) in path.read_text(encoding="utf-8")]
+    if layout == "yolo":
+        assert list(yaml.safe_load(Path("draft/data.yaml").read_text())) == ["train", "names"]
+        assert as_json("train", "draft", *SMALL, *FEW, "--steps", 1)["split"] == "val"
+
+
+def test_coco_results_tell_images_apart_without_their_absolute_paths(model, pool):
+    resnetkit.predict(model, [pool / "a/one.png", pool / "b/one.png", pool / "turned.jpg"], coco="results.json")
+    ids = {row["image_id"] for row in json.loads(Path("results.json").read_text())}
+    assert ids == {"a/one.png", "b/one.png", "turned.jpg"}
 
 
 def test_an_unreadable_image_is_left_out(tmp_path, model):

@@ -27,6 +27,10 @@ COPIED_FORMATS = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # which every t
 LOSSY_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")
 STEM_BYTES = 150
 NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+WHY_NO_VAL = """\
+# These labels are a model's predictions, so there is no validation split.
+# `resnet train` holds one out. For another trainer, add a `val` of other images, whose labels you have checked.
+"""
 
 
 class DatasetWriter(Writer, abc.ABC):
@@ -93,9 +97,8 @@ class Yolo(DatasetWriter):
     def finish_labels(self) -> None:
         import yaml  # every `predict` imports this module, and few need YAML
 
-        # Other trainers demand a `val`. Ours sees that it is the training folder, and holds out a split of its own.
-        config = {"train": self.image_folder, "val": self.image_folder, "names": dict(enumerate(self.classes))}
-        self.write("data.yaml", yaml.safe_dump(config, sort_keys=False))
+        config = {"train": self.image_folder, "names": dict(enumerate(self.classes))}
+        self.write("data.yaml", WHY_NO_VAL + yaml.safe_dump(config, sort_keys=False))
         self.write("classes.txt", "".join(" ".join(name.split()) + "\n" for name in self.classes))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import GrowingFile
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
 from resnetkit.data.decode import decode
 from resnetkit.data.video import is_video
@@ -83,8 +84,9 @@ def _image_ids(job: PredictionJob) -> list[int | str]:
         if any(own is None for _, own in listed):
             reporter.note("Each image's id is the number in its name. Give a COCO file as PATH to use its ids.")
         return known
-    reporter.note("Each image's id is its path. Give one COCO file as PATH to use its ids.")
-    return [str(file) for file, _ in listed]
+    reporter.note("Each image's id is its path, or an absolute path's end. Give one COCO file as PATH to use its ids.")
+    paths = [str(file) for file in job.files]
+    return list(map(ShortPaths(paths).path, paths))
 
 
 def _category_ids(job: PredictionJob) -> dict[str, int]:
