@@ -12,6 +12,7 @@ from PIL import Image
 
 import resnetkit
 from resnetkit.tasks.detection import recipes, tiling
+from resnetkit.tasks.detection.predictor import ExportedDetector
 
 EARLIER = FIXTURES / "detector-1.onnx"
 
@@ -72,6 +73,28 @@ def test_one_scene_in_a_corner_is_found(export):
     canvas.paste(image, (390, 250))
     (answer,) = resnetkit.load(export).predict(canvas)
     expected = [(label, pytest.approx(np.add(box, (390, 250) * 2), abs=5)) for label, box in sorted(objects)]
+    assert sorted((one.label, one.box) for one in answer.objects) == expected
+
+
+def plain_photo(seed):
+    """Soft grey blotches, with 64 times the pixels of the training images."""
+    return Image.fromarray(np.random.default_rng(seed).integers(90, 150, (20, 26, 3), np.uint8)).resize((640, 512))
+
+
+def test_an_empty_photo_takes_few_of_its_tiles(export, monkeypatch):
+    passes, find = [], ExportedDetector.find
+    monkeypatch.setattr(ExportedDetector, "find", lambda self, picture: passes.append(1) or find(self, picture))
+    (answer,) = resnetkit.load(export).predict(plain_photo(0))
+    assert (answer.objects, len(passes)) == ([], 9)  # a photo with a find takes 7, and all the tiles would take 143
+
+
+@pytest.mark.parametrize("corner", [(231, 277), (560, 448)])
+def test_small_objects_are_found_away_from_the_most_detailed_part_of_a_photo(export, corner):
+    (image, objects), photo = scene(1002), plain_photo(1)
+    photo.paste(Image.fromarray(np.random.default_rng(0).integers(60, 180, (250, 250), np.uint8)), (390, 0))
+    photo.paste(image, corner)
+    (answer,) = resnetkit.load(export).predict(photo)
+    expected = [(label, pytest.approx(np.add(box, corner * 2), abs=6)) for label, box in sorted(objects)]
     assert sorted((one.label, one.box) for one in answer.objects) == expected
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
 
 from resnetkit.config.card import MIN_TILE, Card
 from resnetkit.config.hardware import AUTO
@@ -16,6 +16,7 @@ from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.data.transforms.preprocess import GREY
 from resnetkit.tasks.detection import tiles
 from resnetkit.tasks.detection.found import Found, ious, shares_inside
+from resnetkit.tasks.detection.probes import Probes
 from resnetkit.tasks.detection.resizing import Picture, Size, seen_side
 
 OFF = "off"
@@ -25,6 +26,7 @@ LARGE = (3, 1.5)
 # For a card with no `image_sides`: the typical side, as a multiple of the network's, and the most pixels of a photo.
 ASSUMED_SIDE, ORDINARY_PIXELS = 1.5, 13_000_000
 PROBES = 6  # the tiles that are tried before the rest
+PROBES_IF_EMPTY, MOST_PROBES = 8, 32  # the same if the whole view finds nothing: at a time, and in all
 CONVINCING = 2.3  # evidence: that of one object with a score of 0.95, or of three with 0.77
 PART_WEIGHT = 0.25  # of the evidence of a detection inside an object of the whole view, of which it may be a part
 BEYOND_TILES = 1.5  # times a tile's side. Objects over this are taken from the whole view.
@@ -48,6 +50,7 @@ class _Tiles:
         self.boxes = tiles.grid(picture.size, side)
         self.image = picture.at_least(math.ceil(min(picture.size) * network_side / side))
         self.factors = np.tile(np.divide(self.image.size, picture.size), 2)
+        self.probes = Probes(self.image, picture.size, self.boxes, side)
         self._found: dict[int, Found] = {}
 
     def __len__(self) -> int:
@@ -62,18 +65,6 @@ class _Tiles:
             found = self.find(Picture(square, square.size)).moved(1 / self.factors, np.tile(box[:2], 2) / self.factors)
             self._found[at] = found.inside(self.boxes[at])
         return self._found[at]
-
-    def most_detailed(self, count: int) -> list[int]:
-        """Tiles that do not overlap, by the strength of their edges."""
-        small = self.image.reduce(max(1, round(self.side * self.factors[0] / 64))).convert("L")
-        edges, scale = np.asarray(small.filter(ImageFilter.FIND_EDGES)), np.divide(small.size, self.size)
-        places = (self.boxes * np.tile(scale, 2)).astype(int).tolist()
-        detail = [edges[top + 1 : bottom - 1, left + 1 : right - 1].sum() for left, top, right, bottom in places]
-        chosen: list[int] = []
-        for at in np.argsort(detail, kind="stable")[::-1].tolist():
-            if len(chosen) < count and not ious(self.boxes[[at]], self.boxes[chosen]).any():
-                chosen.append(at)
-        return chosen
 
 
 class Tiler:
@@ -129,13 +120,26 @@ class Tiler:
         return side if tiles.count(size, side) <= MAX_TILES else None
 
 
-def _worth_tiling(whole: Found, own: _Tiles, min_score: float) -> bool:
-    """Once the whole view has found something, a few tiles must show that it has missed others."""
+def _worth_tiling(whole: Found, tiled: _Tiles, min_score: float) -> bool:
+    """Whether a few tiles show objects that the whole view has missed."""
     if not (whole.scores >= min_score).any():
-        return True
-    probed = Found.joined([own[at] for at in own.most_detailed(PROBES)])
-    gained, lost = _evidence(probed, whole, own.side, min_score)
+        return _tiles_show_objects(whole, tiled, min_score)
+    probed = Found.joined([tiled[at] for at in tiled.probes.most_detailed(PROBES)])
+    gained, lost = _evidence(probed, whole, tiled.side, min_score)
     return gained > lost / 2
+
+
+def _tiles_show_objects(whole: Found, tiled: _Tiles, min_score: float) -> bool:
+    """Try the most promising tiles of an image that looks empty. While they find something, try some more."""
+    promising = tiled.probes.most_promising(whole[~_beyond_tiles(whole, tiled.side)], MOST_PROBES)
+    evidence = 0.0
+    for start in range(0, len(promising), PROBES_IF_EMPTY):
+        probed = Found.joined([tiled[at] for at in promising[start : start + PROBES_IF_EMPTY]])
+        gained, _ = _evidence(probed, whole, tiled.side, min_score)
+        evidence += gained
+        if evidence >= CONVINCING or not gained:
+            break
+    return evidence >= CONVINCING
 
 
 def _beyond_tiles(found: Found, side: int) -> np.ndarray:
