@@ -1,22 +1,29 @@
 """The pages, in a real browser."""
 
+import base64
+import html
+import os
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from box_helpers import coco, scenes
-from helpers import FIXTURES, as_json, labelled, picture, save
+from helpers import FIXTURES, as_json, labelled, picture, resnet, save
 
 import resnetkit
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.problems import Problem
+from resnetkit.core.progress import Reporter
 from resnetkit.data.transforms.embedding import embedded
 from resnetkit.reports import render
 from resnetkit.results import Findings, Match, Mistake, Pictured
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.several_labels import SeveralLabels
+from resnetkit.tasks.models import load_model
+from resnetkit.weights import file
 
 pytestmark = pytest.mark.pages
 NAMES = ("<script>document.title='ran'</script>", "=1+1", r"$\frac{$ 猫")
@@ -34,10 +41,35 @@ CUT = """() => [...document.querySelectorAll("td, th")].flatMap((cell) => {
     }
     return faults;
 })"""
+# Each chart's source, and the factor by which the page has scaled it.
+CHARTS = """() => [...document.images].filter((image) => image.currentSrc.startsWith("data:image/svg"))
+    .map((image) => [image.currentSrc, image.width / image.naturalWidth])"""
+HIDDEN_ROWS = """() => [...document.querySelectorAll(".scroll:has(table)")]
+    .filter((box) => box.scrollHeight > box.clientHeight + 1).length"""
+PIXELS_IN_A_POINT = 4 / 3
+
+
+def decoded(url):
+    return base64.b64decode(url.partition(",")[2]).decode()
+
+
+def smallest_chart_text(page):
+    """In pixels on the screen."""
+    sizes = [np.inf]
+    for url, scale in page.evaluate(CHARTS):
+        points = re.findall(r"font(?:-size)?: ([\d.]+)px", decoded(url))
+        sizes.append(min(map(float, points)) * PIXELS_IN_A_POINT * scale)
+    return min(sizes)
+
+
+def all_text(path):
+    """A page's source, with that of its charts."""
+    source = Path(path).read_text(encoding="utf-8")
+    return html.unescape(source) + "".join(map(decoded, re.findall(r'data:image/svg[^"]+', source)))
 
 
 def show(browser, path, width=1100):
-    """The page, once it is known to be whole, self-contained and free of scripts."""
+    """The page, once it is known to be whole, self-contained, readable and free of scripts."""
     page, requests = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address := Path(path).resolve().as_uri())
@@ -46,6 +78,8 @@ def show(browser, path, width=1100):
     assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate(CUT) == []
+    assert smallest_chart_text(page) >= 10
+    assert width > PHONE or page.evaluate(HIDDEN_ROWS) == 0
     return page
 
 
@@ -68,8 +102,10 @@ def test_a_runs_report_keeps_names_as_text(browser, trained, tmp_path, width):
 
 def test_a_comparison_shows_what_differs(browser, photos, trained):
     other = resnetkit.train(photos, model=trained.run, steps=2)
-    text = show(browser, as_json("report", trained.run, other.run)["out"], PHONE).inner_text("body")
-    assert all(part in text for part in (other.run, "adamw", "sgd"))
+    compared = as_json("report", trained.run, other.run)["out"]
+    text = show(browser, compared, PHONE).inner_text("body")
+    assert all(part in text for part in (other.run, Path(trained.run).name, "adamw", "sgd"))
+    assert [page for page in (compared, other.report) if str(photos.parent) in all_text(page)] == []
     assert "min_area" not in text
 
 
@@ -85,6 +121,7 @@ def test_a_thousand_classes_stay_readable(browser):
     page = show(browser, "page.html")
     assert "classes of the most frequent mistakes" in page.inner_text("body")
     assert page.evaluate("document.documentElement.scrollHeight") < 4000
+    assert show(browser, "page.html", PHONE).get_by_text("Swipe the chart").is_visible()
 
 
 @pytest.mark.parametrize("scheme", [OneLabel(), SeveralLabels()], ids=lambda scheme: scheme.task)
@@ -112,14 +149,74 @@ def test_a_detectors_report_says_first_what_it_finds(browser):
     assert first == f"It finds {point.recall:.0%} of the objects, and {point.precision:.0%} of its boxes are right"
 
 
-def test_a_single_match_is_the_best_match(tmp_path):
-    query = save(picture(0, 0), tmp_path / "a.png")
-    assert b"<h2>The best match</h2>" in render.search_page(query, [Match(str(query), 1)])
+def test_the_misses_start_with_the_weakest_class_and_each_gallery_says_that_it_is_cut(browser):
+    """The model misses many large boxes labelled gem, and the one blob, which is small."""
+    images = scenes(0, 12)["val"]
+    for name, (image, objects) in images.items():
+        gems = [(label, box) for label, box in objects if label == "gem"]
+        images[name] = image, [*gems, ("gem", (0, 0, 80, 64)), ("gem", (2, 2, 78, 62))]
+    images["s1000"][1].append(("blob", (0, 0, 6, 6)))
+    result = resnetkit.eval(FIXTURES / "detector-1.onnx", coco(Path("boxes"), {"val": images}), report="page.html")
+    page = show(browser, "page.html", PHONE)
+    missed = page.locator(".gallery").first.locator("figcaption > b:first-child").all_inner_texts()
+    assert missed == ["blob"] + ["gem"] * 17
+    total = sum(round(score.objects * (1 - score.recall)) for score in result.per_class if score.objects)
+    assert page.locator(".extent").first.inner_text().startswith(f"This shows only 18 of {total}:")
+
+
+def test_a_mistake_of_several_labels_shows_the_score_of_the_class_that_it_names(browser, tmp_path):
+    """The table and the model are given by absolute paths, which the page must not show."""
+    model = load_model(FIXTURES / "run-1/model.safetensors", Reporter())
+    card = model.card.changed(task="multilabel", thresholds=(0.5, 0.5))
+    file.save(file.Model(card, model.network), weights := tmp_path / "several.safetensors")
+    images = [save(picture(seed % 2, seed), tmp_path / f"{seed}.png") for seed in range(40)]
+    rows = [f"{image},{['b', 'a', 'a b', 'a b'][seed % 4]}" for seed, image in enumerate(images)]
+    Path("labels.csv").write_text("\n".join(["image,labels", *rows, f"{tmp_path}/gone.png,a"]), encoding="utf-8")
+    resnetkit.eval(weights, tmp_path / "labels.csv", label_separator=" ", report="page.html", precision="fp32")
+    page, loaded = show(browser, "page.html", PHONE), resnetkit.load(weights, precision="fp32")
+    captions = page.locator("figcaption").all_inner_texts()
+    for caption in captions:
+        label, percent, name = re.search(r"The score for (.) is (.*)%\.\n(.*)", caption).groups()
+        scores = {score.label: score.score for score in loaded.predict(name)[0].top}
+        assert float(percent) == pytest.approx(100 * scores[label], abs=0.06)
+    assert (len(captions), "only 18 of" in page.inner_text(".extent")) == (18, True)
+    assert str(tmp_path) not in all_text("page.html")
+
+
+def test_stored_runs_with_one_name_are_told_apart_without_their_folders(browser, tmp_path):
+    runs = [shutil.copytree(FIXTURES / "run-1", tmp_path / f"my {name}/run") for name in ("first", "second")]
+    for given, name in [(runs, "my second/run"), (runs[0], "run")]:
+        out = resnetkit.report(given).out
+        assert name in show(browser, out, PHONE).inner_text("body")
+        assert str(tmp_path) not in all_text(out)
+
+
+def test_a_page_of_matches_says_how_many_it_shows(tmp_path, monkeypatch):
+    monkeypatch.setattr(render, "MOST_PICTURED_MATCHES", 2)
+    match = Match(str(save(picture(0, 0), tmp_path / "a.png")), 1)
+    single, cut = (render.search_page("a.png", picture(0, 0), [match] * count, tmp_path) for count in (1, 3))
+    assert (b"<h2>The best match</h2>" in single, b"shows only" in single) == (True, False)
+    assert b"shows only 2 of 3" in cut
+
+
+def test_the_figures_open_with_their_result_in_plain_words(browser):
+    printed = resnet("study", "figures", "--out", "figures").stdout
+    page = show(browser, "figures/figures.html", PHONE)
+    result, terms = page.locator("p").all_inner_texts()[:2]
+    assert result == (
+        "More layers made the plain network worse, both on its training images and on new ones: with 56 layers it got "
+        "13.4% of the new images wrong, and with 20 layers 9.5%. More layers made the residual network better on its "
+        "training images, but not clearly so on new ones: with 56 layers it got 7.6% of the new images wrong, and "
+        "with 20 layers 7.8%."
+    )
+    assert ("A plain network is" in terms, "A residual network (ResNet) is" in terms) == (True, True)
+    assert printed.startswith(f"{result}\n\n{terms}")
 
 
 def test_a_studys_page(browser, photos):
     result = resnetkit.study("responses", photos, depths=[8], steps=2, batch_size=8, set={"evaluations": 0})
     assert result.conclusion in show(browser, result.report, PHONE).inner_text(".warning")
+    assert str(photos.parent) not in all_text(result.report)
 
 
 def test_a_page_of_matches_keeps_names_as_text(browser, trained, tmp_path):
@@ -127,7 +224,17 @@ def test_a_page_of_matches_keeps_names_as_text(browser, trained, tmp_path):
         query = save(picture(0, seed), tmp_path / f"photos/{name}.png")
     resnetkit.index(trained.run, "photos", out="index")
     page = show(browser, as_json("search", "index", query, "--report", "page.html")["report"], PHONE)
-    assert [text.rpartition("/")[2] for text in page.locator("figcaption").all_inner_texts()] == [
-        "=1+1.png",
-        "<b>bold.png",
-    ]
+    assert page.locator("figcaption small").all_inner_texts() == ["=1+1.png", "<b>bold.png"]
+    assert str(tmp_path) not in all_text("page.html")
+
+
+@pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs /dev/fd")
+def test_a_query_from_a_pipe_has_its_picture(browser, trained, tmp_path):
+    query = save(picture(0, 0), tmp_path / "photos/a.png")
+    resnetkit.index(trained.run, "photos", out="index")
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "wb") as pipe:
+            pipe.write(query.read_bytes())
+        resnetkit.search("index", f"/dev/fd/{reading}", report="page.html")
+    assert show(browser, "page.html").get_by_alt_text("searched for").evaluate("image => image.naturalWidth") == 160

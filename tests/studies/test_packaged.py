@@ -47,6 +47,7 @@ def test_the_verdicts_follow_the_measurements(monkeypatch, tmp_path):
     printed = resnet("study", "figures").stdout
     assert "disagrees: cifar-plain20 has a lower training error than cifar-plain56" in printed
     assert "misses the paper" not in printed
+    assert printed.startswith("More layers made the plain network worse on new images, but not")
 
 
 @each_run

@@ -7,6 +7,7 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.data.inputs import ImageInputs
 from resnetkit.reports import render
 from resnetkit.results import SearchResult
 from resnetkit.retrieval.searching import best_matches
@@ -28,13 +29,9 @@ def search(
     """The indexed images that are most like `image`, the best first."""
     extras.require("search", "resnet search")
     page, reporter = None if report is None else unused(report), Reporter(progress)
-    matches = best_matches(
-        IndexFolder(index),
-        Path(image),
-        top,
-        runtime.start(Hardware.checked(device, precision, threads, backend), reporter),
-        reporter,
-    )
+    started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+    query = ImageInputs([Path(image)])  # which keeps the content of a pipe, since that can be read only once
+    matches = best_matches(IndexFolder(index), query, top, started, reporter)
     if page:
-        write_atomically(page, render.search_page(Path(image), matches))
-    return SearchResult(matches=matches, report=str(page) if page else None, notes=reporter.notes)
+        write_atomically(page, render.search_page(str(image), query.image(0), matches.best_first, matches.folder))
+    return SearchResult(matches=matches.best_first, report=str(page) if page else None, notes=reporter.notes)

@@ -11,6 +11,7 @@ from resnetkit.core.files import to_json
 from resnetkit.core.problems import by_kind
 from resnetkit.core.progress import duration
 from resnetkit.results.studies import StudyResult
+from resnetkit.studies import plain_words
 from resnetkit.tasks import registry
 
 PROBLEMS_OF_A_KIND = 20
@@ -91,6 +92,8 @@ def _report(result: results.ReportResult) -> Iterator[str]:
 
 @as_text.register
 def _study(result: StudyResult) -> Iterator[str]:
+    for paragraph in plain_words.opening(result):
+        yield from (paragraph, "")
     yield f"{'':28}{'training error':>16}{result.results[0].split + ' error':>14}{'paper':>10}"
     for entry in result.results:
         paper = f"{entry.paper_error:.2%}" if entry.paper_error else ""

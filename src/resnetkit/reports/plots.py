@@ -20,10 +20,12 @@ from resnetkit.results import Confusion, Coverage, Curve, Metric
 
 MAIN_PHASE = "network"
 MATRIX_CLASSES, CURVE_CLASSES = 25, 10
+PANEL_WIDTH = 4.2  # inches. On a phone of 390 px, text of 9 points is then over 10 px high.
 STYLE: Any = {
     "text.parse_math": False,  # a class may be named $x$
     "svg.fonttype": "none",  # the browser has fonts for every script
     "font.size": 9,
+    "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -59,35 +61,52 @@ def as_percent(axes: Axes) -> None:
     axes.grid(alpha=0.25)
 
 
+def _panel(height: float = 3) -> tuple[Figure, Axes]:
+    figure = Figure((PANEL_WIDTH, height), layout="constrained")
+    return figure, figure.subplots()
+
+
 @styled()
-def curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> str:
-    """Loss and error by epoch. Each history has a colour, with training thin and held-out images bold."""
-    figure = Figure((9, 3), layout="constrained")
-    loss, error = figure.subplots(1, 2)
-    lines, names = [], []
-    for index, (name, whole) in enumerate(histories.items()):
-        history = [metric for metric in whole if metric.phase == MAIN_PHASE]
-        colour, epochs = f"C{index}", [metric.epoch for metric in history]
-        prefix = f"{_short(name[::-1], 30)[::-1]}: " if len(histories) > 1 else ""
-        loss.plot(epochs, [metric.loss for metric in history], color=colour, linewidth=1)
-        lines += error.plot(epochs, [metric.train_error for metric in history], color=colour, linewidth=1, alpha=0.55)
-        names.append(f"{prefix}training")
-        if scored := [metric for metric in whole if metric.error is not None]:
-            at = [m.epoch if m.phase == MAIN_PHASE else 0 for m in scored]  # it starts where an earlier phase ended
-            lines += error.plot(at, [m.error or 0 for m in scored], "o-", color=colour, markersize=4)
-            names.append(f"{prefix}{scored[0].split}")
-    loss.set(xlabel="epoch", title="Training loss", ylim=(0, None))
-    loss.grid(alpha=0.25)
-    error.set(xlabel="epoch", title=error_name, ylim=(0, None))
-    as_percent(error)
-    error.legend(lines, names)
+def loss_curves(histories: Mapping[str, Sequence[Metric]]) -> str:
+    """Training loss by epoch. Each history has the colour that it has in `error_curves`."""
+    figure, axes = _panel()
+    for index, whole in enumerate(histories.values()):
+        history = _main_phase(whole)
+        axes.plot([metric.epoch for metric in history], [metric.loss for metric in history], f"C{index}", linewidth=1)
+    axes.set(xlabel="epoch", title="Training loss", ylim=(0, None))
+    axes.grid(alpha=0.25)
     return as_url(as_svg(figure))
 
 
 @styled()
+def error_curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> str:
+    """Error by epoch. Each history has a colour, with training thin and held-out images bold."""
+    figure, axes = _panel()
+    lines, names = [], []
+    for index, (name, whole) in enumerate(histories.items()):
+        history = _main_phase(whole)
+        colour, epochs = f"C{index}", [metric.epoch for metric in history]
+        prefix = f"{_short(name[::-1], 30)[::-1]}: " if len(histories) > 1 else ""
+        lines += axes.plot(epochs, [metric.train_error for metric in history], color=colour, linewidth=1, alpha=0.55)
+        names.append(f"{prefix}training")
+        scored = [metric for metric in whole if metric.error is not None]
+        if scored:
+            at = [m.epoch if m.phase == MAIN_PHASE else 0 for m in scored]  # it starts where an earlier phase ended
+            lines += axes.plot(at, [m.error or 0 for m in scored], "o-", color=colour, markersize=4)
+            names.append(f"{prefix}{scored[0].split}")
+    axes.set(xlabel="epoch", title=error_name, ylim=(0, None))
+    as_percent(axes)
+    axes.legend(lines, names)
+    return as_url(as_svg(figure))
+
+
+def _main_phase(history: Sequence[Metric]) -> list[Metric]:
+    return [metric for metric in history if metric.phase == MAIN_PHASE]
+
+
+@styled()
 def coverage(points: Sequence[Coverage]) -> str:
-    figure = Figure((4.6, 3), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _panel()
     axes.plot([point.answered for point in points], [point.accuracy for point in points], "o-", markersize=4)
     axes.set(xlabel="images answered", ylabel="accuracy on those")
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= 1 + 1e-9])
@@ -99,8 +118,8 @@ def coverage(points: Sequence[Coverage]) -> str:
 @styled()
 def precision_recall(all_curves: Sequence[Curve]) -> str:
     """The weakest classes, and the mean of all."""
-    figure = Figure((4.6, 3.4), layout="constrained")
-    axes, recalls = figure.subplots(), np.linspace(0, 1, len(all_curves[0].precisions))
+    figure, axes = _panel(3.4)
+    recalls = np.linspace(0, 1, len(all_curves[0].precisions))
     shown = sorted(all_curves, key=lambda curve: sum(curve.precisions))[:CURVE_CLASSES]
     lines = [axes.plot(recalls, curve.precisions, linewidth=1)[0] for curve in shown]
     lines += axes.plot(recalls, np.mean([curve.precisions for curve in all_curves], 0), "k--")
@@ -137,7 +156,7 @@ def confusion(cells: Sequence[Confusion], classes: Sequence[str]) -> str:
     axes.pcolormesh(shares**0.5, cmap="Blues", vmin=0, vmax=1.1)
     for (row, column), count in counts.items():
         colour = "white" if shares[row, column] > 0.45 else "black"
-        axes.text(column + 0.5, row + 0.5, str(count), ha="center", va="center", color=colour, fontsize=8)
+        axes.text(column + 0.5, row + 0.5, str(count), ha="center", va="center", color=colour)
     axes.set_xticks(
         np.arange(len(columns)) + 0.5, map(_short, columns), rotation=45, ha="right", rotation_mode="anchor"
     )

@@ -1,4 +1,4 @@
-"""Fills the templates."""
+"""Fills the templates. Pages are shared, so paths go through the filter `short_path`, and notes `short_text`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from PIL import Image, ImageOps
 
 from resnetkit.core.errors import counted
 from resnetkit.core.problems import by_kind
 from resnetkit.core.progress import duration
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.core.version import VERSION
-from resnetkit.data.transforms.embedding import thumbnail
+from resnetkit.data.transforms.embedding import SIDE, embedded, thumbnail
 from resnetkit.reports import plots
 from resnetkit.reports.study_plots import Plot
-from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult
+from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult, TrainResult
 from resnetkit.results.runs import Outcome, Plan, Run
 from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
@@ -24,6 +26,16 @@ MOST_PICTURED_MATCHES = 200
 
 def _percent(share: float | None, digits: int = 1) -> str:
     return "\N{EN DASH}" if share is None else f"{share:.{digits}%}"
+
+
+@jinja2.pass_context
+def _short_path(context: jinja2.runtime.Context, value: object) -> str:
+    return context["short"].path(str(value))
+
+
+@jinja2.pass_context
+def _short_text(context: jinja2.runtime.Context, text: str) -> str:
+    return context["short"].text(text)
 
 
 _templates = jinja2.Environment(
@@ -38,6 +50,9 @@ _templates.filters |= {
     "grouped": lambda number: f"{number:,.0f}",
     "counted": counted,
     "duration": duration,
+    "short_path": _short_path,
+    "short_text": _short_text,
+    "svg_url": plots.as_url,
 }
 
 
@@ -57,18 +72,27 @@ class RunRecord:
         """Those that apply to the run's task."""
         return registry.recipe_of(self.plan).flat()
 
+    @property
+    def paths(self) -> list[str]:
+        """The places on the user's machine that a page about the run may mention."""
+        manifest = self.plan.manifest
+        settings = [value for value in self.plan.settings.values() if isinstance(value, str)]
+        return [self.name, manifest.data, *manifest.later_data, *settings]
+
 
 def evaluation_page(title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None) -> bytes:
     task = registry.named(result.task)
     source, own_values = task.report(result, findings)
+    short = ShortPaths([*_image_paths(result, findings), *result.ensemble, *(run.paths if run else [])])
     return _render(
         _templates.from_string(source),
-        title=title,
+        short=short,
+        title=short.path(title),
         task=task,
         result=result,
         findings=findings,
         run=run,
-        curves=run and _curves([run]),
+        curves=run and _curves([run], short),
         absent=[score.label for score in result.per_class if not score.images],
         problems=by_kind(result.problems),
         plots=plots,
@@ -95,14 +119,16 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
         for run in runs
         for result in [run.outcome.result]
     }
+    short = ShortPaths(path for run in runs for path in run.paths)
     return _render(
         "comparison.html",
-        title=f"{len(runs)} runs compared" if len(runs) > 1 else runs[0].name,
+        short=short,
+        title=f"{len(runs)} runs compared" if len(runs) > 1 else short.path(runs[0].name),
         runs=runs,
         rows=[(run, one, registry.named(one.task).score_text(one)) for run, one in zip(runs, results, strict=True)],
         compared=compared,
         comparable=len(scored_on) == 1,
-        curves=_curves(runs),
+        curves=_curves(runs, short),
         settings={key: values for key, values in settings.items() if len(set(values)) > 1},
         recalls={
             name: [recall.get(name) for recall in recalls] for name in dict.fromkeys(n for r in recalls for n in r)
@@ -113,26 +139,52 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
 def study_page(
     result: StudyResult,
     question: str,
+    opening: Sequence[str],
     source: str,
     published: Mapping[str, object],
     drawn: Sequence[Plot],
     footnotes: Sequence[str],
 ) -> bytes:
-    shown = [(plot, plots.as_url(plot.svg)) for plot in drawn]
     return _render(
-        "study.html", title=question, source=source, result=result, paper=published, plots=shown, footnotes=footnotes
+        "study.html",
+        title=question,
+        opening=opening,
+        source=source,
+        result=result,
+        paper=published,
+        plots=drawn,
+        footnotes=footnotes,
     )
 
 
-def search_page(image: Path, found: list[Match]) -> bytes:
-    name, query = str(image), thumbnail(image)
-    matches = [(match, thumbnail(Path(match.path))) for match in found[:MOST_PICTURED_MATCHES]]
-    return _render("search.html", title=f"Images like {name}", query=query, matches=matches)
+def search_page(query_name: str, query: Image.Image, matches: Sequence[Match], folder: Path) -> bytes:
+    """The matches are named by their places in the indexed `folder`."""
+    pictured = []
+    for match in matches[:MOST_PICTURED_MATCHES]:
+        path = Path(match.path)
+        pictured.append((path.relative_to(folder).as_posix(), match.score, thumbnail(path)))
+    return _render(
+        "search.html",
+        title=f"Images like {ShortPaths().path(query_name)}",
+        query=embedded(ImageOps.contain(query, (SIDE, SIDE))),
+        matches=pictured,
+        total=len(matches),
+    )
 
 
-def _curves(runs: list[RunRecord]) -> str:
-    histories = {run.name: run.history for run in runs}
-    return plots.curves(histories, registry.named(runs[0].plan.manifest.task).error_title)
+def _image_paths(result: Evaluation, findings: Findings) -> list[str]:
+    """The images that a page may name. A table can list them by absolute paths."""
+    pictured = [*findings.mistakes, *findings.misses, *findings.false_alarms]
+    paths = [item.doubt.path for item in pictured] + [problem.path for problem in result.problems]
+    if isinstance(result, TrainResult):
+        paths += [mistake.path for mistake in result.label_errors or ()]
+    return paths
+
+
+def _curves(runs: list[RunRecord], short: ShortPaths) -> dict[str, str]:
+    histories = {short.path(run.name): run.history for run in runs}
+    error_title = registry.named(runs[0].plan.manifest.task).error_title
+    return {"loss": plots.loss_curves(histories), "error": plots.error_curves(histories, error_title)}
 
 
 def _render(template: str | jinja2.Template, **values: Any) -> bytes:

@@ -13,6 +13,7 @@ from resnetkit.results.studies import NetworkResult, StudyResult
 
 TITLES = {"plain": "Plain networks", "resnet": "Residual networks", "highway": "Highway networks"}
 ROUND_STEPS = [1, 2, 5, 10]  # between ticks
+STACKED_HEIGHT = 3.2  # inches, of each panel
 HEADROOM = 1.7  # the axis of errors ends at this multiple of the worst final one, about where the paper's does
 
 
@@ -21,29 +22,42 @@ class Plot:
     name: str  # of its file, without the suffix
     title: str
     caption: str
-    svg: bytes
+    svg: bytes  # with its panels side by side
+    stacked_svg: bytes  # with them above each other, for a narrow screen
+
+
+Panels = Callable[[int], list[Axes]]  # makes so many panels, which share their vertical scale
+Draw = Callable[[Panels, Sequence[NetworkResult]], None]
 
 
 def of_study(result: StudyResult) -> list[Plot]:
     entries = result.results
     if result.study != "figures":
         draw = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}.get(result.study, _together)
-        return [Plot(result.study, "", CAPTIONS[draw], _svg(draw, entries))]
+        return [_plot(result.study, "", draw, entries)]
     plain = [entry for entry in entries if entry.kind == "plain"]
     return [
-        Plot(f"figure-{number}", f"Figure {number}: {title}", CAPTIONS[draw], _svg(draw, shown))
-        for number, title, draw, shown in (
-            (1, "plain networks, by depth", _together, plain),
-            (6, "plain and residual networks, by depth", _by_kind, entries),
-            (7, "the response of each layer", _responses, entries),
-        )
+        _plot("figure-1", "Figure 1: plain networks, by depth", _together, plain),
+        _plot("figure-6", "Figure 6: plain and residual networks, by depth", _by_kind, entries),
+        _plot("figure-7", "Figure 7: the response of each layer", _responses, entries),
     ]
 
 
+def _plot(name: str, title: str, draw: Draw, entries: Sequence[NetworkResult]) -> Plot:
+    return Plot(name, title, CAPTIONS[draw], _svg(draw, entries, stacked=False), _svg(draw, entries, stacked=True))
+
+
 @styled()
-def _svg(draw: Callable[[Figure, Sequence[NetworkResult]], None], entries: Sequence[NetworkResult]) -> bytes:
+def _svg(draw: Draw, entries: Sequence[NetworkResult], stacked: bool) -> bytes:
     figure = Figure((9.5, 3.6), layout="constrained", facecolor="white")
-    draw(figure, entries)
+
+    def panels(count: int) -> list[Axes]:
+        if stacked:
+            figure.set_size_inches(plots.PANEL_WIDTH, STACKED_HEIGHT * count)
+        rows, columns = (count, 1) if stacked else (1, count)
+        return list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
+
+    draw(panels, entries)
     for axes in figure.axes:
         axes.xaxis.set(major_locator=MaxNLocator(7, integer=True, steps=ROUND_STEPS), major_formatter="{x:,.0f}")
         axes.grid(alpha=0.25)
@@ -79,22 +93,24 @@ def _scale_errors(axes: Axes, entries: Sequence[NetworkResult]) -> None:
     as_percent(axes)
 
 
-def _by_kind(figure: Figure, entries: Sequence[NetworkResult]) -> None:
+def _by_kind(panels: Panels, entries: Sequence[NetworkResult]) -> None:
     """Figures 4 and 6: a panel for each kind of network, and a colour for each depth."""
     kinds = list(dict.fromkeys(entry.kind for entry in entries))
-    for kind, axes in zip(kinds, figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], strict=True):
+    all_axes = panels(len(kinds))
+    for kind, axes in zip(kinds, all_axes, strict=True):
         for entry in (entry for entry in entries if entry.kind == kind):
             for draw in (_training, _held_out, _published):
                 draw(axes, entry, _colour(entry, entries))
         axes.set(title=TITLES[kind], xlabel="step")
         axes.legend()
-    figure.axes[0].set(ylabel=f"error (thin: training; bold: {entries[0].split})")
-    _scale_errors(figure.axes[0], entries)
+    all_axes[0].set(ylabel=f"error (thin: training; bold: {entries[0].split})")
+    _scale_errors(all_axes[0], entries)
 
 
-def _together(figure: Figure, entries: Sequence[NetworkResult]) -> None:
+def _together(panels: Panels, entries: Sequence[NetworkResult]) -> None:
     """Figure 1: a panel for each error, and a colour for each network."""
-    training, held_out = figure.subplots(1, 2, sharex=True, sharey=True)
+    training, held_out = panels(2)
+    held_out.sharex(training)
     for index, entry in enumerate(entries):
         _training(training, entry, f"C{index}", f"{entry.model}: {entry.train_error:.2%}")
         _held_out(held_out, entry, f"C{index}")
@@ -115,8 +131,8 @@ def _logarithmic(axes: Axes, ticks: Sequence[float]) -> None:
     axes.yaxis.set(major_locator=LogLocator(subs=ticks, numticks=20), major_formatter="{x:g}", minor_formatter="")
 
 
-def _responses(figure: Figure, entries: Sequence[NetworkResult]) -> None:
-    in_order, ranked = figure.subplots(1, 2, sharey=True)
+def _responses(panels: Panels, entries: Sequence[NetworkResult]) -> None:
+    in_order, ranked = panels(2)
     for entry in entries:
         _by_layer(in_order, entry.responses or (), entry, entries)
         _by_layer(ranked, sorted(entry.responses or (), reverse=True), entry, entries)
@@ -126,8 +142,8 @@ def _responses(figure: Figure, entries: Sequence[NetworkResult]) -> None:
     ranked.legend()
 
 
-def _gradients(figure: Figure, entries: Sequence[NetworkResult]) -> None:
-    before, after = figure.subplots(1, 2, sharey=True)
+def _gradients(panels: Panels, entries: Sequence[NetworkResult]) -> None:
+    before, after = panels(2)
     for entry in entries:
         _by_layer(before, entry.initial_gradients or (), entry, entries)
         _by_layer(after, entry.gradients or (), entry, entries)

@@ -101,6 +101,7 @@ class Pictured:
     doubt: Mistake  # results.json stores it under this key
     picture: str  # JPEG in base64
     activation_map: str | None = None
+    disputed: str | None = None  # with several labels an image: the class that the mistake's score belongs to
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,7 @@ class Findings:
     operating_points: list[OperatingPoint] = field(default_factory=list)
     misses: list[Pictured] = field(default_factory=list)  # here an empty label stands for the background
     false_alarms: list[Pictured] = field(default_factory=list)
+    # How many there are in all, pictured or not. None if they were not counted.
+    mistake_count: int | None = None
+    miss_count: int | None = None
+    false_alarm_count: int | None = None

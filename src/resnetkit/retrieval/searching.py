@@ -1,5 +1,6 @@
 """Looking an image up in an index."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
@@ -13,18 +14,25 @@ from resnetkit.tasks.models import classifier_of
 from resnetkit.weights import file
 
 
-def best_matches(index: IndexFolder, image: Path, top: int, runtime: Runtime, reporter: Reporter) -> list[Match]:
+@dataclass(frozen=True)
+class Matches:
+    best_first: list[Match]
+    folder: Path  # that was indexed
+
+
+def best_matches(index: IndexFolder, image: ImageInputs, top: int, runtime: Runtime, reporter: Reporter) -> Matches:
+    """The `top` indexed images that are most like the first of `image`."""
     if top < 1:
         raise ResnetkitError(f"--top must be 1 or more, not {top}.")
     contents, model = index.read(to_update=False), file.load(index.model)
     if file.digest(model) != contents.header.digest:
         raise ResnetkitError(f"{index.model} is not the model that made this index ({contents.header.model}).")
     classifier = classifier_of(model, runtime)
-    pixels = classifier.prepare(ImageInputs([image]), 0).centre
+    pixels = classifier.prepare(image, 0).centre
     (query,) = contents.encoder(descriptors_of(classifier, pixels[None].copy()))
     with runtime.applied():
         found = nearest(contents.vectors, query, top)
     matches = [Match(str(Path(contents.header.folder, contents.names[at])), score) for at, score in found]
     if gone := [match.path for match in matches if not Path(match.path).exists()]:
         reporter.note(f"These have moved or gone, so run `resnet index` again: {listing(gone, 3)}.")
-    return matches
+    return Matches(matches, Path(contents.header.folder))

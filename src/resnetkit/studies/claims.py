@@ -22,7 +22,12 @@ def lower(measure: str, low: NetworkResult, high: NetworkResult) -> Claim:
     evidence = f"{shown.format(first)} against {shown.format(second)}"
     if not (low.learnt or high.learnt):
         verdict, evidence = "unclear", f"{evidence}, but neither has learnt much more than guessing"
-    return Claim(f"{low.model} has a lower {MEASURES[measure]} than {high.model}", verdict, evidence)
+    return Claim(statement(measure, low, high), verdict, evidence)
+
+
+def statement(measure: str, low: NetworkResult, high: NetworkResult) -> str:
+    """The words of the claim that `low` is under `high`."""
+    return f"{low.model} has a lower {MEASURES[measure]} than {high.model}"
 
 
 def _standard_error(measure: str, entry: NetworkResult) -> float:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from resnetkit.core.files import write_atomically, write_json
 from resnetkit.core.progress import Reporter
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.dataset import Dataset
 from resnetkit.reports import render, study_plots
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
 from resnetkit.runtime import Runtime
-from resnetkit.studies import claims, measuring, published
+from resnetkit.studies import claims, measuring, plain_words, published
 from resnetkit.studies.departures import ONE_SEED, from_the_paper
 from resnetkit.studies.experiments import EXPERIMENTS
 
@@ -26,7 +27,8 @@ def conclude(
     everything = [run for group in groups for run in group]
     shortened, departures = from_the_paper(everything, dataset, min(map(len, groups)))
     if others := [run.folder for run in everything if run.plan().manifest.listing != dataset.fingerprint()]:
-        departures.append(f"{len(others)} of the runs were trained on other data than this, {others[0]} for one.")
+        example = ShortPaths().path(str(others[0]))
+        departures.append(f"{len(others)} of the runs were trained on other data than this, {example} for one.")
     tested = list(EXPERIMENTS[name].claims(measured))
     plans = [run.plan() for run in everything]
     if len({(plan.manifest.listing, plan.settings["steps"], plan.settings["batch_size"]) for plan in plans}) > 1:
@@ -55,7 +57,8 @@ def conclude(
 def write(result: StudyResult, footnotes: Sequence[str] = ()) -> None:
     experiment, out, drawn = EXPERIMENTS[result.study], Path(result.out), study_plots.of_study(result)
     quoted = published.SHOWN[result.study]
-    page = render.study_page(result, experiment.question, experiment.source, quoted, drawn, footnotes)
+    opening = plain_words.opening(result)
+    page = render.study_page(result, experiment.question, opening, experiment.source, quoted, drawn, footnotes)
     write_json(out / f"{result.study}.json", result)
     for plot in drawn:
         write_atomically(out / f"{plot.name}.svg", plot.svg)

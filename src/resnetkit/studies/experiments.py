@@ -40,7 +40,7 @@ def _of(kind: str, entries: Sequence[NetworkResult]) -> list[NetworkResult]:
     return sorted((entry for entry in entries if entry.kind == kind), key=lambda entry: entry.depth)
 
 
-def _extremes(kind: str, entries: Sequence[NetworkResult]) -> Iterator[tuple[NetworkResult, NetworkResult]]:
+def extremes(kind: str, entries: Sequence[NetworkResult]) -> Iterator[tuple[NetworkResult, NetworkResult]]:
     """The shallowest and the deepest, if they differ."""
     found = _of(kind, entries)
     if found and found[0].depth < found[-1].depth:
@@ -54,9 +54,9 @@ def _pairs(first: str, second: str, entries: Sequence[NetworkResult]) -> list[tu
 
 def _degradation(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
     for measure in ("train_error", "error"):
-        yield from (claims.lower(measure, shallow, deep) for shallow, deep in _extremes("plain", entries))
+        yield from (claims.lower(measure, shallow, deep) for shallow, deep in extremes("plain", entries))
         yield from (claims.lower(measure, *pair) for pair in _pairs("resnet", "plain", entries)[-1:])
-        for shallow, deep in _extremes("resnet", entries):
+        for shallow, deep in extremes("resnet", entries):
             overfits = measure == "error" and (deep.paper_error or 0) > (shallow.paper_error or 1)  # 1202 layers do
             yield claims.lower(measure, *((shallow, deep) if overfits else (deep, shallow)))
     yield from (claims.lower("error", *pair) for pair in _pairs("resnet", "highway", entries)[-1:])
@@ -70,7 +70,7 @@ def _shortcuts(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
 
 def _responses(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
     yield from (claims.lower("response", *pair) for pair in _pairs("resnet", "plain", entries))
-    yield from (claims.lower("response", deep, shallow) for shallow, deep in _extremes("resnet", entries))
+    yield from (claims.lower("response", deep, shallow) for shallow, deep in extremes("resnet", entries))
 
 
 def _figures(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
@@ -78,7 +78,7 @@ def _figures(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
 
 
 def _gradients(entries: Sequence[NetworkResult]) -> Iterator[Claim]:
-    yield from (claims.lower("train_error", shallow, deep) for shallow, deep in _extremes("plain", entries))
+    yield from (claims.lower("train_error", shallow, deep) for shallow, deep in extremes("plain", entries))
     any_learnt = any(entry.learnt for entry in entries)
     for entry in _of("plain", entries):
         yield claims.gradients_last(entry, "at the start", entry.initial_gradients or (), any_learnt)

@@ -34,10 +34,9 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
 
     def findings(self, per_image: PerImage[np.ndarray]) -> Findings:
         classifier, rows = self.predictor, np.array(per_image.results)
-        worst = classifier.scheme.mistakes(classifier.card, per_image.split, rows, PICTURED_MISTAKES)
-        return Findings(
-            classifier.scheme.coverage(rows), pictures.illustrate(classifier, per_image.split, worst, maps=True)
-        )
+        mistakes = classifier.scheme.mistakes(classifier.card, per_image.split, rows, len(rows))
+        pictured = pictures.illustrate(classifier, per_image.split, mistakes[:PICTURED_MISTAKES], maps=True)
+        return Findings(classifier.scheme.coverage(rows), pictured, mistake_count=len(mistakes))
 
 
 def logits_of(split: Split, classifier: Classifier, group: ProcessGroup, reporter: Reporter) -> PerImage[np.ndarray]:

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from resnetkit.data.dataset import Split
+from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.transforms.embedding import SIDE, embedded
 from resnetkit.results import Pictured
 from resnetkit.tasks.classification.predictor import Classifier
@@ -28,8 +28,9 @@ def illustrate(classifier: Classifier, split: Split, mistakes: list[RankedMistak
     pictured, engine = [], classifier.engine if maps else None
     batches = classifier.load(split, [[index] for index, _, _ in mistakes])
     for (_, at_issue, mistake), batch in zip(mistakes, batches, strict=True):
+        disputed = None if split.label_kind is LabelKind.ONE_CLASS else classifier.card.classes[at_issue]
         for prepared in batch.prepared:  # none if the image has become unreadable
             picture = resized(prepared.centre, SIDE)
             heated = embedded(overlay(picture, engine.activation_map(prepared.centre, at_issue))) if engine else None
-            pictured.append(Pictured(mistake, embedded(picture), heated))
+            pictured.append(Pictured(mistake, embedded(picture), heated, disputed))
     return pictured

@@ -66,7 +66,10 @@ class SeveralLabels(LabelScheme):
         return result.map or 0
 
     def mistakes(self, card: Card, split: Split, rows: np.ndarray, limit: int) -> list[RankedMistake]:
-        """Ranked by the widest gap between a score and its label, among the classes that are wrong."""
+        """Ranked by the widest gap between a score and its label, among the classes that are wrong.
+
+        A mistake's score is that class's own: low if the model left the class out, and high if it added it.
+        """
         applied = rows >= np.array(card.thresholds)
         gaps = np.where(applied != split.labels, np.abs(rows - split.labels), -1)
         firmness = gaps.max(1)
@@ -74,15 +77,14 @@ class SeveralLabels(LabelScheme):
         def names(flags: np.ndarray) -> str:
             return ", ".join(np.compress(flags, card.classes)) or NO_LABEL
 
-        return [
-            (
-                at,
-                int(gaps[at].argmax()),
-                Mistake(split.names[at], names(split.labels[at]), names(applied[at]), float(firmness[at])),
-            )
-            for at in best_first(firmness)[:limit].tolist()
-            if firmness[at] >= 0
-        ]
+        worst = []
+        for image in best_first(firmness)[:limit].tolist():
+            if firmness[image] >= 0:
+                disputed = int(gaps[image].argmax())
+                labelled, predicted = names(split.labels[image]), names(applied[image])
+                mistake = Mistake(split.names[image], labelled, predicted, float(rows[image, disputed]))
+                worst.append((image, disputed, mistake))
+        return worst
 
     def margins(self, logits: np.ndarray) -> np.ndarray:
         return logits

@@ -107,13 +107,17 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
         matched = self._matched(per_image)
         pictured = (per_image.split, matched.answers, matched.voc, matched.classes, self.predictor.min_score)
         scores = sorted({*TABLED_SCORES, self.predictor.min_score} - {0})
+        weakest_first = sorted(matched.present, key=lambda label: matched.coco[0, :, label].mean())
+        misses, false_alarms = mistakes.misses(*pictured, weakest_first), mistakes.false_alarms(*pictured)
         return Findings(
             coverage=[],
             mistakes=[],
             curves=[Curve(matched.classes[at], matched.coco[0, :, at].round(4).tolist()) for at in matched.present],
             operating_points=[OperatingPoint(score, *matched.precision_recall(score)) for score in scores],
-            misses=mistakes.misses(*pictured),
-            false_alarms=mistakes.false_alarms(*pictured),
+            misses=misses.pictured,
+            false_alarms=false_alarms.pictured,
+            miss_count=misses.total,
+            false_alarm_count=false_alarms.total,
         )
 
     def _matched(self, per_image: PerImage[Detections]) -> _Matched:
