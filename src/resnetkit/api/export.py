@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 from resnetkit import runtime
+from resnetkit.config import training_record
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.data.dataset import Data, Split
+from resnetkit.data.checks import hashes
+from resnetkit.data.dataset import UNSPLIT, Data, Split
 from resnetkit.results import ExportResult
+from resnetkit.tasks import continuing
 from resnetkit.tasks.models import load_model
 from resnetkit.tasks.scoring import in_classes_of, open_splits
 from resnetkit.weights.header import is_export
@@ -35,8 +38,19 @@ def export(
     if int8 and data is None:
         raise ResnetkitError("--int8 calibrates and measures on labelled images. Give them with --data.")
     source, splits = load_model(model, reporter), dict[str, Split]()
+    learnt = continuing.learnt_by(model, source.card)
+    source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
     if data is not None:
         dataset, splits = open_splits(model, source.card, data, label_separator, reporter)
+        if (
+            UNSPLIT in splits and "train" in splits
+        ):  # the images that are new to the model, and those that it has learnt
+            splits["val"] = splits.pop(UNSPLIT)
+        if int8 and list(splits) == ["train"] and hashes.among(splits["train"], learnt).any():
+            raise ResnetkitError(
+                f"{model} was trained on the images of {dataset.path}, so they cannot show what int8 loses. "
+                "Give --data with labelled images that it has not seen."
+            )
         splits = {
             name: in_classes_of(source.card, split, dataset)[0] if int8 else split for name, split in splits.items()
         }

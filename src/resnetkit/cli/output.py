@@ -37,6 +37,7 @@ def _evaluation(result: results.Evaluation) -> Iterator[str]:
     source = f", each scored out of {result.folds} folds" if result.folds else f" of the split '{result.split}'"
     scored = counted(result.images, "image") + source
     scored += f", in {counted(result.groups, 'group')}" if result.groups else ""
+    scored += ", cross-fitted" * (result.cross_fitted and not result.folds)
     scored += ", each also mirrored" * result.mirrored
     scored += f", by {result.protocol} testing" * (result.protocol not in ("center", "single-scale"))
     scored += ", with box refinement" * result.refined
@@ -44,7 +45,8 @@ def _evaluation(result: results.Evaluation) -> Iterator[str]:
     task = registry.named(result.task)
     if result.split == "train":
         yield "There is no score on unseen images, so nothing says how well the model will do."
-        yield f"It has {task.score_text(result)} on {scored}, which it was trained on."
+        if result.images:
+            yield f"It has {task.score_text(result)} on {scored}, which it was trained on."
     else:
         yield from task.summary(result, scored)
     if result.report:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from resnetkit.config import architectures
+from resnetkit.config import architectures, training_record
 
 Design = Literal["pyramid", "conv4", "per-class"]
 Resize = Literal["crop", "squash"]
@@ -124,6 +124,13 @@ class Card(Frozen):
     # An image is unfamiliar if its distance from the file's summary of the training features is above this.
     unfamiliar_above: Annotated[float, Field(ge=0)] | None = None
     detection: Detection | None = None
+    trained_on: str = Field("", repr=False)  # the `training_record` of this model, and of those that it learnt from
+
+    @field_validator("trained_on")
+    @classmethod
+    def _is_a_record(cls, record: str) -> str:
+        training_record.unpacked(record)
+        return record
 
     @property
     def spec(self) -> architectures.Architecture:

@@ -52,6 +52,8 @@ class DataSettings(Frozen):
     validation: Annotated[float, Field(ge=0, le=0.5)] = 0
     folds: Annotated[int, Field(ge=2, le=20)] | None = None
     group: str | None = None  # a regular expression for file names
+    twins: bool = True
+    forget_classes: bool = False
     check_limit: Annotated[int, Field(ge=0)] = 50_000
 
 

@@ -47,6 +47,9 @@ class Split:
     label_kind: LabelKind = LabelKind.ONE_CLASS
     objects: Mapping[str, Objects] = field(default_factory=dict)  # by name, for boxes and masks
     groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image that has none stands alone
+    unscored: frozenset[str] = (
+        frozenset()
+    )  # images to train on but never to score, as when their labels are predictions
 
     @classmethod
     def of_pixels(cls, name: str, pixels: np.ndarray, labels: np.ndarray) -> Self:
@@ -80,6 +83,10 @@ class Split:
     def group_count(self) -> int | None:
         """None unless some image has a group."""
         return int(self.group_numbers.max()) + 1 if any(name in self.groups for name in self.names) else None
+
+    @property
+    def scorable(self) -> Self:
+        return self.where(~self.among(self.unscored)) if self.unscored else self
 
     def image(self, index: int, short_side: int | None = None) -> Image.Image:
         return self.source.image(self.names[index], short_side)

@@ -7,9 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
+from resnetkit.data import splitting
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.wrappers import Gathered
@@ -26,6 +29,16 @@ def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
         for where, split in dataset.splits.items()
     }
     return replace(dataset, splits=splits)
+
+
+def with_twins(split: Split, twins: Mapping[str, str]) -> Split:
+    """Return `split` with each set of twins in one group. `twins` maps each later image of a set to the first."""
+    if not twins:
+        return split
+    units = splitting.units(split, twins)
+    is_grouped = (np.bincount(units)[units] > 1) | split.among(split.groups)
+    first_names = [split.names[at] for at in np.unique(units, return_index=True)[1]]
+    return replace(split, groups={split.names[at]: first_names[units[at]] for at in np.flatnonzero(is_grouped)})
 
 
 def _one_spelling(group: str) -> str:

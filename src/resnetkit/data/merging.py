@@ -30,6 +30,7 @@ class _Image:
     labels: np.ndarray
     objects: Objects | None
     group: str | None
+    is_predicted: bool
     labelled_by: int = 0  # the position of the part
 
     @property
@@ -73,6 +74,8 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
         changed = 0
         for at, match in matches.items():
             name, image = images[at]
+            if match.is_predicted and not image.is_predicted:  # a prediction never replaces a real label
+                continue
             changed += _content(image) != _content(match)
             split, group = match.split if image.split == UNSPLIT else image.split, match.group or image.group
             images[at] = name, replace(match, source=image.source, own_name=image.own_name, split=split, group=group)
@@ -158,6 +161,7 @@ def _images(part: Dataset, unsplit: str) -> list[_Image]:
             labels,
             split.objects.get(name),
             split.groups.get(name),
+            name in split.unscored,
         )
         for where, split in part.splits.items()
         for name, labels in zip(split.names, split.labels, strict=True)
@@ -211,6 +215,7 @@ def _splits(images: Iterable[tuple[str, _Image]], kind: LabelKind) -> dict[str, 
             kind,
             {name: image.objects for name, image in own.items() if image.objects is not None},
             {name: image.group for name, image in own.items() if image.group},
+            frozenset(name for name, image in own.items() if image.is_predicted),
         )
         for where, own in by_split.items()
         if own

@@ -1,10 +1,10 @@
 """Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover.
 
-Images that must stay on one side form a unit: a group, the copies of a picture, or one image alone.
+Images that must stay on one side form a unit: a group, a set of twins or copies, or one image alone.
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,24 +13,45 @@ from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, LabelKind, Split
 
 FEWEST_TO_SPARE = 4  # a class with fewer images trains on them all, unless its share comes to a whole image
+FEWEST_HELD_UNITS = 3  # or a third of them. One video or product would say little of the next.
 MOST_EXCESS = 0.3  # chance may hold out this much more of a class than its share, or half of it
 
 
-def units(split: Split, duplicates: Mapping[str, str], contents: Sequence[str] = ()) -> np.ndarray:
-    """Each image's unit, numbered from 0. Images with equal `contents` are copies too."""
-    first = list(range(len(split)))
+def connected(count: int, links: Iterable[Sequence[int]]) -> np.ndarray:
+    """Return the connected component of each of `count` positions, numbered from 0. Each link joins two positions."""
+    parents = list(range(count))
 
     def root(at: int) -> int:
-        while first[at] != at:
-            first[at] = first[first[at]]
-            at = first[at]
+        while parents[at] != at:
+            parents[at] = parents[parents[at]]
+            at = parents[at]
         return at
 
-    for keys in (split.group_numbers.tolist(), [duplicates.get(name, name) for name in split.names], contents):
-        seen: dict[object, int] = {}
+    for first, second in links:
+        parents[root(first)] = root(second)
+    return np.unique([root(at) for at in range(count)], return_inverse=True)[1]
+
+
+def joined(*twins: Mapping[str, str]) -> dict[str, str]:
+    """Return several maps from an image to its first twin as one, in which a twin's twins are twins too."""
+    pairs = [pair for mapping in twins for pair in mapping.items()]
+    names = sorted({name for pair in pairs for name in pair})
+    position = {name: at for at, name in enumerate(names)}
+    components = connected(len(names), [(position[later], position[first]) for later, first in pairs])
+    first_of: dict[int, str] = {}
+    for name, component in zip(names, components.tolist(), strict=True):
+        first_of.setdefault(component, name)
+    return {name: first_of[own] for name, own in zip(names, components.tolist(), strict=True) if first_of[own] != name}
+
+
+def units(split: Split, twins: Mapping[str, str], contents: Sequence[str] = ()) -> np.ndarray:
+    """Each image's unit, numbered from 0. `twins` maps an image to its first twin, and equal `contents` are copies."""
+    links = []
+    for keys in (split.group_numbers.tolist(), [twins.get(name, name) for name in split.names], contents):
+        first_with: dict[object, int] = {}
         for at, key in enumerate(keys):
-            first[root(at)] = root(seen.setdefault(key, at))
-    return np.unique([root(at) for at in range(len(first))], return_inverse=True)[1]
+            links.append((at, first_with.setdefault(key, at)))
+    return connected(len(split), links)
 
 
 def _hashed(seed: int, key: str) -> int:
@@ -46,10 +67,19 @@ def _counts(split: Split, members: list[int], classes: int) -> np.ndarray:
     return np.bincount(labels, minlength=classes) if split.label_kind is LabelKind.ONE_CLASS else labels.sum(0)
 
 
+def groups_with_each_class(split: Split, classes: int) -> np.ndarray:
+    """Return how many groups have each class. An image with no group counts as one."""
+    if split.label_kind is LabelKind.ONE_CLASS:
+        images, labels = np.arange(len(split)), split.labels
+    else:
+        images, labels = np.nonzero(split.labels)
+    return np.bincount(np.unique(split.group_numbers[images] * classes + labels) % classes, minlength=classes)
+
+
 def hold_out(
     split: Split,
     share: float,
-    duplicates: Mapping[str, str],
+    twins: Mapping[str, str],
     seed: int,
     contents: Sequence[str],
     barred: np.ndarray | None = None,
@@ -58,10 +88,10 @@ def hold_out(
 
     Each unit draws a number from the seed and its group or content, and is held out if that is under `share`. Neither
     labels nor other images take part in that. They only correct it for a class that would get no validation image,
-    or lose too many training images.
+    or lose too many training images, and where too few groups are drawn.
     """
     members: dict[int, list[int]] = {}
-    for at, unit in enumerate(units(split, duplicates, contents).tolist()):
+    for at, unit in enumerate(units(split, twins, contents).tolist()):
         members.setdefault(unit, []).append(at)
 
     def draw(own: list[int]) -> float:
@@ -88,35 +118,45 @@ def hold_out(
         else:  # chance cannot give these classes their share
             wanted = np.where(_counts(split, own, classes), even_share, wanted)
     for limit in (most, np.maximum(total - 1, 0)):  # the second is for data whose every group is too large
-        lacking = _having(split, taken < wanted) & ~held
+        lacking = having(split, taken < wanted) & ~held
         for _, own in drawn if lacking.any() else ():
             if lacking[own].any() and is_free(own) and _counts(split, own, classes)[taken < wanted].any():
                 take(own, limit)
         if held.any():
             break
+    lacking_units = min(FEWEST_HELD_UNITS, len(drawn) // 3) - sum(held[own[0]] for _, own in drawn)
+    for _, own in drawn:
+        if lacking_units > 0 and len(own) > 1 and not held[own[0]] and is_free(own):
+            take(own, most)
+            lacking_units -= held[own[0]]
     return held
 
 
-def _having(split: Split, classes: np.ndarray) -> np.ndarray:
+def having(split: Split, classes: np.ndarray) -> np.ndarray:
     """A mask of the images that have any class of the mask `classes`."""
     return classes[split.labels] if split.label_kind is LabelKind.ONE_CLASS else split.labels[:, classes].sum(1) > 0
 
 
+def strata(split: Split) -> np.ndarray:
+    """Return one class for each image. With several labels that is its rarest, or -1 if it has none."""
+    if split.label_kind is LabelKind.ONE_CLASS:
+        return split.labels
+    rarest_first = np.argsort(split.labels.sum(0), kind="stable")
+    return np.where(split.labels.any(1), rarest_first[split.labels[:, rarest_first].argmax(1)], -1)
+
+
 def _units_by_class(split: Split, unit: np.ndarray, seed: int) -> list[list[list[int]]]:
-    """For each class, its units in a seeded order. With several labels, an image goes by its rarest.
+    """For each class, its units in a seeded order.
 
     A resumed run must get the samples and folds that it started with, so this order must not change.
     """
-    strata = split.labels
-    if split.label_kind is not LabelKind.ONE_CLASS:
-        rarest_first = np.argsort(strata.sum(0), kind="stable")
-        strata = np.where(strata.any(1), strata[:, rarest_first].argmax(1), -1)
+    stratum = strata(split)
     members: dict[int, list[int]] = {}
     for at in sorted(range(len(split)), key=lambda at: _hashed(seed, split.names[at])):
         members.setdefault(int(unit[at]), []).append(at)
     by_class: dict[int, list[list[int]]] = {}
     for own in members.values():
-        by_class.setdefault(int(strata[own[0]]), []).append(own)
+        by_class.setdefault(int(stratum[own[0]]), []).append(own)
     return list(by_class.values())
 
 
@@ -132,10 +172,10 @@ def sample(split: Split, share: float, seed: int) -> np.ndarray:
     return chosen
 
 
-def folds(split: Split, count: int, duplicates: Mapping[str, str], seed: int) -> np.ndarray:
-    """A fold number for each image. Each class's units are dealt out in turn."""
+def folds(split: Split, count: int, seed: int) -> np.ndarray:
+    """A fold number for each image. Each class's groups are dealt out in turn."""
     assigned = np.zeros(len(split), dtype=np.int64)
-    dealt = (own for of_class in _units_by_class(split, units(split, duplicates), seed) for own in of_class)
+    dealt = (own for of_class in _units_by_class(split, split.group_numbers, seed) for own in of_class)
     for turn, own in enumerate(dealt):
         assigned[own] = turn % count
     return assigned

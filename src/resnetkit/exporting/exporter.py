@@ -58,9 +58,9 @@ class Exporter:
             )
         if result.images < COARSE_UNDER:
             self.reporter.note(f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better.")
-        if result.split not in ("val", "test"):
+        if result.split not in ("val", "test") and not self.card.trained_on:
             self.reporter.note(
-                "DATA has no validation or test split. If the model was trained on these images, the check is too "
+                "This model has no record of its training images. If it was trained on these, the check is too "
                 "easy: give --data images that it has not seen."
             )
         result = replace(result, calibration=candidate.calibration, float_layers=candidate.float_layers)

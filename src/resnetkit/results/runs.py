@@ -4,18 +4,18 @@ import dataclasses
 import json
 import re
 import shutil
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from resnetkit.config import training_record
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, Versioned, occupied, read_json, write_atomically, write_json, writing
 from resnetkit.core.locks import locked
 from resnetkit.results import Findings, Metric, TrainResult
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_PARENT = Path("runs")
 MODEL_FILE = "model.safetensors"
 
@@ -40,12 +40,22 @@ class Manifest:
     weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the digest of each model that the run reads
     later_data: list[str] = dataclasses.field(default_factory=list)  # the places of any DATA after the first
     groups: str = ""  # a digest of the images' groups, if they have any
+    contents: str = ""  # a digest of every image's bytes, if they were read
     format: int = FORMAT
 
     @property
     def read_files(self) -> bool:
-        """Whether the run checked each file, and so has the hashes of those that it trained on."""
-        return self.fingerprint != self.listing
+        """Whether the run read each image, and so has the digests of those that it trained on."""
+        return bool(self.contents) or self.fingerprint != self.listing
+
+
+@dataclass(frozen=True)
+class Division:
+    """What keeps a run's score honest. Images are named as in the data."""
+
+    twins: dict[str, str] = dataclasses.field(default_factory=dict)  # each later copy or near twin, to the first
+    left_out: list[str] = dataclasses.field(default_factory=list)  # training images that are related to scored ones
+    unscored: list[str] = dataclasses.field(default_factory=list)  # predicted, or learnt by an earlier model
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,8 @@ class Plan:
     manifest: Manifest
     settings: Settings  # the recipe, flat
     held_out: list[str]  # the training images that became the validation split
-    trained_on: list[str]  # hashes of the training files, and of those of the run that this one goes on from
+    trained_on: list[str]  # digests of the training images, and of those that its start and its teacher learnt
+    division: Division = dataclasses.field(default_factory=Division)
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,7 @@ class Run:
         self._recipe = self.folder / "recipe.json"
         self._held_out = self.folder / "validation.json"
         self._trained_on = self.folder / "trained-on.json"
+        self._division = self.folder / "division.json"
         self._metrics = self.folder / "metrics.jsonl"
         self._outcome = self.folder / "results.json"
         self._lock = self.state / "lock"
@@ -106,13 +118,14 @@ class Run:
         write_json(self._recipe, plan.settings)
         write_json(self._held_out, plan.held_out)
         write_json(self._trained_on, plan.trained_on)
+        write_json(self._division, plan.division)
         write_json(self._manifest, plan.manifest)  # last, because it marks the run as started
 
     def withdraw_plan(self) -> None:
         """Leave the folder empty and free for another try, unless some of the work has been done."""
         if self._metrics.exists() or any(path != self._lock for path in self.state.iterdir()):
             return
-        for path in (self._manifest, self._recipe, self._held_out, self._trained_on):
+        for path in (self._manifest, self._recipe, self._held_out, self._trained_on, self._division):
             path.unlink()
         self.drop_state()
 
@@ -122,9 +135,14 @@ class Run:
                 f"{self.folder} is not a run folder. Give a folder that `resnet train` wrote. "
                 "A model's name or file is not enough, but `resnet eval` scores one."
             )
-        read_json(self._manifest, Versioned).require(FORMAT, "run", self.folder)
+        stored = read_json(self._manifest, Versioned)
+        if stored.format != 1:
+            stored.require(FORMAT, "run", self.folder)
         manifest, settings = read_json(self._manifest, Manifest), read_json(self._recipe, Settings)
-        return Plan(manifest, settings, read_json(self._held_out, list[str]), read_json(self._trained_on, list[str]))
+        plan = Plan(manifest, settings, read_json(self._held_out, list[str]), read_json(self._trained_on, list[str]))
+        if stored.format == 1:
+            return _upgraded(plan)
+        return dataclasses.replace(plan, division=read_json(self._division, Division))
 
     def save_metrics(self, metrics: list[Metric]) -> None:
         write_atomically(self._metrics, b"".join(map(_line, metrics)))
@@ -162,9 +180,11 @@ def plan_of_model(model: PathLike) -> Plan | None:
     return run.plan() if run.started else None
 
 
-def trained_on(models: Iterable[PathLike]) -> set[str]:
-    """The hashes of the files that any of `models` is known to have been trained on."""
-    return {file_hash for plan in map(plan_of_model, models) if plan for file_hash in plan.trained_on}
+def _upgraded(plan: Plan) -> Plan:
+    """Return a plan of format 1 in today's terms. It has whole hashes, and these detectors began at random."""
+    began_at_random = plan.settings["model"] in ("cifar-resnet56", "cifar-plain20", "cifar-plain56")
+    settings = plan.settings | ({"pretrained": False} if began_at_random else {})
+    return dataclasses.replace(plan, settings=settings, trained_on=list(map(training_record.digest, plan.trained_on)))
 
 
 def _line(metric: Metric) -> bytes:

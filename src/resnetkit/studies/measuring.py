@@ -33,7 +33,7 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
     for run in runs:
         plan, result, model = run.plan(), run.outcome().result, load_classifier(run.model, reporter)
         task, recipe = registry.named(model.card.task), ClassifierRecipe.from_flat(plan.settings)
-        images = divide(dataset, plan.held_out if study != "responses" else [], {})
+        images = divide(dataset, plan.held_out if study != "responses" else [])
         name, scored = images.final
         if study in ("responses", "figures"):
             layers["responses"].append(probes.responses(model, scored, runtime))

@@ -12,11 +12,12 @@ from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
+from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Data
 from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, ReportResult
 from resnetkit.results.runs import Run
-from resnetkit.tasks import loading, registry, shared_images, significance
+from resnetkit.tasks import loading, registry, scoring, shared_images, significance
 from resnetkit.tasks.evaluation import Evaluator, PerImage
 from resnetkit.tasks.protocol import Task
 
@@ -38,22 +39,55 @@ def compare(
     cards = [evaluator.predictor.card for evaluator in evaluators]
     entrants = list(map(shared_images.Entrant, names, plans, cards, (run.outcome().result.problems for run in runs)))
     shared = shared_images.choose(entrants, data, separator, group_pattern, reporter)
-    answers = [
-        evaluator.run(shared.name, relabel(shared.split, shared.classes, card.classes)[0], processes, reporter)
-        for evaluator, card in zip(evaluators, cards, strict=True)
-    ]
+    images, answers = scoring.watched(shared.split), []
+    for evaluator, card in zip(evaluators, cards, strict=True):
+        evaluator.lacking = _lacking(shared.classes, card.classes)
+        own_images = relabel(images, shared.classes, evaluator.card.classes)[0]
+        answers.append(evaluator.run(shared.name, own_images, processes, reporter))
     readable = set.intersection(*(set(own.split.names) for own in answers))
+    twin_groups = scoring.with_twins(images.where(images.among(readable)), hardware.workers, reporter).groups
     answers = [own.where(own.split.among(readable)) for own in answers]
+    answers = [replace(own, split=replace(own.split, groups=twin_groups)) for own in answers]
     results = [evaluator.summarise(shared.name, own) for evaluator, own in zip(evaluators, answers, strict=True)]
     reporter.note_problems(results[0].problems)
     best, *others = sorted(range(len(runs)), key=lambda at: -task.score(results[at]))
     parts = [_parts(task, *pair, reporter) for pair in zip(evaluators, answers, strict=True) if others]
     p_values = {at: significance.p_value(parts[best] - parts[at]) for at in others}
     compared = _with_verdict(task, names, results, best, p_values)
+    scored = list(itertools.compress(shared.classes, shared.split.counts(len(shared.classes))))
+    compared = _with_missing_classes(compared, names, [card.classes for card in cards], scored)
     if shared.unverified:
         doubt = f"It cannot be told whether {listing(shared.unverified)} trained on these images."
         return replace(compared, verdict=f"{compared.verdict} {doubt}")
     return compared
+
+
+def _lacking(classes: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """Return those of `classes` that are not `known`."""
+    return tuple(name for name, at in zip(classes, class_names.match(classes, known), strict=True) if at < 0)
+
+
+def _with_missing_classes(
+    compared: ReportResult, names: Sequence[str], classes: Sequence[Sequence[str]], scored: Sequence[str]
+) -> ReportResult:
+    """Add to the verdict which run lacks which classes. `classes` are each run's, and `scored` have images.
+
+    Having fewer classes to choose from is an advantage, so it cannot win unless those classes are among the images.
+    """
+    every_class = list(dict.fromkeys(name for own in classes for name in own))
+    verdict, better = compared.verdict, compared.better
+    for name, own in zip(names, classes, strict=True):
+        if not (lacking := _lacking(every_class, own)):
+            continue
+        untested = _lacking(lacking, scored)
+        if name == better and untested:
+            refusal = (
+                f"No run is called better: {name} scores highest, but it lacks {listing(untested)}, of which these "
+                "images have none. Give --data with images of every class."
+            )
+            return replace(compared, verdict=refusal, better=None)
+        verdict = f"{verdict} {name} lacks {listing(lacking)}{'.' if untested else ', which counts against it.'}"
+    return replace(compared, verdict=verdict)
 
 
 def _parts(task: Task, evaluator: Evaluator[Any, Any], answers: PerImage[Any], reporter: Reporter) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import from_json, to_json
 from resnetkit.core.problems import as_problems
@@ -20,6 +21,7 @@ from resnetkit.tasks.predictor import Batch, Predictor
 
 SCORING, VALIDATING = "scoring", "validating"  # stages of the progress; a split's name follows the first
 SUMMARISING = "summarising features"  # a stage that reads a sample of the images, which does not grow with their number
+CROSS_FITTING_FOLDS = 10
 P = TypeVar("P")  # an image, prepared for the network
 R = TypeVar("R")  # one image's result
 
@@ -99,6 +101,16 @@ class Evaluator(abc.ABC, Generic[P, R]):
 
     def __init__(self, predictor: Predictor[P, Any]) -> None:
         self.predictor = predictor
+        self.lacking: tuple[str, ...] = ()  # further classes to score, after the model's own. It never answers them.
+
+    @property
+    def card(self) -> Card:
+        """The predictor's card, with the classes that it lacks."""
+        card = self.predictor.card
+        if not self.lacking:
+            return card
+        thresholds = card.thresholds and (*card.thresholds, *[1.0] * len(self.lacking))
+        return card.changed(classes=card.classes + self.lacking, thresholds=thresholds)
 
     @abc.abstractmethod
     def process(self, split: Split, batch: Batch[P]) -> Sequence[R]: ...

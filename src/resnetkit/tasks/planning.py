@@ -1,34 +1,33 @@
 """Everything that `train` decides before the first step: recipe, weights, validation split and compilation."""
 
+import hashlib
 import importlib.metadata
-import itertools
 import platform
 import statistics
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from resnetkit.backends import choosing, compiling
-from resnetkit.config import architectures
+from resnetkit.config import architectures, training_record
 from resnetkit.config.recipes import Recipe, Settings, Situation
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.version import VERSION
 from resnetkit.data import groups, splitting
-from resnetkit.data.checks import hashes, inspection
+from resnetkit.data.checks import inspection
 from resnetkit.data.checks.inspection import Checked, training_split
-from resnetkit.data.dataset import Dataset
+from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.thumbnails import Thumbnails
-from resnetkit.results.runs import Manifest, Plan, trained_on
-from resnetkit.tasks import registry
+from resnetkit.results.runs import Manifest, Plan
+from resnetkit.tasks import continuing, dividing, mirroring, registry
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import Budget
 from resnetkit.tasks.trainer import Trainer
-from resnetkit.weights import file
+from resnetkit.weights import catalogue, file
 
 VALIDATION_SHARE, MAX_HELD_OUT = 0.2, 20_000
+USUAL_FOLDS = 5
 MAX_THUMBNAIL_BYTES = 10 << 30
 SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
 
@@ -42,46 +41,53 @@ class Planner:
 
     def new(self, given: Settings) -> tuple[Plan, Checked]:
         trainer, dataset, runtime = self.trainer, self.trainer.dataset, self.trainer.runtime
-        listed = len(training_split(dataset))
         name, model = trainer.choose(given)
-        asked, given = given, given | {"name": name, "model": model}
-        trainer.load_models(given)
+        named = {"name": name, "model": model}
+        trainer.load_models(given | named)
         situation = Situation(
             architecture=self._architecture(model),
-            images=listed,
+            images=len(training_split(dataset)),
             side=None,
             fixed_size=trainer.start.card.preprocessing.size if trainer.start else _square_side(dataset),
-            mirrorable=dataset.mirrorable,
+            mirrorable=dataset.mirrorable and given.get("mirror") != "none",
             accelerated=runtime.accelerated,
             device_memory=runtime.device_memory,
             filter_scale=_filter_scale(trainer.start) if trainer.start else 0,
         )
         # The check needs to know the image size, and the defaults need what the check finds. So a draft comes first.
-        draft = trainer.recipe(given, situation)
-        if folds := draft.data.folds:
-            trainer.check_folds(draft)
-        share = 0 if folds else _validation_share(given, dataset, trainer.needs_validation(draft))
+        given = self._kept_from_start(trainer.recipe(given | named, situation), given) | given
+        draft = trainer.recipe(given | named, situation)
+        if draft.data.folds and (obstacle := trainer.folds_obstacle(draft)):
+            raise ResnetkitError(obstacle)
+        share = 0 if draft.data.folds else _validation_share(given, dataset, trainer.needs_validation(draft))
         checked = self._check(draft)
-        if folds and (most := splitting.units(training_split(checked.dataset), checked.duplicates).max() + 1) < folds:
-            raise ResnetkitError(f"--folds {folds} needs as many groups or different images. This data has {most}.")
-        held, seen = _hold_out(checked, share, draft, trained_on([model, *trainer.other_models]))
-        train = training_split(checked.dataset).where(~held)
+        file_hashes, learnt = dividing.read_hashes(checked.dataset, draft), trainer.learnt_before(draft)
+        held_out, division = dividing.divide(checked, file_hashes, learnt, share, draft, runtime, trainer.reporter)
+        divided = dividing.applied(checked.dataset, division)
+        train = training_split(divided).where(~training_split(divided).among(held_out))
+        if draft.data.folds:
+            _refuse_too_many_folds(train, draft.data.folds)
+        elif share and not held_out and "test" not in dataset.splits and not trainer.folds_obstacle(draft):
+            given = given | self._folds_in_place_of_validation(train)
+        given = given | {"validation": share}
+
         situation = replace(situation, images=len(train), side=checked.short_side)
-        if asked.get("model") is None:
-            given["model"] = trainer.reconsider_weights(draft, train, checked.short_side)
-            situation = self._with_weights(situation, given["model"])
-        recipe = trainer.recipe(given | {"validation": share}, situation)
-        held_out = training_split(checked.dataset).where(held).names
+        if situation.mirrorable and "mirror" not in given:
+            situation = replace(situation, mirrorable=self._flips_keep_labels(train, checked.short_side, draft.seed))
+        if given.get("model") is None:
+            named["model"] = trainer.reconsider_weights(draft, train, checked.short_side)
+            situation = self._with_weights(situation, named["model"])
+        recipe = trainer.recipe(given | named, situation)
         if recipe.schedule.minutes:
-            splits = trainer.splits(checked.dataset, held_out, checked.duplicates, recipe)
-            recipe = self._for_minutes(recipe, asked, situation, splits)
-        trainer.remark(recipe, self._architecture(recipe.model), bool(held.any() or folds))
+            recipe = self._for_minutes(recipe, given, situation, trainer.splits(divided, held_out, recipe))
+        trainer.remark(recipe, self._architecture(recipe.model), bool(held_out or recipe.data.folds))
         if not dataset.mirrorable and recipe.data.mirror == "none":
             trainer.reporter.note(
                 "These may be digits or letters, so they are not mirrored. --set mirror=random overrides that."
             )
-        manifest = self._manifest(recipe, checked, compiled_before=None)
-        return Plan(manifest, registry.stored_settings(recipe), held_out, sorted(seen)), checked
+        learnt |= {training_record.digest(file_hashes[name]) for name in train.names if name in file_hashes}
+        manifest = self._manifest(recipe, checked, file_hashes, compiled_before=None)
+        return Plan(manifest, registry.stored_settings(recipe), held_out, sorted(learnt), division), checked
 
     def resumed(self, stored: Plan, given: Settings, finished: bool) -> tuple[Plan, Checked]:
         """The stored plan on this hardware, provided that the data, the settings and the weights are the same."""
@@ -95,14 +101,50 @@ class Planner:
         checked = self._check(recipe)
         if checked.fingerprint != before.fingerprint:
             raise _changed(dataset)
-        manifest = self._manifest(recipe, checked, before.compiled)
+        file_hashes = dividing.read_hashes(checked.dataset, recipe) if before.read_files else {}
+        manifest = self._manifest(recipe, checked, file_hashes, before.compiled)
+        if not _has_same_images(stored, manifest, checked.dataset, file_hashes):
+            raise _changed(dataset)
         replaced = [model for model, digest in before.weights.items() if manifest.weights.get(model) != digest]
         if replaced and not finished:
             raise ResnetkitError(
                 f"{replaced[0]} no longer holds the weights that this run was started with, so going on would mix two "
                 "models. Put it back as it was, or start a new run with another --out."
             )
-        return replace(stored, manifest=manifest, settings=registry.stored_settings(recipe)), checked
+        division = replace(stored.division, twins=splitting.joined(stored.division.twins, checked.duplicates))
+        return replace(stored, manifest=manifest, settings=registry.stored_settings(recipe), division=division), checked
+
+    def _kept_from_start(self, draft: Recipe, given: Settings) -> Settings:
+        """Return the settings that a run keeps from the user's own model. It may not lose that model's classes."""
+        start, dataset = self.trainer.start, self.trainer.dataset
+        if not start or catalogue.is_architecture(draft.model) or not continuing.is_users_own(start.card):
+            return {}
+        is_same_family = bool(start.card.detection) == self.task.label_kind.has_objects
+        if is_same_family and not (draft.data.forget_classes or given.get("classes")):
+            continuing.refuse_forgetting(draft.model, start.card, self.trainer.splits(dataset, [], draft).classes)
+        return self.trainer.kept_settings(draft)
+
+    def _folds_in_place_of_validation(self, train: Split) -> Settings:
+        """Return the settings that cross-validate data with no image to spare, if every class has two groups."""
+        scorable, classes = train.scorable, len(self.trainer.dataset.classes)
+        if not len(scorable):
+            return {}
+        fewest = splitting.groups_with_each_class(scorable, classes)[train.counts(classes) > 0].min()
+        if fewest < 2:
+            return {}
+        self.trainer.reporter.note("There are too few images to hold some out, so they are cross-validated.")
+        return {"folds": min(USUAL_FOLDS, int(scorable.group_numbers.max()) + 1)}
+
+    def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
+        runtime, reporter = self.trainer.runtime, self.trainer.reporter
+        choosing.choose(runtime, reporter)  # which says so if it has to compile the kernels
+        pair = runtime.group.decide(
+            lambda: mirroring.mirrored_classes(train, short_side, seed, runtime, reporter), tuple[int, int] | None
+        )
+        if pair:
+            first, second = ([*self.trainer.dataset.classes, "no label"][label] for label in pair)
+            reporter.note(f"A mirror turns '{first}' into '{second}', so images are not flipped.")
+        return pair is None
 
     def _for_minutes(self, usual: Recipe, given: Settings, situation: Situation, splits: Splits) -> Recipe:
         """The recipe that the trainer chooses for the time. What the user has `given` stands."""
@@ -116,7 +158,6 @@ class Planner:
             if settings["model"] != loaded:
                 trainer.load_models(settings)
                 loaded = settings["model"]
-            settings |= {"validation": usual.data.validation}
             return trainer.recipe(settings, self._with_weights(situation, loaded))
 
         def seconds_left() -> float:
@@ -152,7 +193,9 @@ class Planner:
         thumbnails = Thumbnails(side) if needed and dataset.size * side * side * 4 <= MAX_THUMBNAIL_BYTES else None
         return inspection.check_files(dataset, self.trainer.runtime.threads, reporter, thumbnails)
 
-    def _manifest(self, recipe: Recipe, checked: Checked, compiled_before: bool | None) -> Manifest:
+    def _manifest(
+        self, recipe: Recipe, checked: Checked, file_hashes: dict[str, str], compiled_before: bool | None
+    ) -> Manifest:
         trainer, runtime = self.trainer, self.trainer.runtime
         backend = choosing.choose(runtime, trainer.reporter)
         compiled = backend.compilable and trainer.compiles(recipe, self._architecture(recipe.model), compiled_before)
@@ -179,6 +222,7 @@ class Planner:
             backend=backend.name,
             weights=trainer.other_models | ({recipe.model: file.digest(trainer.start)} if trainer.start else {}),
             groups=groups.digest(trainer.dataset),
+            contents=hashlib.sha256(" ".join(file_hashes.values()).encode()).hexdigest() if file_hashes else "",
             later_data=[str(path.resolve()) for path in trainer.dataset.later_paths],
         )
 
@@ -189,25 +233,28 @@ def _validation_share(given: Settings, dataset: Dataset, needed: bool) -> float:
         if given.get("validation"):
             raise ResnetkitError("This data has a validation split of its own, so leave out --set validation.")
         return 0
-    usual = min(VALIDATION_SHARE, MAX_HELD_OUT / len(training_split(dataset)))
+    usual = min(VALIDATION_SHARE, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable)))
     return given.get("validation", usual if needed or "test" not in dataset.splits else 0)
 
 
-def _hold_out(checked: Checked, share: float, recipe: Recipe, seen: set[str]) -> tuple[np.ndarray, set[str]]:
-    """A mask of the validation images, and the hashes of every file that the finished model will have learnt from.
+def _has_same_images(stored: Plan, now: Manifest, dataset: Dataset, file_hashes: dict[str, str]) -> bool:
+    """Return whether the images' bytes are those that a run began with. Format 1 knows only its training images'."""
+    if stored.manifest.contents:
+        return now.contents == stored.manifest.contents
+    trained = set(training_split(dataset).names) - set(stored.held_out)
+    digests = {training_record.digest(file_hashes[name]) for name in trained & file_hashes.keys()}
+    return digests <= set(stored.trained_on)
 
-    `seen` has the hashes of the files that the starting weights or a teacher trained on. Validation avoids those.
-    """
-    train = training_split(checked.dataset)
-    in_memory, held = checked.dataset.in_memory, np.zeros(len(train), dtype=bool)
-    is_read = bool(share) if in_memory else checked.dataset.size <= recipe.data.check_limit
-    file_hashes = hashes.of(train) if is_read else [""] * len(train)
-    contents = [own or name for own, name in zip(file_hashes, train.names, strict=True)]
-    for avoided in (seen, set()):  # if all were seen, a flattering score that is reported as one is better than none
-        if share and not held.any():
-            barred = hashes.among(train, avoided)
-            held = splitting.hold_out(train, share, checked.duplicates, recipe.seed, contents, barred)
-    return held, seen if in_memory else seen | set(itertools.compress(file_hashes, ~held)) - {""}
+
+def _refuse_too_many_folds(train: Split, folds: int) -> None:
+    scorable = train.scorable
+    if not len(scorable):
+        raise ResnetkitError(
+            "--folds has no image to score: each has a predicted label, or the model or the teacher has learnt it. "
+            "Add new labelled images, or leave out --folds."
+        )
+    if (most := scorable.group_numbers.max() + 1) < folds:
+        raise ResnetkitError(f"--folds {folds} needs as many groups or different images. This data has {most}.")
 
 
 def _filter_scale(model: file.Model[Any]) -> float:

@@ -12,6 +12,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.core.signals import uninterrupted
 from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs, is_pipe
 from resnetkit.data.readers import directories
+from resnetkit.data.readers.predictions import seal
 from resnetkit.data.video import is_video
 from resnetkit.results import Prediction, PredictResult
 from resnetkit.tasks import registry, streaming
@@ -105,6 +106,9 @@ def predict_files(
         with uninterrupted():
             for writer in writers if predictions or not job.files else ():
                 writer.finish(predictions)
+            for flag in copying:
+                if targets[flag].is_dir():
+                    seal(targets[flag])
     written = (f"Wrote {target}" for target in targets.values() if target.exists())
     for note in (*predictor.remarks(predictions, job.min_score), *written):
         job.reporter.note(note)

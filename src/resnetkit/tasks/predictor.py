@@ -90,7 +90,7 @@ class Predictor(abc.ABC, Generic[P, O]):
     batch_size = 16
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self.card = members[0].card
+        self.card, self.member_cards = members[0].card, [member.card for member in members]
         self.threads, self.prefetch = members[0].threads, members[0].prefetch
 
     @abc.abstractmethod

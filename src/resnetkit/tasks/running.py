@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from resnetkit.backends import choosing
+from resnetkit.config import training_record
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.config.recipes import Settings
 from resnetkit.core import extras
@@ -16,16 +17,15 @@ from resnetkit.core.files import PathLike, write_atomically
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data import groups, merging
-from resnetkit.data.checks import hashes
 from resnetkit.data.checks.inspection import Checked
 from resnetkit.data.dataset import Data
 from resnetkit.data.readers.layouts import short_name
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results import Metric, TrainResult
-from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder, trained_on
+from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder
 from resnetkit.runtime import Runtime, own_randomness, start, suits
 from resnetkit.runtime.memory import explaining_out_of_memory
-from resnetkit.tasks import registry
+from resnetkit.tasks import dividing, registry
 from resnetkit.tasks.planning import Planner
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import scored_images
@@ -165,26 +165,23 @@ def _note_start(run: Run, request: TrainRequest, stored: Plan | None, plan: Plan
 def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Splits, job: Job[Any]) -> list[Problem]:
     """Say what is wrong with the data and what will be trained. Returns the problems."""
     recipe, note = job.recipe, job.reporter.note
-    problems = list(checked.dataset.problems)
-    leaked = [problem.path for problem in problems if problem.kind == "leak"]
-    for split in splits.held_out.values():
-        problems += hashes.leaks(split, hashes.among(split, plan.trained_on) & ~split.among(leaked))
-    if recipe.data.folds:
-        problems += hashes.leaks(splits.train, hashes.among(splits.train, trained_on([recipe.model])))
+    problems = checked.dataset.problems + dividing.lookalikes(checked.dataset, plan.division)
     job.reporter.note_problems(problems)
     if count := groups.count(checked.dataset):
         note(f"The images are in {counted(count, 'group')}. No split that is made here divides a group.")
         groups.note_sizes(checked.dataset, job.reporter)
-        if recipe.data.validation and not plan.held_out:
-            note("No group can be held out without taking the last images of a class. Are these the right groups?")
+    if left_out := plan.division.left_out:
+        note(
+            f"Left out {counted(len(left_out), 'training image')}, such as {left_out[0]}: each is a copy of a scored "
+            "image, or in a group with one."
+        )
     if plan.held_out:
         note(f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists.")
     note(
         f"Training {recipe.model} from {'its trained' if trainer.start else 'random'} weights "
         f"by the recipe {recipe.name}, on {counted(len(splits.train), 'image')} of "
         f"{counted(len(splits.classes), 'class')} ({listing(splits.classes, 3)}): "
-        f"{counted(recipe.schedule.steps, 'step')} with a batch of {min(recipe.data.batch_size, len(splits.train))}, "
-        f"on {job.runtime.device} in {job.runtime.precision}."
+        f"{trainer.length_in_words(recipe, len(splits.train))}, on {job.runtime.device} in {job.runtime.precision}."
     )
     return problems
 
@@ -194,19 +191,20 @@ def _fit(
     trainer: Trainer[Any], plan: Plan, checked: Checked, job: Job[Any], render: ReportRenderer, started: float
 ) -> None:
     run, reporter = job.run, job.reporter
-    splits = trainer.splits(checked.dataset, plan.held_out, checked.duplicates, job.recipe)
+    splits = trainer.splits(dividing.applied(checked.dataset, plan.division), plan.held_out, job.recipe)
     problems = _announce(trainer, plan, checked, splits, job)
     job.forecast.started, job.forecast.scored_images = started, scored_images(splits, job.recipe)
     fitted = trainer.fit(splits, job)
     reporter.note_problems(late := as_problems(job.unreadable))
-    if fitted.evaluation.split == "train":
+    if fitted.evaluation.split == "train" and (job.recipe.data.validation or plan.division.unscored):
         reporter.note(
-            "There are no images to spare for validation. The score is on the training images, so it flatters."
+            "No image could be held out, so there is no score for new images. That takes labelled images that the "
+            "model has not learnt, from several products, patients or scenes."
         )
     unknown = splits.unknown.get(fitted.evaluation.split, {})
     evaluation = replace(
         fitted.evaluation,
-        problems=problems + late + fitted.problems,
+        problems=problems + late,
         unknown_classes=unknown,
         notes=reporter.notes,
         report=str(run.report),
@@ -216,7 +214,7 @@ def _fit(
         run=str(run.folder),
         architecture=fitted.model.card.architecture,
         recipe=job.recipe.name,
-        steps=job.recipe.schedule.steps,
+        steps=job.recipe.schedule.steps if fitted.steps is None else fitted.steps,
         seconds=job.seconds_before + time.perf_counter() - started,
         images_per_second=fitted.images_per_second,
         device=plan.manifest.device,
@@ -229,7 +227,8 @@ def _fit(
     )
 
     def save() -> None:
-        file.save(fitted.model, run.model)
+        card = fitted.model.card.changed(trained_on=training_record.packed(plan.trained_on))
+        file.save(replace(fitted.model, card=card), run.model)
         write_atomically(run.report, render(run.folder.name, plan, Outcome(result, fitted.findings), job.history))
         timed = replace(result, seconds=job.seconds_before + time.perf_counter() - started)
         run.save_outcome(Outcome(timed, fitted.findings))  # last, because it marks the run as finished

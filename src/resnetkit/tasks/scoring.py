@@ -1,6 +1,5 @@
 """Scoring a finished model on DATA: which images, under which classes, and whether it has seen them."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,16 +8,20 @@ from typing import Any
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike
+from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
-from resnetkit.data.checks import hashes
-from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Data, Dataset, Split
+from resnetkit.data.checks import hashes, twins
+from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Data, Dataset, LabelKind, Split
+from resnetkit.data.readers import predictions
 from resnetkit.data.splitting import by_class_numbers, relabel
 from resnetkit.results import Evaluation, Findings
-from resnetkit.results.runs import Plan, plan_of_model, trained_on
+from resnetkit.results.runs import Plan, plan_of_model, run_of_model
 from resnetkit.runtime.group import ProcessGroup
-from resnetkit.tasks import registry
+from resnetkit.tasks import continuing, registry
 from resnetkit.tasks.predictor import Predictor
+
+MOST_SEARCHED = 20_000  # scored images, among which twins are looked for
 
 
 @dataclass(frozen=True)
@@ -40,42 +43,89 @@ def score(
 ) -> Scored:
     """`models` are where the predictor's members came from."""
     task = registry.named(predictor.card.task)
-    dataset, splits = open_splits(models[0], predictor.card, data, separator, reporter, group_pattern)
+    plan = plan_of_model(models[0])
+    dataset = open_data(plan, predictor.card, data, separator, reporter, group_pattern)
+    learnt = set[str]().union(*map(continuing.learnt_by, models, predictor.member_cards))
+    dataset, splits = unseen_splits(dataset, plan, learnt, reporter)
     name = SPLIT_NAMES.get(split.lower(), split.lower()) if split else next(iter(splits))
     if name not in splits:
-        raise ResnetkitError(
-            f"{dataset.path} has no split '{name}', only {listing(splits)}. Leave out --split, or name one."
-        )
+        lacks = f"no image in '{name}' that is new to the model" if name in dataset.splits else f"no split '{name}'"
+        raise ResnetkitError(f"{dataset.path} has {lacks}, only {listing(splits)}. Leave out --split, or name one.")
     images, unknown = in_classes_of(predictor.card, splits[name], dataset)
     if unknown:
         lost = counted(sum(unknown.values()), "label")
         reporter.note(f"The model lacks {listing(unknown)}, which leaves {lost} unscored.")
-    evaluator = task.evaluator(predictor)
-    per_image = evaluator.run(name, images, group, reporter)
+    evaluator, is_own = task.evaluator(predictor), plan is not None and is_own_data(plan, dataset)
+    # Only accuracy has an interval, which twins would make too narrow.
+    has_interval = task.label_kind is LabelKind.ONE_CLASS and name != "train"
+    per_image = evaluator.run(name, watched(images) if has_interval and not is_own else images, group, reporter)
+    if plan and is_own:
+        per_image = replace(per_image, split=groups.with_twins(per_image.split, plan.division.twins))
+    else:
+        per_image = replace(per_image, split=with_twins(per_image.split, predictor.threads, reporter))
     result = evaluator.summarise(name, per_image)
+    if is_own and name == "val":
+        _note_cross_fitted(models[0], reporter)
     reporter.note_problems(problems := dataset.problems + result.problems)
-    trained = trained_on(models) if name != "train" else set()
-    files = hashes.among(per_image.split, trained)
-    related = hashes.in_groups_of(per_image.split, dataset.splits.values(), trained) & ~files
-    if (seen := files | related).any():
-        problems += hashes.leaks(per_image.split, files) + hashes.leaks(per_image.split, related, "its group")
-        text = f"The model was trained on {'the groups of ' * related.any().item()}{seen.sum():,} of these "
-        text += f"{counted(len(seen), 'image')}, which flatters the score."
-        if not seen.all():
-            with contextlib.suppress(ResnetkitError):  # the others may hold nothing to score
-                text += f" On the others it is {task.score(evaluator.evaluate(name, per_image.where(~seen))):.1%}."
-        reporter.note(text)
     others = [str(model) for model in models[1:]]
     result = replace(result, ensemble=others, unknown_classes=unknown, problems=problems, notes=reporter.notes)
     return Scored(result, lambda: evaluator.findings(per_image), dataset.path)
 
 
+def watched(split: Split) -> Split:
+    """Return `split` with a source that keeps what `with_twins` needs, unless it is a published set or very large."""
+    if split.source.in_memory or len(split) > MOST_SEARCHED:
+        return split
+    return replace(split, source=twins.Watched(split.source))
+
+
+def with_twins(split: Split, workers: int, reporter: Reporter) -> Split:
+    """Return a `watched` split with its near twins in groups, so that they count as one independent image."""
+    if not isinstance(split.source, twins.Watched):
+        return split
+    return groups.with_twins(split, twins.find([split], workers, reporter).first_twin)
+
+
+def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
+    run = run_of_model(model)
+    if run.finished and (result := run.outcome().result).cross_fitted:
+        honest = registry.named(result.task).score_text(result)
+        reporter.note(f"These images chose a few of the model's settings. Cross-fitted, the run reported {honest}.")
+
+
 def open_splits(
-    model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter, group_pattern: str | None = None
+    model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter
 ) -> tuple[Dataset, dict[str, Split]]:
+    """Open DATA for one model, and return it with its `unseen_splits`."""
     plan = plan_of_model(model)
-    dataset = open_data(plan, card, data, separator, reporter, group_pattern)
-    return dataset, splits_of(dataset, plan, reporter)
+    dataset = open_data(plan, card, data, separator, reporter, None)
+    return unseen_splits(dataset, plan, continuing.learnt_by(model, card), reporter)
+
+
+def unseen_splits(
+    dataset: Dataset, plan: Plan | None, learnt: set[str], reporter: Reporter
+) -> tuple[Dataset, dict[str, Split]]:
+    """Return the data's splits, of which only `train` has images with the digests `learnt`, or from their groups.
+
+    The data set gains a problem for each image that is taken out of another split.
+    """
+    splits, problems = splits_of(dataset, plan, reporter), list(dataset.problems)
+    for name in [name for name in splits if name != "train"]:
+        split = splits[name]
+        is_learnt = hashes.among(split, learnt)
+        is_related = hashes.in_groups_of(split, dataset.splits.values(), learnt) & ~is_learnt
+        if not (is_seen := is_learnt | is_related).any():
+            continue
+        for mask, what in ((is_learnt, "this image"), (is_related, "its group")):
+            detail = f"the model has been trained on {what}, so it is not scored"
+            problems += [Problem("trained-on", image, detail) for image in split.where(mask).names]
+        reporter.note(
+            f"Left out {is_seen.sum():,} of the {counted(len(split), 'image')} of '{name}': "
+            f"the model was trained on those{' or on their groups' if is_related.any() else ''}."
+        )
+        splits[name] = split.where(~is_seen)
+        splits.setdefault("train", split.where(is_seen))
+    return replace(dataset, problems=problems), {name: split for name, split in splits.items() if len(split)}
 
 
 def open_data(
@@ -97,9 +147,13 @@ def is_own_data(plan: Plan, dataset: Dataset) -> bool:
 def splits_of(dataset: Dataset, plan: Plan | None, reporter: Reporter) -> dict[str, Split]:
     """The splits in the order in which they are preferred for scoring.
 
-    If the run held out a validation split from this very data, that split is among them.
+    If the run held out a validation split from this very data, that split is among them. No split has predicted labels.
     """
-    splits = dict(dataset.splits)
+    splits = {name: split.scorable for name, split in dataset.splits.items()}
+    if not any(splits.values()):
+        raise ResnetkitError(
+            f"The labels of {dataset.path} came from `predict`, so they cannot score a model. {predictions.REMEDY}"
+        )
     whole = splits.get("train") or splits.get(UNSPLIT)
     if plan and plan.held_out and whole and "val" not in splits and is_own_data(plan, dataset):
         held = whole.among(plan.held_out)

@@ -1,8 +1,8 @@
-"""The images on which several runs can be compared fairly: none trained on them, and all know their classes."""
+"""The images on which several runs can be compared fairly: none trained on them, and some run knows their classes."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
-from resnetkit.data import groups
+from resnetkit.data import groups, merging, splitting
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
 from resnetkit.data.readers.directories import leaving_out
@@ -61,33 +61,58 @@ def choose(
         return dataset, name, split
 
     dataset, name, images = opened(last := entrants[-1], reporter)
-    for other in entrants if data is None else ():
-        if other.own_data != last.own_data:  # in the same data, it is enough that it did not train on them
-            theirs = set(hashes.of(opened(other, Reporter())[2])) - {""}
-            images = images.where(np.array([own in theirs for own in hashes.of(images)], dtype=bool))
-    if not len(images):
-        raise ResnetkitError("The runs share no validation image.")
+    others = []  # what runs on other data held out. In the same data, it is enough not to have trained on an image.
+    for entrant in entrants if data is None else ():
+        if entrant.own_data != last.own_data:
+            other_dataset, _, other_images = opened(entrant, Reporter())
+            others.append(replace(other_dataset, splits={name: other_images}))
+    if others:
+        images, all_classes = _in_common(replace(dataset, splits={name: images}), others, entrants)
+        dataset = replace(dataset, classes=all_classes)
     seen = {one.name: _trained_on(one, images, dataset) for one in entrants}
     images = _without_seen(images, seen, reporter)
-    classes = _shared_classes(entrants, images, dataset, reporter)
+    classes = _known_classes(entrants, images, dataset, reporter)
     unverified = [
-        one.name for one in entrants if not (_has_hashes(one.plan, dataset) or scoring.is_own_data(one.plan, dataset))
+        one.name for one in entrants if not (one.plan.manifest.read_files or scoring.is_own_data(one.plan, dataset))
     ]
     return SharedImages(name, relabel(images, dataset.classes, classes)[0], classes, unverified)
 
 
-def _has_hashes(plan: Plan, dataset: Dataset) -> bool:
-    """Whether the run can know its training images in any data. Otherwise it knows them by name, in its own."""
-    return plan.manifest.read_files and not dataset.in_memory
+def _in_common(last: Dataset, others: Sequence[Dataset], entrants: Sequence[Entrant]) -> tuple[Split, tuple[str, ...]]:
+    """Return the held-out images that the runs share, with their classes. Each data set has one run's as its split.
+
+    A class that some run lacks cannot be among those, and must count against that run. So its images come from any run.
+    """
+    shared_hashes = set(hashes.by_name(last).values())
+    for other in others:
+        shared_hashes &= set(hashes.by_name(other).values())
+    parts = []
+    for dataset in (*others, last):  # in a merge, the last labels stand
+        ((name, split),) = dataset.splits.items()
+        keep = np.array([file_hash in shared_hashes for file_hash in hashes.of(split)], dtype=bool)
+        keep |= splitting.having(split, _runs_knowing(dataset.classes, entrants) < len(entrants))
+        if keep.any():
+            parts.append(replace(dataset, splits={name: split.where(keep)}))
+    if not parts:
+        raise ResnetkitError("The runs share no validation image.")
+    merged = merging.merge(parts, Reporter())
+    return next(iter(merged.splits.values())), merged.classes
+
+
+def _runs_knowing(classes: Sequence[str], entrants: Sequence[Entrant]) -> np.ndarray:
+    """Return how many of the runs know each class."""
+    positions = np.array([class_names.match(classes, entrant.card.classes) for entrant in entrants])
+    return (positions >= 0).sum(0)
 
 
 def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray:
     """A mask of the images that the run is known to have trained on, or on whose groups."""
     plan = entrant.plan
     seen = hashes.among(images, plan.trained_on) | hashes.in_groups_of(images, dataset.splits.values(), plan.trained_on)
-    if is_own := scoring.is_own_data(plan, dataset):  # its check also knew resized copies
+    is_own = scoring.is_own_data(plan, dataset)
+    if is_own and not plan.division.left_out:  # it trained on the resized copies that its check found
         seen |= images.among(problem.path for problem in entrant.problems if problem.kind == "leak")
-    if _has_hashes(plan, dataset) or not is_own:
+    if plan.manifest.read_files or not is_own:
         return seen
     used = ("train", UNSPLIT, "val") if plan.settings.get("folds") else ("train", UNSPLIT)
     names = {name for where in used if where in dataset.splits for name in dataset.splits[where].names}
@@ -106,14 +131,12 @@ def _without_seen(images: Split, seen: dict[str, np.ndarray], reporter: Reporter
     return images.where(~left_out)
 
 
-def _shared_classes(entrants: Sequence[Entrant], images: Split, dataset: Dataset, reporter: Reporter) -> list[str]:
-    known = np.min([class_names.match(dataset.classes, one.card.classes) for one in entrants], 0) >= 0
+def _known_classes(entrants: Sequence[Entrant], images: Split, dataset: Dataset, reporter: Reporter) -> list[str]:
+    known = _runs_knowing(dataset.classes, entrants) > 0
     counts = images.counts(len(dataset.classes))
     if not counts[known].any():
-        raise ResnetkitError(
-            f"No class of these images of {dataset.path} is known to every run. Classes match by name."
-        )
+        raise ResnetkitError(f"No class of these images of {dataset.path} is known to any run. Classes match by name.")
     if lacking := list(itertools.compress(dataset.classes, ~known & (counts > 0))):
         lost = counted(int(counts[~known].sum()), "label")
-        reporter.note(f"Not every run knows {listing(lacking)}, which leaves {lost} unscored.")
+        reporter.note(f"No run knows {listing(lacking)}, which leaves {lost} unscored.")
     return list(itertools.compress(dataset.classes, known))

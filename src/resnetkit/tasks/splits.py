@@ -1,6 +1,6 @@
 """From a checked data set to the splits that a run trains and is scored on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resnetkit.core.errors import ResnetkitError, listing
@@ -18,7 +18,6 @@ class Splits:
     train: Split
     held_out: dict[str, Split]  # val and test, where they have images
     unknown: dict[str, dict[str, int]]  # by split, the image count of each class that nothing trains
-    duplicates: Mapping[str, str]  # each later copy of a picture, to the first
 
     @property
     def monitored(self) -> tuple[str, Split] | None:
@@ -27,13 +26,11 @@ class Splits:
 
     @property
     def final(self) -> tuple[str, Split]:
-        """The split of the run's final score: test, else val, else the training images themselves."""
-        return next(reversed(self.held_out.items()), ("train", self.train))
+        """The split of the run's final score: test, else val, else the training images that may be scored, if any."""
+        return next(reversed(self.held_out.items()), ("train", self.train.scorable))
 
 
-def divide(
-    dataset: Dataset, validation: Sequence[str], duplicates: Mapping[str, str], only: Sequence[str] | None = None
-) -> Splits:
+def divide(dataset: Dataset, validation: Sequence[str], only: Sequence[str] | None = None) -> Splits:
     """`validation` names the training images to hold out. Given `only`, the labels of other classes are dropped."""
     train = training_split(dataset)
     others = {name: dataset.splits[name] for name in ("val", "test") if name in dataset.splits}
@@ -50,7 +47,6 @@ def divide(
         relabel(train, dataset.classes, classes)[0],
         {name: split for name, (split, _) in relabelled.items() if len(split)},
         {} if only else {name: unknown for name, (_, unknown) in relabelled.items()},
-        duplicates,
     )
 
 

@@ -63,7 +63,7 @@ class Budget(Generic[R]):
 def scored_images(splits: Splits, recipe: Recipe) -> int:
     """How many images a run scores, for its curves and at its end."""
     monitored = len(splits.monitored[1]) if splits.monitored else 0
-    final = sum(map(len, splits.held_out.values())) or len(splits.train)
+    final = sum(map(len, splits.held_out.values())) or len(splits.final[1])
     return final + monitored * max(0, recipe.schedule.evaluations - 1)
 
 
@@ -88,7 +88,7 @@ def rehearse(fit: Callable[[Splits, Job[R]], object], splits: Splits, recipe: R,
     with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
         job, started = Job(Run(folder), short, runtime, Reporter(mark), compiled=False), time.perf_counter()
         try:
-            fit(replace(splits, train=train, held_out={name: final}), job)
+            fit(replace(splits, train=train, held_out={name: final} if len(final) else {}), job)
         except Interrupted:
             raise Interrupted("Stopped before training began, so there is nothing to resume.") from None
         step, rest = 0.0, time.perf_counter() - started

@@ -1,18 +1,18 @@
 """A task's part in one run: its choices before the first step, and its phases."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import Recipe, Settings, Situation
-from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.problems import Problem
+from resnetkit.core.errors import counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.results import Evaluation, Findings, Mistake
 from resnetkit.runtime import Runtime
+from resnetkit.tasks import continuing
 from resnetkit.tasks.splits import Splits, divide
 from resnetkit.tasks.timing import Budget, rehearse
 from resnetkit.training.job import Job
@@ -32,7 +32,12 @@ class Fitted:
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
-    problems: list[Problem] = field(default_factory=list)  # in the data, which only training could show
+    steps: int | None = None  # if they are not the recipe's
+
+
+def no_score(task: str) -> tuple[Evaluation, Findings]:
+    """Return the figures of a run that has no image to score, not even among those that it trained on."""
+    return Evaluation(task=task, split="train", images=0), Findings(coverage=[], mistakes=[])
 
 
 class Trainer(abc.ABC, Generic[R]):
@@ -57,13 +62,19 @@ class Trainer(abc.ABC, Generic[R]):
 
     def needs_validation(self, recipe: R) -> bool:
         """Whether the run makes choices by a score, for which a test split must not be used."""
-        return recipe.name == FINETUNE
+        return recipe.name == FINETUNE or recipe.schedule.kind == "plateau"
 
-    def check_folds(self, recipe: R) -> None:
-        """Refuse `--folds`, unless `fit` can cross-validate this recipe."""
-        raise ResnetkitError(
-            "--folds fits heads to a pretrained network's features, so it is for classifiers and --recipe finetune."
-        )
+    def folds_obstacle(self, recipe: R) -> str | None:
+        """Why `fit` cannot cross-validate this recipe, or None if it can."""
+        return "--folds fits heads to a pretrained network's features, so it is for classifiers and --recipe finetune."
+
+    def kept_settings(self, recipe: R) -> Settings:
+        """What the run keeps of `start`, which is a model that the user trained, where `recipe` would differ."""
+        return {}
+
+    def learnt_before(self, recipe: R) -> set[str]:
+        """The digests of the images that the models which this run learns from have learnt."""
+        return continuing.learnt_by(recipe.model, self.start.card) if self.start else set()
 
     def thumbnail_side(self, recipe: R) -> int | None:
         """The largest short side at which training reads a photo; None if keeping shrunken copies would not help."""
@@ -94,8 +105,12 @@ class Trainer(abc.ABC, Generic[R]):
         """Whether the step should go through torch.compile. `before` is what a resumed run did until now."""
         return False
 
-    def splits(self, dataset: Dataset, validation: Sequence[str], duplicates: Mapping[str, str], recipe: R) -> Splits:
-        return divide(dataset, validation, duplicates)
+    def length_in_words(self, recipe: R, images: int) -> str:
+        """How much a run on so many images trains, for the note at its start."""
+        return f"{counted(recipe.schedule.steps, 'step')} with a batch of {min(recipe.data.batch_size, images)}"
+
+    def splits(self, dataset: Dataset, validation: Sequence[str], recipe: R) -> Splits:
+        return divide(dataset, validation)
 
     @abc.abstractmethod
     def fit(self, splits: Splits, job: Job[R]) -> Fitted:

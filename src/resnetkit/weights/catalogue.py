@@ -33,8 +33,6 @@ WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
     **dict.fromkeys(("resnet50_clip", "resnet50_clip_gap"), "timm/resnet50_clip.openai"),
     **dict.fromkeys(("cifar-resnet20", "cifar-resnet56", "cifar-plain20", "cifar-plain56"), IN_PACKAGE),
 }
-# The first release started a detector of these from random weights, and such a run must resume as it began.
-NO_BACKBONES = ("cifar-resnet56", "cifar-plain20", "cifar-plain56")
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
 
 
@@ -59,7 +57,7 @@ def is_published(model: PathLike) -> bool:
 
 def has_backbone(model: PathLike) -> bool:
     """Whether `model` gives weights for a detector to start from."""
-    return not is_architecture(model) or is_published(model) or _entry(model) in WEIGHTS.keys() - NO_BACKBONES
+    return not is_architecture(model) or is_published(model) or _entry(model) in WEIGHTS
 
 
 def source(architecture: PathLike) -> str | None:

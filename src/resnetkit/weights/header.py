@@ -19,6 +19,7 @@ EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
         "detection": ("min_score", "tile", "image_sides", "unused_scores", "torchvision_transform", *PYRAMID_OPTIONS),
     },
     4: {"": ("unfamiliar_above",), "detection": ("rpn_scores",)},
+    5: {"": ("trained_on",)},
 }
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from resnetkit.core.problems import Problem
-from resnetkit.data.dataset import Split
+from resnetkit.config import training_record
+from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.protocol import ImageSource
 
 
@@ -33,23 +33,26 @@ def of(split: Split) -> list[str]:
     return [file_hash(split.source, name) for name in split.names]
 
 
-def among(split: Split, hashes: Collection[str]) -> np.ndarray:
-    """A mask of the images whose files have one of `hashes`."""
-    if not hashes or split.source.in_memory:
+def by_name(dataset: Dataset) -> dict[str, str]:
+    """Return the hash of every image that can be read."""
+    file_hashes: dict[str, str] = {}
+    for split in dataset.splits.values():
+        file_hashes |= {name: own for name, own in zip(split.names, of(split), strict=True) if own}
+    return file_hashes
+
+
+def among(split: Split, digests: Collection[str]) -> np.ndarray:
+    """A mask of the images that have one of a training record's `digests`."""
+    if not digests:
         return np.zeros(len(split), dtype=bool)
-    known, lengths = set(hashes), {one.partition("-")[0] for one in hashes}
-    return np.array([file_hash(split.source, name, lengths) in known for name in split.names], dtype=bool)
+    known = set(digests)
+    return np.array([training_record.digest(own) in known for own in of(split)], dtype=bool)
 
 
-def in_groups_of(split: Split, others: Iterable[Split], hashes: Collection[str]) -> np.ndarray:
-    """A mask of the images whose group has a file with one of `hashes`, in any of `others`."""
+def in_groups_of(split: Split, others: Iterable[Split], digests: Collection[str]) -> np.ndarray:
+    """A mask of the images whose group has an image with one of `digests`, in any of `others`."""
     wanted, found = {split.groups[name] for name in split.names if name in split.groups}, set()
     for other in others if wanted else ():
         related = other.where(np.array([other.groups.get(name) in wanted for name in other.names], dtype=bool))
-        found |= {related.groups[name] for name in related.where(among(related, hashes)).names}
+        found |= {related.groups[name] for name in related.where(among(related, digests)).names}
     return np.array([split.groups.get(name) in found for name in split.names], dtype=bool)
-
-
-def leaks(split: Split, seen: np.ndarray, what: str = "this file") -> list[Problem]:
-    detail = f"the model has been trained on {what}, which flatters the score"
-    return [Problem("leak", name, detail) for name in split.where(seen).names]

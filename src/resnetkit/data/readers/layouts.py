@@ -21,6 +21,7 @@ from resnetkit.data.readers import (
     ilsvrc,
     labelled,
     names,
+    predictions,
     published,
     sheets,
     side_files,
@@ -138,9 +139,11 @@ def read_path(path: Path, request: Request) -> Dataset:
         labelled_here = files and (found.errors or found.reaches(Strength.STRUCTURE))
         if not labelled_here and (names.is_wrapper(path) or _labelled_inside(path, request, found)):
             inside = read_path(path / inner[0], request)
-            return _with_broken_links(side_files.review(path, 0, inside, (), request.reporter), path, 0)
+            inside = side_files.review(path, 0, inside, (), request.reporter)
+            return _with_broken_links(predictions.marked(inside, path), path, 0)
     if (dataset := choosing.read_best(path, request, found)) is None:
         raise _unrecognised(path, request)
+    dataset = predictions.marked(dataset, path)
     return _with_broken_links(dataset, path, LINK_DEPTH) if path.is_dir() else dataset
 
 

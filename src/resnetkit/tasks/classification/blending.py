@@ -18,6 +18,8 @@ def fitted_share(criterion: Criterion, logits: np.ndarray, labels: np.ndarray) -
     It is the mean of the candidates, weighted by their likelihood. So few images leave it near a half, where the best
     single candidate would be an accident.
     """
+    if logits.shape[1] == 1 or not len(logits):
+        return EVEN
     stride = -(-logits[:, 0].size // MOST_LOGITS)
     logits, targets = logits[::stride], torch.from_numpy(labels[::stride])
     losses = [

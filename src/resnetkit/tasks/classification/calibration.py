@@ -1,4 +1,4 @@
-"""Fitting a card's temperature and thresholds to validation images."""
+"""Fitting a card's temperature and thresholds to images that the model has not learnt from."""
 
 import math
 
@@ -9,14 +9,15 @@ from resnetkit.config.card import Card
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
 from resnetkit.tasks.classification.scheme import LabelScheme
 
-FEWEST_IMAGES = 20
 TEMPERATURES = (0.05, 20)
+MOST_LOGITS = 1_000_000  # that a temperature is fitted to
 
 
 def calibrated(scheme: LabelScheme, card: Card, logits: np.ndarray, labels: np.ndarray) -> Card:
-    if len(labels) < FEWEST_IMAGES:
+    if not len(labels):
         return card
-    card = card.changed(temperature=_temperature(CRITERIA[scheme.task], logits, labels))
+    stride = -(-logits.size // MOST_LOGITS)
+    card = card.changed(temperature=_temperature(CRITERIA[scheme.task], logits[::stride], labels[::stride]))
     return card.changed(thresholds=scheme.thresholds(scheme.scores(card, logits), labels))
 
 

@@ -1,10 +1,11 @@
 """What the phases of a classifier's run are given, and what they hand on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from resnetkit.config.card import Card, Preprocessing
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.classification.label_errors import LabelErrors
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
@@ -12,7 +13,6 @@ from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.teacher import Teacher
-from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.tasks.splits import Splits
 from resnetkit.training.job import Job
@@ -51,11 +51,37 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Trained:
+class HeadLogits:
+    split: Split
+    logits: np.ndarray  # (images, heads, classes)
+
+    def where(self, keep: np.ndarray) -> "HeadLogits":
+        return HeadLogits(self.split.where(keep), self.logits[keep])
+
+    def scorable(self) -> "HeadLogits":
+        return self.where(~self.split.among(self.split.unscored))
+
+    def of(self, images: Split) -> np.ndarray:
+        """Return the logits of `images`, which an earlier phase could read."""
+        if lost := images.where(~images.among(self.split.names)).names:
+            raise ResnetkitError(f"{lost[0]} can no longer be read. Put it back, and start a new run.")
+        return self.logits[self.split.among(images.names)]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that the run could keep. Its heads are not yet blended, nor its card calibrated."""
+
+    stage: str
     model: Model
+    logits: np.ndarray  # (images, heads, classes), of the run's unseen images
+    out_of_fold: HeadLogits | None = None  # of training images, which help to calibrate if the unseen ones are few
+    is_wrecked: bool = False
+
+
+@dataclass(frozen=True)
+class Trained:
+    candidates: list[Candidate]  # in the order of their stages
+    unseen: Split  # the validation images, or with `--folds` those scored out of fold. There may be none.
     images_per_second: float
-    validation_logits: PerImage[np.ndarray] | None = None  # if they are known already
-    stages: dict[str, float] = field(default_factory=dict)
-    stage: str = NETWORK_PHASE
     label_errors: LabelErrors | None = None
-    out_of_fold: PerImage[np.ndarray] | None = None  # with `--folds`, the training images' results

@@ -1,77 +1,59 @@
-"""`--folds`: the score of heads on the frozen network, each on the fold that it was fitted without.
+"""Out-of-fold logits in the place of validation images, where a fine-tune has few of those or none.
 
-Nothing is chosen by that score. The two heads keep even shares, and no temperature or threshold is fitted.
+Each training image has logits from heads that were fitted without its fold. They calibrate the frozen network as they
+are, and the tuned one once they are brought to its scale. They also show whether tuning has wrecked the network.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from resnetkit.core.errors import ResnetkitError, counted, listing
-from resnetkit.data.dataset import Split
-from resnetkit.tasks.classification import blending, head_phase, pictures
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context
-from resnetkit.tasks.classification.evaluator import PICTURED_MISTAKES, ClassifierEvaluator, logits_of
-from resnetkit.tasks.evaluation import PerImage
+from resnetkit.data import splitting
+from resnetkit.tasks.classification import blending, probing
+from resnetkit.tasks.classification.context import Candidate, Context, HeadLogits
 from resnetkit.tasks.exportable import sample
-from resnetkit.tasks.trainer import Fitted
-from resnetkit.weights.file import Model
 
-SPLIT = "folds"
-CHECKED_IMAGES = 200
-
-
-def check(classes: int) -> None:
-    if classes > head_phase.MOST_CLASSES_FOR_FOLDS:
-        raise ResnetkitError(f"--folds takes up to {head_phase.MOST_CLASSES_FOR_FOLDS:,} classes, not {classes:,}.")
+SPLIT = "folds"  # the name of the scored split under `--folds`
+ENOUGH_VALIDATION = 100  # images
+MOST_HELPING = 300  # more would drown out the validation images
 
 
-def results(frozen: Model, split: Split, logits: Iterable[np.ndarray], context: Context) -> PerImage[np.ndarray]:
-    """From out-of-fold logits in batches of (n, heads, classes)."""
-    rows = list[np.ndarray]()
-    for batch in logits:
-        labels = split.labels[len(rows) : len(rows) + len(batch)]
-        rows += list(context.scheme.results(frozen.card, blending.blended(batch, blending.EVEN), labels))
-    return PerImage(split, rows, {})
+def for_calibration(out_of_fold: HeadLogits, context: Context) -> HeadLogits | None:
+    """Return a sample of the images, or None. Those of a class that their heads never saw tell nothing."""
+    split = out_of_fold.split
+    is_lone = splitting.groups_with_each_class(split, len(context.splits.classes)) < 2
+    chosen = sample(split, MOST_HELPING) & ~splitting.having(split, is_lone)
+    return out_of_fold.where(chosen) if chosen.any() else None
 
 
-def tuning_failed(tuned: Model, frozen: Model, out_of_fold: PerImage[np.ndarray], context: Context) -> bool:
-    """Whether it does worse on images that it has trained on than the frozen network's heads did on unseen ones."""
-    job, scheme = context.job, context.scheme
-    some = out_of_fold.where(sample(out_of_fold.split, CHECKED_IMAGES))
-    found = logits_of(some.split, context.classifier(tuned), job.runtime.group, job.reporter)
-    own = scheme.score(scheme.evaluate_logits(tuned.card, "train", found.split, np.array(found.results)))
-    if own >= scheme.score(scheme.evaluate(frozen.card, SPLIT, some.split, np.array(some.results))):
-        return False
-    job.reporter.note(f"The tuned network scores only {own:.1%} on its own training images, so the frozen one is kept.")
-    return True
-
-
-def scored(fitted: Fitted, out_of_fold: PerImage[np.ndarray], context: Context) -> Fitted:
-    """`fitted`, with the out-of-fold score in place of its own."""
-    classifier, note, folds = context.classifier(fitted.model), context.job.reporter.note, context.job.recipe.data.folds
-    evaluation = replace(ClassifierEvaluator(classifier).summarise(SPLIT, out_of_fold), folds=folds)
-    tuning = "" if fitted.stage == HEAD_PHASE else ", and was tuned as well, which the score does not measure"
-    note(
-        f"The score is that of new heads on the frozen network, each fitted without one of {folds} folds and scored on "
-        f"it. The saved model has learnt from every fold{tuning}. Its scores are not calibrated."
-    )
-    if (own := fitted.evaluation).split == "test":
-        note(f"On the {counted(own.images, 'test image')}, the saved model scores {context.scheme.score(own):.1%}.")
-    _note_classes_in_one_fold(out_of_fold.split, context)
-    split, rows = out_of_fold.split, np.array(out_of_fold.results)
-    worst = context.scheme.mistakes(classifier.card, split, rows, PICTURED_MISTAKES)
-    # Activation maps, and accuracy by minimum score, would be those of another model than the one that is saved.
-    pictured = pictures.illustrate(classifier, split, worst, maps=False)
-    findings = replace(fitted.findings, coverage=[], advice=None, mistakes=pictured)
-    return replace(fitted, evaluation=evaluation, findings=findings)
-
-
-def _note_classes_in_one_fold(split: Split, context: Context) -> None:
-    classes, folds = context.splits.classes, head_phase.folds_of(split, context)
-    present = np.sum([split.where(folds == fold).counts(len(classes)) > 0 for fold in np.unique(folds)], 0)
-    if alone := [name for name, count in zip(classes, present, strict=True) if count == 1]:
+def helped(tuned: Candidate, frozen: Candidate, context: Context) -> Candidate:
+    """Return the tuned candidate, with the frozen one's out-of-fold logits on its own scale, and checked by them."""
+    out_of_fold = frozen.out_of_fold
+    assert out_of_fold
+    on_training = probing.head_logits(tuned.model, out_of_fold.split, context).of(out_of_fold.split)
+    own, reference = (_score(logits, out_of_fold, tuned, context) for logits in (on_training, out_of_fold.logits))
+    if own < reference:
         context.job.reporter.note(
-            f"All images of {listing(alone, 20)} are in one fold, so the heads that scored them never saw that class."
+            f"The tuned network scores only {own:.1%} on its own training images, so the frozen one is kept."
         )
+        return replace(tuned, is_wrecked=True)
+    before, after = frozen.logits, tuned.logits
+    if len(before) < 2:
+        before, after = probing.head_logits(frozen.model, out_of_fold.split, context).of(out_of_fold.split), on_training
+    return replace(tuned, out_of_fold=replace(out_of_fold, logits=rescaled(out_of_fold.logits, before, after)))
+
+
+def rescaled(logits: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return `logits` with the shift and stretch by which other images' logits went from `before` to `after`.
+
+    All are (N, heads, classes). Each class has a shift of its own, and each head a stretch. No label takes part.
+    """
+    mean_before, mean_after = before.mean(0), after.mean(0)
+    spread_before = (before - mean_before).std((0, 2), keepdims=True)
+    spread_after = (after - mean_after).std((0, 2), keepdims=True)
+    return (logits - mean_before) * (spread_after + 1e-6) / (spread_before + 1e-6) + mean_after
+
+
+def _score(logits: np.ndarray, images: HeadLogits, candidate: Candidate, context: Context) -> float:
+    scheme, blend = context.scheme, blending.blended(logits, blending.EVEN)
+    return scheme.score(scheme.evaluate_logits(candidate.model.card, "train", images.split, blend))

@@ -22,20 +22,21 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
 
     def process(self, split: Split, batch: Batch[Prepared]) -> list[np.ndarray]:
         logits = self.predictor.logits(batch.prepared)
-        return list(self.predictor.scheme.results(self.predictor.card, logits, split.labels[batch.indices]))
+        logits = np.pad(logits, [(0, 0), (0, len(self.lacking))], constant_values=-np.inf)
+        return list(self.predictor.scheme.results(self.card, logits, split.labels[batch.indices]))
 
     def evaluate(self, name: str, per_image: PerImage[np.ndarray]) -> Evaluation:
         classifier = self.predictor
-        evaluation = classifier.scheme.evaluate(classifier.card, name, per_image.split, np.array(per_image.results))
+        evaluation = classifier.scheme.evaluate(self.card, name, per_image.split, np.array(per_image.results))
         return replace(evaluation, protocol=classifier.protocol)
 
     def image_scores(self, per_image: PerImage[np.ndarray]) -> np.ndarray | None:
         return self.predictor.scheme.image_scores(np.array(per_image.results))
 
-    def findings(self, per_image: PerImage[np.ndarray]) -> Findings:
+    def findings(self, per_image: PerImage[np.ndarray], maps: bool = True) -> Findings:
         classifier, rows = self.predictor, np.array(per_image.results)
         mistakes = classifier.scheme.mistakes(classifier.card, per_image.split, rows, len(rows))
-        pictured = pictures.illustrate(classifier, per_image.split, mistakes[:PICTURED_MISTAKES], maps=True)
+        pictured = pictures.illustrate(classifier, per_image.split, mistakes[:PICTURED_MISTAKES], maps)
         return Findings(classifier.scheme.coverage(rows), pictured, mistake_count=len(mistakes))
 
 

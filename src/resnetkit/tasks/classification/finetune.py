@@ -1,51 +1,74 @@
-"""The recipe `finetune`: heads on cached features, then the network itself. The one that validates better is kept."""
+"""The recipe `finetune`: heads on cached features, then the network itself. Each stage is a candidate to keep."""
 
 import copy
+import time
 from dataclasses import replace
 
 import numpy as np
 
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.tasks.classification import cross_validation, finetune_pace, network_phase, probing
+from resnetkit.core.short_paths import ShortPaths
+from resnetkit.data.dataset import Split
+from resnetkit.results.runs import Run
+from resnetkit.tasks.classification import blending, cross_validation, finetune_pace, head_phase, network_phase, probing
 from resnetkit.tasks.classification.batches import load_into_memory
-from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context, Trained
-from resnetkit.tasks.evaluation import PerImage
+from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Candidate, Context, HeadLogits, Trained
+from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
-
-ENOUGH_VALIDATION = 50  # fewer images may not show that tuning has gone wrong
 
 
 def train(start: Model, context: Context) -> Trained:
     job, recipe = context.job, context.job.recipe
-    probe = replace(start, card=_card(start, recipe.head.size, context), summary=None)  # frozen, with new heads
-    tuned_card = _card(start, recipe.input.test_size, context)
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
-    out_of_fold = probing.fit_heads(probe, context)
-    cross_validated = None
-    if out_of_fold and (recipe.data.folds or len(context.splits.held_out.get("val", ())) < ENOUGH_VALIDATION):
-        out_of_fold = out_of_fold[0], list(out_of_fold[1])  # they are read twice
-        cross_validated = cross_validation.results(probe, *out_of_fold, context)
-    tuned = Model(tuned_card, copy.deepcopy(probe.network), probe.mean_image)
-    frozen = probing.blend_heads(HEAD_PHASE, probe, context)
-    label_errors = out_of_fold and probing.label_errors(probe.card, *out_of_fold, frozen.share, context)
-    del out_of_fold  # which holds the features
-    scores = {HEAD_PHASE: _validate(HEAD_PHASE, probe.card, frozen.logits, context)} if frozen.logits else {}
+    started = time.perf_counter()
+    probe = _without_heads(start, context)
+    fitted = probing.fit_heads(probe, context)
+    rate = len(context.splits.train) / (time.perf_counter() - started)
+    validation = context.splits.held_out.get("val")
 
-    rate = _tune(tuned, context)
-    logits = probing.blend_heads(NETWORK_PHASE, tuned, context).logits
-    if logits:
-        scores[NETWORK_PHASE] = _validate(NETWORK_PHASE, tuned_card, logits, context)
-    scored = cross_validated if recipe.data.folds else None
-    lost = bool(scores) and scores[NETWORK_PHASE] < scores[HEAD_PHASE]
-    if lost or (cross_validated and cross_validation.tuning_failed(tuned, probe, cross_validated, context)):
-        return Trained(probe, rate, frozen.logits, scores, HEAD_PHASE, label_errors, scored)
-    return Trained(tuned, rate, logits, scores, NETWORK_PHASE, label_errors, scored)
+    # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
+    out_of_fold = None
+    if fitted and len(validation or ()) < cross_validation.ENOUGH_VALIDATION:
+        fitted = fitted[0], list(fitted[1])  # they are read twice
+        out_of_fold = HeadLogits(fitted[0], np.concatenate(fitted[1])).scorable()
+    if recipe.data.folds:
+        assert out_of_fold
+        unseen, helping = out_of_fold, None
+    else:
+        unseen = probing.validation_logits(HEAD_PHASE, probe, context)
+        helping = out_of_fold and cross_validation.for_calibration(out_of_fold, context)
+    share = blending.fitted_share(context.criterion, unseen.logits, unseen.split.labels)
+    label_errors = fitted and probing.label_errors(probe.card, *fitted, share, context)
+    del fitted, out_of_fold  # which hold the features
+    frozen = Candidate(HEAD_PHASE, probe, unseen.logits, helping)
+    if recipe.head.only:
+        return Trained([frozen], unseen.split, rate, label_errors)
+
+    tuned, rate = _tuned(probe, context)
+    if recipe.data.folds:
+        candidate = Candidate(NETWORK_PHASE, tuned, _tuned_out_of_fold(start, unseen.split, context))
+    else:
+        logits = probing.validation_logits(NETWORK_PHASE, tuned, context).of(unseen.split)
+        candidate = Candidate(NETWORK_PHASE, tuned, logits)
+        if helping:
+            candidate = cross_validation.helped(candidate, frozen, context)
+    return Trained([frozen, candidate], unseen.split, rate, label_errors)
 
 
-def _tune(model: Model, context: Context) -> float:
-    """Train `model` in place through its last layer alone, so that the two heads make different mistakes."""
-    job, recipe, split, network = context.job, context.job.recipe, context.splits.train, model.network
+def _without_heads(start: Model, context: Context) -> Model:
+    """Return the starting network as this run's first stage, for `probing.fit_heads` to complete."""
+    return replace(start, card=_card(start, context.job.recipe.head.size, context), summary=None)
+
+
+def _tuned(probe: Model, context: Context) -> tuple[Model, float]:
+    """Return a tuned copy of `probe`, and the rate in images a second.
+
+    It is trained through its last layer alone, so that the two heads make different mistakes.
+    """
+    job, recipe, split = context.job, context.job.recipe, context.splits.train
+    network = copy.deepcopy(probe.network)
+    model = Model(_card(probe, recipe.input.test_size, context), network, probe.mean_image)
     if recipe.augmentation.kind == "shift":
         training_size = network_phase.at_size(model.card.preprocessing, recipe.data.size)
         split = load_into_memory(split, training_size, job.workers, job.unreadable)
@@ -54,13 +77,28 @@ def _tune(model: Model, context: Context) -> float:
     network.intermediate = intermediate
     if recipe.refits_intermediate_head(len(network.channels)):
         probing.refit_intermediate_head(model, context)
-    return rate
+    return model, rate
 
 
-def _validate(phase: str, card: Card, logits: PerImage[np.ndarray], context: Context) -> float:
-    score = context.scheme.score(context.scheme.evaluate_logits(card, "val", logits.split, np.array(logits.results)))
-    context.job.log_final_error("val", 1 - score, phase)
-    return score
+def _tuned_out_of_fold(start: Model, images: Split, context: Context) -> np.ndarray:
+    """Return the logits (N, heads, classes) of `images`, each by a network that was tuned without its fold."""
+    job, train = context.job, context.splits.train
+    folds = head_phase.folds_of(train, context)
+    positions, logits = [], []
+    for fold in np.unique(folds[train.among(images.names)]):
+        job.reporter.note(f"Tuning without fold {fold + 1} of {job.recipe.data.folds}.")
+        in_fold = images.among(train.where(folds == fold).names)
+        splits = replace(context.splits, train=train.where(folds != fold), held_out={"val": images.where(in_fold)})
+        fold_job = Job(Run(job.run.state / f"fold-{fold + 1}"), job.recipe, job.runtime, job.reporter, job.compiled)
+        fold_job.forecast = job.forecast
+        fold_context = replace(context, splits=splits, job=fold_job)
+        probe = _without_heads(copy.deepcopy(start), fold_context)
+        probing.fit_heads(probe, fold_context, cross_validate=False)
+        tuned, _ = _tuned(probe, fold_context)
+        logits.append(probing.validation_logits(NETWORK_PHASE, tuned, fold_context).of(images.where(in_fold)))
+        positions.append(np.flatnonzero(in_fold))
+        job.seconds_before += fold_job.seconds_before
+    return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
 
 
 def _card(start: Model, size: int | None, context: Context) -> Card:
@@ -71,5 +109,7 @@ def _card(start: Model, size: int | None, context: Context) -> Card:
     preprocessing = given.changed(
         size=size, resize=recipe.input.resize, scale_to=None, interpolation="bilinear", mirror=recipe.input.mirror_test
     )
-    card = context.new_card(start.card.architecture, preprocessing, f"fine-tuned from {recipe.model}")
-    return card.changed(intermediate_head=recipe.head.intermediate)
+    origin = f"fine-tuned from {ShortPaths().path(recipe.model)}"
+    return context.new_card(start.card.architecture, preprocessing, origin).changed(
+        intermediate_head=recipe.head.intermediate
+    )

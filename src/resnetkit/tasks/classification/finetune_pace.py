@@ -32,7 +32,7 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
     with own_randomness(context.job.runtime.device):
         model.network.new_heads(len(splits.classes), intermediate=False)
         setup, image = _prediction(model, context, max(1, timed_steps // 2))
-        step = _step(model, context, timed_steps)
+        step = 0.0 if recipe.head.only else _step(model, context, timed_steps)
     cached = min(len(splits.train), recipe.head.images)
     passes = 1 + recipe.refits_intermediate_head(len(model.network.channels))
     held_out = {name: len(split) for name, split in splits.held_out.items()} or {"train": len(splits.train)}
@@ -41,7 +41,11 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
         images += min(len(splits.train), unfamiliar.images_to_read(len(splits.classes)))
     features = width + 2 * sum(model.network.channels[:-1]) * recipe.head.intermediate
     heads = head_phase.seconds(cached, features, len(splits.classes), context.job.runtime)
-    return group.decide(lambda: Pace(step, images * image / group.size + heads + ENGINES * setup), Pace)
+    rest = images * image / group.size + heads + ENGINES * setup
+    if recipe.head.only:
+        rest = (cached + sum(map(len, splits.held_out.values()))) * image / group.size + heads + 2 * setup
+    tunings = 1 if recipe.head.only else 1 + (recipe.data.folds or 0)
+    return group.decide(lambda: Pace(tunings * step, tunings * rest), Pace)
 
 
 def _prediction(model: Model, context: Context, timed: int) -> tuple[float, float]:

@@ -102,7 +102,7 @@ def _steps(images: int, standardise: bool) -> int:
 
 def folds_of(split: Split, context: Context) -> np.ndarray:
     recipe = context.job.recipe
-    return splitting.folds(split, recipe.data.folds or FOLDS, context.splits.duplicates, recipe.seed)
+    return splitting.folds(split, recipe.data.folds or FOLDS, recipe.seed)
 
 
 def fit(

@@ -37,7 +37,9 @@ class OneLabel(LabelScheme):
         ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
         return np.stack([best, scores[images, best], scores[images, labels], ahead.sum(1)], 1).astype(scores.dtype)
 
-    def evaluate(self, card: Card, name: str, split: Split, rows: np.ndarray) -> Evaluation:
+    def evaluate(
+        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+    ) -> Evaluation:
         classes, labels, predicted = card.classes, split.labels, rows[:, PREDICTED].astype(np.int64)
         actual, called, hits = (
             np.bincount(x, minlength=len(classes)) for x in (labels, predicted, labels[labels == predicted])

@@ -1,7 +1,7 @@
 """Fitting a model's heads to its features, and validating them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from resnetkit.config.card import Card
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.classification import blending, head_phase
-from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context
+from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Context, HeadLogits
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.features import Features, Rows, features_of, side_by_side
 from resnetkit.tasks.classification.label_errors import LabelErrors, find
-from resnetkit.tasks.evaluation import VALIDATING, PerImage
+from resnetkit.tasks.evaluation import VALIDATING
 from resnetkit.weights.file import Model, pack_json, unpack_json
 
 INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
@@ -23,21 +23,18 @@ INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
 TRAINING_FEATURES = {HEAD_PHASE: "features-train", NETWORK_PHASE: "features-train-again"}
 
 
-@dataclass(frozen=True)
-class Validated:
-    logits: PerImage[np.ndarray] | None  # None without a validation split
-    share: float  # the intermediate head's
-
-
-def fit_heads(model: Model, context: Context) -> tuple[Split, Iterable[np.ndarray]] | None:
+def fit_heads(model: Model, context: Context, cross_validate: bool = True) -> tuple[Split, Iterable[np.ndarray]] | None:
     """Give `model` new heads. Returns the images with their out-of-fold logits, in batches of (n, heads, classes)."""
     network, width = model.network, model.network.head.fc.in_features
     network.new_heads(len(model.card.classes), model.card.intermediate_head)
     split, features = _training_features(HEAD_PHASE, model, context)
     fitted = []
     if network.intermediate:
-        fitted.append(head_phase.fit(INTERMEDIATE_PHASE, features[:, width:], split, context, standardise=True))
-    fitted.insert(0, _last_layer(features[:, :width], model.projection, split, context))
+        earlier = features[:, width:]
+        fitted.append(
+            head_phase.fit(INTERMEDIATE_PHASE, earlier, split, context, standardise=True, cross_validate=cross_validate)
+        )
+    fitted.insert(0, _last_layer(features[:, :width], model.projection, split, context, cross_validate))
     for head, own in zip(network.heads, fitted, strict=True):
         own.copy_to(head.fc)
     if fitted[0].out_of_fold_logits is None:
@@ -46,12 +43,14 @@ def fit_heads(model: Model, context: Context) -> tuple[Split, Iterable[np.ndarra
     return split, (np.stack(batch, 1) for batch in zip(*by_head, strict=True))
 
 
-def _last_layer(features: Tensor, projection: Tensor | None, split: Split, context: Context) -> head_phase.Head:
+def _last_layer(
+    features: Tensor, projection: Tensor | None, split: Split, context: Context, cross_validate: bool
+) -> head_phase.Head:
     """Few labels go further on CLIP's embeddings than on the features behind them. The two layers fold into one."""
     if projection is None:
-        return head_phase.fit(HEAD_PHASE, features, split, context)
+        return head_phase.fit(HEAD_PHASE, features, split, context, cross_validate=cross_validate)
     embeddings = torch.cat([(rows.float() @ projection.T).half() for rows in features.split(head_phase.BATCH_SIZE)])
-    head = head_phase.fit(HEAD_PHASE, embeddings, split, context)
+    head = head_phase.fit(HEAD_PHASE, embeddings, split, context, cross_validate=cross_validate)
     return replace(head, weight=head.weight @ projection)
 
 
@@ -64,17 +63,23 @@ def refit_intermediate_head(model: Model, context: Context) -> None:
     head.copy_to(model.network.intermediate.fc)
 
 
-def blend_heads(phase: str, model: Model, context: Context) -> Validated:
-    """Give each of `model`'s heads its share of the logits, by the validation images if there are any."""
-    found, share = None, blending.EVEN
-    if "val" in context.splits.held_out:
-        images, values, unreadable = _validation_outputs(phase, model, context)
-        values = values[:, model.network.head.fc.in_features :].unflatten(1, (len(model.network.heads), -1))
-        if model.network.intermediate:
-            share = blending.fitted_share(context.criterion, values.numpy(), images.labels)
-        found = PerImage(images, list(blending.blended(values.numpy(), share)), unreadable)
-    blending.apply(model.network, share)
-    return Validated(found, share)
+def validation_logits(phase: str, model: Model, context: Context) -> HeadLogits:
+    """Return each head's logits for the validation images, of which there may be none. `phase` ended with `model`."""
+    heads, train = len(model.network.heads), context.splits.train
+    if "val" not in context.splits.held_out:
+        no_logits = np.zeros((0, heads, len(model.card.classes)), np.float32)
+        return HeadLogits(train.where(np.zeros(len(train), bool)), no_logits)
+    images, values, _ = _validation_outputs(phase, model, context)
+    return HeadLogits(images, values[:, model.network.head.fc.in_features :].unflatten(1, (heads, -1)).numpy())
+
+
+def head_logits(model: Model, split: Split, context: Context) -> HeadLogits:
+    def rows(engine: Engine, pixels: np.ndarray) -> Tensor:
+        return engine.head_logits(engine.features(pixels))
+
+    job = context.job
+    images, values, _ = features_of(split, context.classifier(model), rows, job.runtime.group, job.reporter, VALIDATING)
+    return HeadLogits(images, values.numpy())
 
 
 def label_errors(card: Card, split: Split, logits: Iterable[np.ndarray], share: float, context: Context) -> LabelErrors:

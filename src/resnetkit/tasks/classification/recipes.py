@@ -9,6 +9,7 @@ from resnetkit.tasks.classification.settings import ClassifierRecipe
 FAST_BATCH = 250
 TINY_SIDE = 64
 CLIP_RELATIVE_LR = 0.001  # its BatchNorms divide by small variances, and at the usual rate tuning undoes its features
+TUNING_KEYS = {"epochs", "steps", "minutes", "lr", "batch_size", "frozen_stages", "teacher"}
 IMAGENET_SCALE = 500_000  # images
 
 
@@ -71,6 +72,8 @@ def _finetune(situation: Situation, given: Settings) -> Settings:
         "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * situation.filter_scale:.2g}") or 1e-4,
         "intermediate_head": True,
         "head_whitening": 3,
+        # Cross-validating the tuning too takes a tuning for each fold, so that is done only if tuning is asked for.
+        "heads_only": bool(given.get("folds")) and TUNING_KEYS.isdisjoint(given),
         "epochs": epochs / 2 if clip and not situation.accelerated else epochs,  # one of CLIP's takes twice as long
     }
     if situation.architecture.small_images:

@@ -42,7 +42,10 @@ class LabelScheme(abc.ABC):
         """A row for each image."""
 
     @abc.abstractmethod
-    def evaluate(self, card: Card, name: str, split: Split, rows: np.ndarray) -> Evaluation: ...
+    def evaluate(
+        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+    ) -> Evaluation:
+        """`thresholds` (N, classes) give each image its own, in place of any that the card has."""
 
     @abc.abstractmethod
     def score(self, result: Evaluation) -> float: ...

@@ -6,13 +6,14 @@ import torch
 from resnetkit.config import architectures
 from resnetkit.config.card import Preprocessing
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.network import Network
 from resnetkit.models.stems import WhiteningStem
 from resnetkit.runtime.randomness import seeded
-from resnetkit.tasks.classification import network_phase
+from resnetkit.tasks.classification import network_phase, probing
 from resnetkit.tasks.classification.batches import load_into_memory
-from resnetkit.tasks.classification.context import Context, Trained
+from resnetkit.tasks.classification.context import NETWORK_PHASE, Candidate, Context, Trained
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.weights.file import Model
 
@@ -57,6 +58,8 @@ def train(context: Context) -> Trained:
         raise ResnetkitError(f"{spec.name} fits its first layer to images in memory, so it needs augment=shift.")
     preprocessing = network_phase.at_size(preprocessing, recipe.input.test_size or recipe.data.size)
     origin = f"trained from scratch by the recipe {recipe.name}"
-    origin += f", taught by {recipe.loss.teacher}" if recipe.loss.teacher else ""
+    origin += f", taught by {ShortPaths().path(recipe.loss.teacher)}" if recipe.loss.teacher else ""
     model = Model(context.new_card(spec.name, preprocessing, origin), network, mean_image)
-    return Trained(model, network_phase.train(model, split, context))
+    rate = network_phase.train(model, split, context)
+    unseen = probing.validation_logits(NETWORK_PHASE, model, context)
+    return Trained([Candidate(NETWORK_PHASE, model, unseen.logits)], unseen.split, rate)

@@ -53,6 +53,7 @@ class HeadSettings(Frozen):
     whitening: Annotated[float, Field(ge=0.1, le=1e6)] | None = Field(None, alias="head_whitening")
     images: Count = Field(50_000, alias="head_images")
     intermediate: bool = Field(False, alias="intermediate_head")
+    only: bool = Field(False, alias="heads_only")
 
 
 class ClassifierExecution(ExecutionSettings):

@@ -35,10 +35,12 @@ class SeveralLabels(LabelScheme):
     def results(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.scores(card, logits)
 
-    def evaluate(self, card: Card, name: str, split: Split, rows: np.ndarray) -> Evaluation:
+    def evaluate(
+        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+    ) -> Evaluation:
         """mAP and F1 are means over the classes that the split has."""
         assert card.thresholds is not None
-        applied = rows >= np.array(card.thresholds)
+        applied = rows >= (np.array(card.thresholds) if thresholds is None else thresholds)
         actual, called, hits = split.labels.sum(0), applied.sum(0), (applied & split.labels).sum(0)
         present = np.flatnonzero(actual).tolist()
         precisions = {at: average_precision(rows[:, at], split.labels[:, at]) for at in present}

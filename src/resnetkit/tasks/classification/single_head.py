@@ -16,25 +16,24 @@ from resnetkit.core.files import PathLike
 from resnetkit.core.problems import as_problems
 from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
-from resnetkit.data.checks import hashes, inspection
-from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
+from resnetkit.data.checks import inspection
+from resnetkit.data.dataset import UNSPLIT, Data, Split
 from resnetkit.results import ConvertResult
-from resnetkit.results.runs import Plan, Run, plan_of_model, trained_on
+from resnetkit.results.runs import Plan, Run, plan_of_model
 from resnetkit.runtime import Runtime
-from resnetkit.tasks import scoring
-from resnetkit.tasks.classification import calibration, head_phase, recipes
+from resnetkit.tasks import continuing, dividing, scoring
+from resnetkit.tasks.classification import calibration, cross_validation, head_phase, recipes
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context
 from resnetkit.tasks.classification.evaluator import logits_of
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.models import classifier_of
-from resnetkit.tasks.splits import Splits
+from resnetkit.tasks.splits import Splits, divide
 from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
 HELD_OUT_FRACTION = 0.2  # of data that has no split to measure on
-ENOUGH_TO_CALIBRATE = 20  # held-out images. With fewer, the out-of-fold logits of the training images join them.
 HEAD_SETTINGS = ("seed", "balance", "head_decay", "head_whitening", "head_images")  # taken over from a fine-tuned run
 
 
@@ -74,7 +73,7 @@ def fit_single_head(
     # Calibration changes neither the best label nor mAP, so its images may also be the ones that are measured.
     calibration_name, measured_name = next(iter(held_out)), splits.final[0]
     calibration_logits, labels = logits(calibration_name), held_out[calibration_name][0].labels
-    if len(labels) < ENOUGH_TO_CALIBRATE and head.out_of_fold_logits is not None:
+    if len(labels) < cross_validation.ENOUGH_VALIDATION and head.out_of_fold_logits is not None:
         calibration_logits = np.concatenate([calibration_logits, *head.out_of_fold_logits])
         labels = np.concatenate([labels, train.labels])
     card = model.card.changed(thresholds=scheme.default_thresholds(len(model.card.classes)))
@@ -147,7 +146,9 @@ def _open_splits(
     """The images to fit to, and held-out ones that neither the original nor the new layer has learnt from."""
     dataset, listed = scoring.open_splits(source, card, data, separator, reporter)
     by_name = {name: scoring.in_classes_of(card, split, dataset)[0] for name, split in listed.items()}
-    train = by_name.get("train") or by_name.get(UNSPLIT)
+    if UNSPLIT in by_name:  # the images that are new to the model, beside any that it has learnt
+        by_name["val" if "train" in by_name else "train"] = by_name.pop(UNSPLIT)
+    train = by_name.get("train")
     counts = train.counts(len(card.classes)) if train else np.zeros(len(card.classes))
     if train is None or not counts.all():
         lacking = [name for name, count in zip(card.classes, counts, strict=True) if not count]
@@ -155,37 +156,21 @@ def _open_splits(
             f"{dataset.path} has no training images of {listing(lacking)}, which the new last layer would forget. "
             "Give --data with images of every class."
         )
-    duplicates: dict[str, str] = {}
-    if dataset.size <= recipe.data.check_limit:
-        duplicates = inspection.check_files(dataset, runtime.threads, reporter).duplicates
-
-    held_out: dict[str, Split] = {}
-    for name in ("val", "test"):
-        if name in by_name:
-            unseen = by_name[name].where(~_trained_on(source, dataset, name, by_name[name]))
-            if len(unseen):
-                held_out[name] = unseen
-    if not held_out:
-        barred = _trained_on(source, dataset, "train", train)
-        held = splitting.hold_out(train, HELD_OUT_FRACTION, duplicates, recipe.seed, train.names, barred)
-        if not held.any():
-            raise ResnetkitError(
-                f"{dataset.path} has no images to spare that the model was not trained on, so the new last layer "
-                "cannot be measured. Give --data with more images, or train with --set intermediate_head=false."
-            )
-        train, held_out = train.where(~held), {"val": train.where(held)}
-
-    held_pictures = {duplicates.get(name, name) for split in held_out.values() for name in split.names}
-    train = train.where(np.array([duplicates.get(name, name) not in held_pictures for name in train.names]))
-    if len(train) > recipe.head.images:
-        train = train.where(splitting.sample(train, recipe.head.images / len(train), recipe.seed))
-    return Splits(card.classes, train, held_out, {}, duplicates)
-
-
-def _trained_on(source: PathLike, dataset: Dataset, name: str, split: Split) -> np.ndarray:
-    """A mask of the images of the split `name` that the model is known to have been trained on."""
-    plan, file_hashes = plan_of_model(source), trained_on([source])
-    if plan and not file_hashes and scoring.is_own_data(plan, dataset):  # images in memory have no hashes
-        was_trained = name == "train" or (name == "val" and bool(plan.settings.get("folds")))
-        return np.full(len(split), was_trained)
-    return hashes.among(split, file_hashes)
+    dataset = replace(dataset, classes=card.classes, splits=by_name)
+    is_checked = dataset.size <= recipe.data.check_limit
+    checked = (
+        inspection.check_files(dataset, runtime.threads, reporter) if is_checked else inspection.check_listing(dataset)
+    )
+    fraction, learnt = HELD_OUT_FRACTION if len(by_name) == 1 else 0, continuing.learnt_by(source, card)
+    file_hashes = dividing.read_hashes(checked.dataset, recipe)
+    held_out, division = dividing.divide(checked, file_hashes, learnt, fraction, recipe, runtime, reporter)
+    splits = divide(dividing.applied(checked.dataset, division), held_out)
+    if not splits.held_out:
+        raise ResnetkitError(
+            f"{dataset.path} has no images to spare that the model was not trained on, so the new last layer "
+            "cannot be measured. Give --data with more images, or train with --set intermediate_head=false."
+        )
+    if len(splits.train) <= recipe.head.images:
+        return splits
+    chosen = splitting.sample(splits.train, recipe.head.images / len(splits.train), recipe.seed)
+    return replace(splits, train=splits.train.where(chosen))

@@ -14,6 +14,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
+from resnetkit.tasks import continuing
 from resnetkit.tasks.classification.predictor import runner
 from resnetkit.tasks.loading import open_member
 from resnetkit.tasks.models import require_classifier
@@ -35,6 +36,7 @@ class Teacher:
         else:
             self.digest = hashlib.sha256(Path(model).read_bytes()).hexdigest()
         self.card, self.runner, self.runtime = member.card, runner(member), runtime
+        self.learnt = continuing.learnt_by(model, member.card)
 
     def columns(self, classes: Sequence[str]) -> list[int]:
         """The position of each of the student's classes among the teacher's."""

@@ -1,7 +1,5 @@
 """A classifier's choices before the first step: its recipe, its network, its starting weights and its teacher."""
 
-from dataclasses import replace
-
 from resnetkit.backends.compiling import repays_compiling
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import Settings, Situation
@@ -12,12 +10,11 @@ from resnetkit.data.dataset import Dataset, Split
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification import (
-    cross_validation,
     final_evaluation,
     finetune,
     finetune_pace,
     finetune_plan,
-    lookalikes,
+    head_phase,
     memory,
     recipes,
     scratch,
@@ -74,12 +71,26 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
             self.teacher.columns([name for name, count in zip(classes, counts, strict=True) if count])
 
     def recipe(self, given: Settings, situation: Situation) -> ClassifierRecipe:
-        return recipes.resolve(given, situation)
+        recipe = recipes.resolve(given, situation)
+        if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
+            raise ResnetkitError("heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan.")
+        return recipe
 
-    def check_folds(self, recipe: ClassifierRecipe) -> None:
+    def folds_obstacle(self, recipe: ClassifierRecipe) -> str | None:
         if recipe.name != FINETUNE:
-            super().check_folds(recipe)
-        cross_validation.check(len(self.dataset.classes))
+            return super().folds_obstacle(recipe)
+        if (classes := len(self.dataset.classes)) > head_phase.MOST_CLASSES_FOR_FOLDS:
+            return f"--folds takes up to {head_phase.MOST_CLASSES_FOR_FOLDS:,} classes, not {classes:,}."
+        return None
+
+    def kept_settings(self, recipe: ClassifierRecipe) -> Settings:
+        assert self.start
+        size = self.start.card.preprocessing.size
+        return {} if size == (recipe.input.test_size or recipe.data.size) else {"size": size}
+
+    def learnt_before(self, recipe: ClassifierRecipe) -> set[str]:
+        learnt = super().learnt_before(recipe)
+        return learnt | self.teacher.learnt if self.teacher else learnt
 
     def thumbnail_side(self, recipe: ClassifierRecipe) -> int | None:
         if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
@@ -128,9 +139,10 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
 
     def remark(self, recipe: ClassifierRecipe, architecture: Architecture, holds_out: bool) -> None:
         dataset, note = self.dataset, self.reporter.note
-        known = [set(one.card.classes) for one in (self.start, self.teacher) if one]
-        # Images in memory have no file hashes, so a leak can only be suspected, from the classes.
-        if dataset.in_memory and holds_out and set(dataset.classes) in known:
+        cards = [model.card for model in (self.start, self.teacher) if model]
+        # Published weights have no record of their images, so a leak can only be suspected, from the classes.
+        suspects = [set(card.classes) for card in cards if not card.trained_on]
+        if dataset.in_memory and holds_out and set(dataset.classes) in suspects:
             note("If the model or the teacher was trained on this data, that flatters the validation score.")
         if dataset.small_images and recipe.name != FINETUNE and not architecture.small_images:
             note(
@@ -148,8 +160,10 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         pixels = recipe.schedule.steps * recipe.data.batch_size * recipe.data.size**2
         return repays_compiling(pixels, architecture.depth, self.runtime)
 
+    def length_in_words(self, recipe: ClassifierRecipe, images: int) -> str:
+        return "new heads on the frozen network" if recipe.head.only else super().length_in_words(recipe, images)
+
     def fit(self, splits: Splits, job: Job[ClassifierRecipe]) -> Fitted:
         context = Context(self.scheme, splits, job, self.teacher)
         trained = finetune.train(self.start, context) if self.start else scratch.train(context)
-        fitted = replace(final_evaluation.finish(trained, context), problems=lookalikes.find(trained.model, context))
-        return cross_validation.scored(fitted, trained.out_of_fold, context) if trained.out_of_fold else fitted
+        return final_evaluation.finish(trained, context)

@@ -70,7 +70,7 @@ def _features(split: Split, count: int, classifier: Classifier, context: Context
 def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
     """Training images' distances, each from a summary that was fitted without that image's fold."""
     chosen = sample(split, MOST_CROSS_VALIDATED)
-    folds = splitting.folds(split.where(chosen), FOLDS, context.splits.duplicates, context.job.recipe.seed)
+    folds = splitting.folds(split.where(chosen), FOLDS, context.job.recipe.seed)
     if not folds.any():  # all are of one group, or copies of one picture
         folds = np.arange(len(folds)) % FOLDS
     features = features[chosen].float()

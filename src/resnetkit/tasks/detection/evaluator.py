@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
 from resnetkit.data.objects import Objects
 from resnetkit.results import ClassScore, Curve, Evaluation, Findings, Object, OperatingPoint
 from resnetkit.tasks.detection import coco_ap, min_score, mistakes, voc_ap
 from resnetkit.tasks.detection.predictor import Detections, ObjectPredictor
 from resnetkit.tasks.detection.resizing import Picture
-from resnetkit.tasks.evaluation import Evaluator, PerImage, as_json
+from resnetkit.tasks.evaluation import CROSS_FITTING_FOLDS, Evaluator, PerImage, as_json
 from resnetkit.tasks.predictor import Batch
 
 TABLED_SCORES = (0.05, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -42,8 +43,10 @@ class _Matched:
         most = max(MOST_IN_TILES, 2 * max(map(len, self.truths))) if self.tiled else coco_ap.MOST_OBJECTS
         return coco_ap.precisions(self.truths, self.answers, self.classes, of_masks, most)
 
-    def precision_recall(self, least: float, label: int | None = None) -> tuple[float | None, float | None]:
-        """Of one class, or of all together."""
+    def precision_recall(
+        self, least: float | np.ndarray, label: int | None = None
+    ) -> tuple[float | None, float | None]:
+        """Of one class, or of all together. `least` is the minimum score, or one for each answer."""
         chosen = (self.voc.scores >= least) & (label is None or self.voc.labels == label)
         hits, wrong = (
             int((self.voc.objects[chosen] >= 0).sum()),
@@ -59,8 +62,9 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
     _latest: _Matched | None = None
 
     def process(self, split: Split, batch: Batch[Picture]) -> list[Detections]:
-        pairs = zip(batch.indices, batch.prepared, strict=True)
-        return [self.predictor.detect(picture, np.flatnonzero(split.labels[at]).tolist()) for at, picture in pairs]
+        known = split.labels[batch.indices, : len(self.predictor.card.classes)]
+        pairs = zip(batch.prepared, known, strict=True)
+        return [self.predictor.detect(picture, np.flatnonzero(labels).tolist()) for picture, labels in pairs]
 
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
         matched = self._matched(per_image)
@@ -103,6 +107,17 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
         matched = self._matched(per_image)
         return min_score.best(matched.voc, int(matched.counts.sum()))
 
+    def cross_fitted(self, result: Evaluation, per_image: PerImage[Detections], seed: int) -> Evaluation:
+        """Return `result` for images that chose the minimum score: each counts at the others' choice."""
+        matched, folds = self._matched(per_image), splitting.folds(per_image.split, CROSS_FITTING_FOLDS, seed)
+        least = min_score.cross_fitted(matched.voc, np.array([truth.counted.sum() for truth in matched.truths]), folds)
+        per_class = []
+        for label, score in enumerate(result.per_class):
+            precision, recall = matched.precision_recall(least, label)
+            per_class.append(replace(score, precision=precision, recall=recall))
+        point = OperatingPoint(self.predictor.min_score, *matched.precision_recall(least))
+        return replace(result, operating_point=point, per_class=per_class, cross_fitted=True)
+
     def findings(self, per_image: PerImage[Detections]) -> Findings:
         matched = self._matched(per_image)
         pictured = (per_image.split, matched.answers, matched.voc, matched.classes, self.predictor.min_score)
@@ -123,14 +138,14 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
     def _matched(self, per_image: PerImage[Detections]) -> _Matched:
         """Matching is slow, and the figures and the findings both need it."""
         if self._latest is None or self._latest.per_image is not per_image:
-            self._latest = _Matched(per_image, self.predictor.card.classes)
+            self._latest = _Matched(per_image, self.card.classes)
         return self._latest
 
 
 class LocalizerEvaluator(BoxEvaluator):
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
         """An answer is right if it overlaps any object of its class by over a half. Images with none do not count."""
-        result, classes = super().evaluate(name, per_image), self.predictor.card.classes
+        result, classes = super().evaluate(name, per_image), self.card.classes
 
         def right(answer: Object, objects: Objects) -> bool:
             own = objects.boxes[objects.counted & (objects.labels == classes.index(answer.label))]

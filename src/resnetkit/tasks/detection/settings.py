@@ -10,6 +10,7 @@ from resnetkit.config.recipes import Fraction, Recipe
 
 class BoxTrainingSettings(Frozen):
     classes: tuple[str, ...] | None = None
+    pretrained: bool = True
     jitter: Fraction = 0
     window: Annotated[int, Field(ge=32, le=4096)] | None = None
     lighting: Fraction = 0

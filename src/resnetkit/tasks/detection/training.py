@@ -1,7 +1,7 @@
 """Training a detector or a localizer."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch import nn
 
 from resnetkit.config.card import Card, Detection, Preprocessing
 from resnetkit.config.recipes import Settings, Situation
-from resnetkit.core.errors import choose
+from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.runtime import Runtime
 from resnetkit.runtime.randomness import seeded
+from resnetkit.tasks import continuing
 from resnetkit.tasks.detection import losses, quality_loss, recipes, starting
 from resnetkit.tasks.detection.batches import Batches, largest_short_side
 from resnetkit.tasks.detection.crops import Crops
@@ -31,7 +33,7 @@ from resnetkit.tasks.predictor import TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import Splits, divide
 from resnetkit.tasks.timing import Budget
-from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer
+from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, no_score
 from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.step import BatchStream, through_frozen_prefix
@@ -53,12 +55,20 @@ class BoxTrainer(Trainer[BoxRecipe]):
     def choose(self, given: Settings) -> tuple[str, str]:
         name = choose("recipe for boxes", given.get("name", FINETUNE), list(recipes.RECIPES))
         if (model := given.get("model")) is None:
-            model = catalogue.WEIGHTS["resnet50" if self.runtime.accelerated or name == "paper" else "resnet18"]
-            self.reporter.note(f"Chose the weights {model} as the backbone. --model chooses others.")
+            model = "resnet50" if self.runtime.accelerated or name == "paper" else "resnet18"
+            if given.get("pretrained", True):
+                model = catalogue.WEIGHTS[model]
+                self.reporter.note(f"Chose the weights {model} as the backbone. --model chooses others.")
         return name, model
 
     def load_models(self, settings: Settings) -> None:
-        if catalogue.has_backbone(model := settings["model"]):
+        model = settings["model"]
+        if not settings.get("pretrained", True):
+            if not catalogue.is_architecture(model):
+                raise ResnetkitError(
+                    f"With pretrained=false, --model is an architecture such as resnet18, not {model}."
+                )
+        elif catalogue.has_backbone(model):
             self.start = load_for_boxes(model, self.reporter)
         else:
             self.reporter.note(
@@ -67,17 +77,25 @@ class BoxTrainer(Trainer[BoxRecipe]):
             )
 
     def recipe(self, given: Settings, situation: Situation) -> BoxRecipe:
-        train = self._trainable(divide(self.dataset, [], {}, given.get("classes")).train)
+        train = self._trainable(divide(self.dataset, [], given.get("classes")).train)
         start = self.start.card.detection if self.start else None
         return recipes.resolve(given, situation, recipes.Shapes.of(train, self.localizes), start)
 
     def thumbnail_side(self, recipe: BoxRecipe) -> int | None:
         return None if recipe.detector.tile else largest_short_side(recipe)
 
-    def splits(
-        self, dataset: Dataset, validation: Sequence[str], duplicates: Mapping[str, str], recipe: BoxRecipe
-    ) -> Splits:
-        splits = divide(dataset, validation, duplicates, recipe.training.classes)
+    def kept_settings(self, recipe: BoxRecipe) -> Settings:
+        """A detector of the same classes keeps its size. For other objects, the size is fitted to those."""
+        assert self.start
+        card = self.start.card
+        if card.task != self.task.name or not continuing.shares_classes(card, self.dataset.classes):
+            return {}
+        assert card.detection
+        sizes: Settings = {"size": card.preprocessing.size, "long_side": card.detection.long_side}
+        return sizes if card.detection.tile is None and recipe.detector.tile is None else {}
+
+    def splits(self, dataset: Dataset, validation: Sequence[str], recipe: BoxRecipe) -> Splits:
+        splits = divide(dataset, validation, recipe.training.classes)
         with_objects = {name: split.uncached() for name, split in splits.held_out.items() if split.labels.any()}
         return replace(splits, train=self._trainable(splits.train), held_out=with_objects)
 
@@ -94,11 +112,15 @@ class BoxTrainer(Trainer[BoxRecipe]):
         rate = self._run_phases(model, splits, job)
         model.network.eval()
         evaluator, (name, split) = self._evaluator(model), splits.final
+        if not split.labels.any():
+            return Fitted(model, *no_score(self.task.name), rate)
         per_image = self._answers(evaluator, name, split, job)
         if not self.localizes and (validation := splits.held_out.get("val")):
             answers = per_image if name == "val" else self._answers(evaluator, "val", validation, job)
             model = self._with_best_min_score(model, evaluator, answers)
         evaluation = evaluator.summarise(name, per_image)
+        if name == "val" and not self.localizes:
+            evaluation = evaluator.cross_fitted(evaluation, per_image, job.recipe.seed)
         if splits.monitored and splits.monitored[0] == name and not self.localizes:
             job.log_final_error(name, 1 - self.task.score(evaluation))
         return Fitted(model, evaluation, evaluator.findings(per_image), rate)
@@ -138,12 +160,13 @@ class BoxTrainer(Trainer[BoxRecipe]):
             statistics["mean"] = tuple(start.mean_image.mean((0, 1)).tolist())
         ids = tuple(category_ids[name] for name in classes) if category_ids else None
         sides = None if self.localizes or recipe.detector.tile else _image_sides(splits.train, recipe)
+        source = ShortPaths().path(recipe.model) if start else "random weights"
         card = Card(
             architecture=start.card.architecture if start else recipe.model,
             classes=classes,
             preprocessing=Preprocessing(size=recipe.data.size, resize="whole", **statistics),
             task=self.task.name,
-            origin=f"trained by the recipe {recipe.name}, from {recipe.model if start else 'random weights'}",
+            origin=f"trained by the recipe {recipe.name}, from {source}",
             detection=Detection(**dict(recipe.detector), category_ids=ids, image_sides=sides),
         )
         with seeded(recipe.seed):

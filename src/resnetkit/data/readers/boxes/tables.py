@@ -9,7 +9,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import SPLIT_NAMES
-from resnetkit.data.readers import sheets
+from resnetkit.data.readers import predictions, sheets
 from resnetkit.data.readers.boxes import class_lists, columns, headerless, paths
 from resnetkit.data.readers.boxes.image_finder import ImageFinder
 from resnetkit.data.readers.boxes.listing import Listing
@@ -38,7 +38,8 @@ def read(path: Path, request: Request) -> Listing | None:
 
 def from_sheets(root: Path, found_sheets: dict[str, Sheet], request: Request, whole_folder: bool = False) -> Listing:
     """The tables need not be files. With `whole_folder`, the images that none of them lists are reported."""
-    found = Listing(root, "table of boxes", list(found_sheets))
+    is_predicted = any(sheet.header[:4] == predictions.TABLE_COLUMNS for sheet in found_sheets.values())
+    found = Listing(root, predictions.TABLE_LAYOUT if is_predicted else "table of boxes", list(found_sheets))
     finder, tables = ImageFinder(found), []
     for name, split in paths.splits_of_files(found, list(found_sheets)).items():
         sheet = found_sheets[name]

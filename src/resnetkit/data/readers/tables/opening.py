@@ -7,7 +7,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import SPLIT_NAMES
 from resnetkit.data.decode import SUFFIXES as IMAGE_SUFFIXES
-from resnetkit.data.readers import sheets
+from resnetkit.data.readers import predictions, sheets
 from resnetkit.data.readers.claims import Request
 from resnetkit.data.readers.directories import is_image
 from resnetkit.data.readers.sheets import Sheet
@@ -43,7 +43,7 @@ def open_table(path: Path, locator: Locator, request: Request) -> Table | None:
     if from_studio or exports.is_studio_table(sheet):
         sheet, layout = exports.studio_table(sheet, locator, reporter), "Label Studio choices"
     elif exports.is_predictions(sheet):
-        sheet, layout = exports.predictions(sheet), "table of predictions"
+        sheet, layout = exports.predictions(sheet), predictions.TABLE_LAYOUT
     column = columns.image_column(path, sheet, locator)
     return None if column is None else Table(path, sheet, column, layout=layout)
 

@@ -1,0 +1,28 @@
+"""The record of the images that a model has learnt from, by which it recognises them under any name.
+
+It holds a digest of each image's bytes: the first five bytes of its SHA-256. That is enough to recognise a file that
+one already has, and holds nothing of a picture, a name or a label.
+"""
+
+import base64
+from collections.abc import Iterable
+
+DIGEST_BYTES = 5  # among a million images, one in a million others is taken for a training image
+
+
+def digest(file_hash: str) -> str:
+    """Return the digest within a file's hash, which is its length, a hyphen and its SHA-256 in hexadecimal."""
+    return file_hash.rpartition("-")[2][: 2 * DIGEST_BYTES]
+
+
+def packed(digests: Iterable[str]) -> str:
+    """Return the digests as a card stores them: sorted, so that their order tells nothing, and in base64."""
+    return base64.b64encode(bytes.fromhex("".join(sorted(digests)))).decode()
+
+
+def unpacked(record: str) -> set[str]:
+    """Return the digests in a card's record. Raises ValueError if it is not one."""
+    content = base64.b64decode(record, validate=True)
+    if len(content) % DIGEST_BYTES:
+        raise ValueError("its record of training images is cut short")
+    return {content[start : start + DIGEST_BYTES].hex() for start in range(0, len(content), DIGEST_BYTES)}

@@ -1,0 +1,39 @@
+"""Going on from a model that the user trained: what it has learnt, and the classes that it must not lose unasked."""
+
+from collections.abc import Sequence
+
+from resnetkit.config import training_record
+from resnetkit.config.card import Card
+from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.files import PathLike
+from resnetkit.data import classes as class_names
+from resnetkit.results.runs import plan_of_model
+
+TRAINED_HERE = ("fine-tuned from", "trained by the recipe", "trained from scratch")  # how `train` begins an origin
+
+
+def learnt_by(model: PathLike, card: Card) -> set[str]:
+    """Return the digests of the images that a model is known to have learnt from, by its card and its run folder."""
+    plan = plan_of_model(model)
+    return training_record.unpacked(card.trained_on).union(plan.trained_on if plan else ())
+
+
+def is_users_own(card: Card) -> bool:
+    """Return whether `train` made the model, unlike weights that were published or converted."""
+    return card.origin.startswith(TRAINED_HERE)
+
+
+def shares_classes(card: Card, classes: Sequence[str]) -> bool:
+    return max(class_names.match(card.classes, classes), default=-1) >= 0
+
+
+def refuse_forgetting(model: str, card: Card, classes: Sequence[str]) -> None:
+    """Stop if a model that is trained on `classes` would keep some of the classes of `card`, and lose others."""
+    positions = class_names.match(card.classes, classes)
+    lost = [name for name, position in zip(card.classes, positions, strict=True) if position < 0]
+    if lost and shares_classes(card, classes):
+        raise ResnetkitError(
+            f"{model} knows {listing(lost)}, of which this data has no training images, so the new model would forget "
+            "them. To keep them, give the earlier data as well: `resnet train EARLIER_DATA NEW_DATA --model ...`. "
+            "To drop them, add --set forget_classes=true."
+        )
