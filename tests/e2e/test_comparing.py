@@ -33,7 +33,8 @@ def test_the_verdict_is_mcnemars_and_counts_groups(trained, confused, tmp_path):
     assert (result["better"], [one["top1"] for one in result["evaluations"]]) == (trained.run, [7 / 19, 17 / 19])
     assert result["p_value"] == pytest.approx(stats.binomtest(12, 14).pvalue, abs=0.002)
     assert result["verdict"].startswith(f"{trained.run} is better than {confused}: 89.5% accuracy against 36.8%")
-    assert result["verdict"] in Path(result["out"]).read_text(encoding="utf-8")
+    shown = result["verdict"].replace(trained.run, Path(trained.run).name).replace(str(confused), "confused")
+    assert shown in Path(result["out"]).read_text(encoding="utf-8")
     assert "Not every run knows 'unknown'" in result["notes"][-1]
     grouped = as_json("report", confused, trained.run, "--data", "new", "--group", r"video\d")
     assert (grouped["better"], "too close to call" in grouped["verdict"]) == (None, True)

@@ -101,10 +101,10 @@ def test_a_runs_report_keeps_names_as_text(browser, trained, tmp_path, width):
 
 
 def test_a_comparison_shows_what_differs(browser, photos, trained):
-    other = resnetkit.train(photos, model=trained.run, steps=2)
+    other = resnetkit.train(photos, model=trained.run, steps=2, group=r"/(\d+)")
     compared = as_json("report", trained.run, other.run)["out"]
     text = show(browser, compared, PHONE).inner_text("body")
-    assert all(part in text for part in (other.run, Path(trained.run).name, "adamw", "sgd"))
+    assert all(part in text for part in (other.run, Path(trained.run).name, "adamw", "sgd", r"/(\d+)"))
     assert [page for page in (compared, other.report) if str(photos.parent) in all_text(page)] == []
     assert "min_area" not in text
 

@@ -22,6 +22,7 @@ from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
 
 MOST_PICTURED_MATCHES = 200
+PATTERN_SETTINGS = ("group",)  # regular expressions, which may start with a slash without being paths
 
 
 def _percent(share: float | None, digits: int = 1) -> str:
@@ -31,6 +32,13 @@ def _percent(share: float | None, digits: int = 1) -> str:
 @jinja2.pass_context
 def _short_path(context: jinja2.runtime.Context, value: object) -> str:
     return context["short"].path(str(value))
+
+
+@jinja2.pass_context
+def _setting(context: jinja2.runtime.Context, value: object, key: str) -> str:
+    if value is None:
+        return "none"
+    return str(value) if key in PATTERN_SETTINGS else _short_path(context, value)
 
 
 @jinja2.pass_context
@@ -52,6 +60,7 @@ _templates.filters |= {
     "duration": duration,
     "short_path": _short_path,
     "short_text": _short_text,
+    "setting": _setting,
     "svg_url": plots.as_url,
 }
 
@@ -76,7 +85,7 @@ class RunRecord:
     def paths(self) -> list[str]:
         """The places on the user's machine that a page about the run may mention."""
         manifest = self.plan.manifest
-        settings = [value for value in self.plan.settings.values() if isinstance(value, str)]
+        settings = [str(value) for key, value in self.plan.settings.items() if key not in PATTERN_SETTINGS]
         return [self.name, manifest.data, *manifest.later_data, *settings]
 
 

@@ -154,7 +154,7 @@ def _gradients(panels: Panels, entries: Sequence[NetworkResult]) -> None:
 
 
 ERROR_CAPTION = "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
-CAPTIONS = {
+CAPTIONS: dict[Draw, str] = {
     _together: ERROR_CAPTION,
     _by_kind: f"Thin lines are training error, and bold ones held-out error, which the legend gives. {ERROR_CAPTION}",
     _responses: "A response is a 3x3 layer's output, after BatchNorm and before the ReLU or addition. The scale is "
