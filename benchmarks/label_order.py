@@ -18,7 +18,7 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.labelling.embedding import Embedding, Vectors
 from resnetkit.labelling.head import NO_LABEL, Head
 from resnetkit.labelling.network import FrozenNetwork
-from resnetkit.labelling.ordering import Ordering
+from resnetkit.labelling.ordering import Masks, Ordering
 from resnetkit.tasks.models import load_classifier_for_features
 
 RANDOM, TARGET = 300, 220
@@ -45,7 +45,8 @@ def state(values, truth, answered):
 
 
 def page(values, truth, answered):
-    return Ordering(*state(values, truth, answered), np.zeros(len(truth), bool))
+    nothing = np.zeros(len(truth), bool)
+    return Ordering(*state(values, truth, answered), Masks(skipped=nothing, checked=~nothing, unreadable=nothing))
 
 
 def in_the_pages_order(values, truth):

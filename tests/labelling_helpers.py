@@ -1,9 +1,10 @@
-"""A labelling session in this process, with its page on loopback."""
+"""A labelling session in this process, with its page on loopback, and steps to take on that page."""
 
 import contextlib
 import csv
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.labelling import app, server
 
 NO_MARK = {"label": None, "status": None}
+MISFILED = {"b/x.png": "a", "a/y.png": "c", "c/z.png": "b"}  # in the fixture `doubting`, with their true classes
 
 
 def heap(root, count=60, colours=3):
@@ -29,6 +31,15 @@ def rows(table="labels.csv"):
         header, *rest = csv.reader(file)
     assert header == ["image", "label"]
     return dict(rest)
+
+
+@contextlib.contextmanager
+def block_writes(file):
+    """Makes writing this file fail, even for root: a folder is where its temporary file would go."""
+    obstacle = Path(f"{file}.partial")
+    obstacle.mkdir()
+    yield
+    obstacle.rmdir()
 
 
 def wait_for_features():
@@ -76,3 +87,49 @@ def labelling(photos, model, out="labels.csv", port=0, wait=True):
                 yield client
         finally:
             running.should_exit = True
+
+
+def wait_until(condition, step=lambda: time.sleep(0.01)):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        step()
+
+
+def settled(page):
+    """Waits until the page takes keys again. Its clock stands still unless a test moves it, so this does."""
+    wait_until(lambda: page.evaluate("document.body.ariaBusy") == "false", lambda: page.clock.fast_forward(600))
+
+
+def wait_for_pictures(page):
+    wait_until(lambda: page.evaluate("[...document.images].every(image => image.complete)"))
+
+
+def let_poll(page):
+    """Lets the tab ask once what has happened elsewhere. Otherwise it is hidden, and does not."""
+    answers = page.evaluate("answersRead")
+    page.evaluate("isHidden = false")
+    page.clock.run_for(1500)
+    page.evaluate("isHidden = true")
+    wait_until(lambda: page.evaluate("answersRead") > answers)
+    settled(page)
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        settled(page)
+
+
+def click(page, button):
+    page.get_by_role("button", name=button, exact=True).click()
+    settled(page)
+
+
+def shown(page, selector="figure"):
+    titles = page.eval_on_selector_all(selector, "figures => figures.map(figure => figure.title)")
+    return [f"photos/{title}" for title in titles]
+
+
+def outlined(page):
+    return shown(page, "figure[aria-selected=true]")

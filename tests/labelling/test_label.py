@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 import uvicorn
-from helpers import FIXTURES, TINY, as_json, class_folders, on_cpu, picture, read, refusal, resnet, save
+from helpers import FIXTURES, TINY, as_json, on_cpu, picture, read, refusal, resnet, save
 from hypothesis import given
 from hypothesis import strategies as st
-from labelling_helpers import NO_MARK, heap, labelling, rows, wait_for_features
+from labelling_helpers import MISFILED, NO_MARK, heap, labelling, rows, wait_for_features
 from PIL import Image
 
 import resnetkit
@@ -39,13 +39,13 @@ def test_from_no_labels_to_a_table_that_trains(backbone):
         for _ in range(3):
             grid = client.grid()
             kinds.append((grid["kind"], {len(card["suggestions"]) for card in grid["cards"]}))
-            client.decide({card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]})
+            status = "checked" if grid["kind"] == "check" else None
+            client.decide({card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]}, status)
         assert kinds == [("explore", {0}), ("teach", {2}), ("check", {0})]
         assert (client.summary()["estimate"]["right"], client.summary()["estimate"]["photos"]) == (12, 12)
         bulk = client.grid(view="bulk", only="colour 1")["cards"]
         assert {(card["name"][0], *card["suggestions"]) for card in bulk} == {("1", "colour 1")}
-        first, second = (client.grid(view="labelled", start=start) for start in (0, 24))
-        assert (len({card["name"] for card in first["cards"] + second["cards"]}), second["more"]) == (36, False)
+        assert len(set(client.grid(view="labelled")["listed"])) == 36
     assert contents("photos") == before
     assert resnetkit.check("out/labels.csv").problems == []
     assert read("out/labels.csv")["all"] == {name: f"colour {Path(name).name[0]}" for name in rows("out/labels.csv")}
@@ -85,7 +85,7 @@ def test_a_class_name_is_refused_or_reads_back(tmp_path_factory, texts):
     assert read(folder / "labels.csv", "classify")["all"] == labels
 
 
-@pytest.mark.parametrize("text", ["", " ", "CAT", "#N/A", "'=x", '{"a": 1}', "x" * 101, "a\0"])
+@pytest.mark.parametrize("text", ["", " ", "CAT", "#N/A", "'=x", '{"a": 1}', "x" * 101, "_left_out", "a\0"])
 def test_class_names_that_are_refused(text):
     with pytest.raises(ResnetkitError):
         class_name(text, ["cat"])
@@ -99,7 +99,7 @@ def test_conflicts_renames_and_a_restart(backbone):
         stale = [{"name": name, "was": NO_MARK, "now": {"label": "green"}} for name in ("0-3.png", "0-0.png")]
         assert client.post("/decisions", json={"changes": stale}).status_code == 409
         client.ask("/decisions", changes=[{"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}])  # sent twice
-        assert client.post("/classes", json={"old": "red", "new": "Green"}).status_code == 400
+        assert client.post("/classes", json={"old": "red", "new": "Green"}).status_code == 409
         assert client.post("/classes", json={"old": "red", "new": None}).status_code == 409
         for old, new in [("green", "lime"), (None, "unused"), (None, "gone"), ("gone", None)]:
             client.ask("/classes", old=old, new=new)
@@ -187,7 +187,7 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
     exif[0x0112] = 6
     save(picture(0, 0, (1000, 500)), Path("photos/turned.tif"), exif=exif)
     with labelling("photos", backbone) as client:
-        assert (client.summary()["photos"], client.summary()["unreadable"]) == (6, 1)
+        assert (client.summary()["photos"], client.summary()["unreadable"]) == (5, 1)
         assert "broken.png" not in [card["name"] for card in client.grid()["cards"]]
         assert Image.open(io.BytesIO(client.get("/photo?name=turned.tif").content)).size == (240, 480)
         assert client.get("/photo?name=inside.png").status_code == 200
@@ -233,8 +233,8 @@ def test_labelling_before_the_features_and_each_photo_through_the_network_once(b
         try:
             for _ in range(2):
                 summary = client.decide({card["name"]: card["name"][0] for card in client.grid()["cards"]})
-            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (0, 18, [])
-            assert len(client.grid(view="labelled")["cards"]) == 18
+            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (0, 24, [])
+            assert len(client.grid(view="labelled")["cards"]) == 24
         finally:
             go.set()
         wait_for_features()
@@ -250,6 +250,16 @@ def test_labelling_before_the_features_and_each_photo_through_the_network_once(b
         assert len(seen) == 33
 
 
+def test_suggestions_come_although_the_features_cannot_be_kept(backbone):
+    with labelling(heap("photos", 9), backbone) as client:
+        client.decide({"0-0.png": "0", "1-1.png": "1", "2-2.png": "2"})
+    (cache,) = Path(".labels.csv.resnetkit").glob("features-*")
+    cache.unlink(), cache.mkdir()
+    with labelling("photos", backbone) as client:
+        assert [card["suggestions"][0] == card["name"][0] for card in client.grid()["cards"]] == [True] * 6
+        assert any("computes the features again" in note for note in client.notes)
+
+
 def test_format_1(backbone):
     shutil.copytree(FIXTURES / "labelling-1", state := Path(".labels.csv.resnetkit"))
     shutil.move(state / "labels.csv", ".")
@@ -259,22 +269,17 @@ def test_format_1(backbone):
         assert [one["name"] for one in client.summary()["classes"]] == ["red", "unused"]
         marks = client.ask("/summary", names=["0-0.png", "1-1.png"])["marks"]
         assert marks == [{"label": "red", "status": "reviewed"}, {"label": None, "status": "skipped"}]
-    (state / "decisions.json").write_text('{"format": 2}')
-    assert "labelling format 2" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
 
 
-MISFILED = {"b/x.png": "a", "a/y.png": "c", "c/z.png": "b"}  # each one's true class
-
-
-@pytest.fixture(scope="module")
-def doubting(trained, tmp_path_factory):
-    """A run on class folders, with three photos in the wrong one."""
-    data = class_folders(tmp_path_factory.mktemp("doubted") / "data", {"a": 39, "b": 39, "c": 39})
-    for name, true in MISFILED.items():
-        save(picture("abc".index(true), 100), data / name)
-    run = resnetkit.train(data, model=trained.run, steps=1, out=data.parent / "run", set={"validation": 0})
-    assert {error.path for error in run.label_errors} == set(MISFILED)
-    return data, run
+def test_format_2(backbone):
+    state = shutil.copytree(FIXTURES / "labelling-2", Path(".labels.csv.resnetkit"))
+    shutil.move(state / "labels.csv", ".")
+    with labelling(heap("photos", 4), backbone) as client:
+        marks = client.ask("/summary", names=["0-0.png", "1-1.png", "2-2.png", "0-3.png"])["marks"]
+        expected = [("red", "reviewed"), (None, "skipped"), (None, "skipped"), ("red", "checked")]
+        assert [(mark["label"], mark["status"]) for mark in marks] == expected
+    (state / "decisions.json").write_text('{"format": 3}')
+    assert "labelling format 3" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
 
 
 @pytest.mark.parametrize("copied", [False, True])
@@ -297,6 +302,30 @@ def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubtin
     assert read([data, "labels.csv"])["all"] == expected | {"b/x.png": "a"}
 
 
+def test_merging_a_runs_classes_and_undoing_it(doubting):
+    data, run = doubting
+    with labelling(data, run.run) as client:
+        client.decide({"b/x.png": "a"})
+        before = rows(), client.summary(), client.grid()
+        answer = client.ask("/classes", old="a", new="c", may_merge=True)
+        assert answer["summary"]["classes"] == [{"name": "b", "photos": 39}, {"name": "c", "photos": 81}]
+        assert set(read([data, "labels.csv"])["all"].values()) == {"b", "c"}
+        client.ask("/undo-merge", merge=answer["merge"])
+        assert (rows(), client.summary(), client.grid()) == before
+
+        merge = client.ask("/classes", old="a", new="c", may_merge=True)["merge"]
+        client.decide({"a/0.png": "b"})
+        assert {client.post("/undo-merge", json={"merge": name}).status_code for name in (merge, "unknown")} == {409}
+
+
+def test_a_skipped_photo_that_still_has_a_label_is_shown_as_labelled(doubting):
+    """In format 1, skipping a photo of a run left no trace in the table."""
+    Path(".labels.csv.resnetkit").mkdir()
+    Path(".labels.csv.resnetkit/decisions.json").write_text('{"statuses": {"b/x.png": "skipped"}, "format": 1}')
+    with labelling(doubting[0], doubting[1].run) as client:
+        assert (client.summary()["skipped"], client.summary()["label_errors"]) == (0, 3)
+
+
 def test_a_run_of_the_table_itself_and_of_folders_before_it(doubting, trained):
     data = shutil.copytree(doubting[0], Path("data").absolute())
     Path("labels.csv").write_text("image,label\ndata/b/x.png,a\ndata/c/0.png,b\n")
@@ -304,7 +333,7 @@ def test_a_run_of_the_table_itself_and_of_folders_before_it(doubting, trained):
     with labelling(data, run.run) as client:
         shown = {card["name"]: card["label"] for card in client.grid()["cards"]}
         assert shown == {"c/0.png": "b", "a/y.png": "a", "c/z.png": "c"}
-        assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {"name": "c", "photos": 40}
+        assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {"name": "c", "photos": 39}
 
 
 def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting):
@@ -318,10 +347,10 @@ def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting)
     assert resnetkit.check([data, data / "labels.csv"]).classes == ["a", "C", "sea_green"]
 
 
-def test_a_long_suggestion_does_not_hide_the_label_under_review(doubting, browser):
-    with labelling(doubting[0], doubting[1].run) as client, browser.new_page() as page:
+def test_a_long_suggestion_does_not_hide_the_label_under_review(doubting, tabs):
+    with labelling(doubting[0], doubting[1].run) as client:
         client.ask("/classes", old="a", new="a name that is far too long for its place under the photo")
-        page.goto(str(client.base_url))
+        page = tabs(client.base_url)
         label = page.locator("figure[title='b/x.png'] .other .text")
         assert label.evaluate("one => [one.textContent, one.clientWidth > 0]") == ["b", True]
 

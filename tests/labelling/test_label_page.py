@@ -5,51 +5,15 @@ import http.server
 import threading
 from pathlib import Path
 
-import pytest
 from helpers import picture, python, save
-from labelling_helpers import heap, labelling, rows
+from labelling_helpers import heap, labelling, let_poll, press, rows, settled, shown
 from playwright.sync_api import expect
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture
-def tabs(browser):
-    """Opens a tab. No script may fail, and none may ask another server for anything."""
-    context, faults = browser.new_context(), []
-
-    def open_tab(address):
-        page, address = context.new_page(), str(address)
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
-        page.goto(address)
-        settled(page)
-        return page
-
-    yield open_tab
-    context.close()
-    assert faults == []
-
-
-def settled(page):
-    page.wait_for_selector("body[aria-busy=false]")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-        settled(page)
 
 
 def name_class(page, name):
     page.keyboard.press("n")
     page.keyboard.insert_text(name)
     press(page, "Enter")
-
-
-def shown(page):
-    return [f"photos/{name}" for name in page.eval_on_selector_all("figure", "all => all.map(one => one.title)")]
 
 
 def test_keys_undo_and_a_reload(tabs, backbone):
@@ -80,6 +44,7 @@ def test_keys_undo_and_a_reload(tabs, backbone):
         expect(page.locator("#grid")).to_have_attribute("data-kind", "check")
         assert "colour" not in page.inner_text("#grid")
         page.keyboard.type("".join(str(colours.index(Path(name).name[0]) + 1) for name in shown(page)))  # no waiting
+        settled(page)
         expect(page.locator("#estimate")).to_contain_text("12 of your 12")
         assert len(rows()) == 36
 
@@ -100,30 +65,13 @@ def test_names_stay_text(tabs, backbone):
         name_class(page, hostile)
         name_class(page, "#N/A")
         expect(page.locator("#problem")).to_contain_text("Choose another name")
+        press(page, "Escape")
         name_class(page, "__proto__")
         expect(page.locator("figure.done").first).to_have_text(f"✓ {hostile}")
         page.wait_for_load_state("networkidle")
         assert page.eval_on_selector_all("#grid img, aside img", "all => all.map(one => one.naturalWidth)") == [40] * 3
         press(page, "1")
         expect(page.locator("#about")).to_contain_text("Every photo has been labelled")
-
-
-def test_two_tabs_never_overwrite_each_other(tabs, backbone):
-    with labelling(heap("photos", 20), backbone) as client:
-        for name in ("one", "two"):
-            client.ask("/classes", old=None, new=name)
-        first, second = tabs(client.base_url), tabs(client.base_url)
-        names = shown(first)
-        second.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")  # no polling
-        press(first, "1")
-        press(second, "2")
-        expect(second.locator("#problem")).to_contain_text("was changed elsewhere")
-        expect(second.locator("figure").first).to_have_text("✓ one")
-        press(second, "2", "2")  # now that it has seen the label, it may change it
-        press(first, "z")
-        expect(first.locator("#problem")).to_contain_text("was changed elsewhere")
-        expect(first.locator("figure.done")).to_have_text(["✓ two", "✓ two"])
-        assert rows() == dict.fromkeys(names[:2], "two")
 
 
 def test_a_kill_loses_nothing_that_was_shown_as_done(tabs, backbone):
@@ -144,6 +92,8 @@ def test_a_kill_loses_nothing_that_was_shown_as_done(tabs, backbone):
     expect(page.locator("figure.done")).to_have_count(2)
     assert rows() == dict.fromkeys(names[:2], "kept")
     with labelling("photos", backbone, port=int(address.rpartition(":")[2])):
+        let_poll(page)
+        press(page, "Escape")
         expect(page.locator("#problem")).to_be_hidden()
         press(page, "z", "1", "1")
     assert rows() == dict.fromkeys(names[:3], "kept")

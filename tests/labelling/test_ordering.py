@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 from resnetkit.labelling import embedding
 from resnetkit.labelling.embedding import Embedding, Vectors
 from resnetkit.labelling.head import NO_LABEL, PENALTY, Head
-from resnetkit.labelling.ordering import GRID, Ordering
+from resnetkit.labelling.ordering import GRID, Masks, Ordering
 
 
 def clusters(count, seed, noise=1.2, classes=4):
@@ -31,8 +31,11 @@ def fitted(*arguments):
     return Head(*state(*arguments))
 
 
-def ordering(values, *arguments, **options):
-    return Ordering(*state(values, *arguments, **options), np.zeros(len(values), bool))
+def ordering(values, *arguments, skipped=(), aided=(), **options):
+    """Every label was given with no suggestion in view, except for those that are `aided`."""
+    photos = np.arange(len(values))
+    masks = Masks(np.isin(photos, skipped), ~np.isin(photos, aided), np.zeros(len(values), bool))
+    return Ordering(*state(values, *arguments, **options), masks)
 
 
 def answer(values, truth, count):
@@ -98,6 +101,25 @@ def test_only_an_unbroken_run_of_checks_that_the_model_has_not_seen_counts():
     assert ordering(values, truth, [*range(15), *range(16, 200)]).estimate().photos == 15
     assert ordering(values, truth, list(range(1, 200))).estimate() is None
     assert ordering(values, truth, list(range(100)), trained_on=range(100)).estimate() is None
+
+
+def test_a_label_that_may_be_an_accepted_suggestion_is_asked_again_before_it_counts():
+    values, truth = clusters(300, 0)
+    now = ordering(values, truth, list(range(300)), aided=range(4, 300))
+    assert (now.estimate(), now.spot_checks()[0]) == (None, 4)
+    assert "6 more photos" in now.needed_for_estimate()
+
+
+def test_skipping_the_checks_that_the_head_gets_wrong_does_not_raise_the_estimate():
+    values, truth = clusters(300, 0)
+    honest = ordering(values, truth, np.arange(200))
+    wrong = honest.checks[honest.head.scores(honest.checks).argmax(1).numpy() != truth[honest.checks]]
+    assert len(wrong) > 5
+    assert ordering(values, truth, np.setdiff1d(np.arange(200), wrong), skipped=wrong).estimate() == honest.estimate()
+
+
+def test_no_photo_is_set_aside_where_there_can_be_no_estimate():
+    assert [len(ordering(*clusters(count, 0), []).checks) for count in (49, 50)] == [0, 10]
 
 
 def test_every_photo_comes_once_and_a_check_never_comes_with_a_suggestion():

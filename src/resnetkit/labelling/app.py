@@ -8,7 +8,6 @@ from typing import Literal, TypeVar
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response
-from pydantic import NonNegativeInt
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.files import explain, from_json
@@ -32,11 +31,10 @@ class Body:
 class GridRequest(Body):
     view: View = "next"
     only: str | None = None
-    start: NonNegativeInt = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class SummaryRequest(Body):
+class PhotosRequest(Body):
     names: list[str]
 
 
@@ -51,6 +49,12 @@ class ClassRequest(Body):
 
     old: str | None
     new: str | None
+    may_merge: bool = False  # if another class has the new name
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoMergeRequest(Body):
+    merge: str
 
 
 B = TypeVar("B", bound=Body)
@@ -61,9 +65,12 @@ def build(session: Session) -> FastAPI:
     page = {file.name: file.read_bytes() for file in resources.files(__package__).joinpath("page").iterdir()}
 
     def grid(body: GridRequest) -> dict[str, object]:
-        return {"grid": session.grid(body.view, body.only, body.start), "summary": session.summary()}
+        return {"grid": session.grid(body.view, body.only), "summary": session.summary()}
 
-    def summary(body: SummaryRequest) -> dict[str, object]:
+    def cards(body: PhotosRequest) -> dict[str, object]:
+        return {"cards": session.cards(body.names), "summary": session.summary()}
+
+    def summary(body: PhotosRequest) -> dict[str, object]:
         session.summary(refit=True)
         with session.lock:
             return {"summary": session.summary(), "marks": list(map(decisions.mark, body.names))}
@@ -76,21 +83,34 @@ def build(session: Session) -> FastAPI:
         return {"summary": session.summary()}
 
     def change_class(body: ClassRequest) -> dict[str, object]:
-        name = None
+        name = merge = None
         with session.lock:
             if body.old is None:
                 name = decisions.add_class(body.new or "")
             elif body.new is None:
                 decisions.remove_class(body.old)
             else:
-                name = decisions.rename_class(body.old, body.new)
-        return {"name": name, "summary": session.summary()}
+                name = decisions.other_class_named(body.new, body.old)
+                if name is None:
+                    name = decisions.rename_class(body.old, body.new)
+                elif body.may_merge:
+                    merge = decisions.merge_class(body.old, name)
+                else:
+                    raise Conflict(f"There is already a class named '{name}'.")
+        return {"name": name, "merge": merge, "summary": session.summary()}
+
+    def undo_merge(body: UndoMergeRequest) -> dict[str, object]:
+        with session.lock:
+            decisions.undo_merge(body.merge)
+        return {"summary": session.summary()}
 
     table = str(decisions.table.path)
     app.post("/grid")(_route(GridRequest, grid, table))
-    app.post("/summary")(_route(SummaryRequest, summary, table))
+    app.post("/cards")(_route(PhotosRequest, cards, table))
+    app.post("/summary")(_route(PhotosRequest, summary, table))
     app.post("/decisions")(_route(DecisionsRequest, decide, table))
     app.post("/classes")(_route(ClassRequest, change_class, table))
+    app.post("/undo-merge")(_route(UndoMergeRequest, undo_merge, table))
 
     @app.get("/photo")
     def photo(name: str, size: Literal["small", "large"] = "small") -> Response:

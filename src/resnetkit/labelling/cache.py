@@ -1,28 +1,31 @@
 """Features on disk, so that a photo goes through the network once."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-
-from resnetkit.core.files import writing
 
 FORMAT = 1
 RECORDS_AT_ONCE = 2048
 
 
 class Cache:
-    """A file of fixed-length records, which only grows. Its name has the format and the model's digest."""
+    """A file of fixed-length records, which only grows. Its name has the format and the model's digest.
+
+    Labelling does not depend on it. After a `failure` nothing more is written, since a record may have been cut short.
+    """
 
     def __init__(self, folder: Path, digest: str, width: int, classes: int) -> None:
         self.path = folder / f"features-{FORMAT}-{digest[:16]}.bin"
         fields = [("key", "V16"), ("trained_on", "?"), ("features", "<f2", (width,)), ("scores", "<f2", (classes,))]
         self.record = np.dtype(fields)
+        self.failure: OSError | None = None
 
     def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], np.ndarray]]:
         """The records of those `keys` that have one, in batches, each with its position among the keys."""
         waiting = {key: at for at, key in enumerate(keys)}
-        with writing(self.path), self.path.open("a+b") as file:
+        with self._noting_failure(), self.path.open("a+b") as file:
             length = file.seek(0, 2)
             file.truncate(length - length % self.record.itemsize)  # a kill may have cut the last one short
             file.seek(0)
@@ -37,6 +40,14 @@ class Cache:
         records = np.zeros(len(keys), self.record)
         for name, values in zip(self.record.names or (), (keys, trained_on, features, scores), strict=True):
             records[name] = values
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(records.tobytes())
+        if not self.failure:
+            with self._noting_failure(), self.path.open("ab") as file:
+                file.write(records.tobytes())
         return records
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = error

@@ -28,7 +28,6 @@ class Extraction:
         self.photos, self.network, self.trained_on = photos, network, set(trained_on)
         self.cache = Cache(folder, network.digest, network.width, len(network.classes))
         self.embedding = Embedding(len(photos), len(network.classes))
-        self.unreadable = np.zeros(len(photos), bool)
         self.failure: str | None = None
         self._stop = threading.Event()
 
@@ -56,9 +55,12 @@ class Extraction:
             if self._stop.is_set():
                 return
             self.embedding.add(positions, records["features"], records["scores"], records["trained_on"])
-            done = self.embedding.vectors.ready.sum() + self.unreadable.sum()
-            reporter.advance("features", int(done), len(self.photos))
+            done = int(self.embedding.vectors.ready.sum()) + len(self.photos.unreadable)
+            reporter.advance("features", min(done, len(self.photos)), len(self.photos))
         self.embedding.fit()
+        if self.cache.failure:
+            reason = self.cache.failure.strerror
+            reporter.note(f"Cannot write {self.cache.path}: {reason}. The next start computes the features again.")
 
     def _records(self, labelled: Collection[str], reporter: Reporter) -> Iterator[tuple[list[int], np.ndarray]]:
         names, source = self.photos.names, Files(self.photos.root)
@@ -67,11 +69,11 @@ class Extraction:
         missing = np.flatnonzero(~self.embedding.vectors.ready).tolist()
         first = range(start := checks_among(len(names)), start + FIRST_PHOTOS)
         missing.sort(key=lambda at: (at not in first, names[at] not in labelled))
-        lengths, reasons = {one.partition("-")[0] for one in self.trained_on}, dict[str, str]()
+        lengths = {file_hash.partition("-")[0] for file_hash in self.trained_on}
         for indices, features, scores, failures in self.network.run([source.root / names[at] for at in missing]):
-            reasons |= {names[missing[index]]: reason for index, reason in failures.items()}
-            self.unreadable[[missing[index] for index in failures]] = True
+            for index, reason in failures.items():
+                self.photos.unreadable[names[missing[index]]] = reason
             positions = [missing[index] for index in indices]
             seen = [hashes.file_hash(source, names[at], lengths) in self.trained_on for at in positions]
             yield positions, self.cache.add([keys[at] for at in positions], seen, features, scores)
-        reporter.note_problems(as_problems(reasons))
+        reporter.note_problems(as_problems(self.photos.unreadable.copy()))

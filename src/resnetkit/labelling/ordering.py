@@ -4,6 +4,9 @@ The photos that teach the most are the hardest ones, so they say little about th
 on the first photos of the random order, which are set aside as spot checks. They are never shown with a suggestion,
 and the head never learns from them. Cross-validating on them would not do: a check's label would shape suggestions,
 and come back through those that the user accepts.
+
+Which photos are set aside changes with the folder and the model. So a label counts as a check only if it is known to
+have been given unaided: any other may be a suggestion that was accepted.
 """
 
 from collections.abc import Sequence
@@ -14,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from resnetkit.core.errors import counted
 from resnetkit.labelling.embedding import Vectors
 from resnetkit.labelling.head import NO_LABEL, PENALTY, Head
 from resnetkit.tasks.classification.metrics import wilson
@@ -21,6 +25,7 @@ from resnetkit.tasks.classification.metrics import wilson
 GRID, LARGE_GRID = 12, 24
 CHECK_SHARE = 0.2  # of the photos, and of the labels that are asked for
 MOST_CHECKS, MOST_UNASKED_CHECKS, FEWEST_CHECKS = 400, 120, 10
+FEWEST_PHOTOS = round(FEWEST_CHECKS / CHECK_SHARE)  # for an estimate
 CANDIDATES = 300
 EXPLORED = 24  # labels, before the head's doubts are worth following
 MARGIN_SCALE = 0.05  # a photo counts for 1/e as much if its best class leads the next by this much more
@@ -35,26 +40,38 @@ class Estimate:
     interval: tuple[float, float]  # 95%
 
 
+@dataclass(frozen=True)
+class Masks:
+    """Each has a bool for every photo."""
+
+    skipped: np.ndarray
+    checked: np.ndarray  # labelled with no suggestion in view
+    unreadable: np.ndarray
+
+
 def checks_among(photos: int) -> int:
-    return min(MOST_CHECKS, int(CHECK_SHARE * photos))
+    """How many of these photos are set aside. None are if they would be too few for an estimate."""
+    return min(MOST_CHECKS, int(CHECK_SHARE * photos)) if photos >= FEWEST_PHOTOS else 0
 
 
 class Ordering:
-    """The arguments are those of `Head`, and a mask of the photos that are skipped or unreadable."""
+    """Chooses the photos of each view. All arguments but the last are those of `Head`."""
 
     def __init__(
-        self, vectors: Vectors, labels: np.ndarray, classes: int, model_columns: Sequence[int], left_out: np.ndarray
+        self, vectors: Vectors, labels: np.ndarray, classes: int, model_columns: Sequence[int], masks: Masks
     ) -> None:
         self.labels, self.labelled = labels, labels != NO_LABEL
-        self.ready, self.unseen = vectors.ready, ~vectors.trained_on
+        self.ready, self.unseen = vectors.ready, ~(vectors.trained_on | masks.unreadable)
         self.set_aside = self.unseen & (self.unseen.cumsum() <= checks_among(self.unseen.sum()))
-        self.checks = np.flatnonzero(self.set_aside & ~left_out)
-        self.open = ~(self.labelled | left_out | self.set_aside)  # free to be shown with a suggestion
+        self.checks = np.flatnonzero(self.set_aside)
+        self.decided = self.labelled | masks.skipped
+        self.answered = (self.labelled & masks.checked) | masks.skipped  # as a spot check
+        self.open = ~(self.decided | masks.unreadable | self.set_aside)  # free to be shown with a suggestion
         self.head = Head(vectors, np.where(self.set_aside, NO_LABEL, labels), classes, model_columns)
 
     def next_grid(self) -> tuple[Kind, np.ndarray]:
-        checks, labels = self.spot_checks(), (self.labelled & self.unseen).sum()
-        due = self.labelled[self.checks].sum() < min(MOST_UNASKED_CHECKS, CHECK_SHARE * (labels - GRID))
+        checks, labels = self.checks[~self.decided[self.checks]][:GRID], (self.labelled & self.unseen).sum()
+        due = self.decided[self.checks].sum() < min(MOST_UNASKED_CHECKS, CHECK_SHARE * (labels - GRID))
         ready = np.flatnonzero(self.open & self.ready)
         waits_for_features = len(ready) < min(GRID, self.open.sum())
         if len(checks) and (due or waits_for_features or not len(ready)):
@@ -67,7 +84,8 @@ class Ordering:
         return "teach", photos[np.argsort(self.head.scores(photos).argmax(1).numpy(), kind="stable")]
 
     def spot_checks(self) -> np.ndarray:
-        return self.checks[~self.labelled[self.checks]][:GRID]
+        """The next checks to answer, with those whose label was not given as a check."""
+        return self.checks[~self.answered[self.checks]][:GRID]
 
     def bulk(self, only: int | None) -> np.ndarray:
         """The surest photo, and those most like it among the surest others with the same suggestion."""
@@ -90,12 +108,31 @@ class Ordering:
         return np.concatenate([ready[lead.argsort(stable=True).numpy()], photos[~self.ready[photos]]])
 
     def estimate(self) -> Estimate | None:
-        """A check after the first unanswered one does not count, since it may have been picked for some reason."""
-        answered = self.checks[np.logical_and.accumulate((self.labelled & self.ready)[self.checks])]
+        """How often the suggestion matches the checks. No suggestion is right for a photo that the user skips.
+
+        A check after the first unanswered one does not count, since it may have been picked for some reason.
+        """
+        answered = self.checks[np.logical_and.accumulate((self.answered & self.ready)[self.checks])]
         if len(answered) < FEWEST_CHECKS or not self.head.suggests:
             return None
         right = int((self.head.scores(answered).argmax(1).numpy() == self.labels[answered]).sum())
         return Estimate(right, len(answered), wilson(right, len(answered)))
+
+    def needed_for_estimate(self) -> str:
+        """Tell the user what is missing while there is no estimate."""
+        if not len(self.checks):
+            trained_on = self.head.vectors.trained_on.any()
+            photos = "photos that the model was not trained on" if trained_on else "photos"
+            return (
+                f"An estimate needs {FEWEST_PHOTOS} {photos}, and this folder has {self.unseen.sum()}. "
+                "Add photos and start again, or label these and score them with `resnet train --folds 5`."
+            )
+        unanswered = int((~self.answered[self.checks[:FEWEST_CHECKS]]).sum())
+        if unanswered:
+            return f"An estimate needs your answer for {counted(unanswered, 'more photo')} in Spot check."
+        if not self.ready[self.checks[:FEWEST_CHECKS]].all():
+            return "An estimate needs the features of your spot checks."
+        return "An estimate needs photos of two classes, besides the spot checks. Label some in Next up."
 
     def _most_informative(self, photos: np.ndarray) -> np.ndarray:
         """Each in turn is the doubtful photo whose label would most narrow the scores of all the doubtful ones."""

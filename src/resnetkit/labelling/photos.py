@@ -23,6 +23,7 @@ class Photos:
     """`names` are paths from `root`, in a random order that follows from the names alone.
 
     So the first n of them are a random sample of all, and adding photos leaves the others in their order.
+    `unreadable` has the reason for each photo that has failed to decode so far. Any thread may add to it.
     """
 
     def __init__(self, folder: Path, reporter: Reporter) -> None:
@@ -46,6 +47,7 @@ class Photos:
         reporter.note_problems(problems)
         self.names = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
         self.positions = {name: at for at, name in enumerate(self.names)}
+        self.unreadable: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.names)
@@ -76,10 +78,16 @@ class Photos:
 
     def picture(self, name: str, side: int) -> bytes:
         """An upright JPEG within a square of `side` pixels, which every browser can show."""
-        path = self.root / name
-        if not (name in self.positions and path.is_file() and path.resolve().is_relative_to(self.root)):
+        if name not in self.positions:
             raise UnreadableImage(name, "it is not one of the photos")
-        image, buffer = decode(path, side // 2), io.BytesIO()
+        path, buffer = self.root / name, io.BytesIO()
+        try:
+            if not (path.is_file() and path.resolve().is_relative_to(self.root)):
+                raise UnreadableImage(name, "it is no longer in the folder")
+            image = decode(path, side // 2)
+        except UnreadableImage as error:
+            self.unreadable[name] = error.reason
+            raise
         image.thumbnail((side, side))
         image.info.clear()
         image.save(buffer, "JPEG", quality=85)

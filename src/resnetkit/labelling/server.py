@@ -43,4 +43,4 @@ def run(folder: Path, out: Path, model: PathLike, port: int, runtime: Runtime, r
         with contextlib.suppress(KeyboardInterrupt):  # Uvicorn raises its signal again
             reporter.note(f"Ctrl-C stops, and loses nothing. Label at http://{HOST}:{listener.getsockname()[1]}")
             uvicorn.Server(config).run([listener])
-    return LabelResult(out=str(out), labelled=sum(map(bool, session.decisions.rows.values())), notes=reporter.notes)
+    return LabelResult(out=str(out), labelled=len(session.decisions.table_labels), notes=reporter.notes)

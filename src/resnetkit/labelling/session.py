@@ -3,18 +3,21 @@
 import shlex
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from resnetkit.core.problems import Problem, as_problems
 from resnetkit.labelling.decisions import Decisions, Mark
 from resnetkit.labelling.earlier_run import EarlierRun
 from resnetkit.labelling.extraction import Extraction
 from resnetkit.labelling.head import NO_LABEL
-from resnetkit.labelling.ordering import GRID, LARGE_GRID, Estimate, Kind, Ordering
+from resnetkit.labelling.ordering import GRID, LARGE_GRID, Estimate, Kind, Masks, Ordering
 
 View = Literal["next", "bulk", "check", "labelled", "skipped"]
+MOST_NAMED = 100  # unreadable files
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,18 @@ class ClassCount:
 class Summary:
     table: str
     train_on: str  # the arguments of `train`
-    photos: int
+    photos: int  # this and the other counts leave out the unreadable files
     ready: int  # with features
     unreadable: int
+    unreadable_files: list[Problem]
     failure: str | None  # why the other features will not come
     labelled: int
     skipped: int
     label_errors: int  # still to review
     classes: list[ClassCount]
+    suggests: bool
     estimate: Estimate | None
+    needed_for_estimate: str
 
 
 @dataclass(frozen=True)
@@ -50,21 +56,21 @@ class Card:
 class Grid:
     kind: Kind
     cards: list[Card]
-    start: int = 0  # the rest is for the views that have pages
-    earlier: int = 0
-    more: bool = False
+    # All the photos of a view that has pages. The tab keeps this order, so that corrections do not change it.
+    listed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Snapshot:
     """The decisions at one revision, as arrays over the photos."""
 
-    revision: int
+    revision: tuple[int, int]  # that of the decisions, and the number of unreadable files
     classes: list[str]
     labels: np.ndarray
-    skipped: np.ndarray
+    masks: Masks
     model_columns: list[int]
     label_errors: list[str]
+    unreadable_files: list[Problem]
 
 
 class Session:
@@ -74,48 +80,60 @@ class Session:
         self.decisions, self.extraction, self.run, self.photos = decisions, extraction, run, extraction.photos
         self.lock, self._fitting = threading.RLock(), threading.Lock()
         self._snapshot: _Snapshot | None = None
-        self._estimate: Estimate | None = None
         self._ordering: Ordering | None = None
         self._fitted_at: object = None
 
     def summary(self, refit: bool = False) -> Summary:
-        """Without `refit`, the estimate is the latest that has been made."""
-        now = self._refitted()[0] if refit else self._current()
-        counts = Counter(now.labels.tolist())
+        """Count the photos of each kind. Without `refit`, the estimate is that of the latest head."""
+        if refit or self._ordering is None:
+            now, ordering = self._refitted()
+        else:
+            now, ordering = self._current(), self._ordering
+        readable = ~now.masks.unreadable
+        counts, estimate = Counter(now.labels.tolist()), ordering.estimate()
         return Summary(
             table=str(self.decisions.table.path),
             train_on=shlex.join([*self.run.data, str(self.decisions.table.path)]),
-            photos=len(self.photos),
-            ready=int(self.extraction.embedding.vectors.ready.sum()),
-            unreadable=int(self.extraction.unreadable.sum()),
+            photos=int(readable.sum()),
+            ready=int((self.extraction.embedding.vectors.ready & readable).sum()),
+            unreadable=len(now.unreadable_files),
+            unreadable_files=now.unreadable_files[:MOST_NAMED],
             failure=self.extraction.failure,
             labelled=len(self.photos) - counts[NO_LABEL],
-            skipped=int(now.skipped.sum()),
+            skipped=int(now.masks.skipped.sum()),
             label_errors=len(now.label_errors),
             classes=[ClassCount(name, counts[at]) for at, name in enumerate(now.classes)],
-            estimate=self._estimate,
+            suggests=ordering.head.suggests,
+            estimate=estimate,
+            needed_for_estimate="" if estimate else ordering.needed_for_estimate(),
         )
 
-    def grid(self, view: View, only: str | None = None, start: int = 0) -> Grid:
-        """`only` is a class, for the views that can be limited to one."""
+    def grid(self, view: View, only: str | None = None) -> Grid:
+        """Choose a view's photos. `only` is a class, for the views that can be limited to one."""
         now, ordering = self._refitted()
         wanted = now.classes.index(only) if only in now.classes else None
         if view == "next" and now.label_errors:
             return self._review(now)
         if view in ("labelled", "skipped"):
             labelled = np.flatnonzero(now.labels != NO_LABEL if wanted is None else now.labels == wanted)
-            listed = ordering.worst_fitting(labelled) if view == "labelled" else np.flatnonzero(now.skipped)
-            start = start if start < len(listed) else max(0, len(listed) - LARGE_GRID)
-            cards = [self._card(self.photos.names[at], []) for at in listed[start : start + LARGE_GRID]]
-            return Grid(view, cards, start, max(0, start - LARGE_GRID), start + LARGE_GRID < len(listed))
+            listed = ordering.worst_fitting(labelled) if view == "labelled" else np.flatnonzero(now.masks.skipped)
+            names = [self.photos.names[at] for at in listed]
+            return Grid(view, self.cards(names[:LARGE_GRID]), names)
         kind: Kind = "bulk" if view == "bulk" else "check"
         if view == "next":
             kind, photos = ordering.next_grid()
         else:
             photos = ordering.bulk(wanted) if view == "bulk" else ordering.spot_checks()
         best = ordering.head.scores(photos).topk({"teach": 2, "bulk": 1}.get(kind, 0)).indices.tolist()
-        named = ([now.classes[column] for column in own] for own in best)
-        return Grid(kind, [self._card(self.photos.names[at], own) for at, own in zip(photos, named, strict=True)])
+        cards = []
+        for at, columns in zip(photos, best, strict=True):
+            cards.append(self._card(self.photos.names[at], [now.classes[column] for column in columns]))
+        return Grid(kind, cards)
+
+    def cards(self, names: Iterable[str]) -> list[Card]:
+        """These photos as they are now, with no suggestions."""
+        self._current()
+        return [self._card(name, []) for name in names]
 
     def _review(self, now: _Snapshot) -> Grid:
         with self.lock:
@@ -131,29 +149,32 @@ class Session:
     def _refitted(self) -> tuple[_Snapshot, Ordering]:
         with self._fitting:
             now, vectors = self._current(), self.extraction.embedding.vectors
-            left_out = now.skipped | self.extraction.unreadable
-            state = now.revision, left_out.sum()
-            if self._ordering is None or state != self._fitted_at or vectors is not self._ordering.head.vectors:
-                self._ordering = Ordering(vectors, now.labels, len(now.classes), now.model_columns, left_out)
-                self._fitted_at, self._estimate = state, self._ordering.estimate()
+            if self._ordering is None or now.revision != self._fitted_at or vectors is not self._ordering.head.vectors:
+                self._ordering = Ordering(vectors, now.labels, len(now.classes), now.model_columns, now.masks)
+                self._fitted_at = now.revision
             return now, self._ordering
 
     def _current(self) -> _Snapshot:
         with self.lock:
             self.decisions.refresh()
-            if self._snapshot is None or self._snapshot.revision != self.decisions.revision:
-                self._snapshot = self._take_snapshot()
+            unreadable = self.photos.unreadable.copy()
+            revision = self.decisions.revision, len(unreadable)
+            if self._snapshot is None or self._snapshot.revision != revision:
+                self._snapshot = self._take_snapshot(revision, unreadable)
             return self._snapshot
 
-    def _take_snapshot(self) -> _Snapshot:
-        decisions, names, statuses = self.decisions, self.photos.names, self.decisions.extras.statuses
+    def _take_snapshot(self, revision: tuple[int, int], unreadable: dict[str, str]) -> _Snapshot:
+        decisions, names = self.decisions, self.photos.names
         columns: dict[str | None, int] = {name: at for at, name in enumerate(decisions.classes)} | {None: NO_LABEL}
         labels = np.array([columns[label] for label in map(decisions.labels.get, names)], dtype=np.int64)
-        skipped = np.array([status == "skipped" for status in map(statuses.get, names)])
-        errors = [
-            name
-            for name, error in self.run.label_errors.items()
-            if name not in statuses and decisions.labels.get(name) in (error.label, decisions.current_name(error.label))
-        ]
+        is_unreadable = np.array([name in unreadable for name in names])
+        labels[is_unreadable] = NO_LABEL
+        statuses = np.array(list(map(decisions.statuses.get, names)), dtype=object)
+        masks = Masks((statuses == "skipped") & ~is_unreadable, statuses == "checked", is_unreadable)
+        errors = []
+        for name, error in self.run.label_errors.items():
+            unchanged = decisions.labels.get(name) in (error.label, decisions.current_name(error.label))
+            if unchanged and name not in decisions.statuses and name not in unreadable:
+                errors.append(name)
         model_columns = [columns[decisions.current_name(name)] for name in decisions.model_classes]
-        return _Snapshot(decisions.revision, decisions.classes, labels, skipped, model_columns, errors)
+        return _Snapshot(revision, decisions.classes, labels, masks, model_columns, errors, as_problems(unreadable))

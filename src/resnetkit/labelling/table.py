@@ -19,6 +19,7 @@ from resnetkit.data.readers.tables.locating import normalised
 from resnetkit.tasks.outputs import FORMULA_STARTS, as_cell
 
 HEADER = ["image", "label"]
+LEFT_OUT = "_left_out"  # in place of a label, it keeps `train` from using an image that earlier data labels
 LONGEST_CLASS_NAME = 100
 
 
@@ -99,16 +100,31 @@ class Table:
 
 def class_name(text: str, others: list[str]) -> str:
     """The tidy form of `text`, provided that `train` would read it back as one class, beside the `others`."""
-    name = tidy(" ".join(text.split()))
+    name = _tidied(text)
     if not 0 < len(name) <= LONGEST_CLASS_NAME or any(character < " " for character in name):
         raise ResnetkitError(f"A class needs a name of 1 to {LONGEST_CLASS_NAME} printable characters.")
-    if same := [other for other in others if loose(other) == loose(name)]:  # as `train` matches its sources
-        raise ResnetkitError(f"There is already a class named '{same[0]}'.")
+    if same_class(name, [LEFT_OUT]):
+        raise ResnetkitError(f"In a table, '{name}' would mark a photo that is left out. Choose another name.")
+    taken = same_class(name, others)
+    if taken:
+        raise ResnetkitError(f"There is already a class named '{taken}'.")
     with contextlib.suppress(ResnetkitError):
         tables = ([name], [*others, name])
         if all(_as_train_reads(list(map(as_cell, own)), Path())[-1] == [name] for own in tables):
             return name
     raise ResnetkitError(f"In a table, '{name}' would be taken for a list, a number or an error. Choose another name.")
+
+
+def same_class(text: str, classes: list[str]) -> str | None:
+    """The one of `classes` that `train` would take `text` for, if any."""
+    name = _tidied(text)
+    if name in classes:
+        return name
+    return next((other for other in classes if loose(other) == loose(name)), None)
+
+
+def _tidied(text: str) -> str:
+    return tidy(" ".join(text.split()))
 
 
 def _as_train_reads(texts: list[str], path: Path) -> list[list[str]]:
