@@ -302,6 +302,20 @@ def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubtin
     assert read([data, "labels.csv"])["all"] == expected | {"b/x.png": "a"}
 
 
+def test_train_leaves_out_a_skipped_photo_of_a_run(doubting):
+    data, run = doubting
+    with labelling(data, run.run) as client:
+        client.decide({"b/x.png": None}, "skipped")
+    expected = {name: label for name, label in read(data)["all"].items() if name != "b/x.png"}
+    assert read([data, "labels.csv"])["all"] == expected
+    assert read([data, "labels.csv"], "multilabel")["all"].keys() == expected.keys()
+    assert "only leaves images out" in refusal("check", "labels.csv")
+    again = resnetkit.train([data, "labels.csv"], model=run.run, steps=1, set={"validation": 0})
+    assert resnetkit.load(again.run).classes == ["a", "b", "c"]
+    with labelling(data, again.run) as client:
+        assert (client.summary()["labelled"], client.summary()["skipped"]) == (119, 1)
+
+
 def test_merging_a_runs_classes_and_undoing_it(doubting):
     data, run = doubting
     with labelling(data, run.run) as client:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib import resources
 
+LEFT_OUT = "_left_out"  # in place of a label, it keeps an image out of the data, whatever an earlier source says
 CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FASHION_MNIST = (
     "T-shirt/top",

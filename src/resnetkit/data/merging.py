@@ -105,6 +105,25 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
     )
 
 
+def without_left_out(dataset: Dataset, reporter: Reporter) -> Dataset:
+    """The data without the images whose label is `LEFT_OUT`, which `label` writes for a photo that is skipped."""
+    if class_names.LEFT_OUT not in dataset.classes or dataset.label_kind.has_objects:
+        return dataset
+    column = dataset.classes.index(class_names.LEFT_OUT)
+    classes = dataset.classes[:column] + dataset.classes[column + 1 :]
+    splits = {}
+    for name, split in dataset.splits.items():
+        one_class = split.label_kind is LabelKind.ONE_CLASS
+        kept = split.where(split.labels != column if one_class else ~split.labels[:, column])
+        if len(kept):
+            splits[name] = relabel(kept, dataset.classes, classes)[0]
+    if not splits:
+        raise ResnetkitError(f"{dataset.path} only leaves images out. Give the data that it corrects before it.")
+    remaining = replace(dataset, classes=classes, splits=splits)
+    reporter.note(f"The label {class_names.LEFT_OUT} leaves out {counted(dataset.size - remaining.size, 'image')}.")
+    return remaining
+
+
 def with_validation_in_training(dataset: Dataset) -> Dataset:
     """For cross-validation, which has no use for a validation split."""
     if not {"train", "val"} <= dataset.splits.keys():

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import Versioned, read_json, write_json, writing
 from resnetkit.core.progress import Reporter
-from resnetkit.labelling.table import LEFT_OUT, Table, class_name, same_class
+from resnetkit.data.classes import LEFT_OUT
+from resnetkit.labelling.table import Table, class_name, same_class
 
 FORMAT = 2  # format 1 is the same without the status "checked"
 MAX_CLASSES = 500

@@ -10,7 +10,7 @@ from pathlib import Path
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import write_atomically
 from resnetkit.core.progress import Reporter
-from resnetkit.data.classes import loose, tidy
+from resnetkit.data.classes import LEFT_OUT, loose, tidy
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.readers import sheets
 from resnetkit.data.readers.claims import Request
@@ -19,7 +19,6 @@ from resnetkit.data.readers.tables.locating import normalised
 from resnetkit.tasks.outputs import FORMULA_STARTS, as_cell
 
 HEADER = ["image", "label"]
-LEFT_OUT = "_left_out"  # in place of a label, it keeps `train` from using an image that earlier data labels
 LONGEST_CLASS_NAME = 100
 
 

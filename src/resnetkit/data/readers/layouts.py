@@ -65,7 +65,7 @@ def open_dataset(
     """With no `wanted` kind of labels, the data decides."""
     request = Request(wanted, label_separator, reporter)
     if paths := _paths(data):
-        return _joined(paths, request)
+        return merging.without_left_out(_joined(paths, request), reporter)
     return conform(python.read(data, request, _open_path), wanted)
 
 
