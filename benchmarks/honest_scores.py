@@ -3,7 +3,7 @@
 Each product is one photo from PHOTOS, and its shots are cropped, turned and relit copies. Its label is arbitrary, so no
 model can be right on more than half of new products.
 
-    python benchmarks/honest_scores.py clothing --model resnet18 --set size=96 --steps 10
+    python benchmarks/honest_scores.py clothing
 """
 
 import argparse
@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance
 import resnetkit
 
 GROUP = r"product\d+"
-WAYS = {"no groups": {}, "groups": {"group": GROUP}, "groups and folds": {"group": GROUP, "folds": 5}}
+WAYS = {"none": {}, "folds": {"folds": 5}, "group": {"group": GROUP}}
 
 
 def shot(photo, rng):
@@ -42,27 +42,28 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", help="class folders of photos")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=["none", "folds"], help="the flags to try")
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--model")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--set", action="append")
     options = parser.parse_args()
-    results = {way: [] for way in WAYS}
+    results = {way: [] for way in options.ways}
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as folder:
             data = products(photos_of(options.photos), Path(folder, "products"), seed)
-            for way, flags in WAYS.items():
+            for way in options.ways:
                 settings = {"model": options.model, "steps": options.steps, "set": options.set, "seed": seed}
-                result = resnetkit.train(data, out=Path(folder, way), **settings, **flags)
+                result = resnetkit.train(data, out=Path(folder, way), threads=options.threads, **settings, **WAYS[way])
                 results[way].append(result)
                 low, high = result.interval
                 print(f"seed {seed}, {way}: {result.top1:.1%} ({low:.1%} to {high:.1%})", flush=True)
     for way, own in results.items():
         held = sum(one.interval[0] <= 0.5 <= one.interval[1] for one in own)
-        warned = sum(any(problem.kind == "lookalike" for problem in one.problems) for one in own)
         mean, width = np.mean([one.top1 for one in own]), np.mean([np.ptp(one.interval) for one in own])
         print(
             f"{way}: mean accuracy {mean:.1%}; the interval is {100 * width:.0f} points wide, and holds 50% in {held} "
-            f"of {len(own)}; warned of lookalikes in {warned}"
+            f"of {len(own)}"
         )
 
 

@@ -16,7 +16,7 @@ from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.results.runs import Run
-from resnetkit.tasks import registry
+from resnetkit.tasks import dividing, registry
 from resnetkit.tasks.classification import blending, finetune, probing
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context
 from resnetkit.tasks.planning import Planner
@@ -29,7 +29,7 @@ def first_phase(photos, model, run, on):
     trainer = task.trainer(dataset, on, Reporter())
     plan, checked = Planner(task, trainer, None, time.perf_counter()).new({"model": model} if model else {})
     recipe, start = registry.recipe_of(plan), trainer.start
-    splits = trainer.splits(checked.dataset, plan.held_out, checked.duplicates, recipe)
+    splits = trainer.splits(dividing.applied(checked.dataset, plan.division), plan.held_out, recipe)
 
     def listed(labels):
         for checkpoint in run.state.glob("*"):

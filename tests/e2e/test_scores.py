@@ -32,7 +32,7 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.tasks.classification import lookalikes, probing
+from resnetkit.tasks.classification import probing
 
 PRODUCT = r"p\d+"
 

@@ -127,7 +127,7 @@ def plan(minutes, images=1500, usual="resnet50", **given):
         image = (0.004 if recipe.model == "resnet18" else 0.012) * (recipe.data.size / 192) ** 2
         return Pace(16 * image * (5 - recipe.freezing.stages), image * min(images, recipe.head.images))
 
-    splits = Splits(("a",), labelled([""] * images, np.zeros(images, int)), {}, {}, {})
+    splits = Splits(("a",), labelled([""] * images, np.zeros(images, int)), {}, {})
     budget = Budget(given, splits, recipe, lambda: 60 * minutes, Reporter())
     chosen = recipe(finetune_plan.choose(budget, architectures.parse(usual), measure))
     assert measure(chosen).seconds(chosen.schedule.steps) == pytest.approx(60 * minutes, rel=0.05)

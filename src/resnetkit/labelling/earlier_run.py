@@ -26,7 +26,6 @@ class EarlierRun:
     labels: dict[str, str] = field(default_factory=dict)
     label_errors: dict[str, Mistake] = field(default_factory=dict)  # the likeliest first
     data: list[str] = field(default_factory=list)  # what `train` needs before the table
-    trained_on: list[str] = field(default_factory=list)  # hashes of files
 
 
 def read(model: PathLike, classes: Sequence[str], photos: Photos, table: Path, reporter: Reporter) -> EarlierRun:
@@ -37,7 +36,7 @@ def read(model: PathLike, classes: Sequence[str], photos: Photos, table: Path, r
     plan, errors = run.plan(), run.outcome().result.label_errors or []
     if not classes:
         reporter.note(f"Only the features of {model} are used: the page gives one of up to {MAX_CLASSES} classes.")
-        return EarlierRun(trained_on=plan.trained_on)
+        return EarlierRun()
 
     def opened(places: Sequence[str]) -> Dataset:
         """`table` may lie in the run's folder of data. It is a part of that data only if the rest lacks the classes."""
@@ -54,10 +53,10 @@ def read(model: PathLike, classes: Sequence[str], photos: Photos, table: Path, r
             if others != places:
                 with leaving_out([table]):
                     located = _located(opened(others), photos) if others else {}
-            return EarlierRun(dict(located.values()), here, others, plan.trained_on)
+            return EarlierRun(dict(located.values()), here, others)
     if errors:
         reporter.note(f"The likely label errors of {model} are not shown: its images are not in {photos.root}.")
-    return EarlierRun(trained_on=plan.trained_on)
+    return EarlierRun()
 
 
 def _datasets(

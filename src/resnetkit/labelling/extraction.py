@@ -22,7 +22,7 @@ FIRST_PHOTOS = 128  # these go before even the labelled ones, so that there are 
 
 
 class Extraction:
-    """`trained_on` has the hashes of the files that the network was trained on."""
+    """`trained_on` has the digests of the images that the network was trained on."""
 
     def __init__(self, photos: Photos, network: FrozenNetwork, folder: Path, trained_on: Collection[str]) -> None:
         self.photos, self.network, self.trained_on = photos, network, set(trained_on)
@@ -69,11 +69,10 @@ class Extraction:
         missing = np.flatnonzero(~self.embedding.vectors.ready).tolist()
         first = range(start := checks_among(len(names)), start + FIRST_PHOTOS)
         missing.sort(key=lambda at: (at not in first, names[at] not in labelled))
-        lengths = {file_hash.partition("-")[0] for file_hash in self.trained_on}
         for indices, features, scores, failures in self.network.run([source.root / names[at] for at in missing]):
             for index, reason in failures.items():
                 self.photos.unreadable[names[missing[index]]] = reason
             positions = [missing[index] for index in indices]
-            seen = [hashes.file_hash(source, names[at], lengths) in self.trained_on for at in positions]
+            seen = [hashes.is_among(source, names[at], self.trained_on) for at in positions]
             yield positions, self.cache.add([keys[at] for at in positions], seen, features, scores)
         reporter.note_problems(as_problems(self.photos.unreadable.copy()))

@@ -17,6 +17,7 @@ from resnetkit.labelling.session import Session
 from resnetkit.labelling.table import Table
 from resnetkit.results import LabelResult
 from resnetkit.runtime import Runtime
+from resnetkit.tasks import continuing
 from resnetkit.tasks.models import load_classifier_for_features
 from resnetkit.web.listening import listen
 
@@ -28,11 +29,12 @@ def open_session(folder: Path, out: Path, model: PathLike, runtime: Runtime, rep
     photos = Photos(folder, reporter)
     table = Table(out, photos.root)
     table.read(reporter)  # to refuse it before the weights are downloaded
-    network = FrozenNetwork(load_classifier_for_features(model, reporter), runtime)
+    loaded = load_classifier_for_features(model, reporter)
+    network = FrozenNetwork(loaded, runtime)
     run = earlier_run.read(model, network.classes, photos, table.path, reporter)
     with locked_folder(table.path) as state:
         decisions = Decisions(table, state, run.labels, network.classes, reporter)
-        extraction = Extraction(photos, network, state, run.trained_on)
+        extraction = Extraction(photos, network, state, continuing.learnt_by(model, loaded.card))
         with extraction.in_background(set(decisions.rows), reporter):
             yield Session(decisions, extraction, run)
 

@@ -104,6 +104,7 @@ def evaluation_page(title: str, result: Evaluation, findings: Findings, run: Run
         curves=run and _curves([run], short),
         absent=[score.label for score in result.per_class if not score.images],
         problems=by_kind(result.problems),
+        has_leak="leak" in by_kind(result.problems) and not (run and run.plan.division.left_out),
         plots=plots,
         **own_values,
     )
@@ -134,7 +135,7 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
         short=short,
         title=f"{len(runs)} runs compared" if len(runs) > 1 else short.path(runs[0].name),
         runs=runs,
-        rows=[(run, one, registry.named(one.task).score_text(one)) for run, one in zip(runs, results, strict=True)],
+        rows=[(run, one, _score_text(one)) for run, one in zip(runs, results, strict=True)],
         compared=compared,
         comparable=len(scored_on) == 1,
         curves=_curves(runs, short),
@@ -179,6 +180,10 @@ def search_page(query_name: str, query: Image.Image, matches: Sequence[Match], f
         matches=pictured,
         total=len(matches),
     )
+
+
+def _score_text(result: Evaluation) -> str:
+    return registry.named(result.task).score_text(result) if result.images else "no score"
 
 
 def _image_paths(result: Evaluation, findings: Findings) -> list[str]:

@@ -33,8 +33,8 @@ Draw = Callable[[Panels, Sequence[NetworkResult]], None]
 def of_study(result: StudyResult) -> list[Plot]:
     entries = result.results
     if result.study != "figures":
-        draw = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}.get(result.study, _together)
-        return [_plot(result.study, "", draw, entries)]
+        drawings: dict[str, Draw] = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}
+        return [_plot(result.study, "", drawings.get(result.study, _together), entries)]
     plain = [entry for entry in entries if entry.kind == "plain"]
     return [
         _plot("figure-1", "Figure 1: plain networks, by depth", _together, plain),

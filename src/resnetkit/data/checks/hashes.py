@@ -1,7 +1,7 @@
 """Recognising the files that a model was trained on, wherever they have moved and whatever they are now called."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 
 import numpy as np
 
@@ -41,12 +41,15 @@ def by_name(dataset: Dataset) -> dict[str, str]:
     return file_hashes
 
 
+def is_among(source: ImageSource, name: str, digests: Set[str]) -> bool:
+    """Return whether the image has one of a training record's `digests`."""
+    return bool(digests) and training_record.digest(file_hash(source, name)) in digests
+
+
 def among(split: Split, digests: Collection[str]) -> np.ndarray:
-    """A mask of the images that have one of a training record's `digests`."""
-    if not digests:
-        return np.zeros(len(split), dtype=bool)
+    """A mask of the images that have one of `digests`."""
     known = set(digests)
-    return np.array([training_record.digest(own) in known for own in of(split)], dtype=bool)
+    return np.array([is_among(split.source, name, known) for name in split.names], dtype=bool)
 
 
 def in_groups_of(split: Split, others: Iterable[Split], digests: Collection[str]) -> np.ndarray:
