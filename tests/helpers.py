@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -44,6 +44,22 @@ def picture(colour, seed, size=(40, 32)):
     blotches = np.random.default_rng([colour, seed]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
     texture = Image.fromarray(blotches).resize(size, Image.Resampling.BICUBIC)
     return Image.blend(Image.new("RGB", size, COLOURS[colour % len(COLOURS)]), texture, 0.35)
+
+
+def shots(image, count, seed=0):
+    """Views of `image`, each cropped, turned and relit a little."""
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        corner = rng.uniform(0.05, 0.15, 2) * image.size
+        turned = image.rotate(rng.uniform(-6, 6), Image.Resampling.BICUBIC)
+        cropped = turned.crop((*corner, *(corner + 0.8 * np.array(image.size))))
+        yield ImageEnhance.Brightness(cropped).enhance(rng.uniform(0.9, 1.1))
+
+
+def blotches(seed, side=96):
+    """A picture that has nothing in common with any other seed's."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC)
 
 
 def save(image, path, **options):

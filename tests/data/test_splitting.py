@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resnetkit.data import splitting
+from resnetkit.data.groups import with_twins
 
 
 def numbered(labels, groups=()):
@@ -32,7 +33,7 @@ def test_groups_and_copies_stay_together_and_every_class_is_trained(images, seed
     mask = splitting.hold_out(split, 0.2, copies, seed, split.names)
     assert np.array_equal(split.where(~mask).counts(4) > 0, split.counts(4) > 0)
     assert np.array_equal(mask, splitting.hold_out(split, 0.2, copies, seed, split.names))
-    for sides in (mask, splitting.folds(split, 3, copies, seed)):
+    for sides in (mask, splitting.folds(with_twins(split, copies), 3, seed)):
         assert all(len(set(sides[pictures == one])) == 1 for one in pictures)
         assert all(len(set(sides[groups == one])) == 1 for one in groups if one)
 
@@ -77,6 +78,12 @@ def test_a_few_large_groups_still_give_a_split(seed):
     assert held(sites, seed).sum() == 100
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_three_of_ten_videos_are_held_out_at_least(seed):
+    videos = numbered(np.arange(200) % 2, np.arange(200) // 20 + 1)
+    assert 60 <= held(videos, seed).sum() <= 100
+
+
 def test_others_take_the_place_of_barred_images():
     split = numbered(np.arange(1000) % 2)
     mask = held(split, barred=(barred := np.arange(1000) < 700))
@@ -86,4 +93,20 @@ def test_others_take_the_place_of_barred_images():
 def test_samples_and_folds_are_even_and_those_of_the_first_release():
     split = numbered(np.repeat([0, 1], [10, 5]))
     assert np.flatnonzero(splitting.sample(split, 0.4, 0)).tolist() == [2, 4, 7, 9, 10, 13]
-    assert splitting.folds(split, 5, {"3": "0"}, 0).tolist() == [4, 1, 0, 4, 2, 3, 0, 1, 2, 3, 4, 1, 2, 0, 3]
+    assert splitting.folds(with_twins(split, {"3": "0"}), 5, 0).tolist() == [
+        4,
+        1,
+        0,
+        4,
+        2,
+        3,
+        0,
+        1,
+        2,
+        3,
+        4,
+        1,
+        2,
+        0,
+        3,
+    ]

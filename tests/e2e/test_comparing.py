@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from box_helpers import scenes, voc
-from helpers import FIXTURES, TINY, as_json, class_folders, held_out, picture, refusal, save
+from helpers import FIXTURES, TINY, as_json, class_folders, held_out, picture, refusal, save, shots
 from scipy import stats
 
 import resnetkit
@@ -35,7 +35,7 @@ def test_the_verdict_is_mcnemars_and_counts_groups(trained, confused, tmp_path):
     assert result["verdict"].startswith(f"{trained.run} is better than {confused}: 89.5% accuracy against 36.8%")
     shown = result["verdict"].replace(trained.run, Path(trained.run).name).replace(str(confused), "confused")
     assert shown in Path(result["out"]).read_text(encoding="utf-8")
-    assert "Not every run knows 'unknown'" in result["notes"][-1]
+    assert "No run knows 'unknown'" in result["notes"][-1]
     grouped = as_json("report", confused, trained.run, "--data", "new", "--group", r"video\d")
     assert (grouped["better"], "too close to call" in grouped["verdict"]) == (None, True)
     assert grouped["p_value"] == pytest.approx(4 / 16, abs=0.005)  # the sums of 4, 4, 4 and 2 that reach 10
@@ -82,12 +82,51 @@ def test_a_table_of_corrections_may_lie_in_the_earlier_runs_folder(tmp_path):
     assert resnetkit.report([before.run, after.run]).evaluations[0].images == before.images
 
 
+def test_a_class_that_a_run_lacks_counts_against_it_and_a_new_one_is_shown(trained, tmp_path):
+    data = class_folders(tmp_path / "new", {"a": 30, "b": None, "c": None, "d": 30}, first_seed=300)
+    assert "'b', 'c'" in (refused := refusal("train", data, "--model", trained.run))
+    assert "EARLIER_DATA NEW_DATA" in refused and "forget_classes=true" in refused
+    forgetful = resnetkit.train(data, model=trained.run, steps=1, set={"forget_classes": True}).run
+    for runs in ([trained.run, forgetful], [forgetful, trained.run]):
+        result = resnetkit.report(runs)
+        old, new = result.evaluations if runs[0] == trained.run else reversed(result.evaluations)
+        recalls = [{score.label: score.recall for score in one.per_class if score.images} for one in (old, new)]
+        assert recalls == [{"b": 1, "c": 1, "d": 0}, {"b": 0, "c": 0, "d": 1}]
+        assert f"{forgetful} lacks 'b', 'c', which counts against it" in result.verdict
+        assert f"{trained.run} lacks 'd', which counts against it" in result.verdict
+        assert result.better != forgetful
+
+
+def test_a_run_cannot_win_on_images_that_lack_the_classes_it_forgot(trained, confused, tmp_path):
+    settings = {"forget_classes": True}
+    fewer = resnetkit.train(
+        class_folders(tmp_path / "ab", {"a": 8, "b": 8}, 300), model=trained.run, steps=1, set=settings
+    )
+    result = resnetkit.report([confused, fewer.run], data=class_folders(tmp_path / "new", {"a": 4, "b": 12}, 400))
+    assert result.evaluations[1].top1 == 1 > result.evaluations[0].top1 and result.p_value < 0.01
+    assert (result.better, "lacks 'c'" in result.verdict) == (None, True)
+
+
+def test_twins_count_once_in_a_verdict_and_in_an_interval(trained, confused, tmp_path):
+    for product in range(12):
+        for take, image in enumerate(shots(picture(int(product < 3), 640 + product, (96, 96)), 4)):
+            save(image, tmp_path / f"new/{'ab'[product < 3]}/{product}-{take}.png")
+    result = resnetkit.report([confused, trained.run], data="new")
+    assert (result.better, result.p_value) == (None, pytest.approx(2 / 2**3, abs=0.01))
+    assert resnetkit.eval(trained.run, "new").interval == pytest.approx(
+        tuple(stats.binomtest(12, 12).proportion_ci(method="wilson"))
+    )
+
+
 def test_detectors_are_compared_by_map(tmp_path):
-    data, start = voc(tmp_path / "boxes", scenes(2, 12)), FIXTURES / "detector-3.safetensors"
+    data, start = voc(tmp_path / "boxes", scenes(4, 12)), FIXTURES / "detector-3.safetensors"
     resnetkit.train(data, model=start, steps=1, lr=1e-9, set={"size": 64}, out="good")
     resnetkit.train(data, model="cifar-resnet8", steps=1, set={"size": 32}, out="bad")
     result = resnetkit.report(["bad", "good"])
     assert (result.better, result.evaluations[1].map) == ("good", resnetkit.eval("good", data).map)
+    blobs = resnetkit.train(data, model=start, steps=1, lr=1e-9, set={"size": 64, "classes": "blob"}).run
+    by_class = {score.label: score.ap50 for score in resnetkit.report([blobs, "good"]).evaluations[0].per_class}
+    assert by_class["gem"] == 0 < by_class["blob"]
     assert "no score in common" in refusal("report", "good", FIXTURES / "run-1", "--data", data)
 
 

@@ -97,7 +97,7 @@ def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_imag
     result = as_json("train", voc(tmp_path / "data", splits), *options)
     with safe_open(Path(result["run"], "model.safetensors"), "pt") as file:
         stored = json.loads(file.metadata()["resnetkit"])
-    assert (stored["format"], "min_score" in stored["card"]["detection"]) == (4, wrong == "test")
+    assert (stored["format"], "min_score" in stored["card"]["detection"]) == (5, wrong == "test")
 
 
 def test_a_card_that_needs_no_later_field_keeps_format_1(tmp_path):

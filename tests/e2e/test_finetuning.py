@@ -14,8 +14,8 @@ import resnetkit
 from resnetkit.api.demo import SAMPLE
 
 
-def tune(data, start, **options):
-    return resnetkit.train(data, model=start.run, steps=4, **options)
+def tune(data, start, set=None, **options):
+    return resnetkit.train(data, model=start.run, steps=4, set={"forget_classes": True, **(set or {})}, **options)
 
 
 @pytest.mark.hub
@@ -66,11 +66,13 @@ def test_a_refused_setting_leaves_the_folder_free(photos, options, setting, caus
     assert as_json(*arguments)["steps"] == 1
 
 
-def test_weights_that_may_have_seen_the_validation_images_are_noted():
-    options = {"steps": 1, "batch_size": 4, "set": {"validation": 0.05}}
-    first = resnetkit.train(SAMPLE, model="cifar-resnet8", recipe="paper", **options)
-    second = resnetkit.train(SAMPLE, teacher=first.run, model="cifar-resnet8", **options)
-    assert [any("flatters the validation" in note for note in one.notes) for one in (first, second)] == [False, True]
+def test_a_student_is_not_validated_on_what_its_teacher_learnt_even_in_memory():
+    options = {"model": "cifar-resnet8", "steps": 1, "batch_size": 4, "set": {"validation": 0.05}}
+    first = resnetkit.train(SAMPLE, recipe="paper", **options)
+    second = resnetkit.train(
+        SAMPLE, teacher=shutil.copy(Path(first.run, "model.safetensors"), "t.safetensors"), seed=1, **options
+    )
+    assert set() < set(held_out(second.run)) <= set(held_out(first.run))
 
 
 def test_going_on_with_a_new_class(trained, tmp_path):
@@ -87,15 +89,19 @@ def test_going_on_validates_on_what_the_first_run_did_not_train_on(photos, train
     for name in before:
         Path("moved", name).unlink()
     result = tune("moved", trained)
-    assert [problem.kind for problem in result.problems] == ["leak"] * result.images
+    assert (result.split, result.images, result.top1) == ("train", 0, None)
+    assert "No score on unseen images" in Path(result.report).read_text(encoding="utf-8")
+    assert "no score" in Path(resnetkit.report([result.run, result.run]).out).read_text(encoding="utf-8")
 
 
-def test_eval_says_which_images_were_trained_on(photos, trained):
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_eval_leaves_out_the_images_that_were_trained_on(photos, trained, is_copied):
+    model = shutil.copy(Path(trained.run, "model.safetensors"), "copy.safetensors") if is_copied else trained.run
     class_folders(shutil.copytree(photos, Path("grown")), {"a": 5}, first_seed=500)
-    result = as_json("eval", trained.run, "grown", "--report", "page.html")
-    assert f"trained on {120 - trained.images} of these 125 images" in result["notes"][-1]
-    assert [problem["kind"] for problem in result["problems"]] == ["leak"] * (120 - trained.images)
-    assert "On more images like these" not in Path("page.html").read_text(encoding="utf-8")
+    result = as_json("eval", model, "grown", "--report", "page.html")
+    assert (result["split"], result["images"]) == ("all", trained.images + 5)
+    assert [problem["kind"] for problem in result["problems"]] == ["trained-on"] * (120 - trained.images)
+    assert as_json("eval", model, "grown", "--split", "train")["images"] == 120 - trained.images
 
 
 def test_eval_says_when_validation_images_have_gone(trained, tmp_path):
@@ -198,15 +204,15 @@ def test_several_labels_an_image(trained, tmp_path):
     assert {one["label"] for one in as_json("predict", result["run"], "1.png")[0]["labels"]} == {"a", "b"}
 
 
-@pytest.mark.parametrize(("count", "settings"), [(20, {"validation": 0}), (3, {})])
-def test_with_no_validation_split_the_tuned_network_is_kept(trained, tmp_path, count, settings):
-    result = tune(class_folders(tmp_path / "data", {"a": count, "b": count}), trained, set=settings)
+@pytest.mark.parametrize(("count", "settings", "split"), [(20, {"validation": 0}, "train"), (3, {}, "folds")])
+def test_with_no_validation_split_the_tuned_network_is_kept(trained, tmp_path, count, settings, split):
+    result = tune(class_folders(tmp_path / "data", {"a": count, "b": count}, first_seed=100), trained, set=settings)
     before, after = (weights(run.run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained, result))
-    assert (result.split, result.stage, before != after) == ("train", "network", True)
+    assert (result.split, result.stage, before != after) == (split, "network", True)
 
 
 def test_with_no_validation_split_a_tuning_that_diverged_is_not_kept(trained, tmp_path):
-    result = tune(class_folders(tmp_path / "data", {"a": 20, "b": 20}), trained, lr=1, set={"validation": 0})
+    result = tune(class_folders(tmp_path / "data", {"a": 20, "b": 20}, 100), trained, lr=1, set={"validation": 0})
     assert (result.stage, result.top1) == ("head", 1)
     assert any("so the frozen one is kept" in note for note in result.notes)
 

@@ -79,6 +79,7 @@ def test_masks_go_to_coco_and_train_takes_them(model, pool):
             assert np.array_equal(index.annToMask(row), masks.expand(one["mask"]))
             assert (index.cats[row["category_id"]]["name"], row["area"]) == (one["label"], index.annToMask(row).sum())
     assert all(mask.any() for mask in masks_of(Path("draft")))
+    Path("draft/.predictions.json").unlink()
     result = as_json("train", "draft", "--task", "segment", *SMALL, *FEW, "--steps", 1)
     assert (result["split"], {score["label"] for score in result["per_class"]}) == ("val", set(ODD))
 
@@ -91,6 +92,12 @@ def test_no_format_offers_a_split_to_score_on_or_names_the_users_folders(model, 
     assert not [path for path in written if str(pool.parent) in path.read_text(encoding="utf-8")]
     if layout == "yolo":
         assert list(yaml.safe_load(Path("draft/data.yaml").read_text())) == ["train", "names"]
+    assert "came from `predict`" in refusal("eval", model, "draft")
+    if layout == "yolo":
+        unchecked = as_json("train", "draft/data.yaml", *SMALL, *FEW, "--steps", 1)
+        assert (unchecked["images"], unchecked["map"]) == (0, None)
+        corrected = next(path for path in Path("draft/labels").iterdir() if path.read_text())
+        corrected.write_text(corrected.read_text().splitlines()[0])
         assert as_json("train", "draft", *SMALL, *FEW, "--steps", 1)["split"] == "val"
 
 

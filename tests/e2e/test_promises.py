@@ -2,14 +2,28 @@
 
 import dataclasses
 import inspect
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 import typer
-from box_helpers import coco, scene, scenes
-from helpers import FIXTURES, TINY, Crash, as_json, class_folders, finished, picture, python, refusal, stop_at, weights
+from box_helpers import FEWEST, coco, scene, scenes
+from helpers import (
+    FIXTURES,
+    TINY,
+    Crash,
+    as_json,
+    class_folders,
+    finished,
+    held_out,
+    picture,
+    python,
+    refusal,
+    stop_at,
+    weights,
+)
 
 import resnetkit
 from resnetkit import results
@@ -53,7 +67,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
 KEYS = {
     results.Evaluation: "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes problems "
     "report notes protocol ensemble map50 voc_11_point voc_all_point mask_map mask_map50 top5_error "
-    "true_class_error rpn_error refined task operating_point tiled groups folds",
+    "true_class_error rpn_error refined task operating_point tiled groups folds cross_fitted",
     results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
     "label_errors estimated_label_errors backend",
     results.DemoResult: "top1 run predictions",
@@ -195,13 +209,42 @@ def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
     assert [(entry.model, entry.steps) for entry in result.results] == [("cifar-resnet8", 2), ("cifar-preact8", 2)]
 
 
-@pytest.mark.parametrize(
-    ("model", "start"),
-    [("cifar-resnet20", "cifar-resnet20"), ("cifar-resnet56", "random weights"), ("cifar-plain20", "random weights")],
-)
-def test_a_detector_starts_from_what_it_did_in_the_first_release(tmp_path, model, start):
-    result = resnetkit.train(coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set={"size": 48})
-    assert resnetkit.info(result.run).origin.endswith(f"from {start}")
+@pytest.mark.parametrize("model", ["cifar-resnet20", "cifar-resnet56", "cifar-plain20"])
+def test_a_detector_starts_from_the_packaged_weights(tmp_path, model):
+    settings = {"size": 48, "frozen_stages": 1}
+    result = resnetkit.train(coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set=settings)
+    assert weights(result.run)["body.stem.0.conv.weight"] == resnetkit.load(model).module.stem[0].conv.weight.tolist()
+
+
+def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_path):
+    data = coco(tmp_path / "boxes", scenes(4, 1))
+    options = {"model": "cifar-plain20", "steps": 2, "set": FEWEST | {"pretrained": False, "checkpoint_steps": 1}}
+    unbroken = resnetkit.train(data, **options)
+    assert resnetkit.info(unbroken.run).origin.endswith("from random weights")
+    with pytest.raises(Crash):
+        resnetkit.train(data, **options, out="run", progress=stop_at("network", 1))
+    for name, added_key in (("recipe.json", "pretrained"), ("run.json", "contents")):
+        stored = json.loads(Path("run", name).read_text())
+        del stored[added_key]
+        Path("run", name).write_text(json.dumps(stored | ({"format": 1} if "format" in stored else {})))
+    Path("run/division.json").unlink()
+    assert weights(resnetkit.train(data, out="run", resume=True).run) == weights(unbroken.run)
+
+
+@pytest.mark.parametrize("name", ["run-2", "run-2/model.safetensors", "export-5.onnx"])
+def test_run_format_2_and_model_format_5_know_their_training_images(tmp_path, name):
+    source = FIXTURES / name
+    model = source if source.is_dir() else shutil.copy(source, f"copy{source.suffix}")
+    scored = resnetkit.eval(model, [(picture(label, seed), "ab"[label]) for label in (0, 1) for seed in range(15)])
+    assert (scored.images, scored.top1) == (len(held_out(FIXTURES / "run-2")), 1)
+
+
+def test_run_format_2_is_reported():
+    assert "fast-8-8-8" in Path(as_json("report", FIXTURES / "run-2")["out"]).read_text(encoding="utf-8")
+
+
+def test_the_seal_of_format_1_marks_predictions():
+    assert "came from `predict`" in refusal("eval", FIXTURES / "run-2", FIXTURES / "sorted-1")
 
 
 def test_a_run_that_knows_classes_by_number_resumes_and_is_scored_beside_a_label_map(tmp_path):

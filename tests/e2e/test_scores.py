@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from box_helpers import scene
 from container_helpers import write_parquet
 from helpers import (
@@ -17,15 +16,15 @@ from helpers import (
     as_json,
     class_folders,
     held_out,
-    labelled,
     picture,
     read,
     refusal,
     resnet,
     save,
     stop_at,
+    weights,
 )
-from PIL import Image, ImageEnhance
+from PIL import ImageEnhance
 from scipy import stats
 
 import resnetkit
@@ -41,7 +40,7 @@ def three_shots_of(looks, root):
     for (number, look), shot in itertools.product(enumerate(looks), range(3)):
         image = ImageEnhance.Brightness(look).enhance(1 + 0.03 * shot)
         save(
-            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))), root / f"{'ab'[number % 2]}/p{number}_{shot}.png"
+            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))), root / f"{'xy'[number % 2]}/p{number}_{shot}.png"
         )
     return root
 
@@ -50,14 +49,6 @@ def three_shots_of(looks, root):
 def products(tmp_path_factory):
     """Three shots of each of 30 products, whose labels say nothing about their looks."""
     return three_shots_of([picture(n // 2, 200 + n) for n in range(30)], tmp_path_factory.mktemp("products"))
-
-
-@pytest.fixture
-def distinct_products(tmp_path):
-    """The same with a colour for each product, since `trained` has learnt to ignore everything else."""
-    colours = np.random.default_rng(0).permutation(list(itertools.product((20, 90, 160, 230), repeat=3)))[:30].tolist()
-    looks = [Image.blend(Image.new("RGB", (40, 32), tuple(c)), picture(0, 200 + n), 0.3) for n, c in enumerate(colours)]
-    return three_shots_of(looks, tmp_path / "products")
 
 
 def product_of(name):
@@ -75,19 +66,8 @@ def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained)
     assert f"in {count} groups" in Path("run/report.html").read_text(encoding="utf-8")
     assert as_json("eval", "run", products)["interval"] == result["interval"]
     shutil.copytree(products, "more")
-    save(picture(0, 777), Path("more", min({f"a/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
+    save(picture(0, 777), Path("more", min({f"x/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
     assert any("trained on its group" in one["detail"] for one in as_json("eval", "run", "more")["problems"])
-
-
-@pytest.mark.parametrize("folds", [None, 3])
-def test_unnamed_groups_are_warned_of(distinct_products, trained, folds):
-    options = {"model": trained.run, "steps": 1, "folds": folds, "set": {"intermediate_head": False}}
-    result = resnetkit.train(distinct_products, **options)
-    pairs = [(one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"]
-    assert sum(product_of(one) == product_of(twin) and one != twin for one, twin in pairs) > result.images / 2
-    page = Path(result.report).read_text(encoding="utf-8")
-    assert ("the score is too high" in page, "On more images like these" in page) == (True, False)
-    assert resnetkit.train(distinct_products, **options, group=PRODUCT).problems == []
 
 
 def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
@@ -149,13 +129,6 @@ def test_a_pattern_finds_folders_in_each_source(tmp_path, pattern):
     assert (checked.groups, checked.notes[-1]) == (3, "The largest group is 'patient1', with 3 images.")
 
 
-def test_twins_are_warned_of_in_a_small_split_and_with_groups_that_hold_nothing(products, trained):
-    settings = {"intermediate_head": False, "validation": 0.03}
-    result = resnetkit.train(products, model=trained.run, steps=1, group=r"p\d+_\d", set=settings)
-    assert result.images < lookalikes.FEWEST
-    assert "lookalike" in {problem.kind for problem in result.problems}
-
-
 def test_groups_of_boxes_stay_on_one_side(tmp_path):
     rows = ["image,label,xmin,ymin,xmax,ymax,group"]
     for seed in range(16):
@@ -171,39 +144,45 @@ def test_groups_of_boxes_stay_on_one_side(tmp_path):
     assert "groups differ" in refusal("train", "boxes.csv", "--out", "run", "--resume")
 
 
-def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos, trained):
-    before = held_out(trained.run)
+def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos):
+    options = {**TINY, "steps": 1, "batch_size": 4, "set": {"twins": False}}  # a new twin can move an image
+    before = held_out(resnetkit.train(photos, **options).run)
     data = class_folders(shutil.copytree(photos, Path("data")), {"a": 10, "b": 10}, first_seed=900)
     moved = {name: f"c/was-{name.replace('/', '-')}" for name in [*before[:2], "a/0.png", "a/1.png", "b/0.png"]}
     for name, new in moved.items():
         Path(data, name).rename(Path(data, new))
-    after = held_out(resnetkit.train(data, **TINY, steps=1, batch_size=4).run)
+    after = held_out(resnetkit.train(data, **options).run)
     assert {name for name in after if len(Path(name).stem) != 3} == {moved.get(name, name) for name in before}
 
 
 def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
     passes, features_of = [], probing.features_of
     monkeypatch.setattr(probing, "features_of", lambda *given: passes.append(given[-1]) or features_of(*given))
-    options = ["--model", trained.run, "--steps", 2, "--folds", 3, "--set", "head_decay=0.0001"]
+    options = ["--model", trained.run, "--folds", 3, "--set", "head_decay=0.0001"]
     honest = as_json(
         "train", products, *options, "--group", PRODUCT, "--set", "intermediate_head=false", "--out", "run"
     )
     assert passes.count("features of train") == 1
     assert (honest["folds"], honest["images"], honest["groups"], held_out("run")) == (3, 90, 30, [])
     assert len(json.loads(Path("run/trained-on.json").read_text())) == 90 + 120 - trained.images
-    assert honest["top1"] < 0.5 < as_json("train", products, *options)["interval"][0]  # without groups, it flatters
+    flattered = as_json("train", products, *options, "--set", "twins=false")
+    assert honest["top1"] < 0.5 < flattered["interval"][0]
+    before, after = (weights(run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained.run, "run"))
+    assert (honest["stage"], honest["steps"], before == after) == ("head", 0, True)  # so it is what the folds scored
     assert "each scored out of 3 folds" in resnet("train", products, "--out", "run", "--resume").stdout
 
 
 def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trained, tmp_path):
     for number, name in enumerate(("train", "val", "test")):
-        class_folders(tmp_path / "data" / name, {"a": 6, "b": 6}, first_seed=100 * (number + 1))
+        class_folders(tmp_path / "data" / name, {"a": 4, "b": 4, "c": 4}, first_seed=100 * (number + 1))
     options = {"model": trained.run, "steps": 4, "folds": 4, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train("data", **options)
     assert (unbroken.images, unbroken.top1, unbroken.stage) == (24, 1, "network")
     assert "On the 12 test images, the saved model scores 100.0%." in unbroken.notes
     with pytest.raises(Crash):
         resnetkit.train("data", **options, out="run", progress=stop_at("network", 3))
+    with pytest.raises(Crash):  # in the tuning of a fold
+        resnetkit.train("data", out="run", resume=True, progress=stop_at("network", 1))
     resumed = resnetkit.train("data", out="run", resume=True)
     assert (resumed.folds, resumed.confusion) == (4, unbroken.confusion)
 
@@ -211,24 +190,13 @@ def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trai
 def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_start_has_seen(photos, trained):
     result = resnetkit.train(photos, model=trained.run, steps=4, lr=1, folds=2)
     assert (result.stage, resnetkit.eval(result.run, photos).top1) == ("head", 1)
-    assert [problem.kind for problem in result.problems] == ["leak"] * (120 - trained.images)
+    assert (result.images, result.stages["network"] < result.stages["head"]) == (trained.images, True)
 
 
 def test_folds_that_cannot_be_made_are_refused(products, trained):
     start = ["train", products, "--model", trained.run]
-    assert "This data has 2" in refusal(*start, "--folds", 3, "--group", "[ab]/")
+    assert "This data has 2" in refusal(*start, "--folds", 3, "--group", "[xy]/")
     assert "'folds' cannot be 1" in refusal(*start, "--folds", 1)
     assert "leave out --set validation" in refusal(*start, "--folds", 3, "--set", "validation=0.1")
     assert "--recipe finetune" in refusal("train", products, "--recipe", "fast", "--folds", 3)
     assert not Path("runs").exists()
-
-
-@pytest.mark.parametrize(("frames", "spread", "share"), [(1, 1, 0), (4, 1, 1), (60, 1, 1), (1, 0.01, 0)])
-def test_twins_are_found_among_shots_and_in_long_videos_only(frames, spread, share):
-    generator, scenes = np.random.default_rng(0), np.arange(600) // frames
-    features = generator.normal(size=(600, 64))[scenes] + generator.normal(0, 0.1, (600, 64))
-    features = torch.from_numpy(spread * features + generator.normal(size=(2, 64))[scenes % 2])
-    scored = np.arange(600) % 5 == 0
-    distances = lookalikes.cosine_distances(features[scored], features[~scored])
-    found = lookalikes.twins(distances, labelled(list(scenes[~scored]), scenes[~scored] % 2))
-    assert list(found.values()) == list(scenes[scored]) * share

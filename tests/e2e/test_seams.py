@@ -112,9 +112,11 @@ def test_a_back_end_serves_training_and_prediction(photos, monkeypatch):
             return objective
 
     monkeypatch.setattr(choosing, "choose", lambda runtime, *_, **__: Counting(runtime))
-    run = resnetkit.train(photos, **TINY, steps=1).run
+    run = resnetkit.train(photos, **TINY, steps=1, set={"mirror": "random"}).run
+    assert calls[0] == "training" and set(calls[1:]) == {"inference"}
+    calls.clear()
     resnetkit.predict(run, photos / "a/0.png")
-    assert calls == ["training", "inference", "inference"]
+    assert calls == ["inference"]
 
 
 def test_a_study(photos, monkeypatch):

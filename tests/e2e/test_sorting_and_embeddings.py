@@ -20,7 +20,7 @@ MODEL, EXPORT = FIXTURES / "classifier-4.safetensors", FIXTURES / "export-4.onnx
 
 
 def contents(folder):
-    files = filter(Path.is_file, Path(folder).rglob("*"))
+    files = filter(Path.is_file, Path(folder).rglob("[!.]*"))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import CROP, as_json, class_folders, finished, model_file, picture, python, refusal, save
+from helpers import CROP, as_json, class_folders, finished, held_out, model_file, picture, python, refusal, save
 
 import resnetkit
 from resnetkit.backends.onnx import Export
@@ -106,10 +106,15 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photo
         assert (sum(marked[:60]) <= 6, all(marked[60:])) == (True, True)
 
 
-def test_int8_says_when_it_may_be_measured_on_training_images(trained, photos, traced_once):
+def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, photos, traced_once):
     shutil.copy(Path(trained.run, "model.safetensors"), "alone.safetensors")
     result = as_json("export", "alone.safetensors", "--out", "small.onnx", "--int8", "--data", photos)
-    assert (result["split"], any("too easy" in note for note in result["notes"])) == ("all", True)
+    assert (result["split"], result["images"]) == ("val", trained.images)
+    assert as_json("eval", "small.onnx", photos)["images"] == trained.images
+    shutil.copytree(photos, "learnt")
+    for name in held_out(trained.run):
+        Path("learnt", name).unlink()
+    assert "has not seen" in refusal("export", "alone.safetensors", "--out", "other.onnx", "--int8", "--data", "learnt")
 
 
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(

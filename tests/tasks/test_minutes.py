@@ -46,7 +46,7 @@ def test_from_scratch_the_steps_fill_the_time(photos, clock):
 
 
 def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
-    photos = class_folders(tmp_path / "data", {"a": 10, "b": 10})
+    photos = class_folders(tmp_path / "data", {"a": 7, "b": 7, "c": 7}, first_seed=100)
     options = {"model": trained.run, "minutes": 1, "batch_size": 4, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train(photos, **options)
     assert unbroken.seconds == pytest.approx(60, rel=0.25)

@@ -209,7 +209,8 @@ def test_a_model_file_cut_anywhere_is_refused(trained):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 4', '"format": 99', "Upgrade"),
+        ('"format": 5', '"format": 99', "Upgrade"),
+        ('"trained_on": "', '"trained_on": "?', "damaged card"),
         ('"size": 32', '"size": 0', "damaged card"),
         ('"a", ', "", "shape differs"),
         ("cifar-resnet8", "cifar-resnet14", "it lacks"),

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 from resnetkit import runtime
 from resnetkit.config import training_record
+from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.checks import hashes
-from resnetkit.data.dataset import UNSPLIT, Data, Split
+from resnetkit.data.dataset import Data, Split
 from resnetkit.results import ExportResult
-from resnetkit.tasks import continuing
+from resnetkit.results.runs import plan_of_model
+from resnetkit.tasks import continuing, scoring
 from resnetkit.tasks.models import load_model
-from resnetkit.tasks.scoring import in_classes_of, open_splits
 from resnetkit.weights.header import is_export
 
 
@@ -38,25 +39,29 @@ def export(
     if int8 and data is None:
         raise ResnetkitError("--int8 calibrates and measures on labelled images. Give them with --data.")
     source, splits = load_model(model, reporter), dict[str, Split]()
-    learnt = continuing.learnt_by(model, source.card)
+    learnt = continuing.learnt_by(model, source.card)  # an earlier release kept this in the run folder alone
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
-    if data is not None:
-        dataset, splits = open_splits(model, source.card, data, label_separator, reporter)
-        if (
-            UNSPLIT in splits and "train" in splits
-        ):  # the images that are new to the model, and those that it has learnt
-            splits["val"] = splits.pop(UNSPLIT)
-        if int8 and list(splits) == ["train"] and hashes.among(splits["train"], learnt).any():
-            raise ResnetkitError(
-                f"{model} was trained on the images of {dataset.path}, so they cannot show what int8 loses. "
-                "Give --data with labelled images that it has not seen."
-            )
-        splits = {
-            name: in_classes_of(source.card, split, dataset)[0] if int8 else split for name, split in splits.items()
-        }
+    if int8:
+        splits = _splits_for_int8(model, source.card, data, label_separator, reporter)
+    elif data is not None:  # any images will do, to compare the export with its model
+        dataset = scoring.open_data(plan_of_model(model), source.card, data, label_separator, reporter, None)
+        splits = dataset.splits
     on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
     with runtime.own_randomness(), on_cpu.applied():  # the exporter saves and restores torch's generator
         exporter = Exporter(source, on_cpu, reporter)
         content, result = exporter.int8(splits) if int8 else exporter.floating(splits)
     write_atomically(unused(target), content)
     return replace(result, out=str(target), bytes=len(content), notes=reporter.notes)
+
+
+def _splits_for_int8(
+    model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter
+) -> dict[str, Split]:
+    """Return the images to calibrate and measure on. Those that the model has learnt cannot show what int8 loses."""
+    dataset, splits = scoring.open_splits(model, card, data, separator, reporter)
+    if list(splits) == ["train"] and hashes.among(splits["train"], training_record.unpacked(card.trained_on)).any():
+        raise ResnetkitError(
+            f"{model} was trained on the images of {dataset.path}, so they cannot show what int8 loses. "
+            "Give --data with labelled images that it has not seen."
+        )
+    return splits

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +29,14 @@ def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
         for where, split in dataset.splits.items()
     }
     return replace(dataset, splits=splits)
+
+
+def are_named(splits: Sequence[Split]) -> bool:
+    """Return whether the user has given groups, of two images or more on average. Those are trusted to hold the twins.
+
+    A few chance likenesses between large groups would otherwise chain them all into one.
+    """
+    return 2 * sum(split.group_count or len(split) for split in splits) <= sum(map(len, splits))
 
 
 def with_twins(split: Split, twins: Mapping[str, str]) -> Split:

@@ -50,7 +50,8 @@ def divide(
     dataset = applied(dataset, Division(left_out=left_out))
     is_checked = not dataset.in_memory and dataset.size <= recipe.data.check_limit
     first_twin = copies
-    if recipe.data.twins and (fraction or recipe.data.folds or is_checked):
+    is_searched = recipe.data.twins and not groups.are_named(list(dataset.splits.values()))
+    if is_searched and (fraction or recipe.data.folds or is_checked):
         near = runtime.group.decide(lambda: _near_twins(dataset, runtime.threads, reporter), dict[str, str])
         first_twin = splitting.joined(copies, near)
     seen = {name for name, file_hash in file_hashes.items() if training_record.digest(file_hash) in learnt}
@@ -137,8 +138,6 @@ def _related_to_scored(dataset: Dataset, copies: Mapping[str, str]) -> list[str]
 
 def _near_twins(dataset: Dataset, workers: int, reporter: Reporter) -> dict[str, str]:
     if dataset.size > twins.MOST_IMAGES:
-        if groups.count(dataset):
-            return {}
         raise ResnetkitError(
             f"Near twins are looked for among up to {twins.MOST_IMAGES:,} images, and this data has {dataset.size:,}. "
             "Give it a validation split or groups. If its images are unrelated, give --set twins=false."

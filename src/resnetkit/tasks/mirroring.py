@@ -13,13 +13,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from resnetkit.backends import choosing
+from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import UnreadableImage
 from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.workers import chunks, map_batches
-from resnetkit.runtime import Runtime
+from resnetkit.runtime import Runtime, start
 from resnetkit.tasks.classification.whitening import standardising_scale
 from resnetkit.weights import catalogue
 
@@ -58,7 +59,10 @@ def mirrored_classes(
     if len(np.unique(examples.labels)) < 2:
         return None
     side = OBJECT_SIDE if split.objects else max(32, min(PHOTO_SIDE, short_side or PHOTO_SIDE))
-    plain, mirrored = _features(_pixels(split, examples, side, runtime.threads), runtime, reporter)
+    pixels = _pixels(split, examples, side, runtime.threads)
+    if runtime.accelerated:  # it is too little work to repay a GPU's start, and the GPU's memory is the run's
+        runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
+    plain, mirrored = _features(pixels, runtime, reporter)
     unsided, sided = _kernel(plain + mirrored), _kernel(plain - mirrored)
     trials = [(unsided, weight * sided) for weight in SIDED_WEIGHTS]
     if split.objects:  # a left lung looks like a right one, and differs in where it lies
@@ -120,20 +124,20 @@ def _pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.nd
 @torch.no_grad()
 def _features(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -> list[Tensor]:
     """Return the features of the examples and of their mirror images: each channel's mean, maximum and lean."""
-    model, backend = catalogue.load(WEIGHTS, reporter), choosing.choose(runtime, training=False)
+    model, backend = catalogue.load(WEIGHTS, Reporter()), choosing.choose(runtime, reporter, training=False)
     first, *later = model.network.stages
     stages = [backend.for_inference(nn.Sequential(*layers)) for layers in [(model.network.stem, first), *zip(later)]]
     assert model.mean_image is not None
-    normalize = Normalize(model.card.preprocessing, model.mean_image.mean((0, 1))).to(runtime.device)
+    normalize = Normalize(model.card.preprocessing, model.mean_image.mean((0, 1)))
 
     def pooled(batch: Tensor) -> Tensor:
-        maps, parts = normalize(runtime.send(batch)).to(runtime.dtype), []
+        maps, parts = normalize(batch).to(runtime.dtype), []
         for stage in stages:
             maps = stage(maps)
             columns = maps.mean(2, dtype=torch.float32)
-            left_to_right = torch.linspace(-1, 1, columns.shape[2], device=columns.device)
+            left_to_right = torch.linspace(-1, 1, columns.shape[2])
             parts += [columns.mean(2), maps.amax((2, 3)).float(), (columns * left_to_right).mean(2)]
-        return torch.cat(parts, 1).cpu().nan_to_num()
+        return torch.cat(parts, 1)
 
     plain, mirrored = [], []
     for rows in chunks(len(pixels), 16):

@@ -137,7 +137,6 @@ class Planner:
 
     def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
         runtime, reporter = self.trainer.runtime, self.trainer.reporter
-        choosing.choose(runtime, reporter)  # which says so if it has to compile the kernels
         pair = runtime.group.decide(
             lambda: mirroring.mirrored_classes(train, short_side, seed, runtime, reporter), tuple[int, int] | None
         )

@@ -73,8 +73,8 @@ def score(
 
 
 def watched(split: Split) -> Split:
-    """Return `split` with a source that keeps what `with_twins` needs, unless it is a published set or very large."""
-    if split.source.in_memory or len(split) > MOST_SEARCHED:
+    """Return `split` with a source that keeps what `with_twins` needs, if twins are to be looked for in it."""
+    if split.source.in_memory or len(split) > MOST_SEARCHED or groups.are_named([split]):
         return split
     return replace(split, source=twins.Watched(split.source))
 
@@ -96,10 +96,16 @@ def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
 def open_splits(
     model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter
 ) -> tuple[Dataset, dict[str, Split]]:
-    """Open DATA for one model, and return it with its `unseen_splits`."""
+    """Open DATA to fit something to a model and then measure it: its `unseen_splits`, under the model's classes.
+
+    If data with no splits has images that the model has learnt, those are `train` and the others `val`.
+    """
     plan = plan_of_model(model)
     dataset = open_data(plan, card, data, separator, reporter, None)
-    return unseen_splits(dataset, plan, continuing.learnt_by(model, card), reporter)
+    dataset, splits = unseen_splits(dataset, plan, continuing.learnt_by(model, card), reporter)
+    if UNSPLIT in splits and "train" in splits:
+        splits["val"] = splits.pop(UNSPLIT)
+    return dataset, {name: in_classes_of(card, split, dataset)[0] for name, split in splits.items()}
 
 
 def unseen_splits(

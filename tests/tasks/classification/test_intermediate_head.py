@@ -91,14 +91,17 @@ def test_it_reads_what_the_last_stage_has_lost(photos, trained, without_summary)
     both = resnetkit.train(photos, **options)
     assert len({cell.predicted for cell in plain.confusion}) == 1
     assert (both.top1, resnetkit.eval(both.run, photos).top1) == (1, 1)
-    assert [stored_format(Path(one.run, "model.safetensors")) for one in (plain, both)] == [1, 3]
+    assert [file.load(Path(one.run, "model.safetensors")).card.intermediate_head for one in (plain, both)] == [
+        False,
+        True,
+    ]
     described = resnetkit.info(both.run)
     assert described.parameters == sum(one.numel() for one in resnetkit.load(both.run).module.parameters())
     assert resnetkit.export(both.run, out="int8.onnx", int8=True, data=photos).accuracy == 1
 
 
 def test_both_of_its_phases_resume_exactly(trained, tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 10, "b": 10})
+    data = class_folders(tmp_path / "data", {"a": 7, "b": 7, "c": 7}, first_seed=100)
     options = {"model": trained.run, "steps": 2, "set": {"checkpoint_steps": 60, "frozen_norms": False}}
     unbroken = resnetkit.train(data, **options)
     for phase in ("intermediate-head", "intermediate-head-again"):
@@ -113,7 +116,7 @@ def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path, wit
     shutil.copy(FIXTURES / "run-1/model.safetensors", "start.safetensors")
     shutil.copytree(FIXTURES / "finetune-1-unfinished", "run")
     result = resnetkit.train(data, out="run", resume=True)
-    assert (result.steps, result.top1, stored_format("run/model.safetensors")) == (6, 1, 1)
+    assert (result.steps, result.top1, file.load(Path("run/model.safetensors")).card.intermediate_head) == (6, 1, False)
     assert [line["step"] for line in history("run") if line["phase"] == "network"] == [1, 2, 3, 4, 5, 6]
 
 

@@ -85,7 +85,7 @@ def test_with_no_validation_images_the_training_images_are_cross_validated(train
 
 
 def test_too_few_images_give_no_summary_even_if_the_starting_model_has_one(trained, tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 5, "b": 5})
+    data = class_folders(tmp_path / "data", {"a": 4, "b": 4, "c": 4}, first_seed=100)
     result = resnetkit.train(data, model=trained.run, steps=2, lr=1)
     assert any("Unfamiliar images will not be marked" in note for note in result.notes)
     assert {line["unfamiliar"] for line in as_json("predict", result.run, data, "--csv", "answers.csv")} == {None}

@@ -32,11 +32,13 @@ STAGE = "finding near twins"
 MOST_IMAGES = 200_000
 NEIGHBOURS, GROUP_NEIGHBOURS, MOST_ROUNDS = 5, 3, 8
 USUAL_RANK, FAR_WEIGHT = 20, 0.15  # which neighbours' distances count as usual
-# Pairs closer than the first distance are twins. A group that has to be cut is linked again by the next, and so on.
-LINK_DISTANCES = (0.35, 0.25, 0.16, 0.1, 0.05)
+TWIN_DISTANCE = 0.35
+# Groups are linked by each of these in turn, until they are accepted. The first only completes long videos.
+LINK_DISTANCES = (0.45, TWIN_DISTANCE, 0.25, 0.16, 0.1, 0.05)
 SMALL_GROUP = 16  # a larger one has to stand out from the images around it
-GAP = 1.7  # most of such a group's neighbours are this many times as far as its links may be
+GAP = 2.2  # its neighbours are typically this many times as far as its own links
 LARGEST_FRACTION = 0.8  # of the images of its classes, so that a group leaves others to validate on
+HISTOGRAM_WEIGHT = 1.2  # histograms agree by chance more easily than aligned pictures do
 TEXTURE_WEIGHT = 0.7
 REDUCED_FROM, REDUCED_WIDTH = 4000, 128  # from so many images, histograms are searched by their principal components
 BATCH = 128
@@ -124,10 +126,15 @@ class _Classes:
         return np.array([self.sizes[row].max(initial=0) or len(self.labels) for row in self.labels])
 
     def is_filled_by(self, members: np.ndarray) -> bool:
-        """Return whether these images are nearly all that their classes have. A few strays change nothing."""
+        """Return whether these images are nearly all that their classes have, so that none could be validated.
+
+        With one label an image, one main class of theirs is enough. Objects need nearly all, since a video may be the
+        only one with some class and still be one of many with the others.
+        """
         labels = self.labels[members]
         counts = np.bincount(labels, minlength=len(self.sizes)) if self.has_one else labels.sum(0)
-        return bool(counts[counts > LARGEST_FRACTION * self.sizes].sum() > LARGEST_FRACTION * counts.sum())
+        in_filled_classes = counts[counts > LARGEST_FRACTION * self.sizes].sum()
+        return bool(in_filled_classes > (0.25 if self.has_one else LARGEST_FRACTION) * counts.sum())
 
 
 def _histograms(pictures: Tensor) -> Tensor:
@@ -214,7 +221,8 @@ class _Search:
             first, second = torch.from_numpy(pairs[rows]).unbind(1)
             apart = 1 - (self.descriptors[first] * self.descriptors[second]).sum(1)
             usual = torch.minimum(self.usual[first], self.usual[second])
-            relative = (apart + 1e-3) / (usual + 1e-3)  # equal histograms say nothing where many are equal
+            # The constant keeps equal histograms from counting where many are equal.
+            relative = HISTOGRAM_WEIGHT * (apart + 1e-3) / (usual + 1e-3)
             distances[rows] = torch.minimum(relative, alignment.mismatch(self.pyramid, first, second)).numpy()
             reporter.advance(STAGE, self.count + self.count * rows.stop // len(pairs), 2 * self.count)
         return distances
@@ -254,14 +262,17 @@ def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
             if len(members) == 1 or not undecided[members[0]]:
                 continue
             if classes.is_filled_by(members):
-                filling[members] = True
-            elif len(members) <= SMALL_GROUP or _stands_out(groups == groups[members[0]], pairs, limit):
-                undecided[members] = False
+                filling[members] = limit <= TWIN_DISTANCE
+            elif len(members) <= SMALL_GROUP:
+                undecided[members] = limit > TWIN_DISTANCE
+            else:
+                undecided[members] = not _stands_out(groups == groups[members[0]], pairs, links)
         kept |= links & ~undecided[pairs.positions[:, 0]]
     return connected(count, pairs.positions[kept]), int(filling.sum())
 
 
-def _stands_out(is_member: np.ndarray, pairs: _Pairs, limit: float) -> bool:
+def _stands_out(is_member: np.ndarray, pairs: _Pairs, links: np.ndarray) -> bool:
     """Return whether a gap parts the group from its neighbours, as for a video. A crowd of lookalikes has none."""
-    outward = pairs.distances[is_member[pairs.positions].sum(1) == 1]
-    return not len(outward) or bool(np.quantile(outward, 0.25) > GAP * limit)
+    ends_inside = is_member[pairs.positions].sum(1)
+    within, outward = pairs.distances[links & (ends_inside == 2)], pairs.distances[ends_inside == 1]
+    return not len(outward) or bool(GAP * np.median(within) < np.median(outward))

@@ -26,7 +26,8 @@ class _Seal(Versioned):
 
 def seal(folder: Path) -> None:
     """Record what `predict` has just written into `folder`."""
-    write_json(folder / SEAL, _Seal(SEAL_FORMAT, {name: _digest(folder / name) for name in walk(folder)}))
+    if files := {name: _digest(folder / name) for name in walk(folder)}:
+        write_json(folder / SEAL, _Seal(SEAL_FORMAT, files))
 
 
 def marked(dataset: Dataset, path: Path) -> Dataset:

@@ -144,11 +144,8 @@ def _open_splits(
     reporter: Reporter,
 ) -> Splits:
     """The images to fit to, and held-out ones that neither the original nor the new layer has learnt from."""
-    dataset, listed = scoring.open_splits(source, card, data, separator, reporter)
-    by_name = {name: scoring.in_classes_of(card, split, dataset)[0] for name, split in listed.items()}
-    if UNSPLIT in by_name:  # the images that are new to the model, beside any that it has learnt
-        by_name["val" if "train" in by_name else "train"] = by_name.pop(UNSPLIT)
-    train = by_name.get("train")
+    dataset, by_name = scoring.open_splits(source, card, data, separator, reporter)
+    train = by_name.get("train") or by_name.get(UNSPLIT)
     counts = train.counts(len(card.classes)) if train else np.zeros(len(card.classes))
     if train is None or not counts.all():
         lacking = [name for name, count in zip(card.classes, counts, strict=True) if not count]
