@@ -30,3 +30,14 @@ def test_a_folded_layer_gives_the_same_logits_on_new_images(images):
     folded, shift = fitted.folded_into(weight, bias)
     assert expected.isfinite().all()
     torch.testing.assert_close(new @ folded.T + shift, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
+
+
+def test_a_training_image_is_brought_to_the_scale_of_a_new_one():
+    """A head is a mix of its images' whitened features, so its logits follow the products with those."""
+    features = torch.randn(30, 200, generator=torch.Generator().manual_seed(0))
+    whitening = Whitening(features, 3)
+    whitened, standardised = whitening(features), whitening._standardised(features)
+    others = standardised[1:]
+    expected = others @ torch.linalg.solve(others.T @ others + 3 * torch.eye(200), standardised[0])
+    assert torch.allclose(whitened[1:] @ whitening.as_if_new(whitened)[0], expected, atol=1e-5)
+    assert not torch.allclose(whitened[1:] @ whitened[0], expected, atol=1e-3)

@@ -38,6 +38,7 @@ LINK_DISTANCES = (0.45, TWIN_DISTANCE, 0.25, 0.16, 0.1, 0.05)
 SMALL_GROUP = 16  # a larger one has to stand out from the images around it
 GAP = 2.2  # its neighbours are typically this many times as far as its own links
 LARGEST_FRACTION = 0.8  # of the images of its classes, so that a group leaves others to validate on
+LARGEST_CORE = 0.25  # the same for a part of a group that was cut, since its core is just the same scene again
 HISTOGRAM_WEIGHT = 1.2  # histograms agree by chance more easily than aligned pictures do
 TEXTURE_WEIGHT = 0.7
 REDUCED_FROM, REDUCED_WIDTH = 4000, 128  # from so many images, histograms are searched by their principal components
@@ -125,16 +126,16 @@ class _Classes:
             return self.sizes[self.labels]
         return np.array([self.sizes[row].max(initial=0) or len(self.labels) for row in self.labels])
 
-    def is_filled_by(self, members: np.ndarray) -> bool:
-        """Return whether these images are nearly all that their classes have, so that none could be validated.
+    def is_filled_by(self, members: np.ndarray, fraction: float) -> bool:
+        """Return whether these images are over `fraction` of all that their classes have.
 
         With one label an image, one main class of theirs is enough. Objects need nearly all, since a video may be the
         only one with some class and still be one of many with the others.
         """
         labels = self.labels[members]
         counts = np.bincount(labels, minlength=len(self.sizes)) if self.has_one else labels.sum(0)
-        in_filled_classes = counts[counts > LARGEST_FRACTION * self.sizes].sum()
-        return bool(in_filled_classes > (0.25 if self.has_one else LARGEST_FRACTION) * counts.sum())
+        in_filled_classes = counts[counts > fraction * self.sizes].sum()
+        return bool(in_filled_classes > (0.25 if self.has_one else 0.8) * counts.sum())
 
 
 def _histograms(pictures: Tensor) -> Tensor:
@@ -261,7 +262,8 @@ def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
         for members in _members(groups):
             if len(members) == 1 or not undecided[members[0]]:
                 continue
-            if classes.is_filled_by(members):
+            is_core = filling[members[0]] and len(members) > SMALL_GROUP
+            if classes.is_filled_by(members, LARGEST_CORE if is_core else LARGEST_FRACTION):
                 filling[members] = limit <= TWIN_DISTANCE
             elif len(members) <= SMALL_GROUP:
                 undecided[members] = limit > TWIN_DISTANCE

@@ -134,7 +134,7 @@ def fit(
     heads.cpu().requires_grad_(False)
     weight = heads.weight[-1] * heads.scale  # the centring and scaling of the features go into the layer itself
     out_of_fold = (
-        heads.logits(part)[torch.arange(len(part)), fold]
+        heads.logits(whitening.as_if_new(part) if whitening else part)[torch.arange(len(part)), fold]
         for part, fold in zip(features.split(BATCH_SIZE), columns[-1].split(BATCH_SIZE), strict=True)
     )
     layer = weight, heads.bias[-classes:] - weight @ heads.mean

@@ -11,6 +11,7 @@ from torch import Tensor
 # A standardised feature counts as having this share of the mean variance on top of its own, so that one which is
 # nearly always zero is not blown up.
 ADDED_VARIANCE = 0.1
+MOST_LEVERAGE = 0.9
 ROWS = 2048  # at a time, so that no full-precision copy of all the features is made
 
 
@@ -41,6 +42,16 @@ class Whitening:
         for rows, result in zip(features.split(ROWS), whitened.split(ROWS), strict=True):
             result.copy_(torch.linalg.solve_triangular(self.factor, self._standardised(rows).T, upper=False).T)
         return whitened
+
+    @staticmethod
+    def as_if_new(whitened: Tensor) -> Tensor:
+        """Return whitened training features as a head would see them had they had no part in the whitening.
+
+        An image shrinks its own direction by its leverage (Sherman-Morrison). Among few images that is about a quarter,
+        so out-of-fold logits would be smaller than those of new images, and a temperature from them too low.
+        """
+        leverages = whitened.float().square().sum(1, keepdim=True)
+        return whitened / (1 - leverages.clamp(max=MOST_LEVERAGE))
 
     def folded_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """The layer that gives on the original features what this one gives on whitened ones."""
