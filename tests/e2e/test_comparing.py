@@ -67,7 +67,8 @@ def test_a_run_that_kept_no_hashes_is_checked_by_name_or_doubted(photos, trained
 def test_runs_whose_data_differs_or_has_gone(photos, trained):
     data = class_folders(shutil.copytree(photos, Path("grown")), {"a": 30}, first_seed=500)
     other = resnetkit.train(data, **TINY, steps=1, batch_size=4)
-    assert other.images > trained.images == resnetkit.report([trained.run, other.run]).evaluations[0].images
+    shared = set(held_out(trained.run)) & set(held_out(other.run))
+    assert other.images > len(shared) == resnetkit.report([trained.run, other.run]).evaluations[0].images
     shutil.rmtree(data)
     result = as_json("report", trained.run, other.run)
     assert (result["verdict"], "There is no verdict" in result["notes"][-1]) == (None, True)

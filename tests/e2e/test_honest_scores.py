@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from box_helpers import FEWEST, scenes, voc
 from helpers import (
@@ -27,6 +28,8 @@ from helpers import (
 from PIL import Image
 
 import resnetkit
+from resnetkit.core.progress import Reporter
+from resnetkit.tasks import scoring
 from resnetkit.tasks.classification import cross_validation
 from resnetkit.weights import file
 
@@ -153,6 +156,61 @@ def test_predictions_are_trained_on_and_never_scored_against(photos, trained, tm
     assert resnetkit.train([photos, "p.csv"], model=START, folds=3, set={"twins": False}).images == 120
     Path("checked.csv").write_text(Path("p.csv").read_text(encoding="utf-8-sig").replace("score", "was", 1))
     assert as_json("eval", trained.run, "checked.csv")["images"] == 60
+
+
+def test_predictions_are_known_in_any_table_and_as_any_split(trained, tmp_path):
+    for number, name in enumerate(("first", "second")):
+        class_folders(tmp_path / name, {"a": 4, "b": 4}, 200 + 10 * number)
+        resnetkit.predict(trained.run, tmp_path / name, csv=f"{name}.csv")
+    predicted, checked = pd.read_csv("first.csv"), pd.read_csv("second.csv")[["path", "label"]]
+    reordered = predicted[["score", "label", "error", "path"]].rename(columns=str.title)
+    reordered.to_csv("reordered.csv", index=False, sep=";")
+    for data in (predicted, "reordered.csv"):
+        with pytest.raises(resnetkit.ResnetkitError, match="came from `predict`"):
+            resnetkit.eval(trained.run, data)
+    Path("data").mkdir()
+    for train, val, scored in ((predicted, checked, "val"), (checked, predicted, "train")):
+        train.to_csv("data/train.csv", index=False)
+        val.to_csv("data/val.csv", index=False)
+        assert resnetkit.train("data", **TINY, steps=1).split == scored
+
+    shutil.copytree("second", "folders/train")
+    resnetkit.predict(FIXTURES / "run-1", "first", sort="folders/val")
+    assert resnetkit.train("folders", **TINY, steps=1).split == "train"
+    Path("folders/val/mine.csv").write_text("image,label\na/200.png,a\nb/200.png,b\n")
+    assert resnetkit.eval(trained.run, "folders/val/mine.csv").images == 2
+
+
+def test_the_group_of_an_image_that_the_start_has_learnt_is_not_scored(photos, trained, tmp_path):
+    class_folders(tmp_path / "data/train", {"a": 4, "b": 4, "c": 4}, 200)
+    class_folders(tmp_path / "data/val", {"a": 2, "b": 2, "c": 2}, 300)
+    learnt = min({"a/0.png", "a/1.png", "a/2.png"} - set(held_out(trained.run)))
+    shutil.copy(photos / learnt, "data/train/a/patient1-old.png")
+    Path("data/val/a/300.png").rename("data/val/a/patient1-new.png")
+    assert resnetkit.train("data", model=trained.run, steps=1, group=r"patient\d").images == 5
+
+
+def test_a_run_that_split_twins_is_not_compared_on_them(tmp_path):
+    data = products(tmp_path / "data")
+    runs = [resnetkit.train(data, **TINY, steps=1, set={"twins": twins}).run for twins in (False, True)]
+    assert set(held_out(runs[0])) & set(held_out(runs[1]))
+    assert "trained on all the images or on their groups" in resnetkit.report(runs).notes[-1]
+
+
+def test_twins_are_found_beside_named_groups(tmp_path):
+    data = products(tmp_path / "data", count=12)
+    for seed in range(100):
+        save(blotches(500 + seed), data / f"{'xy'[seed % 2]}/video{seed % 10}_{seed}.png")
+    twins = division(resnetkit.train(data, **TINY, steps=1, group=r"video\d").run)["twins"]
+    assert [product_of(name) == product_of(first) for name, first in twins.items()] == [True] * 36
+
+
+@pytest.mark.parametrize("check_limit", [0, 50_000])
+def test_a_run_is_measured_on_what_it_held_out_with_or_without_a_record(photos, check_limit):
+    result = resnetkit.train(photos, **TINY, steps=1, set={"check_limit": check_limit})
+    card = file.load(Path(result.run, "model.safetensors")).card
+    assert scoring.open_splits(result.run, card, photos, None, Reporter())[1]["val"].names == held_out(result.run)
+    assert resnetkit.eval(result.run, photos).problems == []
 
 
 def test_a_prediction_never_replaces_a_real_label(photos):

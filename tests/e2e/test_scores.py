@@ -189,7 +189,8 @@ def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trai
 
 def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_start_has_seen(photos, trained):
     result = resnetkit.train(photos, model=trained.run, steps=4, lr=1, folds=2)
-    assert (result.stage, resnetkit.eval(result.run, photos).top1) == ("head", 1)
+    assert (result.stage, resnetkit.eval(result.run, photos, split="train").top1) == ("head", 1)
+    assert "--split train" in refusal("eval", result.run, photos)
     assert (result.images, result.stages["network"] < result.stages["head"]) == (trained.images, True)
 
 

@@ -60,3 +60,8 @@ def match(names: Sequence[str], classes: Sequence[str]) -> list[int]:
             for name, position in zip(names, positions, strict=True)
         ]
     return positions
+
+
+def missing(names: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
+    """Return those of `names` that match none of `classes`."""
+    return tuple(name for name, position in zip(names, match(names, classes), strict=True) if position < 0)

@@ -47,9 +47,8 @@ class Split:
     label_kind: LabelKind = LabelKind.ONE_CLASS
     objects: Mapping[str, Objects] = field(default_factory=dict)  # by name, for boxes and masks
     groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image that has none stands alone
-    unscored: frozenset[str] = (
-        frozenset()
-    )  # images to train on but never to score, as when their labels are predictions
+    # Images to train on but never to score, as when their labels are predictions.
+    unscored: frozenset[str] = frozenset()
 
     @classmethod
     def of_pixels(cls, name: str, pixels: np.ndarray, labels: np.ndarray) -> Self:

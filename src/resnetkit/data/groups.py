@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,12 +31,13 @@ def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
     return replace(dataset, splits=splits)
 
 
-def are_named(splits: Sequence[Split]) -> bool:
-    """Return whether the user has given groups, of two images or more on average. Those are trusted to hold the twins.
+def ungrouped(split: Split) -> Split:
+    """Return the images that share a group with no other. Twins are looked for only among those.
 
-    A few chance likenesses between large groups would otherwise chain them all into one.
+    Named groups are trusted, since a few chance likenesses between large groups would chain them all into one.
     """
-    return 2 * sum(split.group_count or len(split) for split in splits) <= sum(map(len, splits))
+    numbers = split.group_numbers
+    return split.where(np.bincount(numbers)[numbers] == 1)
 
 
 def with_twins(split: Split, twins: Mapping[str, str]) -> Split:

@@ -12,8 +12,10 @@ import numpy as np
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, LabelKind, Split
 
+USUAL_SHARE, USUAL_FOLDS = 0.2, 5  # of a validation split, and of cross-validation
 FEWEST_TO_SPARE = 4  # a class with fewer images trains on them all, unless its share comes to a whole image
-FEWEST_HELD_UNITS = 3  # or a third of them. One video or product would say little of the next.
+# One video or product would say little of the next. With under nine units, a third of them is enough.
+FEWEST_HELD_UNITS = 3
 MOST_EXCESS = 0.3  # chance may hold out this much more of a class than its share, or half of it
 
 

@@ -63,7 +63,7 @@ def _datasets(
     manifest: Manifest, photos: Photos, opened: Callable[[Sequence[str]], Dataset], reporter: Reporter
 ) -> Iterator[tuple[list[str], Dataset]]:
     """The run's data where it was; then PHOTOS, if that is the same data, moved or copied."""
-    recorded = [manifest.data, *manifest.later_data]
+    recorded = manifest.all_data
     # An archive has no files under PHOTOS, and unpacking it would take long.
     near = any(Path(place).is_dir() or Path(place).suffix.lower() in TABLE_SUFFIXES for place in recorded)
     if near and all(map(os.path.exists, recorded)):

@@ -84,9 +84,8 @@ class RunRecord:
     @property
     def paths(self) -> list[str]:
         """The places on the user's machine that a page about the run may mention."""
-        manifest = self.plan.manifest
         settings = [str(value) for key, value in self.plan.settings.items() if key not in PATTERN_SETTINGS]
-        return [self.name, manifest.data, *manifest.later_data, *settings]
+        return [self.name, *self.plan.manifest.all_data, *settings]
 
 
 def evaluation_page(title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None) -> bytes:

@@ -44,6 +44,10 @@ class Manifest:
     format: int = FORMAT
 
     @property
+    def all_data(self) -> list[str]:
+        return [self.data, *self.later_data]
+
+    @property
     def read_files(self) -> bool:
         """Whether the run read each image, and so has the digests of those that it trained on."""
         return bool(self.contents) or self.fingerprint != self.listing

@@ -39,13 +39,15 @@ def compare(
     cards = [evaluator.predictor.card for evaluator in evaluators]
     entrants = list(map(shared_images.Entrant, names, plans, cards, (run.outcome().result.problems for run in runs)))
     shared = shared_images.choose(entrants, data, separator, group_pattern, reporter)
-    images, answers = scoring.watched(shared.split), []
-    for evaluator, card in zip(evaluators, cards, strict=True):
-        evaluator.lacking = _lacking(shared.classes, card.classes)
+    images, answers = shared.split, []
+    if any(map(scoring.finds_twins, plans)):
+        images = scoring.caching_miniatures(images)
+    for evaluator in evaluators:
+        evaluator.also_score(shared.classes)
         own_images = relabel(images, shared.classes, evaluator.card.classes)[0]
         answers.append(evaluator.run(shared.name, own_images, processes, reporter))
     readable = set.intersection(*(set(own.split.names) for own in answers))
-    twin_groups = scoring.with_twins(images.where(images.among(readable)), hardware.workers, reporter).groups
+    twin_groups = scoring.with_twins(images.where(images.among(readable)), hardware.workers, processes, reporter).groups
     answers = [own.where(own.split.among(readable)) for own in answers]
     answers = [replace(own, split=replace(own.split, groups=twin_groups)) for own in answers]
     results = [evaluator.summarise(shared.name, own) for evaluator, own in zip(evaluators, answers, strict=True)]
@@ -62,11 +64,6 @@ def compare(
     return compared
 
 
-def _lacking(classes: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    """Return those of `classes` that are not `known`."""
-    return tuple(name for name, at in zip(classes, class_names.match(classes, known), strict=True) if at < 0)
-
-
 def _with_missing_classes(
     compared: ReportResult, names: Sequence[str], classes: Sequence[Sequence[str]], scored: Sequence[str]
 ) -> ReportResult:
@@ -77,9 +74,9 @@ def _with_missing_classes(
     every_class = list(dict.fromkeys(name for own in classes for name in own))
     verdict, better = compared.verdict, compared.better
     for name, own in zip(names, classes, strict=True):
-        if not (lacking := _lacking(every_class, own)):
+        if not (lacking := class_names.missing(every_class, own)):
             continue
-        untested = _lacking(lacking, scored)
+        untested = class_names.missing(lacking, scored)
         if name == better and untested:
             refusal = (
                 f"No run is called better: {name} scores highest, but it lacks {listing(untested)}, of which these "

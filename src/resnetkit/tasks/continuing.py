@@ -24,13 +24,12 @@ def is_users_own(card: Card) -> bool:
 
 
 def shares_classes(card: Card, classes: Sequence[str]) -> bool:
-    return max(class_names.match(card.classes, classes), default=-1) >= 0
+    return len(class_names.missing(card.classes, classes)) < len(card.classes)
 
 
 def refuse_forgetting(model: str, card: Card, classes: Sequence[str]) -> None:
     """Stop if a model that is trained on `classes` would keep some of the classes of `card`, and lose others."""
-    positions = class_names.match(card.classes, classes)
-    lost = [name for name, position in zip(card.classes, positions, strict=True) if position < 0]
+    lost = class_names.missing(card.classes, classes)
     if lost and shares_classes(card, classes):
         raise ResnetkitError(
             f"{model} knows {listing(lost)}, of which this data has no training images, so the new model would forget "

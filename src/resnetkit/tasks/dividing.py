@@ -5,7 +5,7 @@
 - An image is never scored if its label is a prediction, or if the starting weights or a teacher have learnt it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +32,7 @@ def read_hashes(dataset: Dataset, recipe: Recipe) -> dict[str, str]:
     return hashes.by_name(dataset) if is_read else {}
 
 
-def divide(
+def decide(
     checked: Checked,
     file_hashes: Mapping[str, str],
     learnt: set[str],
@@ -46,15 +46,14 @@ def divide(
     `file_hashes` are by name, as far as the files were read. `learnt` has the digests of what other models have learnt.
     """
     dataset, copies = checked.dataset, _copies(checked.duplicates, file_hashes)
+    seen = _seen(dataset, copies, file_hashes, learnt)
     left_out = _related_to_scored(dataset, copies)
     dataset = applied(dataset, Division(left_out=left_out))
     is_checked = not dataset.in_memory and dataset.size <= recipe.data.check_limit
     first_twin = copies
-    is_searched = recipe.data.twins and not groups.are_named(list(dataset.splits.values()))
-    if is_searched and (fraction or recipe.data.folds or is_checked):
+    if recipe.data.twins and (fraction or recipe.data.folds or is_checked):
         near = runtime.group.decide(lambda: _near_twins(dataset, runtime.threads, reporter), dict[str, str])
         first_twin = splitting.joined(copies, near)
-    seen = {name for name, file_hash in file_hashes.items() if training_record.digest(file_hash) in learnt}
 
     train = training_split(dataset)
     units = splitting.units(train, first_twin)
@@ -70,7 +69,9 @@ def divide(
     for name, split in _scored_splits(dataset).items():
         unscored += split.where(split.among(seen | split.unscored)).names
         if count := split.among(seen).sum():
-            reporter.note(f"{count:,} images of '{name}' are not scored: the model or the teacher has learnt them.")
+            reporter.note(
+                f"{count:,} images of '{name}' are not scored: the model or teacher has learnt them or their groups."
+            )
     if predicted := sum(split.among(split.unscored).sum() for split in dataset.splits.values()):
         reporter.note(f"{counted(predicted, 'label')} came from `predict`, so no score uses them. {predictions.REMEDY}")
     return held_out, Division(first_twin, left_out, unscored)
@@ -116,16 +117,32 @@ def _copies(duplicates: Mapping[str, str], file_hashes: Mapping[str, str]) -> di
     return splitting.joined(duplicates, equal)
 
 
+def _related(split: Split, others: Sequence[Split], copies: Mapping[str, str]) -> np.ndarray:
+    """Return a mask of the images of `split` that are among `others`, or are copies of those, or in their groups."""
+    pictures, related_groups = set[str](), set[str]()
+    for other in others:
+        pictures |= {copies.get(name, name) for name in other.names}
+        related_groups |= {other.groups[name] for name in other.names if name in other.groups}
+    is_related = [
+        copies.get(name, name) in pictures or split.groups.get(name) in related_groups for name in split.names
+    ]
+    return np.array(is_related, dtype=bool)
+
+
+def _seen(dataset: Dataset, copies: Mapping[str, str], file_hashes: Mapping[str, str], learnt: set[str]) -> set[str]:
+    """Return the images that have one of the digests `learnt`, with their copies and the rest of their groups."""
+    learnt_names = [name for name, file_hash in file_hashes.items() if training_record.digest(file_hash) in learnt]
+    parts = [split.where(split.among(learnt_names)) for split in dataset.splits.values()]
+    seen: set[str] = set()
+    for split in dataset.splits.values():
+        seen.update(split.where(_related(split, parts, copies)).names)
+    return seen
+
+
 def _related_to_scored(dataset: Dataset, copies: Mapping[str, str]) -> list[str]:
     """Return the training images that are copies of the user's scored images, or in the same groups."""
-    pictures, scored_groups = set[str](), set[str]()
-    for split in _scored_splits(dataset).values():
-        pictures |= {copies.get(name, name) for name in split.names}
-        scored_groups |= {split.groups[name] for name in split.names if name in split.groups}
     train = training_split(dataset)
-    related = np.array(
-        [copies.get(name, name) in pictures or train.groups.get(name) in scored_groups for name in train.names]
-    )
+    related = _related(train, list(_scored_splits(dataset).values()), copies)
     before, after = train.counts(len(dataset.classes)), train.where(~related).counts(len(dataset.classes))
     if lost := [name for name, had, has in zip(dataset.classes, before, after, strict=True) if had and not has]:
         raise ResnetkitError(
@@ -137,12 +154,13 @@ def _related_to_scored(dataset: Dataset, copies: Mapping[str, str]) -> list[str]
 
 
 def _near_twins(dataset: Dataset, workers: int, reporter: Reporter) -> dict[str, str]:
-    if dataset.size > twins.MOST_IMAGES:
+    splits = list(map(groups.ungrouped, dataset.splits.values()))
+    if (count := sum(map(len, splits))) > twins.MOST_IMAGES:
         raise ResnetkitError(
-            f"Near twins are looked for among up to {twins.MOST_IMAGES:,} images, and this data has {dataset.size:,}. "
+            f"Near twins are looked for among up to {twins.MOST_IMAGES:,} images, and this data has {count:,}. "
             "Give it a validation split or groups. If its images are unrelated, give --set twins=false."
         )
-    found = twins.find(list(dataset.splits.values()), workers, reporter)
+    found = twins.find(splits, workers, reporter)
     if found.first_twin:
         sizes = np.unique(list(found.first_twin.values()), return_counts=True)[1] + 1
         reporter.note(

@@ -13,6 +13,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import from_json, to_json
 from resnetkit.core.problems import as_problems
 from resnetkit.core.progress import Reporter
+from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Split
 from resnetkit.data.workers import chunks
 from resnetkit.results import Evaluation, Findings
@@ -101,16 +102,20 @@ class Evaluator(abc.ABC, Generic[P, R]):
 
     def __init__(self, predictor: Predictor[P, Any]) -> None:
         self.predictor = predictor
-        self.lacking: tuple[str, ...] = ()  # further classes to score, after the model's own. It never answers them.
+        self.missing_classes: tuple[str, ...] = ()
+
+    def also_score(self, classes: Sequence[str]) -> None:
+        """Score those of `classes` that the model lacks too, after its own. It never answers them."""
+        self.missing_classes = class_names.missing(classes, self.predictor.card.classes)
 
     @property
     def card(self) -> Card:
         """The predictor's card, with the classes that it lacks."""
         card = self.predictor.card
-        if not self.lacking:
+        if not self.missing_classes:
             return card
-        thresholds = card.thresholds and (*card.thresholds, *[1.0] * len(self.lacking))
-        return card.changed(classes=card.classes + self.lacking, thresholds=thresholds)
+        thresholds = card.thresholds and (*card.thresholds, *[1.0] * len(self.missing_classes))
+        return card.changed(classes=card.classes + self.missing_classes, thresholds=thresholds)
 
     @abc.abstractmethod
     def process(self, split: Split, batch: Batch[P]) -> Sequence[R]: ...

@@ -30,7 +30,7 @@ USUAL_EXAMPLES, MOST_EXAMPLES, FEWEST_OF_A_CLASS = 240, 1500, 12
 PHOTO_SIDE, OBJECT_SIDE = 96, 48
 MARGIN = 0.3  # of a box's side. A crop takes up to this much more on each side, as a loose proposal would.
 FOLDS, PENALTY = 10, 0.3
-SIDED_WEIGHTS = (0.3, 1.5)  # of the features that change in a mirror, beside those that do not
+ANTISYMMETRIC_WEIGHTS = (0.3, 1.5)  # of the features that change sign in a mirror, beside the others
 # Of two classes' examples, flips must swap the first fraction, and blindness to left and right confuse the second.
 SWAPPED, CONFUSED, FEWEST_SWAPPED = 0.35, 0.25, 5
 
@@ -63,11 +63,11 @@ def mirrored_classes(
     if runtime.accelerated:  # it is too little work to repay a GPU's start, and the GPU's memory is the run's
         runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
     plain, mirrored = _features(pixels, runtime, reporter)
-    unsided, sided = _kernel(plain + mirrored), _kernel(plain - mirrored)
-    trials = [(unsided, weight * sided) for weight in SIDED_WEIGHTS]
+    symmetric, antisymmetric = _kernel(plain + mirrored), _kernel(plain - mirrored)
+    trials = [(symmetric, weight * antisymmetric) for weight in ANTISYMMETRIC_WEIGHTS]
     if split.objects:  # a left lung looks like a right one, and differs in where it lies
         centres = torch.from_numpy(examples.extents[:, :2] + examples.extents[:, 2:] - 1)
-        trials.append((unsided + _kernel(centres.abs()), _kernel(centres[:, :1])))
+        trials.append((symmetric + _kernel(centres.abs()), _kernel(centres[:, :1])))
     folds = np.unique(split.group_numbers[examples.images], return_inverse=True)[1] % FOLDS
     if not folds.any():
         folds = examples.images % FOLDS
@@ -123,7 +123,8 @@ def _pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.nd
 
 @torch.no_grad()
 def _features(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -> list[Tensor]:
-    """Return the features of the examples and of their mirror images: each channel's mean, maximum and lean."""
+    """Return the features of the examples and of their mirror images: for each channel its mean, its maximum, and its
+    first moment from left to right."""
     model, backend = catalogue.load(WEIGHTS, Reporter()), choosing.choose(runtime, reporter, training=False)
     first, *later = model.network.stages
     stages = [backend.for_inference(nn.Sequential(*layers)) for layers in [(model.network.stem, first), *zip(later)]]
@@ -156,20 +157,24 @@ def _kernel(features: Tensor) -> Tensor:
     return products / (products.diagonal().mean() + 1e-12)
 
 
-def _swapped_pair(unsided: Tensor, sided: Tensor, labels: np.ndarray, folds: np.ndarray) -> tuple[int, int] | None:
-    """Return the two classes that a mirror most clearly swaps. A mirror image has the opposite `sided` kernel."""
+def _swapped_pair(
+    symmetric: Tensor, antisymmetric: Tensor, labels: np.ndarray, folds: np.ndarray
+) -> tuple[int, int] | None:
+    """Return the two classes that a mirror most clearly swaps. Mirroring negates the `antisymmetric` kernel."""
     classes, truth = np.unique(labels, return_inverse=True)
     targets = torch.eye(len(classes))[truth]
     targets = targets / targets.sum(0).sqrt()  # so that a rare class is answered too
-    plain, mirrored, blind = np.zeros((3, len(labels)), np.int64)
+    plain, mirrored, flip_invariant = np.zeros((3, len(labels)), np.int64)
     for fold in np.unique(folds):
         held, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
         penalty = PENALTY * torch.eye(len(rest))
         within, across = np.ix_(rest, rest), np.ix_(held, rest)
-        weights = torch.linalg.solve(unsided[within] + sided[within] + penalty, targets[rest])
-        plain[held] = ((unsided[across] + sided[across]) @ weights).argmax(1)
-        mirrored[held] = ((unsided[across] - sided[across]) @ weights).argmax(1)
-        blind[held] = (unsided[across] @ torch.linalg.solve(unsided[within] + penalty, targets[rest])).argmax(1)
+        weights = torch.linalg.solve(symmetric[within] + antisymmetric[within] + penalty, targets[rest])
+        plain[held] = ((symmetric[across] + antisymmetric[across]) @ weights).argmax(1)
+        mirrored[held] = ((symmetric[across] - antisymmetric[across]) @ weights).argmax(1)
+        flip_invariant[held] = (
+            symmetric[across] @ torch.linalg.solve(symmetric[within] + penalty, targets[rest])
+        ).argmax(1)
 
     def mix_ups(answers: np.ndarray, counted: np.ndarray) -> np.ndarray:
         """Return how often either of each two classes is answered for the other."""
@@ -178,7 +183,7 @@ def _swapped_pair(unsided: Tensor, sided: Tensor, labels: np.ndarray, folds: np.
         return np.triu(table + table.T, 1)
 
     swaps = mix_ups(mirrored, plain == truth) - mix_ups(plain, mirrored == truth)
-    confusions = mix_ups(blind, np.ones(len(labels), bool))
+    confusions = mix_ups(flip_invariant, np.ones(len(labels), bool))
     counts = np.bincount(truth)
     sizes = 2 * np.minimum.outer(counts, counts)
     swaps[(swaps < np.maximum(FEWEST_SWAPPED, SWAPPED * sizes)) | (confusions < CONFUSED * sizes)] = 0

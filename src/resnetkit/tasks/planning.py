@@ -26,8 +26,7 @@ from resnetkit.tasks.timing import Budget
 from resnetkit.tasks.trainer import Trainer
 from resnetkit.weights import catalogue, file
 
-VALIDATION_SHARE, MAX_HELD_OUT = 0.2, 20_000
-USUAL_FOLDS = 5
+MAX_HELD_OUT = 20_000
 MAX_THUMBNAIL_BYTES = 10 << 30
 SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
 
@@ -62,7 +61,7 @@ class Planner:
         share = 0 if draft.data.folds else _validation_share(given, dataset, trainer.needs_validation(draft))
         checked = self._check(draft)
         file_hashes, learnt = dividing.read_hashes(checked.dataset, draft), trainer.learnt_before(draft)
-        held_out, division = dividing.divide(checked, file_hashes, learnt, share, draft, runtime, trainer.reporter)
+        held_out, division = dividing.decide(checked, file_hashes, learnt, share, draft, runtime, trainer.reporter)
         divided = dividing.applied(checked.dataset, division)
         train = training_split(divided).where(~training_split(divided).among(held_out))
         if draft.data.folds:
@@ -133,7 +132,7 @@ class Planner:
         if fewest < 2:
             return {}
         self.trainer.reporter.note("There are too few images to hold some out, so they are cross-validated.")
-        return {"folds": min(USUAL_FOLDS, int(scorable.group_numbers.max()) + 1)}
+        return {"folds": min(splitting.USUAL_FOLDS, int(scorable.group_numbers.max()) + 1)}
 
     def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
         runtime, reporter = self.trainer.runtime, self.trainer.reporter
@@ -232,7 +231,7 @@ def _validation_share(given: Settings, dataset: Dataset, needed: bool) -> float:
         if given.get("validation"):
             raise ResnetkitError("This data has a validation split of its own, so leave out --set validation.")
         return 0
-    usual = min(VALIDATION_SHARE, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable)))
+    usual = min(splitting.USUAL_SHARE, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable)))
     return given.get("validation", usual if needed or "test" not in dataset.splits else 0)
 
 

@@ -46,11 +46,19 @@ def score(
     plan = plan_of_model(models[0])
     dataset = open_data(plan, predictor.card, data, separator, reporter, group_pattern)
     learnt = set[str]().union(*map(continuing.learnt_by, models, predictor.member_cards))
-    dataset, splits = unseen_splits(dataset, plan, learnt, reporter)
-    name = SPLIT_NAMES.get(split.lower(), split.lower()) if split else next(iter(splits))
+    asked = split and SPLIT_NAMES.get(split.lower(), split.lower())
+    listed = splits_of(dataset, plan, reporter)
+    dataset, splits = unseen_splits(dataset, listed, learnt, reporter, asked)
+    name = asked or next(iter(splits))
+    if (name == "train" and not asked and list(listed) != ["train"]) or name in listed.keys() - splits.keys():
+        raise ResnetkitError(
+            f"{models[0]} was trained on all these images of {dataset.path}, or on their groups, so they cannot score "
+            "it. Give images that it has not seen. Its run's report has its score, and --split train scores these."
+        )
     if name not in splits:
-        lacks = f"no image in '{name}' that is new to the model" if name in dataset.splits else f"no split '{name}'"
-        raise ResnetkitError(f"{dataset.path} has {lacks}, only {listing(splits)}. Leave out --split, or name one.")
+        raise ResnetkitError(
+            f"{dataset.path} has no split '{name}', only {listing(listed)}. Leave out --split, or name one."
+        )
     images, unknown = in_classes_of(predictor.card, splits[name], dataset)
     if unknown:
         lost = counted(sum(unknown.values()), "label")
@@ -58,11 +66,13 @@ def score(
     evaluator, is_own = task.evaluator(predictor), plan is not None and is_own_data(plan, dataset)
     # Only accuracy has an interval, which twins would make too narrow.
     has_interval = task.label_kind is LabelKind.ONE_CLASS and name != "train"
-    per_image = evaluator.run(name, watched(images) if has_interval and not is_own else images, group, reporter)
+    if has_interval and not is_own and finds_twins(plan):
+        images = caching_miniatures(images)
+    per_image = evaluator.run(name, images, group, reporter)
     if plan and is_own:
         per_image = replace(per_image, split=groups.with_twins(per_image.split, plan.division.twins))
     else:
-        per_image = replace(per_image, split=with_twins(per_image.split, predictor.threads, reporter))
+        per_image = replace(per_image, split=with_twins(per_image.split, predictor.threads, group, reporter))
     result = evaluator.summarise(name, per_image)
     if is_own and name == "val":
         _note_cross_fitted(models[0], reporter)
@@ -72,18 +82,26 @@ def score(
     return Scored(result, lambda: evaluator.findings(per_image), dataset.path)
 
 
-def watched(split: Split) -> Split:
-    """Return `split` with a source that keeps what `with_twins` needs, if twins are to be looked for in it."""
-    if split.source.in_memory or len(split) > MOST_SEARCHED or groups.are_named([split]):
-        return split
-    return replace(split, source=twins.Watched(split.source))
+def finds_twins(plan: Plan | None) -> bool:
+    """Return whether twins count as one when a model is scored. They do unless its run had `twins=false`."""
+    return plan is None or plan.settings.get("twins", True)
 
 
-def with_twins(split: Split, workers: int, reporter: Reporter) -> Split:
-    """Return a `watched` split with its near twins in groups, so that they count as one independent image."""
-    if not isinstance(split.source, twins.Watched):
+def caching_miniatures(split: Split) -> Split:
+    """Return `split` with a source that keeps what `with_twins` needs, unless it is a published set or very large."""
+    if split.source.in_memory or len(split) > MOST_SEARCHED:
         return split
-    return groups.with_twins(split, twins.find([split], workers, reporter).first_twin)
+    return replace(split, source=twins.MiniatureCache(split.source))
+
+
+def with_twins(split: Split, workers: int, group: ProcessGroup, reporter: Reporter) -> Split:
+    """Return a split from `caching_miniatures` with each set of near twins as a group, and any other as it is."""
+    if not isinstance(split.source, twins.MiniatureCache):
+        return split
+    first_twin = group.decide(
+        lambda: twins.find([groups.ungrouped(split)], workers, reporter).first_twin, dict[str, str]
+    )
+    return groups.with_twins(split, first_twin)
 
 
 def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
@@ -102,20 +120,25 @@ def open_splits(
     """
     plan = plan_of_model(model)
     dataset = open_data(plan, card, data, separator, reporter, None)
-    dataset, splits = unseen_splits(dataset, plan, continuing.learnt_by(model, card), reporter)
+    dataset, splits = unseen_splits(
+        dataset, splits_of(dataset, plan, reporter), continuing.learnt_by(model, card), reporter
+    )
     if UNSPLIT in splits and "train" in splits:
         splits["val"] = splits.pop(UNSPLIT)
     return dataset, {name: in_classes_of(card, split, dataset)[0] for name, split in splits.items()}
 
 
 def unseen_splits(
-    dataset: Dataset, plan: Plan | None, learnt: set[str], reporter: Reporter
+    dataset: Dataset, splits: dict[str, Split], learnt: set[str], reporter: Reporter, asked: str | None = None
 ) -> tuple[Dataset, dict[str, Split]]:
-    """Return the data's splits, of which only `train` has images with the digests `learnt`, or from their groups.
+    """Return the data's `splits`, of which only `train` has images with the digests `learnt`, or from their groups.
 
-    The data set gains a problem for each image that is taken out of another split.
+    The data set gains a problem for each image that is taken out of another split. Data that the run has divided is
+    not also given whole, unless that split is `asked` for.
     """
-    splits, problems = splits_of(dataset, plan, reporter), list(dataset.problems)
+    splits, problems = dict(splits), list(dataset.problems)
+    if "val" in splits and asked != UNSPLIT:
+        splits.pop(UNSPLIT, None)
     for name in [name for name in splits if name != "train"]:
         split = splits[name]
         is_learnt = hashes.among(split, learnt)

@@ -30,7 +30,7 @@ class Entrant:
 
     @property
     def own_data(self) -> list[str]:
-        return [self.plan.manifest.data, *self.plan.manifest.later_data]
+        return self.plan.manifest.all_data
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ def choose(
             dataset = scoring.open_data(entrant.plan, entrant.card, given, separator, notes, pattern)
         for other in entrants if pattern is None else ():
             dataset = groups.by_pattern(dataset, other.plan.settings.get("group"), notes, must_match=False)
+        if UNSPLIT in dataset.splits:  # one run may have trained on the twins of an image that another held out
+            for other in entrants:
+                if scoring.is_own_data(other.plan, dataset):
+                    whole = groups.with_twins(dataset.splits[UNSPLIT], other.plan.division.twins)
+                    dataset = replace(dataset, splits={UNSPLIT: whole})
         name, split = next(iter(scoring.splits_of(dataset, entrant.plan if data is None else None, notes).items()))
         if data is None and name in (UNSPLIT, "train"):
             why = ": with --folds, it trained on them all" if entrant.plan.settings.get("folds") else ""

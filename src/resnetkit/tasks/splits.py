@@ -52,6 +52,6 @@ def divide(dataset: Dataset, validation: Sequence[str], only: Sequence[str] | No
 
 def _narrowed(classes: Sequence[str], only: Sequence[str]) -> tuple[str, ...]:
     positions = class_names.match(only, classes)
-    if missing := [name for name, at in zip(only, positions, strict=True) if at < 0]:
+    if missing := class_names.missing(only, classes):
         raise ResnetkitError(f"No training image has {listing(missing)}. The classes are {listing(classes, 20)}.")
     return tuple(classes[at] for at in sorted(set(positions)))

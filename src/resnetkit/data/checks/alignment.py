@@ -18,7 +18,8 @@ SIDE = 48  # of the pictures that `pyramid` takes
 STEPS = (5, 5, 4, 1)  # at each level of the pyramid
 OVERSHOOT = 1.3  # noise in the gradients makes the steps too short
 LEAST_OVERLAP, LARGEST_ZOOM = 0.35, 1.8
-LEAST_LEAD = 0.3  # in coarse correlation, from which a mirrored or quarter-turned start is tried too
+# A pair is also aligned from a mirrored or quarter-turned start, if that adds this much to the coarse correlation.
+LEAST_ORIENTATION_GAIN = 0.3
 QUANTUM = 1 / 24  # levels are kept as int8
 
 Pyramid = list[Tensor]  # int8 (images, C, n, n) for each level
@@ -50,7 +51,7 @@ def mismatch(levels: Pyramid, first: Tensor, second: Tensor) -> Tensor:
     for orientation in range(8):
         by_orientation.append(F.cosine_similarity(fixed[1].flatten(1), _oriented(moving[1], orientation).flatten(1)))
     best, orientations = torch.stack(by_orientation).max(0)
-    pairs = torch.nonzero(best > by_orientation[0].clamp(min=0) + LEAST_LEAD).flatten()
+    pairs = torch.nonzero(best > by_orientation[0].clamp(min=0) + LEAST_ORIENTATION_GAIN).flatten()
     if len(pairs):
         turned = [torch.stack([_oriented(level[at], int(orientations[at])) for at in pairs]) for level in moving]
         retried = _aligned_correlation([level[pairs] for level in fixed], turned)

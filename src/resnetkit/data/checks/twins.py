@@ -38,7 +38,10 @@ LINK_DISTANCES = (0.45, TWIN_DISTANCE, 0.25, 0.16, 0.1, 0.05)
 SMALL_GROUP = 16  # a larger one has to stand out from the images around it
 GAP = 2.2  # its neighbours are typically this many times as far as its own links
 LARGEST_FRACTION = 0.8  # of the images of its classes, so that a group leaves others to validate on
-LARGEST_CORE = 0.25  # the same for a part of a group that was cut, since its core is just the same scene again
+LARGEST_CORE = 0.25  # the same for a large part of a group that was over that, which is the same scene again
+# How much of a group must be in classes that it fills. With objects it is nearly all, since a video may be the only one
+# with some class and still be one of many with the others.
+FILLED_WITH_ONE_LABEL, FILLED_WITH_SEVERAL = 0.25, 0.8
 HISTOGRAM_WEIGHT = 1.2  # histograms agree by chance more easily than aligned pictures do
 TEXTURE_WEIGHT = 0.7
 REDUCED_FROM, REDUCED_WIDTH = 4000, 128  # from so many images, histograms are searched by their principal components
@@ -58,7 +61,7 @@ class _Pairs:
 
 
 @dataclass(frozen=True)
-class Watched(ImageSource):
+class MiniatureCache(ImageSource):
     """A source that keeps the miniature of each image that it gives, so that a later search need not decode it."""
 
     source: ImageSource
@@ -82,7 +85,7 @@ def _shrunk(image: Image.Image) -> np.ndarray:
 
 def _miniature(source: ImageSource, name: str) -> np.ndarray:
     """Return all that the search needs of an image: uint8 (SIDE, SIDE, 3). An unreadable one is black."""
-    if isinstance(source, Watched) and name in source.miniatures:
+    if isinstance(source, MiniatureCache) and name in source.miniatures:
         return source.miniatures[name]
     try:
         return _shrunk(source.image(name, 4 * alignment.SIDE))
@@ -127,15 +130,11 @@ class _Classes:
         return np.array([self.sizes[row].max(initial=0) or len(self.labels) for row in self.labels])
 
     def is_filled_by(self, members: np.ndarray, fraction: float) -> bool:
-        """Return whether these images are over `fraction` of all that their classes have.
-
-        With one label an image, one main class of theirs is enough. Objects need nearly all, since a video may be the
-        only one with some class and still be one of many with the others.
-        """
+        """Return whether these images are over `fraction` of all that their classes have."""
         labels = self.labels[members]
         counts = np.bincount(labels, minlength=len(self.sizes)) if self.has_one else labels.sum(0)
         in_filled_classes = counts[counts > fraction * self.sizes].sum()
-        return bool(in_filled_classes > (0.25 if self.has_one else 0.8) * counts.sum())
+        return bool(in_filled_classes > (FILLED_WITH_ONE_LABEL if self.has_one else FILLED_WITH_SEVERAL) * counts.sum())
 
 
 def _histograms(pictures: Tensor) -> Tensor:
@@ -204,6 +203,7 @@ class _Search:
         proposed = np.stack([np.arange(self.count).repeat(neighbours.shape[1]), neighbours.ravel()], 1)
         positions, distances = np.zeros((0, 2), np.int64), np.zeros(0, np.float32)
         for round_number in range(MOST_ROUNDS):
+            # Each pair is encoded as one integer, to drop those that have been measured.
             keys = np.setdiff1d(np.sort(proposed, 1) @ [self.count, 1], positions @ [self.count, 1])
             new_positions = np.stack(np.divmod(keys, self.count), 1)
             new_distances = self._distances(new_positions, Reporter() if round_number else reporter)
@@ -246,9 +246,9 @@ class _Search:
         return np.array(proposed, np.int64)
 
 
-def _members(groups: np.ndarray) -> list[np.ndarray]:
-    """Return the positions that have each group number."""
-    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+def _members(groups: np.ndarray, count: int = 0) -> list[np.ndarray]:
+    """Return the positions that have each group number, for at least `count` groups."""
+    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups, minlength=count))[:-1])
 
 
 def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
@@ -257,24 +257,31 @@ def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
     undecided, filling = np.ones(count, bool), np.zeros(count, bool)
     kept = np.zeros(len(pairs.distances), bool)
     for limit in LINK_DISTANCES:
+        are_twins = limit <= TWIN_DISTANCE
         links = (pairs.distances < limit) & undecided[pairs.positions].all(1)
         groups = connected(count, pairs.positions[links])
-        for members in _members(groups):
-            if len(members) == 1 or not undecided[members[0]]:
+        stands_out = _standing_out(groups, pairs, links)
+        for group, members in enumerate(_members(groups)):
+            if len(members) == 1:
                 continue
-            is_core = filling[members[0]] and len(members) > SMALL_GROUP
+            is_large = len(members) > SMALL_GROUP
+            is_core = is_large and filling[members[0]]
             if classes.is_filled_by(members, LARGEST_CORE if is_core else LARGEST_FRACTION):
-                filling[members] = limit <= TWIN_DISTANCE
-            elif len(members) <= SMALL_GROUP:
-                undecided[members] = limit > TWIN_DISTANCE
-            else:
-                undecided[members] = not _stands_out(groups == groups[members[0]], pairs, links)
+                filling[members] = are_twins
+            elif stands_out[group] if is_large else are_twins:
+                undecided[members] = False
         kept |= links & ~undecided[pairs.positions[:, 0]]
     return connected(count, pairs.positions[kept]), int(filling.sum())
 
 
-def _stands_out(is_member: np.ndarray, pairs: _Pairs, links: np.ndarray) -> bool:
-    """Return whether a gap parts the group from its neighbours, as for a video. A crowd of lookalikes has none."""
-    ends_inside = is_member[pairs.positions].sum(1)
-    within, outward = pairs.distances[links & (ends_inside == 2)], pairs.distances[ends_inside == 1]
-    return not len(outward) or bool(GAP * np.median(within) < np.median(outward))
+def _standing_out(groups: np.ndarray, pairs: _Pairs, links: np.ndarray) -> np.ndarray:
+    """Return a mask of the large groups that a gap parts from their neighbours. A crowd of lookalikes has none."""
+    sizes, ends = np.bincount(groups), groups[pairs.positions]
+    is_crossing = ends[:, 0] != ends[:, 1]
+    link_distances, crossing_distances = pairs.distances[links], pairs.distances[is_crossing].repeat(2)
+    links_of, crossings_of = _members(ends[links, 0], len(sizes)), _members(ends[is_crossing].ravel(), len(sizes))
+    stands_out = np.zeros(len(sizes), bool)
+    for group in np.flatnonzero(sizes > SMALL_GROUP):
+        within, outward = link_distances[links_of[group]], crossing_distances[crossings_of[group]]
+        stands_out[group] = not len(outward) or GAP * np.median(within) < np.median(outward)
+    return stands_out

@@ -140,10 +140,10 @@ def read_path(path: Path, request: Request) -> Dataset:
         if not labelled_here and (names.is_wrapper(path) or _labelled_inside(path, request, found)):
             inside = read_path(path / inner[0], request)
             inside = side_files.review(path, 0, inside, (), request.reporter)
-            return _with_broken_links(predictions.marked(inside, path), path, 0)
+            return _with_broken_links(predictions.marked_by_seals(inside, path), path, 0)
     if (dataset := choosing.read_best(path, request, found)) is None:
         raise _unrecognised(path, request)
-    dataset = predictions.marked(dataset, path)
+    dataset = predictions.marked_by_seals(dataset, path)
     return _with_broken_links(dataset, path, LINK_DEPTH) if path.is_dir() else dataset
 
 

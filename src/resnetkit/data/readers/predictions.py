@@ -2,20 +2,22 @@
 agreement of two models.
 
 A table of predictions is known by its columns. A folder from `--sort` or `--dataset` is meant to be corrected, so it
-has a seal that lists its files. Its labels count as predictions until one of those is edited, moved or deleted.
+has a seal that lists its files. Its labels count as predictions until one of those is edited, moved or deleted, or a
+label file is added.
 """
 
 import hashlib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from resnetkit.core.files import Versioned, read_json, write_json
 from resnetkit.data.dataset import Dataset
-from resnetkit.data.readers.directories import is_image, walk
+from resnetkit.data.readers.directories import entries, is_image, walk
 
 SEAL, SEAL_FORMAT = ".predictions.json", 1
-TABLE_LAYOUT = "table of predictions"
 TABLE_COLUMNS = ["path", "label", "score", "error"]  # which every table that `predict` writes begins with
+LABEL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".txt", ".xml")
 REMEDY = f"Once you have checked them, delete the table's column 'score', or the folder's {SEAL}."
 
 
@@ -24,28 +26,50 @@ class _Seal(Versioned):
     files: dict[str, str]  # by relative path, a label file's SHA-256; for an image it is empty
 
 
+def has_their_columns(header: Sequence[str]) -> bool:
+    """Return whether a table has the columns that `predict` writes, in any order and letter case."""
+    return set(TABLE_COLUMNS) <= {heading.strip().lower() for heading in header}
+
+
+def marked(dataset: Dataset, names: Collection[str]) -> Dataset:
+    """Return the data with the labels of these images marked as predictions."""
+    if not names:
+        return dataset
+    splits = {where: replace(split, unscored=split.unscored.union(names)) for where, split in dataset.splits.items()}
+    return replace(dataset, splits=splits)
+
+
 def seal(folder: Path) -> None:
     """Record what `predict` has just written into `folder`."""
     if files := {name: _digest(folder / name) for name in walk(folder)}:
         write_json(folder / SEAL, _Seal(SEAL_FORMAT, files))
 
 
-def marked(dataset: Dataset, path: Path) -> Dataset:
-    """Return the data that was read from `path`, with its labels marked if they are predictions."""
-    folders = [path] if path.is_dir() else list(path.absolute().parents)[:2]
-    if dataset.layout != TABLE_LAYOUT and not any(map(_is_as_written, folders)):
-        return dataset
-    splits = {name: replace(split, unscored=frozenset(split.names)) for name, split in dataset.splits.items()}
-    return replace(dataset, splits=splits)
+def marked_by_seals(dataset: Dataset, path: Path) -> Dataset:
+    """Return the data that was read from `path`, with the images of any folder that is still sealed marked.
+
+    Such a folder is `path`, one just inside it, or one that holds the label file `path`.
+    """
+    path = path.resolve()
+    folders = [path, *(path / name for name in entries(path)[0])] if path.is_dir() else path.parents[:2]
+    sealed = list(filter(_is_as_written, folders))
+    names = []
+    for split in dataset.splits.values() if sealed else ():
+        for name in split.names:
+            file = split.source.path(name)
+            if file and any(map(file.resolve().is_relative_to, sealed)):
+                names.append(name)
+    return marked(dataset, names)
 
 
 def _is_as_written(folder: Path) -> bool:
     if not (folder / SEAL).is_file():
         return False
     read_json(folder / SEAL, Versioned).require(SEAL_FORMAT, "seal", folder / SEAL)
-    files = read_json(folder / SEAL, _Seal).files
-    present = set(walk(folder))
-    return all(name in present and _digest(folder / name) == digest for name, digest in files.items())
+    written, present = read_json(folder / SEAL, _Seal).files, set(walk(folder))
+    if any(name.lower().endswith(LABEL_SUFFIXES) for name in present - written.keys()):
+        return False
+    return all(name in present and _digest(folder / name) == digest for name, digest in written.items())
 
 
 def _digest(file: Path) -> str:

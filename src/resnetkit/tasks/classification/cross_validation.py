@@ -15,18 +15,18 @@ from resnetkit.tasks.exportable import sample
 
 SPLIT = "folds"  # the name of the scored split under `--folds`
 ENOUGH_VALIDATION = 100  # images
-MOST_HELPING = 300  # more would drown out the validation images
+MOST_SAMPLED = 300  # more would drown out the validation images
 
 
-def for_calibration(out_of_fold: HeadLogits, context: Context) -> HeadLogits | None:
+def calibration_sample(out_of_fold: HeadLogits, context: Context) -> HeadLogits | None:
     """Return a sample of the images, or None. Those of a class that their heads never saw tell nothing."""
     split = out_of_fold.split
     is_lone = splitting.groups_with_each_class(split, len(context.splits.classes)) < 2
-    chosen = sample(split, MOST_HELPING) & ~splitting.having(split, is_lone)
+    chosen = sample(split, MOST_SAMPLED) & ~splitting.having(split, is_lone)
     return out_of_fold.where(chosen) if chosen.any() else None
 
 
-def helped(tuned: Candidate, frozen: Candidate, context: Context) -> Candidate:
+def with_out_of_fold(tuned: Candidate, frozen: Candidate, context: Context) -> Candidate:
     """Return the tuned candidate, with the frozen one's out-of-fold logits on its own scale, and checked by them."""
     out_of_fold = frozen.out_of_fold
     assert out_of_fold

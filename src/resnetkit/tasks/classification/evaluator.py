@@ -22,7 +22,7 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
 
     def process(self, split: Split, batch: Batch[Prepared]) -> list[np.ndarray]:
         logits = self.predictor.logits(batch.prepared)
-        logits = np.pad(logits, [(0, 0), (0, len(self.lacking))], constant_values=-np.inf)
+        logits = np.pad(logits, [(0, 0), (0, len(self.missing_classes))], constant_values=-np.inf)
         return list(self.predictor.scheme.results(self.card, logits, split.labels[batch.indices]))
 
     def evaluate(self, name: str, per_image: PerImage[np.ndarray]) -> Evaluation:

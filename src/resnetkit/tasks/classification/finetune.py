@@ -23,25 +23,25 @@ def train(start: Model, context: Context) -> Trained:
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
     started = time.perf_counter()
     probe = _without_heads(start, context)
-    fitted = probing.fit_heads(probe, context)
+    cross_validated = probing.fit_heads(probe, context)
     rate = len(context.splits.train) / (time.perf_counter() - started)
-    validation = context.splits.held_out.get("val")
 
-    # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
-    out_of_fold = None
-    if fitted and len(validation or ()) < cross_validation.ENOUGH_VALIDATION:
-        fitted = fitted[0], list(fitted[1])  # they are read twice
-        out_of_fold = HeadLogits(fitted[0], np.concatenate(fitted[1])).scorable()
-    if recipe.data.folds:
-        assert out_of_fold
-        unseen, helping = out_of_fold, None
-    else:
-        unseen = probing.validation_logits(HEAD_PHASE, probe, context)
-        helping = out_of_fold and cross_validation.for_calibration(out_of_fold, context)
-    share = blending.fitted_share(context.criterion, unseen.logits, unseen.split.labels)
-    label_errors = fitted and probing.label_errors(probe.card, *fitted, share, context)
-    del fitted, out_of_fold  # which hold the features
-    frozen = Candidate(HEAD_PHASE, probe, unseen.logits, helping)
+    unseen = probing.validation_logits(HEAD_PHASE, probe, context)
+    calibration_sample, label_errors = None, None
+    if cross_validated:
+        images, batches = cross_validated
+        # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
+        if len(unseen.split) < cross_validation.ENOUGH_VALIDATION:
+            batches = list(batches)  # they are read twice
+            out_of_fold = HeadLogits(images, np.concatenate(batches)).scorable()
+            if recipe.data.folds:
+                unseen = out_of_fold
+            else:
+                calibration_sample = cross_validation.calibration_sample(out_of_fold, context)
+        share = blending.fitted_share(context.criterion, unseen.logits, unseen.split.labels)
+        label_errors = probing.label_errors(probe.card, images, batches, share, context)
+        del cross_validated, batches  # which hold the features
+    frozen = Candidate(HEAD_PHASE, probe, unseen.logits, calibration_sample)
     if recipe.head.only:
         return Trained([frozen], unseen.split, rate, label_errors)
 
@@ -51,8 +51,8 @@ def train(start: Model, context: Context) -> Trained:
     else:
         logits = probing.validation_logits(NETWORK_PHASE, tuned, context).of(unseen.split)
         candidate = Candidate(NETWORK_PHASE, tuned, logits)
-        if helping:
-            candidate = cross_validation.helped(candidate, frozen, context)
+        if calibration_sample:
+            candidate = cross_validation.with_out_of_fold(candidate, frozen, context)
     return Trained([frozen, candidate], unseen.split, rate, label_errors)
 
 

@@ -23,7 +23,7 @@ from resnetkit.results.runs import Plan, Run, plan_of_model
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing, dividing, scoring
 from resnetkit.tasks.classification import calibration, cross_validation, head_phase, recipes
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context
+from resnetkit.tasks.classification.context import HEAD_PHASE, Context, HeadLogits
 from resnetkit.tasks.classification.evaluator import logits_of
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.settings import ClassifierRecipe
@@ -33,7 +33,6 @@ from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
-HELD_OUT_FRACTION = 0.2  # of data that has no split to measure on
 HEAD_SETTINGS = ("seed", "balance", "head_decay", "head_whitening", "head_images")  # taken over from a fine-tuned run
 
 
@@ -61,8 +60,9 @@ def fit_single_head(
     held_out = {name: features(name, split) for name, split in splits.held_out.items()}
     with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
         job = Job(Run(folder), recipe, runtime, Reporter(), compiled=False)
+        context = Context(scheme, splits, job, None)
         try:
-            head = head_phase.fit(HEAD_PHASE, train_features, train, Context(scheme, splits, job, None))
+            head = head_phase.fit(HEAD_PHASE, train_features, train, context)
         except Interrupted:  # its message is about resuming a run
             raise Interrupted("Stopped. Nothing was written.") from None
     head.copy_to(model.network.head.fc)
@@ -74,8 +74,10 @@ def fit_single_head(
     calibration_name, measured_name = next(iter(held_out)), splits.final[0]
     calibration_logits, labels = logits(calibration_name), held_out[calibration_name][0].labels
     if len(labels) < cross_validation.ENOUGH_VALIDATION and head.out_of_fold_logits is not None:
-        calibration_logits = np.concatenate([calibration_logits, *head.out_of_fold_logits])
-        labels = np.concatenate([labels, train.labels])
+        out_of_fold = HeadLogits(train, np.concatenate(list(head.out_of_fold_logits))[:, None]).scorable()
+        if extra := cross_validation.calibration_sample(out_of_fold, context):
+            calibration_logits = np.concatenate([calibration_logits, extra.logits[:, 0]])
+            labels = np.concatenate([labels, extra.split.labels])
     card = model.card.changed(thresholds=scheme.default_thresholds(len(model.card.classes)))
     card = calibration.calibrated(scheme, card, calibration_logits, labels)
 
@@ -127,7 +129,7 @@ def _data_of_run(plan: Plan | None, source: PathLike) -> list[str]:
     remedy = "--single-head fits a last layer to labelled images. Give them with --data."
     if plan is None:
         raise ResnetkitError(f"{source} is not a run folder, so its data is not known. {remedy}")
-    paths = [plan.manifest.data, *plan.manifest.later_data]
+    paths = plan.manifest.all_data
     for path in paths:
         if not Path(path).exists():
             raise ResnetkitError(f"The data of {source} is not at {path}. {remedy}")
@@ -158,9 +160,10 @@ def _open_splits(
     checked = (
         inspection.check_files(dataset, runtime.threads, reporter) if is_checked else inspection.check_listing(dataset)
     )
-    fraction, learnt = HELD_OUT_FRACTION if len(by_name) == 1 else 0, continuing.learnt_by(source, card)
+    fraction = splitting.USUAL_SHARE if len(by_name) == 1 else 0
+    learnt = continuing.learnt_by(source, card)
     file_hashes = dividing.read_hashes(checked.dataset, recipe)
-    held_out, division = dividing.divide(checked, file_hashes, learnt, fraction, recipe, runtime, reporter)
+    held_out, division = dividing.decide(checked, file_hashes, learnt, fraction, recipe, runtime, reporter)
     splits = divide(dividing.applied(checked.dataset, division), held_out)
     if not splits.held_out:
         raise ResnetkitError(

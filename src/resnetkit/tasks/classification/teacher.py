@@ -41,7 +41,7 @@ class Teacher:
     def columns(self, classes: Sequence[str]) -> list[int]:
         """The position of each of the student's classes among the teacher's."""
         positions = class_names.match(classes, self.card.classes)
-        if missing := [name for name, position in zip(classes, positions, strict=True) if position < 0]:
+        if missing := class_names.missing(classes, self.card.classes):
             raise ResnetkitError(
                 f"The teacher does not know {listing(missing)}; it has {listing(self.card.classes)}. Fine-tune it on "
                 "this data first, with `resnet train DATA --model TEACHER`, and give that run as --teacher."

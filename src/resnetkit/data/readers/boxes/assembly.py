@@ -11,6 +11,7 @@ from resnetkit.data import classes as class_names
 from resnetkit.data import groups
 from resnetkit.data.dataset import UNSPLIT, Dataset, LabelKind, Split
 from resnetkit.data.objects import Objects
+from resnetkit.data.readers import predictions
 from resnetkit.data.readers.boxes.checking import CheckedImage, check
 from resnetkit.data.readers.boxes.listing import Listing
 from resnetkit.data.readers.claims import Request
@@ -46,7 +47,8 @@ def to_dataset(found: Listing, request: Request) -> Dataset:
     if not splits:
         raise ResnetkitError(f"In {found.root}, no image of train, val or test has an object. Label some.")
     ids = {class_names.tidy(name): key for name, key in found.category_ids.items()}
-    return groups.assigned(Dataset(found.root, classes, splits, problems, category_ids=ids), found.groups)
+    dataset = Dataset(found.root, classes, splits, problems, category_ids=ids)
+    return predictions.marked(groups.assigned(dataset, found.groups), found.predicted)
 
 
 def _label_kind(found: Listing, request: Request) -> LabelKind:

@@ -52,6 +52,7 @@ class Listing:
     problems: list[Problem] = field(default_factory=list)
     category_ids: dict[str, int] = field(default_factory=dict)
     groups: dict[str, str] = field(default_factory=dict)  # by image
+    predicted: list[str] = field(default_factory=list)  # the images whose boxes `predict` wrote
     source: ImageSource | None = None  # where the images are, if they are not files under `root`
     choose_by: str | None = None  # the path under `root` that, given as DATA, selects these labels alone
     rules_out_folders: bool = False  # whether the labels show that the folders around the images are not classes

@@ -36,6 +36,7 @@ def merged(root: Path, parts: list[tuple[str, Listing]], reporter: Reporter) -> 
             )
             for entry in part.entries
         ]
+        found.predicted += [posixpath.normpath(prefix + image) for image in part.predicted]
         found.problems += [replace(one, path=posixpath.normpath(prefix + one.path)) for one in part.all_problems()]
     ids = {pair for _, part in parts for pair in part.category_ids.items()}
     if len(ids) == len({name for name, _ in ids}) == len({key for _, key in ids}):

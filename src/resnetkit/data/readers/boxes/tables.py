@@ -38,13 +38,14 @@ def read(path: Path, request: Request) -> Listing | None:
 
 def from_sheets(root: Path, found_sheets: dict[str, Sheet], request: Request, whole_folder: bool = False) -> Listing:
     """The tables need not be files. With `whole_folder`, the images that none of them lists are reported."""
-    is_predicted = any(sheet.header[:4] == predictions.TABLE_COLUMNS for sheet in found_sheets.values())
-    found = Listing(root, predictions.TABLE_LAYOUT if is_predicted else "table of boxes", list(found_sheets))
+    found = Listing(root, "table of boxes", list(found_sheets))
     finder, tables = ImageFinder(found), []
     for name, split in paths.splits_of_files(found, list(found_sheets)).items():
         sheet = found_sheets[name]
         table = Table.of(root / name, name, sheet, _image_column(root / name, name, sheet, finder))
         tables.append((table, images := _by_image(found, finder, table, split)))
+        if predictions.has_their_columns(sheet.header):
+            found.predicted += [one.image for one in images]
         if (column := table.group) is not None:
             found.groups |= {one.image: tidy(row[column]) for one in images for _, row in one.rows if row[column]}
     add_images(found, tables, _class_names(found, request.reporter), request.reporter)

@@ -40,12 +40,13 @@ def open_table(path: Path, locator: Locator, request: Request) -> Table | None:
         return None
     if "encodedpixels" in map(headings.key, sheet.header):
         raise ResnetkitError(f"{path} holds Kaggle's run-length masks, which are not read. Convert them to COCO.")
+    is_predicted = predictions.has_their_columns(sheet.header)
     if from_studio or exports.is_studio_table(sheet):
         sheet, layout = exports.studio_table(sheet, locator, reporter), "Label Studio choices"
     elif exports.is_predictions(sheet):
-        sheet, layout = exports.predictions(sheet), predictions.TABLE_LAYOUT
+        sheet, layout = exports.predictions(sheet), "table of predictions"
     column = columns.image_column(path, sheet, locator)
-    return None if column is None else Table(path, sheet, column, layout=layout)
+    return None if column is None else Table(path, sheet, column, layout=layout, is_predicted=is_predicted)
 
 
 def _by_its_values(path: Path, locator: Locator, reporter: Reporter) -> Sheet | None:

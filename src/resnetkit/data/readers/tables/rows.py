@@ -10,7 +10,7 @@ from resnetkit.core.problems import Problem
 from resnetkit.data import groups
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import UNSPLIT, Dataset
-from resnetkit.data.readers import labelled, split_folders
+from resnetkit.data.readers import labelled, predictions, split_folders
 from resnetkit.data.readers.claims import Request
 from resnetkit.data.readers.labelled import Labelled
 from resnetkit.data.readers.names import UNLABELLED, split_of
@@ -31,6 +31,7 @@ class Table:
     image_column: int
     split: str = UNSPLIT  # of every row, unless there is a split column
     layout: str = "table"
+    is_predicted: bool = False
 
 
 def from_rows(origin: Path, sheet: Sheet, request: Request, source: ImageSource | None = None) -> Dataset:
@@ -43,7 +44,8 @@ def from_rows(origin: Path, sheet: Sheet, request: Request, source: ImageSource 
         raise ResnetkitError(f"{origin} has columns of boxes, so it does not give labels of whole images.")
     if (column := columns.image_column(origin, sheet, locator)) is None:
         raise ResnetkitError(f"{origin} has no column of images among {listing(sheet.header)}. Name one 'image'.")
-    return from_tables(origin, [Table(origin, sheet, column)], request, source or Locator(origin.parent))
+    table = Table(origin, sheet, column, is_predicted=predictions.has_their_columns(sheet.header))
+    return from_tables(origin, [table], request, source or Locator(origin.parent))
 
 
 def from_tables(origin: Path, tables: Sequence[Table], request: Request, images: ImageSource | Locator) -> Dataset:
@@ -66,7 +68,12 @@ def from_tables(origin: Path, tables: Sequence[Table], request: Request, images:
         names = label_maps.find(places, {table.path for table in tables}, used, request, problems)
         labels = [[names.get(label, label) for label in row] for row in labels]
     remaining = iter(labels)
-    rows = [row for table, _ in chosen for row in _rows(table, remaining, locator, problems)]
+    rows, predicted = list[Labelled](), list[str]()
+    for table, _ in chosen:
+        table_rows = _rows(table, remaining, locator, problems)
+        rows += table_rows
+        if table.is_predicted:
+            predicted += [row.name for row in table_rows]
     if len({row.split == UNSPLIT for row in rows}) > 1:
         rows = [replace(row, split="train") if row.split == UNSPLIT else row for row in rows]
     elif locator and rows and rows[0].split == UNSPLIT:
@@ -76,7 +83,9 @@ def from_tables(origin: Path, tables: Sequence[Table], request: Request, images:
     source = Files(images.root) if isinstance(images, Locator) else images
     dataset = labelled.assemble(origin, rows, source, request.wanted, problems)
     dataset = groups.assigned(dataset, {row.name: row.group for row in rows if row.group})
-    return replace(dataset, class_numbers={name: number for number, name in names.items()})
+    return replace(
+        predictions.marked(dataset, predicted), class_numbers={name: number for number, name in names.items()}
+    )
 
 
 def _label_columns(table: Table, request: Request) -> LabelColumns:
