@@ -28,7 +28,7 @@ def write_videos(dataset, photos, frames, folder, rng):
         size = np.array(photo.size)
         for corner in np.linspace(*rng.uniform(0, 1 - WINDOW, (2, 2)), frames) * size:
             window, name = np.r_[corner, corner + WINDOW * size].round(), f"{rng.integers(10**12)}.jpg"
-            photo.crop(window).save(folder / name, quality=90)
+            photo.crop(tuple(window)).save(folder / name, quality=90)
             boxes = objects.boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) - np.tile(window[:2], 2)
             areas, whole = ((own[:, 2:] - own[:, :2]).prod(1) for own in (boxes, objects.boxes))
             for row in np.flatnonzero(areas > LEAST_VISIBLE * whole):

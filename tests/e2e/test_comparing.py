@@ -66,9 +66,8 @@ def test_a_run_that_kept_no_hashes_is_checked_by_name_or_doubted(photos, trained
 
 def test_runs_whose_data_differs_or_has_gone(photos, trained):
     data = class_folders(shutil.copytree(photos, Path("grown")), {"a": 30}, first_seed=500)
-    other = resnetkit.train(data, **TINY, steps=1, batch_size=4)
-    shared = set(held_out(trained.run)) & set(held_out(other.run))
-    assert other.images > len(shared) == resnetkit.report([trained.run, other.run]).evaluations[0].images
+    first, other = (resnetkit.train(own, **TINY, steps=1, batch_size=4, set={"twins": False}) for own in (photos, data))
+    assert other.images > first.images == resnetkit.report([first.run, other.run]).evaluations[0].images
     shutil.rmtree(data)
     result = as_json("report", trained.run, other.run)
     assert (result["verdict"], "There is no verdict" in result["notes"][-1]) == (None, True)
@@ -92,7 +91,7 @@ def test_a_class_that_a_run_lacks_counts_against_it_and_a_new_one_is_shown(train
         result = resnetkit.report(runs)
         old, new = result.evaluations if runs[0] == trained.run else reversed(result.evaluations)
         recalls = [{score.label: score.recall for score in one.per_class if score.images} for one in (old, new)]
-        assert recalls == [{"b": 1, "c": 1, "d": 0}, {"b": 0, "c": 0, "d": 1}]
+        assert recalls == [{"a": 1, "b": 1, "c": 1, "d": 0}, {"a": 1, "b": 0, "c": 0, "d": 1}]
         assert f"{forgetful} lacks 'b', 'c', which counts against it" in result.verdict
         assert f"{trained.run} lacks 'd', which counts against it" in result.verdict
         assert result.better != forgetful

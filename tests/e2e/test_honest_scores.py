@@ -118,6 +118,11 @@ def test_a_few_photos_are_enough_to_calibrate(tmp_path, options):
     assert abs(np.mean(gaps)) < 0.1
 
 
+def test_a_split_that_would_lack_small_classes_gives_way_to_folds(tmp_path):
+    result = resnetkit.train(class_folders(tmp_path / "data", {"a": 24, "b": 3, "c": 3, "d": 3}), model=START)
+    assert (result.folds, [score.images for score in result.per_class]) == (3, [24, 3, 3, 3])
+
+
 def test_out_of_fold_logits_follow_a_tuning_that_shifts_and_stretches_each_head():
     generator = np.random.default_rng(0)
     logits, before = generator.normal(size=(2, 9, 2, 4))
@@ -163,7 +168,7 @@ def test_predictions_are_known_in_any_table_and_as_any_split(trained, tmp_path):
         class_folders(tmp_path / name, {"a": 4, "b": 4}, 200 + 10 * number)
         resnetkit.predict(trained.run, tmp_path / name, csv=f"{name}.csv")
     predicted, checked = pd.read_csv("first.csv"), pd.read_csv("second.csv")[["path", "label"]]
-    reordered = predicted[["score", "label", "error", "path"]].rename(columns=str.title)
+    reordered = predicted[["score", "label", "path"]].rename(columns=str.title)
     reordered.to_csv("reordered.csv", index=False, sep=";")
     for data in (predicted, "reordered.csv"):
         with pytest.raises(resnetkit.ResnetkitError, match="came from `predict`"):

@@ -164,12 +164,12 @@ def _near_twins(dataset: Dataset, workers: int, reporter: Reporter) -> dict[str,
     if found.first_twin:
         sizes = np.unique(list(found.first_twin.values()), return_counts=True)[1] + 1
         reporter.note(
-            f"{sizes.sum():,} images are near twins of others, in {counted(len(sizes), 'set')} of up to "
-            f"{sizes.max():,}. Each set counts as one group. --set twins=false treats them as unrelated."
+            f"Found {counted(len(sizes), 'set')} of near twins, with {sizes.sum():,} images in all and "
+            f"{sizes.max():,} in the largest. Each set counts as one group. --set twins=false treats them as unrelated."
         )
-    if found.one_scene > twins.SMALL_GROUP:
+    if found.one_scene > min(twins.SMALL_GROUP, count / 2):
         reporter.note(
             f"{found.one_scene:,} images look like one scene, and are nearly all that their classes have. "
-            "So they are split, and the score is for that scene."
+            "So they are split, and the score is for that scene alone. For others it takes images of several."
         )
     return found.first_twin

@@ -33,6 +33,7 @@ FOLDS, PENALTY = 10, 0.3
 ANTISYMMETRIC_WEIGHTS = (0.3, 1.5)  # of the features that change sign in a mirror, beside the others
 # Of two classes' examples, flips must swap the first fraction, and blindness to left and right confuse the second.
 SWAPPED, CONFUSED, FEWEST_SWAPPED = 0.35, 0.25, 5
+SWAPPED_ALONE = 0.7  # is enough with no confusion, which among a few videos is a matter of chance
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ def _swapped_pair(
     confusions = mix_ups(flip_invariant, np.ones(len(labels), bool))
     counts = np.bincount(truth)
     sizes = 2 * np.minimum.outer(counts, counts)
-    swaps[(swaps < np.maximum(FEWEST_SWAPPED, SWAPPED * sizes)) | (confusions < CONFUSED * sizes)] = 0
+    needed = np.where(confusions >= CONFUSED * sizes, SWAPPED, SWAPPED_ALONE) * sizes
+    swaps[swaps < np.maximum(FEWEST_SWAPPED, needed)] = 0
     first, second = np.unravel_index(swaps.argmax(), swaps.shape)
     return (int(classes[first]), int(classes[second])) if swaps.any() else None

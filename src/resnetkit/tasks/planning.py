@@ -27,6 +27,7 @@ from resnetkit.tasks.trainer import Trainer
 from resnetkit.weights import catalogue, file
 
 MAX_HELD_OUT = 20_000
+MOST_UNVALIDATED = 0.2  # the fraction of the images whose classes a validation split may lack
 MAX_THUMBNAIL_BYTES = 10 << 30
 SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
 
@@ -63,11 +64,14 @@ class Planner:
         file_hashes, learnt = dividing.read_hashes(checked.dataset, draft), trainer.learnt_before(draft)
         held_out, division = dividing.decide(checked, file_hashes, learnt, share, draft, runtime, trainer.reporter)
         divided = dividing.applied(checked.dataset, division)
-        train = training_split(divided).where(~training_split(divided).among(held_out))
+        whole = training_split(divided)
         if draft.data.folds:
-            _refuse_too_many_folds(train, draft.data.folds)
-        elif share and not held_out and "test" not in dataset.splits and not trainer.folds_obstacle(draft):
-            given = given | self._folds_in_place_of_validation(train)
+            _refuse_too_many_folds(whole, draft.data.folds)
+        can_fold = share and "test" not in dataset.splits and not trainer.folds_obstacle(draft)
+        if can_fold and (folds := _folds_in_place_of(held_out, whole, len(dataset.classes))):
+            trainer.reporter.note("There are too few images of some classes to hold out, so all are cross-validated.")
+            given, held_out = given | {"folds": folds}, []
+        train = whole.where(~whole.among(held_out))
         given = given | {"validation": share}
 
         situation = replace(situation, images=len(train), side=checked.short_side)
@@ -122,17 +126,6 @@ class Planner:
         if is_same_family and not (draft.data.forget_classes or given.get("classes")):
             continuing.refuse_forgetting(draft.model, start.card, self.trainer.splits(dataset, [], draft).classes)
         return self.trainer.kept_settings(draft)
-
-    def _folds_in_place_of_validation(self, train: Split) -> Settings:
-        """Return the settings that cross-validate data with no image to spare, if every class has two groups."""
-        scorable, classes = train.scorable, len(self.trainer.dataset.classes)
-        if not len(scorable):
-            return {}
-        fewest = splitting.groups_with_each_class(scorable, classes)[train.counts(classes) > 0].min()
-        if fewest < 2:
-            return {}
-        self.trainer.reporter.note("There are too few images to hold some out, so they are cross-validated.")
-        return {"folds": min(splitting.USUAL_FOLDS, int(scorable.group_numbers.max()) + 1)}
 
     def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
         runtime, reporter = self.trainer.runtime, self.trainer.reporter
@@ -242,6 +235,17 @@ def _has_same_images(stored: Plan, now: Manifest, dataset: Dataset, file_hashes:
     trained = set(training_split(dataset).names) - set(stored.held_out)
     digests = {training_record.digest(file_hashes[name]) for name in trained & file_hashes.keys()}
     return digests <= set(stored.trained_on)
+
+
+def _folds_in_place_of(held_out: list[str], whole: Split, classes: int) -> int | None:
+    """Return a number of folds, if the held-out images lack the classes of much of the data and folds would not."""
+    scorable = whole.scorable
+    is_unvalidated = whole.where(whole.among(held_out)).counts(classes) == 0
+    if not len(scorable) or splitting.having(whole, is_unvalidated).mean() < MOST_UNVALIDATED:
+        return None
+    fewest_groups = int(splitting.groups_with_each_class(scorable, classes)[whole.counts(classes) > 0].min())
+    # With no more folds than that, each has every class, and no class is short of images where it is scored.
+    return min(splitting.USUAL_FOLDS, fewest_groups) if fewest_groups >= 2 else None
 
 
 def _refuse_too_many_folds(train: Split, folds: int) -> None:

@@ -180,9 +180,7 @@ def splits_of(dataset: Dataset, plan: Plan | None, reporter: Reporter) -> dict[s
     """
     splits = {name: split.scorable for name, split in dataset.splits.items()}
     if not any(splits.values()):
-        raise ResnetkitError(
-            f"The labels of {dataset.path} came from `predict`, so they cannot score a model. {predictions.REMEDY}"
-        )
+        raise ResnetkitError(f"These labels came from `predict`, so they cannot score a model. {predictions.REMEDY}")
     whole = splits.get("train") or splits.get(UNSPLIT)
     if plan and plan.held_out and whole and "val" not in splits and is_own_data(plan, dataset):
         held = whole.among(plan.held_out)

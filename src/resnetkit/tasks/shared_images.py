@@ -12,7 +12,7 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
-from resnetkit.data import groups, merging, splitting
+from resnetkit.data import groups, merging
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
 from resnetkit.data.readers.directories import leaving_out
@@ -86,16 +86,15 @@ def choose(
 def _in_common(last: Dataset, others: Sequence[Dataset], entrants: Sequence[Entrant]) -> tuple[Split, tuple[str, ...]]:
     """Return the held-out images that the runs share, with their classes. Each data set has one run's as its split.
 
-    A class that some run lacks cannot be among those, and must count against that run. So its images come from any run.
+    Runs of different classes have held out different images. Then all of those count, so that every class does.
     """
-    shared_hashes = set(hashes.by_name(last).values())
-    for other in others:
-        shared_hashes &= set(hashes.by_name(other).values())
+    datasets = (*others, last)  # in a merge, the last labels stand
+    same_classes = all((_runs_knowing(dataset.classes, entrants) == len(entrants)).all() for dataset in datasets)
+    shared_hashes = set.intersection(*(set(hashes.by_name(dataset).values()) for dataset in datasets))
     parts = []
-    for dataset in (*others, last):  # in a merge, the last labels stand
+    for dataset in datasets:
         ((name, split),) = dataset.splits.items()
-        keep = np.array([file_hash in shared_hashes for file_hash in hashes.of(split)], dtype=bool)
-        keep |= splitting.having(split, _runs_knowing(dataset.classes, entrants) < len(entrants))
+        keep = np.array([file_hash in shared_hashes or not same_classes for file_hash in hashes.of(split)], dtype=bool)
         if keep.any():
             parts.append(replace(dataset, splits={name: split.where(keep)}))
     if not parts:

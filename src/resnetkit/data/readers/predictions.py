@@ -14,9 +14,9 @@ from pathlib import Path
 from resnetkit.core.files import Versioned, read_json, write_json
 from resnetkit.data.dataset import Dataset
 from resnetkit.data.readers.directories import entries, is_image, walk
+from resnetkit.data.readers.names import SORTED_UNFAMILIAR, SORTED_UNLABELLED
 
 SEAL, SEAL_FORMAT = ".predictions.json", 1
-TABLE_COLUMNS = ["path", "label", "score", "error"]  # which every table that `predict` writes begins with
 LABEL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".txt", ".xml")
 REMEDY = f"Once you have checked them, delete the table's column 'score', or the folder's {SEAL}."
 
@@ -28,7 +28,7 @@ class _Seal(Versioned):
 
 def has_their_columns(header: Sequence[str]) -> bool:
     """Return whether a table has the columns that `predict` writes, in any order and letter case."""
-    return set(TABLE_COLUMNS) <= {heading.strip().lower() for heading in header}
+    return {"path", "label", "score"} <= {heading.strip().lower() for heading in header}
 
 
 def marked(dataset: Dataset, names: Collection[str]) -> Dataset:
@@ -41,7 +41,8 @@ def marked(dataset: Dataset, names: Collection[str]) -> Dataset:
 
 def seal(folder: Path) -> None:
     """Record what `predict` has just written into `folder`."""
-    if files := {name: _digest(folder / name) for name in walk(folder)}:
+    unused = (f"{SORTED_UNFAMILIAR}/", f"{SORTED_UNLABELLED}/")  # so deleting these corrects nothing
+    if files := {name: _digest(folder / name) for name in walk(folder) if not name.startswith(unused)}:
         write_json(folder / SEAL, _Seal(SEAL_FORMAT, files))
 
 

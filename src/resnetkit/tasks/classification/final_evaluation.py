@@ -29,7 +29,7 @@ def finish(trained: Trained, context: Context) -> Fitted:
     classifier = context.classifier(model)
     evaluation, findings = _scored(trained, choice, ClassifierEvaluator(classifier), context)
     label_errors, estimate = None, None
-    if errors := trained.label_errors:
+    if evaluation.images and (errors := trained.label_errors):  # a run with no score has no findings either
         label_errors, estimate = [mistake for _, _, mistake in errors.mistakes], errors.estimate
         pictured = pictures.illustrate(classifier, errors.split, errors.mistakes[:PICTURED_LABEL_ERRORS], maps=False)
         findings = replace(findings, label_errors=pictured)

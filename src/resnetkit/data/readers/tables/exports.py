@@ -15,7 +15,6 @@ from resnetkit.core.files import explain
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers.directories import is_image
 from resnetkit.data.readers.names import split_of
-from resnetkit.data.readers.predictions import TABLE_COLUMNS
 from resnetkit.data.readers.sheets import Row, Sheet
 from resnetkit.data.readers.tables.cells import unescaped
 from resnetkit.data.readers.tables.locating import Locator
@@ -23,6 +22,7 @@ from resnetkit.data.readers.tables.records import Records
 
 STUDIO_COLUMNS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "id", "agreement"}
 STUDIO_SHAPES = ("rectangle", "polygon", "brush", "keypoint", "ellipse", "labels", "bitmask")
+PREDICT_COLUMNS = ["path", "label", "score", "error"]
 
 
 class _Result(BaseModel):
@@ -149,7 +149,7 @@ def cvat(path: Path) -> Sheet | None:
 
 
 def is_predictions(sheet: Sheet) -> bool:
-    return sheet.header[:4] == TABLE_COLUMNS
+    return sheet.header[:4] == PREDICT_COLUMNS
 
 
 def predictions(sheet: Sheet) -> Sheet:
