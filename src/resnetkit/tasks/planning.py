@@ -60,22 +60,18 @@ class Planner:
         if draft.data.folds and (obstacle := trainer.folds_obstacle(draft)):
             raise ResnetkitError(obstacle)
         share = 0 if draft.data.folds else _validation_share(given, dataset, trainer.needs_validation(draft))
+
         checked = self._check(draft)
         file_hashes, learnt = dividing.read_hashes(checked.dataset, draft), trainer.learnt_before(draft)
         held_out, division = dividing.decide(checked, file_hashes, learnt, share, draft, runtime, trainer.reporter)
         divided = dividing.applied(checked.dataset, division)
-        whole = training_split(divided)
-        if draft.data.folds:
-            _refuse_too_many_folds(whole, draft.data.folds)
-        can_fold = share and "test" not in dataset.splits and not trainer.folds_obstacle(draft)
-        if can_fold and (folds := _folds_in_place_of(held_out, whole, len(dataset.classes))):
-            trainer.reporter.note("There are too few images of some classes to hold out, so all are cross-validated.")
+        whole, given = training_split(divided), given | {"validation": share}
+        if folds := self._folds(draft, share, held_out, whole):
             given, held_out = given | {"folds": folds}, []
         train = whole.where(~whole.among(held_out))
-        given = given | {"validation": share}
 
         situation = replace(situation, images=len(train), side=checked.short_side)
-        if situation.mirrorable and "mirror" not in given:
+        if "mirror" not in given:
             situation = replace(situation, mirrorable=self._flips_keep_labels(train, checked.short_side, draft.seed))
         if given.get("model") is None:
             named["model"] = trainer.reconsider_weights(draft, train, checked.short_side)
@@ -84,10 +80,6 @@ class Planner:
         if recipe.schedule.minutes:
             recipe = self._for_minutes(recipe, given, situation, trainer.splits(divided, held_out, recipe))
         trainer.remark(recipe, self._architecture(recipe.model), bool(held_out or recipe.data.folds))
-        if not dataset.mirrorable and recipe.data.mirror == "none":
-            trainer.reporter.note(
-                "These may be digits or letters, so they are not mirrored. --set mirror=random overrides that."
-            )
         learnt |= {training_record.digest(file_hashes[name]) for name in train.names if name in file_hashes}
         manifest = self._manifest(recipe, checked, file_hashes, compiled_before=None)
         return Plan(manifest, registry.stored_settings(recipe), held_out, sorted(learnt), division), checked
@@ -127,8 +119,26 @@ class Planner:
             continuing.refuse_forgetting(draft.model, start.card, self.trainer.splits(dataset, [], draft).classes)
         return self.trainer.kept_settings(draft)
 
+    def _folds(self, draft: Recipe, share: float, held_out: list[str], whole: Split) -> int | None:
+        """Return the number of folds: those asked for, or as many as suit data that cannot spare a validation split."""
+        trainer = self.trainer
+        if draft.data.folds:
+            _refuse_too_many_folds(whole, draft.data.folds)
+            return draft.data.folds
+        if not share or "test" in trainer.dataset.splits or trainer.folds_obstacle(draft):
+            return None
+        folds = _folds_in_place_of(held_out, whole, len(trainer.dataset.classes))
+        if folds:
+            trainer.reporter.note("There are too few images of some classes to hold out, so all are cross-validated.")
+        return folds
+
     def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
         runtime, reporter = self.trainer.runtime, self.trainer.reporter
+        if not self.trainer.dataset.mirrorable:
+            reporter.note(
+                "These may be digits or letters, so they are not mirrored. --set mirror=random overrides that."
+            )
+            return False
         pair = runtime.group.decide(
             lambda: mirroring.mirrored_classes(train, short_side, seed, runtime, reporter), tuple[int, int] | None
         )
