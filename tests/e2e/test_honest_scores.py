@@ -100,7 +100,12 @@ def test_twins_across_the_users_own_split_are_named(tmp_path):
     for shot in products(tmp_path / "data/train", count=12).glob("*/*-0.png"):
         (tmp_path / "data/val" / shot.parent.name).mkdir(parents=True, exist_ok=True)
         shot.rename(tmp_path / "data/val" / shot.parent.name / shot.name)
-    result = resnetkit.train("data", **TINY, steps=1)
+    for seed in range(5):
+        save(blotches(900 + seed), tmp_path / f"new/x/{seed}.png")
+    shutil.copytree("new", "data/val", dirs_exist_ok=True)
+    result = resnetkit.train("data", model=START, set={"heads_only": True})
+    on_new = resnetkit.eval(result.run, "new").top1
+    assert f"On the 5 scored images with no twin in training, the model has {on_new:.1%} accuracy." in result.notes
     pairs = [(one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"]
     assert [product_of(name) == product_of(twin) for name, twin in pairs] == [True] * 12
     assert "On more images like these" not in Path(result.report).read_text(encoding="utf-8")

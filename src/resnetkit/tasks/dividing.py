@@ -23,7 +23,8 @@ from resnetkit.data.readers import predictions
 from resnetkit.results.runs import Division
 from resnetkit.runtime import Runtime
 
-MANY_LOOKALIKES = 0.25  # the fraction of the user's scored images from which their twins in training are reported
+# The fraction and the number of the user's scored images from which their twins in training are reported.
+MANY_LOOKALIKES, FEWEST_LOOKALIKES = 0.1, 3
 
 
 def read_hashes(dataset: Dataset, recipe: Recipe) -> dict[str, str]:
@@ -98,7 +99,7 @@ def lookalikes(dataset: Dataset, division: Division) -> list[Problem]:
     for split in _scored_splits(dataset).values():
         pairs = [(name, trained.get(division.twins.get(name, name))) for name in split.names]
         own = [Problem("lookalike", name, f"a near twin of the training image {twin}") for name, twin in pairs if twin]
-        if len(own) >= MANY_LOOKALIKES * len(split):
+        if len(own) >= max(FEWEST_LOOKALIKES, MANY_LOOKALIKES * len(split)):
             problems += own
     return problems
 

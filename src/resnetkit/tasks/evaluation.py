@@ -2,7 +2,7 @@
 
 import abc
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -123,6 +123,12 @@ class Evaluator(abc.ABC, Generic[P, R]):
     @abc.abstractmethod
     def evaluate(self, name: str, per_image: PerImage[R]) -> Evaluation:
         """The figures of the split called `name`."""
+
+    def without(self, name: str, per_image: PerImage[R], images: Collection[str]) -> Evaluation | None:
+        """Return the figures of all but these images, or None if the others hold nothing to score."""
+        others = per_image.where(~per_image.split.among(images))
+        has_labels = len(others.split) and others.split.counts(len(self.card.classes)).any()
+        return self.evaluate(name, others) if has_labels else None
 
     def image_scores(self, per_image: PerImage[R]) -> np.ndarray | None:
         """Each image's own score, if the task's score is their mean. That makes comparing models quicker."""

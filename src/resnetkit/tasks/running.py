@@ -29,7 +29,7 @@ from resnetkit.tasks import dividing, registry
 from resnetkit.tasks.planning import Planner
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import scored_images
-from resnetkit.tasks.trainer import Trainer
+from resnetkit.tasks.trainer import Fitted, Trainer
 from resnetkit.training.events import EventLog
 from resnetkit.training.job import Job
 from resnetkit.weights import file
@@ -186,6 +186,16 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
     return problems
 
 
+def _note_score_without_lookalikes(fitted: Fitted, problems: list[Problem], reporter: Reporter) -> None:
+    lookalikes = [problem.path for problem in problems if problem.kind == "lookalike"]
+    others = fitted.evaluate_without(lookalikes) if lookalikes else None
+    if others and others.images < fitted.evaluation.images:
+        score = registry.named(fitted.evaluation.task).score_text(others)
+        reporter.note(
+            f"On the {counted(others.images, 'scored image')} with no twin in training, the model has {score}."
+        )
+
+
 @explaining_out_of_memory()
 def _fit(
     trainer: Trainer[Any], plan: Plan, checked: Checked, job: Job[Any], render: ReportRenderer, started: float
@@ -201,6 +211,7 @@ def _fit(
             "No image could be held out, so there is no score for new images. That takes labelled images that the "
             "model has not learnt, from several products, patients or scenes."
         )
+    _note_score_without_lookalikes(fitted, problems, reporter)
     unknown = splits.unknown.get(fitted.evaluation.split, {})
     evaluation = replace(
         fitted.evaluation,

@@ -1,7 +1,7 @@
 """A task's part in one run: its choices before the first step, and its phases."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -33,6 +33,8 @@ class Fitted:
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
     steps: int | None = None  # if they are not the recipe's
+    # From some of the scored images to the figures of the others, if there are any.
+    evaluate_without: Callable[[Collection[str]], Evaluation | None] = lambda images: None
 
 
 def no_score(task: str) -> tuple[Evaluation, Findings]:

@@ -1,5 +1,6 @@
 """The end of a classifier's run: choose and calibrate the model, score it, and gather what its report shows."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from resnetkit.core.errors import listing
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
-from resnetkit.results import Evaluation, Findings
+from resnetkit.results import Evaluation
 from resnetkit.tasks.classification import advice, blending, cross_validation, pictures, selection, unfamiliar
 from resnetkit.tasks.classification.context import Context, Trained
 from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
@@ -27,28 +28,42 @@ def finish(trained: Trained, context: Context) -> Fitted:
     stages = choice.scores if len(trained.candidates) > 1 else {}
 
     classifier = context.classifier(model)
-    evaluation, findings = _scored(trained, choice, ClassifierEvaluator(classifier), context)
-    label_errors, estimate = None, None
-    if evaluation.images and (errors := trained.label_errors):  # a run with no score has no findings either
-        label_errors, estimate = [mistake for _, _, mistake in errors.mistakes], errors.estimate
-        pictured = pictures.illustrate(classifier, errors.split, errors.mistakes[:PICTURED_LABEL_ERRORS], maps=False)
-        findings = replace(findings, label_errors=pictured)
-    model = unfamiliar.summarised(model, classifier, stage, context)
+    evaluator = ClassifierEvaluator(classifier)
+    fitted = Fitted(model, *no_score(scheme.task), trained.images_per_second, stages, stage)
+    fitted = replace(fitted, steps=0 if job.recipe.head.only else None)
+    if job.recipe.data.folds or len(context.splits.final[1]):
+        fitted = _with_findings(fitted, trained, choice, evaluator, context)
+    return replace(fitted, model=unfamiliar.summarised(model, classifier, stage, context))
+
+
+def _with_findings(
+    fitted: Fitted, trained: Trained, choice: selection.Choice, evaluator: ClassifierEvaluator, context: Context
+) -> Fitted:
+    """Return `fitted` with its score, its mistakes, its likely label errors and advice."""
+    job = context.job
+    evaluation, per_image = _scored(trained, choice, evaluator, context)
+    # The saved model has learnt from every fold, so its activation maps would not explain out-of-fold mistakes.
+    findings = evaluator.findings(per_image, maps=not job.recipe.data.folds)
+    if errors := trained.label_errors:
+        worst = errors.mistakes[:PICTURED_LABEL_ERRORS]
+        findings = replace(
+            findings, label_errors=pictures.illustrate(evaluator.predictor, errors.split, worst, maps=False)
+        )
+        listed = [mistake for _, _, mistake in errors.mistakes]
+        fitted = replace(fitted, label_errors=listed, estimated_label_errors=errors.estimate)
     if evaluation.split != "train" and not job.recipe.head.only:
-        error, comparable = 1 - scheme.score(evaluation), evaluation.top1 is not None
-        findings = replace(findings, advice=advice.time_or_data(job.history, stages, error, comparable))
-    steps = 0 if job.recipe.head.only else None
-    return Fitted(model, evaluation, findings, trained.images_per_second, stages, stage, label_errors, estimate, steps)
+        error, comparable = 1 - context.scheme.score(evaluation), evaluation.top1 is not None
+        findings = replace(findings, advice=advice.time_or_data(job.history, fitted.stages, error, comparable))
+    without = functools.partial(evaluator.without, evaluation.split, per_image)
+    return replace(fitted, evaluation=evaluation, findings=findings, evaluate_without=without)
 
 
 def _scored(
     trained: Trained, choice: selection.Choice, evaluator: ClassifierEvaluator, context: Context
-) -> tuple[Evaluation, Findings]:
-    """Return the run's score: out of fold with `--folds`, and otherwise on its final split."""
+) -> tuple[Evaluation, PerImage[np.ndarray]]:
+    """Return the run's score and each image's result: out of fold with `--folds`, and otherwise on its final split."""
     job, scheme, folds = context.job, context.scheme, context.job.recipe.data.folds
     name, split = context.splits.final
-    if not (folds or len(split)):
-        return no_score(scheme.task)
     if name == "test" or (name == "train" and not folds):
         per_image = evaluator.run(name, split.uncached(), job.runtime.group, job.reporter)
         job.unreadable |= per_image.unreadable
@@ -56,7 +71,7 @@ def _scored(
         if not folds:
             if name == "test" and not choice.scores:
                 job.log_final_error(name, 1 - scheme.score(evaluation))
-            return evaluation, evaluator.findings(per_image)
+            return evaluation, per_image
         job.reporter.note(f"On the {len(split):,} test images, the saved model scores {scheme.score(evaluation):.1%}.")
 
     images = trained.unseen
@@ -65,8 +80,7 @@ def _scored(
     if selection.changes_answers(trained):
         evaluation = selection.cross_fitted(evaluation, trained, choice.card, context)
     _note_unscored_classes(images, context)
-    # The saved model has learnt from every fold, so its activation maps would not explain out-of-fold mistakes.
-    return evaluation, evaluator.findings(per_image, maps=not folds)
+    return evaluation, per_image
 
 
 def _note_unscored_classes(scored: Split, context: Context) -> None:

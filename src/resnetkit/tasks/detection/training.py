@@ -1,6 +1,7 @@
 """Training a detector or a localizer."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -123,7 +124,8 @@ class BoxTrainer(Trainer[BoxRecipe]):
             evaluation = evaluator.cross_fitted(evaluation, per_image, job.recipe.seed)
         if splits.monitored and splits.monitored[0] == name and not self.localizes:
             job.log_final_error(name, 1 - self.task.score(evaluation))
-        return Fitted(model, evaluation, evaluator.findings(per_image), rate)
+        without = functools.partial(evaluator.without, name, per_image)
+        return Fitted(model, evaluation, evaluator.findings(per_image), rate, evaluate_without=without)
 
     @abc.abstractmethod
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
