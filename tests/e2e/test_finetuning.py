@@ -159,7 +159,7 @@ def test_classes_match_by_name(trained, tmp_path):
     assert (result["split"], result["top1"]) == ("all", 1)
     result = as_json("eval", trained.run, class_folders(tmp_path / "bcd", {"a": None, "B": 3, "c": 3, "d": 2}, 100))
     assert (result["images"], result["top1"], result["unknown_classes"]) == (6, 1, {"d": 2})
-    assert "match by name" in refusal("eval", trained.run, class_folders(tmp_path / "other", {"x": 1, "y": 1}))
+    assert "match by name" in refusal("eval", trained.run, class_folders(tmp_path / "other", {"x": 1, "y": 1}, 100))
     numbers = tune(class_folders(tmp_path / "numbers", {"1": 10, "2": 10, "10": 10}), trained)
     assert resnetkit.eval(numbers.run, class_folders(tmp_path / "fewer", {"1": None, "2": 2, "10": 2}, 100)).top1 == 1
 

@@ -213,7 +213,8 @@ def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
 def test_a_detector_starts_from_the_packaged_weights(tmp_path, model):
     settings = {"size": 48, "frozen_stages": 1}
     result = resnetkit.train(coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set=settings)
-    assert weights(result.run)["body.stem.0.conv.weight"] == resnetkit.load(model).module.stem[0].conv.weight.tolist()
+    packaged = resnetkit.load(model).module.state_dict()
+    assert weights(result.run)["body.stem.layer.conv.weight"] == packaged["stem.layer.conv.weight"].tolist()
 
 
 def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_path):

@@ -64,7 +64,10 @@ def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained)
     count = len(set(map(product_of, held_out("run"))))
     assert (result["groups"], result["images"]) == (count, 3 * count)
     assert f"in {count} groups" in Path("run/report.html").read_text(encoding="utf-8")
-    assert as_json("eval", "run", products)["interval"] == result["interval"]
+    for scored in (result, as_json("eval", "run", products)):
+        share, z = scored["top1"], stats.norm.ppf(0.975)
+        ends = np.roots([1 + z * z / count, -2 * share - z * z / count, share * share])  # Wilson's, for so many groups
+        assert scored["interval"] == pytest.approx(sorted(ends), abs=1e-5)
     shutil.copytree(products, "more")
     save(picture(0, 777), Path("more", min({f"x/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
     assert any("trained on its group" in one["detail"] for one in as_json("eval", "run", "more")["problems"])
