@@ -139,11 +139,16 @@ def test_a_test_split_only_confirms(tmp_path):
     assert not set(calibration.names) & set(measured_on["train"].names)
 
 
-def test_an_export_can_teach(photos, exported):
-    options = {"model": "cifar-resnet8", "recipe": "modern", "steps": 1, "batch_size": 8, "set": {"evaluations": 0}}
-    runs = [resnetkit.train(photos, **options, teacher=teacher).run for teacher in (exported.out, None)]
-    losses = [json.loads(Path(run, "metrics.jsonl").read_text())["loss"] for run in runs]
-    assert losses[0] != pytest.approx(losses[1], abs=0.01)
+def test_an_export_teaches_as_its_model_does(photos, trained, exported):
+    def first_loss(teacher, temperature):
+        options = {"model": "cifar-resnet8", "recipe": "modern", "steps": 1, "batch_size": 8, "precision": "fp32"}
+        settings = {"evaluations": 0, "teacher_temperature": temperature}
+        run = resnetkit.train(photos, **options, teacher=teacher, set=settings).run
+        return json.loads(Path(run, "metrics.jsonl").read_text())["loss"]
+
+    by_export = first_loss(exported.out, 2)
+    assert by_export == pytest.approx(first_loss(trained.run, 2), rel=0.02)
+    assert by_export != pytest.approx(first_loss(exported.out, 0.2), rel=0.2)  # so the loss is the teacher's
 
 
 def test_mistakes_are_refused(tmp_path, trained, exported, photos):
