@@ -58,7 +58,11 @@ def test_the_better_stage_is_kept(photos, trained):
 
 @pytest.mark.parametrize(
     ("options", "setting", "cause"),
-    [(["--model", "cifar-resnet20"], "size=64", "mean image"), (["--recipe", "fast"], "augment=crop", "augment=shift")],
+    [
+        (["--model", "cifar-resnet20"], "size=64", "mean image"),
+        (["--model", "cifar-resnet20"], "test_size=64", "mean image"),
+        (["--recipe", "fast"], "augment=crop", "augment=shift"),
+    ],
 )
 def test_a_refused_setting_leaves_the_folder_free(photos, options, setting, cause):
     arguments = ["train", photos, *options, "--steps", 1, "--batch-size", 4, "--out", "run"]

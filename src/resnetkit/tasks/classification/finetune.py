@@ -20,9 +20,10 @@ from resnetkit.weights.file import Model
 
 def train(start: Model, context: Context) -> Trained:
     job, recipe = context.job, context.job.recipe
+    probe = _without_heads(start, context)
+    tuned_card = _card(start, recipe.input.test_size, context)  # which may refuse the size, so before any work is done
     job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
     started = time.perf_counter()
-    probe = _without_heads(start, context)
     cross_validated = probing.fit_heads(probe, context)
     rate = len(context.splits.train) / (time.perf_counter() - started)
 
@@ -45,9 +46,9 @@ def train(start: Model, context: Context) -> Trained:
     if recipe.head.only:
         return Trained([frozen], unseen.split, rate, label_errors)
 
-    tuned, rate = _tuned(probe, context)
+    tuned, rate = _tuned(probe, tuned_card, context)
     if recipe.data.folds:
-        candidate = Candidate(NETWORK_PHASE, tuned, _tuned_out_of_fold(start, unseen.split, context))
+        candidate = Candidate(NETWORK_PHASE, tuned, _tuned_out_of_fold(start, tuned_card, unseen.split, context))
     else:
         logits = probing.validation_logits(NETWORK_PHASE, tuned, context).of(unseen.split)
         candidate = Candidate(NETWORK_PHASE, tuned, logits)
@@ -61,14 +62,14 @@ def _without_heads(start: Model, context: Context) -> Model:
     return replace(start, card=_card(start, context.job.recipe.head.size, context), summary=None)
 
 
-def _tuned(probe: Model, context: Context) -> tuple[Model, float]:
+def _tuned(probe: Model, card: Card, context: Context) -> tuple[Model, float]:
     """Return a tuned copy of `probe`, and the rate in images a second.
 
     It is trained through its last layer alone, so that the two heads make different mistakes.
     """
     job, recipe, split = context.job, context.job.recipe, context.splits.train
     network = copy.deepcopy(probe.network)
-    model = Model(_card(probe, recipe.input.test_size, context), network, probe.mean_image)
+    model = Model(card, network, probe.mean_image)
     if recipe.augmentation.kind == "shift":
         training_size = network_phase.at_size(model.card.preprocessing, recipe.data.size)
         split = load_into_memory(split, training_size, job.workers, job.unreadable)
@@ -80,7 +81,7 @@ def _tuned(probe: Model, context: Context) -> tuple[Model, float]:
     return model, rate
 
 
-def _tuned_out_of_fold(start: Model, images: Split, context: Context) -> np.ndarray:
+def _tuned_out_of_fold(start: Model, card: Card, images: Split, context: Context) -> np.ndarray:
     """Return the logits (N, heads, classes) of `images`, each by a network that was tuned without its fold."""
     job, train = context.job, context.splits.train
     folds = head_phase.folds_of(train, context)
@@ -94,7 +95,7 @@ def _tuned_out_of_fold(start: Model, images: Split, context: Context) -> np.ndar
         fold_context = replace(context, splits=splits, job=fold_job)
         probe = _without_heads(copy.deepcopy(start), fold_context)
         probing.fit_heads(probe, fold_context, cross_validate=False)
-        tuned, _ = _tuned(probe, fold_context)
+        tuned, _ = _tuned(probe, card, fold_context)
         logits.append(probing.validation_logits(NETWORK_PHASE, tuned, fold_context).of(images.where(in_fold)))
         positions.append(np.flatnonzero(in_fold))
         job.seconds_before += fold_job.seconds_before
