@@ -129,7 +129,7 @@ class Card(Frozen):
     @field_validator("trained_on")
     @classmethod
     def _is_a_record(cls, record: str) -> str:
-        training_record.unpacked(record)
+        training_record.decoded(record)
         return record
 
     @property

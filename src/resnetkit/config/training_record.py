@@ -20,9 +20,15 @@ def packed(digests: Iterable[str]) -> str:
     return base64.b64encode(bytes.fromhex("".join(sorted(digests)))).decode()
 
 
-def unpacked(record: str) -> set[str]:
-    """Return the digests in a card's record. Raises ValueError if it is not one."""
+def decoded(record: str) -> bytes:
+    """Return a card's record as its digests end to end. Raises ValueError if it is not one."""
     content = base64.b64decode(record, validate=True)
     if len(content) % DIGEST_BYTES:
         raise ValueError("its record of training images is cut short")
+    return content
+
+
+def unpacked(record: str) -> set[str]:
+    """Return the digests in a card's record."""
+    content = decoded(record)
     return {content[start : start + DIGEST_BYTES].hex() for start in range(0, len(content), DIGEST_BYTES)}

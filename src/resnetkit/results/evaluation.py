@@ -47,9 +47,8 @@ class Evaluation(Result):
     images: int
     groups: int | None = None  # that those images are in, if the data has groups
     folds: int | None = None  # if each image was scored out of fold
-    cross_fitted: bool = (
-        False  # these images chose something about the model, but each was scored by the others' choice
-    )
+    # These images chose something about the model, but each was scored by the others' choice.
+    cross_fitted: bool = False
     top1: float | None = None
     top5: float | None = None
     interval: tuple[float, float] | None = None  # 95%, of top1

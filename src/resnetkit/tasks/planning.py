@@ -55,8 +55,10 @@ class Planner:
             filter_scale=_filter_scale(trainer.start) if trainer.start else 0,
         )
         # The check needs to know the image size, and the defaults need what the check finds. So a draft comes first.
-        given = self._kept_from_start(trainer.recipe(given | named, situation), given) | given
         draft = trainer.recipe(given | named, situation)
+        if kept := self._kept_from_start(draft, given):
+            given = kept | given
+            draft = trainer.recipe(given | named, situation)
         if draft.data.folds and (obstacle := trainer.folds_obstacle(draft)):
             raise ResnetkitError(obstacle)
         share = 0 if draft.data.folds else _validation_share(given, dataset, trainer.needs_validation(draft))

@@ -90,11 +90,12 @@ def _in_common(last: Dataset, others: Sequence[Dataset], entrants: Sequence[Entr
     """
     datasets = (*others, last)  # in a merge, the last labels stand
     same_classes = all((_runs_knowing(dataset.classes, entrants) == len(entrants)).all() for dataset in datasets)
-    shared_hashes = set.intersection(*(set(hashes.by_name(dataset).values()) for dataset in datasets))
+    hashes_of_each = [hashes.by_name(dataset) for dataset in datasets]
+    shared_hashes = set.intersection(*(set(file_hashes.values()) for file_hashes in hashes_of_each))
     parts = []
-    for dataset in datasets:
+    for dataset, file_hashes in zip(datasets, hashes_of_each, strict=True):
         ((name, split),) = dataset.splits.items()
-        keep = np.array([file_hash in shared_hashes or not same_classes for file_hash in hashes.of(split)], dtype=bool)
+        keep = np.array([file_hashes.get(image) in shared_hashes or not same_classes for image in split.names], bool)
         if keep.any():
             parts.append(replace(dataset, splits={name: split.where(keep)}))
     if not parts:

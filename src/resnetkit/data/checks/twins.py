@@ -69,7 +69,8 @@ class MiniatureCache(ImageSource):
 
     def image(self, name: str, short_side: int | None = None) -> Image.Image:
         image = self.source.image(name, short_side)
-        self.miniatures[name] = _shrunk(image)
+        if name not in self.miniatures:
+            self.miniatures[name] = _shrunk(image)
         return image
 
     def open(self, name: str) -> BinaryIO:
@@ -106,7 +107,7 @@ def find(splits: Sequence[Split], workers: int, reporter: Reporter) -> Twins:
         pictures = torch.from_numpy(np.array(batch)).permute(0, 3, 1, 2).float().contiguous()
         histograms.append(_histograms(pictures))
         pyramids.append(alignment.pyramid(pictures))
-        reporter.advance(STAGE, sum(map(len, histograms)), 2 * len(names))
+        reporter.advance(STAGE, min(BATCH * len(histograms), len(names)), 2 * len(names))
     classes = _Classes(splits)
     search = _Search(_descriptors(torch.cat(histograms)), list(map(torch.cat, zip(*pyramids, strict=True))), classes)
     del histograms, pyramids
@@ -266,9 +267,10 @@ def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
                 continue
             is_large = len(members) > SMALL_GROUP
             is_core = is_large and filling[members[0]]
+            is_convincing = stands_out[group] if is_large else are_twins
             if classes.is_filled_by(members, LARGEST_CORE if is_core else LARGEST_FRACTION):
                 filling[members] = are_twins
-            elif stands_out[group] if is_large else are_twins:
+            elif is_convincing:
                 undecided[members] = False
         kept |= links & ~undecided[pairs.positions[:, 0]]
     return connected(count, pairs.positions[kept]), int(filling.sum())

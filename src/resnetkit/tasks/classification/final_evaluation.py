@@ -29,8 +29,8 @@ def finish(trained: Trained, context: Context) -> Fitted:
 
     classifier = context.classifier(model)
     evaluator = ClassifierEvaluator(classifier)
-    fitted = Fitted(model, *no_score(scheme.task), trained.images_per_second, stages, stage)
-    fitted = replace(fitted, steps=0 if job.recipe.head.only else None)
+    steps = 0 if job.recipe.head.only else None
+    fitted = Fitted(model, *no_score(scheme.task), trained.images_per_second, stages, stage, steps=steps)
     if job.recipe.data.folds or len(context.splits.final[1]):
         fitted = _with_findings(fitted, trained, choice, evaluator, context)
     return replace(fitted, model=unfamiliar.summarised(model, classifier, stage, context))

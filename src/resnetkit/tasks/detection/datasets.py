@@ -29,7 +29,8 @@ STEM_BYTES = 150
 NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 WHY_NO_VAL = """\
 # These labels are a model's predictions, so there is no validation split.
-# `resnet train` holds one out. For another trainer, add a `val` of other images, whose labels you have checked.
+# Once you have corrected them, `resnet train` holds one out.
+# For another trainer, add a `val` of other images, whose labels you have checked.
 """
 
 
