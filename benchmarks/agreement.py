@@ -20,7 +20,9 @@ import resnetkit
 def reference(photos):
     """timm's top-1, and the largest difference between its logits and ours on the same inputs."""
     network = timm.create_model(f"hf-hub:{WEIGHTS}", pretrained=True).eval()
-    images = ImageFolder(photos, timm.data.create_transform(**timm.data.resolve_model_data_config(network)))
+    images = ImageFolder(
+        photos, timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    )
     synsets = timm.data.ImageNetInfo().label_names()
     positions = torch.tensor([synsets.index(name) for name in images.classes])
     ours, hits, gap = resnetkit.load(WEIGHTS).module, 0, 0.0

@@ -21,7 +21,9 @@ SIZES = {"small": 0.058, "medium": 0.173, "large": np.inf}
 class Judged:
     answer: Object
     kind: str
-    target: int | None = None  # the true object that it finds, or that it would find if it were mended
+    target: int | None = (
+        None  # the true object that it finds, or that it would find if it were mended
+    )
 
 
 def judge(objects, answers, classes):
@@ -30,7 +32,10 @@ def judge(objects, answers, classes):
     answers = sorted(answers, key=lambda one: -one.score)
     if not (answers and len(objects)):
         return [Judged(one, FALSE_ALARM) for one in answers]
-    boxes = [np.array([as_coco(box) for box in own]) for own in ([one.box for one in answers], objects.boxes.tolist())]
+    boxes = [
+        np.array([as_coco(box) for box in own])
+        for own in ([one.box for one in answers], objects.boxes.tolist())
+    ]
     overlaps = iou(*boxes, objects.crowd.astype(np.uint8))
     same = np.array([classes.index(one.label) for one in answers])[:, None] == objects.labels
     free, judged = objects.counted, {}
@@ -59,27 +64,39 @@ def size_of(box, objects):
 class Breakdown:
     def __init__(self, truths, answers, classes):
         self.truths, self.answers, self.classes = truths, answers, classes
-        self.judged = [judge(objects, own, classes) for objects, own in zip(truths, answers, strict=True)]
+        self.judged = [
+            judge(objects, own, classes) for objects, own in zip(truths, answers, strict=True)
+        ]
 
     def gains(self):
         """How much mAP@.5 rises if one kind of error alone is mended."""
         before = self._map50(zip(self.truths, self.answers, strict=True))
         images = list(zip(self.truths, self.judged, strict=True))
-        return {kind: self._map50(self._mended(kind, *image) for image in images) - before for kind in KINDS}
+        return {
+            kind: self._map50(self._mended(kind, *image) for image in images) - before
+            for kind in KINDS
+        }
 
     def map50_of(self, size):
         """By COCO's rule: objects of other sizes are ignored, with their finds and with false alarms of those sizes."""
         images = []
         for objects, judged in zip(self.truths, self.judged, strict=True):
             others = np.array([size_of(box, objects) != size for box in objects.boxes], bool)
-            kept = [one.answer for one in judged if one.kind == FOUND or size_of(one.answer.box, objects) == size]
+            kept = [
+                one.answer
+                for one in judged
+                if one.kind == FOUND or size_of(one.answer.box, objects) == size
+            ]
             images.append((replace(objects, difficult=objects.difficult | others), kept))
         return self._map50(images)
 
     def best_min_score(self):
         """The one with the highest F1. Detectors score on different scales, so no fixed one would be fair."""
         ranked = sorted(
-            (one.answer.score, one.kind == FOUND) for own in self.judged for one in own if one.kind != IGNORED
+            (one.answer.score, one.kind == FOUND)
+            for own in self.judged
+            for one in own
+            if one.kind != IGNORED
         )
         if not ranked:
             return 1.0
@@ -91,21 +108,32 @@ class Breakdown:
         """By (size, kind). Each true object is found, of the wrong class, misplaced or missed."""
         counts = Counter()
         for objects, answers in zip(self.truths, self.answers, strict=True):
-            judged = judge(objects, [one for one in answers if one.score >= min_score], self.classes)
+            judged = judge(
+                objects, [one for one in answers if one.score >= min_score], self.classes
+            )
             kinds = {one.target: one.kind for one in judged}
             for at in np.flatnonzero(objects.counted).tolist():
                 counts[size_of(objects.boxes[at], objects), kinds.get(at, MISS)] += 1
-            counts.update((size_of(one.answer.box, objects), one.kind) for one in judged if one.kind == FALSE_ALARM)
+            counts.update(
+                (size_of(one.answer.box, objects), one.kind)
+                for one in judged
+                if one.kind == FALSE_ALARM
+            )
         return counts
 
     def _mended(self, kind, objects, judged):
         if kind == MISS:
-            missed = ~np.isin(np.arange(len(objects)), [one.target for one in judged if one.target is not None])
+            missed = ~np.isin(
+                np.arange(len(objects)), [one.target for one in judged if one.target is not None]
+            )
             objects = replace(objects, difficult=objects.difficult | (missed & objects.counted))
         answers = [one.answer for one in judged if one.kind != kind]
         for one in judged:
             if one.kind == kind and one.target is not None:
-                label, box = self.classes[objects.labels[one.target]], tuple(objects.boxes[one.target].tolist())
+                label, box = (
+                    self.classes[objects.labels[one.target]],
+                    tuple(objects.boxes[one.target].tolist()),
+                )
                 answers.append(replace(one.answer, label=label, box=box))
         return objects, answers
 

@@ -35,17 +35,26 @@ def opened(data):
 def load_backbone(model, name):
     """The weights that resnetkit starts from."""
     state = timm.create_model(f"{name}.a1_in1k", pretrained=True).state_dict()
-    model.backbone.body.load_state_dict({key: state[key] for key in model.backbone.body.state_dict()})
+    model.backbone.body.load_state_dict(
+        {key: state[key] for key in model.backbone.body.state_dict()}
+    )
 
 
 def example(split, index, with_masks):
     """Mirrored half of the time."""
     image, objects = to_tensor(split.image(index)), split.objects[split.names[index]]
     rows = np.flatnonzero(objects.counted)
-    target = {"boxes": torch.from_numpy(objects.boxes[rows]), "labels": torch.from_numpy(objects.labels[rows] + 1)}
+    target = {
+        "boxes": torch.from_numpy(objects.boxes[rows]),
+        "labels": torch.from_numpy(objects.labels[rows] + 1),
+    }
     if with_masks:
-        drawn = [masks.bitmap(objects, at).resize(objects.size, Image.Resampling.NEAREST) for at in rows]
-        target["masks"] = torch.from_numpy(np.array(drawn, bool).reshape(-1, *image.shape[1:])).byte()
+        drawn = [
+            masks.bitmap(objects, at).resize(objects.size, Image.Resampling.NEAREST) for at in rows
+        ]
+        target["masks"] = torch.from_numpy(
+            np.array(drawn, bool).reshape(-1, *image.shape[1:])
+        ).byte()
     if random.random() < 0.5:
         image, target["boxes"][:, ::2] = image.flip(2), image.shape[2] - target["boxes"][:, [2, 0]]
         target |= {"masks": target["masks"].flip(2)} if with_masks else {}
@@ -55,7 +64,9 @@ def example(split, index, with_masks):
 def keep_boxes_in_fp32(model):
     """torchvision's anchors and proposals take the dtype of these outputs, and bf16 can round a box's side to 0."""
     for part in (model.backbone, model.rpn.head, model.roi_heads.box_predictor):
-        part.register_forward_hook(lambda _part, _inputs, outputs: tree_map(torch.Tensor.float, outputs))
+        part.register_forward_hook(
+            lambda _part, _inputs, outputs: tree_map(torch.Tensor.float, outputs)
+        )
 
 
 def fit(model, split, progress, lr=5e-4):
@@ -65,17 +76,26 @@ def fit(model, split, progress, lr=5e-4):
     """
     model.to(memory_format=torch.channels_last).train()
     keep_boxes_in_fp32(model)
-    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], fused=True)
-    order = itertools.chain.from_iterable(random.sample(range(len(split)), len(split)) for _ in itertools.count())
+    optimizer = torch.optim.AdamW(
+        [own for own in model.parameters() if own.requires_grad], fused=True
+    )
+    order = itertools.chain.from_iterable(
+        random.sample(range(len(split)), len(split)) for _ in itertools.count()
+    )
     steps = 0
     while (done := progress(steps)) < 1:
         optimizer.param_groups[0]["lr"] = lr * min(0.05 + done / WARMUP, 1 - done)
-        batch = [example(split, index, model.roi_heads.has_mask()) for index in itertools.islice(order, BATCH)]
+        batch = [
+            example(split, index, model.roi_heads.has_mask())
+            for index in itertools.islice(order, BATCH)
+        ]
         with torch.autocast("cpu", enabled=has_bf16(torch.device("cpu"))):
             loss = sum(model(*map(list, zip(*batch, strict=True))).values())
         loss.backward()
         # A peer that diverged would score 0, and look beaten.
-        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM, error_if_nonfinite=True)
+        torch.nn.utils.clip_grad_norm_(
+            model.parameters(), MAX_GRADIENT_NORM, error_if_nonfinite=True
+        )
         optimizer.step()
         optimizer.zero_grad()
         steps += 1
@@ -86,6 +106,10 @@ def fit(model, split, progress, lr=5e-4):
 def answer(model, image, classes):
     """In fp32."""
     (found,) = model.eval()([to_tensor(image)])
-    outlines = [masks.encode(own[0].numpy() > 0.5) for own in found.get("masks", ())] or itertools.repeat(None)
-    rows = zip(*(found[key].tolist() for key in ("labels", "scores", "boxes")), outlines, strict=False)
+    outlines = [
+        masks.encode(own[0].numpy() > 0.5) for own in found.get("masks", ())
+    ] or itertools.repeat(None)
+    rows = zip(
+        *(found[key].tolist() for key in ("labels", "scores", "boxes")), outlines, strict=False
+    )
     return [Object(classes[label - 1], score, tuple(box), mask) for label, score, box, mask in rows]

@@ -31,8 +31,12 @@ def accuracy_and_score(run, val, threads):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sets", nargs="+", type=Path, help="sets with train and val folders of class folders")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "sets", nargs="+", type=Path, help="sets with train and val folders of class folders"
+    )
     parser.add_argument("--photos", nargs="+", type=int, default=[6, 10], help="of each class")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int)
@@ -47,7 +51,9 @@ def main():
                     result = resnetkit.train(data, out=Path(folder, "run"), **settings)
                     accuracy, score = accuracy_and_score(result.run, path / "val", options.threads)
                 rows.append((result.top1, accuracy, score, abs(score - accuracy)))
-                print(f"  {path.name}: reported {result.top1:.3f}, accuracy {accuracy:.3f}, mean score {score:.3f}")
+                print(
+                    f"  {path.name}: reported {result.top1:.3f}, accuracy {accuracy:.3f}, mean score {score:.3f}"
+                )
             reported, accuracy, score, gap = np.mean(rows, 0)
             print(
                 f"{count} photos a class, --folds {folds}: reported {reported:.3f}, accuracy {accuracy:.3f}, "

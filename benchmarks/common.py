@@ -17,7 +17,9 @@ def measured(*command):
     """The JSON that a Python command prints last, with its wall-clock `seconds` and its `peak_gb` of memory."""
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as output:
-        process = psutil.Popen([sys.executable, *map(str, command)], stdout=output, stderr=subprocess.PIPE, text=True)
+        process = psutil.Popen(
+            [sys.executable, *map(str, command)], stdout=output, stderr=subprocess.PIPE, text=True
+        )
         with ThreadPoolExecutor(1) as pool:
             errors = pool.submit(process.stderr.read)
             while process.poll() is None:

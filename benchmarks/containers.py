@@ -27,13 +27,27 @@ from resnetkit.data.readers.layouts import open_dataset
 
 IMAGES_IN_A_SHARD, ROWS_IN_A_GROUP = 5000, 100  # the second is the Hugging Face hub's, for images
 # Every image is decoded at each use, as in a large data set, and the network is small, so that loading shows.
-LOADING = ["--recipe", "paper", "--model", "cifar-resnet8", "--set", "augment=crop", "--set", "check_limit=0"]
+LOADING = [
+    "--recipe",
+    "paper",
+    "--model",
+    "cifar-resnet8",
+    "--set",
+    "augment=crop",
+    "--set",
+    "check_limit=0",
+]
 
 
 def write_forms(photos, out):
     """Returns the path of each form."""
     dataset = open_dataset(photos, Reporter())
-    forms = {"folder": Path(photos), "zip": out / "photos.zip", "parquet": out / "parquet", "shards": out / "shards"}
+    forms = {
+        "folder": Path(photos),
+        "zip": out / "photos.zip",
+        "parquet": out / "parquet",
+        "shards": out / "shards",
+    }
     for folder in (forms["parquet"] / "data", forms["shards"]):
         folder.mkdir(parents=True)
     (forms["shards"] / "classnames.txt").write_text("\n".join(dataset.classes), encoding="utf-8")
@@ -62,14 +76,19 @@ def write_parquet(path, images, classes):
         "image": [{"bytes": content, "path": name} for name, content, _ in images],
         "label": [label for *_, label in images],
     }
-    table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    table = pyarrow.table(
+        columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+    )
     pyarrow.parquet.write_table(table, path, row_group_size=ROWS_IN_A_GROUP)
 
 
 def write_shard(path, images):
     with tarfile.open(path, "w") as tar:
         for name, image, label in images:
-            for member, content in ((name, image), (name.rpartition(".")[0] + ".cls", b"%d" % label)):
+            for member, content in (
+                (name, image),
+                (name.rpartition(".")[0] + ".cls", b"%d" % label),
+            ):
                 entry = tarfile.TarInfo(member)
                 entry.size = len(content)
                 tar.addfile(entry, io.BytesIO(content))
@@ -79,20 +98,32 @@ def rate(photos, scratch, steps, trials):
     forms = write_forms(photos, scratch)
     options = [*LOADING, "--steps", steps, "--batch-size", 64]
     rates = {form: [] for form in forms}
-    for trial in range(trials):  # the forms take turns, so that a change in the machine's load falls on all
+    for trial in range(
+        trials
+    ):  # the forms take turns, so that a change in the machine's load falls on all
         for form, data in forms.items():
-            rates[form].append(train(data, scratch / f"{form}-{trial}", *options)["images_per_second"])
+            rates[form].append(
+                train(data, scratch / f"{form}-{trial}", *options)["images_per_second"]
+            )
     for form, own in rates.items():
-        ratio = statistics.median(one / folder for one, folder in zip(own, rates["folder"], strict=True))
-        print(f"{form:8} {statistics.median(own):7.1f} images a second, {ratio:.2f} of the folder's")
+        ratio = statistics.median(
+            one / folder for one, folder in zip(own, rates["folder"], strict=True)
+        )
+        print(
+            f"{form:8} {statistics.median(own):7.1f} images a second, {ratio:.2f} of the folder's"
+        )
 
 
 def score(photos, scratch, options):
     for form, data in write_forms(photos, scratch).items():
         result = train(data, scratch / f"run-{form}", *options)
-        own, folder = (load_file(scratch / f"run-{name}/model.safetensors") for name in (form, "folder"))
+        own, folder = (
+            load_file(scratch / f"run-{name}/model.safetensors") for name in (form, "folder")
+        )
         same = all(np.array_equal(own[key], folder[key]) for key in folder)
-        print(f"{form:8} top-1 {result['top1']:.4f}, {'the same' if same else 'other'} weights as the folder's")
+        print(
+            f"{form:8} top-1 {result['top1']:.4f}, {'the same' if same else 'other'} weights as the folder's"
+        )
 
 
 def memory(scratch, counts):
@@ -100,18 +131,25 @@ def memory(scratch, counts):
     for count in counts:
         photos = scratch / f"{count}/photos"
         for index in range(count + 100):
-            path = photos / f"{'train' if index < count else 'val'}/class{index % 10}/{index:06}.jpg"
+            path = (
+                photos / f"{'train' if index < count else 'val'}/class{index % 10}/{index:06}.jpg"
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(generator.integers(0, 256, (64, 64, 3), dtype=np.uint8)).save(path)
         for form, data in write_forms(photos, photos.parent).items():
-            result = train(data, photos.parent / f"run-{form}", *LOADING, "--steps", 30, "--batch-size", 64)
+            result = train(
+                data, photos.parent / f"run-{form}", *LOADING, "--steps", 30, "--batch-size", 64
+            )
             print(
-                f"{count:7,} images, {form:8} {1000 * result['peak_gb']:4.0f} MB, {result['seconds']:.0f} s", flush=True
+                f"{count:7,} images, {form:8} {1000 * result['peak_gb']:4.0f} MB, {result['seconds']:.0f} s",
+                flush=True,
             )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {name: commands.add_parser(name) for name in ("write", "rate", "score", "memory")}
     for name in ("write", "rate", "score"):

@@ -65,12 +65,20 @@ class CifarBlock(nn.Module):
         super().__init__()
         self.padding = (outputs - inputs) // 2
         self.body = nn.Sequential(
-            *(nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)),
+            *(
+                nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(True),
+            ),
             *(nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)),
         )
 
     def forward(self, x):
-        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding)) if self.padding else x
+        shortcut = (
+            F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
+            if self.padding
+            else x
+        )
         return F.relu(self.body(x) + shortcut)
 
 
@@ -98,14 +106,26 @@ def peer_job(job, data):
     if job == "cifar-resnet20":
         blocks = itertools.starmap(CifarBlock, itertools.pairwise([16] * 4 + [32] * 3 + [64] * 3))
         stem = (nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(True))
-        network = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-        return network, Cifar(data, T.Compose([T.RandomCrop(32, 4), T.RandomHorizontalFlip(), *finish])), 128
+        network = nn.Sequential(
+            *stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+        )
+        return (
+            network,
+            Cifar(data, T.Compose([T.RandomCrop(32, 4), T.RandomHorizontalFlip(), *finish])),
+            128,
+        )
     if job == "predict":
         network = timm.create_model(f"hf-hub:{WEIGHTS}", pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
         return network, ImageFolder(data, transform), 64 if DEVICE.type == "cuda" else 8
-    images = ImageFolder(data, T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *finish]))
-    return timm.create_model(job.removesuffix("-v1.5"), num_classes=len(images.classes)), images, PHOTO_BATCH
+    images = ImageFolder(
+        data, T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *finish])
+    )
+    return (
+        timm.create_model(job.removesuffix("-v1.5"), num_classes=len(images.classes)),
+        images,
+        PHOTO_BATCH,
+    )
 
 
 def peer(job, contestant, data, tick):
@@ -115,14 +135,21 @@ def peer(job, contestant, data, tick):
     scaler = torch.GradScaler(DEVICE.type, enabled=mixed and PRECISION == "fp16")
     layout = torch.channels_last if tuned else torch.contiguous_format
     network.to(DEVICE, memory_format=layout)
-    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=tuned or None)
+    optimizer = torch.optim.SGD(
+        network.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=tuned or None
+    )
     torch.backends.cudnn.benchmark = True
     if contestant == "compiled":
         network = torch.compile(network, options={"freezing": not training})
     sampler = RandomSampler(images, num_samples=10**9)
     workers, pinned = torch.get_num_threads(), DEVICE.type == "cuda"
-    for inputs, labels in DataLoader(images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned):
-        with torch.set_grad_enabled(training), torch.autocast(DEVICE.type, DTYPES[PRECISION] if mixed else None, mixed):
+    for inputs, labels in DataLoader(
+        images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned
+    ):
+        with (
+            torch.set_grad_enabled(training),
+            torch.autocast(DEVICE.type, DTYPES[PRECISION] if mixed else None, mixed),
+        ):
             logits = network(inputs.to(DEVICE, non_blocking=True, memory_format=layout))
             loss = F.cross_entropy(logits, labels.to(DEVICE, non_blocking=True))
         if training:
@@ -146,9 +173,13 @@ def converted(data, tick):
     network, images, batch_size = peer_job("predict", data)
     example = torch.zeros(batch_size, *images[0][0].shape)
     model = openvino.convert_model(network, example_input=example, input=list(example.shape))
-    run = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": {"fp32": "f32"}.get(PRECISION, PRECISION)})
+    run = openvino.compile_model(
+        model, "CPU", {"INFERENCE_PRECISION_HINT": {"fp32": "f32"}.get(PRECISION, PRECISION)}
+    )
     sampler = RandomSampler(images, num_samples=10**9)
-    for inputs, _ in DataLoader(images, batch_size, sampler=sampler, num_workers=torch.get_num_threads()):
+    for inputs, _ in DataLoader(
+        images, batch_size, sampler=sampler, num_workers=torch.get_num_threads()
+    ):
         run(inputs.numpy())
         tick(batch_size)
 
@@ -169,7 +200,9 @@ def direct(contestant, data, export, tick):
         model.reshape([batch_size, *images[0][0].shape])
         run = openvino.compile_model(model, "CPU")
     sampler = RandomSampler(images, num_samples=10**9)
-    for pixels, _ in DataLoader(images, batch_size, sampler=sampler, num_workers=torch.get_num_threads()):
+    for pixels, _ in DataLoader(
+        images, batch_size, sampler=sampler, num_workers=torch.get_num_threads()
+    ):
         run(pixels.numpy())
         tick(batch_size)
 

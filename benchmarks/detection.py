@@ -25,7 +25,10 @@ from resnetkit.data.dataset import LabelKind
 from resnetkit.results import Object
 from resnetkit.tasks.detection import coco_ap
 
-REGIONS, PROPOSALS = 128, 300  # torchvision's 512 and 1,000 or more are sized for a GPU, and would cost it steps
+REGIONS, PROPOSALS = (
+    128,
+    300,
+)  # torchvision's 512 and 1,000 or more are sized for a GPU, and would cost it steps
 
 
 def validation_images(dataset):
@@ -48,9 +51,14 @@ def peer(data, seconds, size, seed, threads):
     )
     box_peer.load_backbone(model, "resnet18")
     started = time.perf_counter()
-    steps = box_peer.fit(model, dataset.splits["train"], lambda _: (time.perf_counter() - started) / seconds)
+    steps = box_peer.fit(
+        model, dataset.splits["train"], lambda _: (time.perf_counter() - started) / seconds
+    )
     trained = time.perf_counter() - started
-    answers = [list(map(vars, box_peer.answer(model, image, dataset.classes))) for image in validation_images(dataset)]
+    answers = [
+        list(map(vars, box_peer.answer(model, image, dataset.classes)))
+        for image in validation_images(dataset)
+    ]
     return {"answers": answers, "images": steps * box_peer.BATCH, "counted": trained}
 
 
@@ -63,7 +71,9 @@ def ours(data, dataset, options):
         result = train(data, run, *shared, *shlex.split(options.train))
         recipe = json.loads((run / "recipe.json").read_text())
         model = resnetkit.load(run, threads=options.threads)
-        answers = [model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)]
+        answers = [
+            model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)
+        ]
     images = recipe["steps"] * recipe["batch_size"] / recipe["crops"]
     return "ours", recipe["size"], images, result["seconds"], result["peak_gb"], answers
 
@@ -76,7 +86,9 @@ def contestants(data, dataset, options):
         yield (own := ours(data, dataset, options))
         _, our_size, _, seconds, _, _ = own
     for size in (round(scale * our_size) for scale in options.peer_scales):
-        own = measured(__file__, data, "--peer", json.dumps([seconds, size, options.seed, options.threads]))
+        own = measured(
+            __file__, data, "--peer", json.dumps([seconds, size, options.seed, options.threads])
+        )
         answers = [[Object(**one) for one in image] for image in own["answers"]]
         yield "torchvision", size, own["images"], own["counted"], own["peak_gb"], answers
 
@@ -96,9 +108,19 @@ def compare(data, options):
     kinds = (False, True) if dataset.label_kind is LabelKind.MASKS else (False,)
     for name, size, images, seconds, peak, answers in contestants(data, dataset, options):
         name = f"{name}, {size} px"
-        precisions = [coco_ap.precisions(truths, answers, dataset.classes, of_masks) for of_masks in kinds]
+        precisions = [
+            coco_ap.precisions(truths, answers, dataset.classes, of_masks) for of_masks in kinds
+        ]
         means = [figure(np.nanmean(part)) for own in precisions for part in (own, own[0])]
-        scores.append([name, *means, f"{images / len(dataset.splits['train']):.2f}", f"{seconds:.0f}", f"{peak:.1f}"])
+        scores.append(
+            [
+                name,
+                *means,
+                f"{images / len(dataset.splits['train']):.2f}",
+                f"{seconds:.0f}",
+                f"{peak:.1f}",
+            ]
+        )
         errors = Breakdown(truths, answers, dataset.classes)
         gains.append([name, *(figure(gain, "+.3f") for gain in errors.gains().values())])
         counts = errors.counts(min_score := errors.best_min_score())
@@ -115,11 +137,24 @@ def compare(data, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "data", type=Path, nargs="+", help="boxes in any layout, with a training and a validation split"
+        "data",
+        type=Path,
+        nargs="+",
+        help="boxes in any layout, with a training and a validation split",
     )
-    parser.add_argument("--train", default="", help='options for ours, as in --train="--set levels=4"')
-    parser.add_argument("--peer-scales", type=float, nargs="*", default=[1, 0.6], help="its sizes, as shares of ours")
-    parser.add_argument("--peer-alone", type=int, nargs=2, metavar=("SECONDS", "SIZE"), help="as in a run of ours")
+    parser.add_argument(
+        "--train", default="", help='options for ours, as in --train="--set levels=4"'
+    )
+    parser.add_argument(
+        "--peer-scales",
+        type=float,
+        nargs="*",
+        default=[1, 0.6],
+        help="its sizes, as shares of ours",
+    )
+    parser.add_argument(
+        "--peer-alone", type=int, nargs=2, metavar=("SECONDS", "SIZE"), help="as in a run of ours"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--peer", type=json.loads, help=argparse.SUPPRESS)

@@ -18,8 +18,13 @@ if __name__ == "__main__":
     options = parser.parse_args()
     print(f"| files | {' | '.join(CONTESTANTS)} | ours/stock |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        for name, pixels, count in (("500 x 375", IMAGENET_PIXELS, 500), ("12 megapixels", CAMERA_PIXELS, 32)):
+        for name, pixels, count in (
+            ("500 x 375", IMAGENET_PIXELS, 500),
+            ("12 megapixels", CAMERA_PIXELS, 32),
+        ):
             data = resized(photos_of(options.photos, count), Path(scratch, name), pixels)
             rates = race("predict", data, options.rounds, CONTESTANTS, options.export)
             ratio = statistics.median(rates["ours"]) / statistics.median(rates["stock"])
-            print(f"| {name} | {' | '.join(map(spread, rates.values()))} | {ratio:.2f} |", flush=True)
+            print(
+                f"| {name} | {' | '.join(map(spread, rates.values()))} | {ratio:.2f} |", flush=True
+            )

@@ -18,7 +18,9 @@ USUAL_SETS = ("clothing", "coffee_leaf", "grocery", "trashnet")
 
 def sets_in(folder):
     sets = [folder] if (folder / "train").is_dir() else [folder / name for name in USUAL_SETS]
-    if missing := [str(one / split) for one in sets for split in ("train", "val") if not (one / split).is_dir()]:
+    if missing := [
+        str(one / split) for one in sets for split in ("train", "val") if not (one / split).is_dir()
+    ]:
         raise SystemExit(f"There is no folder {missing[0]}.")
     return sets
 
@@ -50,7 +52,9 @@ def row(name, by_set):
     scores = [statistics.fmean(run["top1"] for run in runs) for runs in by_set]
     cells = [name, *(f"{score:.1%}" for score in (*scores, statistics.fmean(scores))), "", ""]
     if "seconds" in by_set[0][0]:
-        cells[-2] = f"{sum(statistics.fmean(run['seconds'] for run in runs) for runs in by_set):.0f} s"
+        cells[-2] = (
+            f"{sum(statistics.fmean(run['seconds'] for run in runs) for runs in by_set):.0f} s"
+        )
         cells[-1] = f"{max(run['peak_gb'] for runs in by_set for run in runs):.1f} GB"
     return f"| {' | '.join(cells)} |"
 
@@ -61,7 +65,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--minutes", type=float, help="passed on to resnet train")
     parser.add_argument("--shots", type=int, help="train on this many photos of each class")
-    parser.add_argument("--peers", nargs="*", choices=photo_peers.PEERS, default=list(photo_peers.PEERS))
+    parser.add_argument(
+        "--peers", nargs="*", choices=photo_peers.PEERS, default=list(photo_peers.PEERS)
+    )
     options = parser.parse_args()
     sets, results = [one for folder in options.photos for one in sets_in(folder)], {}
     with tempfile.TemporaryDirectory() as folder:

@@ -59,11 +59,20 @@ class Checks:
         def figures(lines):
             result = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
             last = json.loads((run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()[-1])
-            kept = {key: result[key] for key in ("architecture", "steps", "top1", "images_per_second", "notes")}
-            return {"options": " ".join(map(str, options)), "training_seconds": last["seconds"], **kept}
+            kept = {
+                key: result[key]
+                for key in ("architecture", "steps", "top1", "images_per_second", "notes")
+            }
+            return {
+                "options": " ".join(map(str, options)),
+                "training_seconds": last["seconds"],
+                **kept,
+            }
 
         run = Path(tempfile.mkdtemp(dir=self.scratch))
-        self.run(name, 60, ["-m", "resnetkit", "train", data, "--out", run, "--json", *options], figures)
+        self.run(
+            name, 60, ["-m", "resnetkit", "train", data, "--out", run, "--json", *options], figures
+        )
 
 
 def _finish(command, output, seconds):
@@ -80,15 +89,23 @@ def _finish(command, output, seconds):
 
 def generated_photos(folder, count):
     """Class folders of smooth pictures. speed.py gives them the size and grain of ImageNet's."""
-    for number, blotches in enumerate(np.random.default_rng(0).integers(0, 256, (count, 12, 16, 3), dtype=np.uint8)):
-        (path := folder / f"class{number % 10}" / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+    for number, blotches in enumerate(
+        np.random.default_rng(0).integers(0, 256, (count, 12, 16, 3), dtype=np.uint8)
+    ):
+        (path := folder / f"class{number % 10}" / f"{number}.jpg").parent.mkdir(
+            parents=True, exist_ok=True
+        )
         Image.fromarray(blotches).resize((160, 120), Image.Resampling.BICUBIC).save(path)
     return folder
 
 
 def run_tests(checks, rehearsal):
     tests = ["--gpu", "tests/accelerator", "tests/e2e/test_cuda.py", "--numprocesses", 4]
-    tests = ["--pretend-device", "tests/accelerator/test_steps.py", "-k", "replayed"] if rehearsal else tests
+    tests = (
+        ["--pretend-device", "tests/accelerator/test_steps.py", "-k", "replayed"]
+        if rehearsal
+        else tests
+    )
     pytest = ["-m", "pytest", "--verbose", "--tb", "short", "-p", "no:cacheprovider", *tests]
     checks.run("tests", 300, pytest, lambda lines: {"summary": lines[-1].strip("= ")})
 
@@ -97,17 +114,36 @@ def time_small_images(checks, cifar, rehearsal):
     data, name = (cifar, "CIFAR-10") if cifar else (SAMPLE, "the demo's sample")
     for batch_size in (16,) if rehearsal else (250, 1000):
         length = ["--steps", 6] if rehearsal else ["--epochs", 15]
-        options = ["--recipe", "fast", *length, "--batch-size", batch_size, "--set", "compile=false"]
+        options = [
+            "--recipe",
+            "fast",
+            *length,
+            "--batch-size",
+            batch_size,
+            "--set",
+            "compile=false",
+        ]
         checks.train(f"fast on {name}", data, *options)
     for graphs in ("true",) if rehearsal else ("true", "false"):
-        options = ["--recipe", "paper", "--steps", 6 if rehearsal else 600, "--set", "evaluations=0"]
+        options = [
+            "--recipe",
+            "paper",
+            "--steps",
+            6 if rehearsal else 600,
+            "--set",
+            "evaluations=0",
+        ]
         checks.train(f"ResNet-20 on {name}", data, *options, "--set", f"cuda_graphs={graphs}")
 
 
 def time_photos(checks, photos, rehearsal):
     """This part runs last, because compiling our network and timm's may take all the time that is left."""
     photos = photos or generated_photos(Path(checks.scratch, "photos"), 40 if rehearsal else 500)
-    row, options = ("resnet18", ["--rounds", 1, "--uncompiled"]) if rehearsal else ("resnet50-v1.5", ["--rounds", 2])
+    row, options = (
+        ("resnet18", ["--rounds", 1, "--uncompiled"])
+        if rehearsal
+        else ("resnet50-v1.5", ["--rounds", 2])
+    )
     race = ["benchmarks/speed.py", "--photos", photos, "--rows", row, *options]
     checks.run(f"{row} beside timm", 600, race, lambda lines: {"table": _table(lines)})
 
@@ -118,19 +154,36 @@ def _table(lines):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="results are added to those there")
-    parser.add_argument("--cifar", type=Path, help="a folder with CIFAR-10; without it, only the rates mean anything")
-    parser.add_argument("--photos", type=Path, help="class folders of JPEG files; by default they are generated")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/gpu-check"), help="results are added to those there"
+    )
+    parser.add_argument(
+        "--cifar",
+        type=Path,
+        help="a folder with CIFAR-10; without it, only the rates mean anything",
+    )
+    parser.add_argument(
+        "--photos", type=Path, help="class folders of JPEG files; by default they are generated"
+    )
     parser.add_argument("--seconds", type=int, default=1200, help="for everything")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts alone")
-    parser.add_argument("--rehearse", action="store_true", help="a few steps of each kind of check, with no GPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="a few steps of each kind of check, with no GPU"
+    )
     options, reporter = parser.parse_args(), Reporter()
     cifar, photos = (folder and folder.resolve() for folder in (options.cifar, options.photos))
     if missing := [folder for folder in (cifar, photos) if folder and not folder.is_dir()]:
         parser.error(f"there is no folder {missing[0]}")
     here = runtime.start(Hardware(), reporter, training=True)
     if not (here.accelerated or options.rehearse):
-        parser.error(" ".join(["there is no working GPU. --rehearse tries this script on the CPU.", *reporter.notes]))
+        parser.error(
+            " ".join(
+                [
+                    "there is no working GPU. --rehearse tries this script on the CPU.",
+                    *reporter.notes,
+                ]
+            )
+        )
     os.environ["HF_HUB_OFFLINE"] = "1"
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

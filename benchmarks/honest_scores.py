@@ -39,10 +39,14 @@ def products(photos, folder, seed, count=40, shots=4):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("photos", help="class folders of photos")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=["none", "folds"], help="the flags to try")
+    parser.add_argument(
+        "--ways", nargs="+", choices=list(WAYS), default=["none", "folds"], help="the flags to try"
+    )
     parser.add_argument("--threads", type=int)
     parser.add_argument("--model")
     parser.add_argument("--steps", type=int)
@@ -53,14 +57,26 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             data = products(photos_of(options.photos), Path(folder, "products"), seed)
             for way in options.ways:
-                settings = {"model": options.model, "steps": options.steps, "set": options.set, "seed": seed}
-                result = resnetkit.train(data, out=Path(folder, way), threads=options.threads, **settings, **WAYS[way])
+                settings = {
+                    "model": options.model,
+                    "steps": options.steps,
+                    "set": options.set,
+                    "seed": seed,
+                }
+                result = resnetkit.train(
+                    data, out=Path(folder, way), threads=options.threads, **settings, **WAYS[way]
+                )
                 results[way].append(result)
                 low, high = result.interval
-                print(f"seed {seed}, {way}: {result.top1:.1%} ({low:.1%} to {high:.1%})", flush=True)
+                print(
+                    f"seed {seed}, {way}: {result.top1:.1%} ({low:.1%} to {high:.1%})", flush=True
+                )
     for way, own in results.items():
         held = sum(one.interval[0] <= 0.5 <= one.interval[1] for one in own)
-        mean, width = np.mean([one.top1 for one in own]), np.mean([np.ptp(one.interval) for one in own])
+        mean, width = (
+            np.mean([one.top1 for one in own]),
+            np.mean([np.ptp(one.interval) for one in own]),
+        )
         print(
             f"{way}: mean accuracy {mean:.1%}; the interval is {100 * width:.0f} points wide, and holds 50% in {held} "
             f"of {len(own)}"

@@ -40,7 +40,9 @@ def prepared(network, images, trains, here):
     backend = choosing.choose(here)
     if trains:
         return functools.partial(train, backend.for_training(network), images, here)
-    return functools.partial(backend.for_inference(nn.Sequential(network.stem, network.stages)), images.to(here.dtype))
+    return functools.partial(
+        backend.for_inference(nn.Sequential(network.stem, network.stages)), images.to(here.dtype)
+    )
 
 
 def seconds(work):
@@ -57,8 +59,13 @@ def main():
     options = parser.parse_args()
     host.tune_own_process()
     torch.set_num_threads(options.threads)
-    runtimes = [runtime.start(Hardware("cpu", options.precision, backend=name)) for name in ("torch", "native")]
-    print(f"{runtimes[0].hardware}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}\n")
+    runtimes = [
+        runtime.start(Hardware("cpu", options.precision, backend=name))
+        for name in ("torch", "native")
+    ]
+    print(
+        f"{runtimes[0].hardware}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}\n"
+    )
     print("| job | batch | torch | native | native / torch |\n" + "|---" * 5 + "|")
     for name, batch, side, trains in JOBS:
         network = runtimes[0].place(Network(architectures.parse(name), 10))

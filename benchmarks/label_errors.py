@@ -27,7 +27,9 @@ def first_phase(photos, model, run, on):
     """The training labels, and a function from other labels to the positions that are listed as errors."""
     task, dataset = registry.open_data(photos, None, None, Reporter())
     trainer = task.trainer(dataset, on, Reporter())
-    plan, checked = Planner(task, trainer, None, time.perf_counter()).new({"model": model} if model else {})
+    plan, checked = Planner(task, trainer, None, time.perf_counter()).new(
+        {"model": model} if model else {}
+    )
     recipe, start = registry.recipe_of(plan), trainer.start
     splits = trainer.splits(dividing.applied(checked.dataset, plan.division), plan.held_out, recipe)
 
@@ -36,9 +38,13 @@ def first_phase(photos, model, run, on):
             if checkpoint.stem != probing.TRAINING_FEATURES[HEAD_PHASE]:
                 checkpoint.unlink()
         job = Job(run, recipe, on, Reporter(), compiled=False)
-        context = Context(task.scheme, replace(splits, train=replace(splits.train, labels=labels)), job, None)
+        context = Context(
+            task.scheme, replace(splits, train=replace(splits.train, labels=labels)), job, None
+        )
         probe = replace(start, card=finetune._card(start, recipe.head.size, context))
-        errors = probing.label_errors(probe.card, *probing.fit_heads(probe, context), blending.EVEN, context)
+        errors = probing.label_errors(
+            probe.card, *probing.fit_heads(probe, context), blending.EVEN, context
+        )
         return [at for at, _, _ in errors.mistakes]
 
     return splits.train.labels, listed
@@ -46,11 +52,17 @@ def first_phase(photos, model, run, on):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", nargs="+", type=Path, help="sets with train and val folders of class folders")
+    parser.add_argument(
+        "photos", nargs="+", type=Path, help="sets with train and val folders of class folders"
+    )
     parser.add_argument("--model", help="the starting weights, if not the default ones")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--share", type=float, default=0.05, help="of the labels, to swap")
-    parser.add_argument("--features", type=Path, help="keep the features in this folder, or use those that are there")
+    parser.add_argument(
+        "--features",
+        type=Path,
+        help="keep the features in this folder, or use those that are there",
+    )
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     on = runtime.start(Hardware.checked(None, None, options.threads, None))
@@ -64,14 +76,25 @@ def main():
             for seed in range(100, 100 + options.seeds):
                 generator = np.random.default_rng(seed)
                 swapped = generator.permutation(len(labels)) < count
-                found = listed((labels + swapped * generator.integers(1, classes, len(labels))) % classes)
-                trials.append((len(found), swapped[found].sum() / count, swapped[found].sum() / max(1, len(found))))
+                found = listed(
+                    (labels + swapped * generator.integers(1, classes, len(labels))) % classes
+                )
+                trials.append(
+                    (
+                        len(found),
+                        swapped[found].sum() / count,
+                        swapped[found].sum() / max(1, len(found)),
+                    )
+                )
             clean = len(listed(labels))
         cells = [
             f"{np.mean(own):{form}} ({min(own):{form}} to {max(own):{form}})"
             for own, form in zip(zip(*trials, strict=True), (".0f", ".0%", ".0%"), strict=True)
         ]
-        print(f"| {photos.name} | {len(labels):,} | {clean} | {count} | {' | '.join(cells)} |", flush=True)
+        print(
+            f"| {photos.name} | {len(labels):,} | {clean} | {count} | {' | '.join(cells)} |",
+            flush=True,
+        )
     if not options.features:
         shutil.rmtree(folder)
 

@@ -32,7 +32,9 @@ def features_of(data, name, split, arguments):
         network = FrozenNetwork(model, runtime.start(Hardware.checked(None, None, None, None)))
         batches = network.run([split.source.path(image) for image in split.names])
         arguments.keep.mkdir(parents=True, exist_ok=True)
-        np.save(kept, np.concatenate([features for _, features, _, _ in batches]).astype(np.float16))
+        np.save(
+            kept, np.concatenate([features for _, features, _, _ in batches]).astype(np.float16)
+        )
     return np.load(kept)
 
 
@@ -40,13 +42,18 @@ def state(values, truth, answered):
     """The arguments of a head."""
     labels = np.full(len(values), NO_LABEL)
     labels[answered] = truth[answered]
-    vectors = Vectors(np.ones(len(values), bool), values, torch.empty(len(values), 0), np.zeros(len(values), bool))
+    vectors = Vectors(
+        np.ones(len(values), bool), values, torch.empty(len(values), 0), np.zeros(len(values), bool)
+    )
     return vectors, labels, truth.max() + 1, []
 
 
 def page(values, truth, answered):
     nothing = np.zeros(len(truth), bool)
-    return Ordering(*state(values, truth, answered), Masks(skipped=nothing, checked=~nothing, unreadable=nothing))
+    return Ordering(
+        *state(values, truth, answered),
+        Masks(skipped=nothing, checked=~nothing, unreadable=nothing),
+    )
 
 
 def in_the_pages_order(values, truth):
@@ -65,7 +72,12 @@ def estimates(values, truth, answered):
     rest, estimate = np.flatnonzero(now.set_aside & ~now.labelled), now.estimate()
     true = (now.head.scores(rest).argmax(1).numpy() == truth[rest]).mean()
     naive = (head.scores_left_out(np.array(answered)).argmax(1).numpy() == truth[answered]).mean()
-    return estimate.right / estimate.photos, naive, true, estimate.interval[0] <= true <= estimate.interval[1]
+    return (
+        estimate.right / estimate.photos,
+        naive,
+        true,
+        estimate.interval[0] <= true <= estimate.interval[1],
+    )
 
 
 def simulate(data, arguments):
@@ -75,13 +87,23 @@ def simulate(data, arguments):
     shuffled = np.random.default_rng(0).permutation(len(train)).tolist()
     embedding.add(shuffled, train[shuffled], np.empty((len(train), 0)), np.zeros(len(train), bool))
     values = torch.cat([embedding.vectors.values, embedding.project(torch.from_numpy(val).float())])
-    truth, held_out = np.concatenate([splits["train"].labels, splits["val"].labels]), np.arange(len(train), len(values))
+    truth, held_out = (
+        np.concatenate([splits["train"].labels, splits["val"].labels]),
+        np.arange(len(train), len(values)),
+    )
 
     def accuracy(answered):
-        return (Head(*state(values, truth, answered)).scores(held_out).argmax(1).numpy() == truth[held_out]).mean()
+        return (
+            Head(*state(values, truth, answered)).scores(held_out).argmax(1).numpy()
+            == truth[held_out]
+        ).mean()
 
     def by_another_head(answered):
-        return LogisticRegression(C=10, max_iter=500).fit(train[answered], truth[answered]).score(val, truth[held_out])
+        return (
+            LogisticRegression(C=10, max_iter=500)
+            .fit(train[answered], truth[answered])
+            .score(val, truth[held_out])
+        )
 
     curves, baselines, others, honesty = [], [], [], []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
@@ -96,10 +118,19 @@ def simulate(data, arguments):
     enough = COUNTS[curves.mean(0) >= many]
     print(f"{data.name}, means of {arguments.seeds} seeds")
     print(f"  random: {few:.1%} with {TARGET} labels, {many:.1%} with {RANDOM}")
-    print("  page:", ", ".join(f"{mean:.1%} with {count}" for count, mean in zip(COUNTS, curves.mean(0), strict=True)))
-    print(f"  labels that reach {RANDOM} random ones: {enough[0] if len(enough) else f'over {RANDOM}'}")
+    print(
+        "  page:",
+        ", ".join(
+            f"{mean:.1%} with {count}" for count, mean in zip(COUNTS, curves.mean(0), strict=True)
+        ),
+    )
+    print(
+        f"  labels that reach {RANDOM} random ones: {enough[0] if len(enough) else f'over {RANDOM}'}"
+    )
     error = lead.std(ddof=1) / len(lead) ** 0.5
-    print(f"  lead with {TARGET}: {100 * lead.mean():+.1f} points, standard error {100 * error:.1f}")
+    print(
+        f"  lead with {TARGET}: {100 * lead.mean():+.1f} points, standard error {100 * error:.1f}"
+    )
     print("  by a logistic regression: page {:.1%}, random {:.1%}".format(*np.mean(others, 0)))
     shown = "  estimate {:.1%}; from all labels {:.1%}; truth {:.1%}; the interval holds it in {:.0%} of the seeds"
     print(shown.format(*np.mean(honesty, 0)), flush=True)
@@ -111,7 +142,9 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="resnet50_clip_gap")
     parser.add_argument("--seeds", type=int, default=30)
     parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--keep", type=Path, default=Path("runs/label-features"), help="where features are kept")
+    parser.add_argument(
+        "--keep", type=Path, default=Path("runs/label-features"), help="where features are kept"
+    )
     arguments = parser.parse_args()
     for data in arguments.data:
         simulate(data, arguments)

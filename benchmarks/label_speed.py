@@ -36,11 +36,16 @@ def prepare(root, count, cached):
         (folder / f"{number}.png").write_bytes((root / "one.png").read_bytes())
     started = runtime.start(Hardware.checked(None, None, None, "torch"))
     network = FrozenNetwork(load_classifier_for_features("resnet50_clip_gap", Reporter()), started)
-    photos, rows = Photos(root / "photos", Reporter()), np.random.default_rng(0).random((2500, network.width))
+    photos, rows = (
+        Photos(root / "photos", Reporter()),
+        np.random.default_rng(0).random((2500, network.width)),
+    )
     with locked_folder(root / "labels.csv") as folder:
         cache = Cache(folder, network.digest, network.width, 0)
         for start in range(0, cached, len(rows)):
-            keys = [photos.key(name) for name in photos.names[start : min(cached, start + len(rows))]]
+            keys = [
+                photos.key(name) for name in photos.names[start : min(cached, start + len(rows))]
+            ]
             cache.add(keys, [False] * len(keys), rows[: len(keys)], np.empty((len(keys), 0)))
     return photos.names
 
@@ -50,11 +55,15 @@ def rounds(client):
     decisions, grids, (card, *_) = [], [], client.post("/grid", json={}).json()["grid"]["cards"]
     for _ in range(3):
         change = {"name": card["name"], "was": card["mark"], "now": {"label": "0"}}
-        decisions.append(client.post("/decisions", json={"changes": [change]}).raise_for_status().elapsed)
+        decisions.append(
+            client.post("/decisions", json={"changes": [change]}).raise_for_status().elapsed
+        )
         response = client.post("/grid", json={}).raise_for_status()
         grids.append(response.elapsed)
         card = response.json()["grid"]["cards"][0]
-    times = (1000 * statistics.median(one.total_seconds() for one in own) for own in (decisions, grids))
+    times = (
+        1000 * statistics.median(one.total_seconds() for one in own) for own in (decisions, grids)
+    )
     return "a decision {:.0f} ms, a refit and the next grid {:.0f} ms".format(*times)
 
 
@@ -64,14 +73,26 @@ def measure(root, names, cached, threads):
         (root / "labels.csv").write_text("image,label\n" + "".join(rows))
 
     label(300)
-    command = ["-m", "resnetkit", "label", root / "photos", "--out", root / "labels.csv", "--port", 0, *threads]
+    command = [
+        "-m",
+        "resnetkit",
+        "label",
+        root / "photos",
+        "--out",
+        root / "labels.csv",
+        "--port",
+        0,
+        *threads,
+    ]
     started = time.perf_counter()
     server = psutil.Popen([sys.executable, *map(str, command)], stderr=subprocess.PIPE, text=True)
     try:
         address = next(line for line in server.stderr if "Label at" in line).split()[-1]
         with httpx.Client(base_url=address, timeout=600, trust_env=False) as client:
             client.post("/grid", json={}).raise_for_status()
-            print(f"The first grid of {len(names):,} photos: {time.perf_counter() - started:.1f} s after the command")
+            print(
+                f"The first grid of {len(names):,} photos: {time.perf_counter() - started:.1f} s after the command"
+            )
             while client.post("/summary", json={"names": []}).json()["summary"]["ready"] < cached:
                 time.sleep(0.5)
             print(f"{cached:,} cached features in use: {time.perf_counter() - started:.1f} s")
@@ -87,10 +108,17 @@ def measure(root, names, cached, threads):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=int, default=50_000)
-    parser.add_argument("--missing", type=int, default=0, help="photos whose features are computed meanwhile")
+    parser.add_argument(
+        "--missing", type=int, default=0, help="photos whose features are computed meanwhile"
+    )
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cached = arguments.photos - arguments.missing
         names = prepare(Path(folder), arguments.photos, cached)
-        measure(Path(folder), names, cached, ["--threads", arguments.threads] if arguments.threads else [])
+        measure(
+            Path(folder),
+            names,
+            cached,
+            ["--threads", arguments.threads] if arguments.threads else [],
+        )

@@ -16,22 +16,37 @@ from resnetkit.weights import catalogue, file
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("study", type=Path)
     study = parser.parse_args().study
     result = read_json(study / f"{packaged.STUDY}.json", StudyResult)
-    if result.conclusion.removesuffix(f" {departures.ONE_SEED}") != claims.conclusion(result.claims, []):
+    if result.conclusion.removesuffix(f" {departures.ONE_SEED}") != claims.conclusion(
+        result.claims, []
+    ):
         parser.error(f"Only the paper's own experiment is packaged. {result.conclusion}")
     lines = []
     for entry in result.results:
-        first, target = entry.trials[0], Path(catalogue.__file__).with_name(f"{entry.model}.safetensors")
+        first, target = (
+            entry.trials[0],
+            Path(catalogue.__file__).with_name(f"{entry.model}.safetensors"),
+        )
         model = file.load(Run(study / "runs" / Path(first.run).name).model)
         origin = f"trained on CIFAR-10 for {entry.steps:,} steps, with --recipe paper --seed {first.seed}"
         if not target.exists():
             file.save(replace(model, card=model.card.changed(origin=origin)), target)
         elif not same_tensors(model, file.load(target)):
-            parser.error(f"{entry.model} already stands for other weights, and a released name keeps them.")
-        lines.append(to_json(replace(entry, trials=[replace(one, run=Path(one.run).name) for one in entry.trials])))
+            parser.error(
+                f"{entry.model} already stands for other weights, and a released name keeps them."
+            )
+        lines.append(
+            to_json(
+                replace(
+                    entry, trials=[replace(one, run=Path(one.run).name) for one in entry.trials]
+                )
+            )
+        )
     write_atomically(packaged.MEASUREMENTS, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
 
 

@@ -8,7 +8,14 @@ from pathlib import Path
 def fastai(photos):
     """fastai's own tutorial, on timm's default weights for ResNet-50. Like ours, it takes bf16 if the CPU has it."""
     import torch
-    from fastai.vision.all import ImageDataLoaders, Resize, accuracy, aug_transforms, set_seed, vision_learner
+    from fastai.vision.all import (
+        ImageDataLoaders,
+        Resize,
+        accuracy,
+        aug_transforms,
+        set_seed,
+        vision_learner,
+    )
 
     from resnetkit.runtime import has_bf16
 
@@ -21,10 +28,14 @@ def fastai(photos):
 
         def forward(self, images):
             with torch.autocast("cpu", torch.bfloat16):
-                return self.body(images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)).float()
+                return self.body(
+                    images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)
+                ).float()
 
     set_seed(0)
-    batch_size = min(64, len(list(photos.glob("train/*/*"))))  # fastai drops a batch that is not full
+    batch_size = min(
+        64, len(list(photos.glob("train/*/*")))
+    )  # fastai drops a batch that is not full
     loaders = ImageDataLoaders.from_folder(
         photos, valid="val", bs=batch_size, item_tfms=Resize(224), batch_tfms=aug_transforms()
     )
@@ -53,7 +64,9 @@ def dinov2(photos):
     @torch.no_grad()
     def features(split):
         images = datasets.ImageFolder(photos / split, prepare)
-        tokens = [network(batch).pooler_output for batch, _ in torch.utils.data.DataLoader(images, 16)]
+        tokens = [
+            network(batch).pooler_output for batch, _ in torch.utils.data.DataLoader(images, 16)
+        ]
         return torch.cat(tokens).numpy(), [images.classes[label] for label in images.targets]
 
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))

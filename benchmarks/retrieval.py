@@ -30,20 +30,31 @@ REDUCTIONS = {"none": (0, False), "plain": (512, False), "whitened": (128, True)
 
 def damaged(image, generator):
     """From 30% to 80% of the area, anywhere, as a JPEG of quality 15 to 50."""
-    width, height = (round(side * area**0.5) for area in [generator.uniform(0.3, 0.8)] for side in image.size)
-    left, top = generator.integers(image.width - width + 1), generator.integers(image.height - height + 1)
+    width, height = (
+        round(side * area**0.5) for area in [generator.uniform(0.3, 0.8)] for side in image.size
+    )
+    left, top = (
+        generator.integers(image.width - width + 1),
+        generator.integers(image.height - height + 1),
+    )
     window = image.crop((left, top, left + width, top + height))
     window.save(buffer := io.BytesIO(), "JPEG", quality=int(generator.integers(15, 51)))
     return Image.open(buffer)
 
 
 def described(classifier, images):
-    pixels = torch.from_numpy(np.array([fit(image, classifier.card.preprocessing) for image in images]))
-    return torch.cat([descriptors_of(classifier, batch.numpy()) for batch in pixels.split(classifier.batch_size)])
+    pixels = torch.from_numpy(
+        np.array([fit(image, classifier.card.preprocessing) for image in images])
+    )
+    return torch.cat(
+        [descriptors_of(classifier, batch.numpy()) for batch in pixels.split(classifier.batch_size)]
+    )
 
 
 def mean_average_precision(queries, collection, relevant):
-    return statistics.fmean(map(average_precision_score, relevant, (queries @ collection.T).numpy()))
+    return statistics.fmean(
+        map(average_precision_score, relevant, (queries @ collection.T).numpy())
+    )
 
 
 def lookup(dimensions):
@@ -55,7 +66,9 @@ def lookup(dimensions):
             lambda: np.argsort(vectors.numpy() @ vectors[7].numpy())[-10:],
         )
     )
-    print(f"A lookup among {VECTORS:,} vectors of {dimensions:,}: {ours:.1f} ms; with NumPy {plain:.1f} ms")
+    print(
+        f"A lookup among {VECTORS:,} vectors of {dimensions:,}: {ours:.1f} ms; with NumPy {plain:.1f} ms"
+    )
 
 
 def main():
@@ -73,10 +86,18 @@ def main():
     for encoding in encodings.ENCODINGS:
         for name, (dimensions, whiten) in REDUCTIONS.items():
             encoder = encodings.fit(encoding, sets[0], dimensions, whiten)
-            collection, queries, copies = (torch.cat([encoder(part) for part in own.split(64)]) for own in sets)
-            by_class = mean_average_precision(queries, collection, val.labels[:, None] == train.labels)
-            by_copy = mean_average_precision(copies, collection, originals[:, None] == np.arange(len(train)))
-            figures = " | ".join(f"{value:.3f}" for value in (by_class, by_copy, (by_class + by_copy) / 2))
+            collection, queries, copies = (
+                torch.cat([encoder(part) for part in own.split(64)]) for own in sets
+            )
+            by_class = mean_average_precision(
+                queries, collection, val.labels[:, None] == train.labels
+            )
+            by_copy = mean_average_precision(
+                copies, collection, originals[:, None] == np.arange(len(train))
+            )
+            figures = " | ".join(
+                f"{value:.3f}" for value in (by_class, by_copy, (by_class + by_copy) / 2)
+            )
             print(f"| {encoding} | {name} | {collection.shape[1]:,} | {figures} |", flush=True)
     for dimensions in (512, 2048):
         lookup(dimensions)

@@ -19,14 +19,21 @@ MODEL = ("--model", "resnet18")
 
 def larger(photos, scratch):
     sizes = {"small": 256 * 340, "12 MP": 12_000_000}
-    folders = {name: resized(photos_of(photos, FEW), scratch / name, pixels) for name, pixels in sizes.items()}
+    folders = {
+        name: resized(photos_of(photos, FEW), scratch / name, pixels)
+        for name, pixels in sizes.items()
+    }
     runs = {name: [] for name in sizes}
     for turn in range(TURNS):
         for name, data in folders.items():
             runs[name].append(train(data, scratch / f"{name} run {turn}", *MODEL, "--epochs", 10))
     for name, results in runs.items():
-        rate, seconds, peak = (median(r[key] for r in results) for key in ("images_per_second", "seconds", "peak_gb"))
-        print(f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; {seconds:.0f} s in all; {peak:.2f} GB")
+        rate, seconds, peak = (
+            median(r[key] for r in results) for key in ("images_per_second", "seconds", "peak_gb")
+        )
+        print(
+            f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; {seconds:.0f} s in all; {peak:.2f} GB"
+        )
 
 
 def more(photos, scratch):
@@ -63,7 +70,13 @@ def first_step(scratch):
             print(json.dumps({"start": time.perf_counter() - started, "grown_gb": grown}))
             raise SystemExit
 
-    train_here(scratch / "many", recipe="paper", out=scratch / "many run", set={"compile": False}, progress=stop)
+    train_here(
+        scratch / "many",
+        recipe="paper",
+        out=scratch / "many run",
+        set={"compile": False},
+        progress=stop,
+    )
 
 
 def main():

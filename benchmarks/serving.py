@@ -23,19 +23,35 @@ CLIENTS, FILES = 16, 160
 
 
 def rates(model, files, client, pool, rounds):
-    loaded, contents, direct, served = resnetkit.load(model), [file.read_bytes() for file in files], [], []
+    loaded, contents, direct, served = (
+        resnetkit.load(model),
+        [file.read_bytes() for file in files],
+        [],
+        [],
+    )
     for _ in range(rounds + 1):  # the first warms up
         started = time.perf_counter()
         expected = loaded.predict(files)
         between = time.perf_counter()
-        answers = list(pool.map(lambda content: client.post("/predict", files={"file": content}), contents))
+        answers = list(
+            pool.map(lambda content: client.post("/predict", files={"file": content}), contents)
+        )
         direct.append(len(files) / (between - started))
         served.append(len(files) / (time.perf_counter() - between))
-    pairs = [(one, answer.json()["predictions"][0]) for one, answer in zip(expected, answers, strict=True)]
+    pairs = [
+        (one, answer.json()["predictions"][0])
+        for one, answer in zip(expected, answers, strict=True)
+    ]
     share = statistics.median(served[1:]) / statistics.median(direct[1:])
     print(f"predict {spread(direct[1:])}, serve {spread(served[1:])} images a second: {share:.0%}")
-    print(f"The same label for {sum(a.label == b['label'] for a, b in pairs)} of {len(pairs)}; ", end="")
-    print(f"scores differ by at most {max(abs(a.score - b['score']) for a, b in pairs):.1g}", flush=True)
+    print(
+        f"The same label for {sum(a.label == b['label'] for a, b in pairs)} of {len(pairs)}; ",
+        end="",
+    )
+    print(
+        f"scores differ by at most {max(abs(a.score - b['score']) for a, b in pairs):.1g}",
+        flush=True,
+    )
 
 
 def soak(files, client, pool, server, count):

@@ -23,7 +23,11 @@ def photos(data, split):
     images = dataset.splits[split]
     for index in np.random.default_rng(0).permutation(len(images)).tolist():
         objects = images.objects[images.names[index]]
-        yield images.image(index), objects.boxes, [dataset.classes[label] for label in objects.labels]
+        yield (
+            images.image(index),
+            objects.boxes,
+            [dataset.classes[label] for label in objects.labels],
+        )
 
 
 def sheets(apart):
@@ -48,7 +52,11 @@ def sheets(apart):
 def enlarged(apart):
     for image, boxes, names in apart:
         scale = (ENLARGED_PIXELS / (image.width * image.height)) ** 0.5
-        yield image.resize((round(image.width * scale), round(image.height * scale))), boxes * scale, names
+        yield (
+            image.resize((round(image.width * scale), round(image.height * scale))),
+            boxes * scale,
+            names,
+        )
 
 
 def write(folder, split, labelled):
@@ -60,7 +68,9 @@ def write(folder, split, labelled):
         images.append({"id": number, "file_name": f"{number}.jpg"})
         for (x1, y1, x2, y2), name in zip(boxes.tolist(), names, strict=True):
             category = ids.setdefault(name, len(ids))
-            annotations.append({"image_id": number, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1]})
+            annotations.append(
+                {"image_id": number, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            )
     categories = [{"id": key, "name": name} for name, key in ids.items()]
     content = {"images": images, "annotations": annotations, "categories": categories}
     (folder / split / "labels.json").write_text(json.dumps(content))
@@ -71,8 +81,20 @@ def row(title, model, data, tiles, threads):
     started = time.process_time()
     result = resnetkit.eval(model, data, tiles=tiles, threads=threads)
     point, seconds = result.operating_point, time.process_time() - started
-    cells = (title, tiles, result.images, result.tiled, f"{result.map50:.3f}", f"{point.recall:.2f}")
-    print("|", " | ".join(map(str, cells)), f"| {point.precision or 0:.2f} | {seconds:.0f} |", flush=True)
+    cells = (
+        title,
+        tiles,
+        result.images,
+        result.tiled,
+        f"{result.map50:.3f}",
+        f"{point.recall:.2f}",
+    )
+    print(
+        "|",
+        " | ".join(map(str, cells)),
+        f"| {point.precision or 0:.2f} | {seconds:.0f} |",
+        flush=True,
+    )
     return result.map50
 
 
@@ -80,8 +102,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="boxes with train and val splits")
     parser.add_argument("--model", help="a detector that was trained on DATA")
-    parser.add_argument("--enlarged", type=int, default=30, help="how many of the photos to enlarge")
-    parser.add_argument("--write", type=Path, help="write both splits as sheets into this folder, to train on")
+    parser.add_argument(
+        "--enlarged", type=int, default=30, help="how many of the photos to enlarge"
+    )
+    parser.add_argument(
+        "--write", type=Path, help="write both splits as sheets into this folder, to train on"
+    )
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     if options.write:
@@ -89,11 +115,29 @@ if __name__ == "__main__":
             write(options.write, split, sheets(photos(options.data, split)))
     if options.model:
         apart = list(photos(options.data, "val"))
-        print("| images | `--tiles` | count | tiled | mAP@.5 | recall | precision | CPU seconds |\n" + "|---" * 8 + "|")
+        print(
+            "| images | `--tiles` | count | tiled | mAP@.5 | recall | precision | CPU seconds |\n"
+            + "|---" * 8
+            + "|"
+        )
         with tempfile.TemporaryDirectory() as scratch:
-            alone = row("apart", options.model, write(Path(scratch, "apart"), "val", apart), "auto", options.threads)
+            alone = row(
+                "apart",
+                options.model,
+                write(Path(scratch, "apart"), "val", apart),
+                "auto",
+                options.threads,
+            )
             scores = {}
-            for title, labelled in (("sheets", sheets(apart)), ("enlarged", enlarged(apart[: options.enlarged]))):
+            for title, labelled in (
+                ("sheets", sheets(apart)),
+                ("enlarged", enlarged(apart[: options.enlarged])),
+            ):
                 data = write(Path(scratch, title), "val", labelled)
-                scores[title] = [row(title, options.model, data, tiles, options.threads) for tiles in ("off", "auto")]
-        print(f"\nOn sheets, tiling keeps {scores['sheets'][1] / alone:.1%} of the mAP@.5 that the photos get apart.")
+                scores[title] = [
+                    row(title, options.model, data, tiles, options.threads)
+                    for tiles in ("off", "auto")
+                ]
+        print(
+            f"\nOn sheets, tiling keeps {scores['sheets'][1] / alone:.1%} of the mAP@.5 that the photos get apart."
+        )

@@ -26,16 +26,24 @@ CLIENTS, PHONE_PIXELS = 8, 12_000_000
 
 def steps(instruction):
     lines = (ROOT / "Dockerfile").read_text().splitlines()
-    return [line.removeprefix(instruction).strip() for line in lines if line.startswith(instruction + " ")]
+    return [
+        line.removeprefix(instruction).strip()
+        for line in lines
+        if line.startswith(instruction + " ")
+    ]
 
 
 def install(folder, environment):
     venv.create(folder / "venv", with_pip=True, symlinks=True)
     (context := folder / "source").mkdir()
     for source, target in map(str.split, steps("COPY")):
-        (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, context / target)
+        (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(
+            ROOT / source, context / target
+        )
     for command in steps("RUN"):
-        subprocess.run(command, shell=True, cwd=context, env=environment, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            command, shell=True, cwd=context, env=environment, check=True, stdout=subprocess.DEVNULL
+        )
 
 
 def megabytes(folder):
@@ -48,7 +56,9 @@ def cold_start(model, photo, options, environment):
     seconds = []
     for _ in range(options.rounds):
         started = time.perf_counter()
-        subprocess.run(["resnet", "predict", model, photo], env=environment, check=True, capture_output=True)
+        subprocess.run(
+            ["resnet", "predict", model, photo], env=environment, check=True, capture_output=True
+        )
         seconds.append(time.perf_counter() - started)
     return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
 
@@ -60,14 +70,20 @@ def peak_megabytes(process):
 
 def served(model, loads, environment):
     """The server's peak memory once it listens, and after each load."""
-    entry, arguments, check = (json.loads(steps(name)[0]) for name in ("ENTRYPOINT", "CMD", "HEALTHCHECK CMD"))
+    entry, arguments, check = (
+        json.loads(steps(name)[0]) for name in ("ENTRYPOINT", "CMD", "HEALTHCHECK CMD")
+    )
     local = {"/model.onnx": str(model), "0.0.0.0": "127.0.0.1"}
     command = [*entry, *(local.get(argument, argument) for argument in arguments), "--port", "0"]
-    server = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    server = psutil.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     try:
         address = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
         subprocess.run(
-            [part.replace("8000", address.rpartition(":")[2]) for part in check], env=environment, check=True
+            [part.replace("8000", address.rpartition(":")[2]) for part in check],
+            env=environment,
+            check=True,
         )
         peaks = {"started": peak_megabytes(server)}
         with httpx.Client(base_url=address, timeout=300, trust_env=False) as client:
@@ -92,17 +108,23 @@ def main():
     parser.add_argument("models", nargs="+", type=Path, help=".onnx exports")
     parser.add_argument("--rounds", type=int, default=7, help="of the cold start")
     parser.add_argument("--requests", type=int, default=64, help="in each load")
-    parser.add_argument("--keep", type=Path, help="a folder for the install and the large photos, to use again")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the install and the large photos, to use again"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith("PYTHON")
+        }
         environment["PATH"] = f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}"
         if not (folder / "venv").exists():
             install(folder, environment)
             resized(photos_of(options.photos, CLIENTS), folder / "large", PHONE_PIXELS)
         has_torch = any(folder.glob("venv/lib/*/site-packages/torch"))
-        print(f"The environment has {megabytes(folder / 'venv'):.0f} MB, {'with' if has_torch else 'without'} torch.")
+        print(
+            f"The environment has {megabytes(folder / 'venv'):.0f} MB, {'with' if has_torch else 'without'} torch."
+        )
         photos = photos_of(options.photos, options.requests)
         loads = {
             "one client": (1, photos[:CLIENTS]),
@@ -111,9 +133,14 @@ def main():
         }
         for model in options.models:
             if options.rounds:
-                print(f"{model.name}: a cold start takes {cold_start(model, photos[0], options, environment)}")
+                print(
+                    f"{model.name}: a cold start takes {cold_start(model, photos[0], options, environment)}"
+                )
             if options.requests:
-                print(f"{model.name}: the server's peak MB: {served(model, loads, environment)}", flush=True)
+                print(
+                    f"{model.name}: the server's peak MB: {served(model, loads, environment)}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -26,17 +26,23 @@ def timed_search(split):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("sets", nargs="*", type=Path)
     parser.add_argument("--cifar")
     options = parser.parse_args()
-    print("| set | images | with a twin | largest group | held out, over ten seeds | ms an image, with decoding |")
+    print(
+        "| set | images | with a twin | largest group | held out, over ten seeds | ms an image, with decoding |"
+    )
     for path in options.sets:
         pooled = merging.with_validation_in_training(open_dataset(path, Reporter())).splits["train"]
         first_twin, milliseconds = timed_search(pooled)
         units, contents = splitting.units(pooled, first_twin), hashes.of(pooled)
         sizes = np.bincount(units)
-        held = [splitting.hold_out(pooled, 0.2, first_twin, seed, contents).mean() for seed in range(10)]
+        held = [
+            splitting.hold_out(pooled, 0.2, first_twin, seed, contents).mean() for seed in range(10)
+        ]
         print(
             f"| {path.name} | {len(pooled):,} | {np.mean(sizes[units] > 1):.0%} | {sizes.max()} | "
             f"{min(held):.0%} to {max(held):.0%} | {milliseconds:.1f} |"
@@ -44,7 +50,9 @@ def main():
     if options.cifar:
         images = open_dataset(options.cifar, Reporter()).splits["train"]
         for count in (2000, 10_000, 50_000):
-            print(f"{count:,} images: {timed_search(images.where(np.arange(len(images)) < count))[1]:.2f} ms each")
+            print(
+                f"{count:,} images: {timed_search(images.where(np.arange(len(images)) < count))[1]:.2f} ms each"
+            )
 
 
 if __name__ == "__main__":

@@ -13,13 +13,23 @@ import resnetkit
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder with train and val folders of class folders")
-    parser.add_argument("others", nargs="+", type=Path, help="folders of photos that are of none of those classes")
-    parser.add_argument("--run", type=Path, help="keep the run in this folder, or use the one that is there")
+    parser.add_argument(
+        "photos", type=Path, help="a folder with train and val folders of class folders"
+    )
+    parser.add_argument(
+        "others", nargs="+", type=Path, help="folders of photos that are of none of those classes"
+    )
+    parser.add_argument(
+        "--run", type=Path, help="keep the run in this folder, or use the one that is there"
+    )
     parser.add_argument("--exports", nargs="*", choices=["fp32", "int8"], default=[])
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    train, folders, threads = options.photos / "train", [options.photos / "val", *options.others], options.threads
+    train, folders, threads = (
+        options.photos / "train",
+        [options.photos / "val", *options.others],
+        options.threads,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         run = options.run or Path(scratch, "run")
         models = {"model": resnetkit.train(train, out=run, resume=True, threads=threads).run}
@@ -28,10 +38,18 @@ def main():
             models[f"{kind} export"] = resnetkit.export(
                 run, out=out, int8=kind == "int8", data=train, threads=threads
             ).out
-        print(f"| marked as unfamiliar | {' | '.join(map(str, folders))} |\n" + "|---" * (len(folders) + 1) + "|")
+        print(
+            f"| marked as unfamiliar | {' | '.join(map(str, folders))} |\n"
+            + "|---" * (len(folders) + 1)
+            + "|"
+        )
         for name, model in models.items():
-            answers = (resnetkit.predict(model, folder, threads=threads).predictions for folder in folders)
-            shares = (statistics.fmean(one.unfamiliar for one in own if not one.error) for own in answers)
+            answers = (
+                resnetkit.predict(model, folder, threads=threads).predictions for folder in folders
+            )
+            shares = (
+                statistics.fmean(one.unfamiliar for one in own if not one.error) for own in answers
+            )
             print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 

@@ -27,9 +27,14 @@ def write_videos(dataset, photos, frames, folder, rng):
         photo, objects = split.image(position), split.objects[split.names[position]]
         size = np.array(photo.size)
         for corner in np.linspace(*rng.uniform(0, 1 - WINDOW, (2, 2)), frames) * size:
-            window, name = np.r_[corner, corner + WINDOW * size].round(), f"{rng.integers(10**12)}.jpg"
+            window, name = (
+                np.r_[corner, corner + WINDOW * size].round(),
+                f"{rng.integers(10**12)}.jpg",
+            )
             photo.crop(tuple(window)).save(folder / name, quality=90)
-            boxes = objects.boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) - np.tile(window[:2], 2)
+            boxes = objects.boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) - np.tile(
+                window[:2], 2
+            )
             areas, whole = ((own[:, 2:] - own[:, :2]).prod(1) for own in (boxes, objects.boxes))
             for row in np.flatnonzero(areas > LEAST_VISIBLE * whole):
                 rows.append((name, *boxes[row], dataset.classes[objects.labels[row]]))
@@ -39,7 +44,9 @@ def write_videos(dataset, photos, frames, folder, rng):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("boxes", help="a data set of boxes")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int)
@@ -53,7 +60,12 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             videos = write_videos(dataset, photos[:10], 20, Path(folder, "videos"), rng)
             new_videos = write_videos(dataset, photos[10:60], 2, Path(folder, "new"), rng)
-            settings = {"steps": options.steps, "set": options.set, "seed": seed, "threads": options.threads}
+            settings = {
+                "steps": options.steps,
+                "set": options.set,
+                "seed": seed,
+                "threads": options.threads,
+            }
             result = resnetkit.train(videos, out=Path(folder, "run"), **settings)
             on_new = resnetkit.eval(result.run, new_videos, threads=options.threads).map50
         print(

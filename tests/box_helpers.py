@@ -16,13 +16,26 @@ from resnetkit.weights import file
 NAMES = ["blob", "gem"]
 CATEGORY_IDS = {"gem": 0, "unused": 7, "blob": 90}
 SIZE = (80, 64)
-SMALL = ["--model", "cifar-resnet8", "--precision", "fp32", "--set", "channels=16", "--set", "size=48"]
+SMALL = [
+    "--model",
+    "cifar-resnet8",
+    "--precision",
+    "fp32",
+    "--set",
+    "channels=16",
+    "--set",
+    "size=48",
+]
 FEW = ["--set", "proposals=30", "--set", "regions=24", "--set", "region_size=4"]
 FEWEST = {"channels": 16, "size": 48, "proposals": 8, "regions": 8, "region_size": 4}
 # A block of small objects with one of another class in its middle, and two that stand alone, one of them in a corner.
 CROWD_SIZE = (600, 400)
 CROWD = [
-    *(Object("crowded", 0.9, (x, y, x + 12, y + 12)) for x in range(100, 300, 20) for y in (100, 120, 160, 180)),
+    *(
+        Object("crowded", 0.9, (x, y, x + 12, y + 12))
+        for x in range(100, 300, 20)
+        for y in (100, 120, 160, 180)
+    ),
     Object("enclosed", 0.8, (200, 140, 212, 152)),
     Object("alone", 0.5, (450, 300, 462, 312)),
     Object("corner", 0.5, (588, 0, 600, 12)),
@@ -45,19 +58,27 @@ def outline(label, box):
 def scene(seed, count=2):
     """An image, and its objects as (label, box): one in each half."""
     rng = np.random.default_rng(seed)
-    image = Image.fromarray(rng.integers(90, 150, (6, 6, 3), dtype=np.uint8)).resize(SIZE, Image.Resampling.BICUBIC)
+    image = Image.fromarray(rng.integers(90, 150, (6, 6, 3), dtype=np.uint8)).resize(
+        SIZE, Image.Resampling.BICUBIC
+    )
     objects = []
     for half in rng.permutation(2)[:count].tolist():
         label, (width, height) = int(rng.integers(2)), rng.integers(20, 34, 2).tolist()
         x, y = 40 * half + int(rng.integers(40 - width)), int(rng.integers(64 - height))
         objects.append((NAMES[label], (x, y, x + width, y + height)))
-        ImageDraw.Draw(image).polygon(outline(NAMES[label], (x, y, x + width - 1, y + height - 1)), COLOURS[label])
+        ImageDraw.Draw(image).polygon(
+            outline(NAMES[label], (x, y, x + width - 1, y + height - 1)), COLOURS[label]
+        )
     return image, objects
 
 
 def scenes(train=8, val=4, count=2):
     seeds = {"train": range(train), "val": range(1000, 1000 + val)}
-    return {split: {f"s{seed}": scene(seed, count) for seed in own} for split, own in seeds.items() if own}
+    return {
+        split: {f"s{seed}": scene(seed, count) for seed in own}
+        for split, own in seeds.items()
+        if own
+    }
 
 
 def write(path, text):
@@ -68,7 +89,10 @@ def write(path, text):
 
 def xml(objects, size=SIZE, extra=""):
     sides = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>"
-    listed = "".join(f"<object><name>{label}</name>{extra}{sides.format(*box)}</object>" for label, box in objects)
+    listed = "".join(
+        f"<object><name>{label}</name>{extra}{sides.format(*box)}</object>"
+        for label, box in objects
+    )
     return f"<annotation><size><width>{size[0]}</width><height>{size[1]}</height></size>{listed}</annotation>"
 
 
@@ -91,30 +115,50 @@ def coco(root, splits):
         for number, (name, (image, objects)) in enumerate(images.items(), 500):
             save(image, root / f"{split}2017/{name}.png")
             content["images"].append(
-                {"id": number, "file_name": f"{name}.png", "width": image.width, "height": image.height}
+                {
+                    "id": number,
+                    "file_name": f"{name}.png",
+                    "width": image.width,
+                    "height": image.height,
+                }
             )
             for label, (x1, y1, x2, y2) in objects:
                 content["annotations"].append(
-                    {"id": len(content["annotations"]) + 1, "image_id": number, "category_id": CATEGORY_IDS[label]}
-                    | {"bbox": [x1, y1, x2 - x1, y2 - y1], "segmentation": [outline(label, (x1, y1, x2, y2))]}
+                    {
+                        "id": len(content["annotations"]) + 1,
+                        "image_id": number,
+                        "category_id": CATEGORY_IDS[label],
+                    }
+                    | {
+                        "bbox": [x1, y1, x2 - x1, y2 - y1],
+                        "segmentation": [outline(label, (x1, y1, x2, y2))],
+                    }
                 )
         write(root / f"annotations/instances_{split}2017.json", json.dumps(content))
     return root
 
 
 def yolo(root, splits):
-    write(root / "data.yaml", "".join(f"{split}: images/{split}\n" for split in splits) + f"names: {NAMES[::-1]}\n")
+    write(
+        root / "data.yaml",
+        "".join(f"{split}: images/{split}\n" for split in splits) + f"names: {NAMES[::-1]}\n",
+    )
     for split, images in splits.items():
         for name, (image, objects) in images.items():
             save(image, root / f"images/{split}/{name}.png")
             rows = [
                 [
                     1 - NAMES.index(label),
-                    *np.divide([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], image.size * 2).round(6),
+                    *np.divide(
+                        [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], image.size * 2
+                    ).round(6),
                 ]
                 for label, (x1, y1, x2, y2) in objects
             ]
-            write(root / f"labels/{split}/{name}.txt", "".join(" ".join(map(str, row)) + "\n" for row in rows))
+            write(
+                root / f"labels/{split}/{name}.txt",
+                "".join(" ".join(map(str, row)) + "\n" for row in rows),
+            )
     return root
 
 
@@ -136,7 +180,9 @@ def opened(data, task=None):
         name: {
             image.rpartition("/")[2].rpartition(".")[0]: [
                 (dataset.classes[label], tuple(box))
-                for label, box in zip(own.labels, own.boxes.astype(float).round(2).tolist(), strict=True)
+                for label, box in zip(
+                    own.labels, own.boxes.astype(float).round(2).tolist(), strict=True
+                )
             ]
             for image, own in split.objects.items()
         }
@@ -146,7 +192,10 @@ def opened(data, task=None):
 
 
 def labels_of(splits):
-    return {split: {name: objects for name, (_, objects) in images.items()} for split, images in splits.items()}
+    return {
+        split: {name: objects for name, (_, objects) in images.items()}
+        for split, images in splits.items()
+    }
 
 
 def only_image(data, task=None):
@@ -160,7 +209,12 @@ def said(data, task=None):
     """The notes and the problems, as one text."""
     reporter = Reporter()
     problems = open_dataset(data, reporter, LABELS.get(task)).problems
-    return "\n".join([*reporter.notes, *(f"{problem.kind} {problem.path}: {problem.detail}" for problem in problems)])
+    return "\n".join(
+        [
+            *reporter.notes,
+            *(f"{problem.kind} {problem.path}: {problem.detail}" for problem in problems),
+        ]
+    )
 
 
 def masks_of(data):

@@ -12,13 +12,17 @@ import resnetkit
 from resnetkit.core import host
 from resnetkit.reports import plots
 
-os.environ.update(host.NO_TELEMETRY)  # the libraries that tests compare with load without resnetkit's care
+os.environ.update(
+    host.NO_TELEMETRY
+)  # the libraries that tests compare with load without resnetkit's care
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--pretend-device", action="store_true", help="make a simulated GPU the default device")
+    parser.addoption(
+        "--pretend-device", action="store_true", help="make a simulated GPU the default device"
+    )
     parser.addoption("--gpu", action="store_true", help="leave a real GPU visible")
 
 
@@ -56,7 +60,9 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(photos, tmp_path_factory):
     """A run that tells the three classes apart. Fine-tuning tests start from its weights."""
-    return resnetkit.train(photos, **TINY, steps=60, batch_size=16, out=tmp_path_factory.mktemp("trained"))
+    return resnetkit.train(
+        photos, **TINY, steps=60, batch_size=16, out=tmp_path_factory.mktemp("trained")
+    )
 
 
 QUIET = [
@@ -70,7 +76,9 @@ QUIET = [
 
 @pytest.fixture(scope="module")
 def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    found = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if not found and not os.environ.get("CI"):
         pytest.skip("needs Chromium on PATH")
     from playwright.sync_api import sync_playwright

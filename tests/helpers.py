@@ -83,7 +83,9 @@ def model_file(path, name="cifar-resnet8", preprocessing=CROP, classes="abc", **
     card = Card(architecture=name, classes=tuple(classes), preprocessing=preprocessing, **card)
     file.save(file.Model(card, network), path)
     mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
-    return lambda images: network(((torch.from_numpy(np.array(images)) / 255 - mean) / std).permute(0, 3, 1, 2))
+    return lambda images: network(
+        ((torch.from_numpy(np.array(images)) / 255 - mean) / std).permute(0, 3, 1, 2)
+    )
 
 
 def on_cpu(precision="fp32", backend="torch"):
@@ -98,7 +100,12 @@ def recipe_for(name, model, images=50_000, side=32, **given):
 
 def labelled(names, labels):
     """A split whose images are never read."""
-    return Split(names, labels, Files(Path()), LabelKind.ONE_CLASS if labels.ndim == 1 else LabelKind.SEVERAL_CLASSES)
+    return Split(
+        names,
+        labels,
+        Files(Path()),
+        LabelKind.ONE_CLASS if labels.ndim == 1 else LabelKind.SEVERAL_CLASSES,
+    )
 
 
 def read(data, task=None, **options):
@@ -106,7 +113,10 @@ def read(data, task=None, **options):
     dataset = open_dataset(data, Reporter(), LABELS.get(task), **options)
     classes = np.array(dataset.classes)
     return {
-        name: {image: classes[label].tolist() for image, label in zip(split.names, split.labels, strict=True)}
+        name: {
+            image: classes[label].tolist()
+            for image, label in zip(split.names, split.labels, strict=True)
+        }
         for name, split in dataset.splits.items()
     }
 
@@ -123,7 +133,10 @@ def held_out(run):
 def history(run):
     """metrics.jsonl without its timings."""
     lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    return [{key: value for key, value in json.loads(line).items() if key != "seconds"} for line in lines]
+    return [
+        {key: value for key, value in json.loads(line).items() if key != "seconds"}
+        for line in lines
+    ]
 
 
 def resnet(*arguments):
@@ -148,7 +161,9 @@ def refusal(*arguments):
 def python(*arguments, **environment):
     """A process of its own."""
     command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
-    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=os.environ | environment)
+    return subprocess.Popen(
+        command, stdout=pipe, stderr=pipe, text=True, env=os.environ | environment
+    )
 
 
 def finished(process, status=0):
@@ -159,8 +174,23 @@ def finished(process, status=0):
 
 def torchrun(nodes, processes, *arguments, module="resnetkit"):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        where = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1], "--local-addr", "127.0.0.1"]
-    launch = ["-m", "torch.distributed.run", *where, "--nnodes", nodes, "--nproc-per-node", processes]
+        where = [
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free.getsockname()[1],
+            "--local-addr",
+            "127.0.0.1",
+        ]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        *where,
+        "--nnodes",
+        nodes,
+        "--nproc-per-node",
+        processes,
+    ]
     return [
         python(
             *launch,

@@ -16,13 +16,19 @@ from resnetkit.core.progress import Reporter
 from resnetkit.labelling import app, server
 
 NO_MARK = {"label": None, "status": None}
-MISFILED = {"b/x.png": "a", "a/y.png": "c", "c/z.png": "b"}  # in the fixture `doubting`, with their true classes
+MISFILED = {
+    "b/x.png": "a",
+    "a/y.png": "c",
+    "c/z.png": "b",
+}  # in the fixture `doubting`, with their true classes
 
 
 def heap(root, count=60, colours=3):
     """Unlabelled photos. Each one's name starts with its colour's number."""
     for number in range(count):
-        save(picture(number % colours, 500 + number), Path(root, f"{number % colours}-{number}.png"))
+        save(
+            picture(number % colours, 500 + number), Path(root, f"{number % colours}-{number}.png")
+        )
     return Path(root)
 
 
@@ -61,10 +67,15 @@ class Client(httpx.Client):
     def decide(self, labels, status=None):
         """Gives each photo its label, after adding any class that is new."""
         known = {one["name"] for one in self.summary()["classes"]}
-        for name in dict.fromkeys(label for label in labels.values() if label and label not in known):
+        for name in dict.fromkeys(
+            label for label in labels.values() if label and label not in known
+        ):
             self.ask("/classes", old=None, new=name)
         marks = zip(labels, self.ask("/summary", names=list(labels))["marks"], strict=True)
-        changes = [{"name": name, "was": was, "now": {"label": labels[name], "status": status}} for name, was in marks]
+        changes = [
+            {"name": name, "was": was, "now": {"label": labels[name], "status": status}}
+            for name, was in marks
+        ]
         return self.ask("/decisions", changes=changes)["summary"]
 
 
@@ -98,7 +109,10 @@ def wait_until(condition, step=lambda: time.sleep(0.01)):
 
 def settled(page):
     """Waits until the page takes keys again. Its clock stands still unless a test moves it, so this does."""
-    wait_until(lambda: page.evaluate("document.body.ariaBusy") == "false", lambda: page.clock.fast_forward(600))
+    wait_until(
+        lambda: page.evaluate("document.body.ariaBusy") == "false",
+        lambda: page.clock.fast_forward(600),
+    )
 
 
 def wait_for_pictures(page):

@@ -22,7 +22,9 @@ def tree(images=(), files=None, root=None):
         if isinstance(content, dict) or (isinstance(content, list) and name.endswith(".json")):
             content = json.dumps(content)
         elif isinstance(content, list):
-            content = "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in content)
+            content = "".join(
+                f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in content
+            )
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return root

@@ -13,7 +13,10 @@ from unittest import mock
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+from torch.utils.backend_registration import (
+    _DummyBackendModule,
+    _setup_privateuseone_for_python_backend,
+)
 
 from resnetkit.config import hardware
 from resnetkit.runtime import accelerators
@@ -22,11 +25,25 @@ NAME = "pretend"
 aten = torch.ops.aten
 PLAIN = {int, float, bool, type(None)}
 TRANSFERS = {aten._to_copy, aten.copy_, aten._copy_from}
-INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # whose indices may be on the CPU
+INDEXING = {
+    aten.index,
+    aten.index_put,
+    aten.index_put_,
+    aten._index_put_impl_,
+}  # whose indices may be on the CPU
 HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 # The operators that resnetkit uses, among those that CUDA's autocast runs in half precision and in fp32.
 HALVED = ["conv2d", "conv_transpose2d.input", "linear", "matmul", "mm", "addmm", "bmm"]
-WIDENED = ["exp", "log2", "softplus", "softmax.int", "log_softmax.int", "sum", "sum.dim_IntList", "prod.dim_int"]
+WIDENED = [
+    "exp",
+    "log2",
+    "softplus",
+    "softmax.int",
+    "log_softmax.int",
+    "sum",
+    "sum.dim_IntList",
+    "prod.dim_int",
+]
 WIDENED += ["kl_div", "smooth_l1_loss", "cross_entropy_loss", "binary_cross_entropy_with_logits"]
 
 
@@ -36,12 +53,16 @@ class Card:
 
     generation: int = 6  # the major number of its compute capability
     memory: int = 8 << 30  # as it reports
-    largest_maps: float = float("inf")  # a convolution whose output has more bytes runs out of memory
+    largest_maps: float = float(
+        "inf"
+    )  # a convolution whose output has more bytes runs out of memory
     float64: bool = False
     broken: str = ""  # the message with which every kernel fails
     capturing: "Graph | None" = None
     replays: int = 0
-    convolutions: list[tuple[torch.dtype, bool]] = field(default_factory=list)  # with cudnn.benchmark at the time
+    convolutions: list[tuple[torch.dtype, bool]] = field(
+        default_factory=list
+    )  # with cudnn.benchmark at the time
 
 
 card = Card()
@@ -54,8 +75,14 @@ class OnDevice(torch.Tensor):
     def __new__(cls, values):
         if values.dtype == torch.float64 and not card.float64:
             raise TypeError("This device has no float64.")
-        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=f"{NAME}:0")
+        layout = {
+            "strides": values.stride(),
+            "storage_offset": values.storage_offset(),
+            "dtype": values.dtype,
+        }
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, **layout, device=f"{NAME}:0"
+        )
         tensor.values_on_cpu = values
         return tensor
 
@@ -131,9 +158,10 @@ def check(operator, args, given, target):
         raise RuntimeError(f"{operator} expected all tensors to be on the same device.")
     if kind in (aten._fused_sgd_, aten._fused_adamw_):
         for tensors in zip(*filter(None, args[:3]), strict=True):
-            assert len({torch.empty_like(own.values_on_cpu).squeeze().stride() for own in tensors}) == 1, (
-                "layouts differ"
-            )
+            assert (
+                len({torch.empty_like(own.values_on_cpu).squeeze().stride() for own in tensors})
+                == 1
+            ), "layouts differ"
     transfer = kind in TRANSFERS and (on_cpu or (target and target.type == "cpu"))
     if card.capturing and (kind in HOST_READS or transfer):
         raise RuntimeError(f"{operator} is not permitted while a stream is capturing.")
@@ -144,7 +172,11 @@ def compute(operator, args, kwargs):
     if kind not in (aten.convolution, aten.convolution_backward):
         result = operator(*args, **kwargs)
         # Reading memory that nothing has written must show.
-        return result.fill_(torch.nan) if kind is aten.empty_like and result.is_floating_point() else result
+        return (
+            result.fill_(torch.nan)
+            if kind is aten.empty_like and result.is_floating_point()
+            else result
+        )
     # Most processors take very long over convolutions in half precision.
     dtype = args[0].dtype
     if {tensor.dtype for tensor in tensors_in(args)} != {dtype}:
@@ -184,7 +216,9 @@ class Graph:
     def replay(self):
         card.replays += 1
         for operator, args, kwargs, result in self.calls:
-            for kept, new in zip(tensors_in(result), tensors_in(compute(operator, args, kwargs)), strict=True):
+            for kept, new in zip(
+                tensors_in(result), tensors_in(compute(operator, args, kwargs)), strict=True
+            ):
                 kept.copy_(new)
 
 
@@ -213,8 +247,12 @@ class Module(_DummyBackendModule):
 def autocast(operator, dtype, *args, **kwargs):
     """A `dtype` of None stands for autocast's own."""
     dtype = dtype or torch.get_autocast_dtype(NAME)
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
-        return operator(*mapped(lambda own: own.to(dtype) if own.is_floating_point() else own, args), **kwargs)
+    with torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    ):
+        return operator(
+            *mapped(lambda own: own.to(dtype) if own.is_floating_point() else own, args), **kwargs
+        )
 
 
 @functools.cache  # which also keeps the libraries, and so their kernels, alive
@@ -222,7 +260,10 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, Module())
     every, named = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     every.fallback(dispatch, "PrivateUse1")
-    for operator in (aten.empty_strided.default, aten._copy_from.default):  # torch.tensor cannot take the fallback
+    for operator in (
+        aten.empty_strided.default,
+        aten._copy_from.default,
+    ):  # torch.tensor cannot take the fallback
         named.impl(operator, functools.partial(dispatch, operator), "PrivateUse1")
     every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name, dtype in (dict.fromkeys(HALVED) | dict.fromkeys(WIDENED, torch.float32)).items():

@@ -47,7 +47,9 @@ def serving(batcher, limits=LIMITS, token="secret", port=0):
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         pool.submit(server.run, [listener])
         try:
-            with httpx.Client(base_url=address, headers=TOKEN, timeout=60, trust_env=False) as client:
+            with httpx.Client(
+                base_url=address, headers=TOKEN, timeout=60, trust_env=False
+            ) as client:
                 yield client
         finally:
             server.should_exit = True

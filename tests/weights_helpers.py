@@ -10,7 +10,9 @@ from torch import nn
 
 import resnetkit
 
-IMAGES = torch.randn(2, 3, 45, 38, generator=torch.Generator().manual_seed(0))  # odd sides test how strides round
+IMAGES = torch.randn(
+    2, 3, 45, 38, generator=torch.Generator().manual_seed(0)
+)  # odd sides test how strides round
 PHOTOS = [picture(0, 1, (70, 50)), picture(1, 2, (41, 90))]
 _numbers = itertools.count()
 
@@ -51,7 +53,9 @@ def convert(content, **options):
 def assert_same_logits(model, reference, images=IMAGES, atol=1e-4):
     expected = reference(images)
     assert (expected[0] - expected[1]).abs().max() > 10 * atol, "the reference ignores its input"
-    torch.testing.assert_close(resnetkit.load(model, precision="fp32").module(images), expected, atol=atol, rtol=0)
+    torch.testing.assert_close(
+        resnetkit.load(model, precision="fp32").module(images), expected, atol=atol, rtol=0
+    )
 
 
 def assert_same_scores(model, reference, size, **options):
@@ -59,7 +63,9 @@ def assert_same_scores(model, reference, size, **options):
     photos = [photo.resize((size, size)) for photo in PHOTOS]
     pixels = torch.from_numpy(np.stack(photos)).permute(0, 3, 1, 2) / 255
     expected = reference((pixels - 0.5) / 0.25).log_softmax(1)
-    for answer, row in zip(resnetkit.load(model, precision="fp32", **options).predict(photos), expected, strict=True):
+    for answer, row in zip(
+        resnetkit.load(model, precision="fp32", **options).predict(photos), expected, strict=True
+    ):
         found = {int(one.label): np.log(one.score) for one in answer.top}
         assert [found[index] for index in range(5)] == pytest.approx(row.tolist(), abs=1e-4)
 

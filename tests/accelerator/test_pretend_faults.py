@@ -17,13 +17,24 @@ from resnetkit.runtime import accelerators
 
 MODEL = FIXTURES / "run-1"
 # With fixed BatchNorm statistics, how a batch is split into passes changes nothing but rounding.
-SHORT = {**TINY, "steps": 4, "batch_size": 8, "lr": 0.001, "set": {"frozen_norms": True, "evaluations": 0}}
+SHORT = {
+    **TINY,
+    "steps": 4,
+    "batch_size": 8,
+    "lr": 0.001,
+    "set": {"frozen_norms": True, "evaluations": 0},
+}
 ONE_IMAGE = 16 * 32 * 32 * 4  # bytes in the largest maps of cifar-resnet8
 
 
 def test_the_pretend_device_refuses_what_real_ones_do():
     there = torch.ones(2, device=NAME)
-    for mistake in (there.double, there.numpy, lambda: there + torch.ones(2), lambda: torch.ones(2)[there.long()]):
+    for mistake in (
+        there.double,
+        there.numpy,
+        lambda: there + torch.ones(2),
+        lambda: torch.ones(2)[there.long()],
+    ):
         with pytest.raises((TypeError, RuntimeError)):
             mistake()
     assert (there[torch.tensor([0])] + torch.tensor(2.0)).tolist() == [3]
@@ -32,7 +43,18 @@ def test_the_pretend_device_refuses_what_real_ones_do():
 def test_a_gpu_that_is_counted_but_cannot_run_is_passed_over_with_a_note(card, few):
     card.broken = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
     note = f"This runs on the CPU, because {NAME}:0 cannot be used: The NVIDIA driver on your system is too old"
-    result = as_json("train", few, "--model", "cifar-resnet8", "--recipe", "paper", "--steps", 1, "--backend", "torch")
+    result = as_json(
+        "train",
+        few,
+        "--model",
+        "cifar-resnet8",
+        "--recipe",
+        "paper",
+        "--steps",
+        1,
+        "--backend",
+        "torch",
+    )
     assert (result["device"], result["notes"][0].startswith(note)) == ("cpu", True)
     for command in (
         ["eval", MODEL, few],
@@ -40,13 +62,19 @@ def test_a_gpu_that_is_counted_but_cannot_run_is_passed_over_with_a_note(card, f
         ["search", "index", few / "a/0.png"],
     ):
         assert as_json(*command, "--backend", "torch")["notes"][0].startswith(note)
-    assert "too old (found version 11040). Free its memory" in refusal("predict", MODEL, few, "--device", NAME)
+    assert "too old (found version 11040). Free its memory" in refusal(
+        "predict", MODEL, few, "--device", NAME
+    )
 
 
 def test_a_gpu_with_wrong_gradients_predicts_but_does_not_train(monkeypatch):
     def wrong(operator, args, kwargs):
         result = compute(operator, args, kwargs)
-        return (result[0] * 3, *result[1:]) if operator is torch.ops.aten.native_batch_norm_backward.default else result
+        return (
+            (result[0] * 3, *result[1:])
+            if operator is torch.ops.aten.native_batch_norm_backward.default
+            else result
+        )
 
     monkeypatch.setattr("pretend_device.compute", wrong)
     assert runtime.start(Hardware()).accelerated
@@ -54,7 +82,9 @@ def test_a_gpu_with_wrong_gradients_predicts_but_does_not_train(monkeypatch):
 
 
 @pytest.mark.parametrize(("release", "trains"), [("2.13.1", False), ("2.14.0", True)])
-def test_a_mac_trains_on_its_gpu_from_the_release_with_right_gradients(monkeypatch, release, trains):
+def test_a_mac_trains_on_its_gpu_from_the_release_with_right_gradients(
+    monkeypatch, release, trains
+):
     monkeypatch.setitem(accelerators.ACCELERATORS, NAME, accelerators.Mps(NAME))
     monkeypatch.setattr(torch, "__version__", release)
     assert runtime.start(Hardware()).accelerated
@@ -64,19 +94,27 @@ def test_a_mac_trains_on_its_gpu_from_the_release_with_right_gradients(monkeypat
 @pytest.mark.parametrize(("generation", "precision"), [(6, "fp32"), (7, "fp16"), (8, "bf16")])
 def test_each_generation_takes_its_fastest_precision(card, boxes, generation, precision):
     card.generation, card.float64 = generation, precision == "fp16"
-    expected = resnetkit.load(FIXTURES / "detector-1.safetensors", device="cpu", precision="fp32", backend="torch")
+    expected = resnetkit.load(
+        FIXTURES / "detector-1.safetensors", device="cpu", precision="fp32", backend="torch"
+    )
     model = resnetkit.load(FIXTURES / "detector-1.safetensors")
     card.convolutions.clear()
     found, wanted = (own.predict(scene(3)[0])[0].objects[0] for own in (model, expected))
     assert found.box == pytest.approx(wanted.box, abs=1.5)
     assert {dtype for dtype, _ in card.convolutions} == {runtime.device.DTYPES[precision]}
     if precision != "fp32":
-        result = resnetkit.train(boxes, model="cifar-resnet8", task="segment", steps=1, batch_size=2, set=FEWEST)
+        result = resnetkit.train(
+            boxes, model="cifar-resnet8", task="segment", steps=1, batch_size=2, set=FEWEST
+        )
         assert result.precision == precision
-        assert not any(searched for _, searched in card.convolutions)  # its shapes vary, so a search would not repay
+        assert not any(
+            searched for _, searched in card.convolutions
+        )  # its shapes vary, so a search would not repay
 
 
-@pytest.mark.parametrize("source", [MODEL / "model.safetensors", FIXTURES / "detector-1.safetensors"])
+@pytest.mark.parametrize(
+    "source", [MODEL / "model.safetensors", FIXTURES / "detector-1.safetensors"]
+)
 def test_activations_beyond_fp16_are_refused_rather_than_answered(card, source):
     card.generation, card.float64 = 7, True
     with safe_open(source, "pt") as file:
@@ -110,7 +148,9 @@ def roomy(few, tmp_path_factory):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-def test_small_networks_are_replayed_with_searched_kernels_and_learn_what_the_cpu_does(card, few, roomy, graphs):
+def test_small_networks_are_replayed_with_searched_kernels_and_learn_what_the_cpu_does(
+    card, few, roomy, graphs
+):
     result = resnetkit.train(few, **SHORT | {"set": SHORT["set"] | {"cuda_graphs": graphs}})
     assert card.replays == 2 * graphs
     assert not any("passes" in note for note in result.notes)
@@ -120,7 +160,9 @@ def test_small_networks_are_replayed_with_searched_kernels_and_learn_what_the_cp
 
 
 @pytest.mark.parametrize("shortage", [{"largest_maps": 3 * ONE_IMAGE}, {"memory": 40 * ONE_IMAGE}])
-def test_with_little_memory_a_step_takes_more_passes_to_the_same_weights(card, few, roomy, shortage):
+def test_with_little_memory_a_step_takes_more_passes_to_the_same_weights(
+    card, few, roomy, shortage
+):
     """The first device raises an error. The second would only swap."""
     vars(card).update(shortage)
     result = resnetkit.train(few, **SHORT | {"set": SHORT["set"] | {"recompute": False}})
@@ -131,7 +173,13 @@ def test_with_little_memory_a_step_takes_more_passes_to_the_same_weights(card, f
 def test_a_detectors_passes_add_up_to_its_batch(card, boxes):
     def first_loss(out):
         result = resnetkit.train(
-            boxes, model="cifar-resnet8", task="detect", steps=1, batch_size=4, set=settings, out=out
+            boxes,
+            model="cifar-resnet8",
+            task="detect",
+            steps=1,
+            batch_size=4,
+            set=settings,
+            out=out,
         )
         return history(out)[0]["loss"], " ".join(result.notes)
 

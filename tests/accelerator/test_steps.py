@@ -39,14 +39,18 @@ def objective_on(here, kind=Objective):
 def batch(here, seed, side=16):
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.randn(6, side, side, 3, generator=generator).permute(0, 3, 1, 2)
-    return tuple(map(here.send, (inputs, torch.randint(3, (6,), generator=generator), torch.ones(6))))
+    return tuple(
+        map(here.send, (inputs, torch.randint(3, (6,), generator=generator), torch.ones(6)))
+    )
 
 
 def trained(here, objective, sides, graphed):
     """The losses, the weights and statistics, and the step."""
     built = optimizers.build(objective, RECIPE.optimizer, 6, here)
     step = TrainingStep(objective, built, here, False, graphed, Reporter())
-    losses = torch.stack([step([batch(here, seed, side)], 1 / (1 + seed)) for seed, side in enumerate(sides)])
+    losses = torch.stack(
+        [step([batch(here, seed, side)], 1 / (1 + seed)) for seed, side in enumerate(sides)]
+    )
     return losses.cpu(), {key: value.cpu() for key, value in objective.state_dict().items()}, step
 
 
@@ -86,14 +90,18 @@ def test_measuring_activations_agrees_with_the_cpus_profiler_and_changes_nothing
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         kept = objective(*micro_batch)
     del kept
-    assert measured == pytest.approx(sum(event.self_cpu_memory_usage for event in profile.function_events), rel=0.1)
+    assert measured == pytest.approx(
+        sum(event.self_cpu_memory_usage for event in profile.function_events), rel=0.1
+    )
 
 
 def test_in_fp16_a_first_step_that_overflows_is_skipped_and_the_rest_follow_fp32(here, card):
     card.float64 = True  # as on CUDA, where GradScaler uses it
     half = replace(here, precision="fp16")
     objective = objective_on(half)
-    step = TrainingStep(objective, optimizers.build(objective, RECIPE.optimizer, 6, half), half, compiled=False)
+    step = TrainingStep(
+        objective, optimizers.build(objective, RECIPE.optimizer, 6, half), half, compiled=False
+    )
     step.scaler = torch.GradScaler(half.device.type, init_scale=2.0**40, backoff_factor=2.0**-30)
     step([batch(half, 9)], 1)
     assert step.scaler.get_scale() == 1024
@@ -106,7 +114,13 @@ def test_in_fp16_a_first_step_that_overflows_is_skipped_and_the_rest_follow_fp32
 
 def test_muon_learns_in_fp16_and_a_resumed_run_keeps_its_loss_scale(few, card):
     card.float64 = True
-    options = {"model": "fast-16-16-16", "recipe": "fast", "steps": 24, "batch_size": 8, "out": "run"}
+    options = {
+        "model": "fast-16-16-16",
+        "recipe": "fast",
+        "steps": 24,
+        "batch_size": 8,
+        "out": "run",
+    }
     options |= {"set": {"checkpoint_steps": 4}, "resume": True}
 
     def scaling(step, **given):
@@ -115,6 +129,9 @@ def test_muon_learns_in_fp16_and_a_resumed_run_keeps_its_loss_scale(few, card):
         return unpack_json(load_file("run/resume/network.safetensors")["state"], State).loss_scaling
 
     first, second = scaling(8, precision="fp16"), scaling(12)
-    assert (second["scale"], second["_growth_tracker"]) == (first["scale"], first["_growth_tracker"] + 4)
+    assert (second["scale"], second["_growth_tracker"]) == (
+        first["scale"],
+        first["_growth_tracker"] + 4,
+    )
     result = resnetkit.train(few, **options)
     assert (result.precision, result.top1 > 0.6) == ("fp16", True)

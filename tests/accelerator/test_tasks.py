@@ -21,7 +21,11 @@ SHORT = {"steps": 5, "batch_size": 4}
 @pytest.fixture(scope="module")
 def tagged(few, tmp_path_factory):
     folder = shutil.copytree(few, tmp_path_factory.mktemp("tagged") / "images").parent
-    rows = [f"images/{name}/{seed}.png,{name}{';odd' * (seed % 2)}\n" for name in "abc" for seed in range(8)]
+    rows = [
+        f"images/{name}/{seed}.png,{name}{';odd' * (seed % 2)}\n"
+        for name in "abc"
+        for seed in range(8)
+    ]
     (folder / "labels.csv").write_text("image,labels\n" + "".join(rows))
     return folder / "labels.csv"
 
@@ -51,12 +55,16 @@ def scores(model, image, **options):
 def test_fine_tuning_a_classifier(request, tmp_path, few, start, task, data):
     data, image = request.getfixturevalue(data), few / "b/0.png"
     separator = {"label_separator": ";"} if task == "multilabel" else {}
-    result = stopped_and_resumed(data, {"augment": "crop", "frozen_stages": 1}, model=start, **separator)
+    result = stopped_and_resumed(
+        data, {"augment": "crop", "frozen_stages": 1}, model=start, **separator
+    )
     assert result.task == task
     assert resnetkit.eval("run", data, report="page.html", **separator).images == result.images
     expected = scores("run", image, **ON_CPU)
     assert scores("run", image, precision="fp32") == pytest.approx(expected, abs=1e-3)
-    assert scores(resnetkit.export("run", out="model.onnx").out, image) == pytest.approx(expected, abs=1e-3)
+    assert scores(resnetkit.export("run", out="model.onnx").out, image) == pytest.approx(
+        expected, abs=1e-3
+    )
     resnetkit.predict("run", image, embeddings="vectors.npy")
     assert np.load("vectors.npy").shape == (1, 64)
     resnetkit.index("run", few, out="index", precision="fp32")
@@ -72,22 +80,31 @@ def test_folds(few, start):
     ("recipe", "model", "settings"),
     [
         ("paper", "cifar-resnet8", {"evaluations": 2}),
-        ("paper", "cifar-resnet8", {"augment": "scale-jitter", "colour_noise": 0.1, "norm_batches": 1, "size": 24}),
+        (
+            "paper",
+            "cifar-resnet8",
+            {"augment": "scale-jitter", "colour_noise": 0.1, "norm_batches": 1, "size": 24},
+        ),
         ("fast", "fast-16-16-16", {}),
         ("modern", "cifar-preact8", {"recompute": True}),
     ],
 )
 def test_training_from_scratch(few, start, recipe, model, settings):
     teacher = {"teacher": start} if "recompute" in settings else {}
-    settings = settings | ({"cutmix": 1, "erasing": 0.5, "trivial_augment": True} if teacher else {})
+    settings = settings | (
+        {"cutmix": 1, "erasing": 0.5, "trivial_augment": True} if teacher else {}
+    )
     stopped_and_resumed(few, settings, recipe=recipe, model=model, **teacher)
     for protocol in ("ten-crop", "dense") if "size" in settings else ("center",):
         on_device = scores("run", few / "a/0.png", protocol=protocol, precision="fp32")
-        assert on_device == pytest.approx(scores("run", few / "a/0.png", protocol=protocol, **ON_CPU), abs=1e-3)
+        assert on_device == pytest.approx(
+            scores("run", few / "a/0.png", protocol=protocol, **ON_CPU), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize(
-    ("task", "settings"), [("detect", {"design": "conv4", "context": True}), ("segment", {}), ("localize", {})]
+    ("task", "settings"),
+    [("detect", {"design": "conv4", "context": True}), ("segment", {}), ("localize", {})],
 )
 def test_training_on_boxes(boxes, start, task, settings):
     stopped_and_resumed(boxes, FEWEST | settings, model=start, task=task)
@@ -97,7 +114,8 @@ def test_training_on_boxes(boxes, start, task, settings):
 def test_a_detectors_export_agrees_with_the_device(tmp_path):
     model, image = FIXTURES / "detector-1.safetensors", save(scene(3)[0], tmp_path / "scene.png")
     assert_same_objects(
-        objects(model, image, precision="fp32"), objects(resnetkit.export(model, out="a.onnx").out, image)
+        objects(model, image, precision="fp32"),
+        objects(resnetkit.export(model, out="a.onnx").out, image),
     )
 
 
@@ -112,7 +130,10 @@ def test_a_detectors_export_agrees_with_the_device(tmp_path):
 )
 def test_boxes_are_found_as_on_the_cpu(tmp_path, model, options):
     model, image = FIXTURES / f"{model}.safetensors", save(scene(3)[0], tmp_path / "scene.png")
-    assert_same_objects(objects(model, image, **options, precision="fp32"), objects(model, image, **options, **ON_CPU))
+    assert_same_objects(
+        objects(model, image, **options, precision="fp32"),
+        objects(model, image, **options, **ON_CPU),
+    )
 
 
 def objects(model, image, **options):
@@ -123,7 +144,9 @@ def assert_same_objects(found, expected):
     assert expected
     assert [one.label for one in found] == [one.label for one in expected]
     np.testing.assert_allclose([one.box for one in found], [one.box for one in expected], atol=0.1)
-    np.testing.assert_allclose([one.score for one in found], [one.score for one in expected], atol=2e-3)
+    np.testing.assert_allclose(
+        [one.score for one in found], [one.score for one in expected], atol=2e-3
+    )
 
 
 def test_a_study_measures_layers(few):
@@ -133,7 +156,11 @@ def test_a_study_measures_layers(few):
 
 def test_the_labelling_pages_features_are_the_cpus(few, start):
     def features(hardware):
-        network = FrozenNetwork(file.load(Path(start, "model.safetensors")), runtime.start(hardware))
+        network = FrozenNetwork(
+            file.load(Path(start, "model.safetensors")), runtime.start(hardware)
+        )
         return next(network.run([few / "a/0.png"]))[1]
 
-    np.testing.assert_allclose(features(Hardware(precision="fp32")), features(Hardware(**ON_CPU)), atol=1e-3)
+    np.testing.assert_allclose(
+        features(Hardware(precision="fp32")), features(Hardware(**ON_CPU)), atol=1e-3
+    )

@@ -30,14 +30,20 @@ def gated(block):
 CHANGES = {
     "none": lambda block: None,
     "a subclass": lambda block: setattr(block, "__class__", Doubling),
-    "a subclass of a convolution": lambda block: setattr(block.layers[0].conv, "__class__", Clamped),
+    "a subclass of a convolution": lambda block: setattr(
+        block.layers[0].conv, "__class__", Clamped
+    ),
     "an added layer": lambda block: block.layers.append(nn.Tanh()),
     "an added child": gated,
     "another norm": lambda block: setattr(block.layers[1], "norm", nn.GroupNorm(2, 32)),
     "a layer before the norm": lambda block: setattr(block.layers[0], "pool", nn.Tanh()),
     "another padding": lambda block: setattr(block.layers[0].conv, "padding_mode", "reflect"),
-    "another shortcut": lambda block: setattr(block, "shortcut", nn.Sequential(block.shortcut, nn.Tanh())),
-    "a hook": lambda block: block.layers[0].register_forward_hook(lambda module, inputs, output: -output),
+    "another shortcut": lambda block: setattr(
+        block, "shortcut", nn.Sequential(block.shortcut, nn.Tanh())
+    ),
+    "a hook": lambda block: block.layers[0].register_forward_hook(
+        lambda module, inputs, output: -output
+    ),
 }
 
 
@@ -55,8 +61,12 @@ def test_a_changed_block_keeps_its_meaning(change, backend):
     CHANGES[change](stages[1][0])
     chosen, expected = choosing.choose(on_cpu(backend=backend)), stages(inputs)
     with torch.no_grad():
-        torch.testing.assert_close(chosen.for_inference(stages)(inputs.clone()), expected, atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(chosen.for_training(stages.train())(inputs), stages(inputs), atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            chosen.for_inference(stages)(inputs.clone()), expected, atol=1e-3, rtol=1e-3
+        )
+    torch.testing.assert_close(
+        chosen.for_training(stages.train())(inputs), stages(inputs), atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.skipif(not onednn.available(on_cpu()), reason="needs an x86 processor")
@@ -77,7 +87,8 @@ def test_the_fused_path_in_bf16_is_as_close_to_fp32_as_eager_is():
     assert onednn.available(runtime)
     with torch.no_grad():
         fused, eager = (
-            (backend(runtime).for_inference(stages)(inputs.bfloat16()) - stages(inputs)).norm() / stages(inputs).norm()
+            (backend(runtime).for_inference(stages)(inputs.bfloat16()) - stages(inputs)).norm()
+            / stages(inputs).norm()
             for backend in (onednn.OneDnn, Eager)
         )
     assert fused < min(1.5 * eager, 0.03)
@@ -88,5 +99,7 @@ def test_without_the_private_operators_pytorch_does_the_work(monkeypatch):
         raise AttributeError("no such operator")
 
     monkeypatch.setattr(onednn._PackedConv, "forward", gone)
-    monkeypatch.setattr(onednn, "_operators_work", onednn._operators_work.__wrapped__)  # without its cache
+    monkeypatch.setattr(
+        onednn, "_operators_work", onednn._operators_work.__wrapped__
+    )  # without its cache
     assert type(choosing.choose(on_cpu())) is Eager

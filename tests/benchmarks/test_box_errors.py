@@ -10,7 +10,12 @@ from resnetkit.data.objects import Objects
 from resnetkit.results import Object
 
 Breakdown = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/box_errors.py"))["Breakdown"]
-LARGE, MEDIUM, SMALL, FAR = (0, 0, 300, 300), (400, 0, 500, 100), (600, 0, 620, 20), (0, 800, 100, 900)
+LARGE, MEDIUM, SMALL, FAR = (
+    (0, 0, 300, 300),
+    (400, 0, 500, 100),
+    (600, 0, 620, 20),
+    (0, 800, 100, 900),
+)
 
 
 def breakdown(*answers):
@@ -28,7 +33,11 @@ def breakdown(*answers):
         ([("a", MEDIUM), ("b", (610, 0, 630, 20))], "misplaced", 0.5),
         ([("b", SMALL)], "missed", 50 / 101 / 2),
         ([("a", MEDIUM), ("b", FAR), ("b", SMALL)], "false alarm", 0.25),
-        ([("a", LARGE), ("a", MEDIUM), ("b", SMALL)], "false alarm", 50 / 101 / 3 / 2),  # a duplicate
+        (
+            [("a", LARGE), ("a", MEDIUM), ("b", SMALL)],
+            "false alarm",
+            50 / 101 / 3 / 2,
+        ),  # a duplicate
     ],
 )
 def test_one_error_is_charged_to_its_kind_alone(answers, kind, gain):
@@ -38,7 +47,13 @@ def test_one_error_is_charged_to_its_kind_alone(answers, kind, gain):
 
 def test_sizes_and_counts():
     errors = breakdown(("a", LARGE), ("b", MEDIUM), ("b", SMALL), ("a", FAR))
-    assert [errors.map50_of(size) for size in ("small", "medium", "large")] == pytest.approx([1, 0, 1])
+    assert [errors.map50_of(size) for size in ("small", "medium", "large")] == pytest.approx(
+        [1, 0, 1]
+    )
     assert errors.best_min_score() == pytest.approx(0.7)
-    assert errors.counts(0.75) == {("large", "found"): 1, ("medium", "wrong class"): 1, ("small", "missed"): 1}
+    assert errors.counts(0.75) == {
+        ("large", "found"): 1,
+        ("medium", "wrong class"): 1,
+        ("small", "missed"): 1,
+    }
     assert errors.counts(0)["medium", "false alarm"] == 1

@@ -13,9 +13,17 @@ from PIL import Image, ImageCms
 from resnetkit.data.decode import Upload, decode, has_several_frames, upright_rgb
 
 # Adobe RGB (1998), section 4.3.5: the primaries as XYZ under D50, in rows, and the exponent.
-ADOBE_PRIMARIES = [(0.60974, 0.31111, 0.01947), (0.20528, 0.62567, 0.06087), (0.14919, 0.06322, 0.74457)]
+ADOBE_PRIMARIES = [
+    (0.60974, 0.31111, 0.01947),
+    (0.20528, 0.62567, 0.06087),
+    (0.14919, 0.06322, 0.74457),
+]
 ADOBE_GAMMA = 563 / 256
-SRGB_PRIMARIES = [(0.43607, 0.22249, 0.01392), (0.38515, 0.71687, 0.09708), (0.14307, 0.06061, 0.71410)]
+SRGB_PRIMARIES = [
+    (0.43607, 0.22249, 0.01392),
+    (0.38515, 0.71687, 0.09708),
+    (0.14307, 0.06061, 0.71410),
+]
 D50 = (0.9642, 1.0, 0.8249)
 
 
@@ -37,7 +45,9 @@ def icc_profile(gamma, primaries=None):
         table += name + struct.pack(">2I", start + len(body), len(content))
         body += content
     space = b"RGB " if primaries else b"GRAY"
-    header = struct.pack(">I4xI4s4s4s12x4s28x", start + len(body), 0x02100000, b"mntr", space, b"XYZ ", b"acsp")
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s28x", start + len(body), 0x02100000, b"mntr", space, b"XYZ ", b"acsp"
+    )
     return (header + xyz(D50)[8:]).ljust(128, b"\0") + table + body
 
 
@@ -46,13 +56,26 @@ def as_srgb(linear):
     return 255 * np.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.tif", "RGB")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.tif", "RGB")]
+)
 def test_adobe_rgb_is_converted_as_its_specification_says(name, mode):
-    path = save(picture(1, 0).convert(mode), Path(name), icc_profile=icc_profile(ADOBE_GAMMA, ADOBE_PRIMARIES))
+    path = save(
+        picture(1, 0).convert(mode),
+        Path(name),
+        icc_profile=icc_profile(ADOBE_GAMMA, ADOBE_PRIMARIES),
+    )
     with Image.open(path) as opened:
         stored, from_pillow = np.asarray(opened.convert("RGB")), upright_rgb(opened)
-    expected = as_srgb((stored / 255) ** ADOBE_GAMMA @ np.array(ADOBE_PRIMARIES) @ np.linalg.inv(SRGB_PRIMARIES))
-    assert np.abs(np.asarray(decode(path)) - expected).mean() < 1 < 10 < np.abs(stored - expected).mean()
+    expected = as_srgb(
+        (stored / 255) ** ADOBE_GAMMA @ np.array(ADOBE_PRIMARIES) @ np.linalg.inv(SRGB_PRIMARIES)
+    )
+    assert (
+        np.abs(np.asarray(decode(path)) - expected).mean()
+        < 1
+        < 10
+        < np.abs(stored - expected).mean()
+    )
     assert decode(path).tobytes() == from_pillow.tobytes() == upright_rgb(from_pillow).tobytes()
 
 
@@ -108,13 +131,20 @@ def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
         assert set(pool.map(ours_and_the_hosts, range(16))) == {expected}
 
 
-@pytest.mark.parametrize(("brightest", "factor"), [(560, 64), (4095, 16), (16383, 4), (16384, None)])
+@pytest.mark.parametrize(
+    ("brightest", "factor"), [(560, 64), (4095, 16), (16383, 4), (16384, None)]
+)
 def test_16_bit_files_that_use_little_of_their_range_are_named(tmp_path, brightest, factor):
     values = np.random.default_rng(0).integers(0, 256, (20, 16, 16), dtype=np.uint16)
     values[13, 0, 0] = brightest
     for number, own in enumerate(values):
-        save(Image.fromarray(own), tmp_path / "data" / "ab"[number % 2] / f"{number}.{'png' if number % 3 else 'tif'}")
-    found = [one for one in as_json("check", tmp_path / "data")["problems"] if one["kind"] == "too-dark"]
+        save(
+            Image.fromarray(own),
+            tmp_path / "data" / "ab"[number % 2] / f"{number}.{'png' if number % 3 else 'tif'}",
+        )
+    found = [
+        one for one in as_json("check", tmp_path / "data")["problems"] if one["kind"] == "too-dark"
+    ]
     named = [(one["path"], f"Multiply them all by {factor}," in one["detail"]) for one in found]
     assert named == ([("b/13.png", True)] if factor else [])
 

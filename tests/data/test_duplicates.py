@@ -15,11 +15,16 @@ def scene(index, colour="white"):
     return image
 
 
-@pytest.mark.parametrize("colour", ["white", (60, 140, 60)], ids=["brighter", "as bright, in another hue"])
+@pytest.mark.parametrize(
+    "colour", ["white", (60, 140, 60)], ids=["brighter", "as bright, in another hue"]
+)
 def test_among_scenes_from_a_fixed_camera_only_the_copies_are_found(tmp_path, colour):
     for index in range(20):
         save(scene(index, colour), tmp_path / f"data/{'ab'[index % 2]}/{index}.jpg", quality=90)
-    save(scene(4, colour).resize((320, 240), Image.Resampling.BICUBIC), tmp_path / "data/a/smaller.jpg")
+    save(
+        scene(4, colour).resize((320, 240), Image.Resampling.BICUBIC),
+        tmp_path / "data/a/smaller.jpg",
+    )
     save(scene(7, colour), tmp_path / "data/b/recompressed.jpg", quality=50)
     assert {(one["path"], one["detail"]) for one in as_json("check", "data")["problems"]} == {
         ("a/smaller.jpg", "the same picture as a/4.jpg"),
@@ -38,7 +43,9 @@ def test_comparisons_grow_in_step_with_the_images_when_all_look_alike(workers):
         compared.append((one, other))
         return one % 900 == other % 900
 
-    assert duplicates.group(signatures, confirm, workers).tolist() == [index % 900 for index in range(count)]
+    assert duplicates.group(signatures, confirm, workers).tolist() == [
+        index % 900 for index in range(count)
+    ]
     assert 100 < len(compared) <= 100 + count
 
 

@@ -37,7 +37,9 @@ def test_heic():
 def test_exif_orientation_is_applied_once(tmp_path, trained, suffix):
     upright, exif = picture(2, 0, (96, 64)), Image.Exif()
     exif[0x0112] = 6
-    turned = save(upright.transpose(Image.Transpose.ROTATE_90), tmp_path / f"turned{suffix}", exif=exif)
+    turned = save(
+        upright.transpose(Image.Transpose.ROTATE_90), tmp_path / f"turned{suffix}", exif=exif
+    )
     assert difference(decode(turned), upright) < 4
     with Image.open(turned) as opened:
         twin, by_path, by_image = resnetkit.load(trained.run).predict([upright, turned, opened])
@@ -48,16 +50,24 @@ def test_exif_orientation_is_applied_once(tmp_path, trained, suffix):
 @pytest.mark.parametrize("name", ["ramp.png", "ramp.tif"])
 def test_a_16_bit_ramp_stays_a_ramp(tmp_path, name):
     ramp = np.tile(np.arange(256, dtype=np.uint16) * 257, (4, 1))
-    assert np.asarray(decode(save(Image.fromarray(ramp), tmp_path / name)))[0, :, 1].tolist() == list(range(256))
+    assert np.asarray(decode(save(Image.fromarray(ramp), tmp_path / name)))[
+        0, :, 1
+    ].tolist() == list(range(256))
 
 
 def test_cmyk_and_transparency_look_as_in_a_viewer(tmp_path):
-    assert decode(save(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), tmp_path / "a.jpg")).getpixel((0, 0)) == (255, 0, 0)
-    assert decode(save(Image.new("RGBA", (8, 8), (9, 9, 9, 0)), tmp_path / "a.png")).getpixel((0, 0)) == (255, 255, 255)
+    assert decode(save(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), tmp_path / "a.jpg")).getpixel(
+        (0, 0)
+    ) == (255, 0, 0)
+    assert decode(save(Image.new("RGBA", (8, 8), (9, 9, 9, 0)), tmp_path / "a.png")).getpixel(
+        (0, 0)
+    ) == (255, 255, 255)
     palette = Image.new("P", (2, 1))
     palette.putpalette([0, 0, 0, 0, 0, 255])
     palette.putpixel((1, 0), 1)
-    assert np.asarray(decode(save(palette, tmp_path / "p.png", transparency=0))).tolist() == [[[255] * 3, [0, 0, 255]]]
+    assert np.asarray(decode(save(palette, tmp_path / "p.png", transparency=0))).tolist() == [
+        [[255] * 3, [0, 0, 255]]
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -71,13 +81,20 @@ def test_an_image_over_the_limit_is_refused_by_its_header(tmp_path):
 
 
 def test_a_large_jpeg_is_decoded_small(tmp_path):
-    assert decode(save(picture(0, 0, (2400, 1600)), tmp_path / "a.jpg"), short_side=100).height < 400
+    assert (
+        decode(save(picture(0, 0, (2400, 1600)), tmp_path / "a.jpg"), short_side=100).height < 400
+    )
 
 
 def test_clutter_changes_nothing(tmp_path):
     root = class_folders(tmp_path / "data", {"a": 3, "b": 3})
     clean = read(root)
-    for name in (".ipynb_checkpoints/x.png", "__MACOSX/a/x.png", "a/.ipynb_checkpoints/x.png", "a/._0.png"):
+    for name in (
+        ".ipynb_checkpoints/x.png",
+        "__MACOSX/a/x.png",
+        "a/.ipynb_checkpoints/x.png",
+        "a/._0.png",
+    ):
         save(picture(0, 0), root / name)
     for name in (".DS_Store", "a/.DS_Store", "b/Thumbs.db"):
         (root / name).write_text("clutter")
@@ -88,13 +105,18 @@ def test_clutter_changes_nothing(tmp_path):
 def test_split_folders_in_any_case_and_a_class_named_train(tmp_path):
     class_folders(tmp_path / "split/Training", {"a": 1, "b": 1})
     class_folders(tmp_path / "split/VALID", {"b": 1})
-    assert read("split") == {"train": {"Training/a/0.png": "a", "Training/b/0.png": "b"}, "val": {"VALID/b/0.png": "b"}}
+    assert read("split") == {
+        "train": {"Training/a/0.png": "a", "Training/b/0.png": "b"},
+        "val": {"VALID/b/0.png": "b"},
+    }
     assert read(class_folders(tmp_path / "vehicles", {"bus": 1, "train": 1})) == {
         "all": {"bus/0.png": "bus", "train/0.png": "train"}
     }
 
 
-@pytest.mark.parametrize(("train", "test"), [("training_set", "test_set"), ("seg_train", "Seg Test")])
+@pytest.mark.parametrize(
+    ("train", "test"), [("training_set", "test_set"), ("seg_train", "Seg Test")]
+)
 def test_split_folders_with_longer_names(tmp_path, train, test):
     for name in (train, test):
         class_folders(tmp_path / "data" / name, {"a": 1, "b": 1})
@@ -116,7 +138,11 @@ def test_check_finds_each_kind_of_problem(tmp_path):
     (train / "a/empty.jpg").touch()
     half = save(picture(0, 50, (300, 300)), train / "a/half.jpg")
     half.write_bytes(half.read_bytes()[: half.stat().st_size // 2])
-    save(Image.open(train / "a/1.png").resize((200, 160), Image.Resampling.BICUBIC), train / "a/larger.jpg", quality=90)
+    save(
+        Image.open(train / "a/1.png").resize((200, 160), Image.Resampling.BICUBIC),
+        train / "a/larger.jpg",
+        quality=90,
+    )
     shutil.copy(train / "a/2.png", train / "b/mislabelled.png")
     shutil.copy(train / "b/3.png", val / "b/leaked.png")
     assert found("data") == {
@@ -142,7 +168,11 @@ def test_top_lists_the_best_classes_as_text_too(trained, photos):
     arguments = ["predict", trained.run, photos / "b/0.png", "--top", 2]
     (answer,) = as_json(*arguments)
     first, second = (f"{one['label']} {one['score']:.1%}" for one in answer["top"])
-    assert resnet(*arguments).stdout.splitlines() == [f"{answer['path']}: {first}", f"  1. {first}", f"  2. {second}"]
+    assert resnet(*arguments).stdout.splitlines() == [
+        f"{answer['path']}: {first}",
+        f"  1. {first}",
+        f"  2. {second}",
+    ]
 
 
 def test_data_that_cannot_be_trained_on(tmp_path):

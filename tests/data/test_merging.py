@@ -5,7 +5,19 @@ from pathlib import Path
 
 import pytest
 from box_helpers import scenes, voc
-from helpers import TINY, Crash, as_json, class_folders, held_out, picture, read, refusal, save, stop_at, weights
+from helpers import (
+    TINY,
+    Crash,
+    as_json,
+    class_folders,
+    held_out,
+    picture,
+    read,
+    refusal,
+    save,
+    stop_at,
+    weights,
+)
 
 import resnetkit
 from resnetkit.core.progress import Reporter
@@ -22,9 +34,19 @@ def test_a_later_table_corrects_labels_and_adds_images(tmp_path):
     class_folders(tmp_path / "data/train", {"a": 2, "b": 1})
     class_folders(tmp_path / "data/val", {"a": 1, "b": 1}, first_seed=5)
     save(picture(2, 0), tmp_path / "new/0.png")
-    fixes = table("out/fixes.csv", "../data/train/a/1.png,b", f"{tmp_path}/data/val/b/5.png,a", "../new/0.png,c")
+    fixes = table(
+        "out/fixes.csv",
+        "../data/train/a/1.png,b",
+        f"{tmp_path}/data/val/b/5.png,a",
+        "../new/0.png,c",
+    )
     assert read(["data", fixes]) == {
-        "train": {"train/a/0.png": "a", "train/a/1.png": "b", "train/b/0.png": "b", "../new/0.png": "c"},
+        "train": {
+            "train/a/0.png": "a",
+            "train/a/1.png": "b",
+            "train/b/0.png": "b",
+            "../new/0.png": "c",
+        },
         "val": {"val/a/5.png": "a", "val/b/5.png": "a"},
     }
     assert read([fixes, "data"])["train"]["../data/train/a/1.png"] == "a"
@@ -59,14 +81,18 @@ def test_sources_named_like_splits_are_those_splits(tmp_path):
 def test_several_labels_in_one_source_make_the_whole_multilabel(tmp_path):
     class_folders(tmp_path / "data", {"a": 1, "b": 1})
     fixes = table("fixes.csv", "data/a/0.png,a;b")
-    assert read(["data", fixes], label_separator=";") == {"all": {"a/0.png": ["a", "b"], "b/0.png": ["b"]}}
+    assert read(["data", fixes], label_separator=";") == {
+        "all": {"a/0.png": ["a", "b"], "b/0.png": ["b"]}
+    }
 
 
 def test_later_boxes_replace_earlier_ones_and_do_not_mix_with_classes(tmp_path, photos):
     data = voc(tmp_path / "boxes", scenes(4, 0))
     before = open_dataset(data, Reporter()).splits["train"]
     name = before.names[0]
-    fixes = table("fixes.csv", f"boxes/{name},new,1,2,30,40", header="image,label,xmin,ymin,xmax,ymax")
+    fixes = table(
+        "fixes.csv", f"boxes/{name},new,1,2,30,40", header="image,label,xmin,ymin,xmax,ymax"
+    )
     merged = open_dataset([data, fixes], Reporter())
     after = merged.splits["train"]
     assert after.names == before.names
@@ -80,7 +106,10 @@ def test_a_run_on_two_sources_resumes_and_is_scored(tmp_path):
     class_folders(tmp_path / "more", {"a": None, "b": 5, "c": 10}, first_seed=20)
     options = {**TINY, "steps": 4, "batch_size": 8, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train(["data", "more"], **options)
-    assert (unbroken.run, [one.label for one in unbroken.per_class]) == ("runs/data-1", ["a", "b", "c"])
+    assert (unbroken.run, [one.label for one in unbroken.per_class]) == (
+        "runs/data-1",
+        ["a", "b", "c"],
+    )
     with pytest.raises(Crash):
         resnetkit.train(["data", "more"], **options, out="run", progress=stop_at("network", 3))
     assert "not the data" in refusal("train", "data", "--out", "run", "--resume")
@@ -97,12 +126,16 @@ def test_a_source_inside_a_folder_is_no_part_of_that_folder(tmp_path):
     class_folders(tmp_path / "data/sorted", {"a": 1, "_unfamiliar": 1}, first_seed=5)
     checked = resnetkit.check(["data", "data/sorted", fixes])
     assert (checked.classes, checked.images) == (["a", "b", "new"], 3)
-    assert [one.path for one in checked.problems if one.kind == "ignored"] == ["data/sorted: _unfamiliar"]
+    assert [one.path for one in checked.problems if one.kind == "ignored"] == [
+        "data/sorted: _unfamiliar"
+    ]
     assert "data/labels.csv has classes that no earlier source has: 'new'." in checked.notes
     assert "more than one source of labels" in refusal("check", "data")
 
 
-@pytest.mark.parametrize(("name", "prefix"), [("heap/labels.csv", ""), ("labels.csv", "heap/"), ("labels.csv", "")])
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("heap/labels.csv", ""), ("labels.csv", "heap/"), ("labels.csv", "")]
+)
 def test_a_folder_needs_no_labels_if_a_table_lists_its_images(tmp_path, name, prefix):
     class_folders(tmp_path, {"heap": 3, "other": 1})
     Path("other/0.png").rename("other/x.png")
@@ -113,8 +146,13 @@ def test_a_folder_needs_no_labels_if_a_table_lists_its_images(tmp_path, name, pr
 
 def test_an_image_that_a_later_source_labels_is_not_reported(tmp_path):
     class_folders(tmp_path / "data", {"a": 1, "b": 1, "": 2})
-    problems = resnetkit.check(["data", table("fixes.csv", "data/0.png,a", "data/a/0.png,")]).problems
-    assert [one.path for one in problems if one.kind == "unlabelled"] == ["1.png", "fixes.csv: data/a/0.png"]
+    problems = resnetkit.check(
+        ["data", table("fixes.csv", "data/0.png,a", "data/a/0.png,")]
+    ).problems
+    assert [one.path for one in problems if one.kind == "unlabelled"] == [
+        "1.png",
+        "fixes.csv: data/a/0.png",
+    ]
 
 
 def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_path):
@@ -122,17 +160,27 @@ def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_pat
     rows = ["data/a/0.png,b", "data/a/1.png,b", "data/a/1.png,c"]
     checked = resnetkit.check(["data", table("fixes.csv", *rows)])
     assert (checked.task, checked.classes) == ("classify", ["a", "b"])
-    assert [one.path for one in checked.problems if one.kind == "conflict"] == ["fixes.csv: data/a/1.png"]
+    assert [one.path for one in checked.problems if one.kind == "conflict"] == [
+        "fixes.csv: data/a/1.png"
+    ]
     assert [note for note in checked.notes if "adds" in note] == [
         "fixes.csv adds 0 images, and changes the labels of 1."
     ]
     checked = resnetkit.check(["data", table("fixes.csv", *rows, "data/a/0.png,c")])
-    assert (checked.task, "so the task is multilabel" in " ".join(checked.notes)) == ("multilabel", True)
+    assert (checked.task, "so the task is multilabel" in " ".join(checked.notes)) == (
+        "multilabel",
+        True,
+    )
     fixes = table("fixes.csv", "data/a/0.png,1", "data/a/1.png,1 2")
     assert read(["data", fixes])["all"]["a/1.png"] == ["1", "2"]
 
 
 def test_a_class_takes_a_later_spelling_only_if_all_its_images_do(tmp_path):
     class_folders(tmp_path / "data", {"cat": 2, "hot_dog": 2})
-    fixes = table("fixes.csv", "data/cat/0.png,Cat", "data/hot_dog/0.png,Hot dog", "data/hot_dog/1.png,Hot dog")
+    fixes = table(
+        "fixes.csv",
+        "data/cat/0.png,Cat",
+        "data/hot_dog/0.png,Hot dog",
+        "data/hot_dog/1.png,Hot dog",
+    )
     assert list(read(["data", fixes])["all"].values()) == ["cat", "cat", "Hot dog", "Hot dog"]

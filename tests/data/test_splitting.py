@@ -14,14 +14,21 @@ from resnetkit.data.groups import with_twins
 
 def numbered(labels, groups=()):
     split = labelled([str(index) for index in range(len(labels))], np.asarray(labels))
-    return replace(split, groups={name: str(group) for name, group in zip(split.names, groups, strict=False) if group})
+    return replace(
+        split,
+        groups={
+            name: str(group) for name, group in zip(split.names, groups, strict=False) if group
+        },
+    )
 
 
 def held(split, seed=0, share=0.2, **options):
     return splitting.hold_out(split, share, {}, seed, split.names, **options)
 
 
-IMAGES = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(0, 40)), min_size=2, max_size=120)
+IMAGES = st.lists(
+    st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(0, 40)), min_size=2, max_size=120
+)
 
 
 @given(IMAGES, st.integers(0, 9), st.booleans(), st.booleans())
@@ -51,7 +58,9 @@ def test_new_labels_names_and_images_move_no_image(seed):
     labels, contents = generator.integers(0, 3, 300), [f"content {index}" for index in range(300)]
     before = splitting.hold_out(numbered(labels[:150]), 0.2, {}, seed, contents[:150])
     labels[:30], order = generator.integers(0, 3, 30), generator.permutation(300)
-    after = splitting.hold_out(numbered(labels[order]), 0.2, {}, seed, [contents[at] for at in order])
+    after = splitting.hold_out(
+        numbered(labels[order]), 0.2, {}, seed, [contents[at] for at in order]
+    )
     assert np.array_equal(after[order.argsort()][:150], before)
 
 
@@ -72,7 +81,9 @@ def test_a_small_class_is_validated_and_keeps_half_of_its_images(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_few_large_groups_still_give_a_split(seed):
-    videos = numbered(np.repeat([0, 0, 1, 1], [90, 10, 50, 50]), np.repeat([1, 2, 3, 4], [90, 10, 50, 50]))
+    videos = numbered(
+        np.repeat([0, 0, 1, 1], [90, 10, 50, 50]), np.repeat([1, 2, 3, 4], [90, 10, 50, 50])
+    )
     assert np.bincount(videos.labels[held(videos, seed)]).tolist() == [10, 50]
     sites = numbered(np.repeat([0, 1, 0, 1], [60, 40, 40, 60]), np.repeat([1, 2], 100))
     assert held(sites, seed).sum() == 100

@@ -36,32 +36,45 @@ def boxes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def detector(boxes, tmp_path_factory):
     options = ["--task", "segment", "--steps", 110, "--lr", 0.006, "--threads", 1]
-    return as_json("train", boxes, *SMALL, *FEW, *options, "--out", tmp_path_factory.mktemp("detector"))
+    return as_json(
+        "train", boxes, *SMALL, *FEW, *options, "--out", tmp_path_factory.mktemp("detector")
+    )
 
 
 def overlaps(prediction, objects, scale=1):
     """For each true object, the best IoU among the finds of its class."""
-    found = [[one["box"] for one in prediction["objects"] if one["label"] == label] for label, _ in objects]
+    found = [
+        [one["box"] for one in prediction["objects"] if one["label"] == label]
+        for label, _ in objects
+    ]
     pairs = zip(found, objects, strict=True)
     return [
-        float(box_iou(torch.tensor(own), torch.tensor([box]) * scale).max()) if own else 0 for own, (_, box) in pairs
+        float(box_iou(torch.tensor(own), torch.tensor([box]) * scale).max()) if own else 0
+        for own, (_, box) in pairs
     ]
 
 
 def test_it_learns_boxes_and_masks_and_eval_agrees(detector, boxes):
-    assert min(detector[key] for key in ("map50", "mask_map50", "voc_11_point", "voc_all_point")) > 0.8
+    assert (
+        min(detector[key] for key in ("map50", "mask_map50", "voc_11_point", "voc_all_point")) > 0.8
+    )
     assert as_json("eval", detector["run"], boxes, "--precision", "fp32")["map"] == pytest.approx(
         detector["map"], abs=0.01
     )
     described = as_json("info", detector["run"])
     stored = load_file(Path(detector["run"], "model.safetensors"))
-    assert described["parameters"] == sum(v.numel() for key, v in stored.items() if key.endswith(("weight", "bias")))
+    assert described["parameters"] == sum(
+        v.numel() for key, v in stored.items() if key.endswith(("weight", "bias"))
+    )
 
 
 def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
     labels = boxes / "annotations/instances_val2017.json"
     lines = as_json("predict", detector["run"], labels, "--coco", "results.json")
-    assert min(one["score"] for line in lines for one in line["objects"]) >= detector["operating_point"]["min_score"]
+    assert (
+        min(one["score"] for line in lines for one in line["objects"])
+        >= detector["operating_point"]["min_score"]
+    )
     ours = as_json("eval", detector["run"], boxes)
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(labels)
@@ -71,7 +84,9 @@ def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
         for kind, prefix in (("bbox", ""), ("segm", "mask_")):
             scorer = COCOeval(truth, truth.loadRes("results.json"), kind)
             scorer.evaluate(), scorer.accumulate(), scorer.summarize()
-            assert [ours[prefix + "map"], ours[prefix + "map50"]] == pytest.approx(scorer.stats[:2], abs=1e-9)
+            assert [ours[prefix + "map"], ours[prefix + "map50"]] == pytest.approx(
+                scorer.stats[:2], abs=1e-9
+            )
     assert {row["category_id"] for row in json.loads(Path("results.json").read_text())} == {0, 90}
 
 
@@ -80,19 +95,31 @@ def test_predict_counts_at_the_stored_minimum_score_and_eval_says_what_that_find
     assert point["min_score"] == as_json("info", detector["run"])["detection"]["min_score"]
     lines = as_json("predict", detector["run"], boxes / "val2017", "--precision", "fp32")
     truths = [objects for _, objects in SCENES["val"].values()]
-    hits = sum(iou >= 0.5 for line, own in zip(lines, truths, strict=True) for iou in overlaps(line, own))
+    hits = sum(
+        iou >= 0.5 for line, own in zip(lines, truths, strict=True) for iou in overlaps(line, own)
+    )
     found = sum(sum(line["counts"].values()) for line in lines)
     assert (point["recall"], point["precision"]) == (hits / 20, hits / found)
-    assert [line["counts"] for line in lines] == [Counter(one["label"] for one in line["objects"]) for line in lines]
+    assert [line["counts"] for line in lines] == [
+        Counter(one["label"] for one in line["objects"]) for line in lines
+    ]
     page = re.sub("<.*?>", "", Path(detector["report"]).read_text(encoding="utf-8"))
-    assert 0 < page.index(f"It finds {detector['operating_point']['recall']:.0%} of the objects") < page.index("mAP@.5")
+    assert (
+        0
+        < page.index(f"It finds {detector['operating_point']['recall']:.0%} of the objects")
+        < page.index("mAP@.5")
+    )
 
 
 @pytest.mark.parametrize("wrong", ["val", "test"])
-def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_images(tmp_path, detector, wrong):
+def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_images(
+    tmp_path, detector, wrong
+):
     """Labels that no answer matches give no minimum score."""
     splits = {"train": SCENES["train"], "val": {"v": scene(1002)}, "test": {"t": scene(1003)}}
-    splits[wrong] = {name: (image, [("gem", (0, 0, 4, 4))]) for name, (image, _) in splits[wrong].items()}
+    splits[wrong] = {
+        name: (image, [("gem", (0, 0, 4, 4))]) for name, (image, _) in splits[wrong].items()
+    }
     options = [*SMALL[2:], *FEW, "--model", detector["run"], "--steps", 1, "--lr", 1e-9]
     result = as_json("train", voc(tmp_path / "data", splits), *options)
     with safe_open(Path(result["run"], "model.safetensors"), "pt") as file:
@@ -108,11 +135,19 @@ def test_a_card_that_needs_no_later_field_keeps_format_1(tmp_path):
 
 def test_coco_results_take_the_category_ids_of_the_file_that_lists_the_images(tmp_path, detector):
     labels = coco(tmp_path / "other", scenes(0, 4)) / "annotations/instances_val2017.json"
-    labels.write_text(json.dumps(json.loads(labels.read_text()) | {"categories": [{"id": 90, "name": "gem"}]}))
-    lines = as_json("predict", detector["run"], labels, "--coco", "results.json", "--min-score", 0.3)
+    labels.write_text(
+        json.dumps(json.loads(labels.read_text()) | {"categories": [{"id": 90, "name": "gem"}]})
+    )
+    lines = as_json(
+        "predict", detector["run"], labels, "--coco", "results.json", "--min-score", 0.3
+    )
     gems = [one["score"] for line in lines for one in line["objects"] if one["label"] == "gem"]
     rows = json.loads(Path("results.json").read_text())
-    assert [(row["category_id"], row["score"]) for row in rows] == [(90, score) for score in gems] != []
+    assert (
+        [(row["category_id"], row["score"]) for row in rows]
+        == [(90, score) for score in gems]
+        != []
+    )
 
 
 def test_a_model_with_masks_is_scored_on_data_that_has_only_boxes(tmp_path, detector):
@@ -122,7 +157,16 @@ def test_a_model_with_masks_is_scored_on_data_that_has_only_boxes(tmp_path, dete
 
 def test_the_three_formats_train_the_same_detector(tmp_path):
     results = [
-        as_json("train", write(tmp_path / name, scenes(4, 2)), *SMALL, *FEW, "--steps", 2, "--out", f"run-{name}")
+        as_json(
+            "train",
+            write(tmp_path / name, scenes(4, 2)),
+            *SMALL,
+            *FEW,
+            "--steps",
+            2,
+            "--out",
+            f"run-{name}",
+        )
         for name, write in WRITERS.items()
     ]
     assert weights("run-voc") == weights("run-coco") == weights("run-yolo")
@@ -133,12 +177,22 @@ def test_boxes_are_in_the_upright_originals_pixels(tmp_path, detector):
     image, objects = SCENES["val"]["s1002"]
     exif = Image.Exif()
     exif[0x0112] = 6
-    save(image.resize((1600, 1280)).transpose(Image.Transpose.ROTATE_90), tmp_path / "new/=big.jpg", exif=exif)
+    save(
+        image.resize((1600, 1280)).transpose(Image.Transpose.ROTATE_90),
+        tmp_path / "new/=big.jpg",
+        exif=exif,
+    )
     save(scene(5, count=0)[0], tmp_path / "new/empty.png")
-    big, empty = as_json("predict", detector["run"], "new", "--draw", "drawn", "--csv", "objects.csv")
+    big, empty = as_json(
+        "predict", detector["run"], "new", "--draw", "drawn", "--csv", "objects.csv"
+    )
     assert min(overlaps(big, objects, 20)) > 0.6
     assert big["objects"][0]["mask"]["size"] == [1280, 1600]
-    assert (empty["objects"], empty["label"], Image.open(big["drawing"]).size) == ([], None, (1600, 1280))
+    assert (empty["objects"], empty["label"], Image.open(big["drawing"]).size) == (
+        [],
+        None,
+        (1600, 1280),
+    )
     assert "--min-score" in resnetkit.predict(detector["run"], "new/empty.png").notes[0]
     rows = list(csv.DictReader(Path("objects.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert [float(row["x2"]) for row in rows[:-1]] == [one["box"][2] for one in big["objects"]]
@@ -148,7 +202,18 @@ def test_boxes_are_in_the_upright_originals_pixels(tmp_path, detector):
 
 def test_each_option_of_appendix_b_changes_the_answer_and_keeps_it_right(tmp_path, detector, boxes):
     other = as_json(
-        "train", boxes, *FEW, *SMALL[2:], "--model", detector["run"], "--task", "segment", "--steps", 2, "--lr", 1e-4
+        "train",
+        boxes,
+        *FEW,
+        *SMALL[2:],
+        "--model",
+        detector["run"],
+        "--task",
+        "segment",
+        "--steps",
+        2,
+        "--lr",
+        1e-4,
     )
     path, objects = boxes / "val2017/s1002.png", SCENES["val"]["s1002"][1]
     (plain,) = as_json("predict", detector["run"], path, "--min-score", 0.2)
@@ -160,10 +225,23 @@ def test_each_option_of_appendix_b_changes_the_answer_and_keeps_it_right(tmp_pat
 
 def test_the_papers_detector_keeps_batchnorm_fixed(tmp_path, trained):
     data = voc(tmp_path / "data", scenes(4, 2))
-    options = ["--recipe", "paper", "--model", trained.run, "--steps", 2, "--set", "size=48", "--set", "context=true"]
+    options = [
+        "--recipe",
+        "paper",
+        "--model",
+        trained.run,
+        "--steps",
+        2,
+        "--set",
+        "size=48",
+        "--set",
+        "context=true",
+    ]
     options += ["--lr", 0.1]
     result = as_json("train", data, *options, "--set", "region_size=4", "--set", "evaluations=2")
-    before, after = (load_file(Path(run, "model.safetensors")) for run in (trained.run, result["run"]))
+    before, after = (
+        load_file(Path(run, "model.safetensors")) for run in (trained.run, result["run"])
+    )
     # Each tensor may be rescaled as a whole.
     units = {
         key: [F.normalize(v.flatten().float(), dim=0) for v in (value, after[f"body.{key}"])]
@@ -180,10 +258,19 @@ def test_the_papers_detector_keeps_batchnorm_fixed(tmp_path, trained):
 
 
 @pytest.mark.parametrize(("task", "stage"), [("segment", "network"), ("localize", "r-cnn")])
-def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objects(tmp_path, task, stage):
+def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objects(
+    tmp_path, task, stage
+):
     splits = scenes(2, 2)
     splits["train"] |= {f"empty{seed}": scene(seed, count=0) for seed in range(10, 18)}
-    settings = {"channels": 8, "size": 40, "proposals": 8, "regions": 4, "region_size": 8, "checkpoint_steps": 2}
+    settings = {
+        "channels": 8,
+        "size": 40,
+        "proposals": 8,
+        "regions": 4,
+        "region_size": 8,
+        "checkpoint_steps": 2,
+    }
     settings |= {"window": 32} if task == "segment" else {}
     options = {"model": "cifar-resnet8", "task": task, "steps": 5, "batch_size": 2, "set": settings}
     resnetkit.train(coco(tmp_path / "data", splits), out="unbroken", **options)
@@ -199,11 +286,19 @@ def test_a_localizer_learns_classes_and_boxes(tmp_path):
     options = ["--task", "localize", "--steps", 60, "--lr", 0.004, "--set", "region_size=16"]
     result = as_json("train", data, *SMALL, *options)
     assert max(result[key] for key in ("top5_error", "true_class_error", "rpn_error")) <= 0.2
-    guesses = as_json("predict", result["run"], *sorted(data.glob("JPEGImages/s100?.png")), "--top", 1)
-    assert np.mean([overlaps(guess, scene(1000 + at, 1)[1])[0] > 0.5 for at, guess in enumerate(guesses)]) >= 0.7
+    guesses = as_json(
+        "predict", result["run"], *sorted(data.glob("JPEGImages/s100?.png")), "--top", 1
+    )
+    assert (
+        np.mean(
+            [overlaps(guess, scene(1000 + at, 1)[1])[0] > 0.5 for at, guess in enumerate(guesses)]
+        )
+        >= 0.7
+    )
     swapped = {
         "val": {
-            name: (image, [(label, (0, 0, 9, 9))]) for name, (image, [(label, _)]) in scenes(0, 3, 1)["val"].items()
+            name: (image, [(label, (0, 0, 9, 9))])
+            for name, (image, [(label, _)]) in scenes(0, 3, 1)["val"].items()
         }
     }
     assert as_json("eval", result["run"], voc(tmp_path / "wrong", swapped))["top5_error"] == 1
@@ -211,7 +306,16 @@ def test_a_localizer_learns_classes_and_boxes(tmp_path):
 
 
 def test_one_class_can_be_picked_out(tmp_path):
-    result = as_json("train", voc(tmp_path / "data", scenes(4, 4)), *SMALL, *FEW, "--steps", 1, "--set", "classes=gem")
+    result = as_json(
+        "train",
+        voc(tmp_path / "data", scenes(4, 4)),
+        *SMALL,
+        *FEW,
+        "--steps",
+        1,
+        "--set",
+        "classes=gem",
+    )
     assert [score["label"] for score in result["per_class"]] == ["gem"]
     assert "'blob', 'gem'" in refusal("train", "data", "--set", "classes=germ", *SMALL)
 
@@ -222,21 +326,47 @@ def test_the_report_pictures_misses_and_false_alarms(tmp_path, detector):
     wrong = {"val": {"&lt;i&gt;": (image, [objects[0], ("blob", (36, 50, 44, 62))])}}
     as_json("eval", detector["run"], coco(tmp_path / "wrong", wrong), "--report", "page.html")
     page = Path("page.html").read_text(encoding="utf-8")
-    misses, alarms = (page.split(f'id="{name}"')[1].split("<h2")[0] for name in ("misses", "false-alarms"))
-    assert (misses.count("<figure>"), "<b>blob</b>" in misses, "&amp;lt;i" in misses) == (1, True, True)
-    assert (f"<b>{objects[1][0]}</b>" in alarms, "matching no labelled box" in alarms) == (True, True)
+    misses, alarms = (
+        page.split(f'id="{name}"')[1].split("<h2")[0] for name in ("misses", "false-alarms")
+    )
+    assert (misses.count("<figure>"), "<b>blob</b>" in misses, "&amp;lt;i" in misses) == (
+        1,
+        True,
+        True,
+    )
+    assert (f"<b>{objects[1][0]}</b>" in alarms, "matching no labelled box" in alarms) == (
+        True,
+        True,
+    )
     assert 'alt="precision against recall"' in page
 
 
 def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
     assert as_json("export", detector["run"], "--out", "model.onnx")["agreement"] > 0.95
     image = SCENES["val"]["s1002"][0]
-    busy = Image.fromarray(np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(2)] for y in range(2)]))
-    images = [image, image.resize((333, 517)), image.resize((900, 31)), Image.new("RGB", (1, 1)), scene(5, 0)[0], busy]
-    images.append(Image.fromarray(np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(3)] for y in range(3)])))
+    busy = Image.fromarray(
+        np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(2)] for y in range(2)])
+    )
+    images = [
+        image,
+        image.resize((333, 517)),
+        image.resize((900, 31)),
+        Image.new("RGB", (1, 1)),
+        scene(5, 0)[0],
+        busy,
+    ]
+    images.append(
+        Image.fromarray(
+            np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(3)] for y in range(3)])
+        )
+    )
     source, default, export = (
         resnetkit.load(model, precision="fp32", backend=backend).predict(images, min_score=0.3)
-        for model, backend in ((detector["run"], "torch"), (detector["run"], "auto"), ("model.onnx", "auto"))
+        for model, backend in (
+            (detector["run"], "torch"),
+            (detector["run"], "auto"),
+            ("model.onnx", "auto"),
+        )
     )
     assert source[0].objects and not export[4].objects
     assert source[-1].tiles == export[-1].tiles == 20
@@ -244,10 +374,12 @@ def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
     # Every anchor of the blank image ties, and Winograd's rounding breaks the ties in another order.
     pairs += [pair for index, pair in enumerate(zip(default, export, strict=True)) if index != 3]
     for expected, own in pairs:
-        assert [(o.label, pytest.approx([o.score, *o.box], abs=0.05)) for o in expected.objects] == [
-            (o.label, [o.score, *o.box]) for o in own.objects
-        ]
-    assert "runs alone" in refusal("predict", "model.onnx", save(image, tmp_path / "a.png"), "--refine")
+        assert [
+            (o.label, pytest.approx([o.score, *o.box], abs=0.05)) for o in expected.objects
+        ] == [(o.label, [o.score, *o.box]) for o in own.objects]
+    assert "runs alone" in refusal(
+        "predict", "model.onnx", save(image, tmp_path / "a.png"), "--refine"
+    )
     example = re.findall(r"```python\n(.*?)```", (DOCS / "detection.md").read_text(), re.DOTALL)[-1]
     printed = finished(python("-c", example, "model.onnx", "a.png"))[0].splitlines()
     best = source[0].objects[0]
@@ -262,7 +394,10 @@ def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
         ("train PHOTOS --set nms=0.4", "setting for boxes"),
         ("train BOXES --model cifar-resnet8 --set anchor_sizes=8,16", "multiple of"),
         ("train BOXES --model cifar-resnet8 --set levels=4", "has 3 stages"),
-        ("train BOXES --model cifar-resnet8 --recipe paper --set box_convs=2", "only for design=pyramid"),
+        (
+            "train BOXES --model cifar-resnet8 --recipe paper --set box_convs=2",
+            "only for design=pyramid",
+        ),
         ("train BOXES --model fast-8-8-8", "cannot be a backbone"),
         ("train PHOTOS --model DETECTOR", "needs a classifier"),
         ("index DETECTOR PHOTOS --out index", "needs a classifier"),
@@ -275,14 +410,32 @@ def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
         ("export DETECTOR --out model.onnx --int8 --data BOXES", "for classifiers"),
     ],
 )
-def test_mistakes_are_refused_before_anything_is_written(tmp_path, detector, boxes, trained, photos, arguments, cause):
-    names = {"BOXES": boxes, "PHOTOS": photos, "DETECTOR": detector["run"], "CLASSIFIER": trained.run}
+def test_mistakes_are_refused_before_anything_is_written(
+    tmp_path, detector, boxes, trained, photos, arguments, cause
+):
+    names = {
+        "BOXES": boxes,
+        "PHOTOS": photos,
+        "DETECTOR": detector["run"],
+        "CLASSIFIER": trained.run,
+    }
     assert cause in refusal(*(names.get(word, word) for word in arguments.split()))
     assert not list(tmp_path.iterdir())
 
 
 def test_context_added_to_a_trained_detector_starts_with_its_answers(boxes, detector):
-    options = [*SMALL[2:], *FEW, "--task", "segment", "--steps", 1, "--lr", 1e-9, "--set", "context=true"]
+    options = [
+        *SMALL[2:],
+        *FEW,
+        "--task",
+        "segment",
+        "--steps",
+        1,
+        "--lr",
+        1e-9,
+        "--set",
+        "context=true",
+    ]
     widened = as_json("train", boxes, "--model", detector["run"], *options)
     assert as_json("info", widened["run"])["detection"]["context"]
     assert widened["map"] == pytest.approx(detector["map"], abs=0.005)

@@ -9,11 +9,31 @@ import psutil
 import pytest
 import torch
 from box_helpers import FEW, SMALL, coco, scenes
-from helpers import as_json, class_folders, finished, held_out, history, result_of, torchrun, weights
+from helpers import (
+    as_json,
+    class_folders,
+    finished,
+    held_out,
+    history,
+    result_of,
+    torchrun,
+    weights,
+)
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-TRAIN = ["--recipe", "paper", "--model", "cifar-resnet8", "--batch-size", 16, "--device", "cpu", "--precision", "fp32"]
+TRAIN = [
+    "--recipe",
+    "paper",
+    "--model",
+    "cifar-resnet8",
+    "--batch-size",
+    16,
+    "--device",
+    "cpu",
+    "--precision",
+    "fp32",
+]
 
 
 def test_two_nodes_resume_exactly_after_one_is_killed(photos):
@@ -37,7 +57,11 @@ def test_two_processes_equal_accumulation_in_one(photos):
     result_of(torchrun(1, 2, "train", photos, *TRAIN, "--steps", 3, "--out", "two"))
     as_json("train", photos, *TRAIN, "--steps", 3, "--set", "micro_batch=8", "--out", "one")
     one, two = (
-        {key: value for key, value in load_file(f"{run}/model.safetensors").items() if key.endswith(("weight", "bias"))}
+        {
+            key: value
+            for key, value in load_file(f"{run}/model.safetensors").items()
+            if key.endswith(("weight", "bias"))
+        }
         for run in ("one", "two")
     )
     torch.testing.assert_close(one, two, atol=1e-3, rtol=1e-3)
@@ -66,7 +90,13 @@ def test_evaluation_counts_every_image_once(tmp_path, counts, processes):
     data = class_folders(tmp_path / "data", dict(zip("ac", counts, strict=True)), first_seed=100)
     # At 320 px a batch is three images, so that several processes have work.
     large = as_json(
-        "train", class_folders(tmp_path / "few", {"a": 2, "c": 2}), *TRAIN, "--steps", 1, "--set", "test_size=320"
+        "train",
+        class_folders(tmp_path / "few", {"a": 2, "c": 2}),
+        *TRAIN,
+        "--steps",
+        1,
+        "--set",
+        "test_size=320",
     )
     command = ["eval", large["run"], data, "--device", "cpu"]
     alone, together = as_json(*command), result_of(torchrun(1, processes, *command))
@@ -78,5 +108,7 @@ def test_a_detector_trains_on_two_processes_and_scores_each_image_once(tmp_path)
     data = coco(tmp_path / "data", scenes(4, 3))
     options = ["--task", "segment", "--batch-size", 2, "--steps", 3, "--device", "cpu"]
     together = result_of(torchrun(1, 2, "train", data, *SMALL, *FEW, *options))
-    alone = as_json("eval", together["run"], data, "--device", "cpu", "--precision", "fp32", "--threads", 1)
+    alone = as_json(
+        "eval", together["run"], data, "--device", "cpu", "--precision", "fp32", "--threads", 1
+    )
     assert (together["images"], together["per_class"]) == (3, alone["per_class"])

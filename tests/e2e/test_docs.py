@@ -27,7 +27,9 @@ def blocks(page, language):
 def parse(line):
     _, name, *arguments = shlex.split(line, comments=True)
     settings.parse(
-        {}, list(COMMANDS[name].make_context(name, arguments).params.get("set") or ()), registry.setting_fields()
+        {},
+        list(COMMANDS[name].make_context(name, arguments).params.get("set") or ()),
+        registry.setting_fields(),
     )
 
 
@@ -41,12 +43,16 @@ def test_every_command_in_the_manual_and_the_help_parses():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_map_of_the_paper_names_files_that_exist():

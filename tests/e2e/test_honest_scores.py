@@ -52,7 +52,9 @@ def noisy(root, count, first_seed):
     """Three classes whose colours are so faint that many images are in doubt."""
     for colour, name in enumerate("abc"):
         for seed in range(first_seed, first_seed + count):
-            image = Image.blend(blotches(3 * seed + colour, 32), picture(colour, seed, (32, 32)), 0.12)
+            image = Image.blend(
+                blotches(3 * seed + colour, 32), picture(colour, seed, (32, 32)), 0.12
+            )
             save(image, root / f"{name}/{seed}.png")
     return root
 
@@ -66,8 +68,13 @@ def test_shots_of_a_product_stay_on_one_side(tmp_path, folds):
     data = products(tmp_path / "data")
     result = resnetkit.train(data, model=START, folds=folds, set={"heads_only": True})
     assert set(np.bincount(list(map(product_of, held_out(result.run))), minlength=1)) <= {0, 4}
-    assert (result.groups, result.interval[0] < 0.5 < result.interval[1]) == (result.images / 4, True)
-    flattered = resnetkit.train(data, model=START, folds=folds, set={"heads_only": True, "twins": False})
+    assert (result.groups, result.interval[0] < 0.5 < result.interval[1]) == (
+        result.images / 4,
+        True,
+    )
+    flattered = resnetkit.train(
+        data, model=START, folds=folds, set={"heads_only": True, "twins": False}
+    )
     assert flattered.interval[0] > 0.7
 
 
@@ -76,7 +83,9 @@ def test_frames_of_a_video_stay_on_one_side_of_a_detectors_split(tmp_path):
     for video in range(10):
         for take, frame in enumerate(shots(blotches(video), 6, video)):
             frames[f"{video}-{take}"] = frame, [("gem", (10, 10, 40, 40))]
-    result = resnetkit.train(voc(tmp_path / "data", {"train": frames}), model="cifar-resnet8", steps=1, set=FEWEST)
+    result = resnetkit.train(
+        voc(tmp_path / "data", {"train": frames}), model="cifar-resnet8", steps=1, set=FEWEST
+    )
     assert set(np.bincount(list(map(product_of, held_out(result.run))))) - {0} == {6}
     assert (result.groups >= 3, result.cross_fitted) == (True, True)
 
@@ -85,12 +94,23 @@ def test_the_users_split_stands_and_its_copies_and_groups_are_not_trained_on(tmp
     class_folders(tmp_path / "data/train", {"a": 12, "b": 12}, size=(80, 64))
     class_folders(tmp_path / "data/val", {"a": 3, "b": 3}, first_seed=100, size=(80, 64))
     shutil.copy("data/train/a/0.png", "data/val/a/copy.png")
-    save(Image.open("data/train/b/0.png").resize((60, 48)), Path("data/val/b/resized.jpg"), quality=95)
+    save(
+        Image.open("data/train/b/0.png").resize((60, 48)),
+        Path("data/val/b/resized.jpg"),
+        quality=95,
+    )
     Path("data/train/a/1.png").rename("data/train/a/patient7-1.png")
     Path("data/val/a/100.png").rename("data/val/a/patient7-2.png")
     result = resnetkit.train("data", **TINY, steps=1, group=r"patient\d")
-    assert division(result.run)["left_out"] == ["train/a/0.png", "train/a/patient7-1.png", "train/b/0.png"]
-    assert (result.images, len(json.loads(Path(result.run, "trained-on.json").read_text()))) == (8, 21)
+    assert division(result.run)["left_out"] == [
+        "train/a/0.png",
+        "train/a/patient7-1.png",
+        "train/b/0.png",
+    ]
+    assert (result.images, len(json.loads(Path(result.run, "trained-on.json").read_text()))) == (
+        8,
+        21,
+    )
     assert "the score too high" not in Path(result.report).read_text(encoding="utf-8")
     shutil.copytree("data/train/b", "data/val/b", dirs_exist_ok=True)
     assert "Every training image of 'b' is a copy" in refusal("train", "data", "--model", START)
@@ -105,26 +125,39 @@ def test_twins_across_the_users_own_split_are_named(tmp_path):
     shutil.copytree("new", "data/val", dirs_exist_ok=True)
     result = resnetkit.train("data", model=START, set={"heads_only": True})
     on_new = resnetkit.eval(result.run, "new").top1
-    assert f"On the 5 scored images with no twin in training, the model has {on_new:.1%} accuracy." in result.notes
-    pairs = [(one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"]
+    assert (
+        f"On the 5 scored images with no twin in training, the model has {on_new:.1%} accuracy."
+        in result.notes
+    )
+    pairs = [
+        (one.path, one.detail.split()[-1]) for one in result.problems if one.kind == "lookalike"
+    ]
     assert [product_of(name) == product_of(twin) for name, twin in pairs] == [True] * 12
     assert "On more images like these" not in Path(result.report).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("options", [{"folds": 5}, {"steps": 4}, {"steps": 4, "set": {"validation": 0}}])
+@pytest.mark.parametrize(
+    "options", [{"folds": 5}, {"steps": 4}, {"steps": 4, "set": {"validation": 0}}]
+)
 def test_a_few_photos_are_enough_to_calibrate(tmp_path, options):
     new, gaps = sorted(noisy(tmp_path / "new", 50, 1000).glob("*/*")), []
     for seed in range(3):
-        run = resnetkit.train(noisy(tmp_path / f"few{seed}", 10, 10 * seed), model=START, **options).run
+        run = resnetkit.train(
+            noisy(tmp_path / f"few{seed}", 10, 10 * seed), model=START, **options
+        ).run
         answers = resnetkit.load(run).predict(new)
-        accuracy = np.mean([answer.label == path.parent.name for answer, path in zip(answers, new, strict=True)])
+        accuracy = np.mean(
+            [answer.label == path.parent.name for answer, path in zip(answers, new, strict=True)]
+        )
         gaps.append(np.mean([answer.score for answer in answers]) - accuracy)
         assert file.load(Path(run, "model.safetensors")).card.temperature != 1
     assert abs(np.mean(gaps)) < 0.1
 
 
 def test_a_split_that_would_lack_small_classes_gives_way_to_folds(tmp_path):
-    result = resnetkit.train(class_folders(tmp_path / "data", {"a": 24, "b": 3, "c": 3, "d": 3}), model=START)
+    result = resnetkit.train(
+        class_folders(tmp_path / "data", {"a": 24, "b": 3, "c": 3, "d": 3}), model=START
+    )
     assert (result.folds, [score.images for score in result.per_class]) == (3, [24, 3, 3, 3])
 
 
@@ -147,13 +180,21 @@ def test_thresholds_that_the_validation_images_chose_do_not_flatter_f1(tmp_path)
     Path("few.csv").write_text("\n".join([header, *rows[:100]]))
     Path("new.csv").write_text("\n".join([header, *rows[100:]]))
     result = resnetkit.train("few.csv", **TINY, steps=2, batch_size=8)
-    on_the_same, on_new = resnetkit.eval(result.run, "few.csv"), resnetkit.eval(result.run, "new.csv")
+    on_the_same, on_new = (
+        resnetkit.eval(result.run, "few.csv"),
+        resnetkit.eval(result.run, "new.csv"),
+    )
     assert result.cross_fitted and result.f1 < on_new.f1 + 0.02 < on_the_same.f1 - 0.08
-    assert any(f"the run reported {result.map:.1%} mAP, {result.f1:.1%} F1" in note for note in on_the_same.notes)
+    assert any(
+        f"the run reported {result.map:.1%} mAP, {result.f1:.1%} F1" in note
+        for note in on_the_same.notes
+    )
 
 
 def test_predictions_are_trained_on_and_never_scored_against(photos, trained, tmp_path):
-    resnetkit.predict(trained.run, class_folders(tmp_path / "pool", {"a": 20, "b": 20, "c": 20}, 200), csv="p.csv")
+    resnetkit.predict(
+        trained.run, class_folders(tmp_path / "pool", {"a": 20, "b": 20, "c": 20}, 200), csv="p.csv"
+    )
     printed = resnet("train", "p.csv", "--model", START, "--steps", 1, "--out", "run").stdout
     assert ("no score on unseen images" in printed, "%" in printed) == (True, False)
     assert len(json.loads(Path("run/trained-on.json").read_text())) == 60
@@ -163,8 +204,12 @@ def test_predictions_are_trained_on_and_never_scored_against(photos, trained, tm
     both = resnetkit.train([photos, "p.csv"], **TINY, steps=1, set={"twins": False})
     alone = resnetkit.train(photos, **TINY, steps=1, set={"twins": False})
     assert held_out(both.run) == held_out(alone.run)
-    assert resnetkit.train([photos, "p.csv"], model=START, folds=3, set={"twins": False}).images == 120
-    Path("checked.csv").write_text(Path("p.csv").read_text(encoding="utf-8-sig").replace("score", "was", 1))
+    assert (
+        resnetkit.train([photos, "p.csv"], model=START, folds=3, set={"twins": False}).images == 120
+    )
+    Path("checked.csv").write_text(
+        Path("p.csv").read_text(encoding="utf-8-sig").replace("score", "was", 1)
+    )
     assert as_json("eval", trained.run, "checked.csv")["images"] == 60
 
 
@@ -202,7 +247,9 @@ def test_the_group_of_an_image_that_the_start_has_learnt_is_not_scored(photos, t
 
 def test_a_run_that_split_twins_is_not_compared_on_them(tmp_path):
     data = products(tmp_path / "data")
-    runs = [resnetkit.train(data, **TINY, steps=1, set={"twins": twins}).run for twins in (False, True)]
+    runs = [
+        resnetkit.train(data, **TINY, steps=1, set={"twins": twins}).run for twins in (False, True)
+    ]
     assert set(held_out(runs[0])) & set(held_out(runs[1]))
     assert "trained on all the images or on their groups" in resnetkit.report(runs).notes[-1]
 
@@ -219,17 +266,25 @@ def test_twins_are_found_beside_named_groups(tmp_path):
 def test_a_run_is_measured_on_what_it_held_out_with_or_without_a_record(photos, check_limit):
     result = resnetkit.train(photos, **TINY, steps=1, set={"check_limit": check_limit})
     card = file.load(Path(result.run, "model.safetensors")).card
-    assert scoring.open_splits(result.run, card, photos, None, Reporter())[1]["val"].names == held_out(result.run)
+    assert scoring.open_splits(result.run, card, photos, None, Reporter())[1][
+        "val"
+    ].names == held_out(result.run)
     assert resnetkit.eval(result.run, photos).problems == []
 
 
 def test_a_prediction_never_replaces_a_real_label(photos):
-    Path("p.csv").write_text(f"path,label,score,error\n{photos / 'a/0.png'},b,0.9,\n{photos / 'b/0.png'},a,0.9,\n")
-    assert any("changes the labels of 0" in note for note in resnetkit.check([photos, "p.csv"]).notes)
+    Path("p.csv").write_text(
+        f"path,label,score,error\n{photos / 'a/0.png'},b,0.9,\n{photos / 'b/0.png'},a,0.9,\n"
+    )
+    assert any(
+        "changes the labels of 0" in note for note in resnetkit.check([photos, "p.csv"]).notes
+    )
 
 
 def test_a_sorted_folder_counts_as_predictions_until_it_is_corrected(trained, tmp_path):
-    resnetkit.predict(FIXTURES / "run-1", class_folders(tmp_path / "pool", {"a": 5, "b": 5}, 200), sort="sorted")
+    resnetkit.predict(
+        FIXTURES / "run-1", class_folders(tmp_path / "pool", {"a": 5, "b": 5}, 200), sort="sorted"
+    )
     assert ".predictions.json" in refusal("eval", trained.run, "sorted")
     Path("sorted/a/200.png").rename("sorted/b/moved.png")
     assert resnetkit.eval(trained.run, "sorted").top1 == 0.9
@@ -245,24 +300,36 @@ def test_the_model_file_has_five_bytes_for_an_image_and_no_name_or_path(photos, 
     start = shutil.copy(Path(trained.run, "model.safetensors"), tmp_path / "start.safetensors")
     tuned = resnetkit.train(photos, model=start, steps=1)
     taught = resnetkit.train(photos, **TINY, teacher=start, steps=1)
-    detector = resnetkit.train(voc(tmp_path / "boxes", scenes(4, 1)), model=start, steps=1, set=FEWEST)
+    detector = resnetkit.train(
+        voc(tmp_path / "boxes", scenes(4, 1)), model=start, steps=1, set=FEWEST
+    )
     for run in (tuned.run, taught.run, detector.run):
         assert resnetkit.info(run).origin.endswith(" start.safetensors")
         for name in ("model.safetensors", "report.html"):
             assert os.fsencode(tmp_path) not in Path(run, name).read_bytes()
     assert b".png" not in Path(tuned.run, "model.safetensors").read_bytes()
-    assert len(base64.b64decode(file.load(Path(start)).card.trained_on)) == 5 * (120 - trained.images)
+    assert len(base64.b64decode(file.load(Path(start)).card.trained_on)) == 5 * (
+        120 - trained.images
+    )
 
 
 def test_a_model_keeps_its_parents_size(tmp_path):
     data = class_folders(tmp_path / "data", {"a": 4, "b": 4}, size=(120, 100))
-    parent = resnetkit.train(data, model="resnet18", recipe="paper", steps=1, batch_size=4, set={"size": 48})
-    assert resnetkit.info(resnetkit.train(data, model=parent.run, steps=1).run).preprocessing.size == 48
+    parent = resnetkit.train(
+        data, model="resnet18", recipe="paper", steps=1, batch_size=4, set={"size": 48}
+    )
+    assert (
+        resnetkit.info(resnetkit.train(data, model=parent.run, steps=1).run).preprocessing.size
+        == 48
+    )
     larger = resnetkit.train(data, model=parent.run, steps=1, set={"size": 64})
     assert resnetkit.info(larger.run).preprocessing.size == 64
     boxes = voc(tmp_path / "boxes", scenes(4, 1))
     parent = resnetkit.train(boxes, model="cifar-resnet8", steps=1, set=FEWEST)
-    assert resnetkit.info(resnetkit.train(boxes, model=parent.run, steps=1).run).preprocessing.size == FEWEST["size"]
+    assert (
+        resnetkit.info(resnetkit.train(boxes, model=parent.run, steps=1).run).preprocessing.size
+        == FEWEST["size"]
+    )
 
 
 def test_published_weights_may_lose_their_classes(tmp_path):
@@ -277,8 +344,13 @@ def test_a_run_does_not_resume_on_images_that_changed_at_the_same_length(tmp_pat
     with pytest.raises(Crash):
         resnetkit.train("data", **TINY, steps=4, out="run", progress=stop_at("network", 2))
     names = [path.relative_to("data").as_posix() for path in sorted(Path("data").glob("*/*"))]
-    save(picture(2, 99), Path("data", next(name for name in names if (name in held_out("run")) == is_validated)))
-    assert "is not the data that this run was started on" in refusal("train", "data", "--out", "run", "--resume")
+    save(
+        picture(2, 99),
+        Path("data", next(name for name in names if (name in held_out("run")) == is_validated)),
+    )
+    assert "is not the data that this run was started on" in refusal(
+        "train", "data", "--out", "run", "--resume"
+    )
 
 
 def test_nor_does_a_run_of_format_1(tmp_path):
@@ -286,4 +358,6 @@ def test_nor_does_a_run_of_format_1(tmp_path):
     path = class_folders(tmp_path / "data", {"a": 15, "b": 15}) / changed
     path.write_bytes(path.read_bytes()[:-1] + b"?")  # the last checksum, which decoders do not read
     shutil.copytree(FIXTURES / "run-1-unfinished", "run")
-    assert "is not the data that this run was started on" in refusal("train", "data", "--out", "run", "--resume")
+    assert "is not the data that this run was started on" in refusal(
+        "train", "data", "--out", "run", "--resume"
+    )

@@ -71,16 +71,31 @@ def test_no_call_changes_the_process(photos, trained):
 
 def test_the_threads_that_were_asked_for_are_in_force_during_the_call(photos):
     seen = set()
-    resnetkit.train(photos, **TINY, steps=2, threads=5, progress=lambda event: seen.add(torch.get_num_threads()))
+    resnetkit.train(
+        photos, **TINY, steps=2, threads=5, progress=lambda event: seen.add(torch.get_num_threads())
+    )
     assert seen == {5}
 
 
 def test_two_threads_train_the_same_weights_as_one(photos):
-    options = {"model": "cifar-resnet8", "recipe": "modern", "steps": 12, "batch_size": 8, "device": "cpu"}
-    options["set"] = {"stochastic_depth": 0.5, "zero_last_norm": False, "evaluations": 0}  # it draws at every step
+    options = {
+        "model": "cifar-resnet8",
+        "recipe": "modern",
+        "steps": 12,
+        "batch_size": 8,
+        "device": "cpu",
+    }
+    options["set"] = {
+        "stochastic_depth": 0.5,
+        "zero_last_norm": False,
+        "evaluations": 0,
+    }  # it draws at every step
     alone = weights(resnetkit.train(photos, **options).run)
     with ThreadPoolExecutor(2) as pool:
-        runs = [pool.submit(resnetkit.train, photos, **options, out=name) for name in ("first", "second")]
+        runs = [
+            pool.submit(resnetkit.train, photos, **options, out=name)
+            for name in ("first", "second")
+        ]
     assert [weights(run.result().run) == alone for run in runs] == [True, True]
 
 
@@ -106,10 +121,15 @@ def test_an_export_answers_without_torch(tmp_path, name):
     photo = save(picture(1, 1000), tmp_path / "photo.png")
     script = "import sys; sys.modules.update(torch=None); from resnetkit.cli import main; main()"
     answer = json.loads(
-        finished(python("-c", script, "predict", FIXTURES / name, photo, "--min-score", 0, "--json"))[0]
+        finished(
+            python("-c", script, "predict", FIXTURES / name, photo, "--min-score", 0, "--json")
+        )[0]
     )
     (expected,) = resnetkit.load(FIXTURES / name).predict(photo, min_score=0)
-    assert (answer["label"], answer["score"]) == (expected.label, pytest.approx(expected.score, abs=1e-5))
+    assert (answer["label"], answer["score"]) == (
+        expected.label,
+        pytest.approx(expected.score, abs=1e-5),
+    )
 
 
 @contextlib.contextmanager
@@ -122,11 +142,16 @@ def double_precision():
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("mode", [double_precision, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "mode", [double_precision, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
 def test_the_callers_modes_change_no_result(photos, trained, mode):
     def outcome():
         run = resnetkit.train(photos, model=trained.run, steps=2, device="cpu").run
-        models = (resnetkit.load(model, device="cpu") for model in (run, FIXTURES / "detector-1.safetensors"))
+        models = (
+            resnetkit.load(model, device="cpu")
+            for model in (run, FIXTURES / "detector-1.safetensors")
+        )
         return weights(run), [model.predict(picture(0, 999), min_score=0) for model in models]
 
     with mode():
@@ -136,7 +161,13 @@ def test_the_callers_modes_change_no_result(photos, trained, mode):
 
 def test_a_callers_autocast_does_not_keep_the_first_steps_weights(photos):
     def outcome():
-        options = {"steps": 3, "batch_size": 4, "device": "cpu", "precision": "bf16", "backend": "torch"}
+        options = {
+            "steps": 3,
+            "batch_size": 4,
+            "device": "cpu",
+            "precision": "bf16",
+            "backend": "torch",
+        }
         return weights(resnetkit.train(photos, **TINY, **options).run)
 
     with torch.autocast("cpu"):

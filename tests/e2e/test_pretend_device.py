@@ -5,7 +5,15 @@ from helpers import FIXTURES, python
 
 def test_the_accelerator_tests_pass_on_the_pretend_device(tmp_path):
     """To see one failure at a time: pytest --pretend-device tests/accelerator"""
-    options = ["--pretend-device", "--basetemp", tmp_path / "inner", "--tb", "short", "-p", "no:cacheprovider"]
+    options = [
+        "--pretend-device",
+        "--basetemp",
+        tmp_path / "inner",
+        "--tb",
+        "short",
+        "-p",
+        "no:cacheprovider",
+    ]
     process = python("-m", "pytest", FIXTURES.parent / "accelerator", *options, OMP_NUM_THREADS="1")
     output, errors = process.communicate()
     assert process.returncode == 0, output + errors

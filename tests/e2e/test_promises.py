@@ -41,7 +41,11 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
         "tensorboard",
         f"{HARDWARE} progress",
     ),
-    "eval": ("model data", "split protocol ensemble refine tiles report label_separator group", f"{HARDWARE} progress"),
+    "eval": (
+        "model data",
+        "split protocol ensemble refine tiles report label_separator group",
+        f"{HARDWARE} progress",
+    ),
     "predict": (
         "model paths",
         "top min_score csv maps sort embeddings draw coco dataset format every protocol ensemble refine tiles",
@@ -50,7 +54,11 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "label": ("photos", "out model port", f"{HARDWARE} progress"),
     "check": ("data", "task label_separator group", "threads progress"),
     "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
-    "study": ("name data", "out depths highway seeds epochs steps batch_size set run resume", f"{HARDWARE} progress"),
+    "study": (
+        "name data",
+        "out depths highway seeds epochs steps batch_size set run resume",
+        f"{HARDWARE} progress",
+    ),
     "export": ("model", "out int8 data label_separator", "threads progress"),
     "serve": ("model", "host port token open_to_all queue", f"{HARDWARE} progress"),
     "index": ("model folder", "out encoding dimensions whiten", f"{HARDWARE} progress"),
@@ -114,15 +122,24 @@ def test_keywords_and_flags(name):
     parameters = list(inspect.signature(getattr(resnetkit, name)).parameters)
     assert parameters[: len(positional)] == positional
     assert set(parameters) == {*positional, *keywords, *others}
-    flags = {"--" + keyword.replace("_", "-") for keyword in [*keywords, *HARDWARE.split(), "json", "version"]}
+    flags = {
+        "--" + keyword.replace("_", "-")
+        for keyword in [*keywords, *HARDWARE.split(), "json", "version"]
+    }
     command = typer.main.get_command(app).commands[name]
-    assert {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")} == flags
+    assert {
+        flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")
+    } == flags
     assert flags <= documented("reference.md")
 
 
 @pytest.mark.parametrize("kind", KEYS)
 def test_json_keys(kind):
-    assert set(KEYS[kind].split()) <= {field.name for field in dataclasses.fields(kind)} <= documented("reference.md")
+    assert (
+        set(KEYS[kind].split())
+        <= {field.name for field in dataclasses.fields(kind)}
+        <= documented("reference.md")
+    )
 
 
 def test_every_public_name_and_recipe_field_is_known():
@@ -137,7 +154,9 @@ def test_help_imports_no_torch():
 
 
 def test_model_format_1():
-    (answer,) = resnetkit.load(FIXTURES / "run-1/model.safetensors", precision="fp32").predict(picture(1, 1000))
+    (answer,) = resnetkit.load(FIXTURES / "run-1/model.safetensors", precision="fp32").predict(
+        picture(1, 1000)
+    )
     assert [(one.label, one.score) for one in answer.top] == [
         (label, pytest.approx(score, abs=1e-3)) for label, score in [("b", 0.5721), ("a", 0.4279)]
     ]
@@ -167,7 +186,9 @@ def test_a_run_from_a_later_release_is_refused(tmp_path):
 
 
 def test_export_format_1():
-    stored, source = (resnetkit.load(FIXTURES / name, precision="fp32") for name in ("export-1.onnx", "run-1"))
+    stored, source = (
+        resnetkit.load(FIXTURES / name, precision="fp32") for name in ("export-1.onnx", "run-1")
+    )
     assert stored.predict(picture(1, 1000))[0].score == pytest.approx(
         source.predict(picture(1, 1000))[0].score, abs=1e-4
     )
@@ -191,35 +212,60 @@ def test_format_3_of_a_detector_with_a_pyramids_options():
 
 def test_format_1_of_a_localizer():
     image, [(label, box)] = scene(1002, count=1)
-    (answer,) = resnetkit.load(FIXTURES / "localizer-1.safetensors", precision="fp32").predict(image)
+    (answer,) = resnetkit.load(FIXTURES / "localizer-1.safetensors", precision="fp32").predict(
+        image
+    )
     assert (answer.label, answer.objects[0].box) == (label, pytest.approx(box, abs=5))
 
 
 def test_index_format_1_is_searched_and_updated(tmp_path):
-    data, index = class_folders(tmp_path / "data", {"a": 15, "b": 15}), shutil.copytree(FIXTURES / "index-1", "index")
+    data, index = (
+        class_folders(tmp_path / "data", {"a": 15, "b": 15}),
+        shutil.copytree(FIXTURES / "index-1", "index"),
+    )
     (match,) = resnetkit.search(index, data / "b/3.png", top=1, precision="fp32").matches
     assert (match.path[-7:], match.score) == ("b/3.png", pytest.approx(1, abs=0.01))
     updated = resnetkit.index(FIXTURES / "run-1", data, out=index)
-    assert (updated.images, updated.added, updated.encoding, updated.dimensions) == (30, 0, "vlad", 8)
+    assert (updated.images, updated.added, updated.encoding, updated.dimensions) == (
+        30,
+        0,
+        "vlad",
+        8,
+    )
 
 
 def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
-    data, folder = class_folders(tmp_path / "data", {"a": 15, "b": 15}), shutil.copytree(FIXTURES / "study-1", "study")
+    data, folder = (
+        class_folders(tmp_path / "data", {"a": 15, "b": 15}),
+        shutil.copytree(FIXTURES / "study-1", "study"),
+    )
     result = resnetkit.study("activation", data, depths=[8], out=folder, resume=True)
-    assert [(entry.model, entry.steps) for entry in result.results] == [("cifar-resnet8", 2), ("cifar-preact8", 2)]
+    assert [(entry.model, entry.steps) for entry in result.results] == [
+        ("cifar-resnet8", 2),
+        ("cifar-preact8", 2),
+    ]
 
 
 @pytest.mark.parametrize("model", ["cifar-resnet20", "cifar-resnet56", "cifar-plain20"])
 def test_a_detector_starts_from_the_packaged_weights(tmp_path, model):
     settings = {"size": 48, "frozen_stages": 1}
-    result = resnetkit.train(coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set=settings)
+    result = resnetkit.train(
+        coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set=settings
+    )
     packaged = resnetkit.load(model).module.state_dict()
-    assert weights(result.run)["body.stem.layer.conv.weight"] == packaged["stem.layer.conv.weight"].tolist()
+    assert (
+        weights(result.run)["body.stem.layer.conv.weight"]
+        == packaged["stem.layer.conv.weight"].tolist()
+    )
 
 
 def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_path):
     data = coco(tmp_path / "boxes", scenes(4, 1))
-    options = {"model": "cifar-plain20", "steps": 2, "set": FEWEST | {"pretrained": False, "checkpoint_steps": 1}}
+    options = {
+        "model": "cifar-plain20",
+        "steps": 2,
+        "set": FEWEST | {"pretrained": False, "checkpoint_steps": 1},
+    }
     unbroken = resnetkit.train(data, **options)
     assert resnetkit.info(unbroken.run).origin.endswith("from random weights")
     with pytest.raises(Crash):
@@ -227,7 +273,9 @@ def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_pa
     for name, added_key in (("recipe.json", "pretrained"), ("run.json", "contents")):
         stored = json.loads(Path("run", name).read_text())
         del stored[added_key]
-        Path("run", name).write_text(json.dumps(stored | ({"format": 1} if "format" in stored else {})))
+        Path("run", name).write_text(
+            json.dumps(stored | ({"format": 1} if "format" in stored else {}))
+        )
     Path("run/division.json").unlink()
     assert weights(resnetkit.train(data, out="run", resume=True).run) == weights(unbroken.run)
 
@@ -236,12 +284,16 @@ def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_pa
 def test_run_format_2_and_model_format_5_know_their_training_images(tmp_path, name):
     source = FIXTURES / name
     model = source if source.is_dir() else shutil.copy(source, f"copy{source.suffix}")
-    scored = resnetkit.eval(model, [(picture(label, seed), "ab"[label]) for label in (0, 1) for seed in range(15)])
+    scored = resnetkit.eval(
+        model, [(picture(label, seed), "ab"[label]) for label in (0, 1) for seed in range(15)]
+    )
     assert (scored.images, scored.top1) == (len(held_out(FIXTURES / "run-2")), 1)
 
 
 def test_run_format_2_is_reported():
-    assert "fast-8-8-8" in Path(as_json("report", FIXTURES / "run-2")["out"]).read_text(encoding="utf-8")
+    assert "fast-8-8-8" in Path(as_json("report", FIXTURES / "run-2")["out"]).read_text(
+        encoding="utf-8"
+    )
 
 
 def test_the_seal_of_format_1_marks_predictions():
@@ -252,7 +304,9 @@ def test_a_run_that_knows_classes_by_number_resumes_and_is_scored_beside_a_label
     """The first release did not read label maps."""
     images = class_folders(tmp_path / "data", {"x": 15, "y": 15}).glob("*/*")
     table = tmp_path / "train.csv"
-    table.write_text("image,label\n" + "".join(f"{path},{'xy'.index(path.parent.name)}\n" for path in images))
+    table.write_text(
+        "image,label\n" + "".join(f"{path},{'xy'.index(path.parent.name)}\n" for path in images)
+    )
     options = {**TINY, "steps": 6, "batch_size": 8, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train(table, **options)
     with pytest.raises(Crash):

@@ -40,7 +40,8 @@ def three_shots_of(looks, root):
     for (number, look), shot in itertools.product(enumerate(looks), range(3)):
         image = ImageEnhance.Brightness(look).enhance(1 + 0.03 * shot)
         save(
-            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))), root / f"{'xy'[number % 2]}/p{number}_{shot}.png"
+            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))),
+            root / f"{'xy'[number % 2]}/p{number}_{shot}.png",
         )
     return root
 
@@ -48,7 +49,9 @@ def three_shots_of(looks, root):
 @pytest.fixture(scope="module")
 def products(tmp_path_factory):
     """Three shots of each of 30 products, whose labels say nothing about their looks."""
-    return three_shots_of([picture(n // 2, 200 + n) for n in range(30)], tmp_path_factory.mktemp("products"))
+    return three_shots_of(
+        [picture(n // 2, 200 + n) for n in range(30)], tmp_path_factory.mktemp("products")
+    )
 
 
 def product_of(name):
@@ -60,17 +63,27 @@ def groups_in(data):
 
 
 def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained):
-    result = as_json("train", products, "--model", trained.run, "--steps", 1, "--group", PRODUCT, "--out", "run")
+    result = as_json(
+        "train", products, "--model", trained.run, "--steps", 1, "--group", PRODUCT, "--out", "run"
+    )
     count = len(set(map(product_of, held_out("run"))))
     assert (result["groups"], result["images"]) == (count, 3 * count)
     assert f"in {count} groups" in Path("run/report.html").read_text(encoding="utf-8")
     for scored in (result, as_json("eval", "run", products)):
         share, z = scored["top1"], stats.norm.ppf(0.975)
-        ends = np.roots([1 + z * z / count, -2 * share - z * z / count, share * share])  # Wilson's, for so many groups
+        ends = np.roots(
+            [1 + z * z / count, -2 * share - z * z / count, share * share]
+        )  # Wilson's, for so many groups
         assert scored["interval"] == pytest.approx(sorted(ends), abs=1e-5)
     shutil.copytree(products, "more")
-    save(picture(0, 777), Path("more", min({f"x/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"))
-    assert any("trained on its group" in one["detail"] for one in as_json("eval", "run", "more")["problems"])
+    save(
+        picture(0, 777),
+        Path("more", min({f"x/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"),
+    )
+    assert any(
+        "trained on its group" in one["detail"]
+        for one in as_json("eval", "run", "more")["problems"]
+    )
 
 
 def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
@@ -80,7 +93,9 @@ def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
     pd.DataFrame(rows, columns=["image", "label", "Group ID"]).to_csv("labels.csv", index=False)
     result = as_json("eval", trained.run, "labels.csv")
     assert (result["top1"], result["groups"], result["problems"]) == (0.7, 10, [])
-    assert result["interval"] == pytest.approx(stats.binomtest(7, 10).proportion_ci(method="wilson"), abs=1e-6)
+    assert result["interval"] == pytest.approx(
+        stats.binomtest(7, 10).proportion_ci(method="wilson"), abs=1e-6
+    )
 
 
 def test_check_reports_a_group_in_two_splits(tmp_path):
@@ -102,15 +117,24 @@ def test_check_reports_a_group_in_two_splits(tmp_path):
 def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
     files = [save(picture(0, seed), tmp_path / f"{seed}.png") for seed in range(3)]
     Path("t.csv").write_text("image,group,kind\n0.png,x,a\n1.png,,b\n2.png,x,b\n")
-    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({"0.png": "x", "2.png": "x"}, "a")
+    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == (
+        {"0.png": "x", "2.png": "x"},
+        "a",
+    )
     Path("later.csv").write_text("image,label\n0.png,b\n")
-    assert groups_in(["t.csv", "later.csv"]) == groups_in(pd.read_csv("t.csv")) == groups_in("t.csv")
+    assert (
+        groups_in(["t.csv", "later.csv"]) == groups_in(pd.read_csv("t.csv")) == groups_in("t.csv")
+    )
     Path("t.csv").write_text("image,group\n0.png,x\n1.png,y\n")
     assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({}, "x")
     Path("t.csv").write_text("image,group,portrait\n0.png,1,1\n1.png,0,1\n")
     assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({}, ["group", "portrait"])
     images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
-    write_parquet(tmp_path / "p/0.parquet", {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]}, {})
+    write_parquet(
+        tmp_path / "p/0.parquet",
+        {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]},
+        {},
+    )
     assert groups_in("p") == {"0.png": "7", "1.png": "7"}
 
 
@@ -129,7 +153,10 @@ def test_a_pattern_finds_folders_in_each_source(tmp_path, pattern):
     class_folders(tmp_path / "data", {"a/patient1": 2, "b/patient2": 2})
     class_folders(tmp_path / "more", {"a/patient1": 1, "b/patient3": 1}, first_seed=5)
     checked = resnetkit.check(["data", "more"], group=pattern)
-    assert (checked.groups, checked.notes[-1]) == (3, "The largest group is 'patient1', with 3 images.")
+    assert (checked.groups, checked.notes[-1]) == (
+        3,
+        "The largest group is 'patient1', with 3 images.",
+    )
 
 
 def test_groups_of_boxes_stay_on_one_side(tmp_path):
@@ -137,47 +164,91 @@ def test_groups_of_boxes_stay_on_one_side(tmp_path):
     for seed in range(16):
         image, objects = scene(seed)
         save(image, tmp_path / f"{seed}.png")
-        rows += [",".join(map(str, (f"{seed}.png", label, *box, f"video {seed // 4}"))) for label, box in objects]
+        rows += [
+            ",".join(map(str, (f"{seed}.png", label, *box, f"video {seed // 4}")))
+            for label, box in objects
+        ]
     Path("boxes.csv").write_text("\n".join(rows))
     with pytest.raises(Crash):
-        resnetkit.train("boxes.csv", model="cifar-resnet8", set={"size": 32}, out="run", progress=stop_at("network", 1))
-    assert set(np.bincount([int(name[:-4]) // 4 for name in held_out("run")])) <= {0, 4} and held_out("run")
-    assert "for classifiers" in refusal("train", "boxes.csv", "--model", "cifar-resnet8", "--folds", 2)
+        resnetkit.train(
+            "boxes.csv",
+            model="cifar-resnet8",
+            set={"size": 32},
+            out="run",
+            progress=stop_at("network", 1),
+        )
+    assert set(np.bincount([int(name[:-4]) // 4 for name in held_out("run")])) <= {
+        0,
+        4,
+    } and held_out("run")
+    assert "for classifiers" in refusal(
+        "train", "boxes.csv", "--model", "cifar-resnet8", "--folds", 2
+    )
     Path("boxes.csv").write_text("\n".join(rows).replace("video 1", "video 0"))
     assert "groups differ" in refusal("train", "boxes.csv", "--out", "run", "--resume")
 
 
 def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos):
-    options = {**TINY, "steps": 1, "batch_size": 4, "set": {"twins": False}}  # a new twin can move an image
+    options = {
+        **TINY,
+        "steps": 1,
+        "batch_size": 4,
+        "set": {"twins": False},
+    }  # a new twin can move an image
     before = held_out(resnetkit.train(photos, **options).run)
     data = class_folders(shutil.copytree(photos, Path("data")), {"a": 10, "b": 10}, first_seed=900)
-    moved = {name: f"c/was-{name.replace('/', '-')}" for name in [*before[:2], "a/0.png", "a/1.png", "b/0.png"]}
+    moved = {
+        name: f"c/was-{name.replace('/', '-')}"
+        for name in [*before[:2], "a/0.png", "a/1.png", "b/0.png"]
+    }
     for name, new in moved.items():
         Path(data, name).rename(Path(data, new))
     after = held_out(resnetkit.train(data, **options).run)
-    assert {name for name in after if len(Path(name).stem) != 3} == {moved.get(name, name) for name in before}
+    assert {name for name in after if len(Path(name).stem) != 3} == {
+        moved.get(name, name) for name in before
+    }
 
 
 def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
     passes, features_of = [], probing.features_of
-    monkeypatch.setattr(probing, "features_of", lambda *given: passes.append(given[-1]) or features_of(*given))
+    monkeypatch.setattr(
+        probing, "features_of", lambda *given: passes.append(given[-1]) or features_of(*given)
+    )
     options = ["--model", trained.run, "--folds", 3, "--set", "head_decay=0.0001"]
     honest = as_json(
-        "train", products, *options, "--group", PRODUCT, "--set", "intermediate_head=false", "--out", "run"
+        "train",
+        products,
+        *options,
+        "--group",
+        PRODUCT,
+        "--set",
+        "intermediate_head=false",
+        "--out",
+        "run",
     )
     assert passes.count("features of train") == 1
     assert (honest["folds"], honest["images"], honest["groups"], held_out("run")) == (3, 90, 30, [])
     assert len(json.loads(Path("run/trained-on.json").read_text())) == 90 + 120 - trained.images
     flattered = as_json("train", products, *options, "--set", "twins=false")
     assert honest["top1"] < 0.5 < flattered["interval"][0]
-    before, after = (weights(run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained.run, "run"))
-    assert (honest["stage"], honest["steps"], before == after) == ("head", 0, True)  # so it is what the folds scored
-    assert "each scored out of 3 folds" in resnet("train", products, "--out", "run", "--resume").stdout
+    before, after = (
+        weights(run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained.run, "run")
+    )
+    assert (honest["stage"], honest["steps"], before == after) == (
+        "head",
+        0,
+        True,
+    )  # so it is what the folds scored
+    assert (
+        "each scored out of 3 folds" in resnet("train", products, "--out", "run", "--resume").stdout
+    )
 
 
 def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trained, tmp_path):
     for number, name in enumerate(("train", "val", "test")):
-        class_folders(tmp_path / "data" / name, {"a": 4, "b": 4, "c": 4}, first_seed=100 * (number + 1))
+        class_folders(
+            tmp_path / "data" / name, {"a": 4, "b": 4, "c": 4}, first_seed=100 * (number + 1)
+        )
     options = {"model": trained.run, "steps": 4, "folds": 4, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train("data", **options)
     assert (unbroken.images, unbroken.top1, unbroken.stage) == (24, 1, "network")
@@ -190,11 +261,16 @@ def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trai
     assert (resumed.folds, resumed.confusion) == (4, unbroken.confusion)
 
 
-def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_start_has_seen(photos, trained):
+def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_start_has_seen(
+    photos, trained
+):
     result = resnetkit.train(photos, model=trained.run, steps=4, lr=1, folds=2)
     assert (result.stage, resnetkit.eval(result.run, photos, split="train").top1) == ("head", 1)
     assert "--split train" in refusal("eval", result.run, photos)
-    assert (result.images, result.stages["network"] < result.stages["head"]) == (trained.images, True)
+    assert (result.images, result.stages["network"] < result.stages["head"]) == (
+        trained.images,
+        True,
+    )
 
 
 def test_folds_that_cannot_be_made_are_refused(products, trained):

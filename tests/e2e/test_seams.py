@@ -46,8 +46,17 @@ def test_no_code_outside_tasks_compares_the_names_of_tasks():
     found = []
     for path in PACKAGE.rglob("*.py"):
         if path.relative_to(PACKAGE).parts[0] != "tasks":
-            comparisons = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Compare))
-            constants = (part for node in comparisons for part in ast.walk(node) if isinstance(part, ast.Constant))
+            comparisons = (
+                node
+                for node in ast.walk(ast.parse(path.read_bytes()))
+                if isinstance(node, ast.Compare)
+            )
+            constants = (
+                part
+                for node in comparisons
+                for part in ast.walk(node)
+                if isinstance(part, ast.Constant)
+            )
             found += [f"{path}:{one.lineno}" for one in constants if one.value in registry.TASKS]
     assert found == []
 
@@ -58,7 +67,11 @@ def test_a_recipe_for_classifiers(photos, monkeypatch):
 
     monkeypatch.setitem(classifier_recipes.RECIPES, "quick", quick)
     result = as_json("train", photos, "--recipe", "quick", "--model", "cifar-resnet8")
-    assert (result["recipe"], result["steps"], "quick" in as_json("info")["recipes"]) == ("quick", 3, True)
+    assert (result["recipe"], result["steps"], "quick" in as_json("info")["recipes"]) == (
+        "quick",
+        3,
+        True,
+    )
 
 
 def test_a_recipe_for_boxes(tmp_path, monkeypatch):
@@ -66,7 +79,9 @@ def test_a_recipe_for_boxes(tmp_path, monkeypatch):
         return box_recipes.RECIPES["finetune"](situation, shapes, given) | {"epochs": 1}
 
     monkeypatch.setitem(box_recipes.RECIPES, "quick", quick)
-    result = as_json("train", voc(tmp_path / "data", scenes(4, 2)), *SMALL, *FEW, "--recipe", "quick")
+    result = as_json(
+        "train", voc(tmp_path / "data", scenes(4, 2)), *SMALL, *FEW, "--recipe", "quick"
+    )
     assert (result["recipe"], result["steps"]) == ("quick", 1)
 
 
@@ -86,14 +101,26 @@ class Drawn(ImageSource):
 def test_a_layout_and_an_image_source(monkeypatch):
     def read(path):
         names = path.read_text().split()
-        return Dataset(path, ("red", "green"), {UNSPLIT: Split(names, np.array([int(n[0]) for n in names]), Drawn())})
+        return Dataset(
+            path,
+            ("red", "green"),
+            {UNSPLIT: Split(names, np.array([int(n[0]) for n in names]), Drawn())},
+        )
 
     def claim(path, request):
-        return Claim("a list of seeds", "its suffix", lambda: read(path)) if path.suffix == ".seeds" else None
+        return (
+            Claim("a list of seeds", "its suffix", lambda: read(path))
+            if path.suffix == ".seeds"
+            else None
+        )
 
     monkeypatch.setattr(layouts, "READERS", (*layouts.READERS, claim))
-    Path("data.seeds").write_text(" ".join(f"{colour}-{seed}" for colour in range(2) for seed in [*range(20), "00"]))
-    assert [problem["kind"] for problem in as_json("check", "data.seeds")["problems"]] == ["duplicate"] * 2
+    Path("data.seeds").write_text(
+        " ".join(f"{colour}-{seed}" for colour in range(2) for seed in [*range(20), "00"])
+    )
+    assert [problem["kind"] for problem in as_json("check", "data.seeds")["problems"]] == [
+        "duplicate"
+    ] * 2
     result = resnetkit.train("data.seeds", **TINY, steps=30, batch_size=8)
     assert result.top1 == resnetkit.eval(result.run, "data.seeds").top1 == 1
     assert len(json.loads(Path(result.run, "trained-on.json").read_text())) == 42 - result.images
@@ -120,7 +147,9 @@ def test_a_back_end_serves_training_and_prediction(photos, monkeypatch):
 
 
 def test_a_study(photos, monkeypatch):
-    own = replace(experiments.EXPERIMENTS["activation"], names=lambda depth, small: [f"cifar-highway{depth}"])
+    own = replace(
+        experiments.EXPERIMENTS["activation"], names=lambda depth, small: [f"cifar-highway{depth}"]
+    )
     monkeypatch.setitem(experiments.EXPERIMENTS, "gates", own)
     monkeypatch.setitem(published.SHOWN, "gates", {"The paper has no such figure.": {}})
     result = resnetkit.study("gates", photos, depths=[8], steps=2, batch_size=8)
@@ -142,14 +171,38 @@ def test_a_stem_a_block_and_a_head(tmp_path, photos, monkeypatch):
     monkeypatch.setitem(stems.STEMS, "halving", lambda width: HalvingStem(nn.Conv2d(3, 16, 2, 2)))
     monkeypatch.setitem(blocks.BLOCKS, "damped", DampedBlock)
     monkeypatch.setitem(heads.HEADS, "corner", CornerHead)
-    own = replace(architectures.parse("cifar-resnet8"), name="own", stem="halving", unit="damped", head="corner")
+    own = replace(
+        architectures.parse("cifar-resnet8"),
+        name="own",
+        stem="halving",
+        unit="damped",
+        head="corner",
+    )
     monkeypatch.setattr(architectures.variants, "parse", {"own": own}.get)
-    run = resnetkit.train(photos, model="own", recipe="paper", epochs=1, batch_size=32, set={"size": 32}).run
+    run = resnetkit.train(
+        photos, model="own", recipe="paper", epochs=1, batch_size=32, set={"size": 32}
+    ).run
     model, image = resnetkit.load(run, precision="fp32"), picture(4, 0)
-    logits = model.module(Normalize(model.preprocessing)(torch.tensor(fit(image, model.preprocessing))[None]))
-    expected = (logits / file.load(Path(run, "model.safetensors")).card.temperature).softmax(1).max().item()
+    logits = model.module(
+        Normalize(model.preprocessing)(torch.tensor(fit(image, model.preprocessing))[None])
+    )
+    expected = (
+        (logits / file.load(Path(run, "model.safetensors")).card.temperature)
+        .softmax(1)
+        .max()
+        .item()
+    )
     assert model.predict(image)[0].score == pytest.approx(expected, abs=1e-3)
-    detector = as_json("train", voc(tmp_path / "data", scenes(4, 2)), *SMALL[2:], *FEW, "--model", run, "--steps", 1)
+    detector = as_json(
+        "train",
+        voc(tmp_path / "data", scenes(4, 2)),
+        *SMALL[2:],
+        *FEW,
+        "--model",
+        run,
+        "--steps",
+        1,
+    )
     assert resnetkit.load(detector["run"]).module.body.strides == [2, 4, 8]
 
 
@@ -163,11 +216,16 @@ def test_a_recipe_field(photos, trained, monkeypatch):
     monkeypatch.setattr(Classification, "recipe_type", Recipe)
     monkeypatch.setattr(classifier_recipes, "ClassifierRecipe", Recipe)
     run = resnetkit.train(photos, **TINY, steps=1, set=["focus=2"]).run
-    assert [registry.recipe_of(Run(folder).plan()).loss.focus for folder in (run, trained.run)] == [2, 0]
+    assert [registry.recipe_of(Run(folder).plan()).loss.focus for folder in (run, trained.run)] == [
+        2,
+        0,
+    ]
 
 
 def test_a_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "resnetkit.api.greet", SimpleNamespace(greet=lambda out: Written(out=out)))
+    monkeypatch.setitem(
+        sys.modules, "resnetkit.api.greet", SimpleNamespace(greet=lambda out: Written(out=out))
+    )
     monkeypatch.setattr(resnetkit, "__all__", [*resnetkit.__all__, "greet"])
 
     @commands_of(app := typer.Typer())("resnet greet world")

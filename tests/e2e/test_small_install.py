@@ -20,7 +20,8 @@ from resnetkit.core import extras
 
 ROOT = Path(__file__).parents[2]
 FULL, SMALL = (
-    tomllib.loads((ROOT / name).read_text())["project"] for name in ("pyproject.toml", "deploy/pyproject.toml")
+    tomllib.loads((ROOT / name).read_text())["project"]
+    for name in ("pyproject.toml", "deploy/pyproject.toml")
 )
 CLASSIFIER, DETECTOR = str(FIXTURES / "export-1.onnx"), str(FIXTURES / "detector-1.onnx")
 RUN_EACH = """
@@ -37,7 +38,10 @@ def brought_by(requirements):
     names = set()
     for requirement in map(Requirement, requirements):
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            names |= {canonicalize_name(requirement.name), *brought_by(metadata.requires(requirement.name) or ())}
+            names |= {
+                canonicalize_name(requirement.name),
+                *brought_by(metadata.requires(requirement.name) or ()),
+            }
     return names
 
 
@@ -46,11 +50,13 @@ def small():
     """Starts a script in which every other installed library is absent."""
     brought = brought_by(SMALL["dependencies"]) | {"resnetkit"}
     owners = metadata.packages_distributions()
-    absent = [module for module, names in owners.items() if brought.isdisjoint(map(canonicalize_name, names))]
+    absent = [
+        module
+        for module, names in owners.items()
+        if brought.isdisjoint(map(canonicalize_name, names))
+    ]
     assert {*extras.FULL_INSTALL, "onnx"} <= set(absent)
-    hide = (
-        f"import sys; sys.modules.update(dict.fromkeys(set({absent}) - set(sys.modules) - sys.stdlib_module_names))\n"
-    )
+    hide = f"import sys; sys.modules.update(dict.fromkeys(set({absent}) - set(sys.modules) - sys.stdlib_module_names))\n"
     return lambda script, *arguments: python("-c", hide + script, *arguments)
 
 
@@ -76,7 +82,18 @@ def test_all_leaves_out_video_whose_wheels_have_gpl_codecs():
 
 def test_exports_give_the_full_installs_answers(small):
     save(scene(1002)[0], Path("new/a.png"))
-    outputs = ["--csv", "all.csv", "--coco", "all.json", "--draw", "drawn", "--dataset", "draft", "--format", "coco"]
+    outputs = [
+        "--csv",
+        "all.csv",
+        "--coco",
+        "all.json",
+        "--draw",
+        "drawn",
+        "--dataset",
+        "draft",
+        "--format",
+        "coco",
+    ]
     commands = [
         [
             "predict",
@@ -99,7 +116,9 @@ def test_exports_give_the_full_installs_answers(small):
     assert (written[0], written[2].count("Wrote"), len(list(Path("drawn").iterdir()))) == (0, 4, 1)
     for command, (status, output, errors) in zip(commands, outcomes, strict=True):
         lines = list(map(json.loads, output.splitlines()))
-        assert (status, lines if command[0] == "predict" else lines[0]) == (0, as_json(*command)), errors
+        assert (status, lines if command[0] == "predict" else lines[0]) == (0, as_json(*command)), (
+            errors
+        )
 
 
 def test_whatever_needs_more_says_how_to_get_it(small):
@@ -119,14 +138,17 @@ def test_whatever_needs_more_says_how_to_get_it(small):
         (["predict", CLASSIFIER, "clip.mp4"], 'pip install "./deploy[video]"'),
     ]
     outcomes = run_each(small, [command for command, _ in causes])
-    assert [(status, cause in errors) for (status, _, errors), (_, cause) in zip(outcomes, causes, strict=True)] == [
-        (2, True)
-    ] * len(causes), outcomes
+    assert [
+        (status, cause in errors)
+        for (status, _, errors), (_, cause) in zip(outcomes, causes, strict=True)
+    ] == [(2, True)] * len(causes), outcomes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are always Unicode")
 def test_an_export_whose_name_is_not_unicode_opens():
-    assert as_json("info", shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))) == as_json("info", CLASSIFIER)
+    assert as_json("info", shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))) == as_json(
+        "info", CLASSIFIER
+    )
 
 
 @pytest.mark.parametrize("model", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
@@ -134,8 +156,12 @@ def test_it_serves(small, model):
     photo = save(scene(1002)[0], Path("a.png"))
     process = small("from resnetkit.cli import main; main()", "serve", model, "--port", 0)
     try:
-        with httpx.Client(base_url=process.stderr.readline().split()[-1], timeout=60, trust_env=False) as client:
-            answer = client.post("/predict?preview=true", files={"file": ("a.png", photo.read_bytes())}).json()
+        with httpx.Client(
+            base_url=process.stderr.readline().split()[-1], timeout=60, trust_env=False
+        ) as client:
+            answer = client.post(
+                "/predict?preview=true", files={"file": ("a.png", photo.read_bytes())}
+            ).json()
             assert answer["predictions"] == as_json("predict", model, photo)
             assert "resnetkit_images_total 1.0" in client.get("/metrics").text
         process.send_signal(signal.SIGTERM)

@@ -27,7 +27,13 @@ def contents(folder):
 @pytest.fixture
 def pool():
     """Two photos of a with one name, a third with the name that the second would get, one of b, and two odd files."""
-    for name, colour, seed in [("1/x", 0, 900), ("2/x", 0, 903), ("3/x-2", 0, 906), ("4/y", 1, 901), ("5/odd", 3, 0)]:
+    for name, colour, seed in [
+        ("1/x", 0, 900),
+        ("2/x", 0, 903),
+        ("3/x-2", 0, 906),
+        ("4/y", 1, 901),
+        ("5/odd", 3, 0),
+    ]:
         save(picture(colour, seed), Path(f"pool/{name}.png"))
     Path("pool/1/broken.png").write_text("not an image")
     return contents("pool")
@@ -37,32 +43,70 @@ def pool():
 def test_photos_are_copied_by_class_and_none_is_overwritten(pool, model):
     os.utime("pool/4/y.png", (1e9, 1e9))
     resnetkit.predict(model, "pool", sort="sorted")
-    places = {"a/x": "1/x", "a/x-2": "2/x", "a/x-2-2": "3/x-2", "b/y": "4/y", "_unfamiliar/odd": "5/odd"}
-    assert contents("sorted") == {f"{copy}.png": pool[f"{source}.png"] for copy, source in places.items()}
+    places = {
+        "a/x": "1/x",
+        "a/x-2": "2/x",
+        "a/x-2-2": "3/x-2",
+        "b/y": "4/y",
+        "_unfamiliar/odd": "5/odd",
+    }
+    assert contents("sorted") == {
+        f"{copy}.png": pool[f"{source}.png"] for copy, source in places.items()
+    }
     assert (contents("pool"), Path("sorted/b/y.png").stat().st_mtime) == (pool, 1e9)
     assert sorted(read("sorted")["all"].values()) == ["a", "a", "a", "b"]
     assert "never overwritten" in refusal("predict", model, "pool", "--sort", "sorted")
 
 
 def test_several_labels_none_and_names_that_no_folder_can_have():
-    model_file(Path("model"), classes=["../up", "Cat", "cat", "never"], task="multilabel", thresholds=(0, 0, 0, 1))
+    model_file(
+        Path("model"),
+        classes=["../up", "Cat", "cat", "never"],
+        task="multilabel",
+        thresholds=(0, 0, 0, 1),
+    )
     photo = save(picture(0, 0), Path("pool/1.png"))
     result = resnetkit.predict("model", photo, sort="out/sorted")
-    assert set(contents("out")) == {f"sorted/{folder}/1.png" for folder in ("_._up", "Cat", "cat-2")}
+    assert set(contents("out")) == {
+        f"sorted/{folder}/1.png" for folder in ("_._up", "Cat", "cat-2")
+    }
     assert "../up is in _._up" in result.notes[0]
     as_json("predict", "model", photo, "--sort", "unsure", "--min-score", 1)
     assert list(contents("unsure")) == ["_unlabelled/1.png"]
 
 
 @given(st.lists(st.text("aAé\u0301./\\:* \0\ud800-2_") | st.text(), unique=True, max_size=8))
-@example(["..", ".", "", "CON", "nul.txt", "_Unfamiliar", "é" * 300, "é" * 301, "a/b", "a_b", "a_b-2", "end. "])
+@example(
+    [
+        "..",
+        ".",
+        "",
+        "CON",
+        "nul.txt",
+        "_Unfamiliar",
+        "é" * 300,
+        "é" * 301,
+        "a/b",
+        "a_b",
+        "a_b-2",
+        "end. ",
+    ]
+)
 def test_every_class_gets_a_safe_folder_of_its_own(classes):
     folders = list(folder_names(classes).values())
-    distinct = {unicodedata.normalize("NFD", name.casefold()) for name in folders} - {"_unfamiliar", "_unlabelled"}
+    distinct = {unicodedata.normalize("NFD", name.casefold()) for name in folders} - {
+        "_unfamiliar",
+        "_unlabelled",
+    }
     assert len(distinct) == len(classes)
     for name in folders:
-        assert (PureWindowsPath(name).parts, PureWindowsPath(name).is_reserved()) == ((name,), False)
-        assert (name[0] == ".", name[-1] in ". ", "\0" in name, len(name.encode()) > 255) == (False,) * 4
+        assert (PureWindowsPath(name).parts, PureWindowsPath(name).is_reserved()) == (
+            (name,),
+            False,
+        )
+        assert (name[0] == ".", name[-1] in ". ", "\0" in name, len(name.encode()) > 255) == (
+            False,
+        ) * 4
 
 
 def test_a_copy_that_fails_leaves_no_part_of_itself(pool, monkeypatch):
@@ -77,7 +121,9 @@ def test_a_copy_that_fails_leaves_no_part_of_itself(pool, monkeypatch):
 
 def test_embeddings_are_the_pooled_features_with_a_row_for_every_line():
     model_file(Path("model"), preprocessing=Preprocessing(size=32, mean=(0, 0, 0), std=(1, 1, 1)))
-    images = [picture(seed, seed, (32, 32)) for seed in range(12)]  # so that the count gains a digit
+    images = [
+        picture(seed, seed, (32, 32)) for seed in range(12)
+    ]  # so that the count gains a digit
     for number, image in enumerate(images):
         save(image, Path(f"pool/{number:02}.png"))
     Path("pool/00.png").write_text("not an image"), Path("pool/05.png").write_text("nor this")
@@ -90,7 +136,16 @@ def test_embeddings_are_the_pooled_features_with_a_row_for_every_line():
 
 def test_an_export_gives_its_models_embeddings(pool):
     for name, model in (("model", MODEL), ("export", EXPORT)):
-        as_json("predict", model, "pool/4", "pool/5", "--embeddings", f"{name}.npy", "--precision", "fp32")
+        as_json(
+            "predict",
+            model,
+            "pool/4",
+            "pool/5",
+            "--embeddings",
+            f"{name}.npy",
+            "--precision",
+            "fp32",
+        )
     np.testing.assert_allclose(np.load("export.npy"), np.load("model.npy"), atol=1e-4)
 
 

@@ -10,7 +10,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from container_helpers import class_label, write_parquet, write_tar
-from helpers import TINY, Crash, class_folders, finished, held_out, picture, result_of, save, stop_at, torchrun, weights
+from helpers import (
+    TINY,
+    Crash,
+    class_folders,
+    finished,
+    held_out,
+    picture,
+    result_of,
+    save,
+    stop_at,
+    torchrun,
+    weights,
+)
 from PIL import Image
 from torchvision import datasets
 
@@ -29,12 +41,18 @@ def forms(tmp_path_factory):
     folder = class_folders(root / "pets", {"a": 10, "b": 10})
     files = sorted(folder.glob("*/*"))
     for number, rows in enumerate(np.random.default_rng(0).permutation(20).reshape(2, 10)):
-        images = [{"bytes": files[row].read_bytes(), "path": files[row].relative_to(folder).as_posix()} for row in rows]
+        images = [
+            {"bytes": files[row].read_bytes(), "path": files[row].relative_to(folder).as_posix()}
+            for row in rows
+        ]
         labels = (rows // 10).tolist()
         columns, features = {"image": images, "label": labels}, {"label": class_label("a", "b")}
         write_parquet(root / f"parquet/{number}.parquet", columns, features, row_group_size=3)
         members = {image["path"]: image["bytes"] for image in images}
-        members |= {image["path"][:-3] + "cls": str(label) for image, label in zip(images, labels, strict=True)}
+        members |= {
+            image["path"][:-3] + "cls": str(label)
+            for image, label in zip(images, labels, strict=True)
+        }
         write_tar(root / f"shards/{number}.tar{'.gz' * number}", members, "w:gz" if number else "w")
     (root / "shards/classnames.txt").write_text("a\nb\n")
     return {
@@ -49,18 +67,26 @@ def forms(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_folder(forms, tmp_path_factory):
-    return resnetkit.train(forms["folder"], **SHORT, set=STREAMED, out=tmp_path_factory.mktemp("run"))
+    return resnetkit.train(
+        forms["folder"], **SHORT, set=STREAMED, out=tmp_path_factory.mktemp("run")
+    )
 
 
 @pytest.mark.parametrize("form", ["zip", "parquet", "shards", "pairs", "ImageFolder"])
-def test_each_form_resumes_to_the_folders_weights_and_finds_its_validation_split(forms, from_folder, form):
+def test_each_form_resumes_to_the_folders_weights_and_finds_its_validation_split(
+    forms, from_folder, form
+):
     with pytest.raises(Crash):
         resnetkit.train(forms[form], **SHORT, set=STREAMED, progress=stop_at("network", 5))
     result = resnetkit.train(forms[form], resume=True)
     assert Path(result.run).name == f"{'pets' if form == 'zip' else form}-1"
     assert weights(result.run) == weights(from_folder.run)
     scored = resnetkit.eval(result.run, forms[form])
-    assert (scored.split, scored.images, scored.top1) == ("val", from_folder.images, from_folder.top1)
+    assert (scored.split, scored.images, scored.top1) == (
+        "val",
+        from_folder.images,
+        from_folder.top1,
+    )
     assert "resnetkit-" not in Path(result.run, "run.json").read_text()
 
 
@@ -73,15 +99,26 @@ def test_a_run_on_arrays_knows_them_from_other_arrays():
     data, others = arrays(20), arrays(20, first_seed=100)
     with pytest.raises(Crash):
         resnetkit.train(
-            data, steps=6, model="cifar-resnet8", set={"checkpoint_steps": 2}, progress=stop_at("network", 3)
+            data,
+            steps=6,
+            model="cifar-resnet8",
+            set={"checkpoint_steps": 2},
+            progress=stop_at("network", 3),
         )
-    with pytest.raises(resnetkit.ResnetkitError, match="is not the data that this run was started on"):
+    with pytest.raises(
+        resnetkit.ResnetkitError, match="is not the data that this run was started on"
+    ):
         resnetkit.train(others, resume=True)
     result = resnetkit.train(data, resume=True)
     assert (Path(result.run).name, result.recipe) == ("arrays-1", "paper")
     assert weights(result.run) == weights(resnetkit.train(data, steps=6, model="cifar-resnet8").run)
-    assert re.fullmatch("<arrays [0-9a-f]{8}>", json.loads(Path(result.run, "run.json").read_text())["data"])
-    assert [(one.split, one.images) for one in (resnetkit.eval(result.run, given) for given in (data, others))] == [
+    assert re.fullmatch(
+        "<arrays [0-9a-f]{8}>", json.loads(Path(result.run, "run.json").read_text())["data"]
+    )
+    assert [
+        (one.split, one.images)
+        for one in (resnetkit.eval(result.run, given) for given in (data, others))
+    ] == [
         ("val", len(held_out(result.run))),
         ("all", 20),
     ]
@@ -100,7 +137,9 @@ def test_large_images_in_memory_are_fine_tuned_as_files_are(trained):
 def test_check_finds_duplicates_and_leaks_among_arrays():
     images, labels = arrays(24)
     images[23] = images[1]
-    found = resnetkit.check({"train": (images[:22], labels[:22]), "val": (images[22:], labels[22:])})
+    found = resnetkit.check(
+        {"train": (images[:22], labels[:22]), "val": (images[22:], labels[22:])}
+    )
     assert (found.splits, [(one.kind, one.path) for one in found.problems]) == (
         {"train": 22, "val": 2},
         [("leak", "val#1")],
@@ -108,10 +147,14 @@ def test_check_finds_duplicates_and_leaks_among_arrays():
 
 
 def test_export_and_study_take_python_objects(trained, photos):
-    frame = pd.DataFrame([{"image": path, "label": path.parent.name} for path in sorted(photos.glob("*/[0-4].png"))])
+    frame = pd.DataFrame(
+        [{"image": path, "label": path.parent.name} for path in sorted(photos.glob("*/[0-4].png"))]
+    )
     exported = resnetkit.export(trained.run, out="model.onnx", data=frame)
     assert (exported.images, exported.agreement) == (len(frame), 1)
-    study = resnetkit.study("degradation", arrays(20), depths=[8, 14], steps=2, batch_size=4, out="study")
+    study = resnetkit.study(
+        "degradation", arrays(20), depths=[8, 14], steps=2, batch_size=4, out="study"
+    )
     assert (study.data.startswith("<arrays "), len(study.results)) == (True, 4)
 
 
@@ -125,16 +168,24 @@ def test_predict_says_that_it_used_the_first_frame(trained):
     save(picture(0, 0), Path("film.gif"), save_all=True, append_images=[picture(1, 0)])
     result = resnetkit.predict(trained.run, ["film.gif", save(picture(1, 0), Path("still.gif"))])
     assert [one.label for one in result.predictions] == ["a", "b"]
-    assert result.notes == ["several-frames: film.gif: has several frames or pages, and only the first is used."]
+    assert result.notes == [
+        "several-frames: film.gif: has several frames or pages, and only the first is used."
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_parquet_resumes_under_torchrun_to_the_weights_that_shards_give(forms, scratch):
-    options = [*(f"--{key.replace('_', '-')}={value}" for key, value in SHORT.items()), "--device", "cpu"]
+    options = [
+        *(f"--{key.replace('_', '-')}={value}" for key, value in SHORT.items()),
+        "--device",
+        "cpu",
+    ]
     options += [f"--set={key}={value}" for key, value in STREAMED.items()]
     Path("crashing.py").write_text(CRASHING)
     result_of(torchrun(1, 2, "train", forms["shards"], *options, "--out", "unbroken"))
-    (crashed,) = torchrun(1, 2, "train", forms["parquet"], *options, "--out", "run", module="crashing")
+    (crashed,) = torchrun(
+        1, 2, "train", forms["parquet"], *options, "--out", "run", module="crashing"
+    )
     finished(crashed, 1)
     assert Path("run/resume/network.safetensors").exists()
     result_of(torchrun(1, 2, "train", forms["parquet"], "--out", "run", "--resume"))

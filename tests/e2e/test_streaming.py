@@ -50,15 +50,23 @@ def scenes():
 @pytest.mark.parametrize(("stop", "options"), [(signal.SIGINT, ["--json"]), (signal.SIGTERM, [])])
 def test_a_stop_among_20000_files_keeps_every_finished_line(many, stop, options):
     script = "import signal; signal.signal(2, signal.default_int_handler); from resnetkit.cli import main; main()"
-    with python("-c", script, "predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options) as process:
+    with python(
+        "-c", script, "predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options
+    ) as process:
         lines = [process.stdout.readline() for _ in range(100)]
         process.send_signal(stop)
         lines += process.stdout.readlines()
         errors = process.stderr.read()
     paths = [json.loads(line)["path"] if options else line.rpartition(": ")[0] for line in lines]
     assert (process.returncode, lines[-1][-1], 100 <= len(lines) < 20_000) == (130, "\n", True)
-    assert paths == [row["path"] for row in table("all.csv")] == [str(many / f"{n:05}.png") for n in range(len(lines))]
-    assert errors.endswith(f"Stopped after {len(lines):,} images. The answers so far are in all.csv.\n")
+    assert (
+        paths
+        == [row["path"] for row in table("all.csv")]
+        == [str(many / f"{n:05}.png") for n in range(len(lines))]
+    )
+    assert errors.endswith(
+        f"Stopped after {len(lines):,} images. The answers so far are in all.csv.\n"
+    )
 
 
 @pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
@@ -71,15 +79,30 @@ def test_ctrl_c_in_the_middle_of_an_image_leaves_it_in_every_output(scenes, monk
         return add(self, index, *rest)
 
     monkeypatch.setattr(CocoResults, "add", interrupted)
-    outputs = ["--csv", "all.csv", "--coco", "all.json", "--draw", "drawn", "--dataset", "draft", "--format", layout]
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
+    outputs = [
+        "--csv",
+        "all.csv",
+        "--coco",
+        "all.json",
+        "--draw",
+        "drawn",
+        "--dataset",
+        "draft",
+        "--format",
+        layout,
+    ]
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell ignores it in background jobs
     try:
         result = resnet("predict", DETECTOR, *scenes, *outputs, "--json")
     finally:
         signal.signal(signal.SIGINT, before)
     lines = list(map(json.loads, result.stdout.splitlines()))
     assert (result.exit_code, [line["path"] for line in lines]) == (130, list(map(str, scenes[:3])))
-    assert [row["path"] for row in table("all.csv")] == [line["path"] for line in lines for _ in line["objects"]]
+    assert [row["path"] for row in table("all.csv")] == [
+        line["path"] for line in lines for _ in line["objects"]
+    ]
     assert {row["image_id"] for row in json.loads(Path("all.json").read_text())} == {0, 1, 2}
     assert len(list(Path("drawn").iterdir())) == 3
     assert [list(split) for split in opened(Path("draft"))[0].values()] == [["0", "1", "2"]]
@@ -91,8 +114,18 @@ def test_a_stop_leaves_sorted_copies_and_embeddings_for_each_finished_image(scen
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt, match="after 3 images"):
-        resnetkit.predict(FIXTURES / "run-1", scenes, sort="sorted", embeddings="all.npy", maps="maps", stream=stop)
-    assert [len(np.load("all.npy")), *(len(list(Path(name).rglob("*.png"))) for name in ("sorted", "maps"))] == [3] * 3
+        resnetkit.predict(
+            FIXTURES / "run-1",
+            scenes,
+            sort="sorted",
+            embeddings="all.npy",
+            maps="maps",
+            stream=stop,
+        )
+    assert [
+        len(np.load("all.npy")),
+        *(len(list(Path(name).rglob("*.png"))) for name in ("sorted", "maps")),
+    ] == [3] * 3
 
 
 def test_the_files_are_whole_after_each_image(scenes):
@@ -107,14 +140,18 @@ def test_the_files_are_whole_after_each_image(scenes):
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scenes, monkeypatch):
-    assert "Cannot write" in refusal("predict", "no-such-model", *scenes, "--csv", scenes[0] / "all.csv")
+    assert "Cannot write" in refusal(
+        "predict", "no-such-model", *scenes, "--csv", scenes[0] / "all.csv"
+    )
 
     def read_only(**options):  # permissions do not stop root
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr(tempfile, "NamedTemporaryFile", read_only)
     for flag in ("--csv", "--coco", "--draw", "--dataset", "--maps", "--sort", "--embeddings"):
-        assert "Read-only file system" in refusal("predict", "no-such-model", *scenes, flag, "new/out")
+        assert "Read-only file system" in refusal(
+            "predict", "no-such-model", *scenes, flag, "new/out"
+        )
     assert not Path("new").exists()
 
 
@@ -142,7 +179,10 @@ def test_standard_output_on_a_full_disk_is_an_error_with_its_cause(scenes):
     with Path("/dev/full").open("w") as full:
         command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, scenes[0], "--json"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr) == (2, "Error: Cannot write to standard output: No space left on device.\n")
+    assert (done.returncode, done.stderr) == (
+        2,
+        "Error: Cannot write to standard output: No space left on device.\n",
+    )
 
 
 @posix
@@ -186,16 +226,34 @@ def test_a_damaged_or_empty_pillow_image_gets_an_error_and_the_rest_an_answer():
     content = save(picture(1, 7), Path("a.png")).read_bytes()
     images = [Image.open(io.BytesIO(content[:-200])), Image.new("RGB", (0, 0)), picture(1, 7)]
     cut, empty, whole = resnetkit.load(CLASSIFIER).predict(images)
-    assert ("truncated" in cut.error, empty.error, whole.error) == (True, "the image has no pixels", None)
+    assert ("truncated" in cut.error, empty.error, whole.error) == (
+        True,
+        "the image has no pixels",
+        None,
+    )
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("redirection", ["2>/dev/full", ">&- 2>&-"])
 def test_a_log_that_cannot_be_written_loses_no_answer(scenes, redirection):
     scenes[1].write_text("not an image")
-    command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, "scenes", "--csv", "all.csv"]
-    done = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *command], stdout=subprocess.DEVNULL)
-    assert (done.returncode, [row["path"] for row in table("all.csv")]) == (1, list(map(str, scenes)))
+    command = [
+        sys.executable,
+        "-m",
+        "resnetkit",
+        "predict",
+        CLASSIFIER,
+        "scenes",
+        "--csv",
+        "all.csv",
+    ]
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *command], stdout=subprocess.DEVNULL
+    )
+    assert (done.returncode, [row["path"] for row in table("all.csv")]) == (
+        1,
+        list(map(str, scenes)),
+    )
 
 
 @posix
@@ -207,4 +265,8 @@ def test_a_pipe_is_read_if_it_is_named_and_passed_over_in_a_folder(scenes, model
     assert "is a pipe" in refusal("predict", model, pipe, copying, "copies")
     threading.Thread(target=pipe.write_bytes, args=[scenes[0].read_bytes()], daemon=True).start()
     piped, stored = resnetkit.predict(model, [pipe, scenes[0]]).predictions
-    assert (piped.path, piped.label, piped.score) == (str(pipe), stored.label, pytest.approx(stored.score))
+    assert (piped.path, piped.label, piped.score) == (
+        str(pipe),
+        stored.label,
+        pytest.approx(stored.score),
+    )

@@ -26,7 +26,9 @@ def filmed(name, images, rotation=0, codec="png", **options):
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
-    if rotation:  # as a phone that is held upright marks it: a quarter turn clockwise, in the track's matrix
+    if (
+        rotation
+    ):  # as a phone that is held upright marks it: a quarter turn clockwise, in the track's matrix
         content, one = bytearray(Path(name).read_bytes()), 1 << 16
         at = content.rindex(b"tkhd") + 44
         content[at : at + 20] = np.array([0, one, 0, -one, 0], ">i4").tobytes()
@@ -49,21 +51,38 @@ def test_every_third_frame_goes_to_each_output():
     result = resnet("predict", DETECTOR, filmed("clip.mp4", FRAMES, codec="mpeg4"), *options)
     assert "clip.mp4, frame 6: " in result.stdout
     rows = csv.DictReader(Path("all.csv").read_text(encoding="utf-8-sig").splitlines())
-    assert {(row["frame"], row["seconds"]) for row in rows} == {("0", "0.0"), ("3", "0.6"), ("6", "1.2")}
+    assert {(row["frame"], row["seconds"]) for row in rows} == {
+        ("0", "0.0"),
+        ("3", "0.6"),
+        ("6", "1.2"),
+    }
     stems = [f"clip-00000{number}" for number in (0, 3, 6)]
-    assert sorted(path.name for path in Path("drawn").iterdir()) == [f"1-{stem}.jpeg" for stem in stems]
+    assert sorted(path.name for path in Path("drawn").iterdir()) == [
+        f"1-{stem}.jpeg" for stem in stems
+    ]
     assert list(opened(Path("draft"))[0]["all"]) == stems
 
 
 def test_a_classifier_labels_frames(trained):
-    lines = as_json("predict", trained.run, filmed("clip.mov", [picture(n, 0) for n in (2, 0, 1)]), "--maps", "maps")
-    assert ([line["label"] for line in lines], len(list(Path("maps").iterdir()))) == (["c", "a", "b"], 3)
+    lines = as_json(
+        "predict",
+        trained.run,
+        filmed("clip.mov", [picture(n, 0) for n in (2, 0, 1)]),
+        "--maps",
+        "maps",
+    )
+    assert ([line["label"] for line in lines], len(list(Path("maps").iterdir()))) == (
+        ["c", "a", "b"],
+        3,
+    )
 
 
 def test_frames_are_decoded_as_they_are_needed(monkeypatch):
     decoded, to_frame, seen = [], video.Frame, []
     monkeypatch.setattr(video, "Frame", lambda *parts: decoded.append(parts[0]) or to_frame(*parts))
-    resnetkit.predict(DETECTOR, filmed("clip.mov", FRAMES), progress=lambda event: seen.append(len(decoded)))
+    resnetkit.predict(
+        DETECTOR, filmed("clip.mov", FRAMES), progress=lambda event: seen.append(len(decoded))
+    )
     assert seen[0] < seen[-1] == len(FRAMES)
 
 
@@ -73,14 +92,20 @@ def test_a_damaged_video_gives_its_good_frames_and_then_an_error():
     Path("text.mp4").write_text("ffconcat version 1.0\nfile clip.mov\n")
     *good, cut, text = resnetkit.predict(DETECTOR, ["cut.mov", "text.mp4"]).predictions
     assert [one.frame for one in good] == [0, 1, 2, 3]
-    assert ("damaged after frame 3" in cut.error, "not a readable video" in text.error) == (True, True)
+    assert ("damaged after frame 3" in cut.error, "not a readable video" in text.error) == (
+        True,
+        True,
+    )
 
 
 def test_limits_and_mistakes(monkeypatch):
     clip = filmed("clip.mov", FRAMES)
     monkeypatch.setattr(video, "MAX_FRAMES", 4)
     (refused,) = resnetkit.predict(DETECTOR, clip).predictions
-    assert ("--every" in refused.error, len(as_json("predict", DETECTOR, clip, "--every", 2))) == (True, 4)
+    assert ("--every" in refused.error, len(as_json("predict", DETECTOR, clip, "--every", 2))) == (
+        True,
+        4,
+    )
     monkeypatch.setattr(video, "MAX_PIXELS", 5000)
     assert "5,000 pixels" in resnetkit.predict(DETECTOR, clip, every=2).predictions[0].error
     assert "1 or more" in refusal("predict", DETECTOR, clip, "--every", 0)

@@ -7,7 +7,18 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import CROP, as_json, class_folders, finished, held_out, model_file, picture, python, refusal, save
+from helpers import (
+    CROP,
+    as_json,
+    class_folders,
+    finished,
+    held_out,
+    model_file,
+    picture,
+    python,
+    refusal,
+    save,
+)
 
 import resnetkit
 from resnetkit.backends.onnx import Export
@@ -18,9 +29,11 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.exporting import exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/deployment.md").read_text(), re.DOTALL)[
-    1
-]
+EXAMPLE = re.search(
+    r"```python\n(.*?)```",
+    (Path(__file__).parents[2] / "docs/deployment.md").read_text(),
+    re.DOTALL,
+)[1]
 
 
 @pytest.fixture(scope="module")
@@ -69,15 +82,26 @@ def test_each_family_exports(tmp_path, monkeypatch, name, card):
     monkeypatch.setattr(VggHidden, "outputs", 8)  # otherwise it takes 500 MB
     model_file(tmp_path / "model.safetensors", name, **card)
     assert as_json("export", "model.safetensors", "--out", "model.onnx")["agreement"] == 1
-    assert_same_answers("model.safetensors", "model.onnx", [picture(seed, seed) for seed in range(3)])
+    assert_same_answers(
+        "model.safetensors", "model.onnx", [picture(seed, seed) for seed in range(3)]
+    )
 
 
 def test_the_example_in_the_docs_needs_no_torch(tmp_path, exported, trained):
-    model_file(tmp_path / "crop.safetensors", "plain18", CROP.model_copy(update={"interpolation": "bicubic"}))
+    model_file(
+        tmp_path / "crop.safetensors",
+        "plain18",
+        CROP.model_copy(update={"interpolation": "bicubic"}),
+    )
     resnetkit.export("crop.safetensors", out="crop.onnx")
-    Path("label.py").write_text("import sys; sys.modules.update(torch=None, resnetkit=None)\n" + EXAMPLE)
+    Path("label.py").write_text(
+        "import sys; sys.modules.update(torch=None, resnetkit=None)\n" + EXAMPLE
+    )
     (exif := picture(0, 0).getexif())[0x0112] = 6
-    for model, export, size in ((trained.run, exported.out, (90, 40)), ("crop.safetensors", "crop.onnx", (701, 333))):
+    for model, export, size in (
+        (trained.run, exported.out, (90, 40)),
+        ("crop.safetensors", "crop.onnx", (701, 333)),
+    ):
         photo = save(picture(3, 0, size), tmp_path / "photo.jpg", exif=exif)
         label, score = finished(python("label.py", export, photo))[0].split()
         (expected,) = resnetkit.load(model, precision="fp32").predict(photo)
@@ -86,21 +110,36 @@ def test_the_example_in_the_docs_needs_no_torch(tmp_path, exported, trained):
 
 def test_an_export_that_answers_otherwise_is_not_written(tmp_path, traced_once):
     model_file(tmp_path / "other.safetensors", preprocessing=Preprocessing(size=32))
-    assert "differ from the model's" in refusal("export", "other.safetensors", "--out", "model.onnx")
+    assert "differ from the model's" in refusal(
+        "export", "other.safetensors", "--out", "model.onnx"
+    )
     assert not list(tmp_path.glob("*.onnx*"))
 
 
-def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photos, exported, traced_once):
+def test_int8_calibrates_on_some_images_and_is_measured_on_others(
+    trained, photos, exported, traced_once
+):
     result = as_json("export", trained.run, "--out", "small.onnx", "--int8", "--data", photos)
-    assert (result["split"], result["images"], result["source_accuracy"]) == ("val", trained.images, trained.top1)
+    assert (result["split"], result["images"], result["source_accuracy"]) == (
+        "val",
+        trained.images,
+        trained.top1,
+    )
     assert result["accuracy"] >= 0.99 * trained.top1
     assert not any("too easy" in note for note in result["notes"])
     assert 0 < result["max_difference"] < 0.2
     assert result["bytes"] < exported.bytes / 2
-    weights = [onnx.numpy_helper.to_array(t) for t in onnx.load("small.onnx").graph.initializer if len(t.dims) == 4]
+    weights = [
+        onnx.numpy_helper.to_array(t)
+        for t in onnx.load("small.onnx").graph.initializer
+        if len(t.dims) == 4
+    ]
     assert sorted(str(w.dtype) for w in weights) == ["float32"] + ["int8"] * 6
     assert max(abs(w.astype(int)).max() for w in weights) <= 64  # so that no processor overflows
-    usual, strange = [picture(seed % 3, 900 + seed) for seed in range(60)], [picture(4, seed) for seed in range(10)]
+    usual, strange = (
+        [picture(seed % 3, 900 + seed) for seed in range(60)],
+        [picture(4, seed) for seed in range(10)],
+    )
     for model in (exported.out, "small.onnx"):
         marked = [answer.unfamiliar for answer in resnetkit.load(model).predict(usual + strange)]
         assert (sum(marked[:60]) <= 6, all(marked[60:])) == (True, True)
@@ -108,13 +147,17 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(trained, photo
 
 def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, photos, traced_once):
     shutil.copy(Path(trained.run, "model.safetensors"), "alone.safetensors")
-    result = as_json("export", "alone.safetensors", "--out", "small.onnx", "--int8", "--data", photos)
+    result = as_json(
+        "export", "alone.safetensors", "--out", "small.onnx", "--int8", "--data", photos
+    )
     assert (result["split"], result["images"]) == ("val", trained.images)
     assert as_json("eval", "small.onnx", photos)["images"] == trained.images
     shutil.copytree(photos, "learnt")
     for name in held_out(trained.run):
         Path("learnt", name).unlink()
-    assert "has not seen" in refusal("export", "alone.safetensors", "--out", "other.onnx", "--int8", "--data", "learnt")
+    assert "has not seen" in refusal(
+        "export", "alone.safetensors", "--out", "other.onnx", "--int8", "--data", "learnt"
+    )
 
 
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
@@ -125,7 +168,10 @@ def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     monkeypatch.setattr(quantising, "MOST_FLOAT_SEGMENTS", 1)
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)
     message = refusal("export", trained.run, "--out", "small.onnx", "--int8", "--data", data)
-    first, second = map(int, re.findall(r"against 100.00% on 21 images of 'all', with (\d)", message.split("Error")[1]))
+    first, second = map(
+        int,
+        re.findall(r"against 100.00% on 21 images of 'all', with (\d)", message.split("Error")[1]),
+    )
     assert first < second
     assert not Path("small.onnx").exists()
 
@@ -141,14 +187,22 @@ def test_a_test_split_only_confirms(tmp_path):
 
 def test_an_export_teaches_as_its_model_does(photos, trained, exported):
     def first_loss(teacher, temperature):
-        options = {"model": "cifar-resnet8", "recipe": "modern", "steps": 1, "batch_size": 8, "precision": "fp32"}
+        options = {
+            "model": "cifar-resnet8",
+            "recipe": "modern",
+            "steps": 1,
+            "batch_size": 8,
+            "precision": "fp32",
+        }
         settings = {"evaluations": 0, "teacher_temperature": temperature}
         run = resnetkit.train(photos, **options, teacher=teacher, set=settings).run
         return json.loads(Path(run, "metrics.jsonl").read_text())["loss"]
 
     by_export = first_loss(exported.out, 2)
     assert by_export == pytest.approx(first_loss(trained.run, 2), rel=0.02)
-    assert by_export != pytest.approx(first_loss(exported.out, 0.2), rel=0.2)  # so the loss is the teacher's
+    assert by_export != pytest.approx(
+        first_loss(exported.out, 0.2), rel=0.2
+    )  # so the loss is the teacher's
 
 
 def test_mistakes_are_refused(tmp_path, trained, exported, photos):

@@ -13,8 +13,21 @@ from resnetkit.tasks.classification import arithmetic
 CLASSIFIERS = """resnet18 resnet34-a resnet34-c resnet50 resnet50-v1.5 resnet18-small plain18 preact18 preact50 vgg16
 cifar-resnet8 cifar-plain8 cifar-preact8 cifar-preact11-bottleneck cifar-highway14 fast-8-16-24 resnet18d
 resnext50_32x4d wide_resnet50_2 seresnext26t_32x4d"""
-SETTINGS = {"long_side": 99, "anchor_ratios": (1, 2), "channels": 8, "region_size": 5, "proposals": 7, "nms": 0.5}
-PYRAMID_OPTIONS = {"rpn_convs": 2, "box_convs": 2, "box_linears": 1, "mask_convs": 4, "class_masks": True}
+SETTINGS = {
+    "long_side": 99,
+    "anchor_ratios": (1, 2),
+    "channels": 8,
+    "region_size": 5,
+    "proposals": 7,
+    "nms": 0.5,
+}
+PYRAMID_OPTIONS = {
+    "rpn_convs": 2,
+    "box_convs": 2,
+    "box_linears": 1,
+    "mask_convs": 4,
+    "class_masks": True,
+}
 
 
 def assert_same_table(card):
@@ -35,19 +48,32 @@ def test_the_arithmetic_for_a_classifier(name):
         ("cifar-preact8", "segment", {"design": "conv4", "context": True, "proposals": 1}),
         ("resnet18", "detect", {"design": "conv4"}),
         ("cifar-preact8", "detect", {"design": "pyramid", "context": True}),
-        ("resnet18", "segment", {"design": "pyramid", "levels": 5, "conventions": "torchvision", **PYRAMID_OPTIONS}),
+        (
+            "resnet18",
+            "segment",
+            {"design": "pyramid", "levels": 5, "conventions": "torchvision", **PYRAMID_OPTIONS},
+        ),
     ],
 )
 def test_the_arithmetic_for_a_detector(name, task, settings):
-    detection = SETTINGS | {"anchor_sizes": range(8, 23), "max_objects": 5, "unused_scores": 2} | settings
+    detection = (
+        SETTINGS | {"anchor_sizes": range(8, 23), "max_objects": 5, "unused_scores": 2} | settings
+    )
     preprocessing = Preprocessing(size=45, resize="whole")
     assert_same_table(
-        Card(architecture=name, classes=tuple("abc"), task=task, preprocessing=preprocessing, detection=detection)
+        Card(
+            architecture=name,
+            classes=tuple("abc"),
+            task=task,
+            preprocessing=preprocessing,
+            detection=detection,
+        )
     )
 
 
 @pytest.mark.parametrize(
-    ("export", "source"), [("export-1.onnx", "run-1"), ("detector-1.onnx", "detector-1.safetensors")]
+    ("export", "source"),
+    [("export-1.onnx", "run-1"), ("detector-1.onnx", "detector-1.safetensors")],
 )
 def test_an_export_of_the_first_release(export, source):
     assert resnetkit.info(FIXTURES / export).layers == resnetkit.info(FIXTURES / source).layers
@@ -58,7 +84,9 @@ def test_format_1_of_the_stored_table(monkeypatch):
     assert as_json("info", FIXTURES / "export-layers-1.onnx") == as_json("info", FIXTURES / "run-1")
 
 
-@pytest.mark.parametrize(("table", "cause"), [('{"format": 1}', "damaged table"), ('{"format": 99}', "Upgrade")])
+@pytest.mark.parametrize(
+    ("table", "cause"), [('{"format": 1}', "damaged table"), ('{"format": 99}', "Upgrade")]
+)
 def test_a_damaged_or_later_table_is_named(table, cause):
     proto = onnx.load(FIXTURES / "export-1.onnx")
     proto.metadata_props.add(key=LAYERS_KEY, value=table)

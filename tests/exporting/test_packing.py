@@ -17,14 +17,18 @@ from resnetkit.tasks.exportable import Signature
 def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatch):
     monkeypatch.setattr(packing, "FEWEST_VALUES", 256 * 256)
     torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 256, 1), nn.ReLU(), AttentionPool(256)).eval()
+    module = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 256, 1), nn.ReLU(), AttentionPool(256)
+    ).eval()
     inputs = torch.randn(8, 3, 6, 6)
     signature = Signature(inputs, "inputs", ["features"], {0: "batch"})
     proto = graph.trace(SimpleNamespace(module=module, signature=signature))
     packed = next(quantising.candidates(proto, inputs.numpy(), lambda _: 0, 1, Reporter())).proto
     onnx.checker.check_model(packed)
     assert packed.ByteSize() < 0.35 * proto.ByteSize()
-    assert sum(node.op_type == "QuantizeLinear" for node in packed.graph.node) <= 4  # around the second convolution
+    assert (
+        sum(node.op_type == "QuantizeLinear" for node in packed.graph.node) <= 4
+    )  # around the second convolution
     (own,) = session(packed.SerializeToString(), 1).run(None, {"inputs": inputs.numpy()})
     expected = module(inputs).detach().numpy()
     assert 0 < np.linalg.norm(own - expected) < 0.02 * np.linalg.norm(expected)

@@ -14,14 +14,19 @@ CHANNELS, OUTPUTS = 32, 8
 
 def images(count, seed):
     """Channels that vary together around a mean, as a network's do."""
-    mixing, generator = np.random.default_rng(0).normal(size=(CHANNELS, 4)), np.random.default_rng(seed)
+    mixing, generator = (
+        np.random.default_rng(0).normal(size=(CHANNELS, 4)),
+        np.random.default_rng(seed),
+    )
     sources = generator.normal(size=(count, 4, 8, 8))
     return (np.einsum("cs,nshw->nchw", mixing, sources) + 2).astype(np.float32)
 
 
 def filters(side):
     """One large weight in each makes the steps coarse for the rest."""
-    weight = np.random.default_rng(1).normal(size=(OUTPUTS, CHANNELS, side, side)).astype(np.float32)
+    weight = (
+        np.random.default_rng(1).normal(size=(OUTPUTS, CHANNELS, side, side)).astype(np.float32)
+    )
     weight[:, 0, 0, 0] = 40
     return weight
 
@@ -34,7 +39,9 @@ def graph(weight):
         helper.make_node("Conv", ["x", "same"], ["maps"], "first"),
         helper.make_node("Conv", ["maps", "weight", "bias"], ["y"], "second"),
     ]
-    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 4) for name in "xy")
+    x, y = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 4) for name in "xy"
+    )
     stored = [numpy_helper.from_array(value, name) for name, value in values.items()]
     body = helper.make_graph(nodes, "two", [x], [y], stored)
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
@@ -70,4 +77,6 @@ def test_weights_land_on_the_quantisers_steps_even_if_inputs_never_vary_or_a_fil
     np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
     assert not new[0].any()
     mean = inputs.mean((0, 2, 3))
-    np.testing.assert_allclose(new.sum((2, 3)) @ mean + bias, weight.sum((2, 3)) @ mean + 1, rtol=1e-3, atol=0.01)
+    np.testing.assert_allclose(
+        new.sum((2, 3)) @ mean + bias, weight.sum((2, 3)) @ mean + 1, rtol=1e-3, atol=0.01
+    )

@@ -23,7 +23,11 @@ def backbone(tmp_path_factory):
     """Random weights, which tell colours apart. Like ImageNet's, its classes are too many to start with."""
     path = tmp_path_factory.mktemp("backbone") / "model.safetensors"
     with torch.random.fork_rng():
-        model_file(path, preprocessing=Preprocessing(size=16), classes=[f"class {number}" for number in range(501)])
+        model_file(
+            path,
+            preprocessing=Preprocessing(size=16),
+            classes=[f"class {number}" for number in range(501)],
+        )
     return path
 
 
@@ -33,7 +37,9 @@ def doubting(trained, tmp_path_factory):
     data = class_folders(tmp_path_factory.mktemp("doubted") / "data", {"a": 39, "b": 39, "c": 39})
     for name, true in MISFILED.items():
         save(picture("abc".index(true), 100), data / name)
-    run = resnetkit.train(data, model=trained.run, steps=1, out=data.parent / "run", set={"validation": 0})
+    run = resnetkit.train(
+        data, model=trained.run, steps=1, out=data.parent / "run", set={"validation": 0}
+    )
     assert {error.path for error in run.label_errors} == set(MISFILED)
     return data, run
 
@@ -51,7 +57,9 @@ def tabs(browser):
         page.add_init_script(PROBES)
         page.on("pageerror", faults.append)
         page.on("dialog", faults.append)
-        page.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
+        page.on(
+            "request", lambda request: request.url.startswith(address) or faults.append(request.url)
+        )
         page.goto(address)
         settled(page)
         return page

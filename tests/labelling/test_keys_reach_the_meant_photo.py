@@ -87,7 +87,9 @@ def test_the_dialog_keeps_its_photo_while_another_tab_finishes_the_grid(tabs, cl
     second.clock.run_for(1000)
     expect(second.locator("#about")).to_contain_text("finished elsewhere")
     press(second, "Enter")
-    expect(second.locator("#problem")).to_contain_text(f"{Path(names[0]).name} was changed elsewhere")
+    expect(second.locator("#problem")).to_contain_text(
+        f"{Path(names[0]).name} was changed elsewhere"
+    )
     assert (rows(), shown(second)) == (before, names)
     press(second, "Escape")
     assert not set(shown(second)) & set(names)
@@ -136,10 +138,18 @@ def test_a_double_click_acts_once(tabs, client):
         client.ask("/classes", old=None, new=name)
     page = tabs(client.base_url)
     names = shown(page)
-    for button in ("#classes .choose[title='2']", "[data-action=skip]", "[aria-label='Remove spare']"):
+    for button in (
+        "#classes .choose[title='2']",
+        "[data-action=skip]",
+        "[aria-label='Remove spare']",
+    ):
         page.dblclick(button)
         settled(page)
-    assert (new_rows(), client.summary()["skipped"], outlined(page)) == ({names[0]: "2"}, 1, [names[2]])
+    assert (new_rows(), client.summary()["skipped"], outlined(page)) == (
+        {names[0]: "2"},
+        1,
+        [names[2]],
+    )
     assert [entry["name"] for entry in client.summary()["classes"]] == ["0", "1", "2", "kept"]
 
 

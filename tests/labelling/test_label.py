@@ -40,22 +40,37 @@ def test_from_no_labels_to_a_table_that_trains(backbone):
             grid = client.grid()
             kinds.append((grid["kind"], {len(card["suggestions"]) for card in grid["cards"]}))
             status = "checked" if grid["kind"] == "check" else None
-            client.decide({card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]}, status)
+            client.decide(
+                {card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]}, status
+            )
         assert kinds == [("explore", {0}), ("teach", {2}), ("check", {0})]
-        assert (client.summary()["estimate"]["right"], client.summary()["estimate"]["photos"]) == (12, 12)
+        assert (client.summary()["estimate"]["right"], client.summary()["estimate"]["photos"]) == (
+            12,
+            12,
+        )
         bulk = client.grid(view="bulk", only="colour 1")["cards"]
         assert {(card["name"][0], *card["suggestions"]) for card in bulk} == {("1", "colour 1")}
         assert len(set(client.grid(view="labelled")["listed"])) == 36
     assert contents("photos") == before
     assert resnetkit.check("out/labels.csv").problems == []
-    assert read("out/labels.csv")["all"] == {name: f"colour {Path(name).name[0]}" for name in rows("out/labels.csv")}
+    assert read("out/labels.csv")["all"] == {
+        name: f"colour {Path(name).name[0]}" for name in rows("out/labels.csv")
+    }
     run = resnetkit.train("out/labels.csv", **TINY, steps=2, batch_size=8)
     assert resnetkit.load(run.run).classes == ["colour 0", "colour 1", "colour 2"]
 
 
 @pytest.mark.parametrize("out", ["labels.csv", "photos/labels.csv", "photos/deep/labels.csv"])
 def test_awkward_names_reach_train_unchanged(backbone, out):
-    files = ["=1+1.png", " space.png", 'a,"b";c.png', "é 猫 #?%20&+.png", "deep/-x.png", "<img src=x>.png", "@.png"]
+    files = [
+        "=1+1.png",
+        " space.png",
+        'a,"b";c.png',
+        "é 猫 #?%20&+.png",
+        "deep/-x.png",
+        "<img src=x>.png",
+        "@.png",
+    ]
     classes = ["=SUM(A1)", "+ve", 'a, "b"', "猫", "../up", "<b>", "label"]
     for number, name in enumerate(files):
         save(picture(0, number), Path("photos", name))
@@ -64,10 +79,16 @@ def test_awkward_names_reach_train_unchanged(backbone, out):
     with labelling("photos", backbone, out) as client:
         assert all(client.get("/photo", params={"name": name}).status_code == 200 for name in files)
         assert client.decide(dict(zip(files, classes, strict=True)))["photos"] == len(files)
-        assert any("a table cannot hold its name" in note and "2 more" in note for note in client.notes)
+        assert any(
+            "a table cannot hold its name" in note and "2 more" in note for note in client.notes
+        )
     assert not any(cell.startswith(tuple("=+-@")) for row in rows(out).items() for cell in row)
-    found = {Path(out).parent.joinpath(name).resolve(): label for name, label in read(out)["all"].items()}
-    assert found == {Path("photos", name).resolve(): label for name, label in zip(files, classes, strict=True)}
+    found = {
+        Path(out).parent.joinpath(name).resolve(): label for name, label in read(out)["all"].items()
+    }
+    assert found == {
+        Path("photos", name).resolve(): label for name, label in zip(files, classes, strict=True)
+    }
     with labelling("photos", backbone, out) as client:
         assert [mark["label"] for mark in client.ask("/summary", names=files)["marks"]] == classes
 
@@ -85,7 +106,9 @@ def test_a_class_name_is_refused_or_reads_back(tmp_path_factory, texts):
     assert read(folder / "labels.csv", "classify")["all"] == labels
 
 
-@pytest.mark.parametrize("text", ["", " ", "CAT", "#N/A", "'=x", '{"a": 1}', "x" * 101, "_left_out", "a\0"])
+@pytest.mark.parametrize(
+    "text", ["", " ", "CAT", "#N/A", "'=x", '{"a": 1}', "x" * 101, "_left_out", "a\0"]
+)
 def test_class_names_that_are_refused(text):
     with pytest.raises(ResnetkitError):
         class_name(text, ["cat"])
@@ -96,34 +119,58 @@ def test_conflicts_renames_and_a_restart(backbone):
     with labelling("photos", backbone) as client:
         client.decide({"0-0.png": "red", "1-1.png": "green"})
         client.decide({"2-2.png": None}, "skipped")
-        stale = [{"name": name, "was": NO_MARK, "now": {"label": "green"}} for name in ("0-3.png", "0-0.png")]
+        stale = [
+            {"name": name, "was": NO_MARK, "now": {"label": "green"}}
+            for name in ("0-3.png", "0-0.png")
+        ]
         assert client.post("/decisions", json={"changes": stale}).status_code == 409
-        client.ask("/decisions", changes=[{"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}])  # sent twice
+        client.ask(
+            "/decisions", changes=[{"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}]
+        )  # sent twice
         assert client.post("/classes", json={"old": "red", "new": "Green"}).status_code == 409
         assert client.post("/classes", json={"old": "red", "new": None}).status_code == 409
         for old, new in [("green", "lime"), (None, "unused"), (None, "gone"), ("gone", None)]:
             client.ask("/classes", old=old, new=new)
         assert client.post("/decisions", json={"changes": stale[:1]}).status_code == 409
         assert client.post("/grid", json={"table": "/another.csv"}).status_code == 410
-        assert "Another `resnet label`" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
+        assert "Another `resnet label`" in refusal(
+            "label", "photos", "--out", "labels.csv", "--model", backbone, *PORT
+        )
     assert rows() == {"photos/0-0.png": "red", "photos/1-1.png": "lime"}
     with labelling("photos", backbone) as client:
-        assert [tuple(one.values()) for one in client.summary()["classes"]] == [("red", 1), ("lime", 1), ("unused", 0)]
+        assert [tuple(one.values()) for one in client.summary()["classes"]] == [
+            ("red", 1),
+            ("lime", 1),
+            ("unused", 0),
+        ]
         assert [card["name"] for card in client.grid(view="skipped")["cards"]] == ["2-2.png"]
-        assert {card["name"] for card in client.grid()["cards"]} <= {"0-3.png", "1-4.png", "2-5.png"}
+        assert {card["name"] for card in client.grid()["cards"]} <= {
+            "0-3.png",
+            "1-4.png",
+            "2-5.png",
+        }
 
 
 def test_a_spreadsheets_changes_and_other_folders_rows_are_kept(backbone):
     heap("photos", 6)
     with labelling("photos", backbone) as client:
         client.decide({"0-0.png": "red"})
-        edited = "Label;Image\r\ncafé;photos\\0-0.png\r\nblue;elsewhere/9.png\r\n;photos/1-1.png\r\n"
+        edited = (
+            "Label;Image\r\ncafé;photos\\0-0.png\r\nblue;elsewhere/9.png\r\n;photos/1-1.png\r\n"
+        )
         Path("labels.csv").write_bytes(edited.encode("cp1252"))
         assert client.decide({"1-1.png": "blue"})["labelled"] == 2
-        assert rows() == {"photos\\0-0.png": "café", "elsewhere/9.png": "blue", "photos/1-1.png": "blue"}
+        assert rows() == {
+            "photos\\0-0.png": "café",
+            "elsewhere/9.png": "blue",
+            "photos/1-1.png": "blue",
+        }
         Path("labels.csv").write_text(mine := "image,label,note\nphotos/0-0.png,red,blurred\n")
         change = {"name": "2-2.png", "was": NO_MARK, "now": {"label": "red"}}
-        assert "just the columns" in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        assert (
+            "just the columns"
+            in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        )
         assert Path("labels.csv").read_text() == mine
 
 
@@ -135,7 +182,10 @@ def test_a_decision_that_cannot_be_written_is_not_made(backbone, monkeypatch):
         client.decide({"0-0.png": "red"})
         monkeypatch.setattr(os, "fsync", full)
         change = {"name": "1-1.png", "was": NO_MARK, "now": {"label": "red"}}
-        assert "No space left" in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        assert (
+            "No space left"
+            in client.post("/decisions", json={"changes": [change]}).json()["detail"]
+        )
         assert (client.summary()["labelled"], rows()) == (1, {"photos/0-0.png": "red"})
 
 
@@ -151,7 +201,10 @@ def test_a_decision_that_cannot_be_written_is_not_made(backbone, monkeypatch):
 def test_another_kind_of_table_is_left_alone(table, reason):
     Path("labels.csv").write_text(table)
     assert reason in refusal("label", heap("photos", 1), "--out", "labels.csv", *PORT)
-    assert (Path("labels.csv").read_text(), sorted(map(str, Path().iterdir()))) == (table, ["labels.csv", "photos"])
+    assert (Path("labels.csv").read_text(), sorted(map(str, Path().iterdir()))) == (
+        table,
+        ["labels.csv", "photos"],
+    )
 
 
 def test_what_the_command_prints_when_it_stops(backbone, monkeypatch):
@@ -160,7 +213,10 @@ def test_what_the_command_prints_when_it_stops(backbone, monkeypatch):
 
     monkeypatch.setattr(uvicorn.Server, "run", interrupted)
     command = ("label", heap("photos", 2), "--out", "labels.csv", "--model", backbone, *PORT)
-    assert (resnet(*command).stdout, Path("labels.csv").exists()) == ("Nothing was labelled.\n", False)
+    assert (resnet(*command).stdout, Path("labels.csv").exists()) == (
+        "Nothing was labelled.\n",
+        False,
+    )
     Path("labels.csv").write_text("image,label\nphotos/0-0.png,a\nphotos/1-1.png,\n")
     result = as_json(*command)
     assert (result["out"], result["labelled"]) == ("labels.csv", 1)
@@ -173,28 +229,52 @@ def test_bad_arguments(monkeypatch):
     assert "must name a .csv" in refusal("label", "photos", "--out", "photos/0-0.png", *PORT)
     assert "--port must be" in refusal("label", "photos", "--out", "labels.csv", "--port", 70000)
     detector = FIXTURES / "detector-1.safetensors"
-    assert "needs a classifier" in refusal("label", "photos", "--out", "labels.csv", "--model", detector, *PORT)
+    assert "needs a classifier" in refusal(
+        "label", "photos", "--out", "labels.csv", "--model", detector, *PORT
+    )
     monkeypatch.setattr(listing, "MAX_PHOTOS", 2)
     assert "over 2 photos" in refusal("label", "photos", "--out", "labels.csv", *PORT)
 
 
 def test_only_the_photos_are_served_and_only_to_the_page(backbone):
-    heap("photos", 3), Path("photos/notes.txt").write_text("private"), Path("photos/broken.png").write_text("?")
+    (
+        heap("photos", 3),
+        Path("photos/notes.txt").write_text("private"),
+        Path("photos/broken.png").write_text("?"),
+    )
     secret = save(picture(0, 0), Path("private/secret.png").absolute())
     Path("photos/link.png").symlink_to(secret), Path("photos/linked").symlink_to(secret.parent)
-    Path("photos/inside.png").symlink_to("0-0.png"), Path("photos/dangling.png").symlink_to("gone.png")
+    (
+        Path("photos/inside.png").symlink_to("0-0.png"),
+        Path("photos/dangling.png").symlink_to("gone.png"),
+    )
     exif = Image.Exif()
     exif[0x0112] = 6
     save(picture(0, 0, (1000, 500)), Path("photos/turned.tif"), exif=exif)
     with labelling("photos", backbone) as client:
         assert (client.summary()["photos"], client.summary()["unreadable"]) == (5, 1)
         assert "broken.png" not in [card["name"] for card in client.grid()["cards"]]
-        assert Image.open(io.BytesIO(client.get("/photo?name=turned.tif").content)).size == (240, 480)
+        assert Image.open(io.BytesIO(client.get("/photo?name=turned.tif").content)).size == (
+            240,
+            480,
+        )
         assert client.get("/photo?name=inside.png").status_code == 200
         Path("photos/1-1.png").unlink(), Path("photos/1-1.png").symlink_to(secret)
-        outside = ["../private/secret.png", str(secret), "link.png", "linked/secret.png", "notes.txt", "1-1.png", "\0"]
-        assert {client.get("/photo", params={"name": name}).status_code for name in outside} == {404}
-        assert {client.get(path).status_code for path in ("/..%2Fapp.py", "/app.py", "/openapi.json")} == {404}
+        outside = [
+            "../private/secret.png",
+            str(secret),
+            "link.png",
+            "linked/secret.png",
+            "notes.txt",
+            "1-1.png",
+            "\0",
+        ]
+        assert {client.get("/photo", params={"name": name}).status_code for name in outside} == {
+            404
+        }
+        assert {
+            client.get(path).status_code for path in ("/..%2Fapp.py", "/app.py", "/openapi.json")
+        } == {404}
         change = {"name": "../private/secret.png", "was": NO_MARK, "now": {"status": "skipped"}}
         assert client.post("/decisions", json={"changes": [change]}).status_code == 409
 
@@ -209,18 +289,28 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
             {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"},
         ]:
             responses = [client.get(path, headers=headers) for path in ("/", "/photo?name=0-0.png")]
-            assert {one.status_code for one in (*responses, client.post("/classes", json=added, headers=headers))} == {
-                403
-            }
-        assert client.post("/classes", json=added, headers={"Content-Type": "text/plain"}).status_code == 415
+            assert {
+                one.status_code
+                for one in (*responses, client.post("/classes", json=added, headers=headers))
+            } == {403}
+        assert (
+            client.post("/classes", json=added, headers={"Content-Type": "text/plain"}).status_code
+            == 415
+        )
         assert client.post("/classes", json={"old": None, "new": "x" * 10**6}).status_code == 413
         assert client.post("/grid", json={"view": "nothing"}).status_code == 422
         assert client.summary()["classes"] == []
-        link = {"Host": "localhost:1234", "Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+        link = {
+            "Host": "localhost:1234",
+            "Sec-Fetch-Site": "cross-site",
+            "Sec-Fetch-Dest": "document",
+        }
         assert client.get("/", headers=link).status_code == 200
 
 
-def test_labelling_before_the_features_and_each_photo_through_the_network_once(backbone, monkeypatch):
+def test_labelling_before_the_features_and_each_photo_through_the_network_once(
+    backbone, monkeypatch
+):
     go, seen, outputs = threading.Event(), [], FrozenNetwork._outputs
 
     def held(self, pixels):
@@ -232,8 +322,14 @@ def test_labelling_before_the_features_and_each_photo_through_the_network_once(b
     with labelling(heap("photos", 30), backbone, wait=False) as client:
         try:
             for _ in range(2):
-                summary = client.decide({card["name"]: card["name"][0] for card in client.grid()["cards"]})
-            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (0, 24, [])
+                summary = client.decide(
+                    {card["name"]: card["name"][0] for card in client.grid()["cards"]}
+                )
+            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (
+                0,
+                24,
+                [],
+            )
             assert len(client.grid(view="labelled")["cards"]) == 24
         finally:
             go.set()
@@ -256,7 +352,9 @@ def test_suggestions_come_although_the_features_cannot_be_kept(backbone):
     (cache,) = Path(".labels.csv.resnetkit").glob("features-*")
     cache.unlink(), cache.mkdir()
     with labelling("photos", backbone) as client:
-        assert [card["suggestions"][0] == card["name"][0] for card in client.grid()["cards"]] == [True] * 6
+        assert [card["suggestions"][0] == card["name"][0] for card in client.grid()["cards"]] == [
+            True
+        ] * 6
         assert any("computes the features again" in note for note in client.notes)
 
 
@@ -264,11 +362,18 @@ def test_format_1(backbone):
     shutil.copytree(FIXTURES / "labelling-1", state := Path(".labels.csv.resnetkit"))
     shutil.move(state / "labels.csv", ".")
     ((positions, records),) = Cache(state, "0" * 16, 2, 1).read([b"", b"k" * 16])
-    assert (positions, records["trained_on"].tolist(), records["features"].tolist()) == ([1], [True], [[0.5, 2]])
+    assert (positions, records["trained_on"].tolist(), records["features"].tolist()) == (
+        [1],
+        [True],
+        [[0.5, 2]],
+    )
     with labelling(heap("photos", 3), backbone) as client:
         assert [one["name"] for one in client.summary()["classes"]] == ["red", "unused"]
         marks = client.ask("/summary", names=["0-0.png", "1-1.png"])["marks"]
-        assert marks == [{"label": "red", "status": "reviewed"}, {"label": None, "status": "skipped"}]
+        assert marks == [
+            {"label": "red", "status": "reviewed"},
+            {"label": None, "status": "skipped"},
+        ]
 
 
 def test_format_2(backbone):
@@ -279,7 +384,9 @@ def test_format_2(backbone):
         expected = [("red", "reviewed"), (None, "skipped"), (None, "skipped"), ("red", "checked")]
         assert [(mark["label"], mark["status"]) for mark in marks] == expected
     (state / "decisions.json").write_text('{"format": 3}')
-    assert "labelling format 3" in refusal("label", "photos", "--out", "labels.csv", "--model", backbone, *PORT)
+    assert "labelling format 3" in refusal(
+        "label", "photos", "--out", "labels.csv", "--model", backbone, *PORT
+    )
 
 
 @pytest.mark.parametrize("copied", [False, True])
@@ -296,9 +403,17 @@ def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubtin
         client.decide({"b/x.png": "a", "a/y.png": "a"}, "reviewed")
         client.ask("/classes", old="c", new="blue")
     with labelling(data, Path(run.run, "model.safetensors")) as client:
-        assert [(card["name"], card["label"]) for card in client.grid()["cards"]] == [("c/z.png", "blue")]
-        assert [tuple(one.values()) for one in client.summary()["classes"]] == [("a", 41), ("b", 39), ("blue", 40)]
-    expected = {name: "blue" if label == "c" else label for name, label in read(data)["all"].items()}
+        assert [(card["name"], card["label"]) for card in client.grid()["cards"]] == [
+            ("c/z.png", "blue")
+        ]
+        assert [tuple(one.values()) for one in client.summary()["classes"]] == [
+            ("a", 41),
+            ("b", 39),
+            ("blue", 40),
+        ]
+    expected = {
+        name: "blue" if label == "c" else label for name, label in read(data)["all"].items()
+    }
     assert read([data, "labels.csv"])["all"] == expected | {"b/x.png": "a"}
 
 
@@ -322,20 +437,28 @@ def test_merging_a_runs_classes_and_undoing_it(doubting):
         client.decide({"b/x.png": "a"})
         before = rows(), client.summary(), client.grid()
         answer = client.ask("/classes", old="a", new="c", may_merge=True)
-        assert answer["summary"]["classes"] == [{"name": "b", "photos": 39}, {"name": "c", "photos": 81}]
+        assert answer["summary"]["classes"] == [
+            {"name": "b", "photos": 39},
+            {"name": "c", "photos": 81},
+        ]
         assert set(read([data, "labels.csv"])["all"].values()) == {"b", "c"}
         client.ask("/undo-merge", merge=answer["merge"])
         assert (rows(), client.summary(), client.grid()) == before
 
         merge = client.ask("/classes", old="a", new="c", may_merge=True)["merge"]
         client.decide({"a/0.png": "b"})
-        assert {client.post("/undo-merge", json={"merge": name}).status_code for name in (merge, "unknown")} == {409}
+        assert {
+            client.post("/undo-merge", json={"merge": name}).status_code
+            for name in (merge, "unknown")
+        } == {409}
 
 
 def test_a_skipped_photo_that_still_has_a_label_is_shown_as_labelled(doubting):
     """In format 1, skipping a photo of a run left no trace in the table."""
     Path(".labels.csv.resnetkit").mkdir()
-    Path(".labels.csv.resnetkit/decisions.json").write_text('{"statuses": {"b/x.png": "skipped"}, "format": 1}')
+    Path(".labels.csv.resnetkit/decisions.json").write_text(
+        '{"statuses": {"b/x.png": "skipped"}, "format": 1}'
+    )
     with labelling(doubting[0], doubting[1].run) as client:
         assert (client.summary()["skipped"], client.summary()["label_errors"]) == (0, 3)
 
@@ -347,7 +470,10 @@ def test_a_run_of_the_table_itself_and_of_folders_before_it(doubting, trained):
     with labelling(data, run.run) as client:
         shown = {card["name"]: card["label"] for card in client.grid()["cards"]}
         assert shown == {"c/0.png": "b", "a/y.png": "a", "c/z.png": "c"}
-        assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {"name": "c", "photos": 39}
+        assert client.decide({"c/0.png": None}, "skipped")["classes"][2] == {
+            "name": "c",
+            "photos": 39,
+        }
 
 
 def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting):
@@ -355,7 +481,10 @@ def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting)
     with labelling(data, doubting[1].run, data / "labels.csv") as client:
         client.ask("/classes", old="c", new="C")
         client.ask("/classes", old="b", new="sea_green")
-        assert "already a class" in client.post("/classes", json={"old": None, "new": "Sea green"}).text
+        assert (
+            "already a class"
+            in client.post("/classes", json={"old": None, "new": "Sea green"}).text
+        )
     with labelling(data, doubting[1].run, data / "labels.csv") as client:
         assert (client.summary()["labelled"], client.summary()["label_errors"]) == (120, 3)
     assert resnetkit.check([data, data / "labels.csv"]).classes == ["a", "C", "sea_green"]
@@ -363,7 +492,9 @@ def test_a_table_in_the_runs_folder_can_be_gone_on_with_and_trained_on(doubting)
 
 def test_a_long_suggestion_does_not_hide_the_label_under_review(doubting, tabs):
     with labelling(doubting[0], doubting[1].run) as client:
-        client.ask("/classes", old="a", new="a name that is far too long for its place under the photo")
+        client.ask(
+            "/classes", old="a", new="a name that is far too long for its place under the photo"
+        )
         page = tabs(client.base_url)
         label = page.locator("figure[title='b/x.png'] .other .text")
         assert label.evaluate("one => [one.textContent, one.clientWidth > 0]") == ["b", True]
@@ -371,7 +502,9 @@ def test_a_long_suggestion_does_not_hide_the_label_under_review(doubting, tabs):
 
 def test_a_run_that_found_the_table_in_its_folder(trained):
     names = sorted(file.name for file in heap("photos", 12).iterdir())
-    Path("photos/labels.csv").write_text("image,label\n" + "".join(f"{name},{name[0]}\n" for name in names[1:]))
+    Path("photos/labels.csv").write_text(
+        "image,label\n" + "".join(f"{name},{name[0]}\n" for name in names[1:])
+    )
     run = resnetkit.train("photos", model=trained.run, steps=1)
     with labelling("photos", run.run, "photos/labels.csv") as client:
         assert (client.summary()["labelled"], "among these photos" in client.notes[0]) == (11, True)
@@ -385,7 +518,10 @@ def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
         client.ask("/classes", old="b", new="green")
         grid = client.grid()
         assert (grid["kind"], len(grid["cards"])) == ("teach", 12)
-        assert all(card["suggestions"][0] == ["a", "green", "c"][int(card["name"][0])] for card in grid["cards"])
+        assert all(
+            card["suggestions"][0] == ["a", "green", "c"][int(card["name"][0])]
+            for card in grid["cards"]
+        )
     assert torch.get_rng_state().equal(state)
     ((_, _, scores, _),) = FrozenNetwork(load_classifier(run.run, Reporter()), on_cpu()).run(files)
     answers = resnetkit.load(run.run, precision="fp32", backend="torch").predict(files)

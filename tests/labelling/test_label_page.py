@@ -30,7 +30,9 @@ def test_keys_undo_and_a_reload(tabs, backbone):
 
         second = shown(page)
         press(page, "Enter", "s", "Shift+ArrowRight", "3")
-        chosen = {second[0]: f"colour {Path(second[0]).name[0]}"} | dict.fromkeys(second[2:4], f"colour {colours[2]}")
+        chosen = {second[0]: f"colour {Path(second[0]).name[0]}"} | dict.fromkeys(
+            second[2:4], f"colour {colours[2]}"
+        )
         assert rows() == start | chosen
         expect(page.locator("figure.done")).to_have_count(4)
         page.reload()
@@ -43,7 +45,9 @@ def test_keys_undo_and_a_reload(tabs, backbone):
         press(page, "a")
         expect(page.locator("#grid")).to_have_attribute("data-kind", "check")
         assert "colour" not in page.inner_text("#grid")
-        page.keyboard.type("".join(str(colours.index(Path(name).name[0]) + 1) for name in shown(page)))  # no waiting
+        page.keyboard.type(
+            "".join(str(colours.index(Path(name).name[0]) + 1) for name in shown(page))
+        )  # no waiting
         settled(page)
         expect(page.locator("#estimate")).to_contain_text("12 of your 12")
         assert len(rows()) == 36
@@ -69,7 +73,12 @@ def test_names_stay_text(tabs, backbone):
         name_class(page, "__proto__")
         expect(page.locator("figure.done").first).to_have_text(f"✓ {hostile}")
         page.wait_for_load_state("networkidle")
-        assert page.eval_on_selector_all("#grid img, aside img", "all => all.map(one => one.naturalWidth)") == [40] * 3
+        assert (
+            page.eval_on_selector_all(
+                "#grid img, aside img", "all => all.map(one => one.naturalWidth)"
+            )
+            == [40] * 3
+        )
         press(page, "1")
         expect(page.locator("#about")).to_contain_text("Every photo has been labelled")
 

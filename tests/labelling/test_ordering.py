@@ -52,7 +52,9 @@ def test_the_head_and_its_left_out_scores_are_scikit_learns_ridge(with_model):
     head = fitted(values, truth, answered, prior if with_model else None)
 
     def reference(rows):
-        ridge = Ridge(PENALTY, fit_intercept=False).fit(values[rows], np.eye(4)[truth[rows]] - prior[rows].numpy())
+        ridge = Ridge(PENALTY, fit_intercept=False).fit(
+            values[rows], np.eye(4)[truth[rows]] - prior[rows].numpy()
+        )
         return ridge.predict(values) + prior.numpy()
 
     assert head.scores(np.arange(50)).numpy() == pytest.approx(reference(answered), abs=1e-4)
@@ -72,8 +74,13 @@ def test_the_estimate_is_true_of_new_photos_although_the_labelled_ones_are_the_h
         values, truth = clusters(600, seed, noise=0.9)
         now = ordering(values, truth, answered := np.array(answer(values, truth, 150)))
         new_values, new_truth = clusters(2000, 100 + seed, noise=0.9)
-        head = fitted(torch.cat([values, new_values]), np.concatenate([truth, new_truth]), now.head.fitted_on)
-        right, estimate = head.scores(np.arange(600, 2600)).argmax(1).numpy() == new_truth, now.estimate()
+        head = fitted(
+            torch.cat([values, new_values]), np.concatenate([truth, new_truth]), now.head.fitted_on
+        )
+        right, estimate = (
+            head.scores(np.arange(600, 2600)).argmax(1).numpy() == new_truth,
+            now.estimate(),
+        )
         left_out = fitted(values, truth, answered).scores_left_out(answered)
         page.append(estimate.right / estimate.photos)
         naive.append((left_out.argmax(1).numpy() == truth[answered]).mean())
@@ -113,9 +120,14 @@ def test_a_label_that_may_be_an_accepted_suggestion_is_asked_again_before_it_cou
 def test_skipping_the_checks_that_the_head_gets_wrong_does_not_raise_the_estimate():
     values, truth = clusters(300, 0)
     honest = ordering(values, truth, np.arange(200))
-    wrong = honest.checks[honest.head.scores(honest.checks).argmax(1).numpy() != truth[honest.checks]]
+    wrong = honest.checks[
+        honest.head.scores(honest.checks).argmax(1).numpy() != truth[honest.checks]
+    ]
     assert len(wrong) > 5
-    assert ordering(values, truth, np.setdiff1d(np.arange(200), wrong), skipped=wrong).estimate() == honest.estimate()
+    assert (
+        ordering(values, truth, np.setdiff1d(np.arange(200), wrong), skipped=wrong).estimate()
+        == honest.estimate()
+    )
 
 
 def test_no_photo_is_set_aside_where_there_can_be_no_estimate():
@@ -138,7 +150,9 @@ def test_the_order_finds_rare_classes_and_beats_chance():
         values, truth = values[kept], truth[kept]
         answered = answer(values, truth, 60)
         heads = (fitted(values, truth, own) for own in (answered, np.arange(len(answered))))
-        ours, chance = ((head.scores(np.arange(len(truth))).argmax(1).numpy() == truth).mean() for head in heads)
+        ours, chance = (
+            (head.scores(np.arange(len(truth))).argmax(1).numpy() == truth).mean() for head in heads
+        )
         gains.append(ours - chance)
         assert len(set(truth[answered])) == 12
     assert np.mean(gains) > 0.05

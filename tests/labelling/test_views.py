@@ -18,22 +18,33 @@ def test_the_bulk_view_leads_to_what_remains_and_then_to_training(tabs, backbone
     with labelling(heap("photos", 60), backbone) as client:
         page = tabs(client.base_url)
         click(page, "In bulk")
-        expect(page.locator("#about")).to_contain_text("Suggestions begin once two classes have photos")
+        expect(page.locator("#about")).to_contain_text(
+            "Suggestions begin once two classes have photos"
+        )
         client.decide(
-            {card["name"]: card["name"][0] for card in sorted(client.grid()["cards"], key=lambda card: card["name"])}
+            {
+                card["name"]: card["name"][0]
+                for card in sorted(client.grid()["cards"], key=lambda card: card["name"])
+            }
         )
         let_poll(page)
-        expect(page.locator("#estimate")).to_contain_text("your answer for 10 more photos in Spot check")
+        expect(page.locator("#estimate")).to_contain_text(
+            "your answer for 10 more photos in Spot check"
+        )
         while shown(page):
             press(page, "a")
-        expect(page.locator("#about")).to_contain_text("No suggestions are left to accept. Next up has 12 photos")
+        expect(page.locator("#about")).to_contain_text(
+            "No suggestions are left to accept. Next up has 12 photos"
+        )
         click(page, "Go to Next up")
         press(page, *map(key_of, shown(page)))
         expect(page.locator("#estimate")).to_contain_text("12 of your 12")
         for view in ("In bulk", "Spot check", "Next up"):
             click(page, view)
             expect(page.locator("#about")).to_contain_text("Every photo has been labelled")
-            expect(page.locator("#about code")).to_have_text(f"resnet train {Path('labels.csv').absolute()}")
+            expect(page.locator("#about code")).to_have_text(
+                f"resnet train {Path('labels.csv').absolute()}"
+            )
     assert len(rows()) == 60
 
 
@@ -77,12 +88,16 @@ def test_skipping_a_photo_of_a_run_marks_it_as_left_out(tabs, doubting):
         press(page, "s")
         assert rows() == dict.fromkeys(names[:2], "_left_out")
         expect(page.locator("#progress")).to_contain_text("118 of 120 photos labelled")
-        expect(page.locator("#estimate")).to_contain_text("50 photos that the model was not trained on")
+        expect(page.locator("#estimate")).to_contain_text(
+            "50 photos that the model was not trained on"
+        )
         press(page, "z")
         assert rows() == {names[0]: corrected, names[1]: "_left_out"}
     shutil.rmtree(".labels.csv.resnetkit")
     with labelling(data, doubting[1].run) as client:
-        assert [f"photos/{card['name']}" for card in client.grid(view="skipped")["cards"]] == [names[1]]
+        assert [f"photos/{card['name']}" for card in client.grid(view="skipped")["cards"]] == [
+            names[1]
+        ]
         assert [entry["name"] for entry in client.summary()["classes"]] == ["a", "b", "c"]
 
 
@@ -111,7 +126,9 @@ def test_a_small_folder_and_adding_and_merging_classes(tabs, backbone):
         assert rows() == before | {names[2]: "cat"}
 
 
-def test_a_corrupt_file_is_named_and_left_out_before_the_features_reach_it(tabs, backbone, monkeypatch):
+def test_a_corrupt_file_is_named_and_left_out_before_the_features_reach_it(
+    tabs, backbone, monkeypatch
+):
     monkeypatch.setattr(Extraction, "run", lambda *arguments: None)
     heap("photos", 4)
     for name in ("<b>cut.jpg", "short.jpg"):
@@ -127,4 +144,9 @@ def test_a_corrupt_file_is_named_and_left_out_before_the_features_reach_it(tabs,
         press(page, "1", "Control+a", "2")
         expect(page.locator("#progress")).to_have_text("4 of 4 photos labelled")
         expect(page.locator("#about")).to_contain_text("Every photo has been labelled")
-    assert sorted(rows()) == ["photos/0-0.png", "photos/0-3.png", "photos/1-1.png", "photos/2-2.png"]
+    assert sorted(rows()) == [
+        "photos/0-0.png",
+        "photos/0-3.png",
+        "photos/1-1.png",
+        "photos/2-2.png",
+    ]

@@ -58,11 +58,15 @@ def test_option_c_has_13_more_projections_than_b():
     assert sum(key.endswith("shortcut.conv.weight") for key in set(c) - set(b)) == 13
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50-v1.5", "resnet101-v1.5", "resnet152-v1.5"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "resnet34", "resnet50-v1.5", "resnet101-v1.5", "resnet152-v1.5"]
+)
 def test_torchvision_has_as_many_parameters(name):
     with torch.device("meta"):
         reference = torchvision.models.get_model(name.removesuffix("-v1.5"))
-    assert resnetkit.info(name).parameters == sum(parameter.numel() for parameter in reference.parameters())
+    assert resnetkit.info(name).parameters == sum(
+        parameter.numel() for parameter in reference.parameters()
+    )
 
 
 @given(st.integers(1, 40), st.sampled_from(["resnet", "plain"]))
@@ -73,7 +77,8 @@ def test_any_depth_of_6n_plus_2(n, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "hint"), [("resnet20", "cifar-resnet20"), ("resent50", "resnet50"), ("resnet18-v1.5", "-v1.5")]
+    ("name", "hint"),
+    [("resnet20", "cifar-resnet20"), ("resent50", "resnet50"), ("resnet18-v1.5", "-v1.5")],
 )
 def test_an_unknown_name_gets_the_nearest(name, hint):
     assert hint in refusal("info", name)
@@ -136,7 +141,11 @@ def test_the_engine_computes_what_the_module_does(name):
 
 @pytest.mark.parametrize(
     ("instructions", "precision"),
-    [({"avx512_f": True, "avx512_vnni": True}, "fp32"), ({"avx512_bf16": True}, "bf16"), ({"amx_bf16": True}, "bf16")],
+    [
+        ({"avx512_f": True, "avx512_vnni": True}, "fp32"),
+        ({"avx512_bf16": True}, "bf16"),
+        ({"amx_bf16": True}, "bf16"),
+    ],
 )
 def test_bf16_goes_by_the_processors_instructions(monkeypatch, instructions, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)

@@ -22,7 +22,8 @@ def test_timm_has_the_same_tensors_under_that_name(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters", "macs"), [("resnext50_32x4d", 25_028_904, 4.23e9), ("wide_resnet50_2", 68_883_240, 11.40e9)]
+    ("name", "parameters", "macs"),
+    [("resnext50_32x4d", 25_028_904, 4.23e9), ("wide_resnet50_2", 68_883_240, 11.40e9)],
 )
 def test_sizes_equal_those_that_torchvision_publishes(name, parameters, macs):
     found = as_json("info", name)

@@ -75,7 +75,9 @@ def show(browser, path, width=1100):
     page.goto(address := Path(path).resolve().as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert page.locator("script").count() == 0
-    assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate(
+        "document.images.length && [...document.images].every(image => image.naturalWidth > 0)"
+    )
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate(CUT) == []
     assert smallest_chart_text(page) >= 10
@@ -88,7 +90,9 @@ def test_a_runs_report_keeps_names_as_text(browser, trained, tmp_path, width):
     rows = ["image\tlabel\tsplit", f"<i>gone.png\t{NAMES[0]}\ttrain"]
     for seed in range(90):
         save(picture(seed % 3, seed), tmp_path / f"{seed}.png")
-        rows.append(f"{seed}.png\t{NAMES[(seed + (seed in (0, 89))) % 3]}\t{'train' if seed < 60 else 'val'}")
+        rows.append(
+            f"{seed}.png\t{NAMES[(seed + (seed in (0, 89))) % 3]}\t{'train' if seed < 60 else 'val'}"
+        )
     Path("labels.tsv").write_text("\n".join(rows), encoding="utf-8")
     result = resnetkit.train("labels.tsv", model=trained.run, steps=3)
     page = show(browser, result.report, width)
@@ -104,14 +108,18 @@ def test_a_comparison_shows_what_differs(browser, photos, trained):
     other = resnetkit.train(photos, model=trained.run, steps=2, group=r"/(\d+)")
     compared = as_json("report", trained.run, other.run)["out"]
     text = show(browser, compared, PHONE).inner_text("body")
-    assert all(part in text for part in (other.run, Path(trained.run).name, "adamw", "sgd", r"/(\d+)"))
+    assert all(
+        part in text for part in (other.run, Path(trained.run).name, "adamw", "sgd", r"/(\d+)")
+    )
     assert [page for page in (compared, other.report) if str(photos.parent) in all_text(page)] == []
     assert "min_area" not in text
 
 
 def test_a_thousand_classes_stay_readable(browser):
     card = Card(
-        architecture="resnet18", classes=[f"class {n}" for n in range(1000)], preprocessing=Preprocessing(size=32)
+        architecture="resnet18",
+        classes=[f"class {n}" for n in range(1000)],
+        preprocessing=Preprocessing(size=32),
     )
     labels = np.arange(5000) % 1000
     answers = np.where(np.arange(5000) % 7, labels, (labels + 1) % 1000)
@@ -127,16 +135,34 @@ def test_a_thousand_classes_stay_readable(browser):
 @pytest.mark.parametrize("scheme", [OneLabel(), SeveralLabels()], ids=lambda scheme: scheme.task)
 def test_long_names_and_counts_of_one_or_two_on_a_phone(browser, scheme):
     names = ("Tomato___Septoria_leaf_spot", "Alpro-Blueberry-Soyghurt", "Electrocardiograph")
-    card = Card(architecture="resnet18", classes=names, preprocessing=Preprocessing(size=32), thresholds=(0.5,) * 3)
+    card = Card(
+        architecture="resnet18",
+        classes=names,
+        preprocessing=Preprocessing(size=32),
+        thresholds=(0.5,) * 3,
+    )
     labels, logits = np.array([0, 0, 1]), 9 * np.eye(3)[[2, 2, 1]] - 4
     labels = labels if isinstance(scheme, OneLabel) else np.eye(3, dtype=bool)[labels]
-    result = scheme.evaluate(card, "val", labelled([""] * 3, labels), scheme.results(card, logits, labels))
-    result = replace(result, images=1, unknown_classes={"other": 1}, problems=[Problem("missing", "a.jpg", "gone")])
+    result = scheme.evaluate(
+        card, "val", labelled([""] * 3, labels), scheme.results(card, logits, labels)
+    )
+    result = replace(
+        result,
+        images=1,
+        unknown_classes={"other": 1},
+        problems=[Problem("missing", "a.jpg", "gone")],
+    )
     pictured = Pictured(Mistake("a.jpg", *names[:2], 0.9), embedded(picture(0, 0)))
     Path("page.html").write_bytes(render.evaluation_page("few", result, Findings([], [pictured])))
     text = show(browser, "page.html", PHONE).inner_text("body")
     assert all(
-        part in text for part in ("on 1 validation image", "(1 image)", "1 finding about", "none of its 2 images")
+        part in text
+        for part in (
+            "on 1 validation image",
+            "(1 image)",
+            "1 finding about",
+            "none of its 2 images",
+        )
     )
     assert not re.search(r"\b1 (\w+ )?(images|findings)", text)
 
@@ -146,7 +172,10 @@ def test_a_detectors_report_says_first_what_it_finds(browser):
     result = resnetkit.eval(FIXTURES / "detector-1.onnx", "boxes", report="page.html")
     page, point = show(browser, "page.html", PHONE), result.operating_point
     first = page.locator("p").first.inner_text()
-    assert first == f"It finds {point.recall:.0%} of the objects, and {point.precision:.0%} of its boxes are right"
+    assert (
+        first
+        == f"It finds {point.recall:.0%} of the objects, and {point.precision:.0%} of its boxes are right"
+    )
 
 
 def test_the_misses_start_with_the_weakest_class_and_each_gallery_says_that_it_is_cut(browser):
@@ -156,11 +185,15 @@ def test_the_misses_start_with_the_weakest_class_and_each_gallery_says_that_it_i
         gems = [(label, box) for label, box in objects if label == "gem"]
         images[name] = image, [*gems, ("gem", (0, 0, 80, 64)), ("gem", (2, 2, 78, 62))]
     images["s1000"][1].append(("blob", (0, 0, 6, 6)))
-    result = resnetkit.eval(FIXTURES / "detector-1.onnx", coco(Path("boxes"), {"val": images}), report="page.html")
+    result = resnetkit.eval(
+        FIXTURES / "detector-1.onnx", coco(Path("boxes"), {"val": images}), report="page.html"
+    )
     page = show(browser, "page.html", PHONE)
     missed = page.locator(".gallery").first.locator("figcaption > b:first-child").all_inner_texts()
     assert missed == ["blob"] + ["gem"] * 17
-    total = sum(round(score.objects * (1 - score.recall)) for score in result.per_class if score.objects)
+    total = sum(
+        round(score.objects * (1 - score.recall)) for score in result.per_class if score.objects
+    )
     assert page.locator(".extent").first.inner_text().startswith(f"This shows only 18 of {total}:")
 
 
@@ -171,8 +204,12 @@ def test_a_mistake_of_several_labels_shows_the_score_of_the_class_that_it_names(
     file.save(file.Model(card, model.network), weights := tmp_path / "several.safetensors")
     images = [save(picture(seed % 2, seed), tmp_path / f"{seed}.png") for seed in range(40)]
     rows = [f"{image},{['b', 'a', 'a b', 'a b'][seed % 4]}" for seed, image in enumerate(images)]
-    Path("labels.csv").write_text("\n".join(["image,labels", *rows, f"{tmp_path}/gone.png,a"]), encoding="utf-8")
-    resnetkit.eval(weights, tmp_path / "labels.csv", label_separator=" ", report="page.html", precision="fp32")
+    Path("labels.csv").write_text(
+        "\n".join(["image,labels", *rows, f"{tmp_path}/gone.png,a"]), encoding="utf-8"
+    )
+    resnetkit.eval(
+        weights, tmp_path / "labels.csv", label_separator=" ", report="page.html", precision="fp32"
+    )
     page, loaded = show(browser, "page.html", PHONE), resnetkit.load(weights, precision="fp32")
     captions = page.locator("figcaption").all_inner_texts()
     for caption in captions:
@@ -184,7 +221,10 @@ def test_a_mistake_of_several_labels_shows_the_score_of_the_class_that_it_names(
 
 
 def test_stored_runs_with_one_name_are_told_apart_without_their_folders(browser, tmp_path):
-    runs = [shutil.copytree(FIXTURES / "run-1", tmp_path / f"my {name}/run") for name in ("first", "second")]
+    runs = [
+        shutil.copytree(FIXTURES / "run-1", tmp_path / f"my {name}/run")
+        for name in ("first", "second")
+    ]
     for given, name in [(runs, "my second/run"), (runs[0], "run")]:
         out = resnetkit.report(given).out
         assert name in show(browser, out, PHONE).inner_text("body")
@@ -194,7 +234,9 @@ def test_stored_runs_with_one_name_are_told_apart_without_their_folders(browser,
 def test_a_page_of_matches_says_how_many_it_shows(tmp_path, monkeypatch):
     monkeypatch.setattr(render, "MOST_PICTURED_MATCHES", 2)
     match = Match(str(save(picture(0, 0), tmp_path / "a.png")), 1)
-    single, cut = (render.search_page("a.png", picture(0, 0), [match] * count, tmp_path) for count in (1, 3))
+    single, cut = (
+        render.search_page("a.png", picture(0, 0), [match] * count, tmp_path) for count in (1, 3)
+    )
     assert (b"<h2>The best match</h2>" in single, b"shows only" in single) == (True, False)
     assert b"shows only 2 of 3" in cut
 
@@ -209,12 +251,17 @@ def test_the_figures_open_with_their_result_in_plain_words(browser):
         "training images, but not clearly so on new ones: with 56 layers it got 7.6% of the new images wrong, and "
         "with 20 layers 7.8%."
     )
-    assert ("A plain network is" in terms, "A residual network (ResNet) is" in terms) == (True, True)
+    assert ("A plain network is" in terms, "A residual network (ResNet) is" in terms) == (
+        True,
+        True,
+    )
     assert printed.startswith(f"{result}\n\n{terms}")
 
 
 def test_a_studys_page(browser, photos):
-    result = resnetkit.study("responses", photos, depths=[8], steps=2, batch_size=8, set={"evaluations": 0})
+    result = resnetkit.study(
+        "responses", photos, depths=[8], steps=2, batch_size=8, set={"evaluations": 0}
+    )
     assert result.conclusion in show(browser, result.report, PHONE).inner_text(".warning")
     assert str(photos.parent) not in all_text(result.report)
 
@@ -223,7 +270,9 @@ def test_a_page_of_matches_keeps_names_as_text(browser, trained, tmp_path):
     for seed, name in enumerate(["<b>bold", "=1+1"]):
         query = save(picture(0, seed), tmp_path / f"photos/{name}.png")
     resnetkit.index(trained.run, "photos", out="index")
-    page = show(browser, as_json("search", "index", query, "--report", "page.html")["report"], PHONE)
+    page = show(
+        browser, as_json("search", "index", query, "--report", "page.html")["report"], PHONE
+    )
     assert page.locator("figcaption small").all_inner_texts() == ["=1+1.png", "<b>bold.png"]
     assert str(tmp_path) not in all_text("page.html")
 
@@ -237,4 +286,9 @@ def test_a_query_from_a_pipe_has_its_picture(browser, trained, tmp_path):
         with os.fdopen(writing, "wb") as pipe:
             pipe.write(query.read_bytes())
         resnetkit.search("index", f"/dev/fd/{reading}", report="page.html")
-    assert show(browser, "page.html").get_by_alt_text("searched for").evaluate("image => image.naturalWidth") == 160
+    assert (
+        show(browser, "page.html")
+        .get_by_alt_text("searched for")
+        .evaluate("image => image.naturalWidth")
+        == 160
+    )

@@ -31,10 +31,17 @@ def test_vlad_sums_each_centres_residuals():
 
 def test_a_fisher_vector_is_the_gradient_of_the_log_likelihood():
     local, weights = randn(1, 30, 5), torch.tensor([0.2, 0.3, 0.5])
-    means, deviations = randn(3, 5).requires_grad_(), (randn(3, 1, 5)[:, 0].abs() + 0.5).requires_grad_()
+    means, deviations = (
+        randn(3, 5).requires_grad_(),
+        (randn(3, 1, 5)[:, 0].abs() + 0.5).requires_grad_(),
+    )
     parts = distributions.Independent(distributions.Normal(means, deviations), 1)
-    distributions.MixtureSameFamily(distributions.Categorical(weights), parts).log_prob(local[0]).mean().backward()
-    scale = deviations / weights.sqrt()[:, None]  # by the Fisher information's diagonal (Perronnin et al. 2010)
+    distributions.MixtureSameFamily(distributions.Categorical(weights), parts).log_prob(
+        local[0]
+    ).mean().backward()
+    scale = (
+        deviations / weights.sqrt()[:, None]
+    )  # by the Fisher information's diagonal (Perronnin et al. 2010)
     expected = torch.cat([means.grad * scale, deviations.grad * scale / 2**0.5])
     torch.testing.assert_close(encodings.fisher(local, weights, means, deviations**2)[0], expected)
 
@@ -42,19 +49,31 @@ def test_a_fisher_vector_is_the_gradient_of_the_log_likelihood():
 def test_whitening_leaves_uncorrelated_values_of_one_variance():
     descriptors = randn(400, 1, 40) * torch.linspace(0.5, 3, 40) + 1
     fitted = encodings.fit("pooled", descriptors, 20, whiten=True).fitted
-    rows = (encodings.fit("pooled", descriptors, 0)(descriptors) - fitted["centre"]) @ fitted["axes"]
+    rows = (encodings.fit("pooled", descriptors, 0)(descriptors) - fitted["centre"]) @ fitted[
+        "axes"
+    ]
     torch.testing.assert_close(rows.T.cov(), torch.eye(20), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("encoding", encodings.ENCODINGS)
 def test_a_recompressed_copy_finds_its_original(tmp_path, photos, trained, encoding):
-    made = as_json("index", shutil.copytree(trained.run, "run"), photos, "--out", "index", "--encoding", encoding)
+    made = as_json(
+        "index",
+        shutil.copytree(trained.run, "run"),
+        photos,
+        "--out",
+        "index",
+        "--encoding",
+        encoding,
+    )
     assert (made["images"], made["added"], made["encoding"]) == (120, 120, encoding)
     shutil.rmtree("run")
     copy = save(picture(1, 7).resize((80, 64)), tmp_path / "copy.jpg", quality=90)
     matches = as_json("search", shutil.move("index", "moved"), copy, "--top", 4)["matches"]
     assert (len(matches), matches[0]["path"]) == (4, str(photos / "b/7.png"))
-    assert [match["score"] for match in matches] == sorted((match["score"] for match in matches), reverse=True)
+    assert [match["score"] for match in matches] == sorted(
+        (match["score"] for match in matches), reverse=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,22 +86,42 @@ def test_pca_shortens_the_vectors_of_a_large_collection(images, options, values)
 
 
 def test_an_update_encodes_only_what_changed(tmp_path, trained, monkeypatch):
-    data, described, describe = class_folders(tmp_path / "data", {"a": 4, "b": 4}), [], indexing.descriptors_of
+    data, described, describe = (
+        class_folders(tmp_path / "data", {"a": 4, "b": 4}),
+        [],
+        indexing.descriptors_of,
+    )
     resnetkit.index(trained.run, data, out="index", precision="fp32")
     (data / "a/0.png").unlink()
     (data / "a/1.png").rename(data / "a/renamed.png")
     os.utime(data / "a/2.png", (1, 1))
-    save(picture(2, 0), data / "b/0.png"), save(picture(2, 1), data / "new.png"), (data / "empty.jpg").touch()
+    (
+        save(picture(2, 0), data / "b/0.png"),
+        save(picture(2, 1), data / "new.png"),
+        (data / "empty.jpg").touch(),
+    )
     moved = data.rename(tmp_path / "moved")
     monkeypatch.setattr(
-        indexing, "descriptors_of", lambda engine, pixels: described.extend(pixels) or describe(engine, pixels)
+        indexing,
+        "descriptors_of",
+        lambda engine, pixels: described.extend(pixels) or describe(engine, pixels),
     )
     result = resnetkit.index(trained.run, moved, out="index", precision="fp32")
-    assert (result.images, result.added, result.changed, result.removed, len(described)) == (8, 2, 1, 2, 2)
+    assert (result.images, result.added, result.changed, result.removed, len(described)) == (
+        8,
+        2,
+        1,
+        2,
+        2,
+    )
     assert [problem.path for problem in result.problems] == ["empty.jpg"]
     resnetkit.index(trained.run, moved, out="fresh", precision="fp32")
     updated, fresh = IndexFolder("index").read(), IndexFolder("fresh").read()
-    assert (updated.names, updated.states, updated.header.folder) == (fresh.names, fresh.states, str(moved))
+    assert (updated.names, updated.states, updated.header.folder) == (
+        fresh.names,
+        fresh.states,
+        str(moved),
+    )
     np.testing.assert_allclose(updated.vectors, fresh.vectors, atol=1e-3)
 
 
@@ -94,22 +133,33 @@ def test_ctrl_c_keeps_what_is_done(photos, trained, monkeypatch):
     monkeypatch.setattr(indexing, "MOST_FITTED", 20)
     monkeypatch.setattr(predictor, "CPU_PIXELS", 10 * 32 * 32)
     with pytest.raises(KeyboardInterrupt, match="30 images indexed"):
-        resnetkit.index(trained.run, photos, out="index", device="cpu", backend="torch", progress=interrupt)  # in tens
+        resnetkit.index(
+            trained.run, photos, out="index", device="cpu", backend="torch", progress=interrupt
+        )  # in tens
     assert resnetkit.index(trained.run, photos, out="index").added == 90
 
 
 def test_mistakes_are_refused_and_lose_nothing(tmp_path, trained):
-    data, others = (class_folders(tmp_path / name, {"a": 2}, first_seed=len(name)) for name in ("data", "different"))
+    data, others = (
+        class_folders(tmp_path / name, {"a": 2}, first_seed=len(name))
+        for name in ("data", "different")
+    )
     resnetkit.index(trained.run, data, out="index")
     stored = Path("index/index.safetensors").read_bytes()
     model_file(tmp_path / "other.safetensors")
-    for name, content in (("cut", stored[:-9]), ("later", stored.replace(b'format\\": 1', b'format\\": 9'))):
+    for name, content in (
+        ("cut", stored[:-9]),
+        ("later", stored.replace(b'format\\": 1', b'format\\": 9')),
+    ):
         Path(shutil.copytree("index", name), "index.safetensors").write_bytes(content)
     shutil.copy("other.safetensors", Path(shutil.copytree("index", "swapped"), "model.safetensors"))
     query = data / "a/4.png"
     for arguments, cause in [
         (["index", "other.safetensors", data, "--out", "index"], "other weights"),
-        (["index", trained.run, data, "--out", "index", "--encoding", "vlad"], "another --encoding"),
+        (
+            ["index", trained.run, data, "--out", "index", "--encoding", "vlad"],
+            "another --encoding",
+        ),
         (["index", trained.run, data, "--out", "new", "--dimensions", 9], "too few"),
         (["index", trained.run, data / "a", "--out", "index"], "whole folder"),
         (["index", trained.run, others, "--out", "index"], "none of its images"),

@@ -28,13 +28,19 @@ def second_of_two(monkeypatch):
     monkeypatch.setattr(cuda, "module", SimpleNamespace(device_count=lambda: 2))
     monkeypatch.setattr(cuda, "obstacle", lambda device, training: None)
     monkeypatch.setattr(group.atexit, "register", lambda function: None)
-    for name, function in {"init_process_group": asked.append, "get_rank": int, "get_world_size": lambda: 2}.items():
+    for name, function in {
+        "init_process_group": asked.append,
+        "get_rank": int,
+        "get_world_size": lambda: 2,
+    }.items():
         monkeypatch.setattr(group.dist, name, function)
     return asked
 
 
 @pytest.mark.parametrize(("nccl", "backend"), [(True, "cpu:gloo,cuda:nccl"), (False, "gloo")])
-def test_each_process_takes_its_own_gpu_with_nccl_where_there_is_one(monkeypatch, second_of_two, nccl, backend):
+def test_each_process_takes_its_own_gpu_with_nccl_where_there_is_one(
+    monkeypatch, second_of_two, nccl, backend
+):
     monkeypatch.setattr(group.dist, "is_nccl_available", lambda: nccl)
     assert str(runtime.start(Hardware(precision="fp32"), distributed=True).device) == "cuda:1"
     assert second_of_two == [backend]
@@ -49,14 +55,18 @@ def test_eval_runs_its_model_on_that_gpu_too(monkeypatch, second_of_two):
         resnetkit.eval(FIXTURES / "run-1", "photos", precision="fp32")
 
 
-@pytest.mark.parametrize(("device", "cause"), [("cuda:0", "every process on one GPU"), ("mps", "cannot share")])
+@pytest.mark.parametrize(
+    ("device", "cause"), [("cuda:0", "every process on one GPU"), ("mps", "cannot share")]
+)
 def test_processes_never_share_a_gpu(second_of_two, device, cause):
     with pytest.raises(ResnetkitError, match=cause):
         runtime.start(Hardware(device, "fp32"), distributed=True)
 
 
 def test_one_process_does_not_fall_back_to_the_cpu_alone(monkeypatch, second_of_two):
-    monkeypatch.setattr(accelerators.ACCELERATORS["cuda"], "obstacle", lambda device, training: "it is full")
+    monkeypatch.setattr(
+        accelerators.ACCELERATORS["cuda"], "obstacle", lambda device, training: "it is full"
+    )
     with pytest.raises(ResnetkitError, match="cuda:1 cannot be used: it is full"):
         runtime.start(Hardware(), distributed=True)
 
@@ -70,11 +80,16 @@ def test_a_counted_gpu_with_no_driver_leaves_the_cpu(monkeypatch, photos):
 
 
 def test_fp16_is_refused_on_a_cpu(photos):
-    assert "fp16 is for GPUs" in refusal("eval", FIXTURES / "run-1", photos, "--device", "cpu", "--precision", "fp16")
+    assert "fp16 is for GPUs" in refusal(
+        "eval", FIXTURES / "run-1", photos, "--device", "cpu", "--precision", "fp16"
+    )
 
 
 def test_only_running_out_of_memory_is_explained_as_that():
-    with pytest.raises(ResnetkitError, match="ran out of memory"), memory.explaining_out_of_memory():
+    with (
+        pytest.raises(ResnetkitError, match="ran out of memory"),
+        memory.explaining_out_of_memory(),
+    ):
         raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GiB)")
     with pytest.raises(RuntimeError, match="another"), memory.explaining_out_of_memory():
         raise RuntimeError("another fault")
@@ -89,7 +104,9 @@ def test_a_stopped_run_offers_resume_where_the_lock_deletes_its_file(monkeypatch
 
     monkeypatch.setattr(locks, "FileLock", AsOnWindows)
     with pytest.raises(Crash):
-        resnetkit.train(photos, **TINY, steps=2, batch_size=4, out="run", progress=stop_at("network", 0))
+        resnetkit.train(
+            photos, **TINY, steps=2, batch_size=4, out="run", progress=stop_at("network", 0)
+        )
     assert "or add --resume" in refusal("train", photos, "--out", "run")
 
 
@@ -102,7 +119,9 @@ def test_an_index_is_not_mapped_when_it_is_replaced(monkeypatch, tmp_path):
     mapped, write_atomically = [], store.write_atomically
     monkeypatch.setattr(store, "write_atomically", write)
     for count in (2, 3):
-        resnetkit.index(FIXTURES / "run-1", class_folders(tmp_path / "photos", {"a": count}), out="index")
+        resnetkit.index(
+            FIXTURES / "run-1", class_folders(tmp_path / "photos", {"a": count}), out="index"
+        )
     assert mapped == [False, False]
 
 
@@ -110,6 +129,12 @@ def test_search_is_exact_and_loads_no_second_openmp(monkeypatch):
     from sklearn.neighbors import NearestNeighbors
 
     monkeypatch.setitem(sys.modules, "faiss", None)
-    vectors = torch.nn.functional.normalize(torch.randn(200, 9, generator=torch.Generator().manual_seed(0)))
-    distances, positions = NearestNeighbors(metric="cosine").fit(vectors.numpy()).kneighbors(vectors[7:8].numpy(), 6)
-    np.testing.assert_allclose(store.nearest(vectors, vectors[7], 6), np.c_[positions[0], 1 - distances[0]], atol=1e-5)
+    vectors = torch.nn.functional.normalize(
+        torch.randn(200, 9, generator=torch.Generator().manual_seed(0))
+    )
+    distances, positions = (
+        NearestNeighbors(metric="cosine").fit(vectors.numpy()).kneighbors(vectors[7:8].numpy(), 6)
+    )
+    np.testing.assert_allclose(
+        store.nearest(vectors, vectors[7], 6), np.c_[positions[0], 1 - distances[0]], atol=1e-5
+    )

@@ -43,10 +43,18 @@ def served(**options):
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(server, "_Server", Announced)
-        pool.submit(resnetkit.serve, MODEL, port=0, progress=lambda event: notes.append(event.text), **options)
+        pool.submit(
+            resnetkit.serve,
+            MODEL,
+            port=0,
+            progress=lambda event: notes.append(event.text),
+            **options,
+        )
         running, port = started.get(timeout=60)
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
+            with httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False
+            ) as client:
                 yield client, notes
         finally:
             running.should_exit = True
@@ -83,12 +91,24 @@ def test_the_users_token_is_not_printed_and_works_through_a_proxy(host):
 
 def test_on_loopback_other_hosts_and_other_sites_are_refused():
     with served() as (client, _):
-        for headers in [{"Host": "other.test"}, {"Origin": "http://other.test"}, {"Sec-Fetch-Site": "cross-site"}]:
-            answers = [client.get(route, headers=headers) for route in ("/", "/health", "/metrics", "/openapi.json")]
-            assert {status_of_upload(client, headers), *(answer.status_code for answer in answers)} == {403}
+        for headers in [
+            {"Host": "other.test"},
+            {"Origin": "http://other.test"},
+            {"Sec-Fetch-Site": "cross-site"},
+        ]:
+            answers = [
+                client.get(route, headers=headers)
+                for route in ("/", "/health", "/metrics", "/openapi.json")
+            ]
+            assert {
+                status_of_upload(client, headers),
+                *(answer.status_code for answer in answers),
+            } == {403}
             assert "--open-to-all" in answers[0].json()["detail"]
         assert status_of_upload(client) == 200
-        assert status_of_upload(client, {"Host": "localhost:9", "Origin": "http://localhost:9"}) == 200
+        assert (
+            status_of_upload(client, {"Host": "localhost:9", "Origin": "http://localhost:9"}) == 200
+        )
 
 
 def test_a_token_that_nobody_would_see_and_contrary_options_are_refused():

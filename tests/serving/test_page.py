@@ -60,7 +60,11 @@ def drop(page, contents):
     """Files by their names, dropped as from the desktop. A content of None is a folder."""
     for name, content in contents.items():
         Path(name).mkdir() if content is None else Path(name).write_bytes(content)
-    data = {"items": [], "files": [str(Path(name).resolve()) for name in contents], "dragOperationsMask": 1}
+    data = {
+        "items": [],
+        "files": [str(Path(name).resolve()) for name in contents],
+        "dragOperationsMask": 1,
+    }
     session = page.context.new_cdp_session(page)
     for kind in ("dragEnter", "dragOver", "drop"):
         session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 150, "data": data})
@@ -72,7 +76,11 @@ def enter_token(page, token):
 
 
 def test_the_page_labels_a_dropped_photo_and_loads_nothing_from_elsewhere(locked, browser):
-    page, requests, address = browser.new_page(viewport={"width": 390, "height": 800}), [], str(locked.base_url)
+    page, requests, address = (
+        browser.new_page(viewport={"width": 390, "height": 800}),
+        [],
+        str(locked.base_url),
+    )
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address)
     page.set_input_files("#files", {"name": "<i>.jpg", "mimeType": "image/jpeg", "buffer": jpeg()})
@@ -138,7 +146,9 @@ def test_each_format_is_shown_upright_with_its_boxes_on_the_objects(detector, pa
     truth = sorted([5 * value for value in box] for _, box in OBJECTS)
     for card in page.locator("article").all():
         picture, *frames = card.locator("img, figure span").evaluate_all(CORNERS)
-        assert sorted(np.subtract(frames, picture[:2] * 2).tolist()) == [pytest.approx(box, abs=25) for box in truth]
+        assert sorted(np.subtract(frames, picture[:2] * 2).tolist()) == [
+            pytest.approx(box, abs=25) for box in truth
+        ]
         source = base64.b64decode(card.locator("img").get_attribute("src").partition(",")[2])
         assert np.abs(np.asarray(Image.open(io.BytesIO(source)), float) - PHOTO).mean() < 5
 
@@ -151,20 +161,32 @@ def test_a_heic_photo_has_a_picture(detector, page):
 
 
 def test_boxes_are_in_place_with_their_classes_colours_and_counts(detector, page):
-    both_classes = next(image for image, objects in map(scene, range(1000, 1010)) if len(dict(objects)) == 2)
+    both_classes = next(
+        image for image, objects in map(scene, range(1000, 1010)) if len(dict(objects)) == 2
+    )
     content = encoded(both_classes.resize((1000, 800)), "JPEG")  # which the page shows smaller
     (found,) = detector.post("/predict", files=files(content)).json()["predictions"]
     page.goto(str(detector.base_url))
     drop(page, {"a.jpg": content, "empty.png": encoded(scene(5, count=0)[0], "PNG")})
     expect(page.locator("article p")).to_have_text(["", "No objects found."])
-    picture, *frames = page.locator("article").first.locator("img, figure span").evaluate_all(CORNERS)
+    picture, *frames = (
+        page.locator("article").first.locator("img, figure span").evaluate_all(CORNERS)
+    )
     in_original = np.subtract(frames, picture[:2] * 2) * 1000 / (picture[2] - picture[0])
     assert in_original.tolist() == [pytest.approx(one["box"], abs=1) for one in found["objects"]]
     labels = [f"{one['label']} {one['score']:.0%}" for one in found["objects"]]
     assert page.locator("figure span").all_inner_texts() == labels
-    assert page.locator("tr").all_inner_texts() == [f"{label}\t{count}" for label, count in found["counts"].items()]
-    colours = page.locator("figure span").evaluate_all("all => all.map(one => getComputedStyle(one).outlineColor)")
-    assert len(set(colours)) == len({(one["label"], c) for one, c in zip(found["objects"], colours, strict=True)}) == 2
+    assert page.locator("tr").all_inner_texts() == [
+        f"{label}\t{count}" for label, count in found["counts"].items()
+    ]
+    colours = page.locator("figure span").evaluate_all(
+        "all => all.map(one => getComputedStyle(one).outlineColor)"
+    )
+    assert (
+        len(set(colours))
+        == len({(one["label"], c) for one, c in zip(found["objects"], colours, strict=True)})
+        == 2
+    )
 
 
 def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(batcher, locked, page):
@@ -172,15 +194,23 @@ def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(bat
     page.evaluate("document.querySelector('#token').value = 'secret'")
     with held(batcher):
         drop(page, {"a.jpg": jpeg(), "holiday": None, "notes.txt": b"text"})
-        expect(page.locator("article p")).to_contain_text(["Working", "This is a folder", "Waiting"])
+        expect(page.locator("article p")).to_contain_text(
+            ["Working", "This is a folder", "Waiting"]
+        )
     expect(page.locator("article p").last).to_contain_text("not an image")
-    assert (page.locator("tr").count(), page.locator("article button:visible").count()) == (len(NAMES), 0)
+    assert (page.locator("tr").count(), page.locator("article button:visible").count()) == (
+        len(NAMES),
+        0,
+    )
 
 
 def test_a_proxys_error_and_a_stopped_server_are_explained_and_can_be_tried_again(page):
     with serving(batcher_of(DETECTOR), token=None) as client:
         page.goto(str(client.base_url))
-        page.route("**/predict*", lambda route: route.fulfill(status=502, content_type="text/html", body="<h1>Bad"))
+        page.route(
+            "**/predict*",
+            lambda route: route.fulfill(status=502, content_type="text/html", body="<h1>Bad"),
+        )
         drop(page, {"a.png": encoded(PHOTO, "PNG")})
         expect(page.locator("article p")).to_contain_text("status 502")
         page.unroute_all()
@@ -192,11 +222,16 @@ def test_a_proxys_error_and_a_stopped_server_are_explained_and_can_be_tried_agai
 
 
 def test_an_unfamiliar_photo_gets_a_warning_beside_its_labels(page):
-    photos = {"usual.png": encoded(picture(0, 900), "PNG"), "strange.png": encoded(picture(3, 0), "PNG")}
+    photos = {
+        "usual.png": encoded(picture(0, 900), "PNG"),
+        "strange.png": encoded(picture(3, 0), "PNG"),
+    }
     with serving(batcher_of(FIXTURES / "classifier-4.safetensors"), token=None) as client:
         answers = client.post("/predict", files=files(*photos.values())).json()["predictions"]
         page.goto(str(client.base_url))
         drop(page, photos)
         expect(page.locator("tr")).to_have_count(4)
     assert [answer["unfamiliar"] for answer in answers] == [False, True]
-    assert page.locator("article", has_text="Unfamiliar").locator("h2").all_inner_texts() == ["strange.png"]
+    assert page.locator("article", has_text="Unfamiliar").locator("h2").all_inner_texts() == [
+        "strange.png"
+    ]

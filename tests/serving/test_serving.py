@@ -59,14 +59,22 @@ def client(batcher):
 def scraped(client):
     """Each sample by its name and its labels' values, as Prometheus's own parser reads them."""
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+    return {
+        (one.name, *one.labels.values()): one.value for family in families for one in family.samples
+    }
 
 
 @contextlib.contextmanager
 def half_sent(client, held_back=20):
     """A request whose last bytes are held back. It gives a function that sends them and returns the answer."""
-    body = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + jpeg() + b"\r\n--x--\r\n"
-    head = "POST /predict HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nConnection: close\r\n"
+    body = (
+        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+        + jpeg()
+        + b"\r\n--x--\r\n"
+    )
+    head = (
+        "POST /predict HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nConnection: close\r\n"
+    )
     head += f"Content-Type: multipart/form-data; boundary=x\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
         connection.sendall(head.encode() + body[: (cut := len(body) - held_back)])
@@ -76,7 +84,9 @@ def half_sent(client, held_back=20):
 def test_several_files_get_the_answers_of_predict(client, model, tmp_path):
     for seed in range(3):
         (tmp_path / f"{seed}.jpg").write_bytes(jpeg(seed))
-    expected = resnetkit.load(model, precision="fp32").predict([f"{seed}.jpg" for seed in range(3)], top=2)
+    expected = resnetkit.load(model, precision="fp32").predict(
+        [f"{seed}.jpg" for seed in range(3)], top=2
+    )
     found = client.post("/predict?top=2", files=files(*map(jpeg, range(3)))).json()["predictions"]
     assert [(one["path"], one["label"], one["score"], len(one["top"])) for one in found] == [
         (one.path, one.label, pytest.approx(one.score, abs=1e-5), 2) for one in expected
@@ -116,7 +126,11 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_refuses(client, batcher
         ({"files": files(jpeg()), "params": {"top": 0}}, 422, "top"),
         ({"files": files(jpeg()), "params": {"min_score": "nan"}}, 422, "min_score"),
         ({"files": files(jpeg()), "params": {"min-score": 0.9}}, 422, "spelt min_score"),
-        ({"files": files(jpeg()), "headers": {"Authorization": b"Bearer \xe9"}}, 401, "Wrong token"),
+        (
+            {"files": files(jpeg()), "headers": {"Authorization": b"Bearer \xe9"}},
+            401,
+            "Wrong token",
+        ),
         ({"files": files(jpeg()), "headers": {"Authorization": ""}}, 401, "needs its token"),
     ],
 )
@@ -133,7 +147,10 @@ def test_health_answers_a_head_request(client):
 
 
 def test_the_limit_on_bytes_holds_without_a_stated_length(client):
-    parts = [b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n', *[bytes(50_000)] * 5]
+    parts = [
+        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n',
+        *[bytes(50_000)] * 5,
+    ]
     headers = {"Content-Type": "multipart/form-data; boundary=x"}
     assert client.post("/predict", content=iter(parts), headers=headers).status_code == 413
 
@@ -153,27 +170,40 @@ def test_a_stalled_or_abandoned_upload_gives_its_place_back(client):
     st.sampled_from(["", "; charset=x", "; charset=utf-16"]),
 )
 def test_a_damaged_body_is_never_a_fault_of_the_server(client, start, length, junk, charset):
-    whole = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.jpg"\r\n\r\n' + jpeg() + b"\r\n--x--\r\n"
+    whole = (
+        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.jpg"\r\n\r\n'
+        + jpeg()
+        + b"\r\n--x--\r\n"
+    )
     headers = {"Content-Type": f"multipart/form-data; boundary=x{charset}"}
-    answer = client.post("/predict", content=whole[:start] + junk + whole[start + length :], headers=headers)
+    answer = client.post(
+        "/predict", content=whole[:start] + junk + whole[start + length :], headers=headers
+    )
     assert answer.status_code in (200, 400, 413, 415)
 
 
 def test_openapi_describes_the_upload_and_the_answer(client):
     described = client.get("/openapi.json").json()
     operation = described["paths"]["/predict"]["post"]
-    assert operation["requestBody"]["content"]["multipart/form-data"]["schema"]["required"] == ["file"]
+    assert operation["requestBody"]["content"]["multipart/form-data"]["schema"]["required"] == [
+        "file"
+    ]
     assert "label" in described["components"]["schemas"]["Prediction"]["properties"]
     assert operation["security"]
 
 
 def test_stalled_uploads_do_not_fill_the_queue(model):
-    with serving(batcher_of(model), replace(PATIENT, queue=2)) as client, contextlib.ExitStack() as stack:
+    with (
+        serving(batcher_of(model), replace(PATIENT, queue=2)) as client,
+        contextlib.ExitStack() as stack,
+    ):
         for _ in range(5):
             stack.enter_context(half_sent(client))
         wait_for(client, 5)
         assert client.post("/predict", files=files(jpeg(), jpeg())).status_code == 200
-        assert [scraped(client)[name,] for name in ("resnetkit_uploads", "resnetkit_queued_images")] == [5, 0]
+        assert [
+            scraped(client)[name,] for name in ("resnetkit_uploads", "resnetkit_queued_images")
+        ] == [5, 0]
 
 
 def test_unfinished_uploads_share_a_limit_on_bytes(model):
@@ -187,7 +217,10 @@ def test_unfinished_uploads_share_a_limit_on_bytes(model):
 
 
 def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
-    before, left = batcher.images, scraped(client).get(("resnetkit_requests_total", "/predict", "499"), 0)
+    before, left = (
+        batcher.images,
+        scraped(client).get(("resnetkit_requests_total", "/predict", "499"), 0),
+    )
     with ThreadPoolExecutor(1) as pool:
         with held(batcher) as started:
             staying = pool.submit(client.post, "/predict", files=files(jpeg()))
@@ -197,7 +230,10 @@ def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
             wait_for(client, 1)
         assert staying.result().status_code == 200
     assert client.post("/predict", files=files(jpeg())).status_code == 200
-    assert (batcher.images - before, scraped(client)["resnetkit_requests_total", "/predict", "499"] - left) == (2, 1)
+    assert (
+        batcher.images - before,
+        scraped(client)["resnetkit_requests_total", "/predict", "499"] - left,
+    ) == (2, 1)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -216,22 +252,38 @@ def test_a_preview_is_upright_small_and_only_given_if_asked_for(client):
     assert client.post("/predict", files=upload).json()["previews"] is None
     (preview,) = client.post("/predict?preview=true", files=upload).json()["previews"]
     shown = Image.open(io.BytesIO(base64.b64decode(preview["jpeg"])))
-    assert (preview["width"], preview["height"], shown.size, dict(shown.getexif())) == (1200, 600, (960, 480), {})
+    assert (preview["width"], preview["height"], shown.size, dict(shown.getexif())) == (
+        1200,
+        600,
+        (960, 480),
+        {},
+    )
     assert np.abs(np.asarray(shown, float) - upright.resize(shown.size)).mean() < 3
 
 
 def test_metrics_count_requests_and_objects_by_class():
     images = [scene(1002)[0], scene(1003)[0], scene(5, count=0)[0]]
     with serving(batcher_of(FIXTURES / "detector-1.onnx")) as client:
-        found = client.post("/predict", files=files(*(encoded(one, "PNG") for one in images))).json()["predictions"]
+        found = client.post(
+            "/predict", files=files(*(encoded(one, "PNG") for one in images))
+        ).json()["predictions"]
         client.post("/predict", files=files(b"text"))
         assert client.get("/metrics", headers={"Authorization": ""}).status_code == 401
         samples = scraped(client)
     labels = [one["label"] for own in found for one in own["objects"]]
-    assert ([one["label"] for one in found[0]["objects"]], found[2]["objects"]) == (["gem", "gem"], [])
-    assert {key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"} == Counter(labels)
-    assert [samples["resnetkit_requests_total", "/predict", status] for status in ("200", "415")] == [1, 1]
-    assert [samples[name,] for name in ("resnetkit_images_total", "resnetkit_unlabelled_images_total")] == [3, 1]
+    assert ([one["label"] for one in found[0]["objects"]], found[2]["objects"]) == (
+        ["gem", "gem"],
+        [],
+    )
+    assert {
+        key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"
+    } == Counter(labels)
+    assert [
+        samples["resnetkit_requests_total", "/predict", status] for status in ("200", "415")
+    ] == [1, 1]
+    assert [
+        samples[name,] for name in ("resnetkit_images_total", "resnetkit_unlabelled_images_total")
+    ] == [3, 1]
     assert samples["resnetkit_request_seconds_count", "/predict"] == 2
     assert samples["resnetkit_request_seconds_sum", "/predict"] > 0
 
@@ -241,20 +293,26 @@ def test_metrics_count_unfamiliar_photos():
     with serving(batcher_of(FIXTURES / "classifier-4.safetensors")) as client:
         client.post("/predict", files=files(*photos))
         samples = scraped(client)
-    assert [samples[name,] for name in ("resnetkit_images_total", "resnetkit_unfamiliar_images_total")] == [3, 2]
+    assert [
+        samples[name,] for name in ("resnetkit_images_total", "resnetkit_unfamiliar_images_total")
+    ] == [3, 2]
 
 
 def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeypatch):
     monkeypatch.setattr(metrics, "MOST_CLASSES", 2)
     names, batcher = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"], batcher_of(model)
     remaining = iter(names)
-    monkeypatch.setattr(batcher.predictor, "answer", lambda path, *rest: Prediction(path, next(remaining), 1.0))
+    monkeypatch.setattr(
+        batcher.predictor, "answer", lambda path, *rest: Prediction(path, next(remaining), 1.0)
+    )
     with serving(batcher) as client:
         for number in range(len(names)):
             client.post("/predict", files=files(jpeg()))
             client.get(f"/nowhere/{number}")
         samples = scraped(client)
-    answers = {key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"}
+    answers = {
+        key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"
+    }
     assert answers == {names[0]: 1, "\\udce9": 2, "(other)": 2}
     assert {key[1:] for key in samples if key[0] == "resnetkit_requests_total"} == {
         ("/predict", "200"),
@@ -263,7 +321,9 @@ def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeyp
 
 
 def test_sigterm_finishes_the_request_in_flight_and_does_not_wait_for_a_stalled_one(model):
-    process = python("-m", "resnetkit", "serve", model, "--port", 0, "--json", RESNETKIT_TOKEN="secret")
+    process = python(
+        "-m", "resnetkit", "serve", model, "--port", 0, "--json", RESNETKIT_TOKEN="secret"
+    )
     try:
         address = process.stderr.readline().split()[-1]
         assert address.startswith("http://127.0.0.1:")
@@ -286,7 +346,9 @@ def test_a_port_in_use_and_an_empty_token_are_refused(client, model):
     assert "not empty" in refusal("serve", model, "--token", "")
 
 
-def test_a_model_that_cannot_run_gives_its_cause_and_the_server_goes_on(client, batcher, monkeypatch):
+def test_a_model_that_cannot_run_gives_its_cause_and_the_server_goes_on(
+    client, batcher, monkeypatch
+):
     def out_of_memory(prepared):
         raise resnetkit.ResnetkitError("/home/ada/m.onnx ran out of memory.")
 

@@ -18,11 +18,21 @@ each_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.model)
 
 def test_the_figures_need_no_data_and_no_download(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "RESNETKIT_HOME": str(tmp_path / "home")}
-    result = json.loads(finished(python("-m", "resnetkit", "study", "figures", "--json", **offline))[0])
+    result = json.loads(
+        finished(python("-m", "resnetkit", "study", "figures", "--json", **offline))[0]
+    )
     assert not (tmp_path / "home").exists()
     written = sorted(path.name for path in Path("runs/figures-1").iterdir())
-    assert written == ["figure-1.svg", "figure-6.svg", "figure-7.svg", "figures.html", "figures.json"]
-    assert [(entry["model"], entry["steps"], entry["paper_error"]) for entry in result["results"]] == [
+    assert written == [
+        "figure-1.svg",
+        "figure-6.svg",
+        "figure-7.svg",
+        "figures.html",
+        "figures.json",
+    ]
+    assert [
+        (entry["model"], entry["steps"], entry["paper_error"]) for entry in result["results"]
+    ] == [
         ("cifar-plain20", 64_000, None),
         ("cifar-resnet20", 64_000, 0.0875),
         ("cifar-plain56", 64_000, None),
@@ -30,8 +40,12 @@ def test_the_figures_need_no_data_and_no_download(tmp_path):
     ]
     page = html.unescape(Path(result["report"]).read_text(encoding="utf-8"))
     assert "Nothing was trained now" in page
-    assert "cifar-resnet20 beats the paper's error, with 7.80% against 8.75%." in result["conclusion"]
-    assert "cifar-resnet56 misses the paper's error, with 7.58% against 6.97%." in result["conclusion"]
+    assert (
+        "cifar-resnet20 beats the paper's error, with 7.80% against 8.75%." in result["conclusion"]
+    )
+    assert (
+        "cifar-resnet56 misses the paper's error, with 7.58% against 6.97%." in result["conclusion"]
+    )
     assert ["read back from a plot" in text for text in (page, result["notes"][0])] == [True, True]
     assert "need not hold for each layer" in page
     assert len(result["claims"]) == 9
@@ -56,7 +70,9 @@ def test_the_responses_are_those_of_the_packaged_weights(run):
     of training, which are padded and cropped."""
     module = resnetkit.load(run.model).module
     norms = [layer.norm for layer in module.modules() if hasattr(layer, "conv")]
-    expected = [(norm.weight.square().mean() + norm.bias.var(correction=0)).sqrt().item() for norm in norms]
+    expected = [
+        (norm.weight.square().mean() + norm.bias.var(correction=0)).sqrt().item() for norm in norms
+    ]
     assert run.responses == pytest.approx(expected, rel=0.2)
     assert run.parameters == sum(parameter.numel() for parameter in module.parameters())
 
@@ -66,7 +82,10 @@ def test_the_manual_quotes_the_final_weights_of_each_run(run):
     assert (run.curve[-1].step, run.curve[-1].error) == (64_000, pytest.approx(run.error))
     manual = (Path(__file__).parents[2] / "docs/paper.md").read_text(encoding="utf-8")
     row = next(line for line in manual.splitlines() if line.startswith(f"| `{run.model}` |"))
-    assert all(figure in row for figure in (f"{run.train_error:.2%}", f"{run.error:.2%}", f"{run.response:.3f}"))
+    assert all(
+        figure in row
+        for figure in (f"{run.train_error:.2%}", f"{run.error:.2%}", f"{run.response:.3f}")
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def degradation(data, tmp_path_factory):
-    return resnetkit.study("degradation", data, depths=[8, 14], out=tmp_path_factory.mktemp("study"), **SHORT)
+    return resnetkit.study(
+        "degradation", data, depths=[8, 14], out=tmp_path_factory.mktemp("study"), **SHORT
+    )
 
 
 @pytest.fixture
@@ -42,7 +44,12 @@ def used(degradation):
 
 
 def inputs_of(model, folder):
-    images = np.array([Image.open(p).resize((16, 16), Image.Resampling.BILINEAR) for p in sorted(folder.glob("*/*"))])
+    images = np.array(
+        [
+            Image.open(p).resize((16, 16), Image.Resampling.BILINEAR)
+            for p in sorted(folder.glob("*/*"))
+        ]
+    )
     return (torch.from_numpy(images) / 255 - model.mean_image).permute(0, 3, 1, 2)
 
 
@@ -56,7 +63,12 @@ def test_a_study_reports_its_runs_and_how_it_departs_from_the_paper(degradation)
     page = html.unescape(Path(degradation.report).read_text(encoding="utf-8"))
     assert degradation.shortened
     assert degradation.conclusion in page
-    for words in ("shortened to 4 of 64,000 steps", "not the paper's: batch_size", "on this data", "8.75%"):
+    for words in (
+        "shortened to 4 of 64,000 steps",
+        "not the paper's: batch_size",
+        "on this data",
+        "8.75%",
+    ):
         assert words in page
     stored = json.loads(Path(degradation.out, "degradation.json").read_text())
     assert stored["claims"] == [dataclasses.asdict(claim) for claim in degradation.claims]
@@ -74,26 +86,49 @@ def test_a_broken_study_resumes_and_takes_more_seeds(data, degradation):
     ).results
     assert weights(residual.trials[0].run) == weights(degradation.results[1].trials[0].run)
     assert weights(plain.trials[0].run) != weights(plain.trials[1].run)
-    assert (plain.steps, plain.train_error) == (4, sum(trial.train_error for trial in plain.trials) / 2)
+    assert (plain.steps, plain.train_error) == (
+        4,
+        sum(trial.train_error for trial in plain.trials) / 2,
+    )
 
 
 def test_the_deepest_network_trains_first(data):
     stages = []
-    resnetkit.study("degradation", data, depths=[8, 14], **SHORT, progress=lambda event: stages.append(event.stage))
+    resnetkit.study(
+        "degradation",
+        data,
+        depths=[8, 14],
+        **SHORT,
+        progress=lambda event: stages.append(event.stage),
+    )
     order = dict.fromkeys(stage.split(",")[0] for stage in stages if stage.startswith("cifar-"))
     assert list(order) == ["cifar-resnet14", "cifar-plain14", "cifar-resnet8", "cifar-plain8"]
 
 
-def test_going_on_keeps_the_seeds_and_highway_networks_and_unlike_runs_get_no_verdict(data, degradation):
+def test_going_on_keeps_the_seeds_and_highway_networks_and_unlike_runs_get_no_verdict(
+    data, degradation
+):
     options = {"depths": [8], "out": "study", "resume": True, "precision": "fp32"}
     first = resnetkit.study(
-        "degradation", data, seeds=2, highway=True, steps=1, batch_size=4, set={"size": 16}, **options
+        "degradation",
+        data,
+        seeds=2,
+        highway=True,
+        steps=1,
+        batch_size=4,
+        set={"size": 16},
+        **options,
     )
     assert resnetkit.study("degradation", data, **options).results == first.results
     mixed = resnetkit.study(
-        "responses", data, run=[first.results[0].trials[0].run, degradation.results[1].trials[0].run]
+        "responses",
+        data,
+        run=[first.results[0].trials[0].run, degradation.results[1].trials[0].run],
     )
-    assert ([claim.verdict for claim in mixed.claims], "differ in data, steps" in mixed.conclusion) == (
+    assert (
+        [claim.verdict for claim in mixed.claims],
+        "differ in data, steps" in mixed.conclusion,
+    ) == (
         ["unclear"],
         True,
     )
@@ -108,13 +143,16 @@ def test_responses_of_runs_that_exist(data, degradation):
     stem = model.module.stem.layer(inputs_of(model, data / "test"))
     block = model.module.stages[0][0].layers
     expected = [stem, inner := block[0](stem.relu()), block[1](inner.relu())]
-    assert result["results"][1]["responses"][:3] == pytest.approx([x.std(correction=0).item() for x in expected], 1e-4)
+    assert result["results"][1]["responses"][:3] == pytest.approx(
+        [x.std(correction=0).item() for x in expected], 1e-4
+    )
 
 
 @pytest.mark.pages
 def test_the_figures_join_degradation_and_responses(data, used):
     figures, degradation, responses = (
-        as_json("study", name, data, "--depths", "8,14", *used) for name in ("figures", "degradation", "responses")
+        as_json("study", name, data, "--depths", "8,14", *used)
+        for name in ("figures", "degradation", "responses")
     )
     assert figures["claims"] == degradation["claims"] + responses["claims"]
     assert figures["results"] == responses["results"]
@@ -131,7 +169,9 @@ def test_gradients_reuse_the_runs_of_another_study(data, used):
     plain, _ = as_json("study", "gradients", data, "--depths", 8, *used)["results"]
     assert Path(plain["trials"][0]["run"], "model.safetensors").stat().st_mtime_ns == before
     model = resnetkit.load(plain["trials"][0]["run"])
-    F.cross_entropy(model.module.train()(inputs_of(model, data / "train")), torch.arange(12) // 6).backward()
+    F.cross_entropy(
+        model.module.train()(inputs_of(model, data / "train")), torch.arange(12) // 6
+    ).backward()
     expected = [p.grad.norm().item() for p in model.module.parameters() if p.ndim == 4]
     assert plain["gradients"] == pytest.approx(expected, rel=1e-2)
     assert plain["initial_gradients"] != pytest.approx(expected, rel=1e-2)
@@ -179,10 +219,24 @@ def test_mistakes_are_refused(data, degradation, options, cause):
 
 def made_up(model, *errors):
     spec = architectures.parse(model)
-    trials = [Trial("", seed, error, 50_000, error, 10_000, None) for seed, error in enumerate(errors)]
-    known = {"model": model, "kind": spec.kind, "depth": spec.depth, "trials": trials, "learnt": True}
-    known |= {"error": np.mean(errors), "train_error": np.mean(errors), "paper_error": published.error(model)[0]}
-    return NetworkResult(**{field.name: known.get(field.name) for field in dataclasses.fields(NetworkResult)})
+    trials = [
+        Trial("", seed, error, 50_000, error, 10_000, None) for seed, error in enumerate(errors)
+    ]
+    known = {
+        "model": model,
+        "kind": spec.kind,
+        "depth": spec.depth,
+        "trials": trials,
+        "learnt": True,
+    }
+    known |= {
+        "error": np.mean(errors),
+        "train_error": np.mean(errors),
+        "paper_error": published.error(model)[0],
+    }
+    return NetworkResult(
+        **{field.name: known.get(field.name) for field in dataclasses.fields(NetworkResult)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,7 +249,11 @@ def made_up(model, *errors):
     ],
 )
 def test_the_conclusion_follows_the_figures(deep, verdict, words):
-    found = list(EXPERIMENTS["degradation"].claims([made_up("cifar-plain20", 0.1), made_up("cifar-plain56", *deep)]))
+    found = list(
+        EXPERIMENTS["degradation"].claims(
+            [made_up("cifar-plain20", 0.1), made_up("cifar-plain56", *deep)]
+        )
+    )
     assert [claim.verdict for claim in found] == [verdict] * 2
     assert words in claims.conclusion(found, [])
 
@@ -203,30 +261,45 @@ def test_the_conclusion_follows_the_figures(deep, verdict, words):
 @pytest.mark.parametrize("study", ["degradation", "shortcuts", "activation"])
 def test_the_papers_own_figures_contradict_none_of_its_claims(study):
     for errors in published.SHOWN[study].values():
-        found = list(EXPERIMENTS[study].claims([made_up(model, error / 100) for model, error in errors.items()]))
+        found = list(
+            EXPERIMENTS[study].claims(
+                [made_up(model, error / 100) for model, error in errors.items()]
+            )
+        )
         assert found
         assert "disagrees" not in [claim.verdict for claim in found]
 
 
-@pytest.mark.parametrize(("norms", "verdict"), [([1, 1, 1], "agrees"), ([1e-6, 1e-3, 1], "disagrees")])
+@pytest.mark.parametrize(
+    ("norms", "verdict"), [([1, 1, 1], "agrees"), ([1e-6, 1e-3, 1], "disagrees")]
+)
 def test_vanishing_gradients_would_be_noticed(norms, verdict):
     assert claims.gradients_last(made_up("cifar-plain56", 0.5), "", norms).verdict == verdict
 
 
 def test_there_is_no_verdict_on_networks_that_have_not_learnt():
-    result = resnetkit.study("degradation", SAMPLE, depths=[8, 14], steps=3, batch_size=64, set={"evaluations": 0})
+    result = resnetkit.study(
+        "degradation", SAMPLE, depths=[8, 14], steps=3, batch_size=64, set={"evaluations": 0}
+    )
     assert not any(entry.learnt for entry in result.results)
-    assert {(claim.verdict, "guessing" in claim.evidence) for claim in result.claims} == {("unclear", True)}
+    assert {(claim.verdict, "guessing" in claim.evidence) for claim in result.claims} == {
+        ("unclear", True)
+    }
     assert "agree with the paper" not in result.conclusion
 
 
-def test_a_missed_error_is_named_only_when_the_experiment_is_the_papers(data, tmp_path, monkeypatch):
+def test_a_missed_error_is_named_only_when_the_experiment_is_the_papers(
+    data, tmp_path, monkeypatch
+):
     options = {"depths": [20], "out": tmp_path / "study", **SHORT}
     assert "misses the paper" not in resnetkit.study("degradation", data, **options).conclusion
     monkeypatch.setattr(concluding, "from_the_paper", lambda *_: (False, [departures.ONE_SEED]))
     result = resnetkit.study("degradation", data, resume=True, **options)
     error = next(entry.error for entry in result.results if entry.model == "cifar-resnet20")
-    assert f"cifar-resnet20 misses the paper's error, with {error:.2%} against 8.75%." in result.conclusion
+    assert (
+        f"cifar-resnet20 misses the paper's error, with {error:.2%} against 8.75%."
+        in result.conclusion
+    )
 
 
 def test_failing_to_learn_where_another_network_succeeds_is_a_result():

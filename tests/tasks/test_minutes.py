@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 from box_helpers import FEW, SMALL, coco, scenes
-from helpers import TINY, Crash, as_json, class_folders, labelled, recipe_for, refusal, stop_at, weights
+from helpers import (
+    TINY,
+    Crash,
+    as_json,
+    class_folders,
+    labelled,
+    recipe_for,
+    refusal,
+    stop_at,
+    weights,
+)
 
 import resnetkit
 from resnetkit.config import architectures
@@ -39,10 +49,21 @@ def clock(monkeypatch):
 
 def test_from_scratch_the_steps_fill_the_time(photos, clock):
     result = as_json(
-        "train", photos, "--model", "cifar-resnet8", "--recipe", "paper", "--batch-size", 4, "--minutes", 2
+        "train",
+        photos,
+        "--model",
+        "cifar-resnet8",
+        "--recipe",
+        "paper",
+        "--batch-size",
+        4,
+        "--minutes",
+        2,
     )
     assert result["seconds"] == pytest.approx(120, abs=2 * STEP_SECONDS)
-    assert any(note.startswith("For --minutes 2 on this machine, the plan is") for note in result["notes"])
+    assert any(
+        note.startswith("For --minutes 2 on this machine, the plan is") for note in result["notes"]
+    )
 
 
 def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
@@ -53,7 +74,9 @@ def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
     with pytest.raises(Crash):
         resnetkit.train(photos, **options, out="run", progress=stop_at("network", 3))
     assert json.loads(Path("run/recipe.json").read_text())["steps"] == unbroken.steps
-    assert "started with minutes=1" in refusal("train", photos, "--out", "run", "--resume", "--minutes", 5)
+    assert "started with minutes=1" in refusal(
+        "train", photos, "--out", "run", "--resume", "--minutes", 5
+    )
     resnetkit.train(photos, **options, out="run", resume=True)
     assert weights("run") == weights(unbroken.run)
 
@@ -62,15 +85,24 @@ def test_a_detectors_schedule_is_scaled(tmp_path, clock):
     data, crops = coco(tmp_path / "data", scenes(4, 2)), ["--set", "window=32", "--set", "crops=3"]
     result = as_json("train", data, *SMALL, *FEW, *crops, "--batch-size", 2, "--minutes", 1)
     assert result["steps"] > 1
-    assert any(f"the plan is {result['steps'] * 2 / (4 * 3):.1f} epochs" in note for note in result["notes"])
+    assert any(
+        f"the plan is {result['steps'] * 2 / (4 * 3):.1f} epochs" in note
+        for note in result["notes"]
+    )
     assert result["seconds"] == pytest.approx(60, abs=2 * STEP_SECONDS)
 
 
 @pytest.mark.parametrize(
     ("minutes", "given", "model"),
-    [(1, {}, "cifar-resnet8"), (5, {}, "cifar-resnet14"), (5, {"model": "cifar-resnet8"}, "cifar-resnet8")],
+    [
+        (1, {}, "cifar-resnet8"),
+        (5, {}, "cifar-resnet14"),
+        (5, {"model": "cifar-resnet8"}, "cifar-resnet8"),
+    ],
 )
-def test_time_for_several_runs_buys_a_detector_a_larger_backbone(tmp_path, monkeypatch, clock, minutes, given, model):
+def test_time_for_several_runs_buys_a_detector_a_larger_backbone(
+    tmp_path, monkeypatch, clock, minutes, given, model
+):
     """The usual run has 60 steps, and each takes a second."""
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "cifar-resnet8")
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", "cifar-resnet14")
@@ -89,7 +121,8 @@ def test_too_little_time_is_said_and_the_run_still_ends(photos, clock):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [([0], "greater than 0"), (["nan"], "finite"), ([2, "--epochs", 1], "leave out --epochs")]
+    ("flags", "cause"),
+    [([0], "greater than 0"), (["nan"], "finite"), ([2, "--epochs", 1], "leave out --epochs")],
 )
 def test_refusals(photos, flags, cause):
     assert cause in refusal("train", photos, "--minutes", *flags)
@@ -97,22 +130,38 @@ def test_refusals(photos, flags, cause):
 
 def test_a_run_says_how_long_it_will_take_after_its_first_steps(photos, clock):
     events = []
-    result = resnetkit.train(photos, **TINY, steps=14, batch_size=8, set={"evaluations": 0}, progress=events.append)
+    result = resnetkit.train(
+        photos, **TINY, steps=14, batch_size=8, set={"evaluations": 0}, progress=events.append
+    )
     (at,) = (at for at, event in enumerate(events) if "should take about" in event.text)
     assert events[at - 1].done == 5
     # Eight steps are left, and scoring 24 images would count as one more.
-    assert events[at].text == f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
+    assert (
+        events[at].text
+        == f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
+    )
     assert result.top1 == 1
     assert "no mistakes left to measure" in Path(result.report).read_text(encoding="utf-8")
 
 
-def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(photos, clock, monkeypatch):
-    options = {**TINY, "steps": 34, "batch_size": 8, "out": "run", "set": {"evaluations": 0, "checkpoint_steps": 1}}
+def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(
+    photos, clock, monkeypatch
+):
+    options = {
+        **TINY,
+        "steps": 34,
+        "batch_size": 8,
+        "out": "run",
+        "set": {"evaluations": 0, "checkpoint_steps": 1},
+    }
     with monkeypatch.context() as faster, pytest.raises(Crash):
         faster.setitem(globals(), "STEP_SECONDS", 0.1)
         resnetkit.train(photos, **options, progress=stop_at("network", 20))
     result = resnetkit.train(photos, **options, resume=True)
-    assert f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s." in result.notes
+    assert (
+        f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
+        in result.notes
+    )
 
 
 def plan(minutes, images=1500, usual="resnet50", **given):
@@ -125,7 +174,9 @@ def plan(minutes, images=1500, usual="resnet50", **given):
 
     def measure(recipe):
         image = (0.004 if recipe.model == "resnet18" else 0.012) * (recipe.data.size / 192) ** 2
-        return Pace(16 * image * (5 - recipe.freezing.stages), image * min(images, recipe.head.images))
+        return Pace(
+            16 * image * (5 - recipe.freezing.stages), image * min(images, recipe.head.images)
+        )
 
     splits = Splits(("a",), labelled([""] * images, np.zeros(images, int)), {}, {})
     budget = Budget(given, splits, recipe, lambda: 60 * minutes, Reporter())
@@ -147,7 +198,13 @@ def test_more_time_buys_a_larger_network_larger_images_and_deeper_tuning():
 def test_clip_is_kept_however_short_the_time_and_trains_at_the_size_that_it_is_tested_at():
     plans = [plan(minutes, usual="resnet50_clip") for minutes in (0.3, 0.7, 8, 20, 200)]
     assert {one.model for one in plans} == {"resnet50_clip"}
-    assert [(one.data.size, one.freezing.stages) for one in plans] == [(160, 3), (224, 3), (224, 2), (224, 1), (256, 0)]
+    assert [(one.data.size, one.freezing.stages) for one in plans] == [
+        (160, 3),
+        (224, 3),
+        (224, 2),
+        (224, 1),
+        (256, 0),
+    ]
     assert all(one.data.size == one.input.test_size == one.head.size for one in plans)
 
 
@@ -167,5 +224,8 @@ def test_what_was_given_stands_and_the_heads_do_not_take_all_the_time():
     ],
 )
 def test_more_time_or_more_data(train_error, epochs, stages, expected):
-    curve = [Metric("network", 1, 0.1, 0, 0, 0, 0.9), Metric("network", 100, epochs, 0, 0, 0, train_error)]
+    curve = [
+        Metric("network", 1, 0.1, 0, 0, 0, 0.9),
+        Metric("network", 100, epochs, 0, 0, 0, train_error),
+    ]
     assert advice.time_or_data(curve, stages, 0.1, comparable=True).startswith(expected)

@@ -38,7 +38,9 @@ def flips_of(data, **options):
 def test_arrays_of_left_and_right_arrows_are_learnt():
     labels = np.arange(300) % 2
     images = np.array([np.asarray(arrow(seed, label, 32)[0]) for seed, label in enumerate(labels)])
-    result = resnetkit.train((images, labels), recipe="fast", model="fast-16-16-16", steps=60, batch_size=32)
+    result = resnetkit.train(
+        (images, labels), recipe="fast", model="fast-16-16-16", steps=60, batch_size=32
+    )
     assert (result.top1 > 0.9, result.mirrored) == (True, False)
     assert "A mirror turns '0' into '1', so images are not flipped." in result.notes
 
@@ -46,7 +48,9 @@ def test_arrays_of_left_and_right_arrows_are_learnt():
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_one_mirrored_pair_among_other_classes_is_enough(photos, tmp_path, task):
     for seed in range(24):
-        save(arrow(seed, seed % 2)[0], tmp_path / f"arrows/{('left', 'right')[seed % 2]}/{seed}.png")
+        save(
+            arrow(seed, seed % 2)[0], tmp_path / f"arrows/{('left', 'right')[seed % 2]}/{seed}.png"
+        )
     assert flips_of([photos, "arrows"], task=task, **TINY) == "none"
     assert flips_of(photos, task=task, **TINY) == "random"
 
@@ -54,12 +58,20 @@ def test_one_mirrored_pair_among_other_classes_is_enough(photos, tmp_path, task)
 @pytest.mark.parametrize("draw", [arrow, disc])
 def test_objects_whose_class_is_their_direction_or_their_side(tmp_path, draw):
     drawn = {f"s{seed}": draw(seed, seed % 2) for seed in range(40)}
-    splits = {"train": {name: (image, [("ab"[at % 2], box)]) for at, (name, (image, box)) in enumerate(drawn.items())}}
+    splits = {
+        "train": {
+            name: (image, [("ab"[at % 2], box)])
+            for at, (name, (image, box)) in enumerate(drawn.items())
+        }
+    }
     assert flips_of(voc(tmp_path / "boxes", splits), model="cifar-resnet8", set=FEWEST) == "none"
 
 
 def test_other_objects_keep_their_flips(tmp_path):
-    assert flips_of(voc(tmp_path / "boxes", scenes(30, 2)), model="cifar-resnet8", set=FEWEST) == "random"
+    assert (
+        flips_of(voc(tmp_path / "boxes", scenes(30, 2)), model="cifar-resnet8", set=FEWEST)
+        == "random"
+    )
 
 
 def test_shoes_that_all_point_left_keep_their_flips():
@@ -70,4 +82,6 @@ def test_the_users_setting_stands_and_none_also_turns_off_mirrored_testing(photo
     for seed in range(24):
         save(arrow(seed, seed % 2)[0], tmp_path / f"arrows/{seed % 2}/{seed}.png")
     assert flips_of("arrows", **TINY, set={"mirror": "random"}) == "random"
-    assert not resnetkit.train(photos, recipe="fast", model="fast-8-8-8", steps=1, set={"mirror": "none"}).mirrored
+    assert not resnetkit.train(
+        photos, recipe="fast", model="fast-8-8-8", steps=1, set={"mirror": "none"}
+    ).mirrored

@@ -74,12 +74,17 @@ class SpotEvaluator(Evaluator):
         return ((np.array(scores) > 0.5) == (split.labels[batch.indices] == 0)).tolist()
 
     def evaluate(self, name, per_image):
-        return Evaluation(split=name, images=len(per_image.results), top1=float(np.mean(per_image.results)))
+        return Evaluation(
+            split=name, images=len(per_image.results), top1=float(np.mean(per_image.results))
+        )
 
 
 class SpotTrainer(Trainer):
     def choose(self, given):
-        return "colour", "cifar-resnet8"  # a card must name an architecture, though this task builds its own network
+        return (
+            "colour",
+            "cifar-resnet8",
+        )  # a card must name an architecture, though this task builds its own network
 
     def recipe(self, given, situation):
         defaults = {"steps": 40, "batch_size": 16, "lr": 0.5, "schedule": "cosine", "size": 16}
@@ -88,7 +93,10 @@ class SpotTrainer(Trainer):
     def fit(self, splits, job):
         recipe, train = job.recipe, splits.train
         card = Card(
-            architecture=recipe.model, classes=splits.classes, preprocessing=Preprocessing(size=16), task="spot"
+            architecture=recipe.model,
+            classes=splits.classes,
+            preprocessing=Preprocessing(size=16),
+            task="spot",
         )
         model = Model(card, Spot().network(card))
         for parameter in model.network.parameters():
@@ -103,12 +111,23 @@ class SpotTrainer(Trainer):
 
         objective = Hinge(model.network, recipe.hinge.margin)
         phase = loop.Phase(
-            "network", objective, batches, len(train), sampler.batch_size, recipe.optimizer, recipe.schedule
+            "network",
+            objective,
+            batches,
+            len(train),
+            sampler.batch_size,
+            recipe.optimizer,
+            recipe.schedule,
         )
         rate = loop.train(phase, job).steps_per_second * sampler.batch_size
-        evaluator, (name, split) = SpotEvaluator(SpotPredictor([TorchModel(model, job.runtime)])), splits.final
+        evaluator, (name, split) = (
+            SpotEvaluator(SpotPredictor([TorchModel(model, job.runtime)])),
+            splits.final,
+        )
         per_image = evaluator.run(name, split, job.runtime.group, job.reporter)
-        return Fitted(model, evaluator.summarise(name, per_image), evaluator.findings(per_image), rate)
+        return Fitted(
+            model, evaluator.summarise(name, per_image), evaluator.findings(per_image), rate
+        )
 
 
 class Spot(Task):
@@ -136,9 +155,16 @@ def registered(monkeypatch):
 
 
 def test_it_trains_scores_predicts_and_reports(photos, tmp_path):
-    trained = as_json("train", photos, "--task", "spot", "--set", "margin=2", "--device", "cpu", "--out", "run")
+    trained = as_json(
+        "train", photos, "--task", "spot", "--set", "margin=2", "--device", "cpu", "--out", "run"
+    )
     count = len(held_out("run"))
-    assert (trained["task"], trained["split"], trained["images"], trained["top1"]) == ("spot", "val", count, 1)
+    assert (trained["task"], trained["split"], trained["images"], trained["top1"]) == (
+        "spot",
+        "val",
+        count,
+        1,
+    )
     assert json.loads(Path("run/recipe.json").read_text())["margin"] == 2
     assert f"Score 100.0%, on {count} images" in resnet("eval", "run", photos).stdout
     new = [save(picture(colour, 999), tmp_path / f"{colour}.png") for colour in range(3)]
@@ -163,4 +189,6 @@ def test_what_it_does_not_offer_is_refused(photos):
     assert "does not export" in refusal("export", run, "--out", "model.onnx")
     assert "Give --csv" in refusal("predict", run, photos, "--maps", "maps")
     assert "needs a classifier" in refusal("index", run, photos, "--out", "index")
-    assert "a setting for classifiers" in refusal("train", photos, "--task", "spot", "--set", "mixup=1")
+    assert "a setting for classifiers" in refusal(
+        "train", photos, "--task", "spot", "--set", "mixup=1"
+    )

@@ -12,7 +12,20 @@ from pathlib import Path
 
 import pytest
 from box_helpers import scenes, voc
-from helpers import TINY, Crash, finished, history, model_file, picture, python, refusal, resnet, save, stop_at, weights
+from helpers import (
+    TINY,
+    Crash,
+    finished,
+    history,
+    model_file,
+    picture,
+    python,
+    refusal,
+    resnet,
+    save,
+    stop_at,
+    weights,
+)
 from safetensors.torch import load_file
 
 import resnetkit
@@ -21,7 +34,18 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.tasks.classification.losses import Objective
 from resnetkit.weights import file
 
-FLAGS = ["--recipe", "paper", "--model", "cifar-resnet8", "--steps", 60, "--batch-size", 16, "--out", "run"]
+FLAGS = [
+    "--recipe",
+    "paper",
+    "--model",
+    "cifar-resnet8",
+    "--steps",
+    60,
+    "--batch-size",
+    16,
+    "--out",
+    "run",
+]
 OPTIONS = {**TINY, "steps": 60, "batch_size": 16, "out": "run", "set": {"checkpoint_steps": 7}}
 CHECKPOINT = Path("run/resume/network.safetensors")
 # Dies with half of the third checkpoint written.
@@ -39,7 +63,9 @@ os.fsync = dying
 main()
 """
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-pytestmark = pytest.mark.skipif(runtime.start(Hardware()).accelerated, reason="only a CPU repeats bit for bit")
+pytestmark = pytest.mark.skipif(
+    runtime.start(Hardware()).accelerated, reason="only a CPU repeats bit for bit"
+)
 
 
 def running(photos, *flags):
@@ -54,7 +80,10 @@ def resumes_to(unbroken, photos):
     assert not Path("run/results.json").exists()
     steps = []
     result = resnetkit.train(
-        photos, **OPTIONS, resume=True, progress=lambda e: e.stage == "network" and steps.append(e.done)
+        photos,
+        **OPTIONS,
+        resume=True,
+        progress=lambda e: e.stage == "network" and steps.append(e.done),
     )
     assert steps[0] > 0
     assert weights("run") == weights(unbroken.run)
@@ -96,7 +125,10 @@ def test_a_signal_saves_a_checkpoint(photos, trained, number):
 
 @pytest.mark.parametrize(
     ("recipe", "stops"),
-    [("fast", [("network", 5)]), ("finetune", [("head", 50), ("network", 0), ("network", 5), ("validating", 0)])],
+    [
+        ("fast", [("network", 5)]),
+        ("finetune", [("head", 50), ("network", 0), ("network", 5), ("validating", 0)]),
+    ],
 )
 def test_every_recipe_and_phase_resumes_exactly(photos, trained, recipe, stops):
     model = "fast-24-24-32" if recipe == "fast" else trained.run
@@ -105,7 +137,12 @@ def test_every_recipe_and_phase_resumes_exactly(photos, trained, recipe, stops):
     for stop in stops:
         with pytest.raises(Crash):
             resnetkit.train(
-                photos, **options, out="run", resume=True, set={"checkpoint_steps": 4}, progress=stop_at(*stop)
+                photos,
+                **options,
+                out="run",
+                resume=True,
+                set={"checkpoint_steps": 4},
+                progress=stop_at(*stop),
             )
     result = resnetkit.train(photos, out="run", resume=True)
     assert weights("run") == weights(unbroken.run)
@@ -171,7 +208,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(photos, trained, monkeypatch):
         resnetkit.train(
             photos,
             **OPTIONS,
-            progress=lambda e: (e.stage, e.done) == ("network", 10) and patch.setattr(os, "fsync", full),
+            progress=lambda e: (
+                (e.stage, e.done) == ("network", 10) and patch.setattr(os, "fsync", full)
+            ),
         )
     resumes_to(trained, photos)
 
@@ -204,9 +243,18 @@ def test_resuming_under_another_task_is_refused_and_changes_nothing(tmp_path):
     data = voc(tmp_path / "data", scenes(4, 2))
     settings = {"channels": 8, "size": 40, "proposals": 8, "regions": 4, "checkpoint_steps": 1}
     with pytest.raises(Crash):
-        resnetkit.train(data, model="cifar-resnet8", steps=3, set=settings, out="run", progress=stop_at("network", 2))
+        resnetkit.train(
+            data,
+            model="cifar-resnet8",
+            steps=3,
+            set=settings,
+            out="run",
+            progress=stop_at("network", 2),
+        )
     before = contents("run")
-    assert "started with the task detect" in refusal("train", data, "--out", "run", "--resume", "--task", "localize")
+    assert "started with the task detect" in refusal(
+        "train", data, "--out", "run", "--resume", "--task", "localize"
+    )
     assert contents("run") == before
     assert resnetkit.train(data, out="run", resume=True).task == "detect"
 
@@ -216,7 +264,11 @@ def test_the_default_fine_tune_resumes_exactly_but_not_from_replaced_weights(pho
     """On a CPU the stem and three stages are frozen, so they are read from --model again, not from the checkpoint."""
     model_file(Path("start.safetensors"), "resnet18")
     model_file(Path("teacher.safetensors"))
-    options = {"model": "start.safetensors", "steps": 4, "set": {"size": 64, "frozen_stages": 3, "checkpoint_steps": 2}}
+    options = {
+        "model": "start.safetensors",
+        "steps": 4,
+        "set": {"size": 64, "frozen_stages": 3, "checkpoint_steps": 2},
+    }
     options |= {"teacher": "teacher.safetensors"} if role == "teacher" else {}
     with pytest.raises(Crash):
         resnetkit.train(photos, **options, out="run", progress=stop_at("network", 3))
@@ -224,7 +276,9 @@ def test_the_default_fine_tune_resumes_exactly_but_not_from_replaced_weights(pho
     original, replaced = path.read_bytes(), file.load(path)
     replaced.network.stem.layer.conv.weight.data += 0.01
     file.save(replaced, path)
-    assert f"{path} no longer holds the weights" in refusal("train", photos, "--out", "run", "--resume")
+    assert f"{path} no longer holds the weights" in refusal(
+        "train", photos, "--out", "run", "--resume"
+    )
     assert contents("run") == before
     path.write_bytes(original)
     resnetkit.train(photos, out="run", resume=True)

@@ -9,7 +9,18 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TINY, as_json, class_folders, finished, history, on_cpu, python, recipe_for, refusal, weights
+from helpers import (
+    TINY,
+    as_json,
+    class_folders,
+    finished,
+    history,
+    on_cpu,
+    python,
+    recipe_for,
+    refusal,
+    weights,
+)
 from safetensors.torch import load_file
 
 import resnetkit
@@ -23,15 +34,33 @@ from resnetkit.training.step import TrainingStep
 
 def test_a_run_is_written_whole_and_a_fresh_process_gives_its_score():
     result = as_json(
-        "train", SAMPLE, "--model", "cifar-resnet8", "--steps", 80, "--batch-size", 32, "--precision", "fp32"
+        "train",
+        SAMPLE,
+        "--model",
+        "cifar-resnet8",
+        "--steps",
+        80,
+        "--batch-size",
+        32,
+        "--precision",
+        "fp32",
     )
-    assert (result["split"], result["images"], result["steps"], result["recipe"]) == ("test", 800, 80, "paper")
+    assert (result["split"], result["images"], result["steps"], result["recipe"]) == (
+        "test",
+        800,
+        80,
+        "paper",
+    )
     assert result["top1"] > 0.45
     run = Path(result["run"])
     assert run.parent == Path("runs")
-    assert {"model.safetensors", "recipe.json", "metrics.jsonl", "report.html"} < {path.name for path in run.iterdir()}
+    assert {"model.safetensors", "recipe.json", "metrics.jsonl", "report.html"} < {
+        path.name for path in run.iterdir()
+    }
     assert json.loads((run / "run.json").read_text())["precision"] == "fp32"
-    output, _ = finished(python("-m", "resnetkit", "eval", run, SAMPLE, "--precision", "fp32", "--json"))
+    output, _ = finished(
+        python("-m", "resnetkit", "eval", run, SAMPLE, "--precision", "fp32", "--json")
+    )
     assert json.loads(output)["confusion"] == result["confusion"]
 
 
@@ -44,8 +73,12 @@ def test_the_demo_learns_and_predicts():
 
 def test_a_used_folder_is_never_overwritten(photos, trained):
     before = weights(trained.run)
-    assert "never overwritten" in refusal("train", photos, "--recipe", "paper", "--out", trained.run)
-    assert "never overwritten" in refusal("train", photos, "--recipe", "paper", "--out", photos, "--resume")
+    assert "never overwritten" in refusal(
+        "train", photos, "--recipe", "paper", "--out", trained.run
+    )
+    assert "never overwritten" in refusal(
+        "train", photos, "--recipe", "paper", "--out", photos, "--resume"
+    )
     assert weights(trained.run) == before
 
 
@@ -53,7 +86,10 @@ def test_the_test_split_decides_nothing(tmp_path):
     for name, classes in (("right", {"a": 4, "b": 4}), ("wrong", {"b": 4, "a": 4})):
         class_folders(tmp_path / name / "train", {"a": 8, "b": 8})
         class_folders(tmp_path / name / "test", classes, first_seed=100)
-    right, wrong = (resnetkit.train(name, **TINY, steps=40, set={"schedule": "plateau"}) for name in ("right", "wrong"))
+    right, wrong = (
+        resnetkit.train(name, **TINY, steps=40, set={"schedule": "plateau"})
+        for name in ("right", "wrong")
+    )
     assert right.top1 > 0.5 > wrong.top1
     assert weights(right.run) == weights(wrong.run)
 
@@ -62,7 +98,12 @@ def test_the_test_split_decides_nothing(tmp_path):
 def test_no_batch_of_one_reaches_batchnorm(tmp_path, count):
     data = class_folders(tmp_path / "data", {"a": 5, "b": count - 5})
     result = resnetkit.train(
-        data, model="resnet18", recipe="paper", epochs=2, batch_size=64, set={"size": 32, "validation": 0}
+        data,
+        model="resnet18",
+        recipe="paper",
+        epochs=2,
+        batch_size=64,
+        set={"size": 32, "validation": 0},
     )
     assert history(result.run)[-1]["epoch"] >= 2
 
@@ -70,7 +111,9 @@ def test_no_batch_of_one_reaches_batchnorm(tmp_path, count):
 def test_seeds_change_the_batches_and_workers_do_not(photos):
     def run(seed, workers):
         settings = {"augment": "crop", "workers": workers}
-        return weights(resnetkit.train(photos, **TINY, steps=3, batch_size=8, seed=seed, set=settings).run)
+        return weights(
+            resnetkit.train(photos, **TINY, steps=3, batch_size=8, seed=seed, set=settings).run
+        )
 
     assert run(0, 0) == run(0, 2) != run(1, 0)
 
@@ -97,7 +140,9 @@ def test_loading_starts_no_process(photos):
         if event.stage == "network" and event.done:
             during.add((bool(set(own.children()) - before), threading.active_count() > threads))
 
-    resnetkit.train(photos, **TINY, steps=3, batch_size=8, set={"augment": "crop", "workers": 2}, progress=watch)
+    resnetkit.train(
+        photos, **TINY, steps=3, batch_size=8, set={"augment": "crop", "workers": 2}, progress=watch
+    )
     assert during == {(False, True)}
 
 
@@ -106,7 +151,9 @@ def test_a_file_that_proves_unreadable_late_is_named_and_left_out(photos):
     Path("data/a/0.png").write_bytes(b"not a picture")
     settings = {"check_limit": 10, "augment": "crop", "validation": 0}
     result = resnetkit.train("data", **TINY, epochs=1, batch_size=40, set=settings)
-    assert [problem.path for problem in result.problems if problem.kind == "unreadable"] == ["a/0.png"]
+    assert [problem.path for problem in result.problems if problem.kind == "unreadable"] == [
+        "a/0.png"
+    ]
     assert result.images == 119
 
 
@@ -116,12 +163,23 @@ def test_a_step_equals_plain_pytorchs(micro_batches):
     recipe = recipe_for("paper", "cifar-resnet8")
     ours, plain = (Network(architectures.parse("cifar-resnet8"), 3).eval() for _ in range(2))
     plain.load_state_dict(ours.state_dict())
-    inputs, labels, counted = torch.randn(6, 3, 16, 16), torch.tensor([0, 1, 2] * 2), torch.tensor([1.0] * 5 + [0])
+    inputs, labels, counted = (
+        torch.randn(6, 3, 16, 16),
+        torch.tensor([0, 1, 2] * 2),
+        torch.tensor([1.0] * 5 + [0]),
+    )
     here, objective = on_cpu(), Objective(ours, CrossEntropy(), recipe.loss, 6, frozen_norms=False)
-    step = TrainingStep(objective, optimizers.build(objective, recipe.optimizer, 6, here), here, compiled=False)
+    step = TrainingStep(
+        objective, optimizers.build(objective, recipe.optimizer, 6, here), here, compiled=False
+    )
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
     for _ in range(2):
-        step(list(zip(*(part.chunk(micro_batches) for part in (inputs, labels, counted)), strict=True)), 1)
+        step(
+            list(
+                zip(*(part.chunk(micro_batches) for part in (inputs, labels, counted)), strict=True)
+            ),
+            1,
+        )
         optimizer.zero_grad()
         (F.cross_entropy(plain(inputs[:5]), labels[:5], reduction="sum") / 6).backward()
         optimizer.step()
@@ -130,9 +188,29 @@ def test_a_step_equals_plain_pytorchs(micro_batches):
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_machine_with_no_working_compiler_still_trains(photos, compiler):
-    options = ("--recipe", "paper", "--model", "cifar-resnet8", "--steps", 2, "--batch-size", 8, "--device", "cpu")
+    options = (
+        "--recipe",
+        "paper",
+        "--model",
+        "cifar-resnet8",
+        "--steps",
+        2,
+        "--batch-size",
+        8,
+        "--device",
+        "cpu",
+    )
     process = python(
-        "-m", "resnetkit", "train", photos, *options, "--set", "compile=true", "--out", "run", CXX=compiler
+        "-m",
+        "resnetkit",
+        "train",
+        photos,
+        *options,
+        "--set",
+        "compile=true",
+        "--out",
+        "run",
+        CXX=compiler,
     )
     assert "uncompiled" in finished(process)[1]
     assert all(value.isfinite().all() for value in load_file("run/model.safetensors").values())
@@ -144,10 +222,13 @@ def test_a_compiled_run_follows_an_uncompiled_one(photos):
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     plain, compiled = (
-        resnetkit.train(photos, **options, set={"compile": flag, "size": 16}).run for flag in (False, True)
+        resnetkit.train(photos, **options, set={"compile": flag, "size": 16}).run
+        for flag in (False, True)
     )
     assert json.loads(Path(compiled, "run.json").read_text())["compiled"]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= graphs + 2  # the trial, and the step
+    assert (
+        torch._dynamo.utils.counters["stats"]["unique_graphs"] >= graphs + 2
+    )  # the trial, and the step
     assert [line["loss"] for line in history(compiled)] == pytest.approx(
         [line["loss"] for line in history(plain)], rel=0.01
     )
@@ -156,18 +237,26 @@ def test_a_compiled_run_follows_an_uncompiled_one(photos):
 def test_the_first_share_of_a_run_trains_at_the_start_size(photos, monkeypatch):
     sides, forward = [], Objective.forward
     monkeypatch.setattr(
-        Objective, "forward", lambda self, x, *rest: sides.append(x.shape[2:]) or forward(self, x, *rest)
+        Objective,
+        "forward",
+        lambda self, x, *rest: sides.append(x.shape[2:]) or forward(self, x, *rest),
     )
-    resnetkit.train(photos, **TINY, steps=5, batch_size=8, set={"start_size": 16, "start_share": 0.4})
+    resnetkit.train(
+        photos, **TINY, steps=5, batch_size=8, set={"start_size": 16, "start_share": 0.4}
+    )
     assert sides == [(16, 16)] * 2 + [(32, 32)] * 3
 
 
 @pytest.mark.parametrize(("balance", "rare_over_common"), [(0, 1), (0.5, 3), (1, 9)])
 def test_balance_weighs_a_rare_class_more(tmp_path, monkeypatch, balance, rare_over_common):
     batches, forward = [], Objective.forward
-    monkeypatch.setattr(Objective, "forward", lambda self, *batch: batches.append(batch) or forward(self, *batch))
+    monkeypatch.setattr(
+        Objective, "forward", lambda self, *batch: batches.append(batch) or forward(self, *batch)
+    )
     data = class_folders(tmp_path / "data", {"common": 18, "rare": 2})
     resnetkit.train(data, **TINY, steps=1, batch_size=20, set={"balance": balance, "validation": 0})
     ((_, labels, image_weights),) = batches
-    assert (image_weights[labels == 1][0] / image_weights[labels == 0][0]).item() == pytest.approx(rare_over_common)
+    assert (image_weights[labels == 1][0] / image_weights[labels == 0][0]).item() == pytest.approx(
+        rare_over_common
+    )
     assert image_weights.mean().item() == pytest.approx(1)

@@ -19,21 +19,33 @@ from resnetkit.weights import catalogue
 
 NETWORK = randomised(ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3))
 BODY = nn.Sequential(*list(NETWORK.children())[:-2])
-BACKBONE = {key: tensor for key, tensor in NETWORK.state_dict().items() if not key.startswith("fc.")}
+BACKBONE = {
+    key: tensor for key, tensor in NETWORK.state_dict().items() if not key.startswith("fc.")
+}
 OTHER = {key: tensor + 1 for key, tensor in BACKBONE.items()}
 TWO_LAYERS = linear("fc.0", 512, 512) | linear("fc.2", 128, 512)
-FASTAI_HEAD = nn.Sequential(nn.BatchNorm1d(1024), nn.Linear(1024, 512), nn.BatchNorm1d(512), nn.Linear(512, 3))
+FASTAI_HEAD = nn.Sequential(
+    nn.BatchNorm1d(1024), nn.Linear(1024, 512), nn.BatchNorm1d(512), nn.Linear(512, 3)
+)
 DINO_HEAD = linear("head.mlp.0", 64, 512) | {"head.last_layer.weight_v": torch.ones(9, 64)}
 
 
 def moco(head):
     encoders = under("encoder_q", BACKBONE | head) | under("encoder_k", OTHER | head)
-    return {"state_dict": under("module", encoders | {"queue": torch.ones(128, 16), "queue_ptr": torch.zeros(1)})}
+    return {
+        "state_dict": under(
+            "module", encoders | {"queue": torch.ones(128, 16), "queue_ptr": torch.zeros(1)}
+        )
+    }
 
 
 def detector():
-    pyramid = torchvision.models.detection.backbone_utils.BackboneWithFPN(NETWORK, {"layer4": "0"}, [512], 8)
-    return under("backbone", pyramid.state_dict()) | linear("roi_heads.box_predictor.cls_score", 3, 512)
+    pyramid = torchvision.models.detection.backbone_utils.BackboneWithFPN(
+        NETWORK, {"layer4": "0"}, [512], 8
+    )
+    return under("backbone", pyramid.state_dict()) | linear(
+        "roi_heads.box_predictor.cls_score", 3, 512
+    )
 
 
 CASES = {
@@ -48,9 +60,18 @@ CASES = {
         "'teacher.head.last_layer'",
     ),
     "SimCLR": (under("backbone", BACKBONE | TWO_LAYERS), "not one linear layer"),
-    "a projection alone": (under("encoder", BACKBONE) | linear("projector", 64, 512), "only 'projector'"),
-    "fastai": ({"model": nn.Sequential(BODY, FASTAI_HEAD).state_dict(), "opt": {}}, "not one linear layer"),
-    "a layer after fc": (under("net", BACKBONE | linear("fc", 1000, 512)) | linear("out", 3, 1000), "'net.fc', 'out'"),
+    "a projection alone": (
+        under("encoder", BACKBONE) | linear("projector", 64, 512),
+        "only 'projector'",
+    ),
+    "fastai": (
+        {"model": nn.Sequential(BODY, FASTAI_HEAD).state_dict(), "opt": {}},
+        "not one linear layer",
+    ),
+    "a layer after fc": (
+        under("net", BACKBONE | linear("fc", 1000, 512)) | linear("out", 3, 1000),
+        "'net.fc', 'out'",
+    ),
     "BatchNorm before fc": (
         BACKBONE | under("fc.0", nn.BatchNorm1d(512).state_dict()) | linear("fc.2", 3, 512),
         "'fc.0'",
@@ -77,8 +98,16 @@ def test_class_names_for_a_head_that_cannot_convert_are_refused():
 
 def test_commands_that_need_classes_refuse_a_backbone(photos):
     model, photo = FIXTURES / "backbone-2.safetensors", save(picture(0, 0), Path("photo.png"))
-    commands = [("predict", model, photo), ("eval", model, photos), ("export", model, "--out", "m.onnx")]
-    for command in [*commands, ("serve", model, "--port", 0), ("train", photos, "--model", model, "--teacher", model)]:
+    commands = [
+        ("predict", model, photo),
+        ("eval", model, photos),
+        ("export", model, "--out", "m.onnx"),
+    ]
+    for command in [
+        *commands,
+        ("serve", model, "--port", 0),
+        ("train", photos, "--model", model, "--teacher", model),
+    ]:
         assert "is a backbone, with no last layer" in refusal(*command)
     described = as_json("info", model)
     assert (described["architecture"], described["classes"]) == ("cifar-resnet8", [])
@@ -96,9 +125,14 @@ def test_train_starts_from_a_checkpoint_as_from_its_conversion(photos):
     torch.save(moco(TWO_LAYERS), "moco.pth.tar")
     resnetkit.convert("moco.pth.tar", out="backbone.safetensors")
     settings = {"steps": 1, "batch_size": 4, "set": {"size": 32, "test_size": 32, "head_size": 32}}
-    runs = [resnetkit.train(photos, model=model, **settings) for model in ("moco.pth.tar", "backbone.safetensors")]
+    runs = [
+        resnetkit.train(photos, model=model, **settings)
+        for model in ("moco.pth.tar", "backbone.safetensors")
+    ]
     assert runs[0].top1 > 0.9
-    torch.testing.assert_close(*(resnetkit.load(run.run).module.state_dict() for run in runs), atol=0, rtol=0)
+    torch.testing.assert_close(
+        *(resnetkit.load(run.run).module.state_dict() for run in runs), atol=0, rtol=0
+    )
 
 
 def test_index_takes_a_checkpoint_and_predict_points_to_convert():

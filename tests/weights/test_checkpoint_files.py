@@ -49,7 +49,9 @@ def extras():
     return {
         "best": np.mean([0.8, 0.9]),
         "confusion": np.eye(3),
-        "args": argparse.Namespace(data=Path("photos"), device=torch.device("cpu"), dtype=torch.float16),
+        "args": argparse.Namespace(
+            data=Path("photos"), device=torch.device("cpu"), dtype=torch.float16
+        ),
         "history": history,
         "counts": collections.Counter({(1, 2): 3}),
         "queue": collections.deque([1]),
@@ -74,17 +76,36 @@ def test_harmless_and_harmful_extras_neither_stop_conversion_nor_run(archive, pr
 @pytest.mark.parametrize("archive", [True, False])
 def test_views_and_types_are_read_as_torch_reads_them(archive):
     values = torch.arange(120.0).view(2, 3, 4, 5)
-    tensors = {"whole": values, "part": values[1, :, 1:3], "turned": values.transpose(1, 3), "one": values[1, 1, 1, 1]}
-    tensors |= {"last": values.contiguous(memory_format=torch.channels_last), "parameter": torch.nn.Parameter(values)}
-    tensors |= {str(dtype)[6:]: values.to(dtype) for dtype in (torch.half, torch.bfloat16, torch.int16, torch.bool)}
-    torch.save(tensors | {"tagged": values.as_subclass(Tagged)}, FILE, _use_new_zipfile_serialization=archive)
-    torch.testing.assert_close(checkpoint.read(FILE).tensors, tensors | {"tagged": values}, atol=0, rtol=0)
+    tensors = {
+        "whole": values,
+        "part": values[1, :, 1:3],
+        "turned": values.transpose(1, 3),
+        "one": values[1, 1, 1, 1],
+    }
+    tensors |= {
+        "last": values.contiguous(memory_format=torch.channels_last),
+        "parameter": torch.nn.Parameter(values),
+    }
+    tensors |= {
+        str(dtype)[6:]: values.to(dtype)
+        for dtype in (torch.half, torch.bfloat16, torch.int16, torch.bool)
+    }
+    torch.save(
+        tensors | {"tagged": values.as_subclass(Tagged)},
+        FILE,
+        _use_new_zipfile_serialization=archive,
+    )
+    torch.testing.assert_close(
+        checkpoint.read(FILE).tensors, tensors | {"tagged": values}, atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("archive", [True, False])
 def test_a_damaged_file_gives_an_error_and_never_a_traceback(archive):
     torch.save(
-        {"epoch": 1, "model": torch.nn.BatchNorm2d(2).state_dict()}, FILE, _use_new_zipfile_serialization=archive
+        {"epoch": 1, "model": torch.nn.BatchNorm2d(2).state_dict()},
+        FILE,
+        _use_new_zipfile_serialization=archive,
     )
     content = FILE.read_bytes()
 
@@ -102,13 +123,17 @@ def test_a_damaged_file_gives_an_error_and_never_a_traceback(archive):
 
 
 def archive_of(program, **members):
-    with zipfile.ZipFile(FILE, "w", zipfile.ZIP_DEFLATED if members else zipfile.ZIP_STORED) as archive:
+    with zipfile.ZipFile(
+        FILE, "w", zipfile.ZIP_DEFLATED if members else zipfile.ZIP_STORED
+    ) as archive:
         for name, content in {"data.pkl": program, **members}.items():
             archive.writestr(f"archive/{name}", content)
 
 
 def test_deep_nesting_and_repeated_objects_cost_little():
-    deep_key = pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 200_000 + pickle.NONE + pickle.SETITEM
+    deep_key = (
+        pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 200_000 + pickle.NONE + pickle.SETITEM
+    )
     deep_list = pickle.EMPTY_LIST * 100_000 + pickle.APPEND * 99_999
     for program in (deep_key, deep_list):
         archive_of(program + pickle.STOP)
@@ -124,7 +149,10 @@ def test_the_limits_are_enforced(monkeypatch):
     assert "unpacks to far more" in refusal("convert", FILE, "--out", "model.safetensors")
     with pytest.raises(ResnetkitError, match="limit of 64 networks"):
         convert([dict(NETWORK.state_dict()) for _ in range(65)])
-    for module, limit, message in ((checkpoint, "MAX_TENSORS", "20 tensors"), (pickles, "MAX_INSTRUCTIONS", "many")):
+    for module, limit, message in (
+        (checkpoint, "MAX_TENSORS", "20 tensors"),
+        (pickles, "MAX_INSTRUCTIONS", "many"),
+    ):
         monkeypatch.setattr(module, limit, 20)
         with pytest.raises(ResnetkitError, match=message):
             convert(NETWORK.state_dict())
@@ -137,7 +165,13 @@ def test_other_kinds_of_file_are_named():
     with zipfile.ZipFile("download.zip", "w") as archive, tarfile.open("download.tar", "w") as tar:
         archive.write("page.pth")
         tar.add("page.pth")
-    causes = {"pointer.pth": "git lfs pull", "page.pth": "download it again", "plain.pkl": "plain pickle"}
-    for name, cause in (causes | {"download.zip": "Unpack it", "download.tar": "tar archive"}).items():
+    causes = {
+        "pointer.pth": "git lfs pull",
+        "page.pth": "download it again",
+        "plain.pkl": "plain pickle",
+    }
+    for name, cause in (
+        causes | {"download.zip": "Unpack it", "download.tar": "tar archive"}
+    ).items():
         assert cause in refusal("convert", name, "--out", "model.safetensors")
     assert not Path("ran").exists()

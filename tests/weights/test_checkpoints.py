@@ -18,7 +18,9 @@ from weights_helpers import IMAGES, assert_same_logits, convert, linear, randomi
 import resnetkit
 from resnetkit import ResnetkitError
 
-NETWORK = randomised(ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3))  # ResNet-10 keeps the files small
+NETWORK = randomised(
+    ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3)
+)  # ResNet-10 keeps the files small
 STATE = dict(NETWORK.state_dict())
 OTHER = dict(randomised(copy.deepcopy(NETWORK), seed=1).state_dict())
 BACKBONE = {key: tensor for key, tensor in STATE.items() if not key.startswith("fc.")}
@@ -31,7 +33,9 @@ STATISTICS = {key: STATE[key] for key, _ in NETWORK.named_buffers()}
 CLASSIFIERS = {
     "DataParallel": under("module", STATE),
     "dropout in fc": BACKBONE | under("fc.1", FC),
-    "Lightning with a weighted loss": {"state_dict": under("model", STATE) | {"criterion.weight": torch.ones(3)}},
+    "Lightning with a weighted loss": {
+        "state_dict": under("model", STATE) | {"criterion.weight": torch.ones(3)}
+    },
     "mmpretrain": {"meta": {}, "state_dict": under("backbone", BACKBONE) | under("head.fc", FC)},
     "children without fc": under("features", BODY) | under("classifier", FC),
     "all children": nn.Sequential(*NETWORK.children()).state_dict(),
@@ -40,8 +44,11 @@ CLASSIFIERS = {
     "an unused ImageNet fc": under("resnet", BACKBONE | linear("fc", 1000, 512))
     | under("body", BODY)
     | under("out", FC),
-    "a projection beside fc": under("net", STATE) | linear("projector.0", 512, 512) | linear("projector.2", 64, 512),
-    "a 1x1 convolution": BACKBONE | {"head.weight": FC["weight"][..., None, None], "head.bias": FC["bias"]},
+    "a projection beside fc": under("net", STATE)
+    | linear("projector.0", 512, 512)
+    | linear("projector.2", 64, 512),
+    "a 1x1 convolution": BACKBONE
+    | {"head.weight": FC["weight"][..., None, None], "head.bias": FC["bias"]},
     "a pickled model": {"model": nn.DataParallel(NETWORK)},
     "Lightning's SWA": {
         "state_dict": STATE,
@@ -57,15 +64,31 @@ def test_a_classifier_is_found(layout):
     assert_same_logits(convert(CLASSIFIERS[layout])[0], NETWORK)
 
 
-WORDS = st.sampled_from(["module", "model", "net", "backbone", "resnet", "encoder", "0", "1", "_orig_mod", "myNet"])
+WORDS = st.sampled_from(
+    ["module", "model", "net", "backbone", "resnet", "encoder", "0", "1", "_orig_mod", "myNet"]
+)
 BYSTANDERS = st.dictionaries(
-    st.sampled_from(["criterion.weight", "text.table.weight", "metric.matrix", "scale", "9.weight", "decoder.0.bias"]),
+    st.sampled_from(
+        [
+            "criterion.weight",
+            "text.table.weight",
+            "metric.matrix",
+            "scale",
+            "9.weight",
+            "decoder.0.bias",
+        ]
+    ),
     st.sampled_from([(), (5,), (7, 9), (4, 2, 3, 3)]).map(torch.ones),
 )
 
 
 @settings(max_examples=8)
-@given(st.lists(WORDS, max_size=4), st.lists(WORDS, max_size=3), BYSTANDERS, st.sampled_from(["fc", "fc.1", "head"]))
+@given(
+    st.lists(WORDS, max_size=4),
+    st.lists(WORDS, max_size=3),
+    BYSTANDERS,
+    st.sampled_from(["fc", "fc.1", "head"]),
+)
 def test_prefixes_wrappers_and_bystanders_change_nothing(prefixes, wrappers, bystanders, head):
     content = BACKBONE | under(head, FC)
     for prefix in prefixes:
@@ -80,15 +103,44 @@ def test_prefixes_wrappers_and_bystanders_change_nothing(prefixes, wrappers, bys
     ("content", "taken"),
     [
         ({"state_dict": OTHER, "state_dict_ema": STATE}, "state_dict_ema"),
-        ({"state_dict": BACKBONE | linear("fc", 3, 512), "state_dict_ema": STATE}, "state_dict_ema"),
-        ({"model": OTHER, "model_ema": under("module", STATE) | {"n_averaged": torch.tensor(9)}}, "model_ema.module"),
-        ({"state_dict": STATE, "ema_state_dict": under("module", OTHER) | {"steps": torch.tensor(9)}}, "state_dict"),
+        (
+            {"state_dict": BACKBONE | linear("fc", 3, 512), "state_dict_ema": STATE},
+            "state_dict_ema",
+        ),
+        (
+            {"model": OTHER, "model_ema": under("module", STATE) | {"n_averaged": torch.tensor(9)}},
+            "model_ema.module",
+        ),
+        (
+            {
+                "state_dict": STATE,
+                "ema_state_dict": under("module", OTHER) | {"steps": torch.tensor(9)},
+            },
+            "state_dict",
+        ),
         ({"state_dict": STATE, "current_model_state": OTHER}, "state_dict"),
         (under("online_model", OTHER) | under("ema_model", STATE), "ema_model"),
         ({"model": OTHER | STATISTICS, "ema": {"shadow": PARAMETERS}}, "ema.shadow"),
-        ({"body": OTHER_BACKBONE, "head": nn.Linear(512, 3), "body_ema": BACKBONE, "head_ema": FC}, "body_ema"),
+        (
+            {
+                "body": OTHER_BACKBONE,
+                "head": nn.Linear(512, 3),
+                "body_ema": BACKBONE,
+                "head_ema": FC,
+            },
+            "body_ema",
+        ),
     ],
-    ids=["timm", "one backbone", "torchvision", "mmengine", "Lightning", "ema-pytorch", "parameters", "in parts"],
+    ids=[
+        "timm",
+        "one backbone",
+        "torchvision",
+        "mmengine",
+        "Lightning",
+        "ema-pytorch",
+        "parameters",
+        "in parts",
+    ],
 )
 def test_averaged_weights_are_preferred(content, taken):
     model, notes = convert(content)
@@ -104,7 +156,9 @@ def test_averaged_weights_without_names_are_mentioned():
 
 def test_several_networks_need_a_choice():
     content = {"state_dict": under("teacher", OTHER) | under("student", STATE)}
-    with pytest.raises(ResnetkitError, match=r"'state_dict.teacher', 'state_dict.student'.*--prefix"):
+    with pytest.raises(
+        ResnetkitError, match=r"'state_dict.teacher', 'state_dict.student'.*--prefix"
+    ):
         convert(content)
     assert_same_logits(convert(content, prefix="student")[0], NETWORK)
     assert_same_logits(convert({"model": STATE, "ema": OTHER}, prefix="model")[0], NETWORK)
@@ -116,7 +170,9 @@ def test_several_networks_need_a_choice():
 
 def test_the_number_of_classes_chooses_between_two_heads():
     content = under("body", BACKBONE) | under("colour", FC) | linear("shape", 4, 512)
-    assert "several last layers ('colour' for 3 classes, 'shape' for 4 classes)" in convert(content)[1]
+    assert (
+        "several last layers ('colour' for 3 classes, 'shape' for 4 classes)" in convert(content)[1]
+    )
     assert_same_logits(convert(content, classes="a,b,c")[0], NETWORK)
 
 
@@ -124,7 +180,10 @@ def test_the_number_of_classes_chooses_between_two_heads():
 def test_other_precisions_and_safetensors_under_any_name(dtype):
     rounded = copy.deepcopy(NETWORK).to(dtype)
     save_file(under("model", rounded.state_dict()), "weights.bin")
-    models = [convert(rounded.state_dict())[0], resnetkit.convert("weights.bin", out="model.safetensors").out]
+    models = [
+        convert(rounded.state_dict())[0],
+        resnetkit.convert("weights.bin", out="model.safetensors").out,
+    ]
     for model in models:
         assert_same_logits(model, rounded.float())
 
@@ -137,38 +196,59 @@ def test_a_bias_before_batch_norm_is_folded_in():
 
 
 def test_mmpretrains_names_for_a_deep_stem_and_squeeze_and_excitation():
-    reference = randomised(timm.create_model("resnet14t", num_classes=3, block_args={"attn_layer": "se"}))
-    names = {"conv1.0": "stem.0.conv", "conv1.1": "stem.0.bn", "conv1.3": "stem.1.conv", "conv1.4": "stem.1.bn"}
+    reference = randomised(
+        timm.create_model("resnet14t", num_classes=3, block_args={"attn_layer": "se"})
+    )
+    names = {
+        "conv1.0": "stem.0.conv",
+        "conv1.1": "stem.0.bn",
+        "conv1.3": "stem.1.conv",
+        "conv1.4": "stem.1.bn",
+    }
     names |= {"conv1.6": "stem.2.conv", "bn1": "stem.2.bn"}
     names |= {f"layer1.0.downsample.{at + 1}": f"layer1.0.downsample.{at}" for at in (0, 1)}
     state = {}
     for key, tensor in reference.state_dict().items():
         layer, _, kind = key.rpartition(".")
         layer = (
-            names.get(layer, layer).replace("se.fc1", "se_layer.conv1.conv").replace("se.fc2", "se_layer.conv2.conv")
+            names.get(layer, layer)
+            .replace("se.fc1", "se_layer.conv1.conv")
+            .replace("se.fc2", "se_layer.conv2.conv")
         )
         state[f"{'head' if layer == 'fc' else 'backbone'}.{layer}.{kind}"] = tensor
-    model, _ = convert({"state_dict": state, "meta": {"dataset_meta": {"classes": ("x", "y", "z")}}})
+    model, _ = convert(
+        {"state_dict": state, "meta": {"dataset_meta": {"classes": ("x", "y", "z")}}}
+    )
     assert_same_logits(model, reference)
     assert resnetkit.load(model).classes == ["x", "y", "z"]
 
 
 def test_recorded_class_indices_give_the_order():
-    assert resnetkit.load(convert({"model": STATE, "class_to_idx": {"c": 2, "b": 0, "a": 1}})[0]).classes == list("bac")
+    assert resnetkit.load(
+        convert({"model": STATE, "class_to_idx": {"c": 2, "b": 0, "a": 1}})[0]
+    ).classes == list("bac")
 
 
 def test_one_logit_is_a_sigmoid():
     content = BACKBONE | {"fc.weight": torch.zeros(1, 512), "fc.bias": torch.tensor([-4.0])}
     photo = save(picture(0, 0), Path("tile.png"))
     (answer,) = as_json("predict", convert(content, classes="cracked")[0], photo)
-    assert (answer["top"], answer["labels"]) == ([{"label": "cracked", "score": pytest.approx(0.018, abs=1e-4)}], [])
+    assert (answer["top"], answer["labels"]) == (
+        [{"label": "cracked", "score": pytest.approx(0.018, abs=1e-4)}],
+        [],
+    )
     (answer,) = as_json("predict", convert(content, classes="whole,cracked")[0], photo)
     assert (answer["label"], answer["score"]) == ("whole", pytest.approx(0.982, abs=1e-4))
 
 
 def test_a_multilabel_head_scores_each_class_alone():
-    torch.save(BACKBONE | {"fc.weight": torch.zeros(3, 512), "fc.bias": torch.tensor([2.0, -1, 1])}, "tags.pth")
-    as_json("convert", "tags.pth", "--classes", "a,b,c", "--multilabel", "--out", "model.safetensors")
+    torch.save(
+        BACKBONE | {"fc.weight": torch.zeros(3, 512), "fc.bias": torch.tensor([2.0, -1, 1])},
+        "tags.pth",
+    )
+    as_json(
+        "convert", "tags.pth", "--classes", "a,b,c", "--multilabel", "--out", "model.safetensors"
+    )
     (answer,) = as_json("predict", "model.safetensors", save(picture(0, 0), Path("tile.png")))
     assert {one["label"]: one["score"] for one in answer["labels"]} == pytest.approx(
         {"a": 0.8808, "c": 0.7311}, abs=1e-4
@@ -182,14 +262,29 @@ def test_a_multilabel_head_scores_each_class_alone():
         ("--resize squash --size 48", [transforms.Resize((48, 48))]),
         (
             "--size 40 --scale-to 44 --interpolation bicubic",
-            [transforms.Resize(44, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(40)],
+            [
+                transforms.Resize(44, transforms.InterpolationMode.BICUBIC),
+                transforms.CenterCrop(40),
+            ],
         ),
     ],
 )
 def test_the_resize_rule_is_torchvisions(flags, resizing):
     torch.save(STATE, "theirs.pth")
-    as_json("convert", "theirs.pth", "--mean", "0.5", "--std", "0.2,0.3,0.4", *flags.split(), "--out", "m.safetensors")
-    transform = transforms.Compose([*resizing, transforms.ToTensor(), transforms.Normalize(0.5, (0.2, 0.3, 0.4))])
+    as_json(
+        "convert",
+        "theirs.pth",
+        "--mean",
+        "0.5",
+        "--std",
+        "0.2,0.3,0.4",
+        *flags.split(),
+        "--out",
+        "m.safetensors",
+    )
+    transform = transforms.Compose(
+        [*resizing, transforms.ToTensor(), transforms.Normalize(0.5, (0.2, 0.3, 0.4))]
+    )
     photo = picture(0, 0, (90, 60))
     (answer,) = resnetkit.load("m.safetensors", precision="fp32").predict(photo)
     expected = NETWORK(transform(photo)[None]).softmax(1)[0]
@@ -222,7 +317,9 @@ def test_a_network_for_grey_images_takes_rgb():
     model, _ = convert(network.state_dict(), mean=0.3, std=0.2)
     grey = IMAGES.movedim(1, 3).matmul(torch.tensor([0.299, 0.587, 0.114]))[:, None]
     assert_same_logits(model, lambda _: network(grey))
-    with pytest.raises(ResnetkitError, match="grey images, so --mean and --std each take one number"):
+    with pytest.raises(
+        ResnetkitError, match="grey images, so --mean and --std each take one number"
+    ):
         convert(network.state_dict(), mean="0.1,0.2,0.3")
 
 
@@ -231,10 +328,19 @@ def test_a_network_for_grey_images_takes_rgb():
     [
         (STATE | {"conv1.weight": torch.zeros(64, 4, 7, 7)}, "takes 4 channels"),
         (PARAMETERS, "no BatchNorm statistics"),
-        (STATE | {"layer1.0.se.conv.weight": torch.zeros(1, 1, 3)}, "no place for 'layer1.0.se.conv.weight'"),
-        ({key: STATE[key] for key in STATE if "layer4" not in key and "layer3" not in key}, "stages of 1, 1 blocks"),
+        (
+            STATE | {"layer1.0.se.conv.weight": torch.zeros(1, 1, 3)},
+            "no place for 'layer1.0.se.conv.weight'",
+        ),
+        (
+            {key: STATE[key] for key in STATE if "layer4" not in key and "layer3" not in key},
+            "stages of 1, 1 blocks",
+        ),
         ({"arch": "resnetblur18", "state_dict": STATE}, "anti-aliasing"),
-        ({"backbone.res2.0.conv1.weight": torch.ones(1), "roi_heads.cls.weight": torch.ones(1)}, "is a detector"),
+        (
+            {"backbone.res2.0.conv1.weight": torch.ones(1), "roi_heads.cls.weight": torch.ones(1)},
+            "is a detector",
+        ),
     ],
 )
 def test_what_we_have_no_network_for_is_refused_by_its_cause(content, cause):
@@ -248,7 +354,12 @@ def test_a_bottlenecks_stride_is_never_guessed_silently():
     assert "hence v1.5" in notes
     assert_same_logits(model, theirs)
     with pytest.raises(ResnetkitError, match="Caffe's style"):
-        convert({"state_dict": theirs.state_dict(), "meta": {"cfg": "backbone=dict(depth=50, style='caffe')"}})
+        convert(
+            {
+                "state_dict": theirs.state_dict(),
+                "meta": {"cfg": "backbone=dict(depth=50, style='caffe')"},
+            }
+        )
     with pytest.raises(ResnetkitError, match=r"fits 'resnet50', 'resnet50-v1\.5'.*--arch"):
         convert(resnetkit.load(model).module.state_dict())
 
@@ -257,10 +368,14 @@ def test_a_recorded_name_tells_a_residual_network_from_a_plain_one():
     network = randomised(resnetkit.network("cifar-plain8", 2))
     with pytest.raises(ResnetkitError, match="fits 'cifar-resnet8', 'cifar-plain8'"):
         convert(network.state_dict())
-    assert_same_logits(convert({"arch": "cifar-plain8", "model": network.state_dict()})[0], network, atol=1e-6)
+    assert_same_logits(
+        convert({"arch": "cifar-plain8", "model": network.state_dict()})[0], network, atol=1e-6
+    )
 
 
-@pytest.mark.parametrize("name", ["cifar-resnet8-c", "cifar-preact14", "cifar-highway8", "fast-32-32-64", "resnet10t"])
+@pytest.mark.parametrize(
+    "name", ["cifar-resnet8-c", "cifar-preact14", "cifar-highway8", "fast-32-32-64", "resnet10t"]
+)
 def test_our_own_state_dicts_are_recognised(name):
     network = randomised(resnetkit.network(name, 2))
     model, notes = convert(under("module", network.state_dict()))

@@ -15,7 +15,9 @@ from resnetkit.core.progress import Reporter
 from resnetkit.models.attention_pool import AttentionPool
 from resnetkit.tasks.models import load_classifier_for_features
 
-IMAGES = torch.randn(2, 3, 64, 32, generator=torch.Generator().manual_seed(0))  # timm's pooling needs even sides
+IMAGES = torch.randn(
+    2, 3, 64, 32, generator=torch.Generator().manual_seed(0)
+)  # timm's pooling needs even sides
 
 
 @pytest.mark.parametrize("name", ["resnet50_clip", "resnet50_clip_gap"])
@@ -30,22 +32,31 @@ def test_a_checkpoint_is_not_taken_for_resnet_d_and_goes_back_to_timm(name):
     assert_same_scores("model.onnx", reference, 32)
 
     resnetkit.convert(model, to="timm", out="folder")
-    assert torch.equal(timm.create_model("local-dir:folder", pretrained=True).eval()(IMAGES), reference(IMAGES))
+    assert torch.equal(
+        timm.create_model("local-dir:folder", pretrained=True).eval()(IMAGES), reference(IMAGES)
+    )
     assert load_file("folder/model.safetensors").keys() == reference.state_dict().keys()
     assert json.loads(Path("folder/config.json").read_text())["architecture"] == name
     assert_same_logits("folder", reference, IMAGES)
-    assert "give --to timm" in refusal("convert", model, "--to", "torchvision", "--out", "state.pth")
+    assert "give --to timm" in refusal(
+        "convert", model, "--to", "torchvision", "--out", "state.pth"
+    )
 
 
 def test_under_our_own_key_names_it_cannot_be_told_from_resnet_d():
     torch.save(resnetkit.network("resnet50_clip_gap", 3).state_dict(), "ours.pth")
-    assert "'resnet50_clip_gap', 'resnet50d'" in refusal("convert", "ours.pth", "--out", "model.safetensors")
+    assert "'resnet50_clip_gap', 'resnet50d'" in refusal(
+        "convert", "ours.pth", "--out", "model.safetensors"
+    )
 
 
 @pytest.mark.parametrize("sides", [(7, 7), (2, 1), (3, 5), (10, 9)])
 def test_attention_pooling_has_timms_features_and_gradients(sides):
     torch.manual_seed(0)
-    ours, reference = AttentionPool(128), timm.layers.AttentionPool2d(128, 7, num_heads=2, qkv_separate=True)
+    ours, reference = (
+        AttentionPool(128),
+        timm.layers.AttentionPool2d(128, 7, num_heads=2, qkv_separate=True),
+    )
     for layer in (ours.q, ours.k, ours.v):
         torch.nn.init.normal_(layer.bias)
     reference.load_state_dict(ours.state_dict(), strict=False)
@@ -54,7 +65,9 @@ def test_attention_pooling_has_timms_features_and_gradients(sides):
     torch.testing.assert_close(own, expected, atol=1e-5, rtol=1e-4)
     (own.square().sum() + expected.square().sum()).backward()
     for name in ("pos_embed", "q.weight", "k.weight", "v.weight"):
-        torch.testing.assert_close(*(one.get_parameter(name).grad for one in (ours, reference)), atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(
+            *(one.get_parameter(name).grad for one in (ours, reference)), atol=1e-4, rtol=1e-3
+        )
 
 
 @torch.no_grad()
@@ -62,7 +75,9 @@ def test_the_cells_of_an_activation_map_average_to_the_logit():
     torch.manual_seed(0)
     pool, maps, weight = AttentionPool(128), torch.randn(128, 3, 5), torch.randn(128)
     pool.pos_embed.zero_()
-    torch.testing.assert_close(pool.evidence(maps, weight).mean(), weight @ (pool(maps[None])[0] - pool.v.bias))
+    torch.testing.assert_close(
+        pool.evidence(maps, weight).mean(), weight @ (pool(maps[None])[0] - pool.v.bias)
+    )
 
 
 def test_the_last_layer_reads_only_what_the_embeddings_hold():
@@ -71,14 +86,20 @@ def test_the_last_layer_reads_only_what_the_embeddings_hold():
     tensors["head.proj.weight"][:, 1000:] = 0
     torch.save(tensors, "clip.pth")
     photos = class_folders(Path("photos"), {"a": 6, "b": 6})
-    result = resnetkit.train(photos, model="clip.pth", steps=1, lr=1e-12, batch_size=2, set={"size": 32})
+    result = resnetkit.train(
+        photos, model="clip.pth", steps=1, lr=1e-12, batch_size=2, set={"size": 32}
+    )
     weight = resnetkit.load(result.run).module.head.fc.weight.abs()
     assert weight[:, 1000:].max() < 1e-6 < weight[:, :1000].max()
 
 
 @pytest.mark.hub
 def test_the_published_weights_give_timms_features_and_embeddings():
-    reference = timm.create_model("hf-hub:timm/resnet50_clip.openai", pretrained=True).eval().requires_grad_(False)
+    reference = (
+        timm.create_model("hf-hub:timm/resnet50_clip.openai", pretrained=True)
+        .eval()
+        .requires_grad_(False)
+    )
     assert as_json("info", "timm/resnet50_clip.openai")["architecture"] == "resnet50_clip"
     ours = load_classifier_for_features("resnet50_clip", Reporter())
     embeddings = ours.network.pooled(IMAGES)[0] @ ours.projection.T + reference.head.proj.bias

@@ -19,7 +19,11 @@ from torch import nn
 from torchvision.models import detection, get_model
 from torchvision.models.detection._utils import overwrite_eps
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
-from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.faster_rcnn import (
+    FastRCNNConvFCHead,
+    FastRCNNPredictor,
+    TwoMLPHead,
+)
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import BasicBlock, ResNet
@@ -49,7 +53,9 @@ def theirs(version=2, with_masks=True, outputs=4):
     body = randomised(ResNet(BasicBlock, [1, 1, 1, 1]))
     parts = {
         "rpn_head": RPNHead(WIDTH, 3, conv_depth=version),
-        "box_head": FastRCNNConvFCHead((WIDTH, 7, 7), [WIDTH] * 4, [32], norm) if norm else TwoMLPHead(WIDTH * 49, 32),
+        "box_head": FastRCNNConvFCHead((WIDTH, 7, 7), [WIDTH] * 4, [32], norm)
+        if norm
+        else TwoMLPHead(WIDTH * 49, 32),
         "box_predictor": FastRCNNPredictor(32, outputs),
     }
     if with_masks:
@@ -74,13 +80,19 @@ def theirs(version=2, with_masks=True, outputs=4):
 def assert_same_objects(model, reference, image=IMAGE, names="0123", **hardware):
     (expected,) = reference([to_tensor(image)])
     (answer,) = resnetkit.load(model, precision="fp32", **hardware).predict(image, min_score=0)
-    found = [(at, names[label]) for at, label in enumerate(expected["labels"]) if names[label] != "N/A"]
+    found = [
+        (at, names[label]) for at, label in enumerate(expected["labels"]) if names[label] != "N/A"
+    ]
     assert len(found) > 10 and len({name for _, name in found}) > 1
     same = []
     for at, name in found:
         box, score = expected["boxes"][at].numpy(), float(expected["scores"][at])
         own = min(answer.objects, key=lambda one: (one.label != name, np.abs(box - one.box).max()))
-        same.append(own.label == name and np.abs(box - own.box).max() < 0.02 and abs(own.score - score) < 1e-3)
+        same.append(
+            own.label == name
+            and np.abs(box - own.box).max() < 0.02
+            and abs(own.score - score) < 1e-3
+        )
         if "masks" in expected:
             same[-1] &= np.array_equal(masks.expand(own.mask), expected["masks"][at, 0] > 0.5)
     assert "masks" not in expected or (expected["masks"] > 0.5).any()
@@ -93,7 +105,14 @@ def converted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("converted")
     torch.save(theirs().state_dict(), folder / "mask.pth")
     as_json(
-        "convert", folder / "mask.pth", "--size", SIZE, "--classes", "gem,cat,dog", "--out", folder / "mask.safetensors"
+        "convert",
+        folder / "mask.pth",
+        "--size",
+        SIZE,
+        "--classes",
+        "gem,cat,dog",
+        "--out",
+        folder / "mask.safetensors",
     )
     return folder / "mask.safetensors"
 
@@ -106,28 +125,49 @@ def test_mask_rcnn_v2_gives_torchvisions_objects_on_each_back_end(converted):
 def test_version_1_converts_under_the_key_names_of_its_published_file():
     def old(key):
         key = re.sub(r"(_blocks\.\d)\.0", r"\1", key.replace("head.conv.0.0", "head.conv"))
-        return re.sub(r"mask_head\.(\d)\.0", lambda match: f"mask_head.mask_fcn{int(match[1]) + 1}", key)
+        return re.sub(
+            r"mask_head\.(\d)\.0", lambda match: f"mask_head.mask_fcn{int(match[1]) + 1}", key
+        )
 
     state = {old(key): tensor for key, tensor in theirs(1).state_dict().items()}
-    assert {"rpn.head.conv.bias", "backbone.fpn.inner_blocks.3.bias", "roi_heads.mask_head.mask_fcn4.bias"} < set(state)
+    assert {
+        "rpn.head.conv.bias",
+        "backbone.fpn.inner_blocks.3.bias",
+        "roi_heads.mask_head.mask_fcn4.bias",
+    } < set(state)
     assert_same_objects(convert(state, size=SIZE)[0], theirs(1))
 
 
 def test_faster_rcnn_is_found_inside_a_training_checkpoint():
     model = theirs(1, with_masks=False)
-    content = {"state_dict": under("model", model.state_dict()), "classes": ["__background__", *"abc"]}
+    content = {
+        "state_dict": under("model", model.state_dict()),
+        "classes": ["__background__", *"abc"],
+    }
     assert_same_objects(convert(content, size=SIZE)[0], model, names=" abc")
 
 
 def test_anchors_and_pooling_on_every_level_are_torchvisions_in_training_too(converted):
     torch.manual_seed(0)
-    network, model, canvas = load_model(converted, Reporter()).network, theirs(), (800, 1056)  # 64 divides neither side
-    maps = [torch.randn(2, WIDTH, *(-(-side // 2**k) for side in canvas), requires_grad=True) for k in range(2, 7)]
+    network, model, canvas = (
+        load_model(converted, Reporter()).network,
+        theirs(),
+        (800, 1056),
+    )  # 64 divides neither side
+    maps = [
+        torch.randn(2, WIDTH, *(-(-side // 2**k) for side in canvas), requires_grad=True)
+        for k in range(2, 7)
+    ]
     images = detection.image_list.ImageList(torch.empty(2, 0, *canvas), [canvas] * 2)
     assert network.objectness(maps)[0].equal(model.rpn.anchor_generator(images, maps)[0])
-    corners, sides = torch.rand(60, 2) * 300, 2 ** (torch.rand(60, 1) * 3 + torch.arange(60)[:, None] % 3 * 3.3)
+    corners, sides = (
+        torch.rand(60, 2) * 300,
+        2 ** (torch.rand(60, 1) * 3 + torch.arange(60)[:, None] % 3 * 3.3),
+    )
     boxes, weights = torch.cat([corners, corners + sides], 1), torch.randn(60, WIDTH, 7, 7)
-    expected = model.roi_heads.box_roi_pool(dict(zip("0123", maps, strict=False)), list(boxes.split(30)), [canvas] * 2)
+    expected = model.roi_heads.box_roi_pool(
+        dict(zip("0123", maps, strict=False)), list(boxes.split(30)), [canvas] * 2
+    )
     pooled = network._pooled(maps, boxes, torch.arange(60) // 30, 7)
     pairs = [(own, torch.autograd.grad(own, maps[:4], weights)) for own in (pooled, expected)]
     torch.testing.assert_close(*pairs, atol=1e-3, rtol=0)
@@ -151,17 +191,27 @@ def test_the_published_first_versions_run_without_an_epsilon(monkeypatch):
     model.backbone.body.bn1.running_var.mul_(1e-6), model.backbone.body.bn1.weight.mul_(1e-3)
     overwrite_eps(model, 0)
     torch.save(model.state_dict(), "v1.pth")
-    monkeypatch.setattr(rcnn, "WITHOUT_EPSILON", (hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()[:8],))
+    monkeypatch.setattr(
+        rcnn, "WITHOUT_EPSILON", (hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()[:8],)
+    )
     assert_same_objects(resnetkit.convert("v1.pth", size=SIZE, out="v1.safetensors").out, model)
 
 
 @pytest.mark.parametrize("name", ["fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2"])
 def test_the_full_size_networks_have_the_layers_that_are_looked_for(name):
     with torch.device("meta"):
-        content = checkpoint.Checkpoint(name, dict(get_model(name, weights_backbone=None).state_dict()))
+        content = checkpoint.Checkpoint(
+            name, dict(get_model(name, weights_backbone=None).state_dict())
+        )
     layers = rcnn_layers.find(content, weights := adoption.extract(content, Reporter()))
-    counts = [len(own) for own in (layers.rpn_convs, layers.box_convs, layers.box_linears, layers.mask_layers)]
-    assert (weights.spec.name, counts) == ("resnet50-v1.5", [2, 4, 1, 6] if "v2" in name else [1, 0, 2, 0])
+    counts = [
+        len(own)
+        for own in (layers.rpn_convs, layers.box_convs, layers.box_linears, layers.mask_layers)
+    ]
+    assert (weights.spec.name, counts) == (
+        "resnet50-v1.5",
+        [2, 4, 1, 6] if "v2" in name else [1, 0, 2, 0],
+    )
 
 
 def test_the_export_gives_torchvisions_objects(converted):
@@ -172,21 +222,46 @@ def test_the_export_gives_torchvisions_objects(converted):
 
 def test_fine_tuning_keeps_every_layer_and_the_outputs_of_known_classes(tmp_path, converted):
     data = coco(tmp_path / "data", scenes(4, 1))
-    options = ["--steps", 1, "--set", "size=48", "--set", "proposals=8", "--set", "regions=8", "--precision", "fp32"]
-    run = as_json("train", data, "--model", converted, "--task", "segment", "--lr", 1e-6, *options)["run"]
+    options = [
+        "--steps",
+        1,
+        "--set",
+        "size=48",
+        "--set",
+        "proposals=8",
+        "--set",
+        "regions=8",
+        "--precision",
+        "fp32",
+    ]
+    run = as_json("train", data, "--model", converted, "--task", "segment", "--lr", 1e-6, *options)[
+        "run"
+    ]
     before, after = load_file(converted), load_file(Path(run, "model.safetensors"))
     by_class = {"siblings.scores": 1, "siblings.deltas": 4, "mask_head.10": 1}
     assert before.keys() == after.keys()
     for key, tensor in before.items():
-        if rows := by_class.get(key.rpartition(".")[0]):  # gem was the first class, and now follows blob
-            torch.testing.assert_close(after[key][rows : 2 * rows], tensor[:rows], atol=1e-5, rtol=0)
+        if rows := by_class.get(
+            key.rpartition(".")[0]
+        ):  # gem was the first class, and now follows blob
+            torch.testing.assert_close(
+                after[key][rows : 2 * rows], tensor[:rows], atol=1e-5, rtol=0
+            )
             assert not torch.allclose(after[key][:rows], tensor[:rows], atol=1e-3)
         else:
             torch.testing.assert_close(after[key], tensor, atol=1e-5, rtol=0)
     assert not after["hidden.convs.0.weight"].equal(before["hidden.convs.0.weight"])
-    torch.testing.assert_close(*(own["siblings.scores.weight"][-1] for own in (before, after)), atol=1e-5, rtol=0)
-    direct = as_json("info", as_json("train", data, "--model", converted.with_suffix(".pth"), *options)["run"])
-    assert (direct["task"], direct["classes"], direct["detection"]["box_convs"]) == ("detect", ["blob", "gem"], 4)
+    torch.testing.assert_close(
+        *(own["siblings.scores.weight"][-1] for own in (before, after)), atol=1e-5, rtol=0
+    )
+    direct = as_json(
+        "info", as_json("train", data, "--model", converted.with_suffix(".pth"), *options)["run"]
+    )
+    assert (direct["task"], direct["classes"], direct["detection"]["box_convs"]) == (
+        "detect",
+        ["blob", "gem"],
+        4,
+    )
 
 
 @pytest.mark.parametrize(
@@ -194,7 +269,10 @@ def test_fine_tuning_keeps_every_layer_and_the_outputs_of_known_classes(tmp_path
     [
         ({"rpn.head.cls_logits.weight": torch.ones(9, WIDTH, 1, 1)}, "9 anchors a cell"),
         ({"roi_heads.box_head.5.weight": torch.ones(16, WIDTH * 49)}, "other widths"),
-        ({"roi_heads.box_predictor.bbox_pred.weight": torch.ones(4, 32)}, "not for the same classes"),
+        (
+            {"roi_heads.box_predictor.bbox_pred.weight": torch.ones(4, 32)},
+            "not for the same classes",
+        ),
         ({"roi_heads.iou_head.weight": torch.ones(1, 32)}, "'roi_heads.iou_head.weight'"),
     ],
 )
@@ -219,10 +297,16 @@ def test_options_that_do_not_fit_are_refused(converted, options, cause):
 
 def test_a_converted_detector_is_described_and_takes_appendix_bs_options(converted):
     described = as_json("info", converted)
-    stored = sum(tensor.numel() for key, tensor in load_file(converted).items() if key.endswith(("weight", "bias")))
+    stored = sum(
+        tensor.numel()
+        for key, tensor in load_file(converted).items()
+        if key.endswith(("weight", "bias"))
+    )
     assert (described["task"], described["parameters"]) == ("segment", stored)
     photo = save(IMAGE, Path("photo.png"))
-    plain, other = (as_json("predict", converted, photo, *own)[0] for own in ([], ["--protocol", "multi-scale"]))
+    plain, other = (
+        as_json("predict", converted, photo, *own)[0] for own in ([], ["--protocol", "multi-scale"])
+    )
     assert plain["objects"] and other["objects"] and plain["objects"] != other["objects"]
 
 
@@ -234,7 +318,9 @@ def test_an_image_in_which_nothing_scores_has_no_objects():
 
 def test_labels_that_stand_for_no_class_still_share_the_softmax():
     names = ["background", "a", "N/A", "c"]
-    assert_same_objects(convert(theirs().state_dict(), size=SIZE, classes=names)[0], theirs(), names=names)
+    assert_same_objects(
+        convert(theirs().state_dict(), size=SIZE, classes=names)[0], theirs(), names=names
+    )
 
 
 @pytest.fixture
@@ -249,7 +335,9 @@ def served(tmp_path, monkeypatch):
             f"http://127.0.0.1:{server.server_port}/weights.pth",
             hashlib.sha256(path.read_bytes()).hexdigest(),
         )
-        monkeypatch.setitem(published.NAMED, "coco", replace(published.NAMED["coco"], url=url, sha256=digest[:8]))
+        monkeypatch.setitem(
+            published.NAMED, "coco", replace(published.NAMED["coco"], url=url, sha256=digest[:8])
+        )
         monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(rcnn, "SIZE", SIZE)
@@ -266,17 +354,23 @@ def test_coco_is_the_file_that_torchvision_names():
 
 def test_coco_is_downloaded_once_and_predicts_with_its_names_and_ids(served):
     photo = save(IMAGE, Path("coco/7.png"))  # a folder of that name does not hide the weights
-    (answer,) = as_json("predict", "coco", photo, "--min-score", 0, "--coco", "results.json", "--draw", "drawn")
+    (answer,) = as_json(
+        "predict", "coco", photo, "--min-score", 0, "--coco", "results.json", "--draw", "drawn"
+    )
     served.unlink()
     assert_same_objects("coco", theirs(outputs=91), names=COCO.meta["categories"])
     ids = [row["category_id"] for row in json.loads(Path("results.json").read_text())]
-    assert [COCO.meta["categories"][own] for own in ids] == [one["label"] for one in answer["objects"]]
+    assert [COCO.meta["categories"][own] for own in ids] == [
+        one["label"] for one in answer["objects"]
+    ]
     assert load_classifier_for_features("coco", Reporter()).card.classes == ()
     Path("torch/hub/checkpoints/weights.pth").write_bytes(b"other")
     assert "fails its checksum. Delete it" in refusal("info", "coco")
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(Path.unlink, "404"), (lambda path: path.write_bytes(b"x"), "checksum")])
+@pytest.mark.parametrize(
+    ("spoil", "cause"), [(Path.unlink, "404"), (lambda path: path.write_bytes(b"x"), "checksum")]
+)
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(served, spoil, cause):
     spoil(served)
     message = refusal("info", "coco")

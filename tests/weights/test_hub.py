@@ -22,7 +22,11 @@ from resnetkit.weights import catalogue, downloads
 
 NETWORK = randomised(timm.create_model("resnet10t", num_classes=3))
 RETRAINED = randomised(timm.create_model("resnet10t", num_classes=3), seed=1)
-CONFIG = {"architecture": "resnet10t", "label_names": ["a", "b", "c"], "pretrained_cfg": NETWORK.pretrained_cfg}
+CONFIG = {
+    "architecture": "resnet10t",
+    "label_names": ["a", "b", "c"],
+    "pretrained_cfg": NETWORK.pretrained_cfg,
+}
 MISSING = (404, "EntryNotFound")
 
 
@@ -40,7 +44,11 @@ class StandInHub:
 
     def push_network(self, network, revision=None):
         self.push(
-            {"config.json": json.dumps(CONFIG).encode(), "model.safetensors": save(network.state_dict())}, revision
+            {
+                "config.json": json.dumps(CONFIG).encode(),
+                "model.safetensors": save(network.state_dict()),
+            },
+            revision,
         )
 
 
@@ -55,9 +63,15 @@ def hub(monkeypatch, tmp_path):
             revision, name = self.path.split("/")[-2:]
             revision = stand_in.latest if revision == "main" else revision
             answer = stand_in.revisions[revision].get(name, MISSING)
-            (status, code), body = ((200, ""), answer) if isinstance(answer, bytes) else (answer, b"")
+            (status, code), body = (
+                ((200, ""), answer) if isinstance(answer, bytes) else (answer, b"")
+            )
             self.send_response(status)
-            headers = {"X-Error-Code": code, "X-Repo-Commit": revision, "ETag": hashlib.sha1(body).hexdigest()}
+            headers = {
+                "X-Error-Code": code,
+                "X-Repo-Commit": revision,
+                "ETag": hashlib.sha1(body).hexdigest(),
+            }
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
@@ -72,11 +86,15 @@ def hub(monkeypatch, tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         for name in ("hf_hub_download", "hf_hub_url"):
-            local = functools.partial(getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}")
+            local = functools.partial(
+                getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}"
+            )
             monkeypatch.setattr(huggingface_hub, name, local)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its tries
+        monkeypatch.setattr(
+            time, "sleep", lambda seconds: None
+        )  # the client waits between its tries
         yield stand_in
         stand_in.answering.set()
         server.shutdown()

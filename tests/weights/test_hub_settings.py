@@ -17,7 +17,9 @@ import resnetkit
 def edit_json(path, changes):
     """A value of None removes its key."""
     settings = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in settings.items() if value is not None}))
+    path.write_text(
+        json.dumps({key: value for key, value in settings.items() if value is not None})
+    )
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +27,15 @@ def saved_by_transformers(tmp_path_factory):
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=3
     )
-    network, folder = randomised(transformers.ResNetForImageClassification(config)), tmp_path_factory.mktemp("saved")
+    network, folder = (
+        randomised(transformers.ResNetForImageClassification(config)),
+        tmp_path_factory.mktemp("saved"),
+    )
     network.save_pretrained(folder)
     # At this size both photos are cropped at the same pixel, though transformers rounds half a pixel another way.
-    transformers.ConvNextImageProcessor(size={"shortest_edge": 35}, image_mean=[0.3, 0.4, 0.5]).save_pretrained(folder)
+    transformers.ConvNextImageProcessor(
+        size={"shortest_edge": 35}, image_mean=[0.3, 0.4, 0.5]
+    ).save_pretrained(folder)
     return network, folder
 
 
@@ -56,7 +63,9 @@ def transformers_network(saved_by_transformers):
 def test_an_image_processor_gives_transformers_scores(transformers_network, changes):
     edit_json(Path("folder/preprocessor_config.json"), changes)
     processor = transformers.AutoImageProcessor.from_pretrained("folder", use_fast=False)
-    assert_scores("folder", transformers_network(**processor(PHOTOS, return_tensors="pt")).logits.softmax(1))
+    assert_scores(
+        "folder", transformers_network(**processor(PHOTOS, return_tensors="pt")).logits.softmax(1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +81,9 @@ def test_an_image_processor_gives_transformers_scores(transformers_network, chan
         ("preprocessor_config", {"image_processor_type": "BitImageProcessor"}, "BitImageProcessor"),
     ],
 )
-def test_a_transformers_setting_that_cannot_be_followed_is_refused(transformers_network, name, changes, cause):
+def test_a_transformers_setting_that_cannot_be_followed_is_refused(
+    transformers_network, name, changes, cause
+):
     edit_json(Path(f"folder/{name}.json"), changes)
     message = refusal("info", "folder")
     assert cause in message
@@ -90,7 +101,12 @@ def test_a_folders_model_records_no_absolute_path(transformers_network):
 
 def save_for_timm(settings, **arguments):
     network = randomised(timm.create_model("resnet10t", num_classes=3, **arguments))
-    config = {"architecture": "resnet10t", "num_classes": 3, "model_args": arguments, "pretrained_cfg": settings}
+    config = {
+        "architecture": "resnet10t",
+        "num_classes": 3,
+        "model_args": arguments,
+        "pretrained_cfg": settings,
+    }
     Path("folder").mkdir()
     Path("folder/config.json").write_text(json.dumps(config))
     save_file(network.state_dict(), "folder/model.safetensors")
@@ -100,7 +116,13 @@ def save_for_timm(settings, **arguments):
     "settings",
     [
         {"input_size": [3, 40, 40], "label_names": ["x", "y", "z"]},
-        {"input_size": [3, 40, 40], "crop_mode": "squash", "crop_pct": 0.99, "mean": [0.2], "std": [0.4]},
+        {
+            "input_size": [3, 40, 40],
+            "crop_mode": "squash",
+            "crop_pct": 0.99,
+            "mean": [0.2],
+            "std": [0.4],
+        },
     ],
 )
 def test_a_timm_folder_gives_timms_scores(settings):

@@ -30,15 +30,23 @@ STATE = resnetkit.network("resnet10", 2).state_dict()
     ("recorded", "options"),
     [
         ({"mean": [0.5] * 3, "std": [0.25] * 3}, {"mean": 0.5, "std": 0.25}),
-        ({"normalize.mean": torch.full((1, 3, 1, 1), 0.5), "normalize.std": torch.ones(3)}, {"mean": 0.5, "std": 1}),
+        (
+            {"normalize.mean": torch.full((1, 3, 1, 1), 0.5), "normalize.std": torch.ones(3)},
+            {"mean": 0.5, "std": 1},
+        ),
         ({"args": argparse.Namespace(img_size=96, mean=None)}, {"size": 96}),
-        ({"cfg": {"crop_pct": 0.95, "interpolation": "bicubic"}}, {"scale_to": 235, "interpolation": "bicubic"}),
+        (
+            {"cfg": {"crop_pct": 0.95, "interpolation": "bicubic"}},
+            {"scale_to": 235, "interpolation": "bicubic"},
+        ),
     ],
 )
 def test_a_recorded_setting_that_contradicts_an_assumption_needs_its_option(recorded, options):
     torch.save({"model": STATE} | recorded, "theirs.pth")
     flags = ", ".join("--" + name.replace("_", "-") for name in options)
-    assert f"give `resnet convert` {flags}." in refusal("convert", "theirs.pth", "--out", "model.safetensors")
+    assert f"give `resnet convert` {flags}." in refusal(
+        "convert", "theirs.pth", "--out", "model.safetensors"
+    )
     preprocessing = resnetkit.info(
         resnetkit.convert("theirs.pth", out="model.safetensors", **options).out
     ).preprocessing
@@ -49,7 +57,11 @@ def test_a_recorded_setting_that_contradicts_an_assumption_needs_its_option(reco
 @pytest.mark.parametrize(
     "recorded",
     [
-        {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375], "input_size": (3, 224, 224)},
+        {
+            "mean": [123.675, 116.28, 103.53],
+            "std": [58.395, 57.12, 57.375],
+            "input_size": (3, 224, 224),
+        },
         {
             "args": argparse.Namespace(
                 interpolation="bilinear", val_resize_size=256, val_crop_size="224", crop_pct=0.875
@@ -64,11 +76,15 @@ def test_recorded_settings_that_agree_need_no_option(recorded):
 
 def test_a_checkpoint_with_another_normalisation_is_not_taken_directly(photos):
     torch.save({"model": STATE, "mean": [0.5] * 3, "std": [0.5] * 3, "img_size": 96}, "theirs.pth")
-    assert "give `resnet convert` --mean, --std." in refusal("index", "theirs.pth", photos, "--out", "index")
+    assert "give `resnet convert` --mean, --std." in refusal(
+        "index", "theirs.pth", photos, "--out", "index"
+    )
 
 
 def test_class_names_that_cannot_be_read_are_not_replaced_by_cifars():
     state = resnetkit.network("cifar-resnet8", 10).state_dict()
-    model, notes = convert({"model": state, "classes": np.array(list("abcdefghij"))}, arch="cifar-resnet8")
+    model, notes = convert(
+        {"model": state, "classes": np.array(list("abcdefghij"))}, arch="cifar-resnet8"
+    )
     assert resnetkit.info(model).classes == list("0123456789")
     assert "--classes" in notes

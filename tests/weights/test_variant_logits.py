@@ -10,7 +10,15 @@ from box_helpers import FEW, coco, scenes
 from helpers import as_json, model_file, refusal
 from safetensors.torch import load_file
 from torchvision.models.resnet import Bottleneck, ResNet
-from weights_helpers import IMAGES, PHOTOS, assert_same_logits, assert_same_scores, assert_scores, convert, randomised
+from weights_helpers import (
+    IMAGES,
+    PHOTOS,
+    assert_same_logits,
+    assert_same_scores,
+    assert_scores,
+    convert,
+    randomised,
+)
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
@@ -44,9 +52,13 @@ def test_timms_networks_are_recognised_and_give_its_logits(name, arguments, ours
         assert_same_scores(model, reference, 33, backend=backend)
 
 
-@pytest.mark.parametrize(("name", "groups", "width"), [("resnext14_32x4d", 32, 4), ("wide_resnet14_2", 1, 128)])
+@pytest.mark.parametrize(
+    ("name", "groups", "width"), [("resnext14_32x4d", 32, 4), ("wide_resnet14_2", 1, 128)]
+)
 def test_torchvisions_networks_are_recognised_and_come_back(name, groups, width):
-    reference = randomised(ResNet(Bottleneck, [1, 1, 1, 1], num_classes=5, groups=groups, width_per_group=width))
+    reference = randomised(
+        ResNet(Bottleneck, [1, 1, 1, 1], num_classes=5, groups=groups, width_per_group=width)
+    )
     model, notes = convert(reference.state_dict(), size=32, resize="squash", mean=0.5, std=0.25)
     assert f"those of {name}." in notes
     assert_same_logits(model, reference)
@@ -75,8 +87,14 @@ def test_a_variant_fine_tunes_and_exports_as_int8(photos):
     ("name", "preprocessing"),
     [
         ("resnet18", Preprocessing(size=56, resize="crop", scale_to=99, mean=(0.1, 0.2, 0.3))),
-        ("resnet14t", Preprocessing(size=40, resize="squash", interpolation="bicubic", std=(0.3, 0.2, 0.1))),
-        ("seresnext14d_4x8d", Preprocessing(size=48, resize="crop", scale_to=59)),  # timm has no name for this one
+        (
+            "resnet14t",
+            Preprocessing(size=40, resize="squash", interpolation="bicubic", std=(0.3, 0.2, 0.1)),
+        ),
+        (
+            "seresnext14d_4x8d",
+            Preprocessing(size=48, resize="crop", scale_to=59),
+        ),  # timm has no name for this one
     ],
 )
 def test_timm_loads_the_folder_with_the_same_logits_classes_and_preprocessing(name, preprocessing):
@@ -94,7 +112,12 @@ def test_timm_loads_the_folder_with_the_same_logits_classes_and_preprocessing(na
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("cifar-resnet8", "small images"), ("resnet18-a", "shortcut A"), ("plain18", "plain"), ("resnet50", "1x1")],
+    [
+        ("cifar-resnet8", "small images"),
+        ("resnet18-a", "shortcut A"),
+        ("plain18", "plain"),
+        ("resnet50", "1x1"),
+    ],
 )
 def test_what_timm_cannot_express_is_refused(name, cause):
     model_file(Path("ours.safetensors"), name)
@@ -106,15 +129,31 @@ def test_a_backbone_goes_to_timm_without_classes():
     reference = randomised(timm.create_model("resnet10t", num_classes=0))
     resnetkit.convert(convert(reference.state_dict())[0], to="timm", out="folder")
     assert json.loads(Path("folder/config.json").read_text())["num_classes"] == 0
-    assert torch.equal(timm.create_model("local-dir:folder", pretrained=True).eval()(IMAGES), reference(IMAGES))
+    assert torch.equal(
+        timm.create_model("local-dir:folder", pretrained=True).eval()(IMAGES), reference(IMAGES)
+    )
 
 
 def test_a_variant_is_a_detectors_backbone():
     torch.save(timm_network("resnet14t", **COMBINED).state_dict(), "theirs.pth")
-    options = ["--steps", 2, "--precision", "fp32", "--set", "channels=16", "--set", "size=48", *FEW]
+    options = [
+        "--steps",
+        2,
+        "--precision",
+        "fp32",
+        "--set",
+        "channels=16",
+        "--set",
+        "size=48",
+        *FEW,
+    ]
     result = as_json("train", coco(Path("boxes"), scenes(4, 2)), "--model", "theirs.pth", *options)
     assert result["architecture"] == "seresnext14t_4x8d"
     trained = load_file(Path(result["run"], "model.safetensors"))
-    (gate,) = (tensor for key, tensor in trained.items() if key.endswith("conv5.0.se.expand.weight"))
+    (gate,) = (
+        tensor for key, tensor in trained.items() if key.endswith("conv5.0.se.expand.weight")
+    )
     start = torch.load("theirs.pth")["layer4.0.se.fc2.weight"]
-    assert 0 < (gate - start).abs().max() < 0.1 * start.abs().max()  # it started from the checkpoint, and was trained
+    assert (
+        0 < (gate - start).abs().max() < 0.1 * start.abs().max()
+    )  # it started from the checkpoint, and was trained

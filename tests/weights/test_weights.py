@@ -65,12 +65,16 @@ def test_logits_equal_transformers():
 @pytest.mark.hub
 def test_imagenet_classes_are_readable_and_match_wordnet_ids(tmp_path):
     photo = save(real_photos()[0], tmp_path / "data/n03763968/photo.jpg")
-    assert "military uniform" in [one["label"] for one in as_json("predict", "resnet50", photo)[0]["top"]]
+    assert "military uniform" in [
+        one["label"] for one in as_json("predict", "resnet50", photo)[0]["top"]
+    ]
     assert as_json("eval", "resnet50", "data")["top5"] == 1
 
 
 def test_offline_says_how_to_supply_weights(photos, tmp_path):
-    process = python("-m", "resnetkit", "train", photos, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
+    process = python(
+        "-m", "resnetkit", "train", photos, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty")
+    )
     assert "Offline, copy its model.safetensors" in finished(process, status=2)[1]
     assert not Path("runs").exists()
 
@@ -91,18 +95,30 @@ def packaged_scores(model, image):
         card = json.loads(opened.metadata()["resnetkit"])["card"]
 
     def layer(x, name, stride=1):
-        norm = [tensors[f"{name}.norm.{part}"] for part in ("running_mean", "running_var", "weight", "bias")]
-        return F.batch_norm(F.conv2d(x, tensors[f"{name}.conv.weight"], stride=stride, padding=1), *norm)
+        norm = [
+            tensors[f"{name}.norm.{part}"]
+            for part in ("running_mean", "running_var", "weight", "bias")
+        ]
+        return F.batch_norm(
+            F.conv2d(x, tensors[f"{name}.conv.weight"], stride=stride, padding=1), *norm
+        )
 
     mean, std = (torch.tensor(card["preprocessing"][key]) for key in ("mean", "std"))
     x = (torch.from_numpy(np.array(image)) / 255 - mean - tensors["mean_image"]) / std
     x = layer(x.permute(2, 0, 1)[None], "stem.layer").relu()
     for stage, block in itertools.product((2, 3, 4), range((int(model[-2:]) - 2) // 6)):
         name, halves = f"stages.conv{stage}.{block}.layers", stage > 2 and block == 0
-        shortcut = F.pad(x[..., ::2, ::2], (0, 0, 0, 0, x.shape[1] // 2, x.shape[1] // 2)) if halves else x
-        x = (layer(layer(x, f"{name}.0", 1 + halves).relu(), f"{name}.1") + shortcut * ("resnet" in model)).relu()
+        shortcut = (
+            F.pad(x[..., ::2, ::2], (0, 0, 0, 0, x.shape[1] // 2, x.shape[1] // 2)) if halves else x
+        )
+        x = (
+            layer(layer(x, f"{name}.0", 1 + halves).relu(), f"{name}.1")
+            + shortcut * ("resnet" in model)
+        ).relu()
     logits = F.linear(x.mean((2, 3)), tensors["head.fc.weight"], tensors["head.fc.bias"])[0]
-    return dict(zip(card["classes"], (logits / card["temperature"]).softmax(0).tolist(), strict=True))
+    return dict(
+        zip(card["classes"], (logits / card["temperature"]).softmax(0).tolist(), strict=True)
+    )
 
 
 @pytest.mark.parametrize("model", PACKAGED)
@@ -112,10 +128,17 @@ def test_the_packaged_weights_work_offline(tmp_path, model):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     command = ("predict", model, photo, "--top", 10, "--precision", "fp32", "--json")
     output, _ = finished(python("-m", "resnetkit", *command, **offline))
-    assert {one["label"]: one["score"] for one in json.loads(output)["top"]} == pytest.approx(expected, abs=1e-4)
+    assert {one["label"]: one["score"] for one in json.loads(output)["top"]} == pytest.approx(
+        expected, abs=1e-4
+    )
     described = as_json("info", "CIFAR-ResNet20-a")
-    assert " ".join(described["classes"]) == "airplane automobile bird cat deer dog frog horse ship truck"
-    assert "no pretrained weights for cifar-resnet20-b" in refusal("predict", "cifar-resnet20-b", photo)
+    assert (
+        " ".join(described["classes"])
+        == "airplane automobile bird cat deer dog frog horse ship truck"
+    )
+    assert "no pretrained weights for cifar-resnet20-b" in refusal(
+        "predict", "cifar-resnet20-b", photo
+    )
 
 
 def test_the_packaged_weights_are_those_that_the_docs_score():
@@ -124,9 +147,12 @@ def test_the_packaged_weights_are_those_that_the_docs_score():
 
 
 def test_the_papers_recipe_does_not_start_from_the_packaged_weights(photos):
-    result = resnetkit.train(photos, model="cifar-resnet20", recipe="paper", steps=1, batch_size=4, seed=1)
+    result = resnetkit.train(
+        photos, model="cifar-resnet20", recipe="paper", steps=1, batch_size=4, seed=1
+    )
     ours, packaged = (
-        resnetkit.load(one).module.stages[2][1].layers[0].conv.weight for one in (result.run, "cifar-resnet20")
+        resnetkit.load(one).module.stages[2][1].layers[0].conv.weight
+        for one in (result.run, "cifar-resnet20")
     )
     assert abs(torch.cosine_similarity(ours.flatten(), packaged.flatten(), 0)) < 0.2
     assert any("from random weights" in note for note in result.notes)
@@ -138,7 +164,9 @@ def test_info_on_a_name_points_to_its_weights():
 
 
 def test_converting_a_name_points_to_the_other_direction():
-    assert "give --to torchvision" in refusal("convert", "cifar-resnet20", "--out", "out.safetensors")
+    assert "give --to torchvision" in refusal(
+        "convert", "cifar-resnet20", "--out", "out.safetensors"
+    )
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
@@ -146,8 +174,20 @@ def test_torchvisions_weights_convert_and_come_back(prefix):
     reference = torchvision.models.resnet18(num_classes=3)
     reference(torch.randn(4, 3, 64, 64))
     state = reference.eval().state_dict()
-    torch.save({"epoch": 3, "state_dict": {prefix + key: value for key, value in state.items()}}, "theirs.pth")
-    as_json("convert", "theirs.pth", "--arch", "resnet18", "--classes", "x,y,z", "--out", "ours.safetensors")
+    torch.save(
+        {"epoch": 3, "state_dict": {prefix + key: value for key, value in state.items()}},
+        "theirs.pth",
+    )
+    as_json(
+        "convert",
+        "theirs.pth",
+        "--arch",
+        "resnet18",
+        "--classes",
+        "x,y,z",
+        "--out",
+        "ours.safetensors",
+    )
     ours, x = resnetkit.load("ours.safetensors"), torch.randn(2, 3, 64, 64)
     assert ours.classes == ["x", "y", "z"]
     torch.testing.assert_close(ours.module(x), reference(x))
@@ -158,20 +198,32 @@ def test_torchvisions_weights_convert_and_come_back(prefix):
 def test_a_bottleneck_converts_only_as_v1_5():
     reference, x = torchvision.models.resnet50(num_classes=2).eval(), torch.randn(1, 3, 64, 64)
     torch.save(reference.state_dict(), "theirs.pth")
-    assert "resnet50-v1.5" in refusal("convert", "theirs.pth", "--arch", "resnet50", "--out", "m.safetensors")
+    assert "resnet50-v1.5" in refusal(
+        "convert", "theirs.pth", "--arch", "resnet50", "--out", "m.safetensors"
+    )
     as_json("convert", "theirs.pth", "--arch", "resnet50-v1.5", "--out", "m.safetensors")
-    torch.testing.assert_close(resnetkit.load("m.safetensors").module(x), reference(x), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        resnetkit.load("m.safetensors").module(x), reference(x), atol=1e-3, rtol=1e-4
+    )
 
 
 def test_the_cifar_repositories_key_names(trained):
     state = {}
     for key, value in resnetkit.load(trained.run).module.state_dict().items():
-        state["module." + key_names.translate(key, key_names.OURS).replace("fc.", "linear.")] = value
-    torch.save({"net": {key: value for key, value in state.items() if "tracked" not in key}}, "theirs.th")
+        state["module." + key_names.translate(key, key_names.OURS).replace("fc.", "linear.")] = (
+            value
+        )
+    torch.save(
+        {"net": {key: value for key, value in state.items() if "tracked" not in key}}, "theirs.th"
+    )
     resnetkit.convert("theirs.th", arch="cifar-resnet8", out="m.safetensors")
     x = torch.randn(2, 3, 32, 32)
-    assert torch.equal(resnetkit.load("m.safetensors").module(x), resnetkit.load(trained.run).module(x))
-    assert "it lacks 'layer1.1" in refusal("convert", "theirs.th", "--arch", "cifar-resnet20", "--out", "n.safetensors")
+    assert torch.equal(
+        resnetkit.load("m.safetensors").module(x), resnetkit.load(trained.run).module(x)
+    )
+    assert "it lacks 'layer1.1" in refusal(
+        "convert", "theirs.th", "--arch", "cifar-resnet20", "--out", "n.safetensors"
+    )
 
 
 class Payload:
@@ -181,16 +233,24 @@ class Payload:
 
 def test_unrelated_and_pickled_files_are_refused():
     torch.save({"encoder.weight": torch.zeros(2)}, "other.pth")
-    assert "'encoder.weight'" in refusal("convert", "other.pth", "--arch", "resnet18", "--out", "m.safetensors")
+    assert "'encoder.weight'" in refusal(
+        "convert", "other.pth", "--arch", "resnet18", "--out", "m.safetensors"
+    )
     torch.save({"model": Payload()}, "object.pth")
-    assert "never loaded" in refusal("convert", "object.pth", "--arch", "resnet18", "--out", "m.safetensors")
+    assert "never loaded" in refusal(
+        "convert", "object.pth", "--arch", "resnet18", "--out", "m.safetensors"
+    )
     assert sorted([path.name for path in Path().iterdir()]) == ["object.pth", "other.pth"]
 
 
 def test_the_model_file_alone_predicts_offline(trained, tmp_path):
     shutil.copy(Path(trained.run, "model.safetensors"), "moved.safetensors")
     photo = save(picture(1, 999), tmp_path / "new.jpg")
-    output, _ = finished(python("-m", "resnetkit", "predict", "moved.safetensors", photo, "--json", HF_HUB_OFFLINE="1"))
+    output, _ = finished(
+        python(
+            "-m", "resnetkit", "predict", "moved.safetensors", photo, "--json", HF_HUB_OFFLINE="1"
+        )
+    )
     assert json.loads(output)["label"] == "b"
 
 
@@ -233,12 +293,28 @@ def test_a_damaged_card_is_refused_or_gives_a_model_that_works(fixture):
     @given(
         st.sampled_from(values),
         st.sampled_from(
-            ["0", "-1", "3", "1e999", "NaN", "null", "true", '""', '"crop"', "[]", "[0]", "{", '["a", "a"]']
+            [
+                "0",
+                "-1",
+                "3",
+                "1e999",
+                "NaN",
+                "null",
+                "true",
+                '""',
+                '"crop"',
+                "[]",
+                "[0]",
+                "{",
+                '["a", "a"]',
+            ]
         ),
     )
     def damage(value, junk):
         Path("model.safetensors").write_bytes(
-            file.to_bytes(tensors, {file.HEADER_KEY: text[: value.start()] + junk + text[value.end() :]})
+            file.to_bytes(
+                tensors, {file.HEADER_KEY: text[: value.start()] + junk + text[value.end() :]}
+            )
         )
         try:
             model = resnetkit.load("model.safetensors", precision="fp32")

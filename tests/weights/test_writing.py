@@ -32,7 +32,9 @@ def timm_logits(folder, photos):
 def torchvision_logits(result, network, photos):
     """Prepares the photos with the transform that the command printed."""
     network.load_state_dict(torch.load(result.out))
-    (code,) = (note.partition(" with ")[2].rstrip(".") for note in result.notes if "Compose" in note)
+    (code,) = (
+        note.partition(" with ")[2].rstrip(".") for note in result.notes if "Compose" in note
+    )
     transform = eval(code, vars(transforms).copy())
     return network.eval().requires_grad_(False)(torch.stack([transform(photo) for photo in photos]))
 
@@ -45,13 +47,18 @@ def save_model(path, name="resnet10", preprocessing=SMALL, classes="abc", **fiel
     return path
 
 
-@pytest.mark.parametrize("preprocessing", [SMALL, Preprocessing(size=32, resize="crop", scale_to=37)])
+@pytest.mark.parametrize(
+    "preprocessing", [SMALL, Preprocessing(size=32, resize="crop", scale_to=37)]
+)
 def test_both_libraries_give_the_calibrated_scores(preprocessing):
     model = save_model("ours.safetensors", "resnet18", preprocessing, temperature=0.3)
     resnetkit.convert(model, to="timm", out="folder")
     assert_scores(model, timm_logits("folder", PHOTOS).softmax(1))
     result = resnetkit.convert(model, to="torchvision", out="state.pth")
-    assert_scores(model, torchvision_logits(result, torchvision.models.resnet18(num_classes=3), PHOTOS).softmax(1))
+    assert_scores(
+        model,
+        torchvision_logits(result, torchvision.models.resnet18(num_classes=3), PHOTOS).softmax(1),
+    )
 
 
 def test_a_small_stem_loads_into_torchvision_as_the_note_says():
@@ -60,16 +67,25 @@ def test_a_small_stem_loads_into_torchvision_as_the_note_says():
         resnetkit.convert(model, to="torchvision", out="a.pth"),
         torchvision.models.resnet18(num_classes=3),
     )
-    network.conv1, network.maxpool = torch.nn.Conv2d(3, 64, 3, 1, 1, bias=False), torch.nn.Identity()
+    network.conv1, network.maxpool = (
+        torch.nn.Conv2d(3, 64, 3, 1, 1, bias=False),
+        torch.nn.Identity(),
+    )
     assert "conv1 = Conv2d(3, 64, 3, 1, 1, bias=False) and maxpool = Identity()" in result.notes[0]
     assert_scores(model, torchvision_logits(result, network, PHOTOS).softmax(1))
 
 
 def test_several_labels_keep_their_scores_and_thresholds():
-    model = save_model("ours.safetensors", task="multilabel", thresholds=(0.01, 0.99, 0.123456789), temperature=1.5)
+    model = save_model(
+        "ours.safetensors", task="multilabel", thresholds=(0.01, 0.99, 0.123456789), temperature=1.5
+    )
     resnetkit.convert(model, to="timm", out="folder")
     assert_scores(model, timm_logits("folder", PHOTOS).sigmoid())
-    assert json.loads(Path("folder/config.json").read_text())["thresholds"] == [0.01, 0.99, 0.123456789]
+    assert json.loads(Path("folder/config.json").read_text())["thresholds"] == [
+        0.01,
+        0.99,
+        0.123456789,
+    ]
     for path in (model, "folder"):
         (answer,) = resnetkit.load(path).predict(PHOTOS[0])
         assert {score.label for score in answer.labels} == {"a", "c"}
@@ -90,10 +106,13 @@ def test_a_part_that_the_libraries_lack_is_refused_until_single_head_replaces_it
         assert extra in message
         assert "--single-head" in message
     assert not Path("written").exists()
-    result = as_json("convert", model, "--to", "timm", "--single-head", "--data", photos, "--out", "written")
+    result = as_json(
+        "convert", model, "--to", "timm", "--single-head", "--data", photos, "--out", "written"
+    )
     assert 10 < result["images"] < 45  # about a fifth of 120
     new_photos = [
-        Image.open(path) for path in sorted(class_folders(Path("new"), dict.fromkeys("abc", 2), 99).glob("*/*"))
+        Image.open(path)
+        for path in sorted(class_folders(Path("new"), dict.fromkeys("abc", 2), 99).glob("*/*"))
     ]
     assert timm_logits("written", new_photos).argmax(1).tolist() == [0, 0, 1, 1, 2, 2]
 
@@ -113,12 +132,16 @@ def noisy_run(tmp_path_factory):
         class_folders(root / "data" / split, {"a": 18, "b": 18}, first_seed=100 * number)
         class_folders(root / "data" / split, {"b": 6, "a": 6}, first_seed=100 * number + 50)
     start = save_model(root / "start.safetensors")
-    return resnetkit.train(root / "data", model=start, steps=1, set={"size": 32}, precision="fp32", out=root / "run")
+    return resnetkit.train(
+        root / "data", model=start, steps=1, set={"size": 32}, precision="fp32", out=root / "run"
+    )
 
 
 def test_single_head_is_calibrated_and_its_figures_are_those_of_the_written_model(noisy_run):
     assert "--single-head" in refusal("convert", noisy_run.run, "--to", "timm", "--out", "folder")
-    result = resnetkit.convert(noisy_run.run, to="timm", single_head=True, precision="fp32", out="folder")
+    result = resnetkit.convert(
+        noisy_run.run, to="timm", single_head=True, precision="fp32", out="folder"
+    )
     paths = sorted(Path(noisy_run.run).parent.glob("data/test/*/*"))
     labels = torch.tensor(["ab".index(path.parent.name) for path in paths])
     best_scores, answers = timm_logits("folder", map(Image.open, paths)).softmax(1).max(1)
@@ -127,24 +150,45 @@ def test_single_head_is_calibrated_and_its_figures_are_those_of_the_written_mode
     assert (result.split, result.images) == ("test", 48)
     assert result.agreement == pytest.approx((answers == original_answers).float().mean().item())
     assert result.accuracy == pytest.approx((answers == labels).float().mean().item())
-    assert result.source_accuracy == pytest.approx((original_answers == labels).float().mean().item())
-    assert 0.55 < result.accuracy < 0.85  # a layer that had seen these photos would know the odd ones too
+    assert result.source_accuracy == pytest.approx(
+        (original_answers == labels).float().mean().item()
+    )
+    assert (
+        0.55 < result.accuracy < 0.85
+    )  # a layer that had seen these photos would know the odd ones too
     assert best_scores.mean().item() == pytest.approx(result.accuracy, abs=0.12)
 
 
 def test_single_head_never_measures_on_images_that_the_model_trained_on(noisy_run):
     shutil.copytree(Path(noisy_run.run).parent / "data/train", "copy")
-    command = ("convert", noisy_run.run, "--to", "torchvision", "--single-head", "--data", "copy", "--out", "state.pth")
+    command = (
+        "convert",
+        noisy_run.run,
+        "--to",
+        "torchvision",
+        "--single-head",
+        "--data",
+        "copy",
+        "--out",
+        "state.pth",
+    )
     assert "cannot be measured" in refusal(*command)
     class_folders(Path("copy"), {"a": 2, "b": 2}, first_seed=900)
     assert "On 4 images" in resnet(*command).stdout
 
 
 def test_single_head_fits_thresholds_for_several_labels(photos):
-    model = save_model("ours.safetensors", task="multilabel", thresholds=(0.999,) * 3, intermediate_head=True)
-    rows = [f"{path},{path.parent.name}{';c' * (path.parent.name == 'a')}" for path in photos.glob("*/*")]
+    model = save_model(
+        "ours.safetensors", task="multilabel", thresholds=(0.999,) * 3, intermediate_head=True
+    )
+    rows = [
+        f"{path},{path.parent.name}{';c' * (path.parent.name == 'a')}"
+        for path in photos.glob("*/*")
+    ]
     Path("tags.csv").write_text("\n".join(["image,labels", *rows]))
-    result = resnetkit.convert(model, to="timm", single_head=True, data="tags.csv", label_separator=";", out="folder")
+    result = resnetkit.convert(
+        model, to="timm", single_head=True, data="tags.csv", label_separator=";", out="folder"
+    )
     assert result.accuracy > 0.95
     thresholds = torch.tensor(json.loads(Path("folder/config.json").read_text())["thresholds"])
     assert (timm_logits("folder", PHOTOS).sigmoid() >= thresholds).tolist() == [
@@ -157,7 +201,9 @@ def test_single_head_names_what_it_lacks(photos):
     model = save_model("ours.safetensors", classes="abz", intermediate_head=True)
     command = ("convert", model, "--out", "folder")
     assert "Give them with --data" in refusal(*command, "--to", "timm", "--single-head")
-    assert "no training images of 'z'" in refusal(*command, "--to", "timm", "--single-head", "--data", photos)
+    assert "no training images of 'z'" in refusal(
+        *command, "--to", "timm", "--single-head", "--data", photos
+    )
     assert "Give --to timm" in refusal(*command, "--single-head")
     assert "are for --single-head" in refusal(*command, "--to", "timm", "--data", photos)
 
@@ -168,7 +214,9 @@ def test_single_head_leaves_a_model_that_converts_as_it_is():
     assert_scores(model, timm_logits("folder", PHOTOS).softmax(1))
 
 
-@pytest.mark.parametrize(("to", "files_that_fit"), [("timm", 0), ("timm", 1), ("torchvision", 0), ("resnetkit", 0)])
+@pytest.mark.parametrize(
+    ("to", "files_that_fit"), [("timm", 0), ("timm", 1), ("torchvision", 0), ("resnetkit", 0)]
+)
 def test_a_full_disk_leaves_nothing_and_the_retry_works(monkeypatch, to, files_that_fit):
     source = save_model("source")
     if to == "resnetkit":

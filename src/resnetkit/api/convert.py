@@ -61,9 +61,13 @@ def convert(
     )
     library = writers.LIBRARIES.get(choose("format", to, ["resnetkit", *writers.LIBRARIES]))
     if single_head and not library:
-        raise ResnetkitError("--single-head is for writing a model for another library. Give --to timm or torchvision.")
+        raise ResnetkitError(
+            "--single-head is for writing a model for another library. Give --to timm or torchvision."
+        )
     if not single_head and (data is not None or label_separator is not None):
-        raise ResnetkitError("--data and --label-separator are for --single-head. Add that, or leave them out.")
+        raise ResnetkitError(
+            "--data and --label-separator are for --single-head. Add that, or leave them out."
+        )
     if not library:
         converted = conversion.convert(Path(file), options, reporter)
         with removing_new_folders_on_failure(target):
@@ -73,7 +77,9 @@ def convert(
     options.refuse_any()
     model, result = load_classifier(file, reporter, backbone=True), ConvertResult(out="")
     if single_head and writers.extras_of(model.card):
-        library.check_architecture(model.card.spec)  # this and the next refuse before any time is spent
+        library.check_architecture(
+            model.card.spec
+        )  # this and the next refuse before any time is spent
         writable(target)
         started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
         with runtime.own_randomness(), started.applied():

@@ -25,12 +25,28 @@ def demo(
     progress: ProgressCallback | None = None,
 ) -> DemoResult:
     """Train on the bundled Fashion-MNIST sample, score its unseen images, and predict a few of them."""
-    hardware: dict[str, Any] = {"device": device, "precision": precision, "threads": threads, "backend": backend}
+    hardware: dict[str, Any] = {
+        "device": device,
+        "precision": precision,
+        "threads": threads,
+        "backend": backend,
+    }
     folder = out or runs.default_folder("demo", resume=False)
-    result = train(SAMPLE, recipe="fast", epochs=6, out=folder, set={"evaluations": 6}, progress=progress, **hardware)
+    result = train(
+        SAMPLE,
+        recipe="fast",
+        epochs=6,
+        out=folder,
+        set={"evaluations": 6},
+        progress=progress,
+        **hardware,
+    )
     dataset = open_dataset(SAMPLE, Reporter())
     unseen = dataset.splits["test"]
     answers = load(result.run, **hardware).predict(map(unseen.image, range(PREDICTED)))
-    names = [f"{name} ({dataset.classes[label]})" for name, label in zip(unseen.names, unseen.labels, strict=True)]
+    names = [
+        f"{name} ({dataset.classes[label]})"
+        for name, label in zip(unseen.names, unseen.labels, strict=True)
+    ]
     predictions = [replace(answer, path=name) for answer, name in zip(answers, names, strict=False)]
     return DemoResult(**vars(result), predictions=predictions)

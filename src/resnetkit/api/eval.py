@@ -34,15 +34,27 @@ def eval(
     progress: ProgressCallback | None = None,
 ) -> Evaluation:
     """Score `model` on the test split of `data`, else on its validation split, else on all of it."""
-    page, hardware = None if report is None else unused(report), Hardware.checked(device, precision, threads, backend)
+    page, hardware = (
+        None if report is None else unused(report),
+        Hardware.checked(device, precision, threads, backend),
+    )
     started = runtime.start(hardware, distributed=True)
     if (processes := started.group).size > 1:  # each has a GPU of its own
         hardware = replace(hardware, device=str(started.device))
     reporter, models = Reporter(progress if processes.leader else None), [model, *as_list(ensemble)]
-    predictor = loading.open_predictor(models, hardware, reporter, TestOptions(protocol, refine, tiles))
-    scored = scoring.score(predictor, models, data, split, label_separator, processes, reporter, group)
+    predictor = loading.open_predictor(
+        models, hardware, reporter, TestOptions(protocol, refine, tiles)
+    )
+    scored = scoring.score(
+        predictor, models, data, split, label_separator, processes, reporter, group
+    )
     if page is None:
         return scored.result
-    result, title = replace(scored.result, report=str(page)), f"{Path(model).name} on {scored.data.name}"
-    processes.lead(lambda: write_atomically(page, render.evaluation_page(title, result, scored.findings())))
+    result, title = (
+        replace(scored.result, report=str(page)),
+        f"{Path(model).name} on {scored.data.name}",
+    )
+    processes.lead(
+        lambda: write_atomically(page, render.evaluation_page(title, result, scored.findings()))
+    )
     return result

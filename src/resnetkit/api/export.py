@@ -35,19 +35,30 @@ def export(
 
     target, reporter = unused(out), Reporter(progress)
     if not is_export(target):
-        raise ResnetkitError(f"The name of an export ends in .onnx, which is how commands know it. {out} does not.")
+        raise ResnetkitError(
+            f"The name of an export ends in .onnx, which is how commands know it. {out} does not."
+        )
     if int8 and data is None:
-        raise ResnetkitError("--int8 calibrates and measures on labelled images. Give them with --data.")
+        raise ResnetkitError(
+            "--int8 calibrates and measures on labelled images. Give them with --data."
+        )
     source, splits = load_model(model, reporter), dict[str, Split]()
-    learnt = continuing.learnt_by(model, source.card)  # an earlier release kept this in the run folder alone
+    learnt = continuing.learnt_by(
+        model, source.card
+    )  # an earlier release kept this in the run folder alone
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
     if int8:
         splits = _splits_for_int8(model, source.card, data, label_separator, reporter)
     elif data is not None:  # any images will do, to compare the export with its model
-        dataset = scoring.open_data(plan_of_model(model), source.card, data, label_separator, reporter, None)
+        dataset = scoring.open_data(
+            plan_of_model(model), source.card, data, label_separator, reporter, None
+        )
         splits = dataset.splits
     on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
-    with runtime.own_randomness(), on_cpu.applied():  # the exporter saves and restores torch's generator
+    with (
+        runtime.own_randomness(),
+        on_cpu.applied(),
+    ):  # the exporter saves and restores torch's generator
         exporter = Exporter(source, on_cpu, reporter)
         content, result = exporter.int8(splits) if int8 else exporter.floating(splits)
     write_atomically(unused(target), content)
@@ -59,7 +70,10 @@ def _splits_for_int8(
 ) -> dict[str, Split]:
     """Return the images to calibrate and measure on. Those that the model has learnt cannot show what int8 loses."""
     dataset, splits = scoring.open_splits(model, card, data, separator, reporter)
-    if list(splits) == ["train"] and hashes.among(splits["train"], training_record.unpacked(card.trained_on)).any():
+    if (
+        list(splits) == ["train"]
+        and hashes.among(splits["train"], training_record.unpacked(card.trained_on)).any()
+    ):
         raise ResnetkitError(
             f"{model} was trained on the images of {dataset.path}, so they cannot show what int8 loses. "
             "Give --data with labelled images that it has not seen."

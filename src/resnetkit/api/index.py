@@ -30,10 +30,15 @@ def index(
 ) -> IndexResult:
     """Index the images under `folder`. If `out` is an index already, only what has changed is done."""
     extras.require("search", "resnet index")
-    options, reporter = updating.Options(encoding and encoding.lower(), dimensions, whiten), Reporter(progress)
+    options, reporter = (
+        updating.Options(encoding and encoding.lower(), dimensions, whiten),
+        Reporter(progress),
+    )
     started, loaded = (
         runtime.start(Hardware.checked(device, precision, threads, backend), reporter),
         load_classifier_for_features(model, reporter),
     )
     with started.applied():
-        return updating.update(IndexFolder(out), Path(folder), loaded, os.fspath(model), options, started, reporter)
+        return updating.update(
+            IndexFolder(out), Path(folder), loaded, os.fspath(model), options, started, reporter
+        )

@@ -16,4 +16,8 @@ def load(
     backend: str | None = None,
 ) -> LoadedModel:
     """A model that predicts on paths, Pillow images, arrays, tensors and the content of files."""
-    return LoadedModel(loading.open_member(model, Hardware.checked(device, precision, threads, backend), Reporter()))
+    return LoadedModel(
+        loading.open_member(
+            model, Hardware.checked(device, precision, threads, backend), Reporter()
+        )
+    )

@@ -45,10 +45,16 @@ def predict(
     `stream` is called as each image is finished, with a result that holds just its prediction.
     """
     if directories.is_image(os.fspath(model)):
-        raise ResnetkitError(f"{model} is an image. The model comes first: resnet predict MODEL PATH...")
-    given = [] if (one_image := hasattr(paths, "size")) else as_list(paths)  # Pillow images and arrays have a size
+        raise ResnetkitError(
+            f"{model} is an image. The model comes first: resnet predict MODEL PATH..."
+        )
+    given = (
+        [] if (one_image := hasattr(paths, "size")) else as_list(paths)
+    )  # Pillow images and arrays have a size
     if one_image or not all(isinstance(path, str | os.PathLike) for path in given):
-        raise ResnetkitError("This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES).")
+        raise ResnetkitError(
+            "This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES)."
+        )
     top, ranked = (predicting.TOP, False) if top is None else (top, True)
     check_limits(top, min_score)
     if every < 1:
@@ -63,5 +69,7 @@ def predict(
         [model, *as_list(ensemble)], hardware, reporter, TestOptions(protocol, refine, tiles)
     )
     files, image_ids = [file for file, _ in listed], [image_id for _, image_id in listed]
-    job = PredictionJob(predictor, files, top, min_score, reporter, image_ids, category_ids, every, format, ranked)
+    job = PredictionJob(
+        predictor, files, top, min_score, reporter, image_ids, category_ids, every, format, ranked
+    )
     return predicting.predict_files(job, targets, model, stream)

@@ -38,7 +38,10 @@ def report(
         raise ResnetkitError("Give at least one run folder.")
     defaults = (Path(f"report-{number}.html") for number in itertools.count(1))
     target = unused(out or next(path for path in defaults if not os.path.lexists(path)))
-    records, hardware = list(map(render.RunRecord.read, folders)), Hardware.checked(device, precision, threads, backend)
+    records, hardware = (
+        list(map(render.RunRecord.read, folders)),
+        Hardware.checked(device, precision, threads, backend),
+    )
     reporter, result = Reporter(progress), ReportResult(out="")
     if data is not None or len(folders) > 1:
         from resnetkit.tasks import comparing  # which needs torch
@@ -48,7 +51,9 @@ def report(
         except ResnetkitError as error:
             if data is not None:
                 raise
-            reporter.note(f"There is no verdict. {error} --data scores runs of one task on other images.")
+            reporter.note(
+                f"There is no verdict. {error} --data scores runs of one task on other images."
+            )
     result = replace(result, out=str(target), notes=reporter.notes)
     write_atomically(target, render.runs_page(records, result))
     return result

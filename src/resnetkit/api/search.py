@@ -30,8 +30,14 @@ def search(
     extras.require("search", "resnet search")
     page, reporter = None if report is None else unused(report), Reporter(progress)
     started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
-    query = ImageInputs([Path(image)])  # which keeps the content of a pipe, since that can be read only once
+    query = ImageInputs(
+        [Path(image)]
+    )  # which keeps the content of a pipe, since that can be read only once
     matches = best_matches(IndexFolder(index), query, top, started, reporter)
     if page:
-        write_atomically(page, render.search_page(str(image), query.image(0), matches.best_first, matches.folder))
-    return SearchResult(matches=matches.best_first, report=str(page) if page else None, notes=reporter.notes)
+        write_atomically(
+            page, render.search_page(str(image), query.image(0), matches.best_first, matches.folder)
+        )
+    return SearchResult(
+        matches=matches.best_first, report=str(page) if page else None, notes=reporter.notes
+    )

@@ -32,8 +32,14 @@ def serve(
     from resnetkit.serving import server
     from resnetkit.serving.access import Access
 
-    access, limits, reporter = Access.requested(token, open_to_all), server.limits_for(queue), Reporter(progress)
+    access, limits, reporter = (
+        Access.requested(token, open_to_all),
+        server.limits_for(queue),
+        Reporter(progress),
+    )
     if is_export(model):
         return_freed_memory()
-    predictor = loading.open_predictor([model], Hardware.checked(device, precision, threads, backend), reporter)
+    predictor = loading.open_predictor(
+        [model], Hardware.checked(device, precision, threads, backend), reporter
+    )
     return server.run(predictor, limits, access, host, port, reporter)

@@ -37,9 +37,16 @@ def study(
 
     Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
     """
-    given = settings.parse({"epochs": epochs, "steps": steps, "batch_size": batch_size}, set, registry.setting_fields())
-    hardware, existing = Hardware.checked(device, precision, threads, backend), list(map(Run, as_list(run)))
+    given = settings.parse(
+        {"epochs": epochs, "steps": steps, "batch_size": batch_size}, set, registry.setting_fields()
+    )
+    hardware, existing = (
+        Hardware.checked(device, precision, threads, backend),
+        list(map(Run, as_list(run))),
+    )
     return running.run(
-        running.StudyRequest(name.lower(), data, given, hardware, out, depths, highway, seeds, existing, resume),
+        running.StudyRequest(
+            name.lower(), data, given, hardware, out, depths, highway, seeds, existing, resume
+        ),
         progress,
     )

@@ -45,10 +45,19 @@ def train(
     `data` may be a list of paths. For an image that is in two of them, the later label stands.
     """
     flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
-    flags |= {"batch_size": batch_size, "lr": lr, "seed": seed, "teacher": teacher and os.fspath(teacher)}
-    given = settings.parse(flags | {"minutes": minutes, "group": group, "folds": folds}, set, registry.setting_fields())
+    flags |= {
+        "batch_size": batch_size,
+        "lr": lr,
+        "seed": seed,
+        "teacher": teacher and os.fspath(teacher),
+    }
+    given = settings.parse(
+        flags | {"minutes": minutes, "group": group, "folds": folds}, set, registry.setting_fields()
+    )
     if "name" in given:
         choose("recipe", given["name"], registry.recipe_names())
     hardware = Hardware.checked(device, precision, threads, backend)
-    request = running.TrainRequest(data, given, hardware, out, task, label_separator, resume, tensorboard=tensorboard)
+    request = running.TrainRequest(
+        data, given, hardware, out, task, label_separator, resume, tensorboard=tensorboard
+    )
     return running.train(request, render.run_page, progress)

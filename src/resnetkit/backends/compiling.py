@@ -22,4 +22,9 @@ def can_compile(runtime: Runtime) -> bool:
 def repays_compiling(pixels: int, depth: int, runtime: Runtime) -> bool:
     if isinstance(runtime.accelerator, Cuda):
         return pixels > CUDA_PIXELS and depth < MAX_DEPTH
-    return not runtime.accelerated and runtime.precision == "fp32" and pixels > CPU_PIXELS and depth < MAX_DEPTH
+    return (
+        not runtime.accelerated
+        and runtime.precision == "fp32"
+        and pixels > CPU_PIXELS
+        and depth < MAX_DEPTH
+    )

@@ -22,7 +22,9 @@ class Eager:
     def for_inference(self, layers: nn.Module) -> nn.Module:
         layers = self.runtime.place(folded(layers), self.runtime.dtype)
         if self.runtime.precision == "fp16":
-            stages: list[nn.Module] = [module for module in layers.modules() if isinstance(module, Stage)]
+            stages: list[nn.Module] = [
+                module for module in layers.modules() if isinstance(module, Stage)
+            ]
             for part in stages or [layers]:
                 part.register_forward_hook(_refuse_overflow)
         return layers
@@ -34,7 +36,9 @@ class Eager:
 def _refuse_overflow(part: nn.Module, inputs: object, maps: Tensor) -> None:
     """fp16 ends at 65,504. Past that a classifier would give an arbitrary label, and a detector no objects."""
     if not maps.isfinite().all():
-        raise ResnetkitError("This model's activations are too large for fp16. Give --precision fp32.")
+        raise ResnetkitError(
+            "This model's activations are too large for fp16. Give --precision fp32."
+        )
 
 
 def folded(layers: nn.Module) -> nn.Module:

@@ -33,8 +33,12 @@ def session(content: bytes | str, threads: int) -> Any:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, ONLY_FATAL_ERRORS
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
-        options.enable_mem_pattern = False  # it would keep another block of memory for each shape of input
+        options.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # between runs, decoding needs the cores
+        options.enable_mem_pattern = (
+            False  # it would keep another block of memory for each shape of input
+        )
         return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
@@ -48,14 +52,20 @@ class Export:
             self._session = session(content, threads)
         except Exception as error:  # ONNX Runtime's types share no base
             reason = str(error).rpartition(" : ")[2].strip()
-            raise ResnetkitError(f"{source} is not a whole ONNX file ({reason}). Copy it again.") from error
+            raise ResnetkitError(
+                f"{source} is not a whole ONNX file ({reason}). Copy it again."
+            ) from error
         metadata = self._session.get_modelmeta().custom_metadata_map
         if HEADER_KEY not in metadata:
-            raise ResnetkitError(f"{source} has no card, so `resnet export` did not write it. Export the model again.")
+            raise ResnetkitError(
+                f"{source} has no card, so `resnet export` did not write it. Export the model again."
+            )
         self.card = read_card(metadata[HEADER_KEY], source, "export", FORMAT)
         self._layers = metadata.get(LAYERS_KEY)
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
-        self.shapes: dict[str, list[Any]] = {end.name: end.shape for end in ends}  # the input's, then each output's
+        self.shapes: dict[str, list[Any]] = {
+            end.name: end.shape for end in ends
+        }  # the input's, then each output's
 
     @classmethod
     def read(cls, path: Path, threads: int) -> Self:
@@ -72,10 +82,16 @@ class Export:
             from_json(self._layers, Versioned).require(LAYERS_FORMAT, "layer table", self.source)
             return from_json(self._layers, LayerTable).layers
         except (ValueError, RecursionError) as error:
-            raise ResnetkitError(f"{self.source} has a damaged table of layers. Copy it again.") from error
+            raise ResnetkitError(
+                f"{self.source} has a damaged table of layers. Copy it again."
+            ) from error
 
     def run(self, pixels: np.ndarray, outputs: Sequence[str]) -> list[np.ndarray]:
-        return self._session.run(list(outputs), {next(iter(self.shapes)): np.ascontiguousarray(pixels)})
+        return self._session.run(
+            list(outputs), {next(iter(self.shapes)): np.ascontiguousarray(pixels)}
+        )
 
     def misfit(self) -> ResnetkitError:
-        return ResnetkitError(f"{self.source} has a graph that does not fit its card. Export the model again.")
+        return ResnetkitError(
+            f"{self.source} has a graph that does not fit its card. Export the model again."
+        )

@@ -16,7 +16,12 @@ def is_exactly(module: object, kind: type[M], children: Collection[str] = ()) ->
     if type(module) is not kind:
         return False
     assert isinstance(module, nn.Module)
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
     present = {name for name, _ in module.named_children()}
     return present == set(children) and not any(hooks) and "forward" not in vars(module)
 
@@ -35,5 +40,7 @@ def is_papers_block(module: nn.Module) -> TypeGuard[Block]:
     shortcut = getattr(module, "shortcut", None)
     if not is_exactly(module, Block, ["layers"] if shortcut is None else ["layers", "shortcut"]):
         return False
-    parameter_free = shortcut is None or is_exactly(shortcut, nn.Identity) or is_exactly(shortcut, ZeroPadding)
+    parameter_free = (
+        shortcut is None or is_exactly(shortcut, nn.Identity) or is_exactly(shortcut, ZeroPadding)
+    )
     return all(map(is_conv_norm, module.layers)) and (parameter_free or is_conv_norm(shortcut))

@@ -15,7 +15,9 @@ SECONDS_BETWEEN_LINES = 15
 
 class Display:
     def __init__(self) -> None:
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self.bars = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
@@ -27,7 +29,10 @@ class Display:
         )
         self.bar = self.bars.add_task("", visible=False, status="")
         self.stage, self.seen = "", 0
-        self.since = (time.monotonic(), 0)  # when the rate is measured from, and how much was done by then
+        self.since = (
+            time.monotonic(),
+            0,
+        )  # when the rate is measured from, and how much was done by then
         self.printed_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -57,7 +62,12 @@ class Display:
         line = ", ".join(filter(None, status))
         if self.console.is_terminal:
             self.bars.update(
-                self.bar, description=event.stage, completed=event.done, total=event.total, status=line, visible=True
+                self.bar,
+                description=event.stage,
+                completed=event.done,
+                total=event.total,
+                status=line,
+                visible=True,
             )
         elif now - self.printed_at > SECONDS_BETWEEN_LINES:
             self.printed_at = now

@@ -23,16 +23,27 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")]
+Version = Annotated[
+    bool,
+    Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+]
 
 
 def _shared(
     *,
     json: Annotated[bool, Option("--json", help="Print only JSON to standard output.")] = False,
-    device: Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default the best.")] = None,
-    precision: Annotated[str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. By default the fastest.")] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="CPU threads. By default one for each core.")] = None,
-    backend: Annotated[str | None, Option(metavar="NAME", help="native or torch. By default the faster.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default the best.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. By default the fastest.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", help="CPU threads. By default one for each core.")
+    ] = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="native or torch. By default the faster.")
+    ] = None,
     version: Version = False,
 ) -> None: ...
 
@@ -44,7 +55,9 @@ def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Callable[..., Non
                 raise typer.Exit(_call(declared.__name__, arguments, json))
 
             parameters = [
-                p for function in (declared, _shared) for p in inspect.signature(function).parameters.values()
+                p
+                for function in (declared, _shared)
+                for p in inspect.signature(function).parameters.values()
             ]
             run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
             run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -60,8 +73,14 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
         from resnetkit.cli import bars, output, printing
 
     display = bars.Display()
-    printer = printing.Printer(display, as_json, ranked=name == "predict" and arguments["top"] is not None)
-    prints = os.environ.get("RANK", "0") == "0" or name not in ("train", "eval", "study")  # once, under torchrun
+    printer = printing.Printer(
+        display, as_json, ranked=name == "predict" and arguments["top"] is not None
+    )
+    prints = os.environ.get("RANK", "0") == "0" or name not in (
+        "train",
+        "eval",
+        "study",
+    )  # once, under torchrun
     try:
         with display, contextlib.redirect_stdout(sys.stderr):
             with host.importing():
@@ -69,7 +88,9 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
             # Commands that run no network take the hardware options too, so that a script can pass them everywhere.
             taken = inspect.signature(function).parameters
             given = {**arguments, "progress": display, "stream": printer.print}
-            result = function(**{key: value for key, value in given.items() if value is not None and key in taken})
+            result = function(
+                **{key: value for key, value in given.items() if value is not None and key in taken}
+            )
         if prints and "stream" not in taken:
             printer.print(result)
     except printing.ReaderLeft:
@@ -80,6 +101,9 @@ def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     except KeyboardInterrupt as stop:
         hint = " Add --resume to the same command to go on." if "resume" in arguments else ""
         if prints:
-            print(output.printable(str(stop)) if isinstance(stop, Interrupted) else f"Stopped.{hint}", file=sys.stderr)
+            print(
+                output.printable(str(stop)) if isinstance(stop, Interrupted) else f"Stopped.{hint}",
+                file=sys.stderr,
+            )
         return STOPPED
     return SOME_UNREADABLE if printer.unreadable else 0

@@ -23,7 +23,9 @@ def printable(text: str) -> str:
 
 
 def as_json(result: results.Result) -> Iterator[str]:
-    return map(to_json, result.predictions if isinstance(result, results.PredictResult) else [result])
+    return map(
+        to_json, result.predictions if isinstance(result, results.PredictResult) else [result]
+    )
 
 
 @functools.singledispatch
@@ -34,12 +36,18 @@ def as_text(result: results.Result) -> Iterator[str]:
 
 @as_text.register
 def _evaluation(result: results.Evaluation) -> Iterator[str]:
-    source = f", each scored out of {result.folds} folds" if result.folds else f" of the split '{result.split}'"
+    source = (
+        f", each scored out of {result.folds} folds"
+        if result.folds
+        else f" of the split '{result.split}'"
+    )
     scored = counted(result.images, "image") + source
     scored += f", in {counted(result.groups, 'group')}" if result.groups else ""
     scored += ", cross-fitted" * (result.cross_fitted and not result.folds)
     scored += ", each also mirrored" * result.mirrored
-    scored += f", by {result.protocol} testing" * (result.protocol not in ("center", "single-scale"))
+    scored += f", by {result.protocol} testing" * (
+        result.protocol not in ("center", "single-scale")
+    )
     scored += ", with box refinement" * result.refined
     scored += f", with an ensemble of {len(result.ensemble) + 1}" * bool(result.ensemble)
     task = registry.named(result.task)
@@ -71,7 +79,10 @@ def _training(result: results.TrainResult) -> Iterator[str]:
 def _demo(result: results.DemoResult) -> Iterator[str]:
     yield "Some unseen images, with their true labels in brackets:"
     yield from (
-        f"  {line}" for line in predictions(results.PredictResult(task=result.task, predictions=result.predictions))
+        f"  {line}"
+        for line in predictions(
+            results.PredictResult(task=result.task, predictions=result.predictions)
+        )
     )
     yield from _training(result)
 
@@ -83,7 +94,8 @@ def predictions(result: results.PredictResult, ranked: bool = False) -> Iterator
     for one in result.predictions:
         if not one.error:
             yield from task.describe(
-                one if one.frame is None else replace(one, path=f"{one.path}, frame {one.frame}"), ranked
+                one if one.frame is None else replace(one, path=f"{one.path}, frame {one.frame}"),
+                ranked,
             )
 
 
@@ -100,7 +112,9 @@ def _study(result: StudyResult) -> Iterator[str]:
     for entry in result.results:
         paper = f"{entry.paper_error:.2%}" if entry.paper_error else ""
         yield f"{entry.model:28}{entry.train_error:>16.2%}{entry.error:>14.2%}{paper:>10}"
-    yield from (f"{claim.verdict + ':':11}{claim.claim} ({claim.evidence})." for claim in result.claims)
+    yield from (
+        f"{claim.verdict + ':':11}{claim.claim} ({claim.evidence})." for claim in result.claims
+    )
     yield result.conclusion
     yield f"Report: {result.report}"
 
@@ -131,7 +145,11 @@ def _served(result: results.Served) -> Iterator[str]:
 
 @as_text.register
 def _labelled(result: results.LabelResult) -> Iterator[str]:
-    yield f"{result.out} labels {counted(result.labelled, 'image')}." if result.labelled else "Nothing was labelled."
+    yield (
+        f"{result.out} labels {counted(result.labelled, 'image')}."
+        if result.labelled
+        else "Nothing was labelled."
+    )
 
 
 @as_text.register
@@ -156,7 +174,9 @@ def _check(result: results.CheckResult) -> Iterator[str]:
     yield f"{counted(len(result.classes), 'class')}: {listing(result.classes, 20)}."
     for kind, problems in by_kind(result.problems).items():
         yield f"{kind} ({len(problems):,}):"
-        yield from (f"  {problem.path}: {problem.detail}" for problem in problems[:PROBLEMS_OF_A_KIND])
+        yield from (
+            f"  {problem.path}: {problem.detail}" for problem in problems[:PROBLEMS_OF_A_KIND]
+        )
         if len(problems) > PROBLEMS_OF_A_KIND:
             yield "  --json lists the rest."
     yield "It can be trained on as it is." if result.problems else "No problems found."
@@ -171,7 +191,11 @@ def _model(result: results.ModelInfo) -> Iterator[str]:
         yield f"{layer.name:8}{'x'.join(map(str, layer.shape)):>16}{layer.parameters:>14,}{layer.macs:>18,}"
     if result.classes and result.preprocessing:
         yield f"{counted(len(result.classes), 'class')} ({result.task}): {listing(result.classes, 20)}"
-        details = {"Preprocessing": result.preprocessing, "Detection": result.detection, "Origin": result.origin}
+        details = {
+            "Preprocessing": result.preprocessing,
+            "Detection": result.detection,
+            "Origin": result.origin,
+        }
         yield from (f"{name}: {value}" for name, value in details.items() if value)
 
 

@@ -28,13 +28,17 @@ class Printer:
             else output.as_text(result)
         )
         lines = output.as_json(result) if self.as_json else map(output.printable, text)
-        if self.out.isatty():  # the bar would draw over the lines, which show the progress themselves
+        if (
+            self.out.isatty()
+        ):  # the bar would draw over the lines, which show the progress themselves
             self.display.remove_bar()
         self._write("".join(f"{line}\n" for line in lines))
         for prediction in getattr(result, "predictions", ()):
             if prediction.error:
                 self.unreadable += 1
-                self.display.console.print(output.printable(f"Error: {prediction.path}: {prediction.error}."))
+                self.display.console.print(
+                    output.printable(f"Error: {prediction.path}: {prediction.error}.")
+                )
 
     def _write(self, text: str) -> None:
         try:

@@ -32,4 +32,6 @@ def prepare() -> None:
 
 
 def _nowhere() -> TextIO:
-    return os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", encoding="utf-8", errors="backslashreplace")
+    return os.fdopen(
+        os.open(os.devnull, os.O_WRONLY), "w", encoding="utf-8", errors="backslashreplace"
+    )

@@ -11,8 +11,12 @@ Resize = Literal["crop", "squash"]
 Positive = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Overlap = Annotated[float, Field(gt=0, lt=1)]
-AnchorSizes = Annotated[tuple[Annotated[float, Field(ge=1, le=4096)], ...], Field(min_length=1, max_length=18)]
-AnchorRatios = Annotated[tuple[Annotated[float, Field(ge=0.02, le=50)], ...], Field(min_length=1, max_length=9)]
+AnchorSizes = Annotated[
+    tuple[Annotated[float, Field(ge=1, le=4096)], ...], Field(min_length=1, max_length=18)
+]
+AnchorRatios = Annotated[
+    tuple[Annotated[float, Field(ge=0.02, le=50)], ...], Field(min_length=1, max_length=9)
+]
 
 PYRAMID_OPTIONS = (
     *("levels", "pool_by_level", "rpn_convs", "box_convs", "box_linears"),
@@ -24,7 +28,9 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True
+    )
 
     def changed(self, **fields: Any) -> Self:
         """A copy with other values. Unlike pydantic's `model_copy`, it is validated."""
@@ -74,7 +80,9 @@ class DetectorSettings(Frozen):
     nms: Overlap
     max_objects: Annotated[int, Field(ge=1, le=5000)]
     tile: Annotated[int, Field(ge=MIN_TILE, le=100_000)] | None = None
-    levels: Annotated[int, Field(ge=3, le=5)] = 3  # strides 8 to 32; with 4, also stride 4; with 5, also stride 64
+    levels: Annotated[int, Field(ge=3, le=5)] = (
+        3  # strides 8 to 32; with 4, also stride 4; with 5, also stride 64
+    )
     pool_by_level: bool = False
     rpn_convs: Annotated[int, Field(ge=1, le=8)] = 1
     box_convs: Annotated[int, Field(ge=0, le=8)] = 0
@@ -88,7 +96,11 @@ class DetectorSettings(Frozen):
     def pyramid_options(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
         fields = DetectorSettings.model_fields
-        return {key: value for key in PYRAMID_OPTIONS if (value := getattr(self, key)) != fields[key].default}
+        return {
+            key: value
+            for key in PYRAMID_OPTIONS
+            if (value := getattr(self, key)) != fields[key].default
+        }
 
     @property
     def pyramid_stages(self) -> int:
@@ -98,7 +110,9 @@ class DetectorSettings(Frozen):
     @model_validator(mode="after")
     def _sizes_for_each_level(self) -> Self:
         if self.design == "pyramid" and len(self.anchor_sizes) % self.levels:
-            raise ValueError(f"the pyramid has {self.levels} levels, so anchor_sizes needs a multiple of that many")
+            raise ValueError(
+                f"the pyramid has {self.levels} levels, so anchor_sizes needs a multiple of that many"
+            )
         if self.design != "pyramid" and self.pyramid_options:
             raise ValueError(f"{min(self.pyramid_options)} is only for design=pyramid")
         return self
@@ -106,10 +120,18 @@ class DetectorSettings(Frozen):
 
 class Detection(DetectorSettings):
     category_ids: tuple[int, ...] | None = None  # each class's, if it was trained on a COCO file
-    min_score: Overlap | None = None  # the one with the best F1 in validation, which is `predict`'s default
-    unused_scores: Annotated[int, Field(ge=0, le=50_000)] = 0  # outputs of the softmax that stand for no class
-    torchvision_transform: bool = False  # images are resized, and masks pasted, as by torchvision's detectors
-    image_sides: tuple[Positive, Positive] | None = None  # the short sides of a typical and a large training image
+    min_score: Overlap | None = (
+        None  # the one with the best F1 in validation, which is `predict`'s default
+    )
+    unused_scores: Annotated[int, Field(ge=0, le=50_000)] = (
+        0  # outputs of the softmax that stand for no class
+    )
+    torchvision_transform: bool = (
+        False  # images are resized, and masks pasted, as by torchvision's detectors
+    )
+    image_sides: tuple[Positive, Positive] | None = (
+        None  # the short sides of a typical and a large training image
+    )
 
 
 class Card(Frozen):
@@ -118,13 +140,19 @@ class Card(Frozen):
     preprocessing: Preprocessing
     task: str = "classify"  # the task checks that the other fields suit it
     temperature: Positive = 1.0  # logits are divided by it, so that scores match observed accuracy
-    thresholds: tuple[float, ...] | None = None  # for several labels an image: the score at which each class applies
+    thresholds: tuple[float, ...] | None = (
+        None  # for several labels an image: the score at which each class applies
+    )
     origin: str = ""
-    intermediate_head: bool = False  # a second linear layer reads the earlier stages, and its logits are added
+    intermediate_head: bool = (
+        False  # a second linear layer reads the earlier stages, and its logits are added
+    )
     # An image is unfamiliar if its distance from the file's summary of the training features is above this.
     unfamiliar_above: Annotated[float, Field(ge=0)] | None = None
     detection: Detection | None = None
-    trained_on: str = Field("", repr=False)  # the `training_record` of this model, and of those that it learnt from
+    trained_on: str = Field(
+        "", repr=False
+    )  # the `training_record` of this model, and of those that it learnt from
 
     @field_validator("trained_on")
     @classmethod

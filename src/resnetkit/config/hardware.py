@@ -7,7 +7,11 @@ from typing import Self
 from resnetkit.core.errors import ResnetkitError, choose
 
 AUTO = "auto"
-DEVICES, PRECISIONS, BACKENDS = ("cuda", "mps", "cpu"), ("fp32", "bf16", "fp16"), ("native", "torch")
+DEVICES, PRECISIONS, BACKENDS = (
+    ("cuda", "mps", "cpu"),
+    ("fp32", "bf16", "fp16"),
+    ("native", "torch"),
+)
 MAX_THREADS = 1024
 
 
@@ -22,9 +26,15 @@ class Hardware:
 
     @classmethod
     def checked(
-        cls, device: str | None, precision: str | None, threads: int | None, backend: str | None = None
+        cls,
+        device: str | None,
+        precision: str | None,
+        threads: int | None,
+        backend: str | None = None,
     ) -> Self:
-        device, precision, backend = ((name or AUTO).lower() for name in (device, precision, backend))
+        device, precision, backend = (
+            (name or AUTO).lower() for name in (device, precision, backend)
+        )
         choose("device", device.partition(":")[0], [AUTO, *DEVICES])
         choose("precision", precision, [AUTO, *PRECISIONS])
         choose("back end", backend, [AUTO, *BACKENDS])
@@ -36,5 +46,7 @@ class Hardware:
     def workers(self) -> int:
         """The number of threads for work that does not go through torch."""
         return self.threads or (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
         )

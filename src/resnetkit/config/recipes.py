@@ -36,7 +36,9 @@ class OptimizerSettings(Frozen):
 class ScheduleSettings(Frozen):
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     steps: Count
-    minutes: Annotated[float, Field(gt=0, le=10**5)] | None = None  # what the steps were chosen to take
+    minutes: Annotated[float, Field(gt=0, le=10**5)] | None = (
+        None  # what the steps were chosen to take
+    )
     kind: Literal["cuts", "plateau", "cosine", "linear"] = Field(alias="schedule")
     cuts: tuple[Share, ...] = (0.5, 0.75)
     warmup: Share = 0
@@ -78,11 +80,15 @@ class Situation:
     architecture: Architecture
     images: int  # to train on
     side: int | None  # the typical image's short side, if known
-    fixed_size: int | None  # the side of small square images, or the input size of the starting weights
+    fixed_size: (
+        int | None
+    )  # the side of small square images, or the input size of the starting weights
     mirrorable: bool
     accelerated: bool
     device_memory: int  # bytes; 0 on a CPU
-    filter_scale: float = 0  # the typical size of a weight in the pretrained filters; 0 from scratch
+    filter_scale: float = (
+        0  # the typical size of a weight in the pretrained filters; 0 from scratch
+    )
 
 
 class Recipe(Frozen):
@@ -100,7 +106,9 @@ class Recipe(Frozen):
         """Each flat key, with the section that holds it, if any, and its field."""
         for name, field in cls.model_fields.items():
             if isinstance(section := field.annotation, type) and issubclass(section, Frozen):
-                yield from ((inner.alias or key, name, inner) for key, inner in section.model_fields.items())
+                yield from (
+                    (inner.alias or key, name, inner) for key, inner in section.model_fields.items()
+                )
             else:
                 yield name, None, field
 
@@ -127,7 +135,10 @@ class Recipe(Frozen):
 
     def flat(self) -> Settings:
         nested = self.model_dump(by_alias=True)
-        return {key: nested[section][key] if section else nested[key] for key, section, _ in self._layout()}
+        return {
+            key: nested[section][key] if section else nested[key]
+            for key, section, _ in self._layout()
+        }
 
     @classmethod
     def resolved(cls, defaults: Settings, given: Settings, situation: Situation) -> Self:

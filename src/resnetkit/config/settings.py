@@ -14,7 +14,9 @@ from resnetkit.core.files import explain
 Assignments = Mapping[str, object] | Sequence[str] | None
 
 
-def parse(flags: Mapping[str, object], assignments: Assignments, fields: Mapping[str, FieldInfo]) -> Settings:
+def parse(
+    flags: Mapping[str, object], assignments: Assignments, fields: Mapping[str, FieldInfo]
+) -> Settings:
     """The settings that the user gave, each checked against its entry in `fields`. A flag of None was not given."""
     pairs = [(key, value) for key, value in flags.items() if value is not None]
     if isinstance(assignments, Mapping):
@@ -23,7 +25,9 @@ def parse(flags: Mapping[str, object], assignments: Assignments, fields: Mapping
         for assignment in [assignments] if isinstance(assignments, str) else assignments or ():
             key, equals, text = assignment.partition("=")
             if not equals:
-                raise ResnetkitError(f"--set takes KEY=VALUE, such as weight_decay=0.0005, not '{assignment}'.")
+                raise ResnetkitError(
+                    f"--set takes KEY=VALUE, such as weight_decay=0.0005, not '{assignment}'."
+                )
             pairs.append((key.strip().replace("-", "_"), text))
     given: Settings = {}
     for key, value in pairs:
@@ -34,9 +38,13 @@ def parse(flags: Mapping[str, object], assignments: Assignments, fields: Mapping
     if given.get("epochs") and "steps" in given:
         raise ResnetkitError("Give --epochs or --steps, not both.")
     if given.get("minutes") and (given.get("epochs") or "steps" in given):
-        raise ResnetkitError("--minutes chooses the length of the run, so leave out --epochs and --steps.")
+        raise ResnetkitError(
+            "--minutes chooses the length of the run, so leave out --epochs and --steps."
+        )
     if given.get("folds") and given.get("validation"):
-        raise ResnetkitError("--folds takes the place of a validation split, so leave out --set validation.")
+        raise ResnetkitError(
+            "--folds takes the place of a validation split, so leave out --set validation."
+        )
     return given
 
 
@@ -44,15 +52,23 @@ def _typed(key: str, value: object, field: FieldInfo) -> Any:
     if isinstance(value, str) and value.lower() == "none" and field.default is None:
         value = None
     elif isinstance(value, str) and (item := _item_type(field.annotation)):
-        listed = value if item is str else value.strip("[]()")  # a class name may itself end in a bracket
+        listed = (
+            value if item is str else value.strip("[]()")
+        )  # a class name may itself end in a bracket
         value = [part.strip() for part in listed.split(",") if part.strip()]
     try:
-        return TypeAdapter(field.rebuild_annotation(), config={"allow_inf_nan": False}).validate_python(value)
+        return TypeAdapter(
+            field.rebuild_annotation(), config={"allow_inf_nan": False}
+        ).validate_python(value)
     except ValidationError as error:
         raise ResnetkitError(f"'{key}' cannot be {value!r}. {explain(error)}.") from error
 
 
 def _item_type(annotation: Any) -> Any:
     """The type of the items of a tuple, or of an optional tuple. None for any other type."""
-    tuples = (kind for kind in (annotation, *typing.get_args(annotation)) if typing.get_origin(kind) is tuple)
+    tuples = (
+        kind
+        for kind in (annotation, *typing.get_args(annotation))
+        if typing.get_origin(kind) is tuple
+    )
     return next((typing.get_args(kind)[0] for kind in tuples), None)

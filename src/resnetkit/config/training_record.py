@@ -31,4 +31,7 @@ def decoded(record: str) -> bytes:
 def unpacked(record: str) -> set[str]:
     """Return the digests in a card's record."""
     content = decoded(record)
-    return {content[start : start + DIGEST_BYTES].hex() for start in range(0, len(content), DIGEST_BYTES)}
+    return {
+        content[start : start + DIGEST_BYTES].hex()
+        for start in range(0, len(content), DIGEST_BYTES)
+    }

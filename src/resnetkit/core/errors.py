@@ -38,15 +38,21 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def choose(kind: str, name: str, known: Sequence[str]) -> str:
     """Return `name` if it is one of `known`; otherwise refuse it and list the choices."""
     if name not in known:
-        raise ResnetkitError(f"Unknown {kind} '{name}'.{suggestion(name, known)} The choices are {', '.join(known)}.")
+        raise ResnetkitError(
+            f"Unknown {kind} '{name}'.{suggestion(name, known)} The choices are {', '.join(known)}."
+        )
     return name
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "x", "ch")) else "s")
+    return f"{number:,} {noun}" + (
+        "" if number == 1 else "es" if noun.endswith(("s", "x", "ch")) else "s"
+    )
 
 
 def listing(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, for a message."""
     quoted = [f"'{name}'" for name in names]
-    return ", ".join(quoted[:limit]) + (f" and {len(quoted) - limit:,} more" if len(quoted) > limit else "")
+    return ", ".join(quoted[:limit]) + (
+        f" and {len(quoted) - limit:,} more" if len(quoted) > limit else ""
+    )

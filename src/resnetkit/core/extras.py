@@ -16,7 +16,15 @@ MODULES = {
     "tensorboard": ("tensorboard",),
 }
 # What every install has but the small one, which is built from deploy/pyproject.toml.
-FULL_INSTALL = ("torch", "torchvision", "safetensors", "huggingface_hub", "jinja2", "matplotlib", "openpyxl")
+FULL_INSTALL = (
+    "torch",
+    "torchvision",
+    "safetensors",
+    "huggingface_hub",
+    "jinja2",
+    "matplotlib",
+    "openpyxl",
+)
 
 
 def installed(extra: str) -> bool:

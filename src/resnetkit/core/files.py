@@ -24,7 +24,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ResnetkitError(f"Cannot write {path}: {error.strerror}. Nothing already saved was changed.") from error
+        raise ResnetkitError(
+            f"Cannot write {path}: {error.strerror}. Nothing already saved was changed."
+        ) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -84,7 +86,9 @@ def as_list(paths: PathLike | Sequence[PathLike] | None) -> list[PathLike]:
 def unused(path: PathLike) -> Path:
     """`path`, provided that nothing is there yet."""
     if os.path.lexists(Path(path)):
-        raise ResnetkitError(f"{Path(path)} already exists, and is never overwritten. Choose another name.")
+        raise ResnetkitError(
+            f"{Path(path)} already exists, and is never overwritten. Choose another name."
+        )
     return Path(path)
 
 
@@ -127,7 +131,9 @@ def read_json(path: Path, kind: type[T], lines: bool = False) -> T:
     except OSError as error:
         raise ResnetkitError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise ResnetkitError(f"{path} is damaged: {explain(error)}. Restore it from a copy.") from error
+        raise ResnetkitError(
+            f"{path} is damaged: {explain(error)}. Restore it from a copy."
+        ) from error
 
 
 def explain(error: Exception) -> str:

@@ -49,7 +49,13 @@ def return_freed_memory() -> None:
     """The opposite tuning, for an export's server. ONNX Runtime reuses its own memory, so what glibc kept would be the
     copies made in loading the model, and the largest upload ever. A process that is not our own is left alone."""
     if _own_process:
-        _tune_malloc({M_MMAP_MAX: DEFAULT_MMAP_MAX, M_MMAP_THRESHOLD: LARGE_BLOCK, M_TRIM_THRESHOLD: 4 * LARGE_BLOCK})
+        _tune_malloc(
+            {
+                M_MMAP_MAX: DEFAULT_MMAP_MAX,
+                M_MMAP_THRESHOLD: LARGE_BLOCK,
+                M_TRIM_THRESHOLD: 4 * LARGE_BLOCK,
+            }
+        )
 
 
 def trim_heap() -> None:

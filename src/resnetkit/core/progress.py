@@ -34,7 +34,10 @@ class Reporter:
     def note_problems(self, problems: Iterable[Problem]) -> None:
         """The first of each kind, and how many more there are."""
         for kind, (first, *others) in by_kind(problems).items():
-            self.note(f"{kind}: {first.path}: {first.detail}" + (f" (and {len(others):,} more)." if others else "."))
+            self.note(
+                f"{kind}: {first.path}: {first.detail}"
+                + (f" (and {len(others):,} more)." if others else ".")
+            )
 
     def advance(self, stage: str, done: int, total: int, text: str = "") -> None:
         if self.callback:

@@ -38,7 +38,10 @@ class ShortPaths:
             replacement = self._endings[path].replace("\\", r"\\")
             text = re.sub(WORD_START + re.escape(path) + r"(?![\w-])", replacement, text)
         for folders in reversed(list(FOLDERS.finditer(text))):
-            text = text[: folders.start()] + text[_end_of_folders(text, folders.start(), folders.end()) :]
+            text = (
+                text[: folders.start()]
+                + text[_end_of_folders(text, folders.start(), folders.end()) :]
+            )
         return text
 
 

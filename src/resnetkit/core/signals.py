@@ -17,7 +17,11 @@ def uninterrupted() -> Iterator[None]:
         held.append(number)
 
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+        for number in (
+            (signal.SIGINT, signal.SIGTERM)
+            if threading.current_thread() is threading.main_thread()
+            else ()
+        ):
             if signal.getsignal(number) is signal.default_int_handler:
                 stack.callback(signal.signal, number, signal.default_int_handler)
                 signal.signal(number, hold)

@@ -7,7 +7,18 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 
 LEFT_OUT = "_left_out"  # in place of a label, it keeps an image out of the data, whatever an earlier source says
-CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+CIFAR_10 = (
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
+)
 FASHION_MNIST = (
     "T-shirt/top",
     "Trouser",
@@ -54,7 +65,11 @@ def match(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     for spelling in spellings:
         keys = [spelling(name) for name in classes]
         counts, taken = Counter(keys), set(positions)
-        free = {key: position for position, key in enumerate(keys) if counts[key] == 1 and position not in taken}
+        free = {
+            key: position
+            for position, key in enumerate(keys)
+            if counts[key] == 1 and position not in taken
+        }
         positions = [
             free.pop(spelling(name), -1) if position < 0 else position
             for name, position in zip(names, positions, strict=True)
@@ -64,4 +79,6 @@ def match(names: Sequence[str], classes: Sequence[str]) -> list[int]:
 
 def missing(names: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
     """Return those of `names` that match none of `classes`."""
-    return tuple(name for name, position in zip(names, match(names, classes), strict=True) if position < 0)
+    return tuple(
+        name for name, position in zip(names, match(names, classes), strict=True) if position < 0
+    )

@@ -19,7 +19,9 @@ def to_srgb(image: Image.Image, profile: object, stored_mode: str) -> Image.Imag
     """The image as RGB. A profile is ignored if it is broken, or is for another colour space than the file's."""
     transform = _transform(profile) if profile and isinstance(profile, bytes) else None
     if transform is not None and transform.input_mode == _colour_space(stored_mode):
-        return transform.apply(image if image.mode == transform.input_mode else image.convert(transform.input_mode))
+        return transform.apply(
+            image if image.mode == transform.input_mode else image.convert(transform.input_mode)
+        )
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

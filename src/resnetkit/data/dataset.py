@@ -41,12 +41,18 @@ class LabelKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Split:
-    names: list[str]  # by which `source` knows the images; for files, paths relative to the data's folder
-    labels: np.ndarray  # for ONE_CLASS, int64 (N,); otherwise bool (N, classes), true where the image has the class
+    names: list[
+        str
+    ]  # by which `source` knows the images; for files, paths relative to the data's folder
+    labels: (
+        np.ndarray
+    )  # for ONE_CLASS, int64 (N,); otherwise bool (N, classes), true where the image has the class
     source: ImageSource
     label_kind: LabelKind = LabelKind.ONE_CLASS
     objects: Mapping[str, Objects] = field(default_factory=dict)  # by name, for boxes and masks
-    groups: Mapping[str, str] = field(default_factory=dict)  # by name; an image that has none stands alone
+    groups: Mapping[str, str] = field(
+        default_factory=dict
+    )  # by name; an image that has none stands alone
     # Images to train on but never to score, as when their labels are predictions.
     unscored: frozenset[str] = frozenset()
 
@@ -57,7 +63,9 @@ class Split:
         return cls(names, labels.astype(np.int64), Memory(names, pixels))
 
     @classmethod
-    def of_objects(cls, objects: Mapping[str, Objects], classes: int, source: ImageSource, kind: LabelKind) -> Self:
+    def of_objects(
+        cls, objects: Mapping[str, Objects], classes: int, source: ImageSource, kind: LabelKind
+    ) -> Self:
         labels = np.zeros((len(objects), classes), dtype=bool)
         for row, own in zip(labels, objects.values(), strict=True):
             row[own.labels[own.counted]] = True
@@ -81,7 +89,11 @@ class Split:
     @property
     def group_count(self) -> int | None:
         """None unless some image has a group."""
-        return int(self.group_numbers.max()) + 1 if any(name in self.groups for name in self.names) else None
+        return (
+            int(self.group_numbers.max()) + 1
+            if any(name in self.groups for name in self.names)
+            else None
+        )
 
     @property
     def scorable(self) -> Self:
@@ -122,9 +134,13 @@ class Dataset:
     splits: dict[str, Split]  # any of train, val and test; or `UNSPLIT` alone
     problems: list[Problem] = field(default_factory=list)  # those that show without decoding
     mirrorable: bool = True  # False where a mirrored image means something else, as with digits
-    small_images: bool = False  # CIFAR-sized, so that the default is to train a small network from scratch
+    small_images: bool = (
+        False  # CIFAR-sized, so that the default is to train a small network from scratch
+    )
     category_ids: Mapping[str, int] = field(default_factory=dict)  # by class, from a COCO file
-    class_numbers: Mapping[str, str] = field(default_factory=dict)  # by class, if a label map named a table's numbers
+    class_numbers: Mapping[str, str] = field(
+        default_factory=dict
+    )  # by class, if a label map named a table's numbers
     layout: str = ""  # as users call it: "class folders", "YOLO"
     given_in_python: bool = False  # then `path` only describes the data, and is no file
     content_digest: bytes = b""  # of images that have no file names to stand for them

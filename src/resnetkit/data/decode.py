@@ -16,13 +16,36 @@ from resnetkit.data import colour_profiles, headers
 MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 HEIC_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm"),
+    *(
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".webp",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".gif",
+        ".avif",
+        ".ppm",
+        ".pgm",
+    ),
     *HEIC_SUFFIXES,
 )
 ORIENTATION = 0x0112
 TURNS = dict(
     enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+        (
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ),
+        2,
     )
 )
 # Formats whose later frames are pictures in their own right. In a JPEG or HEIC they are previews and depth maps.
@@ -87,7 +110,9 @@ def measure(source: Path | Upload) -> tuple[tuple[int, int], int]:
     with _opened(source) as image:
         if image.format == "TIFF":  # Pillow turns these itself, and gives their upright size
             return image.size, 1
-        return image.size, orientation if (orientation := image.getexif().get(ORIENTATION)) in TURNS else 1
+        return image.size, orientation if (
+            orientation := image.getexif().get(ORIENTATION)
+        ) in TURNS else 1
 
 
 def upright_size(stored: tuple[int, int], orientation: int) -> tuple[int, int]:
@@ -103,7 +128,10 @@ def _opened(source: Path | Upload) -> Iterator[ImageFile.ImageFile]:
     if isinstance(source, Path) and source.suffix.lower() in HEIC_SUFFIXES:
         extras.require("heic", source)
     name = str(source) if isinstance(source, Path) else source.name
-    with _naming_faults(name), source.open("rb") if isinstance(source, Path) else nullcontext(source.file) as file:
+    with (
+        _naming_faults(name),
+        source.open("rb") if isinstance(source, Path) else nullcontext(source.file) as file,
+    ):
         yield headers.open_image(file, name, MAX_PIXELS)
 
 
@@ -120,7 +148,9 @@ def _naming_faults(name: str) -> Iterator[None]:
     except UnreadableImage:
         raise
     except Exception as error:  # Pillow's decoders raise many types on damaged data
-        raise UnreadableImage(name, getattr(error, "strerror", None) or str(error).rstrip(".")) from error
+        raise UnreadableImage(
+            name, getattr(error, "strerror", None) or str(error).rstrip(".")
+        ) from error
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

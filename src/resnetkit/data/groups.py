@@ -18,14 +18,19 @@ from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.wrappers import Gathered
 
 HEADINGS = ("group", "groupid")  # of a table's column, without case or punctuation
-LIKELY_HEADING = re.compile(r"(patient|subject|participant|person|lesion|product|video)(id|no|number)?")
+LIKELY_HEADING = re.compile(
+    r"(patient|subject|participant|person|lesion|product|video)(id|no|number)?"
+)
 WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 
 
 def assigned(dataset: Dataset, groups: Mapping[str, str]) -> Dataset:
     """With these groups, by image, in place of any that it had. An image with an empty group stands alone."""
     splits = {
-        where: replace(split, groups={name: _one_spelling(groups[name]) for name in split.names if groups.get(name)})
+        where: replace(
+            split,
+            groups={name: _one_spelling(groups[name]) for name in split.names if groups.get(name)},
+        )
         for where, split in dataset.splits.items()
     }
     return replace(dataset, splits=splits)
@@ -47,7 +52,9 @@ def with_twins(split: Split, twins: Mapping[str, str]) -> Split:
     units = splitting.units(split, twins)
     is_grouped = (np.bincount(units)[units] > 1) | split.among(split.groups)
     first_names = [split.names[at] for at in np.unique(units, return_index=True)[1]]
-    return replace(split, groups={split.names[at]: first_names[units[at]] for at in np.flatnonzero(is_grouped)})
+    return replace(
+        split, groups={split.names[at]: first_names[units[at]] for at in np.flatnonzero(is_grouped)}
+    )
 
 
 def _one_spelling(group: str) -> str:
@@ -59,18 +66,26 @@ def _one_spelling(group: str) -> str:
 def of(dataset: Dataset) -> dict[str, str]:
     splits = dataset.splits.values()
     return {
-        name: split.groups[name] for split in splits if split.groups for name in split.names if name in split.groups
+        name: split.groups[name]
+        for split in splits
+        if split.groups
+        for name in split.names
+        if name in split.groups
     }
 
 
-def by_pattern(dataset: Dataset, pattern: str | None, reporter: Reporter, must_match: bool = True) -> Dataset:
+def by_pattern(
+    dataset: Dataset, pattern: str | None, reporter: Reporter, must_match: bool = True
+) -> Dataset:
     """A group is the first match of `pattern` in an image's `_places`: the parts in brackets, or all of it."""
     if pattern is None:
         return dataset
     try:
         search = re.compile(pattern).search
     except re.error as error:
-        raise ResnetkitError(f"--group takes a regular expression, and '{pattern}' is not one: {error}.") from error
+        raise ResnetkitError(
+            f"--group takes a regular expression, and '{pattern}' is not one: {error}."
+        ) from error
     names, found = [name for split in dataset.splits.values() for name in split.names], {}
     for split in dataset.splits.values():
         for name in split.names:
@@ -83,7 +98,9 @@ def by_pattern(dataset: Dataset, pattern: str | None, reporter: Reporter, must_m
             "the name that a group shares, as in '^([^_]+)_'. A table's column needs no flag: name it 'group'."
         )
     if unmatched:
-        reporter.note(f"The group pattern '{pattern}' misses {counted(len(unmatched), 'image')}, as {unmatched[0]}.")
+        reporter.note(
+            f"The group pattern '{pattern}' misses {counted(len(unmatched), 'image')}, as {unmatched[0]}."
+        )
     return assigned(dataset, of(dataset) | {name: group for name, group in found.items() if group})
 
 
@@ -100,7 +117,9 @@ def note_sizes(dataset: Dataset, reporter: Reporter) -> None:
         return
     ((largest, size),) = sizes.most_common(1)
     if size == 1:
-        reporter.note(f"Each group, such as '{largest}', has just one image, so the groups keep nothing together.")
+        reporter.note(
+            f"Each group, such as '{largest}', has just one image, so the groups keep nothing together."
+        )
     else:
         reporter.note(f"The largest group is '{largest}', with {size:,} images.")
 
@@ -126,6 +145,10 @@ def leaks(dataset: Dataset) -> list[Problem]:
     problems = []
     for group, by_split in members.items():
         if len(by_split) > 1:
-            places = " and ".join(f"{counted(len(names), 'image')} in {where}" for where, names in by_split.items())
-            problems.append(Problem("leak", list(by_split.values())[-1][0], f"its group '{group}' has {places}"))
+            places = " and ".join(
+                f"{counted(len(names), 'image')} in {where}" for where, names in by_split.items()
+            )
+            problems.append(
+                Problem("leak", list(by_split.values())[-1][0], f"its group '{group}' has {places}")
+            )
     return problems

@@ -26,16 +26,24 @@ def open_image(file: BinaryIO, name: str, max_pixels: int) -> ImageFile.ImageFil
         file.seek(0)
         try:
             image = reader(file)
-        except (SyntaxError, IndexError, TypeError, struct.error):  # how Pillow's readers say "not my format"
+        except (
+            SyntaxError,
+            IndexError,
+            TypeError,
+            struct.error,
+        ):  # how Pillow's readers say "not my format"
             continue
-        except Image.DecompressionBombError:  # the GIF and WebP readers apply the host's limit themselves
+        except (
+            Image.DecompressionBombError
+        ):  # the GIF and WebP readers apply the host's limit themselves
             limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
             raise TooManyPixels(name, f"over the limit of {limit:,} pixels") from None
         if image.width * image.height > max_pixels:
             raise TooManyPixels(name, f"over the limit of {max_pixels:,} pixels")
         return image
     raise UnreadableImage(
-        name, "not an image of a supported kind" if file.seek(0, os.SEEK_END) else "the file is empty"
+        name,
+        "not an image of a supported kind" if file.seek(0, os.SEEK_END) else "the file is empty",
     )
 
 
@@ -48,14 +56,18 @@ def _readers(start: bytes) -> Iterator[Callable[[BinaryIO], ImageFile.ImageFile]
         if accepts is None or accepts(start) is True:  # a string explains that the codec is missing
             yield reader  # type: ignore[misc]
     if start[4:8] == b"ftyp" and extras.installed("heic"):
-        from pi_heif import HeifImageFile  # not registered with Pillow, which would change the host's `Image.open`
+        from pi_heif import (
+            HeifImageFile,
+        )  # not registered with Pillow, which would change the host's `Image.open`
 
         yield HeifImageFile
 
 
 def load(image: ImageFile.ImageFile) -> None:
     """Decode the pixels of an image that `open_image` accepted."""
-    if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or float("inf")):
+    if image.format == "TIFF" and image.width * image.height > (
+        Image.MAX_IMAGE_PIXELS or float("inf")
+    ):
         # The TIFF reader applies the host's limit when it allocates the pixels, so they are allocated for it.
         tags = image.tag_v2  # type: ignore[attr-defined]
         image.im = Image.new(image.mode, (tags[TIFF_WIDTH], tags[TIFF_HEIGHT])).im

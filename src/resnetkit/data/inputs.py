@@ -15,7 +15,9 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.data import decode
 
-ImageInput = PathLike | Image.Image | np.ndarray | bytes | BinaryIO  # or a torch tensor, which converts to an array
+ImageInput = (
+    PathLike | Image.Image | np.ndarray | bytes | BinaryIO
+)  # or a torch tensor, which converts to an array
 Readable = Path | decode.Upload | Image.Image | np.ndarray
 
 
@@ -24,7 +26,9 @@ def as_inputs(images: ImageInput | Iterable[ImageInput]) -> list[Any]:
     if hasattr(images, "ndim") and hasattr(images, "shape") and hasattr(images, "dtype"):
         many = images.ndim == 4 or images.dtype in (object,)
     else:
-        many = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray | memoryview)
+        many = isinstance(images, Iterable) and not isinstance(
+            images, str | bytes | bytearray | memoryview
+        )
         many = many and not hasattr(images, "read")
     return list(images) if many else [images]  # type: ignore[arg-type]
 
@@ -38,7 +42,9 @@ class ImageInputs:
         self.names = list(map(_name, inputs))
         self._inputs = list(map(_readable, inputs))
         self.with_several_frames: set[int] = set()  # of those read so far
-        self._lazily_decoded = threading.Lock()  # a Pillow image decodes on first use, and may be listed twice
+        self._lazily_decoded = (
+            threading.Lock()
+        )  # a Pillow image decodes on first use, and may be listed twice
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -84,9 +90,13 @@ def _readable(given: Any) -> Readable:
         return decode.Upload(str(path), io.BytesIO(path.read_bytes())) if is_pipe(path) else path
     if hasattr(given, "numpy"):  # a torch tensor, whose channels come first as a rule
         array = given.detach().cpu().numpy()
-        channels_first = array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4)
+        channels_first = (
+            array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4)
+        )
         return array.transpose(1, 2, 0) if channels_first else array
-    content = given.read() if hasattr(given, "read") and not isinstance(given, io.TextIOBase) else given
+    content = (
+        given.read() if hasattr(given, "read") and not isinstance(given, io.TextIOBase) else given
+    )
     if isinstance(content, bytes | bytearray | memoryview):
         return decode.Upload("the image", io.BytesIO(content))
     raise ResnetkitError(

@@ -55,7 +55,9 @@ class Objects:
             labels=labels[keep],
             difficult=self.difficult[keep],
             crowd=self.crowd[keep],
-            outlines=tuple(outline for outline, kept in zip(self.outlines, keep, strict=True) if kept),
+            outlines=tuple(
+                outline for outline, kept in zip(self.outlines, keep, strict=True) if kept
+            ),
         )
 
     def content(self) -> bytes:

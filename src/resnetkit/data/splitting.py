@@ -13,7 +13,9 @@ from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, LabelKind, Split
 
 USUAL_SHARE, USUAL_FOLDS = 0.2, 5  # of a validation split, and of cross-validation
-FEWEST_TO_SPARE = 4  # a class with fewer images trains on them all, unless its share comes to a whole image
+FEWEST_TO_SPARE = (
+    4  # a class with fewer images trains on them all, unless its share comes to a whole image
+)
 # One video or product would say little of the next. With under nine units, a third of them is enough.
 FEWEST_HELD_UNITS = 3
 MOST_EXCESS = 0.3  # chance may hold out this much more of a class than its share, or half of it
@@ -39,17 +41,27 @@ def joined(*twins: Mapping[str, str]) -> dict[str, str]:
     pairs = [pair for mapping in twins for pair in mapping.items()]
     names = sorted({name for pair in pairs for name in pair})
     position = {name: at for at, name in enumerate(names)}
-    components = connected(len(names), [(position[later], position[first]) for later, first in pairs])
+    components = connected(
+        len(names), [(position[later], position[first]) for later, first in pairs]
+    )
     first_of: dict[int, str] = {}
     for name, component in zip(names, components.tolist(), strict=True):
         first_of.setdefault(component, name)
-    return {name: first_of[own] for name, own in zip(names, components.tolist(), strict=True) if first_of[own] != name}
+    return {
+        name: first_of[own]
+        for name, own in zip(names, components.tolist(), strict=True)
+        if first_of[own] != name
+    }
 
 
 def units(split: Split, twins: Mapping[str, str], contents: Sequence[str] = ()) -> np.ndarray:
     """Each image's unit, numbered from 0. `twins` maps an image to its first twin, and equal `contents` are copies."""
     links = []
-    for keys in (split.group_numbers.tolist(), [twins.get(name, name) for name in split.names], contents):
+    for keys in (
+        split.group_numbers.tolist(),
+        [twins.get(name, name) for name in split.names],
+        contents,
+    ):
         first_with: dict[object, int] = {}
         for at, key in enumerate(keys):
             links.append((at, first_with.setdefault(key, at)))
@@ -61,12 +73,20 @@ def _hashed(seed: int, key: str) -> int:
 
 
 def _class_count(split: Split) -> int:
-    return int(split.labels.max()) + 1 if split.label_kind is LabelKind.ONE_CLASS else split.labels.shape[1]
+    return (
+        int(split.labels.max()) + 1
+        if split.label_kind is LabelKind.ONE_CLASS
+        else split.labels.shape[1]
+    )
 
 
 def _counts(split: Split, members: list[int], classes: int) -> np.ndarray:
     labels = split.labels[members]
-    return np.bincount(labels, minlength=classes) if split.label_kind is LabelKind.ONE_CLASS else labels.sum(0)
+    return (
+        np.bincount(labels, minlength=classes)
+        if split.label_kind is LabelKind.ONE_CLASS
+        else labels.sum(0)
+    )
 
 
 def groups_with_each_class(split: Split, classes: int) -> np.ndarray:
@@ -75,7 +95,9 @@ def groups_with_each_class(split: Split, classes: int) -> np.ndarray:
         images, labels = np.arange(len(split)), split.labels
     else:
         images, labels = np.nonzero(split.labels)
-    return np.bincount(np.unique(split.group_numbers[images] * classes + labels) % classes, minlength=classes)
+    return np.bincount(
+        np.unique(split.group_numbers[images] * classes + labels) % classes, minlength=classes
+    )
 
 
 def hold_out(
@@ -103,8 +125,14 @@ def hold_out(
     drawn = sorted((draw(own), own) for own in members.values())
     total = split.counts(classes := _class_count(split))
     even_share = (share * total + 0.25).astype(np.int64)
-    most = np.where((even_share > 0) | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0)
-    held, taken, wanted = np.zeros(len(split), dtype=bool), np.zeros(classes, np.int64), np.minimum(even_share, 1)
+    most = np.where(
+        (even_share > 0) | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0
+    )
+    held, taken, wanted = (
+        np.zeros(len(split), dtype=bool),
+        np.zeros(classes, np.int64),
+        np.minimum(even_share, 1),
+    )
 
     def is_free(own: list[int]) -> bool:
         return barred is None or not barred[own].any()
@@ -119,10 +147,17 @@ def hold_out(
             take(own, most)
         else:  # chance cannot give these classes their share
             wanted = np.where(_counts(split, own, classes), even_share, wanted)
-    for limit in (most, np.maximum(total - 1, 0)):  # the second is for data whose every group is too large
+    for limit in (
+        most,
+        np.maximum(total - 1, 0),
+    ):  # the second is for data whose every group is too large
         lacking = having(split, taken < wanted) & ~held
         for _, own in drawn if lacking.any() else ():
-            if lacking[own].any() and is_free(own) and _counts(split, own, classes)[taken < wanted].any():
+            if (
+                lacking[own].any()
+                and is_free(own)
+                and _counts(split, own, classes)[taken < wanted].any()
+            ):
                 take(own, limit)
         if held.any():
             break
@@ -136,7 +171,11 @@ def hold_out(
 
 def having(split: Split, classes: np.ndarray) -> np.ndarray:
     """A mask of the images that have any class of the mask `classes`."""
-    return classes[split.labels] if split.label_kind is LabelKind.ONE_CLASS else split.labels[:, classes].sum(1) > 0
+    return (
+        classes[split.labels]
+        if split.label_kind is LabelKind.ONE_CLASS
+        else split.labels[:, classes].sum(1) > 0
+    )
 
 
 def strata(split: Split) -> np.ndarray:
@@ -177,18 +216,24 @@ def sample(split: Split, share: float, seed: int) -> np.ndarray:
 def folds(split: Split, count: int, seed: int) -> np.ndarray:
     """A fold number for each image. Each class's groups are dealt out in turn."""
     assigned = np.zeros(len(split), dtype=np.int64)
-    dealt = (own for of_class in _units_by_class(split, split.group_numbers, seed) for own in of_class)
+    dealt = (
+        own for of_class in _units_by_class(split, split.group_numbers, seed) for own in of_class
+    )
     for turn, own in enumerate(dealt):
         assigned[own] = turn % count
     return assigned
 
 
-def relabel(split: Split, names: Sequence[str], classes: Sequence[str]) -> tuple[Split, dict[str, int]]:
+def relabel(
+    split: Split, names: Sequence[str], classes: Sequence[str]
+) -> tuple[Split, dict[str, int]]:
     """`split`, whose labels index `names`, with labels that index `classes`; and the image count of each name that
     `classes` lacks. An image whose one label is such a name is left out."""
     positions = np.array(class_names.match(names, classes), dtype=np.int64)
     counts = split.counts(len(names))
-    unknown = {name: int(n) for name, n, at in zip(names, counts, positions, strict=True) if n and at < 0}
+    unknown = {
+        name: int(n) for name, n, at in zip(names, counts, positions, strict=True) if n and at < 0
+    }
     if split.label_kind is not LabelKind.ONE_CLASS:
         labels = np.zeros((len(split), len(classes)), dtype=bool)
         labels[:, positions[positions >= 0]] = split.labels[:, positions >= 0]

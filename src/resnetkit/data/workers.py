@@ -9,7 +9,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def map_batches(work: Callable[[T], R], batches: Iterable[Iterable[T]], workers: int, ahead: int) -> Iterator[list[R]]:
+def map_batches(
+    work: Callable[[T], R], batches: Iterable[Iterable[T]], workers: int, ahead: int
+) -> Iterator[list[R]]:
     """Apply `work` to every item, in order, with `ahead` more batches under way while the caller uses one.
 
     With no workers, the calling thread does the work.

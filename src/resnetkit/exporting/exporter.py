@@ -25,7 +25,10 @@ class Exporter:
         """`runtime` is fp32 on the CPU."""
         self.card, self.threads, self.reporter = model.card, runtime.threads, reporter
         task = registry.named(model.card.task)
-        self.exportable, self.layers = task.exportable(model, runtime, reporter), task.cost(model.card)
+        self.exportable, self.layers = (
+            task.exportable(model, runtime, reporter),
+            task.cost(model.card),
+        )
 
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         proto, result = self._verified(splits)
@@ -40,7 +43,11 @@ class Exporter:
         choosing_split, *confirming_splits = measured_on.items()
         tried = []
         for candidate in quantising.candidates(
-            proto, inputs, lambda quantised: checks.damage(self._open(quantised), inputs), self.threads, self.reporter
+            proto,
+            inputs,
+            lambda quantised: checks.damage(self._open(quantised), inputs),
+            self.threads,
+            self.reporter,
         ):
             export = self._open(candidate.proto)
             result = checks.measure(export, *choosing_split)
@@ -57,14 +64,20 @@ class Exporter:
                 f"{'; '.join(tried)}. Leave out --int8, or give more images."
             )
         if result.images < COARSE_UNDER:
-            self.reporter.note(f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better.")
+            self.reporter.note(
+                f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better."
+            )
         if result.split not in ("val", "test") and not self.card.trained_on:
             self.reporter.note(
                 "This model has no record of its training images. If it was trained on these, the check is too "
                 "easy: give --data images that it has not seen."
             )
-        result = replace(result, calibration=candidate.calibration, float_layers=candidate.float_layers)
-        return graph.serialise(candidate.proto, checks.card_for(export, inputs), self.layers), result
+        result = replace(
+            result, calibration=candidate.calibration, float_layers=candidate.float_layers
+        )
+        return graph.serialise(
+            candidate.proto, checks.card_for(export, inputs), self.layers
+        ), result
 
     def _verified(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
         self.reporter.advance("exporting", 0, 1)
@@ -79,8 +92,12 @@ def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
     """The images to calibrate on, and others to measure on: the first split chooses, and any second one confirms."""
     name = next(name for name in ("train", UNSPLIT, "val", "test") if name in splits)
     pool = splits[name]
-    others: dict[str, Split] = {key: splits[key] for key in ("val", "test") if key in splits and key != name}
-    chosen = sample(pool, CALIBRATION_IMAGES if "val" in others else min(CALIBRATION_IMAGES, len(pool) // 2))
+    others: dict[str, Split] = {
+        key: splits[key] for key in ("val", "test") if key in splits and key != name
+    }
+    chosen = sample(
+        pool, CALIBRATION_IMAGES if "val" in others else min(CALIBRATION_IMAGES, len(pool) // 2)
+    )
     if "val" not in others:
         others = {name: pool.where(~chosen), **others}
     if (count := len(next(iter(others.values())))) < FEWEST_IMAGES:
@@ -88,7 +105,9 @@ def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
             f"This data leaves {counted(count, 'image')} to measure int8 on, and it takes {FEWEST_IMAGES}. "
             "Give more images."
         )
-    return pool.where(chosen), {key: split.where(sample(split, MOST_MEASURED)) for key, split in others.items()}
+    return pool.where(chosen), {
+        key: split.where(sample(split, MOST_MEASURED)) for key, split in others.items()
+    }
 
 
 def _keeps_enough(result: ExportResult) -> bool:

@@ -38,7 +38,9 @@ def quietly() -> Iterator[None]:
 def trace(exportable: Exportable) -> onnx.ModelProto:
     module, signature = folded(exportable.module), exportable.signature
     if 4 * sum(parameter.numel() for parameter in module.parameters()) > MAX_BYTES:
-        raise ResnetkitError(f"This model is over the {MAX_BYTES // 10**9} GB that one ONNX file can hold.")
+        raise ResnetkitError(
+            f"This model is over the {MAX_BYTES // 10**9} GB that one ONNX file can hold."
+        )
     with quietly():
         program = torch.onnx.export(
             module,
@@ -53,7 +55,14 @@ def trace(exportable: Exportable) -> onnx.ModelProto:
     proto: onnx.ModelProto = program.model_proto
     graph = proto.graph
     # The exporter notes stack traces, which hold the paths of the machine that it ran on.
-    for part in (graph, *graph.node, *graph.initializer, *graph.value_info, *graph.input, *graph.output):
+    for part in (
+        graph,
+        *graph.node,
+        *graph.initializer,
+        *graph.value_info,
+        *graph.input,
+        *graph.output,
+    ):
         part.ClearField("metadata_props")
     return proto
 

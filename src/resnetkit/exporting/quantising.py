@@ -58,30 +58,43 @@ def candidates(
         floats = [next(node for node in nodes if node.op_type == "Conv"), *floats, *in_head]
         names = [node.name for node in floats]
         ranges = {
-            name: np.quantile(own, [CLIPPED[calibration], 1 - CLIPPED[calibration]]) for name, own in values.items()
+            name: np.quantile(own, [CLIPPED[calibration], 1 - CLIPPED[calibration]])
+            for name, own in values.items()
         }
         quantised = _quantise(_with_weights(proto, weights, names), ranges, names, pixels[:1])
         pack_large_matrices(quantised.graph)
-        return Candidate(quantised, calibration, len({node.name for node in floats if node.op_type == "Conv"}))
+        return Candidate(
+            quantised, calibration, len({node.name for node in floats if node.op_type == "Conv"})
+        )
 
-    def measured(stage: str, options: Sequence[tuple[str, Sequence[Any]]]) -> Iterator[tuple[float, Candidate]]:
+    def measured(
+        stage: str, options: Sequence[tuple[str, Sequence[Any]]]
+    ) -> Iterator[tuple[float, Candidate]]:
         for done, option in enumerate(options):
             reporter.advance(stage, done, len(options))
             candidate = build(*option)
             yield damage(candidate.proto), candidate
 
-    _, best = min(measured("trying calibrations", [(name, ()) for name in CLIPPED]), key=lambda pair: pair[0])
+    _, best = min(
+        measured("trying calibrations", [(name, ()) for name in CLIPPED]), key=lambda pair: pair[0]
+    )
     yield best
     # Neighbouring layers stay in floating point together, which saves converting between them.
     segments = [[nodes[at] for at in part] for part in np.array_split(range(len(nodes)), SEGMENTS)]
-    without = measured("finding sensitive layers", [(best.calibration, segment) for segment in segments])
+    without = measured(
+        "finding sensitive layers", [(best.calibration, segment) for segment in segments]
+    )
     order = np.argsort([remaining for remaining, _ in without])
     for count in range(1, MOST_FLOAT_SEGMENTS + 1):
         yield build(best.calibration, [node for at in order[:count] for node in segments[at]])
 
 
 def _observe(
-    proto: onnx.ModelProto, nodes: Sequence[Any], pixels: np.ndarray, threads: int, reporter: Reporter
+    proto: onnx.ModelProto,
+    nodes: Sequence[Any],
+    pixels: np.ndarray,
+    threads: int,
+    reporter: Reporter,
 ) -> tuple[dict[str, np.ndarray], dict[str, ChannelStatistics]]:
     """A sample of each tensor's values, and the statistics of each convolution's input.
 
@@ -97,7 +110,9 @@ def _observe(
     convolved = {node.input[0] for node in nodes if node.op_type == "Conv"}
     statistics: dict[str, ChannelStatistics] = {}
     for done, image in enumerate(pixels, 1):
-        for name, tensor in zip(names, probing.run(names, {proto.graph.input[0].name: image[None]}), strict=True):
+        for name, tensor in zip(
+            names, probing.run(names, {proto.graph.input[0].name: image[None]}), strict=True
+        ):
             samples[name].append(generator.choice(tensor.ravel(), each))
             if name in convolved:
                 if name not in statistics:
@@ -115,7 +130,11 @@ def _rounded_weights(
     uses, found = Counter(name for node in proto.graph.node for name in node.input), {}
     for node in nodes:
         names = node.input[1:]
-        if node.op_type == "Conv" and len(names) == 2 and all(name in stored and uses[name] == 1 for name in names):
+        if (
+            node.op_type == "Conv"
+            and len(names) == 2
+            and all(name in stored and uses[name] == 1 for name in names)
+        ):
             weight, bias = (numpy_helper.to_array(stored[name]) for name in names)
             if weight.shape[1] == len((inputs := statistics[node.input[0]]).mean):
                 found[node.name] = dict(zip(names, rounded(weight, bias, inputs), strict=True))
@@ -126,7 +145,12 @@ def _with_weights(
     proto: onnx.ModelProto, weights: dict[str, dict[str, np.ndarray]], floats: list[str]
 ) -> onnx.ModelProto:
     """A copy, in which the convolutions that stay in floating point keep their own."""
-    new = {name: values for node, own in weights.items() if node not in floats for name, values in own.items()}
+    new = {
+        name: values
+        for node, own in weights.items()
+        if node not in floats
+        for name, values in own.items()
+    }
     changed = onnx.ModelProto()
     changed.CopyFrom(proto)
     for tensor in changed.graph.initializer:

@@ -16,15 +16,23 @@ class ChannelStatistics:
     """The mean and the covariance of the channels of a convolution's input."""
 
     def __init__(self, channels: int) -> None:
-        self.count, self.sums, self.products = 0, np.zeros(channels), np.zeros((channels, channels), np.float32)
-        self.origin = np.zeros(channels, np.float32)  # near the mean, so that a large mean costs no precision
+        self.count, self.sums, self.products = (
+            0,
+            np.zeros(channels),
+            np.zeros((channels, channels), np.float32),
+        )
+        self.origin = np.zeros(
+            channels, np.float32
+        )  # near the mean, so that a large mean costs no precision
 
     def add(self, maps: np.ndarray, generator: np.random.Generator) -> None:
         """`maps` is one image's (channels, height, width)."""
         places = maps.reshape(len(maps), -1)
         if not self.count:
             self.origin = places.mean(1)
-        places = places[:, generator.permutation(places.shape[1])[:MOST_PLACES]] - self.origin[:, None]
+        places = (
+            places[:, generator.permutation(places.shape[1])[:MOST_PLACES]] - self.origin[:, None]
+        )
         self.count += places.shape[1]
         self.sums += places.sum(1)
         self.products += places @ places.T
@@ -38,11 +46,15 @@ class ChannelStatistics:
         return (self.products - np.outer(self.sums, self.sums) / self.count) / self.count
 
 
-def rounded(weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics) -> tuple[np.ndarray, np.ndarray]:
+def rounded(
+    weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics
+) -> tuple[np.ndarray, np.ndarray]:
     """A weight (outputs, channels, height, width) that the quantiser will store exactly, and the bias to go with it."""
     outputs, channels, *kernel = weight.shape
     covariance = inputs.covariance
-    order = np.argsort(-covariance.diagonal())  # the channels that matter least are left with the others' errors
+    order = np.argsort(
+        -covariance.diagonal()
+    )  # the channels that matter least are left with the others' errors
     covariance = covariance[np.ix_(order, order)]
     covariance += np.eye(channels) * (DAMPING * covariance.diagonal().mean() + 1e-9)
     # With an upper triangular factor, row k of `shares` says how much of each earlier error channel k takes up.
@@ -51,10 +63,16 @@ def rounded(weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics) -> 
 
     steps = np.abs(weight).max((1, 2, 3), keepdims=True) / LEVELS + np.finfo(np.float32).tiny
     wanted = (weight / steps).swapaxes(0, 1).reshape(channels, -1)[order]
-    largest = np.abs(wanted) > LEVELS - 0.001  # these stay, since the quantiser takes its step from them
+    largest = (
+        np.abs(wanted) > LEVELS - 0.001
+    )  # these stay, since the quantiser takes its step from them
     errors = np.empty_like(wanted)
     for at, own in enumerate(wanted):
-        level = np.where(largest[at], own, own + shares[at, :at] @ errors[:at]).round().clip(-LEVELS, LEVELS)
+        level = (
+            np.where(largest[at], own, own + shares[at, :at] @ errors[:at])
+            .round()
+            .clip(-LEVELS, LEVELS)
+        )
         errors[at] = own - level
     error = errors[np.argsort(order)].reshape(channels, outputs, *kernel).swapaxes(0, 1) * steps
     return weight - error, (bias + error.sum((2, 3)) @ inputs.mean).astype(np.float32)

@@ -63,7 +63,10 @@ B = TypeVar("B", bound=Body)
 def build(session: Session) -> FastAPI:
     app = new_app(openapi_url=None, dependencies=[Depends(guards.own_page_with_json_only)])
     decisions = session.decisions
-    page = {file.name: file.read_bytes() for file in resources.files(__package__).joinpath("page").iterdir()}
+    page = {
+        file.name: file.read_bytes()
+        for file in resources.files(__package__).joinpath("page").iterdir()
+    }
 
     def grid(body: GridRequest) -> dict[str, object]:
         return {"grid": session.grid(body.view, body.only), "summary": session.summary()}
@@ -77,7 +80,9 @@ def build(session: Session) -> FastAPI:
             return {"summary": session.summary(), "marks": list(map(decisions.mark, body.names))}
 
     def decide(body: DecisionsRequest) -> dict[str, object]:
-        if unknown := [change.name for change in body.changes if change.name not in session.photos.positions]:
+        if unknown := [
+            change.name for change in body.changes if change.name not in session.photos.positions
+        ]:
             raise Conflict(f"{unknown[0]} is not one of the photos. Reload the page.")
         with session.lock:
             decisions.apply(body.changes)
@@ -116,7 +121,11 @@ def build(session: Session) -> FastAPI:
     @app.get("/photo")
     def photo(name: str, size: Literal["small", "large"] = "small") -> Response:
         try:
-            return Response(session.photos.picture(name, SIDES[size]), headers=guards.HEADERS, media_type="image/jpeg")
+            return Response(
+                session.photos.picture(name, SIDES[size]),
+                headers=guards.HEADERS,
+                media_type="image/jpeg",
+            )
         except UnreadableImage as error:
             raise HTTPException(404, f"{name}: {error.reason}.", guards.HEADERS) from error
 
@@ -125,12 +134,16 @@ def build(session: Session) -> FastAPI:
     async def part_of_page(name: str = "index.html") -> Response:
         if name not in page:
             raise HTTPException(404, "There is no such page.")
-        return Response(page[name], headers=guards.HEADERS, media_type=MEDIA_TYPES[name.rpartition(".")[2]])
+        return Response(
+            page[name], headers=guards.HEADERS, media_type=MEDIA_TYPES[name.rpartition(".")[2]]
+        )
 
     return app
 
 
-def _route(kind: type[B], answer: Callable[[B], object], table: str) -> Callable[[Request], Awaitable[Response]]:
+def _route(
+    kind: type[B], answer: Callable[[B], object], table: str
+) -> Callable[[Request], Awaitable[Response]]:
     """FastAPI would read a body of any length, and before the guards have seen the request."""
 
     async def route(request: Request) -> Response:

@@ -18,7 +18,12 @@ class Cache:
 
     def __init__(self, folder: Path, digest: str, width: int, classes: int) -> None:
         self.path = folder / f"features-{FORMAT}-{digest[:16]}.bin"
-        fields = [("key", "V16"), ("trained_on", "?"), ("features", "<f2", (width,)), ("scores", "<f2", (classes,))]
+        fields = [
+            ("key", "V16"),
+            ("trained_on", "?"),
+            ("features", "<f2", (width,)),
+            ("scores", "<f2", (classes,)),
+        ]
         self.record = np.dtype(fields)
         self.failure: OSError | None = None
 
@@ -27,7 +32,9 @@ class Cache:
         waiting = {key: at for at, key in enumerate(keys)}
         with self._noting_failure(), self.path.open("a+b") as file:
             length = file.seek(0, 2)
-            file.truncate(length - length % self.record.itemsize)  # a kill may have cut the last one short
+            file.truncate(
+                length - length % self.record.itemsize
+            )  # a kill may have cut the last one short
             file.seek(0)
             while content := file.read(RECORDS_AT_ONCE * self.record.itemsize):
                 records = np.frombuffer(content, self.record)
@@ -35,10 +42,16 @@ class Cache:
                 yield positions[positions >= 0].tolist(), records[positions >= 0]
 
     def add(
-        self, keys: Sequence[bytes], trained_on: Sequence[bool], features: np.ndarray, scores: np.ndarray
+        self,
+        keys: Sequence[bytes],
+        trained_on: Sequence[bool],
+        features: np.ndarray,
+        scores: np.ndarray,
     ) -> np.ndarray:
         records = np.zeros(len(keys), self.record)
-        for name, values in zip(self.record.names or (), (keys, trained_on, features, scores), strict=True):
+        for name, values in zip(
+            self.record.names or (), (keys, trained_on, features, scores), strict=True
+        ):
             records[name] = values
         if not self.failure:
             with self._noting_failure(), self.path.open("ab") as file:

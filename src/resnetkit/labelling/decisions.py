@@ -49,8 +49,12 @@ class Change:
 class Extras:
     """What has no place in the table."""
 
-    classes: list[str] = field(default_factory=list)  # in the order of their keys, with those that have no photos
-    renamed: dict[str, str | None] = field(default_factory=dict)  # of the model's classes; None if it was removed
+    classes: list[str] = field(
+        default_factory=list
+    )  # in the order of their keys, with those that have no photos
+    renamed: dict[str, str | None] = field(
+        default_factory=dict
+    )  # of the model's classes; None if it was removed
     statuses: dict[str, Status] = field(default_factory=dict)
     format: int = FORMAT
 
@@ -62,7 +66,9 @@ class _Merge:
     old: str
     new: str
     position: int  # of `old` among the classes
-    rows: dict[str, str | None]  # that its photos had; None where the label came from the run's data
+    rows: dict[
+        str, str | None
+    ]  # that its photos had; None where the label came from the run's data
     model_classes: list[str]  # that went by the name `old`
 
 
@@ -76,7 +82,9 @@ def locked_folder(table: Path) -> Iterator[Path]:
         try:
             lock.acquire()
         except Timeout:
-            raise ResnetkitError(f"Another `resnet label` is writing {table}. Use its page, or stop it.") from None
+            raise ResnetkitError(
+                f"Another `resnet label` is writing {table}. Use its page, or stop it."
+            ) from None
     try:
         yield folder
     finally:
@@ -91,9 +99,19 @@ class Decisions:
     """
 
     def __init__(
-        self, table: Table, folder: Path, given: Mapping[str, str], model_classes: Sequence[str], reporter: Reporter
+        self,
+        table: Table,
+        folder: Path,
+        given: Mapping[str, str],
+        model_classes: Sequence[str],
+        reporter: Reporter,
     ) -> None:
-        self.table, self.given, self.model_classes, self.reporter = table, given, model_classes, reporter
+        self.table, self.given, self.model_classes, self.reporter = (
+            table,
+            given,
+            model_classes,
+            reporter,
+        )
         self.revision, self._extras_file = 0, folder / "decisions.json"
         self.extras = _read_extras(self._extras_file)
         self._merges: dict[str, _Merge] = {}
@@ -122,7 +140,9 @@ class Decisions:
             if self.mark(change.name) not in (change.was, change.now):
                 raise Conflict(f"{change.name} was changed elsewhere, so this was not saved.")
             if change.now.label is not None and change.now.label not in self.classes:
-                raise Conflict(f"There is no class '{change.now.label}' any more, so this was not saved.")
+                raise Conflict(
+                    f"There is no class '{change.now.label}' any more, so this was not saved."
+                )
             rows.pop(change.name, None)  # so that the latest decisions are the last rows
             statuses.pop(change.name, None)
             if change.now.label:
@@ -138,7 +158,9 @@ class Decisions:
         if len(self.classes) >= MAX_CLASSES:
             raise ResnetkitError(f"The limit is {MAX_CLASSES} classes.")
         name = class_name(text, self.classes)
-        renamed = {own: new for own, new in self.extras.renamed.items() if new or own != name}  # it may be coming back
+        renamed = {
+            own: new for own, new in self.extras.renamed.items() if new or own != name
+        }  # it may be coming back
         self._save(self.rows, replace(self.extras, classes=[*self.classes, name], renamed=renamed))
         return name
 
@@ -166,10 +188,18 @@ class Decisions:
         self.refresh()
         merge = self._merges.get(merge_id)
         if merge is None:
-            raise Conflict("The classes were merged before `resnet label` last started, so that cannot be undone.")
-        if same_class(merge.old, self.classes) or any(self.labels.get(name) != merge.new for name in merge.rows):
-            raise Conflict(f"The class '{merge.old}' or its photos were changed elsewhere, so this was not undone.")
-        rows = {name: label for name, label in (self.rows | merge.rows).items() if label is not None}
+            raise Conflict(
+                "The classes were merged before `resnet label` last started, so that cannot be undone."
+            )
+        if same_class(merge.old, self.classes) or any(
+            self.labels.get(name) != merge.new for name in merge.rows
+        ):
+            raise Conflict(
+                f"The class '{merge.old}' or its photos were changed elsewhere, so this was not undone."
+            )
+        rows = {
+            name: label for name, label in (self.rows | merge.rows).items() if label is not None
+        }
         classes = list(self.classes)
         classes.insert(merge.position, merge.old)
         renamed = self.extras.renamed | dict.fromkeys(merge.model_classes, merge.old)
@@ -179,7 +209,9 @@ class Decisions:
         classes = self._classes_but(old)
         if self.counts[old]:
             raise Conflict(f"Some photos have the class '{old}'. Give them another one first.")
-        self._save(self.rows, replace(self.extras, classes=classes, renamed=self._renamed(old, None)))
+        self._save(
+            self.rows, replace(self.extras, classes=classes, renamed=self._renamed(old, None))
+        )
 
     def _classes_but(self, old: str) -> list[str]:
         self.refresh()
@@ -191,7 +223,11 @@ class Decisions:
         return [name for name in self.labels if self.labels[name] == label]
 
     def _model_classes_named(self, name: str) -> list[str]:
-        return [model_class for model_class in self.model_classes if self.current_name(model_class) == name]
+        return [
+            model_class
+            for model_class in self.model_classes
+            if self.current_name(model_class) == name
+        ]
 
     def _renamed(self, old: str, new: str | None) -> dict[str, str | None]:
         return self.extras.renamed | dict.fromkeys(self._model_classes_named(old), new)
@@ -230,7 +266,9 @@ class Decisions:
         of_model = filter(None, map(self.current_name, self.model_classes))
         classes = list(dict.fromkeys([*self.extras.classes, *of_model, *sorted(counts)]))
         if len(classes) > MAX_CLASSES:
-            raise ResnetkitError(f"The labels have {len(classes):,} classes, and the page's limit is {MAX_CLASSES}.")
+            raise ResnetkitError(
+                f"The labels have {len(classes):,} classes, and the page's limit is {MAX_CLASSES}."
+            )
         self.rows, self.table_labels, self.labels, self.counts = rows, table_labels, labels, counts
         self.statuses = self._statuses_by_the_table(left_out)
         self.extras, self.revision = replace(self.extras, classes=classes), self.revision + 1

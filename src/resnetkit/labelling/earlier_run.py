@@ -28,44 +28,59 @@ class EarlierRun:
     data: list[str] = field(default_factory=list)  # what `train` needs before the table
 
 
-def read(model: PathLike, classes: Sequence[str], photos: Photos, table: Path, reporter: Reporter) -> EarlierRun:
+def read(
+    model: PathLike, classes: Sequence[str], photos: Photos, table: Path, reporter: Reporter
+) -> EarlierRun:
     """It is empty unless `model` is a finished run. Labels that the run took from `table` are left to the table."""
     run = run_of_model(model)
     if not run.finished:
         return EarlierRun()
     plan, errors = run.plan(), run.outcome().result.label_errors or []
     if not classes:
-        reporter.note(f"Only the features of {model} are used: the page gives one of up to {MAX_CLASSES} classes.")
+        reporter.note(
+            f"Only the features of {model} are used: the page gives one of up to {MAX_CLASSES} classes."
+        )
         return EarlierRun()
 
     def opened(places: Sequence[str]) -> Dataset:
         """`table` may lie in the run's folder of data. It is a part of that data only if the rest lacks the classes."""
         with contextlib.suppress(ResnetkitError), leaving_out([table]):
-            if set((dataset := open_dataset(places, Reporter(), LabelKind.ONE_CLASS)).classes) & set(classes):
+            if set(
+                (dataset := open_dataset(places, Reporter(), LabelKind.ONE_CLASS)).classes
+            ) & set(classes):
                 return dataset
         return open_dataset(places, Reporter(), LabelKind.ONE_CLASS)
 
     for places, dataset in _datasets(plan.manifest, photos, opened, reporter):
         if located := _located(dataset, photos):
             here = {located[error.path][0]: error for error in errors if error.path in located}
-            reporter.note(f"{model} found {counted(len(here), 'likely label error')} among these photos.")
+            reporter.note(
+                f"{model} found {counted(len(here), 'likely label error')} among these photos."
+            )
             others = [place for place in places if Path(place) != table]
             if others != places:
                 with leaving_out([table]):
                     located = _located(opened(others), photos) if others else {}
             return EarlierRun(dict(located.values()), here, others)
     if errors:
-        reporter.note(f"The likely label errors of {model} are not shown: its images are not in {photos.root}.")
+        reporter.note(
+            f"The likely label errors of {model} are not shown: its images are not in {photos.root}."
+        )
     return EarlierRun()
 
 
 def _datasets(
-    manifest: Manifest, photos: Photos, opened: Callable[[Sequence[str]], Dataset], reporter: Reporter
+    manifest: Manifest,
+    photos: Photos,
+    opened: Callable[[Sequence[str]], Dataset],
+    reporter: Reporter,
 ) -> Iterator[tuple[list[str], Dataset]]:
     """The run's data where it was; then PHOTOS, if that is the same data, moved or copied."""
     recorded = manifest.all_data
     # An archive has no files under PHOTOS, and unpacking it would take long.
-    near = any(Path(place).is_dir() or Path(place).suffix.lower() in TABLE_SUFFIXES for place in recorded)
+    near = any(
+        Path(place).is_dir() or Path(place).suffix.lower() in TABLE_SUFFIXES for place in recorded
+    )
     if near and all(map(os.path.exists, recorded)):
         try:
             yield recorded, opened(recorded)

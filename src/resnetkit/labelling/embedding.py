@@ -32,7 +32,9 @@ class Embedding:
         self._positions, self._features = list[int](), list[Tensor]()  # kept until the PCA is final
         self._fitted_on, self._mean, self._axes = 0, torch.empty(0), torch.empty(0)
 
-    def add(self, positions: list[int], features: np.ndarray, scores: np.ndarray, trained_on: np.ndarray) -> None:
+    def add(
+        self, positions: list[int], features: np.ndarray, scores: np.ndarray, trained_on: np.ndarray
+    ) -> None:
         if not positions:
             return
         self.vectors.model_scores[positions] = torch.from_numpy(scores.astype(np.float16))

@@ -24,7 +24,9 @@ FIRST_PHOTOS = 128  # these go before even the labelled ones, so that there are 
 class Extraction:
     """`trained_on` has the digests of the images that the network was trained on."""
 
-    def __init__(self, photos: Photos, network: FrozenNetwork, folder: Path, trained_on: Collection[str]) -> None:
+    def __init__(
+        self, photos: Photos, network: FrozenNetwork, folder: Path, trained_on: Collection[str]
+    ) -> None:
         self.photos, self.network, self.trained_on = photos, network, set(trained_on)
         self.cache = Cache(folder, network.digest, network.width, len(network.classes))
         self.embedding = Embedding(len(photos), len(network.classes))
@@ -54,22 +56,32 @@ class Extraction:
         for positions, records in self._records(labelled, reporter):
             if self._stop.is_set():
                 return
-            self.embedding.add(positions, records["features"], records["scores"], records["trained_on"])
+            self.embedding.add(
+                positions, records["features"], records["scores"], records["trained_on"]
+            )
             done = int(self.embedding.vectors.ready.sum()) + len(self.photos.unreadable)
             reporter.advance("features", min(done, len(self.photos)), len(self.photos))
         self.embedding.fit()
         if self.cache.failure:
             reason = self.cache.failure.strerror
-            reporter.note(f"Cannot write {self.cache.path}: {reason}. The next start computes the features again.")
+            reporter.note(
+                f"Cannot write {self.cache.path}: {reason}. The next start computes the features again."
+            )
 
-    def _records(self, labelled: Collection[str], reporter: Reporter) -> Iterator[tuple[list[int], np.ndarray]]:
+    def _records(
+        self, labelled: Collection[str], reporter: Reporter
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
         names, source = self.photos.names, Files(self.photos.root)
-        keys = list(map(self.photos.key, names))  # before the files are read, so one that changes meanwhile is redone
+        keys = list(
+            map(self.photos.key, names)
+        )  # before the files are read, so one that changes meanwhile is redone
         yield from self.cache.read(keys)
         missing = np.flatnonzero(~self.embedding.vectors.ready).tolist()
         first = range(start := checks_among(len(names)), start + FIRST_PHOTOS)
         missing.sort(key=lambda at: (at not in first, names[at] not in labelled))
-        for indices, features, scores, failures in self.network.run([source.root / names[at] for at in missing]):
+        for indices, features, scores, failures in self.network.run(
+            [source.root / names[at] for at in missing]
+        ):
             for index, reason in failures.items():
                 self.photos.unreadable[names[missing[index]]] = reason
             positions = [missing[index] for index in indices]

@@ -21,16 +21,24 @@ NO_LABEL = -1
 class Head:
     """`labels` has a class or `NO_LABEL` for each photo. `model_columns` has the same for each class of the model."""
 
-    def __init__(self, vectors: Vectors, labels: np.ndarray, classes: int, model_columns: Sequence[int]) -> None:
+    def __init__(
+        self, vectors: Vectors, labels: np.ndarray, classes: int, model_columns: Sequence[int]
+    ) -> None:
         self.vectors, self.labels, self.classes = vectors, labels, max(2, classes)
-        self._to_classes = F.one_hot(torch.tensor(model_columns, dtype=torch.long) + 1, self.classes + 1)[:, 1:].float()
+        self._to_classes = F.one_hot(
+            torch.tensor(model_columns, dtype=torch.long) + 1, self.classes + 1
+        )[:, 1:].float()
         self.fitted_on = np.flatnonzero(vectors.ready & (labels != NO_LABEL))
         # A class that has no photos, and that the model does not know, is never suggested.
-        self._known = torch.from_numpy(np.isin(np.arange(self.classes), [*set(labels[self.fitted_on]), *model_columns]))
+        self._known = torch.from_numpy(
+            np.isin(np.arange(self.classes), [*set(labels[self.fitted_on]), *model_columns])
+        )
         inputs = vectors.values[self.fitted_on]
         gram = (inputs.T @ inputs).double() + PENALTY * torch.eye(inputs.shape[1])
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).float()
-        self._weights = self._inverse @ (inputs.T @ (self._targets(self.fitted_on) - self._prior(self.fitted_on)))
+        self._weights = self._inverse @ (
+            inputs.T @ (self._targets(self.fitted_on) - self._prior(self.fitted_on))
+        )
 
     @property
     def suggests(self) -> bool:
@@ -54,7 +62,11 @@ class Head:
     def _unmasked(self, photos: np.ndarray) -> Tensor:
         values = self.vectors.values
         # Copying most of the rows would take longer than multiplying all of them.
-        own = (values @ self._weights)[photos] if 4 * len(photos) > len(values) else values[photos] @ self._weights
+        own = (
+            (values @ self._weights)[photos]
+            if 4 * len(photos) > len(values)
+            else values[photos] @ self._weights
+        )
         return own + self._prior(photos)
 
     def _prior(self, photos: np.ndarray) -> Tensor:

@@ -31,8 +31,12 @@ class FrozenNetwork:
         card, network = model.card, model.network
         one_class = registry.named(card.task).label_kind is LabelKind.ONE_CLASS
         self.classes = card.classes if one_class and len(card.classes) <= MAX_CLASSES else ()
-        if not self.classes:  # with no answers of its own to keep, it may see the whole photo, and only once
-            whole = card.preprocessing.changed(resize="squash", scale_to=None, interpolation="bilinear", mirror=False)
+        if (
+            not self.classes
+        ):  # with no answers of its own to keep, it may see the whole photo, and only once
+            whole = card.preprocessing.changed(
+                resize="squash", scale_to=None, interpolation="bilinear", mirror=False
+            )
             model = replace(model, card=card.changed(preprocessing=whole))
         self.digest, self.temperature = file.digest(model), card.temperature
         self._scoring_heads = len(network.heads)
@@ -43,7 +47,9 @@ class FrozenNetwork:
         self.width = network.head.fc.in_features + self._earlier_width
         self._classifier = classifier_of(model, runtime)
 
-    def run(self, files: Sequence[Path]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray, dict[int, str]]]:
+    def run(
+        self, files: Sequence[Path]
+    ) -> Iterator[tuple[list[int], np.ndarray, np.ndarray, dict[int, str]]]:
         """For each batch: the readable files' positions, their features and scores, and why the others failed."""
         batches = chunks(len(files), self._classifier.batch_size)
         for batch in self._classifier.load(ImageInputs(files), batches):
@@ -55,12 +61,19 @@ class FrozenNetwork:
         engine = self._classifier.engine
         assert engine
         pooled = engine.features(pixels)
-        parts = [pooled[0], *(pooled[-1][:, -self._earlier_width :].chunk(2, 1) if self._earlier_width else ())]
+        parts = [
+            pooled[0],
+            *(pooled[-1][:, -self._earlier_width :].chunk(2, 1) if self._earlier_width else ()),
+        ]
         heads = zip(engine.heads[: self._scoring_heads], pooled, strict=False)
         logits = torch.stack([head.fc(own) for head, own in heads]).sum(0)[:, : len(self.classes)]
-        return joined(parts).cpu().numpy(), (logits / self.temperature).softmax(1).nan_to_num().cpu().numpy()
+        return joined(parts).cpu().numpy(), (logits / self.temperature).softmax(
+            1
+        ).nan_to_num().cpu().numpy()
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """Square roots keep a few strong channels from deciding everything, and unit length gives each part one share."""
-    return torch.cat([F.normalize(part.sign() * part.abs().sqrt()) for part in parts], 1).nan_to_num()
+    return torch.cat(
+        [F.normalize(part.sign() * part.abs().sqrt()) for part in parts], 1
+    ).nan_to_num()

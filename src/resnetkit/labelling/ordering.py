@@ -28,7 +28,9 @@ MOST_CHECKS, MOST_UNASKED_CHECKS, FEWEST_CHECKS = 400, 120, 10
 FEWEST_PHOTOS = round(FEWEST_CHECKS / CHECK_SHARE)  # for an estimate
 CANDIDATES = 300
 EXPLORED = 24  # labels, before the head's doubts are worth following
-MARGIN_SCALE = 0.05  # a photo counts for 1/e as much if its best class leads the next by this much more
+MARGIN_SCALE = (
+    0.05  # a photo counts for 1/e as much if its best class leads the next by this much more
+)
 
 Kind = Literal["explore", "teach", "check", "bulk", "review", "labelled", "skipped"]
 
@@ -58,7 +60,12 @@ class Ordering:
     """Chooses the photos of each view. All arguments but the last are those of `Head`."""
 
     def __init__(
-        self, vectors: Vectors, labels: np.ndarray, classes: int, model_columns: Sequence[int], masks: Masks
+        self,
+        vectors: Vectors,
+        labels: np.ndarray,
+        classes: int,
+        model_columns: Sequence[int],
+        masks: Masks,
     ) -> None:
         self.labels, self.labelled = labels, labels != NO_LABEL
         self.ready, self.unseen = vectors.ready, ~(vectors.trained_on | masks.unreadable)
@@ -66,12 +73,21 @@ class Ordering:
         self.checks = np.flatnonzero(self.set_aside)
         self.decided = self.labelled | masks.skipped
         self.answered = (self.labelled & masks.checked) | masks.skipped  # as a spot check
-        self.open = ~(self.decided | masks.unreadable | self.set_aside)  # free to be shown with a suggestion
-        self.head = Head(vectors, np.where(self.set_aside, NO_LABEL, labels), classes, model_columns)
+        self.open = ~(
+            self.decided | masks.unreadable | self.set_aside
+        )  # free to be shown with a suggestion
+        self.head = Head(
+            vectors, np.where(self.set_aside, NO_LABEL, labels), classes, model_columns
+        )
 
     def next_grid(self) -> tuple[Kind, np.ndarray]:
-        checks, labels = self.checks[~self.decided[self.checks]][:GRID], (self.labelled & self.unseen).sum()
-        due = self.decided[self.checks].sum() < min(MOST_UNASKED_CHECKS, CHECK_SHARE * (labels - GRID))
+        checks, labels = (
+            self.checks[~self.decided[self.checks]][:GRID],
+            (self.labelled & self.unseen).sum(),
+        )
+        due = self.decided[self.checks].sum() < min(
+            MOST_UNASKED_CHECKS, CHECK_SHARE * (labels - GRID)
+        )
         ready = np.flatnonzero(self.open & self.ready)
         waits_for_features = len(ready) < min(GRID, self.open.sum())
         if len(checks) and (due or waits_for_features or not len(ready)):
@@ -81,7 +97,9 @@ class Ordering:
         photos = self._side_by_side(self._most_informative(ready))
         if not self.head.suggests:
             return "explore", photos
-        return "teach", photos[np.argsort(self.head.scores(photos).argmax(1).numpy(), kind="stable")]
+        return "teach", photos[
+            np.argsort(self.head.scores(photos).argmax(1).numpy(), kind="stable")
+        ]
 
     def spot_checks(self) -> np.ndarray:
         """The next checks to answer, with those whose label was not given as a check."""
@@ -95,7 +113,9 @@ class Ordering:
         scores = self.head.scores(photos)
         surest = _margins(scores).argsort(descending=True, stable=True)
         suggested = scores.argmax(1)[surest]
-        photos = photos[surest[suggested == (suggested[0] if only is None else only)][: 2 * LARGE_GRID].numpy()]
+        photos = photos[
+            surest[suggested == (suggested[0] if only is None else only)][: 2 * LARGE_GRID].numpy()
+        ]
         return self._side_by_side(photos)[:LARGE_GRID]
 
     def worst_fitting(self, photos: np.ndarray) -> np.ndarray:
@@ -105,7 +125,9 @@ class Ordering:
         scores[fitted] = self.head.scores_left_out(ready[fitted])
         scores, own = scores.nan_to_num(neginf=0), torch.from_numpy(self.labels[ready])
         lead = scores.gather(1, own[:, None])[:, 0] - scores.scatter(1, own[:, None], -1).amax(1)
-        return np.concatenate([ready[lead.argsort(stable=True).numpy()], photos[~self.ready[photos]]])
+        return np.concatenate(
+            [ready[lead.argsort(stable=True).numpy()], photos[~self.ready[photos]]]
+        )
 
     def estimate(self) -> Estimate | None:
         """How often the suggestion matches the checks. No suggestion is right for a photo that the user skips.
@@ -137,7 +159,9 @@ class Ordering:
     def _most_informative(self, photos: np.ndarray) -> np.ndarray:
         """Each in turn is the doubtful photo whose label would most narrow the scores of all the doubtful ones."""
         margins = torch.zeros(len(photos))
-        if self.head.suggests and (len(self.head.fitted_on) >= EXPLORED or self.head.vectors.model_scores.shape[1]):
+        if self.head.suggests and (
+            len(self.head.fitted_on) >= EXPLORED or self.head.vectors.model_scores.shape[1]
+        ):
             margins = _margins(self.head.scores(photos))
         closest = margins.argsort(stable=True)[:CANDIDATES]
         photos, margins = photos[closest.numpy()], margins[closest]
@@ -148,7 +172,9 @@ class Ordering:
             gains[chosen] = -1
             chosen.append(best := int(gains.argmax()))
             # The chosen photo now counts as known exactly, so that its copies have nothing left to teach.
-            covariance = covariance - torch.outer(covariance[best], covariance[best]) / (covariance[best, best] + 1e-6)
+            covariance = covariance - torch.outer(covariance[best], covariance[best]) / (
+                covariance[best, best] + 1e-6
+            )
         return photos[chosen]
 
     def _side_by_side(self, photos: np.ndarray) -> np.ndarray:

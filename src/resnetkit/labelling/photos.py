@@ -28,7 +28,9 @@ class Photos:
 
     def __init__(self, folder: Path, reporter: Reporter) -> None:
         if not folder.is_dir():
-            raise ResnetkitError(f"{folder} is not a folder. Give the folder that holds the photos.")
+            raise ResnetkitError(
+                f"{folder} is not a folder. Give the folder that holds the photos."
+            )
         self.root = folder.resolve()
         self._real_folder = functools.cache(lambda prefix: (self.root / prefix).resolve())
         names, problems = [], []
@@ -38,7 +40,9 @@ class Photos:
             else:
                 names.append(name)
             if len(names) > MAX_PHOTOS:
-                raise ResnetkitError(f"{folder} has over {MAX_PHOTOS:,} photos, the limit. Give one of its folders.")
+                raise ResnetkitError(
+                    f"{folder} has over {MAX_PHOTOS:,} photos, the limit. Give one of its folders."
+                )
         if not names:
             example = f" For one, {problems[0].path}: {problems[0].detail}." if problems else ""
             raise ResnetkitError(f"{folder} holds no photos that can be labelled.{example}")

@@ -25,7 +25,9 @@ HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def open_session(folder: Path, out: Path, model: PathLike, runtime: Runtime, reporter: Reporter) -> Iterator[Session]:
+def open_session(
+    folder: Path, out: Path, model: PathLike, runtime: Runtime, reporter: Reporter
+) -> Iterator[Session]:
     photos = Photos(folder, reporter)
     table = Table(out, photos.root)
     table.read(reporter)  # to refuse it before the weights are downloaded
@@ -39,10 +41,19 @@ def open_session(folder: Path, out: Path, model: PathLike, runtime: Runtime, rep
             yield Session(decisions, extraction, run)
 
 
-def run(folder: Path, out: Path, model: PathLike, port: int, runtime: Runtime, reporter: Reporter) -> LabelResult:
-    with listen(HOST, port, "--port") as listener, open_session(folder, out, model, runtime, reporter) as session:
+def run(
+    folder: Path, out: Path, model: PathLike, port: int, runtime: Runtime, reporter: Reporter
+) -> LabelResult:
+    with (
+        listen(HOST, port, "--port") as listener,
+        open_session(folder, out, model, runtime, reporter) as session,
+    ):
         config = uvicorn.Config(app.build(session), log_config=None, log_level="error", ws="none")
         with contextlib.suppress(KeyboardInterrupt):  # Uvicorn raises its signal again
-            reporter.note(f"Ctrl-C stops, and loses nothing. Label at http://{HOST}:{listener.getsockname()[1]}")
+            reporter.note(
+                f"Ctrl-C stops, and loses nothing. Label at http://{HOST}:{listener.getsockname()[1]}"
+            )
             uvicorn.Server(config).run([listener])
-    return LabelResult(out=str(out), labelled=len(session.decisions.table_labels), notes=reporter.notes)
+    return LabelResult(
+        out=str(out), labelled=len(session.decisions.table_labels), notes=reporter.notes
+    )

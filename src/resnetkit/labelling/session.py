@@ -77,7 +77,12 @@ class Session:
     """Any thread may call it, and must hold `lock` to use `decisions`. A decision never waits for a refit."""
 
     def __init__(self, decisions: Decisions, extraction: Extraction, run: EarlierRun) -> None:
-        self.decisions, self.extraction, self.run, self.photos = decisions, extraction, run, extraction.photos
+        self.decisions, self.extraction, self.run, self.photos = (
+            decisions,
+            extraction,
+            run,
+            extraction.photos,
+        )
         self.lock, self._fitting = threading.RLock(), threading.Lock()
         self._snapshot: _Snapshot | None = None
         self._ordering: Ordering | None = None
@@ -115,8 +120,14 @@ class Session:
         if view == "next" and now.label_errors:
             return self._review(now)
         if view in ("labelled", "skipped"):
-            labelled = np.flatnonzero(now.labels != NO_LABEL if wanted is None else now.labels == wanted)
-            listed = ordering.worst_fitting(labelled) if view == "labelled" else np.flatnonzero(now.masks.skipped)
+            labelled = np.flatnonzero(
+                now.labels != NO_LABEL if wanted is None else now.labels == wanted
+            )
+            listed = (
+                ordering.worst_fitting(labelled)
+                if view == "labelled"
+                else np.flatnonzero(now.masks.skipped)
+            )
             names = [self.photos.names[at] for at in listed]
             return Grid(view, self.cards(names[:LARGE_GRID]), names)
         kind: Kind = "bulk" if view == "bulk" else "check"
@@ -124,10 +135,14 @@ class Session:
             kind, photos = ordering.next_grid()
         else:
             photos = ordering.bulk(wanted) if view == "bulk" else ordering.spot_checks()
-        best = ordering.head.scores(photos).topk({"teach": 2, "bulk": 1}.get(kind, 0)).indices.tolist()
+        best = (
+            ordering.head.scores(photos).topk({"teach": 2, "bulk": 1}.get(kind, 0)).indices.tolist()
+        )
         cards = []
         for at, columns in zip(photos, best, strict=True):
-            cards.append(self._card(self.photos.names[at], [now.classes[column] for column in columns]))
+            cards.append(
+                self._card(self.photos.names[at], [now.classes[column] for column in columns])
+            )
         return Grid(kind, cards)
 
     def cards(self, names: Iterable[str]) -> list[Card]:
@@ -138,19 +153,32 @@ class Session:
     def _review(self, now: _Snapshot) -> Grid:
         with self.lock:
             shown = now.label_errors[:GRID]
-            named = [self.decisions.current_name(self.run.label_errors[name].predicted) for name in shown]
-            cards = [self._card(name, [own] if own else []) for name, own in zip(shown, named, strict=True)]
+            named = [
+                self.decisions.current_name(self.run.label_errors[name].predicted) for name in shown
+            ]
+            cards = [
+                self._card(name, [own] if own else [])
+                for name, own in zip(shown, named, strict=True)
+            ]
         return Grid("review", cards)
 
     def _card(self, name: str, suggestions: list[str]) -> Card:
         with self.lock:
-            return Card(name, self.decisions.mark(name), self.decisions.labels.get(name), suggestions)
+            return Card(
+                name, self.decisions.mark(name), self.decisions.labels.get(name), suggestions
+            )
 
     def _refitted(self) -> tuple[_Snapshot, Ordering]:
         with self._fitting:
             now, vectors = self._current(), self.extraction.embedding.vectors
-            if self._ordering is None or now.revision != self._fitted_at or vectors is not self._ordering.head.vectors:
-                self._ordering = Ordering(vectors, now.labels, len(now.classes), now.model_columns, now.masks)
+            if (
+                self._ordering is None
+                or now.revision != self._fitted_at
+                or vectors is not self._ordering.head.vectors
+            ):
+                self._ordering = Ordering(
+                    vectors, now.labels, len(now.classes), now.model_columns, now.masks
+                )
                 self._fitted_at = now.revision
             return now, self._ordering
 
@@ -165,16 +193,33 @@ class Session:
 
     def _take_snapshot(self, revision: tuple[int, int], unreadable: dict[str, str]) -> _Snapshot:
         decisions, names = self.decisions, self.photos.names
-        columns: dict[str | None, int] = {name: at for at, name in enumerate(decisions.classes)} | {None: NO_LABEL}
-        labels = np.array([columns[label] for label in map(decisions.labels.get, names)], dtype=np.int64)
+        columns: dict[str | None, int] = {name: at for at, name in enumerate(decisions.classes)} | {
+            None: NO_LABEL
+        }
+        labels = np.array(
+            [columns[label] for label in map(decisions.labels.get, names)], dtype=np.int64
+        )
         is_unreadable = np.array([name in unreadable for name in names])
         labels[is_unreadable] = NO_LABEL
         statuses = np.array(list(map(decisions.statuses.get, names)), dtype=object)
-        masks = Masks((statuses == "skipped") & ~is_unreadable, statuses == "checked", is_unreadable)
+        masks = Masks(
+            (statuses == "skipped") & ~is_unreadable, statuses == "checked", is_unreadable
+        )
         errors = []
         for name, error in self.run.label_errors.items():
-            unchanged = decisions.labels.get(name) in (error.label, decisions.current_name(error.label))
+            unchanged = decisions.labels.get(name) in (
+                error.label,
+                decisions.current_name(error.label),
+            )
             if unchanged and name not in decisions.statuses and name not in unreadable:
                 errors.append(name)
         model_columns = [columns[decisions.current_name(name)] for name in decisions.model_classes]
-        return _Snapshot(revision, decisions.classes, labels, masks, model_columns, errors, as_problems(unreadable))
+        return _Snapshot(
+            revision,
+            decisions.classes,
+            labels,
+            masks,
+            model_columns,
+            errors,
+            as_problems(unreadable),
+        )

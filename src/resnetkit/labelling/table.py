@@ -30,7 +30,9 @@ class Table:
 
     def __init__(self, path: Path, root: Path) -> None:
         if path.suffix.lower() != ".csv" or path.is_dir():
-            raise ResnetkitError(f"--out must name a .csv file, such as labels.csv, and not {path}.")
+            raise ResnetkitError(
+                f"--out must name a .csv file, such as labels.csv, and not {path}."
+            )
         self.path, self.root = path.resolve(), root
         try:
             self._prefix = Path(os.path.relpath(root, self.path.parent)).as_posix() + "/"
@@ -51,18 +53,33 @@ class Table:
         rows = self._rows(reporter) if state and state[1] else []
         texts = _as_train_reads([label for _, (_, label) in rows], self.path)
         for (line, (cell, _)), text in zip(rows, texts, strict=True):
-            if not cell or len(text) > 1 or labels.get(name := self._name(cell)) not in (None, "", "".join(text)):
-                raise self._unusable(f"line {line} must name an image and give it one label, the same each time")
+            if (
+                not cell
+                or len(text) > 1
+                or labels.get(name := self._name(cell)) not in (None, "", "".join(text))
+            ):
+                raise self._unusable(
+                    f"line {line} must name an image and give it one label, the same each time"
+                )
             labels[name], self._cells[name] = "".join(text), cell
-        if labels and self._state is None and not any(os.path.isfile(self.root / name) for name in labels):  # noqa: PTH113
-            raise self._unusable(f"none of its paths, such as '{rows[0][1][0]}', leads from its folder to an image")
+        if (
+            labels
+            and self._state is None
+            and not any(os.path.isfile(self.root / name) for name in labels)
+        ):  # noqa: PTH113
+            raise self._unusable(
+                f"none of its paths, such as '{rows[0][1][0]}', leads from its folder to an image"
+            )
         self._state = state
         return labels
 
     def write(self, labels: dict[str, str]) -> None:
         writer = csv.writer(text := io.StringIO())
         writer.writerow(HEADER)
-        writer.writerows((self._cells.get(name) or self._cell(name), as_cell(own)) for name, own in labels.items())
+        writer.writerows(
+            (self._cells.get(name) or self._cell(name), as_cell(own))
+            for name, own in labels.items()
+        )
         write_atomically(self.path, text.getvalue().encode("utf-8-sig"))
         self._state = self._current_state()
 
@@ -87,7 +104,9 @@ class Table:
     def _cell(self, name: str) -> str:
         """With ./ in front, a spreadsheet does not run the path as a formula, and a leading space is kept."""
         path = posixpath.normpath(self._prefix + name)
-        self._cells[name] = "./" + path if path.startswith(FORMULA_STARTS) or path[0].isspace() else path
+        self._cells[name] = (
+            "./" + path if path.startswith(FORMULA_STARTS) or path[0].isspace() else path
+        )
         return self._cells[name]
 
     def _current_state(self) -> tuple[int, int, int] | None:
@@ -101,9 +120,13 @@ def class_name(text: str, others: list[str]) -> str:
     """The tidy form of `text`, provided that `train` would read it back as one class, beside the `others`."""
     name = _tidied(text)
     if not 0 < len(name) <= LONGEST_CLASS_NAME or any(character < " " for character in name):
-        raise ResnetkitError(f"A class needs a name of 1 to {LONGEST_CLASS_NAME} printable characters.")
+        raise ResnetkitError(
+            f"A class needs a name of 1 to {LONGEST_CLASS_NAME} printable characters."
+        )
     if same_class(name, [LEFT_OUT]):
-        raise ResnetkitError(f"In a table, '{name}' would mark a photo that is left out. Choose another name.")
+        raise ResnetkitError(
+            f"In a table, '{name}' would mark a photo that is left out. Choose another name."
+        )
     taken = same_class(name, others)
     if taken:
         raise ResnetkitError(f"There is already a class named '{taken}'.")
@@ -111,7 +134,9 @@ def class_name(text: str, others: list[str]) -> str:
         tables = ([name], [*others, name])
         if all(_as_train_reads(list(map(as_cell, own)), Path())[-1] == [name] for own in tables):
             return name
-    raise ResnetkitError(f"In a table, '{name}' would be taken for a list, a number or an error. Choose another name.")
+    raise ResnetkitError(
+        f"In a table, '{name}' would be taken for a list, a number or an error. Choose another name."
+    )
 
 
 def same_class(text: str, classes: list[str]) -> str | None:

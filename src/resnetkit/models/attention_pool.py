@@ -19,7 +19,9 @@ class AttentionPool(nn.Module):
         self.q, self.k, self.v = (nn.Linear(channels, channels) for _ in range(3))
         for weight in (self.pos_embed, self.q.weight, self.k.weight, self.v.weight):
             nn.init.normal_(weight, std=channels**-0.5)
-        self.k.bias.requires_grad_(False)  # it adds the same to every cell's logit, so it is never used
+        self.k.bias.requires_grad_(
+            False
+        )  # it adds the same to every cell's logit, so it is never used
 
     def forward(self, maps: Tensor) -> Tensor:
         tokens = self._tokens(maps)

@@ -38,7 +38,13 @@ class ResidualBlock(nn.Module):
 
     def silence(self) -> None:
         """Start as the shortcut alone, by zeroing the last weight: BatchNorm's scale, where there is one."""
-        nn.init.zeros_([weight for name, weight in self.layers[-1].named_parameters() if name.endswith("weight")][-1])
+        nn.init.zeros_(
+            [
+                weight
+                for name, weight in self.layers[-1].named_parameters()
+                if name.endswith("weight")
+            ][-1]
+        )
 
 
 class Block(ResidualBlock):
@@ -103,7 +109,9 @@ class PreactBlock(ResidualBlock):
 
     def forward(self, x: Tensor) -> Tensor:
         activated = self.activation(x)
-        return self.branch(activated) + self.shortcut(activated if isinstance(self.shortcut, ConvNorm) else x)
+        return self.branch(activated) + self.shortcut(
+            activated if isinstance(self.shortcut, ConvNorm) else x
+        )
 
 
 class HighwayLayer(nn.Module):
@@ -113,7 +121,9 @@ class HighwayLayer(nn.Module):
         super().__init__()
         conv = layer.conv
         self.layer = layer
-        self.gate = nn.Conv2d(conv.in_channels, conv.out_channels, conv.kernel_size[0], padding="same")
+        self.gate = nn.Conv2d(
+            conv.in_channels, conv.out_channels, conv.kernel_size[0], padding="same"
+        )
         nn.init.constant_(self.gate.bias, bias)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -171,7 +181,9 @@ def vgg_pool() -> nn.Module:
 
 
 def vgg(config: BlockConfig) -> nn.Module:
-    return nn.Sequential(vgg_pool() if config.stride > 1 else nn.Identity(), vgg_layer(config.inputs, config.width))
+    return nn.Sequential(
+        vgg_pool() if config.stride > 1 else nn.Identity(), vgg_layer(config.inputs, config.width)
+    )
 
 
 BLOCKS: dict[architectures.Unit, Callable[[BlockConfig], nn.Module]] = {

@@ -13,16 +13,26 @@ from resnetkit.results import Layer
 Step = Callable[[torch.Tensor], torch.Tensor]
 
 
-def measure(spec: Architecture, classes: int, size: int, intermediate_head: bool = False) -> list[Layer]:
+def measure(
+    spec: Architecture, classes: int, size: int, intermediate_head: bool = False
+) -> list[Layer]:
     """One row each for the stem, the stages and the head. Runs on shapes alone, so depth costs no memory."""
     network = outline(spec, classes, intermediate_head).eval()
     x = torch.empty(1, 3, size, size, device="meta")
     rows = []
-    for name, part in [("conv1", network.stem), *network.stages.named_children(), ("fc", network.head)]:
+    for name, part in [
+        ("conv1", network.stem),
+        *network.stages.named_children(),
+        ("fc", network.head),
+    ]:
         if isinstance(part, Stage):  # every block after the first costs the same
             steps: list[tuple[Step, int]] = list(zip(part, (1, len(part) - 1), strict=False))
         else:
-            steps = [(network.head.pool, 1), (network.head.fc, 1)] if part is network.head else [(part, 1)]
+            steps = (
+                [(network.head.pool, 1), (network.head.fc, 1)]
+                if part is network.head
+                else [(part, 1)]
+            )
         macs = 0
         for step, times in steps:
             with FlopCounterMode(display=False) as counter:

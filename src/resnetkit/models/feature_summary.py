@@ -33,14 +33,24 @@ class FeatureSummary(nn.Module):
         centred = (unit - mean) / images**0.5
         count = min(MOST_COMPONENTS, images // 2, width - 1)
         # Of the two products, the smaller is decomposed. They have the same eigenvalues.
-        variances, vectors = torch.linalg.eigh(centred @ centred.T if images < width else centred.T @ centred)
+        variances, vectors = torch.linalg.eigh(
+            centred @ centred.T if images < width else centred.T @ centred
+        )
         variances, vectors = variances.flip(0).clamp(min=0), vectors.flip(1)[:, :count].T
         directions = F.normalize(vectors @ centred, dim=1) if images < width else vectors
-        shared = variances[count:].sum() / (width - count) + ADDED_VARIANCE * variances.sum() / width + 1e-12
+        shared = (
+            variances[count:].sum() / (width - count)
+            + ADDED_VARIANCE * variances.sum() / width
+            + 1e-12
+        )
         lengths = (variances[:count] / (variances[:count] + shared)).sqrt()
         return cls(mean.float(), (directions * lengths[:, None]).float())
 
     def forward(self, features: Tensor) -> Tensor:
         """(N,): the Mahalanobis distance, times the square root of the shared variance."""
         offsets = F.normalize(features, dim=1) - self.mean
-        return (offsets.square().sum(1) - (offsets @ self.components.T).square().sum(1)).clamp(min=0).sqrt()
+        return (
+            (offsets.square().sum(1) - (offsets @ self.components.T).square().sum(1))
+            .clamp(min=0)
+            .sqrt()
+        )

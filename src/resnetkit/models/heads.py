@@ -96,7 +96,9 @@ class IntermediateHead(nn.Module):
 
     def pool(self, maps: Tensor) -> Tensor:
         """One stage's part of the layer's input: the means, then the maxima."""
-        means = F.avg_pool2d(maps, maps.shape[2:]).flatten(1)  # in bf16, several times as fast as `mean`
+        means = F.avg_pool2d(maps, maps.shape[2:]).flatten(
+            1
+        )  # in bf16, several times as fast as `mean`
         return torch.cat([means, maps.amax((2, 3))], 1).float()
 
 

@@ -22,7 +22,9 @@ class ConvNorm(nn.Module):
         groups: int = 1,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups, bias=bias)
+        self.conv = nn.Conv2d(
+            inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups, bias=bias
+        )
         self.pool: nn.Module = nn.Identity()
         self.norm: nn.Module = nn.BatchNorm2d(outputs) if norm else nn.Identity()
         nn.init.kaiming_normal_(self.conv.weight, mode="fan_out", nonlinearity="relu")
@@ -96,10 +98,21 @@ class BlockConfig:
     def branch(self, last_norm: bool = True) -> list[ConvNorm]:
         layers: list[ConvNorm] = []
         inputs, plan = self.inputs, architectures.BRANCHES[self.spec.branch]
-        for (kernel, _, strided), outputs in zip(plan, self.spec.branch_channels(self.width), strict=True):
+        for (kernel, _, strided), outputs in zip(
+            plan, self.spec.branch_channels(self.width), strict=True
+        ):
             stride = self.stride if strided else 1
             norm = last_norm or len(layers) < len(plan) - 1
-            layers.append(ConvNorm(inputs, outputs, kernel, stride, norm, groups=self.spec.groups if kernel > 1 else 1))
+            layers.append(
+                ConvNorm(
+                    inputs,
+                    outputs,
+                    kernel,
+                    stride,
+                    norm,
+                    groups=self.spec.groups if kernel > 1 else 1,
+                )
+            )
             inputs = outputs
         return layers
 

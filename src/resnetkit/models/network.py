@@ -52,7 +52,11 @@ class Network(nn.Module):
         self.intermediate = IntermediateHead(self.channels, classes) if intermediate else None
 
     def residual_blocks(self) -> list[ResidualBlock]:
-        return [block for block in self.modules() if isinstance(block, ResidualBlock) and block.shortcut is not None]
+        return [
+            block
+            for block in self.modules()
+            if isinstance(block, ResidualBlock) and block.shortcut is not None
+        ]
 
     def recompute(self) -> None:
         """From now on, save memory in training by computing activations twice."""
@@ -90,7 +94,11 @@ class _NoInitialisation(TorchFunctionMode):
     """Drawing random numbers for tensors without storage does nothing, yet imports seconds' worth of torch."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return None if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_") else func(*args, **(kwargs or {}))
+        return (
+            None
+            if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_")
+            else func(*args, **(kwargs or {}))
+        )
 
 
 @contextlib.contextmanager

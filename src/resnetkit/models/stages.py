@@ -20,7 +20,9 @@ class Stage(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.recompute and torch.is_grad_enabled()):
             return super().forward(x)
-        length = math.isqrt(len(self))  # the backward pass holds each segment's input, and one whole segment
+        length = math.isqrt(
+            len(self)
+        )  # the backward pass holds each segment's input, and one whole segment
         for start in range(0, len(self), length):
             segment = self[start : start + length]
             passes = functools.partial(_two_passes, segment)
@@ -41,7 +43,11 @@ def _two_passes(segment: nn.Module) -> tuple[Context, Context]:
 @contextlib.contextmanager
 def _spare_buffers(segment: nn.Module) -> Iterator[None]:
     """The second pass updates copies of BatchNorm's statistics, so that a batch counts once."""
-    owned = [(module, *named) for module in segment.modules() for named in module.named_buffers(recurse=False)]
+    owned = [
+        (module, *named)
+        for module in segment.modules()
+        for named in module.named_buffers(recurse=False)
+    ]
     for module, name, buffer in owned:
         setattr(module, name, buffer.clone())
     try:

@@ -79,7 +79,9 @@ class VggStem(nn.Sequential):
     outputs, stride = 64, 2
 
     def __init__(self) -> None:
-        super().__init__(vgg_layer(3, self.outputs), vgg_layer(self.outputs, self.outputs), vgg_pool())
+        super().__init__(
+            vgg_layer(3, self.outputs), vgg_layer(self.outputs, self.outputs), vgg_pool()
+        )
 
 
 # Each takes the width of the first stage.

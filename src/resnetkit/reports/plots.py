@@ -42,7 +42,9 @@ def styled() -> Iterator[None]:
 
 def as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # about glyphs that only the browser needs to have
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # about glyphs that only the browser needs to have
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
     return buffer.getvalue()
 
@@ -72,7 +74,12 @@ def loss_curves(histories: Mapping[str, Sequence[Metric]]) -> str:
     figure, axes = _panel()
     for index, whole in enumerate(histories.values()):
         history = _main_phase(whole)
-        axes.plot([metric.epoch for metric in history], [metric.loss for metric in history], f"C{index}", linewidth=1)
+        axes.plot(
+            [metric.epoch for metric in history],
+            [metric.loss for metric in history],
+            f"C{index}",
+            linewidth=1,
+        )
     axes.set(xlabel="epoch", title="Training loss", ylim=(0, None))
     axes.grid(alpha=0.25)
     return as_url(as_svg(figure))
@@ -87,11 +94,19 @@ def error_curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> 
         history = _main_phase(whole)
         colour, epochs = f"C{index}", [metric.epoch for metric in history]
         prefix = f"{_short(name[::-1], 30)[::-1]}: " if len(histories) > 1 else ""
-        lines += axes.plot(epochs, [metric.train_error for metric in history], color=colour, linewidth=1, alpha=0.55)
+        lines += axes.plot(
+            epochs,
+            [metric.train_error for metric in history],
+            color=colour,
+            linewidth=1,
+            alpha=0.55,
+        )
         names.append(f"{prefix}training")
         scored = [metric for metric in whole if metric.error is not None]
         if scored:
-            at = [m.epoch if m.phase == MAIN_PHASE else 0 for m in scored]  # it starts where an earlier phase ended
+            at = [
+                m.epoch if m.phase == MAIN_PHASE else 0 for m in scored
+            ]  # it starts where an earlier phase ended
             lines += axes.plot(at, [m.error or 0 for m in scored], "o-", color=colour, markersize=4)
             names.append(f"{prefix}{scored[0].split}")
     axes.set(xlabel="epoch", title=error_name, ylim=(0, None))
@@ -107,7 +122,12 @@ def _main_phase(history: Sequence[Metric]) -> list[Metric]:
 @styled()
 def coverage(points: Sequence[Coverage]) -> str:
     figure, axes = _panel()
-    axes.plot([point.answered for point in points], [point.accuracy for point in points], "o-", markersize=4)
+    axes.plot(
+        [point.answered for point in points],
+        [point.accuracy for point in points],
+        "o-",
+        markersize=4,
+    )
     axes.set(xlabel="images answered", ylabel="accuracy on those")
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= 1 + 1e-9])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -126,14 +146,20 @@ def precision_recall(all_curves: Sequence[Curve]) -> str:
     axes.set(xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     as_percent(axes)
-    axes.legend(lines, [*(_short(curve.label) for curve in shown), "(mean of all)"], loc="lower left")
+    axes.legend(
+        lines, [*(_short(curve.label) for curve in shown), "(mean of all)"], loc="lower left"
+    )
     return as_url(as_svg(figure))
 
 
 def matrix_classes(cells: Sequence[Confusion], order: Sequence[str]) -> list[str]:
     """All the classes that occur, or if they are too many to read, those of the most frequent mistakes."""
     ranked = sorted(cells, key=lambda cell: (cell.label == cell.predicted, -cell.images))
-    chosen = set(list(dict.fromkeys(name for cell in ranked for name in (cell.label, cell.predicted)))[:MATRIX_CLASSES])
+    chosen = set(
+        list(dict.fromkeys(name for cell in ranked for name in (cell.label, cell.predicted)))[
+            :MATRIX_CLASSES
+        ]
+    )
     return [name for name in order if name in chosen]
 
 
@@ -158,7 +184,11 @@ def confusion(cells: Sequence[Confusion], classes: Sequence[str]) -> str:
         colour = "white" if shares[row, column] > 0.45 else "black"
         axes.text(column + 0.5, row + 0.5, str(count), ha="center", va="center", color=colour)
     axes.set_xticks(
-        np.arange(len(columns)) + 0.5, map(_short, columns), rotation=45, ha="right", rotation_mode="anchor"
+        np.arange(len(columns)) + 0.5,
+        map(_short, columns),
+        rotation=45,
+        ha="right",
+        rotation_mode="anchor",
     )
     axes.set_yticks(np.arange(len(classes)) + 0.5, map(_short, classes))
     axes.set(xlabel="predicted", ylabel="labelled", aspect="equal", ylim=(len(classes), 0))

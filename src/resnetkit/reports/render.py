@@ -22,7 +22,9 @@ from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
 
 MOST_PICTURED_MATCHES = 200
-PATTERN_SETTINGS = ("group",)  # regular expressions, which may start with a slash without being paths
+PATTERN_SETTINGS = (
+    "group",
+)  # regular expressions, which may start with a slash without being paths
 
 
 def _percent(share: float | None, digits: int = 1) -> str:
@@ -84,14 +86,20 @@ class RunRecord:
     @property
     def paths(self) -> list[str]:
         """The places on the user's machine that a page about the run may mention."""
-        settings = [str(value) for key, value in self.plan.settings.items() if key not in PATTERN_SETTINGS]
+        settings = [
+            str(value) for key, value in self.plan.settings.items() if key not in PATTERN_SETTINGS
+        ]
         return [self.name, *self.plan.manifest.all_data, *settings]
 
 
-def evaluation_page(title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None) -> bytes:
+def evaluation_page(
+    title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None
+) -> bytes:
     task = registry.named(result.task)
     source, own_values = task.report(result, findings)
-    short = ShortPaths([*_image_paths(result, findings), *result.ensemble, *(run.paths if run else [])])
+    short = ShortPaths(
+        [*_image_paths(result, findings), *result.ensemble, *(run.paths if run else [])]
+    )
     return _render(
         _templates.from_string(source),
         short=short,
@@ -110,12 +118,18 @@ def evaluation_page(title: str, result: Evaluation, findings: Findings, run: Run
 
 
 def run_page(name: str, plan: Plan, outcome: Outcome, history: list[Metric]) -> bytes:
-    return evaluation_page(name, outcome.result, outcome.findings, RunRecord(name, plan, outcome, history))
+    return evaluation_page(
+        name, outcome.result, outcome.findings, RunRecord(name, plan, outcome, history)
+    )
 
 
 def runs_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
     """One run's own page, or a comparison."""
-    return run_page(**vars(runs[0])) if len(runs) == 1 and not compared.verdict else comparison_page(runs, compared)
+    return (
+        run_page(**vars(runs[0]))
+        if len(runs) == 1 and not compared.verdict
+        else comparison_page(runs, compared)
+    )
 
 
 def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
@@ -124,7 +138,11 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
     settings = {key: [recipe[key] for recipe in recipes] for key in recipes[0]}
     recalls = [{score.label: score.recall for score in result.per_class} for result in results]
     scored_on = {
-        (run.plan.manifest.listing, result.split, tuple(run.plan.held_out) if result.split != "test" else ())
+        (
+            run.plan.manifest.listing,
+            result.split,
+            tuple(run.plan.held_out) if result.split != "test" else (),
+        )
         for run in runs
         for result in [run.outcome.result]
     }
@@ -140,7 +158,8 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
         curves=_curves(runs, short),
         settings={key: values for key, values in settings.items() if len(set(values)) > 1},
         recalls={
-            name: [recall.get(name) for recall in recalls] for name in dict.fromkeys(n for r in recalls for n in r)
+            name: [recall.get(name) for recall in recalls]
+            for name in dict.fromkeys(n for r in recalls for n in r)
         },
     )
 
@@ -166,7 +185,9 @@ def study_page(
     )
 
 
-def search_page(query_name: str, query: Image.Image, matches: Sequence[Match], folder: Path) -> bytes:
+def search_page(
+    query_name: str, query: Image.Image, matches: Sequence[Match], folder: Path
+) -> bytes:
     """The matches are named by their places in the indexed `folder`."""
     pictured = []
     for match in matches[:MOST_PICTURED_MATCHES]:
@@ -197,8 +218,15 @@ def _image_paths(result: Evaluation, findings: Findings) -> list[str]:
 def _curves(runs: list[RunRecord], short: ShortPaths) -> dict[str, str]:
     histories = {short.path(run.name): run.history for run in runs}
     error_title = registry.named(runs[0].plan.manifest.task).error_title
-    return {"loss": plots.loss_curves(histories), "error": plots.error_curves(histories, error_title)}
+    return {
+        "loss": plots.loss_curves(histories),
+        "error": plots.error_curves(histories, error_title),
+    }
 
 
 def _render(template: str | jinja2.Template, **values: Any) -> bytes:
-    return _templates.get_template(template).render(version=VERSION, **values).encode(errors="backslashreplace")
+    return (
+        _templates.get_template(template)
+        .render(version=VERSION, **values)
+        .encode(errors="backslashreplace")
+    )

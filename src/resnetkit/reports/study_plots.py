@@ -33,7 +33,11 @@ Draw = Callable[[Panels, Sequence[NetworkResult]], None]
 def of_study(result: StudyResult) -> list[Plot]:
     entries = result.results
     if result.study != "figures":
-        drawings: dict[str, Draw] = {"degradation": _by_kind, "responses": _responses, "gradients": _gradients}
+        drawings: dict[str, Draw] = {
+            "degradation": _by_kind,
+            "responses": _responses,
+            "gradients": _gradients,
+        }
         return [_plot(result.study, "", drawings.get(result.study, _together), entries)]
     plain = [entry for entry in entries if entry.kind == "plain"]
     return [
@@ -44,7 +48,13 @@ def of_study(result: StudyResult) -> list[Plot]:
 
 
 def _plot(name: str, title: str, draw: Draw, entries: Sequence[NetworkResult]) -> Plot:
-    return Plot(name, title, CAPTIONS[draw], _svg(draw, entries, stacked=False), _svg(draw, entries, stacked=True))
+    return Plot(
+        name,
+        title,
+        CAPTIONS[draw],
+        _svg(draw, entries, stacked=False),
+        _svg(draw, entries, stacked=True),
+    )
 
 
 @styled()
@@ -59,7 +69,10 @@ def _svg(draw: Draw, entries: Sequence[NetworkResult], stacked: bool) -> bytes:
 
     draw(panels, entries)
     for axes in figure.axes:
-        axes.xaxis.set(major_locator=MaxNLocator(7, integer=True, steps=ROUND_STEPS), major_formatter="{x:,.0f}")
+        axes.xaxis.set(
+            major_locator=MaxNLocator(7, integer=True, steps=ROUND_STEPS),
+            major_formatter="{x:,.0f}",
+        )
         axes.grid(alpha=0.25)
     return plots.as_svg(figure)
 
@@ -76,7 +89,15 @@ def _training(axes: Axes, entry: NetworkResult, colour: str, label: str | None =
 def _held_out(axes: Axes, entry: NetworkResult, colour: str) -> None:
     scored = [point for point in entry.curve if point.error is not None]
     steps, errors = [point.step for point in scored], [point.error or 0 for point in scored]
-    axes.plot(steps, errors, "o-", color=colour, linewidth=2, markersize=4, label=f"{entry.model}: {entry.error:.2%}")
+    axes.plot(
+        steps,
+        errors,
+        "o-",
+        color=colour,
+        linewidth=2,
+        markersize=4,
+        label=f"{entry.model}: {entry.error:.2%}",
+    )
 
 
 def _published(axes: Axes, entry: NetworkResult, colour: str) -> None:
@@ -87,7 +108,9 @@ def _published(axes: Axes, entry: NetworkResult, colour: str) -> None:
 
 def _scale_errors(axes: Axes, entries: Sequence[NetworkResult]) -> None:
     """The first steps of a long run are cut off, since beside them the final errors could not be told apart."""
-    worst = max(max(entry.error, entry.train_error, entry.paper_error or 0, 0.05) for entry in entries)
+    worst = max(
+        max(entry.error, entry.train_error, entry.paper_error or 0, 0.05) for entry in entries
+    )
     axes.set_ylim(0, min(axes.get_ylim()[1], HEADROOM * worst))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=ROUND_STEPS))
     as_percent(axes)
@@ -121,14 +144,22 @@ def _together(panels: Panels, entries: Sequence[NetworkResult]) -> None:
     held_out.legend()
 
 
-def _by_layer(axes: Axes, values: Sequence[float], entry: NetworkResult, entries: Sequence[NetworkResult]) -> None:
+def _by_layer(
+    axes: Axes, values: Sequence[float], entry: NetworkResult, entries: Sequence[NetworkResult]
+) -> None:
     style = {"plain": "--", "resnet": "-"}.get(entry.kind, ":")
-    axes.plot(range(1, len(values) + 1), values, style, color=_colour(entry, entries), label=entry.model)
+    axes.plot(
+        range(1, len(values) + 1), values, style, color=_colour(entry, entries), label=entry.model
+    )
 
 
 def _logarithmic(axes: Axes, ticks: Sequence[float]) -> None:
     axes.set_yscale("log")
-    axes.yaxis.set(major_locator=LogLocator(subs=ticks, numticks=20), major_formatter="{x:g}", minor_formatter="")
+    axes.yaxis.set(
+        major_locator=LogLocator(subs=ticks, numticks=20),
+        major_formatter="{x:g}",
+        minor_formatter="",
+    )
 
 
 def _responses(panels: Panels, entries: Sequence[NetworkResult]) -> None:
@@ -153,7 +184,9 @@ def _gradients(panels: Panels, entries: Sequence[NetworkResult]) -> None:
     after.legend()
 
 
-ERROR_CAPTION = "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
+ERROR_CAPTION = (
+    "Held-out error is measured only at the dots. Errors far above the final ones are off the top."
+)
 CAPTIONS: dict[Draw, str] = {
     _together: ERROR_CAPTION,
     _by_kind: f"Thin lines are training error, and bold ones held-out error, which the legend gives. {ERROR_CAPTION}",

@@ -29,10 +29,16 @@ class TrainResult(Evaluation):
     device: str
     precision: str
     backend: str = "torch"
-    stages: dict[str, float] = field(default_factory=dict)  # each fine-tuning stage's validation score
+    stages: dict[str, float] = field(
+        default_factory=dict
+    )  # each fine-tuning stage's validation score
     stage: str = "network"  # the one that was kept
-    label_errors: list[Mistake] | None = field(default=None, repr=False)  # None if they were not looked for
-    estimated_label_errors: int | None = None  # how many training labels are wrong. The list stops there.
+    label_errors: list[Mistake] | None = field(
+        default=None, repr=False
+    )  # None if they were not looked for
+    estimated_label_errors: int | None = (
+        None  # how many training labels are wrong. The list stops there.
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +67,9 @@ class ModelInfo(Result):
     parameters: int
     macs: int
     layers: list[Layer]
-    classes: list[str] | None = field(repr=False)  # None, like what follows, for an architecture without weights
+    classes: list[str] | None = field(
+        repr=False
+    )  # None, like what follows, for an architecture without weights
     task: str | None
     preprocessing: Preprocessing | None
     origin: str | None
@@ -85,7 +93,9 @@ class Written(Result):
 class ConvertResult(Written):
     """The fields are set with `--single-head`. An accuracy is top-1, or mAP with several labels an image."""
 
-    agreement: float | None = None  # the share of the images that get the same best label as from the source
+    agreement: float | None = (
+        None  # the share of the images that get the same best label as from the source
+    )
     images: int | None = None  # on which it was compared with its source
     split: str | None = None
     accuracy: float | None = None
@@ -97,7 +107,9 @@ class ReportResult(Written):
     verdict: str | None = None  # in a sentence; None if the runs were not scored on the same images
     better: str | None = None  # the run that beats every other, if one does
     p_value: float | None = None  # the largest, of the best run against each of the others
-    evaluations: list[Evaluation] = field(default_factory=list, repr=False)  # one for each run, on those images
+    evaluations: list[Evaluation] = field(
+        default_factory=list, repr=False
+    )  # one for each run, on those images
 
 
 @dataclass(frozen=True, kw_only=True)

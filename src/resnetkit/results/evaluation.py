@@ -59,7 +59,9 @@ class Evaluation(Result):
     voc_all_point: float | None = None
     mask_map: float | None = None
     mask_map50: float | None = None
-    operating_point: OperatingPoint | None = None  # of a detector, over all classes at its own minimum score
+    operating_point: OperatingPoint | None = (
+        None  # of a detector, over all classes at its own minimum score
+    )
     top5_error: float | None = None  # of a localizer, as are the next two
     true_class_error: float | None = None
     rpn_error: float | None = None
@@ -69,7 +71,9 @@ class Evaluation(Result):
     protocol: str = "center"
     ensemble: list[str] = field(default_factory=list)  # the models beside the first
     per_class: list[ClassScore] = field(default_factory=list, repr=False)
-    confusion: list[Confusion] = field(default_factory=list, repr=False)  # only the cells that are not zero
+    confusion: list[Confusion] = field(
+        default_factory=list, repr=False
+    )  # only the cells that are not zero
     unknown_classes: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list, repr=False)
     report: str | None = None
@@ -103,7 +107,9 @@ class Pictured:
     doubt: Mistake  # results.json stores it under this key
     picture: str  # JPEG in base64
     activation_map: str | None = None
-    disputed: str | None = None  # with several labels an image: the class that the mistake's score belongs to
+    disputed: str | None = (
+        None  # with several labels an image: the class that the mistake's score belongs to
+    )
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,9 @@ class Findings:
     advice: str | None = None  # whether more time or more data would help
     curves: list[Curve] = field(default_factory=list)  # for boxes, like the rest
     operating_points: list[OperatingPoint] = field(default_factory=list)
-    misses: list[Pictured] = field(default_factory=list)  # here an empty label stands for the background
+    misses: list[Pictured] = field(
+        default_factory=list
+    )  # here an empty label stands for the background
     false_alarms: list[Pictured] = field(default_factory=list)
     # How many there are in all, pictured or not. None if they were not counted.
     mistake_count: int | None = None

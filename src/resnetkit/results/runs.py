@@ -11,7 +11,15 @@ from pathlib import Path
 from resnetkit.config import training_record
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import PathLike, Versioned, occupied, read_json, write_atomically, write_json, writing
+from resnetkit.core.files import (
+    PathLike,
+    Versioned,
+    occupied,
+    read_json,
+    write_atomically,
+    write_json,
+    writing,
+)
 from resnetkit.core.locks import locked
 from resnetkit.results import Findings, Metric, TrainResult
 
@@ -37,8 +45,12 @@ class Manifest:
     hardware: str
     versions: dict[str, str]
     backend: str = "torch"
-    weights: dict[str, str] = dataclasses.field(default_factory=dict)  # the digest of each model that the run reads
-    later_data: list[str] = dataclasses.field(default_factory=list)  # the places of any DATA after the first
+    weights: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # the digest of each model that the run reads
+    later_data: list[str] = dataclasses.field(
+        default_factory=list
+    )  # the places of any DATA after the first
     groups: str = ""  # a digest of the images' groups, if they have any
     contents: str = ""  # a digest of every image's bytes, if they were read
     format: int = FORMAT
@@ -57,9 +69,15 @@ class Manifest:
 class Division:
     """What keeps a run's score honest. Images are named as in the data."""
 
-    twins: dict[str, str] = dataclasses.field(default_factory=dict)  # each later copy or near twin, to the first
-    left_out: list[str] = dataclasses.field(default_factory=list)  # training images that are related to scored ones
-    unscored: list[str] = dataclasses.field(default_factory=list)  # predicted, or learnt by an earlier model
+    twins: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # each later copy or near twin, to the first
+    left_out: list[str] = dataclasses.field(
+        default_factory=list
+    )  # training images that are related to scored ones
+    unscored: list[str] = dataclasses.field(
+        default_factory=list
+    )  # predicted, or learnt by an earlier model
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,9 @@ class Plan:
     manifest: Manifest
     settings: Settings  # the recipe, flat
     held_out: list[str]  # the training images that became the validation split
-    trained_on: list[str]  # digests of the training images, and of those that its start and its teacher learnt
+    trained_on: list[
+        str
+    ]  # digests of the training images, and of those that its start and its teacher learnt
     division: Division = dataclasses.field(default_factory=Division)
 
 
@@ -108,14 +128,20 @@ class Run:
         if resume and (self.started or self._lock.exists()):
             return
         if occupied(self.folder):
-            hint = ", or add --resume to go on with it" if self._lock.exists() and not self.finished else ""
+            hint = (
+                ", or add --resume to go on with it"
+                if self._lock.exists() and not self.finished
+                else ""
+            )
             raise ResnetkitError(
                 f"{self.folder} is already used, and is never overwritten. Choose another --out{hint}."
             )
 
     def locked(self) -> AbstractContextManager[None]:
         return locked(
-            self._lock, self.folder, f"Another process is training in {self.folder}. Wait for it, or stop it."
+            self._lock,
+            self.folder,
+            f"Another process is training in {self.folder}. Wait for it, or stop it.",
         )
 
     def save_plan(self, plan: Plan) -> None:
@@ -129,7 +155,13 @@ class Run:
         """Leave the folder empty and free for another try, unless some of the work has been done."""
         if self._metrics.exists() or any(path != self._lock for path in self.state.iterdir()):
             return
-        for path in (self._manifest, self._recipe, self._held_out, self._trained_on, self._division):
+        for path in (
+            self._manifest,
+            self._recipe,
+            self._held_out,
+            self._trained_on,
+            self._division,
+        ):
             path.unlink()
         self.drop_state()
 
@@ -143,7 +175,12 @@ class Run:
         if stored.format != 1:
             stored.require(FORMAT, "run", self.folder)
         manifest, settings = read_json(self._manifest, Manifest), read_json(self._recipe, Settings)
-        plan = Plan(manifest, settings, read_json(self._held_out, list[str]), read_json(self._trained_on, list[str]))
+        plan = Plan(
+            manifest,
+            settings,
+            read_json(self._held_out, list[str]),
+            read_json(self._trained_on, list[str]),
+        )
         if stored.format == 1:
             return _upgraded(plan)
         return dataclasses.replace(plan, division=read_json(self._division, Division))
@@ -163,10 +200,16 @@ class Run:
 
     def outcome(self) -> Outcome:
         if not self.finished:
-            raise ResnetkitError(f"{self.folder} has not finished. Run its `resnet train` command again with --resume.")
+            raise ResnetkitError(
+                f"{self.folder} has not finished. Run its `resnet train` command again with --resume."
+            )
         stored = read_json(self._outcome, Outcome)
-        task = stored.result.task or self.plan().manifest.task  # the first release stored it in run.json alone
-        result = dataclasses.replace(stored.result, task=task, run=str(self.folder), report=str(self.report))
+        task = (
+            stored.result.task or self.plan().manifest.task
+        )  # the first release stored it in run.json alone
+        result = dataclasses.replace(
+            stored.result, task=task, run=str(self.folder), report=str(self.report)
+        )
         return Outcome(result, stored.findings)
 
     def drop_state(self) -> None:
@@ -188,11 +231,18 @@ def _upgraded(plan: Plan) -> Plan:
     """Return a plan of format 1 in today's terms. It has whole hashes, and these detectors began at random."""
     began_at_random = plan.settings["model"] in ("cifar-resnet56", "cifar-plain20", "cifar-plain56")
     settings = plan.settings | ({"pretrained": False} if began_at_random else {})
-    return dataclasses.replace(plan, settings=settings, trained_on=list(map(training_record.digest, plan.trained_on)))
+    return dataclasses.replace(
+        plan, settings=settings, trained_on=list(map(training_record.digest, plan.trained_on))
+    )
 
 
 def _line(metric: Metric) -> bytes:
-    return json.dumps({key: value for key, value in vars(metric).items() if value is not None}).encode() + b"\n"
+    return (
+        json.dumps(
+            {key: value for key, value in vars(metric).items() if value is not None}
+        ).encode()
+        + b"\n"
+    )
 
 
 def default_folder(data_name: str, resume: bool) -> Path:

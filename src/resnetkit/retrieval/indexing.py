@@ -61,24 +61,32 @@ class Indexer:
         size, pooled = self.classifier.card.preprocessing.size, header.encoding == "pooled"
         example = descriptors_of(self.classifier, np.zeros((1, size, size, 3), np.uint8))
         count = MOST_FITTED if pooled else min(MOST_FITTED, max(1, FITTED_BYTES // example.nbytes))
-        sample = [names[at] for at in sorted(np.random.default_rng(0).permutation(len(names))[:count])]
+        sample = [
+            names[at] for at in sorted(np.random.default_rng(0).permutation(len(names))[:count])
+        ]
         batches = [
             (states, cells.float().mean(1, keepdim=True) if pooled else cells)
             for states, cells in self._descriptors(sample, "learning the encoding")
         ]
         if not batches:
             name, reason = self.unreadable.popitem()
-            raise ResnetkitError(f"None of the images in {self.root} can be read. For one, {name}: {reason}.")
+            raise ResnetkitError(
+                f"None of the images in {self.root} can be read. For one, {name}: {reason}."
+            )
         descriptors = torch.cat([cells for _, cells in batches])
         encoder = encodings.fit(header.encoding, descriptors, header.dimensions, header.whiten)
         for states, cells in batches:
             self._add(states, encoder(cells))
-        return self.contents(Contents(replace(header, fitted_on=len(descriptors)), encoder, [], [], torch.empty(0)))
+        return self.contents(
+            Contents(replace(header, fitted_on=len(descriptors)), encoder, [], [], torch.empty(0))
+        )
 
     def reuse(self, names: list[str], stored: Contents) -> None:
         """Keep the row of each file whose content the index has, under whatever name."""
         by_name = dict(zip(stored.names, stored.states, strict=True))
-        by_digest = {state[2]: vector for state, vector in zip(stored.states, stored.vectors, strict=True)}
+        by_digest = {
+            state[2]: vector for state, vector in zip(stored.states, stored.vectors, strict=True)
+        }
         lengths = {state[0] for state in stored.states}
         for done, name in enumerate(names, 1):
             state = self._state(name, by_name.get(name), lengths)
@@ -90,7 +98,9 @@ class Indexer:
         """Encode the files that have no row yet. What is done is saved now and then, and on Ctrl-C."""
         due = time.monotonic() + SAVE_SECONDS
         try:
-            missing = [name for name in names if name not in self.rows and name not in self.unreadable]
+            missing = [
+                name for name in names if name not in self.rows and name not in self.unreadable
+            ]
             for states, cells in self._descriptors(missing, "indexing"):
                 self._add(states, base.encoder(cells))
                 if time.monotonic() > due:
@@ -103,15 +113,22 @@ class Indexer:
 
     def contents(self, base: Contents) -> Contents:
         if not self.rows:
-            raise ResnetkitError(f"None of the images in {self.root} can be read, so the index stays as it was.")
+            raise ResnetkitError(
+                f"None of the images in {self.root} can be read, so the index stays as it was."
+            )
         names = sorted(self.rows)
         states, vectors = zip(*(self.rows[name] for name in names), strict=True)
         return replace(base, names=names, states=list(states), vectors=torch.stack(vectors))
 
     def _add(self, states: dict[str, FileState], vectors: Tensor) -> None:
-        self.rows |= {name: (state, vector) for (name, state), vector in zip(states.items(), vectors, strict=True)}
+        self.rows |= {
+            name: (state, vector)
+            for (name, state), vector in zip(states.items(), vectors, strict=True)
+        }
 
-    def _state(self, name: str, before: FileState | None = None, lengths: set[int] | None = None) -> FileState:
+    def _state(
+        self, name: str, before: FileState | None = None, lengths: set[int] | None = None
+    ) -> FileState:
         """The file is hashed only if its length or time differs from `before`, and its length is among `lengths`."""
         path = self.root / name
         try:
@@ -120,12 +137,18 @@ class Indexer:
                 return before
             if lengths is None or status.st_size in lengths:
                 with path.open("rb") as content:
-                    return status.st_size, status.st_mtime_ns, hashlib.file_digest(content, "sha256").hexdigest()[:32]
+                    return (
+                        status.st_size,
+                        status.st_mtime_ns,
+                        hashlib.file_digest(content, "sha256").hexdigest()[:32],
+                    )
         except OSError:  # the decoder reports it
             pass
         return -1, -1, f"unread {name}"
 
-    def _descriptors(self, names: list[str], stage: str) -> Iterator[tuple[dict[str, FileState], Tensor]]:
+    def _descriptors(
+        self, names: list[str], stage: str
+    ) -> Iterator[tuple[dict[str, FileState], Tensor]]:
         files = _Files(self.root, names, self._state)
         batches = chunks(len(names), self.classifier.batch_size)
         for indices, batch in zip(batches, self.classifier.load(files, batches), strict=True):

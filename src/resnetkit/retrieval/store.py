@@ -8,7 +8,15 @@ import safetensors
 from torch import Tensor
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import PathLike, Versioned, explain, from_json, occupied, to_json, write_atomically
+from resnetkit.core.files import (
+    PathLike,
+    Versioned,
+    explain,
+    from_json,
+    occupied,
+    to_json,
+    write_atomically,
+)
 from resnetkit.core.locks import locked
 from resnetkit.retrieval.encodings import ENCODINGS, Encoder
 from resnetkit.weights import file
@@ -54,8 +62,14 @@ class IndexFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         if occupied(self.folder) and not (self.exists or self._lock.exists()):
-            raise ResnetkitError(f"{self.folder} is already used, and is not an index. Choose another --out.")
-        return locked(self._lock, self.folder, f"Another process is writing {self.folder}. Wait for it, or stop it.")
+            raise ResnetkitError(
+                f"{self.folder} is already used, and is not an index. Choose another --out."
+            )
+        return locked(
+            self._lock,
+            self.folder,
+            f"Another process is writing {self.folder}. Wait for it, or stop it.",
+        )
 
     def save(self, contents: Contents, model: file.Model) -> None:
         if not (self.exists and self.model.is_file()):
@@ -66,22 +80,32 @@ class IndexFolder:
             "stamps": pack_json(contents.states),
         }
         tensors |= {FITTED + name: tensor for name, tensor in contents.encoder.fitted.items()}
-        write_atomically(self._contents, file.to_bytes(tensors, {HEADER_KEY: to_json(contents.header)}))
+        write_atomically(
+            self._contents, file.to_bytes(tensors, {HEADER_KEY: to_json(contents.header)})
+        )
 
     def read(self, to_update: bool = True) -> Contents:
         """For an update the tensors are copied, since Windows cannot replace a file that is mapped into memory."""
         if not self.exists:
-            raise ResnetkitError(f"{self.folder} is not an index. Give a folder that `resnet index` wrote.")
+            raise ResnetkitError(
+                f"{self.folder} is not an index. Give a folder that `resnet index` wrote."
+            )
         try:
             with safetensors.safe_open(self._contents, "pt") as stored:
                 text = (stored.metadata() or {})[HEADER_KEY]
                 from_json(text, Versioned).require(FORMAT, "index", self.folder)
                 tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
-            tensors = {name: tensor.clone() if to_update else tensor for name, tensor in tensors.items()}
+            tensors = {
+                name: tensor.clone() if to_update else tensor for name, tensor in tensors.items()
+            }
             header, names = from_json(text, Header), unpack_json(tensors["names"], list[str])
             if header.encoding not in ENCODINGS or len(names) != len(tensors["vectors"]):
                 raise ValueError("its parts do not fit together")
-            fitted = {name.removeprefix(FITTED): tensors[name] for name in tensors if name.startswith(FITTED)}
+            fitted = {
+                name.removeprefix(FITTED): tensors[name]
+                for name in tensors
+                if name.startswith(FITTED)
+            }
             known = unpack_json(tensors["stamps"], list[FileState]) if to_update else []
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise ResnetkitError(

@@ -74,7 +74,11 @@ def update(
         out=str(target.folder),
         images=len(indexer.rows),
         added=len(indexer.rows.keys() - before.keys()),
-        changed=sum(before[name][2] != state[2] for name, (state, _) in indexer.rows.items() if name in before),
+        changed=sum(
+            before[name][2] != state[2]
+            for name, (state, _) in indexer.rows.items()
+            if name in before
+        ),
         removed=len(before.keys() - indexer.rows.keys()),
         encoding=contents.header.encoding,
         dimensions=contents.vectors.shape[1],
@@ -88,7 +92,9 @@ def list_images(root: Path) -> list[str]:
         raise ResnetkitError(f"There is no folder named '{root}'.")
     names = [name for name in directories.walk(root) if directories.is_image(name)]
     if not 0 < len(names) <= MAX_IMAGES:
-        raise ResnetkitError(f"{root} holds {len(names):,} images. An index takes from 1 to {MAX_IMAGES:,}.")
+        raise ResnetkitError(
+            f"{root} holds {len(names):,} images. An index takes from 1 to {MAX_IMAGES:,}."
+        )
     return names
 
 

@@ -35,7 +35,9 @@ class Accelerator(abc.ABC):
     def fastest_precision(self, device: torch.device) -> str:
         return "fp32"
 
-    def applied(self, device: torch.device, precision: str) -> contextlib.AbstractContextManager[None]:
+    def applied(
+        self, device: torch.device, precision: str
+    ) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -49,21 +51,40 @@ class Accelerator(abc.ABC):
         try:
             with warnings.catch_warnings(action="ignore"), torch_defaults(), torch.enable_grad():
                 found, expected = _trial(device, training), _trial(torch.device("cpu"), training)
-        except Exception as error:  # the driver, the runtime and PyTorch's start-up each raise types of their own
-            return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
-        return None if torch.allclose(found, expected, rtol=0.02, atol=0.02) else "its results differ from the CPU's"
+        except (
+            Exception
+        ) as error:  # the driver, the runtime and PyTorch's start-up each raise types of their own
+            return (
+                str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+                or type(error).__name__
+            )
+        return (
+            None
+            if torch.allclose(found, expected, rtol=0.02, atol=0.02)
+            else "its results differ from the CPU's"
+        )
 
 
 def _trial(device: torch.device, training: bool) -> Tensor:
     """A convolution and BatchNorm on channels-last maps: the output, or with `training` the filters' gradient."""
-    images, filters = torch.arange(512.0).sin().view(2, 8, 8, 4), torch.arange(144.0).cos().view(4, 4, 3, 3)
-    images, filters = images.to(device).permute(0, 3, 1, 2), filters.to(device).requires_grad_(training)
+    images, filters = (
+        torch.arange(512.0).sin().view(2, 8, 8, 4),
+        torch.arange(144.0).cos().view(4, 4, 3, 3),
+    )
+    images, filters = (
+        images.to(device).permute(0, 3, 1, 2),
+        filters.to(device).requires_grad_(training),
+    )
     maps = F.batch_norm(F.conv2d(images, filters, padding=1), None, None, training=True)
-    return (torch.autograd.grad((maps * images.square()).sum(), filters)[0] if training else maps).cpu()
+    return (
+        torch.autograd.grad((maps * images.square()).sum(), filters)[0] if training else maps
+    ).cpu()
 
 
 class Cuda(Accelerator):
-    remedy = "Free its memory, update its driver, or install a PyTorch built for it from pytorch.org."
+    remedy = (
+        "Free its memory, update its driver, or install a PyTorch built for it from pytorch.org."
+    )
     shareable = has_graphs = True
 
     def description(self, device: torch.device) -> str:
@@ -90,12 +111,18 @@ class Cuda(Accelerator):
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Through pinned memory, the copy does not wait for the GPU's queue."""
-        return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu else tensor.to(device)
+        return (
+            tensor.pin_memory().to(device, non_blocking=True)
+            if tensor.is_cpu
+            else tensor.to(device)
+        )
 
 
 class Mps(Accelerator):
     remedy = "Update macOS, torch and torchvision."
-    first_release_to_train = "2.14"  # before it, RoIAlign and channels-last BatchNorm have wrong gradients
+    first_release_to_train = (
+        "2.14"  # before it, RoIAlign and channels-last BatchNorm have wrong gradients
+    )
 
     def device(self, index: int) -> torch.device:
         return torch.device(self.name)
@@ -135,4 +162,7 @@ def _cudnn_tf32(allowed: bool) -> Iterator[None]:
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
-ACCELERATORS: dict[str, Accelerator] = {"cuda": Cuda("cuda"), "mps": Mps("mps")}  # in the order that `auto` tries them
+ACCELERATORS: dict[str, Accelerator] = {
+    "cuda": Cuda("cuda"),
+    "mps": Mps("mps"),
+}  # in the order that `auto` tries them

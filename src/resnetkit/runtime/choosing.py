@@ -17,7 +17,11 @@ def choose_device(name: str, distributed: bool, training: bool, reporter: Report
     """
     kind, _, number = name.partition(":")
     for accelerator in ACCELERATORS.values():
-        found = kind == AUTO and accelerator.module.device_count() and (accelerator.shareable or not distributed)
+        found = (
+            kind == AUTO
+            and accelerator.module.device_count()
+            and (accelerator.shareable or not distributed)
+        )
         if found or kind == accelerator.name:
             device = _numbered(accelerator, number, distributed)
             if not (obstacle := accelerator.obstacle(device, training)):
@@ -34,7 +38,9 @@ def choose_device(name: str, distributed: bool, training: bool, reporter: Report
 def _numbered(accelerator: Accelerator, number: str, distributed: bool) -> torch.device:
     """Under torchrun, each process takes the device with its own number on this machine."""
     if distributed and not accelerator.shareable:
-        raise ResnetkitError(f"Several processes cannot share {accelerator.name}. Start one, or give --device cpu.")
+        raise ResnetkitError(
+            f"Several processes cannot share {accelerator.name}. Start one, or give --device cpu."
+        )
     if distributed and number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise ResnetkitError(
             f"--device {accelerator.name}:{number} would put every process on one GPU. "
@@ -47,4 +53,6 @@ def _numbered(accelerator: Accelerator, number: str, distributed: bool) -> torch
 
 
 def _missing(kind: str, index: str) -> ResnetkitError:
-    return ResnetkitError(f"There is no device '{kind}:{index}' here. Leave out --device, or give --device cpu.")
+    return ResnetkitError(
+        f"There is no device '{kind}:{index}' here. Leave out --device, or give --device cpu."
+    )

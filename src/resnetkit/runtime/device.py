@@ -78,7 +78,9 @@ class Runtime:
 
     def seed_step(self, seed: int, step: int) -> None:
         """Seed torch for one step of one process, so that a resumed run draws the same numbers."""
-        value = hash((seed, step, self.group.rank)) % 2**63  # Python hashes integers alike in every process
+        value = (
+            hash((seed, step, self.group.rank)) % 2**63
+        )  # Python hashes integers alike in every process
         torch.default_generator.manual_seed(value)
         if self.accelerator:
             self.accelerator.module.manual_seed(value)
@@ -90,7 +92,11 @@ class Runtime:
     def send(self, values: Any) -> Tensor:
         """An array or tensor on the device."""
         tensor = torch.as_tensor(values)
-        return self.accelerator.send(tensor, self.device) if self.accelerator else tensor.to(self.device)
+        return (
+            self.accelerator.send(tensor, self.device)
+            if self.accelerator
+            else tensor.to(self.device)
+        )
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -107,19 +113,26 @@ def suits(precision: str, device: torch.device) -> bool:
 
 
 def start(
-    hardware: Hardware, reporter: Reporter | None = None, distributed: bool = False, training: bool = False
+    hardware: Hardware,
+    reporter: Reporter | None = None,
+    distributed: bool = False,
+    training: bool = False,
 ) -> Runtime:
     """Decide what `hardware` leaves open. With `distributed`, join the other processes that torchrun started."""
     distributed = distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1
     device = choose_device(hardware.device, distributed, training, reporter or Reporter())
     precision = _precision(hardware.precision, device)
     group = join(device) if distributed else ProcessGroup()
-    return Runtime(device, precision, hardware.threads or torch.get_num_threads(), hardware.backend, group)
+    return Runtime(
+        device, precision, hardware.threads or torch.get_num_threads(), hardware.backend, group
+    )
 
 
 def _precision(asked: str, device: torch.device) -> str:
     if accelerator := ACCELERATORS.get(device.type):
         return accelerator.fastest_precision(device) if asked == AUTO else asked
     if asked == "fp16":
-        raise ResnetkitError("fp16 is for GPUs, and this runs on the CPU. Leave out --precision, or give bf16 or fp32.")
+        raise ResnetkitError(
+            "fp16 is for GPUs, and this runs on the CPU. Leave out --precision, or give bf16 or fp32."
+        )
     return asked if asked != AUTO else "bf16" if has_bf16(device) else "fp32"

@@ -85,8 +85,12 @@ def join(device: torch.device) -> ProcessGroup:
     abort the process when they free a tensor.
     """
     if not dist.is_initialized():
-        importlib.import_module("torch.distributed.nn")  # imported later, it would hold the group in default arguments
-        nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none, and Gloo also takes CUDA tensors
+        importlib.import_module(
+            "torch.distributed.nn"
+        )  # imported later, it would hold the group in default arguments
+        nccl = (
+            device.type == "cuda" and dist.is_nccl_available()
+        )  # Windows has none, and Gloo also takes CUDA tensors
         dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
         atexit.register(dist.destroy_process_group)
         atexit.register(gc.collect)

@@ -11,7 +11,9 @@ from resnetkit.core.errors import ResnetkitError
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Apple's back end has no exception type for it."""
-    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith(
+        "MPS backend out of memory"
+    )
 
 
 def halving(compute: Callable[[Tensor], list[Tensor]], batch: Tensor) -> list[Tensor]:
@@ -21,7 +23,10 @@ def halving(compute: Callable[[Tensor], list[Tensor]], batch: Tensor) -> list[Te
     except RuntimeError as error:
         if len(batch) == 1 or not is_out_of_memory(error):
             raise
-    return [torch.cat(parts) for parts in zip(*(halving(compute, half) for half in batch.chunk(2)), strict=True)]
+    return [
+        torch.cat(parts)
+        for parts in zip(*(halving(compute, half) for half in batch.chunk(2)), strict=True)
+    ]
 
 
 @contextlib.contextmanager

@@ -30,7 +30,9 @@ class Access:
                 f"The token, from --token or {TOKEN_VARIABLE}, must be ASCII without spaces, and not empty."
             )
         if open_to_all:
-            raise ResnetkitError(f"Give either --open-to-all or a token, from --token or {TOKEN_VARIABLE}, not both.")
+            raise ResnetkitError(
+                f"Give either --open-to-all or a token, from --token or {TOKEN_VARIABLE}, not both."
+            )
         return cls(token)
 
     @property

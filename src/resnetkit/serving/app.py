@@ -25,11 +25,17 @@ from resnetkit.web.apps import json_response, new_app
 
 CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see this one.
 FILES = {"type": "array", "items": {"type": "string", "format": "binary"}}
-BODY = {"multipart/form-data": {"schema": {"type": "object", "required": ["file"], "properties": {"file": FILES}}}}
+BODY = {
+    "multipart/form-data": {
+        "schema": {"type": "object", "required": ["file"], "properties": {"file": FILES}}
+    }
+}
 REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"description": "The body is not multipart with files in the field `file`."},
     401: {"description": "The token is missing or wrong."},
-    403: {"description": "The server is for its own machine, and the request names another host or site."},
+    403: {
+        "description": "The server is for its own machine, and the request names another host or site."
+    },
     408: {"description": "The upload was too slow."},
     413: {"description": "Too many bytes, files or pixels."},
     415: {"description": "A file is not a readable image."},
@@ -85,7 +91,9 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
             raise HTTPException(422, "In a query, it is spelt min_score.")
         async with uploads.received(request, guards) as files:
             try:
-                answers = await batcher.predict(files, Options(top, min_score, preview), _departure(request))
+                answers = await batcher.predict(
+                    files, Options(top, min_score, preview), _departure(request)
+                )
             except ResnetkitError as error:
                 raise HTTPException(500, ShortPaths().text(str(error))) from error
         if answers is None:
@@ -107,7 +115,9 @@ def build(batcher: Batcher, guards: Guards) -> FastAPI:
         guards.authorise(request)  # they tell the classes, and how often each is seen
         return measured.response()
 
-    @app.get("/openapi.json", include_in_schema=False)  # FastAPI's own route would bypass the guards
+    @app.get(
+        "/openapi.json", include_in_schema=False
+    )  # FastAPI's own route would bypass the guards
     async def description() -> Response:
         return json_response(app.openapi())
 

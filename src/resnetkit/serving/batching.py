@@ -48,13 +48,17 @@ class Batcher:
         watcher = asyncio.create_task(departure)
         watcher.add_done_callback(lambda _: [one.future.cancel() for one in waiting])
         try:
-            await asyncio.gather(*(asyncio.wrap_future(one.future) for one in waiting), return_exceptions=True)
+            await asyncio.gather(
+                *(asyncio.wrap_future(one.future) for one in waiting), return_exceptions=True
+            )
             return None if watcher.done() else [one.future.result() for one in waiting]
         finally:
             watcher.cancel()
 
     async def work(self) -> None:
-        with ThreadPoolExecutor(1) as thread:  # always the same thread, since torch starts a pool for each
+        with ThreadPoolExecutor(
+            1
+        ) as thread:  # always the same thread, since torch starts a pool for each
             while True:
                 batch = await self._next_batch()
                 job = asyncio.wrap_future(thread.submit(self._run, batch))
@@ -62,7 +66,9 @@ class Batcher:
                 self.images, self.batches = self.images + len(batch), self.batches + 1
                 for at, one in enumerate(batch):
                     error = job.exception()
-                    one.future.set_exception(error) if error else one.future.set_result(job.result()[at])
+                    one.future.set_exception(error) if error else one.future.set_result(
+                        job.result()[at]
+                    )
 
     async def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
@@ -74,6 +80,13 @@ class Batcher:
     def _run(self, batch: list[_Waiting]) -> list[Answered]:
         images, answers = ImageInputs([one.upload for one in batch]), []
         for at, (one, outcome) in enumerate(zip(batch, self.predictor.stream(images), strict=True)):
-            prediction = self.predictor.prediction(one.upload.name, outcome, one.options.top, one.options.min_score)
-            answers.append((prediction, preview(images, at) if one.options.preview and not prediction.error else None))
+            prediction = self.predictor.prediction(
+                one.upload.name, outcome, one.options.top, one.options.min_score
+            )
+            answers.append(
+                (
+                    prediction,
+                    preview(images, at) if one.options.preview and not prediction.error else None,
+                )
+            )
         return answers

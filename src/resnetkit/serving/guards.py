@@ -50,9 +50,13 @@ class Guards:
     def authorise(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         given = given.strip() if scheme.lower() == "bearer" else ""
-        if self.access.token and not secrets.compare_digest(given.encode(), self.access.token.encode()):
+        if self.access.token and not secrets.compare_digest(
+            given.encode(), self.access.token.encode()
+        ):
             missing = "This server needs its token. Send the header 'Authorization: Bearer TOKEN'."
-            raise HTTPException(401, "Wrong token." if given else missing, {"WWW-Authenticate": "Bearer"})
+            raise HTTPException(
+                401, "Wrong token." if given else missing, {"WWW-Authenticate": "Bearer"}
+            )
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
@@ -67,7 +71,10 @@ class Guards:
     async def receiving(self, request: Request) -> AsyncIterator[Request]:
         """The same request, whose body is read in here under the limits."""
         self._require_room(1)
-        limited, received = bounded(request, self.limits.request_bytes, self.limits.upload_seconds), 0
+        limited, received = (
+            bounded(request, self.limits.request_bytes, self.limits.upload_seconds),
+            0,
+        )
 
         async def receive() -> Message:
             nonlocal received
@@ -75,7 +82,9 @@ class Guards:
             received += (length := len(message.get("body", b"")))
             self.arriving_bytes += length
             if self.arriving_bytes > self.limits.arriving_bytes:
-                raise HTTPException(503, "Too many large uploads are arriving at once. Try again shortly.", RETRY)
+                raise HTTPException(
+                    503, "Too many large uploads are arriving at once. Try again shortly.", RETRY
+                )
             return message
 
         timeout = asyncio.timeout_at(self._stop_at)
@@ -84,7 +93,9 @@ class Guards:
                 self.uploads.add(timeout)
                 yield Request(request.scope, receive)
         except TimeoutError:
-            raise HTTPException(503, "The server stopped before the upload was whole.", RETRY) from None
+            raise HTTPException(
+                503, "The server stopped before the upload was whole.", RETRY
+            ) from None
         finally:
             self.uploads.discard(timeout)
             self.arriving_bytes -= received
@@ -96,5 +107,7 @@ class Guards:
 
     def _require_room(self, count: int) -> None:
         if self.queued + count > self.limits.queue:
-            detail = f"The queue of {counted(self.limits.queue, 'image')} is full. Try again shortly."
+            detail = (
+                f"The queue of {counted(self.limits.queue, 'image')} is full. Try again shortly."
+            )
             raise HTTPException(503, detail, RETRY)

@@ -4,7 +4,14 @@ import time
 from collections.abc import Sequence
 
 from fastapi.responses import Response
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from resnetkit.results import Prediction
@@ -18,18 +25,36 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 class Metrics:
     def __init__(self, guards: Guards) -> None:
-        self.registry = own = CollectorRegistry()  # the library's default one belongs to the host program
+        self.registry = own = (
+            CollectorRegistry()
+        )  # the library's default one belongs to the host program
         ProcessCollector(registry=own)
-        self.requests = Counter("resnetkit_requests", "Requests.", ["route", "status"], registry=own)
-        self.latency = Histogram(
-            "resnetkit_request_seconds", "A request's time, upload included.", ["route"], buckets=SECONDS, registry=own
+        self.requests = Counter(
+            "resnetkit_requests", "Requests.", ["route", "status"], registry=own
         )
-        Gauge("resnetkit_queued_images", "Images that wait or run.", registry=own).set_function(lambda: guards.queued)
-        Gauge("resnetkit_uploads", "Uploads still arriving.", registry=own).set_function(lambda: len(guards.uploads))
+        self.latency = Histogram(
+            "resnetkit_request_seconds",
+            "A request's time, upload included.",
+            ["route"],
+            buckets=SECONDS,
+            registry=own,
+        )
+        Gauge("resnetkit_queued_images", "Images that wait or run.", registry=own).set_function(
+            lambda: guards.queued
+        )
+        Gauge("resnetkit_uploads", "Uploads still arriving.", registry=own).set_function(
+            lambda: len(guards.uploads)
+        )
         self.images = Counter("resnetkit_images", "Images that were answered.", registry=own)
-        self.answers = Counter("resnetkit_answers", "Labels given, or objects found.", ["label"], registry=own)
-        self.unlabelled = Counter("resnetkit_unlabelled_images", "Images with no label or object.", registry=own)
-        self.unfamiliar = Counter("resnetkit_unfamiliar_images", "Images unlike the training images.", registry=own)
+        self.answers = Counter(
+            "resnetkit_answers", "Labels given, or objects found.", ["label"], registry=own
+        )
+        self.unlabelled = Counter(
+            "resnetkit_unlabelled_images", "Images with no label or object.", registry=own
+        )
+        self.unfamiliar = Counter(
+            "resnetkit_unfamiliar_images", "Images unlike the training images.", registry=own
+        )
         self._classes: set[str] = set()
 
     def count_answers(self, predictions: Sequence[Prediction]) -> None:
@@ -39,7 +64,9 @@ class Metrics:
             if prediction.label is None:
                 self.unlabelled.inc()
                 continue
-            for label in [one.label for one in prediction.objects or prediction.labels or ()] or [prediction.label]:
+            for label in [one.label for one in prediction.objects or prediction.labels or ()] or [
+                prediction.label
+            ]:
                 self.answers.labels(self._series(label)).inc()
 
     def response(self) -> Response:

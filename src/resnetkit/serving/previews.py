@@ -16,7 +16,9 @@ class Preview:
 
 
 def preview(images: ImageInputs, index: int) -> Preview:
-    picture = images.image(index, LONG_SIDE // 4)  # a large JPEG is decoded at a fraction of its size
+    picture = images.image(
+        index, LONG_SIDE // 4
+    )  # a large JPEG is decoded at a fraction of its size
     picture.thumbnail((LONG_SIDE, LONG_SIDE))
     picture.info.clear()
     return Preview(embedded(picture), *images.original_size(index))

@@ -38,14 +38,24 @@ class _Server(uvicorn.Server):
 
 
 def run(
-    predictor: Predictor[Any, Any], limits: Limits, access: Access, host: str, port: int, reporter: Reporter
+    predictor: Predictor[Any, Any],
+    limits: Limits,
+    access: Access,
+    host: str,
+    port: int,
+    reporter: Reporter,
 ) -> Served:
     batcher = Batcher(predictor)
-    with listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):  # Uvicorn raises its signal again
+    with (
+        listen(host, port) as listener,
+        contextlib.suppress(KeyboardInterrupt),
+    ):  # Uvicorn raises its signal again
         address, port, *_ = listener.getsockname()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         guards = Guards(limits, access.at(address, reporter))
-        config = uvicorn.Config(app.build(batcher, guards), log_config=None, log_level="error", ws="none")
+        config = uvicorn.Config(
+            app.build(batcher, guards), log_config=None, log_level="error", ws="none"
+        )
         reporter.note(f"Serving at {url}")
         _Server(config, guards).run([listener])
     return Served(url=url, images=batcher.images, batches=batcher.batches, notes=reporter.notes)

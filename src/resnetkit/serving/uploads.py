@@ -36,7 +36,9 @@ class _Parser(MultiPartParser):
     """Starlette's own parser raises one type for every fault, and too many files need a status of their own."""
 
     def __init__(self, request: Request, limits: Limits) -> None:
-        super().__init__(request.headers, request.stream(), max_files=math.inf, max_fields=limits.files)
+        super().__init__(
+            request.headers, request.stream(), max_files=math.inf, max_fields=limits.files
+        )
         self.most_files = limits.files
 
     def on_headers_finished(self) -> None:
@@ -47,11 +49,16 @@ class _Parser(MultiPartParser):
 
 async def _form(request: Request, limits: Limits) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise HTTPException(400, "Send images as multipart/form-data in the field 'file', as curl -F file=@a.jpg does.")
+        raise HTTPException(
+            400,
+            "Send images as multipart/form-data in the field 'file', as curl -F file=@a.jpg does.",
+        )
     try:
         return await _Parser(request, limits).parse()
     except _TooManyFiles:
-        raise HTTPException(413, f"The request is over the limit of {counted(limits.files, 'file')}.") from None
+        raise HTTPException(
+            413, f"The request is over the limit of {counted(limits.files, 'file')}."
+        ) from None
     except (MultiPartException, ValueError, LookupError) as error:
         raise HTTPException(400, f"The multipart body is damaged ({error}).") from error
     except OSError as error:  # a file of over a megabyte is kept on disk
@@ -62,10 +69,18 @@ async def _form(request: Request, limits: Limits) -> FormData:
 def _files(form: FormData) -> list[decode.Upload]:
     parts = form.getlist("file")
     if not parts:
-        raise HTTPException(400, "The request has no field 'file'. Send each image under that name.")
+        raise HTTPException(
+            400, "The request has no field 'file'. Send each image under that name."
+        )
     if not all(isinstance(part, UploadFile) for part in parts):
-        raise HTTPException(400, "The field 'file' must hold each image's content. The server reads no path or URL.")
-    return [decode.Upload(part.filename or "", part.file) for part in parts if isinstance(part, UploadFile)]
+        raise HTTPException(
+            400, "The field 'file' must hold each image's content. The server reads no path or URL."
+        )
+    return [
+        decode.Upload(part.filename or "", part.file)
+        for part in parts
+        if isinstance(part, UploadFile)
+    ]
 
 
 def _check_headers(uploads: list[decode.Upload], limits: Limits) -> None:
@@ -73,4 +88,6 @@ def _check_headers(uploads: list[decode.Upload], limits: Limits) -> None:
         for upload in uploads:
             decode.identify(upload.file, upload.name, limits.pixels)
     except UnreadableImage as error:
-        raise HTTPException(413 if isinstance(error, TooManyPixels) else 415, f"{error}.") from error
+        raise HTTPException(
+            413 if isinstance(error, TooManyPixels) else 415, f"{error}."
+        ) from error

@@ -17,7 +17,9 @@ def lower(measure: str, low: NetworkResult, high: NetworkResult) -> Claim:
     networks that are both still near chance. One that fails to learn where the other succeeds is a real result."""
     first, second = (getattr(entry, measure) for entry in (low, high))
     noise = 2 * math.hypot(_standard_error(measure, low), _standard_error(measure, high))
-    verdict: Verdict = "unclear" if abs(second - first) <= noise else "agrees" if first < second else "disagrees"
+    verdict: Verdict = (
+        "unclear" if abs(second - first) <= noise else "agrees" if first < second else "disagrees"
+    )
     shown = "{:.3f}" if measure == "response" else "{:.2%}"
     evidence = f"{shown.format(first)} against {shown.format(second)}"
     if not (low.learnt or high.learnt):
@@ -44,18 +46,25 @@ def _standard_error(measure: str, entry: NetworkResult) -> float:
 def gaps_to_the_paper(entries: Sequence[NetworkResult]) -> Iterator[str]:
     """A sentence for each error that is over two standard errors from the paper's. The claims only rank networks."""
     for entry in entries:
-        if entry.paper_error and abs(entry.error - entry.paper_error) > 2 * _standard_error("error", entry):
+        if entry.paper_error and abs(entry.error - entry.paper_error) > 2 * _standard_error(
+            "error", entry
+        ):
             outcome = "misses" if entry.error > entry.paper_error else "beats"
             yield f"{entry.model} {outcome} the paper's error, with {entry.error:.2%} against {entry.paper_error:.2%}."
 
 
-def gradients_last(entry: NetworkResult, when: str, norms: Sequence[float], any_learnt: bool = True) -> Claim:
+def gradients_last(
+    entry: NetworkResult, when: str, norms: Sequence[float], any_learnt: bool = True
+) -> Claim:
     third = max(1, len(norms) // 3)
     early, late = statistics.median(norms[:third]), statistics.median(norms[-third:])
     evidence = f"the median norm is {early:.2g} in the first third of its layers and {late:.2g} in the last"
     verdict: Verdict = "agrees" if early > VANISHED * late else "disagrees"
     if not any_learnt:
-        verdict, evidence = "unclear", f"{evidence}, but no network of the study has learnt much more than guessing"
+        verdict, evidence = (
+            "unclear",
+            f"{evidence}, but no network of the study has learnt much more than guessing",
+        )
     return Claim(f"The gradients of {entry.model} do not vanish {when}", verdict, evidence)
 
 
@@ -66,8 +75,12 @@ def conclusion(claims: Sequence[Claim], departures: Sequence[str]) -> str:
     elif counts["unclear"] == len(claims):
         sentences = ["These runs neither support nor contradict the paper."]
     else:
-        sentences = [f"The results agree with the paper on {counts['agrees']} of {counted(len(claims), 'claim')}."]
-    if against := [f"{claim.claim} ({claim.evidence})" for claim in claims if claim.verdict == "disagrees"]:
+        sentences = [
+            f"The results agree with the paper on {counts['agrees']} of {counted(len(claims), 'claim')}."
+        ]
+    if against := [
+        f"{claim.claim} ({claim.evidence})" for claim in claims if claim.verdict == "disagrees"
+    ]:
         sentences.append(f"They contradict {len(against)}: that {'; and that '.join(against)}.")
     if counts["unclear"]:
         sentences.append(

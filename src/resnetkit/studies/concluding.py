@@ -18,7 +18,12 @@ from resnetkit.studies.experiments import EXPERIMENTS
 
 
 def conclude(
-    name: str, groups: list[list[Run]], dataset: Dataset, out: Path, runtime: Runtime, reporter: Reporter
+    name: str,
+    groups: list[list[Run]],
+    dataset: Dataset,
+    out: Path,
+    runtime: Runtime,
+    reporter: Reporter,
 ) -> StudyResult:
     measured: list[NetworkResult] = []
     for group in groups:
@@ -26,12 +31,24 @@ def conclude(
         measured.append(measuring.measure(name, group, dataset, runtime, reporter))
     everything = [run for group in groups for run in group]
     shortened, departures = from_the_paper(everything, dataset, min(map(len, groups)))
-    if others := [run.folder for run in everything if run.plan().manifest.listing != dataset.fingerprint()]:
+    if others := [
+        run.folder for run in everything if run.plan().manifest.listing != dataset.fingerprint()
+    ]:
         example = ShortPaths().path(str(others[0]))
-        departures.append(f"{len(others)} of the runs were trained on other data than this, {example} for one.")
+        departures.append(
+            f"{len(others)} of the runs were trained on other data than this, {example} for one."
+        )
     tested = list(EXPERIMENTS[name].claims(measured))
     plans = [run.plan() for run in everything]
-    if len({(plan.manifest.listing, plan.settings["steps"], plan.settings["batch_size"]) for plan in plans}) > 1:
+    if (
+        len(
+            {
+                (plan.manifest.listing, plan.settings["steps"], plan.settings["batch_size"])
+                for plan in plans
+            }
+        )
+        > 1
+    ):
         tested = [replace(claim, verdict="unclear") for claim in tested]
         departures.append(
             "The runs differ in data, steps or batch size, so no claim is judged, and each error is its own run's."
@@ -55,10 +72,16 @@ def conclude(
 
 
 def write(result: StudyResult, footnotes: Sequence[str] = ()) -> None:
-    experiment, out, drawn = EXPERIMENTS[result.study], Path(result.out), study_plots.of_study(result)
+    experiment, out, drawn = (
+        EXPERIMENTS[result.study],
+        Path(result.out),
+        study_plots.of_study(result),
+    )
     quoted = published.SHOWN[result.study]
     opening = plain_words.opening(result)
-    page = render.study_page(result, experiment.question, opening, experiment.source, quoted, drawn, footnotes)
+    page = render.study_page(
+        result, experiment.question, opening, experiment.source, quoted, drawn, footnotes
+    )
     write_json(out / f"{result.study}.json", result)
     for plot in drawn:
         write_atomically(out / f"{plot.name}.svg", plot.svg)

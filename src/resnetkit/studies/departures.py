@@ -11,8 +11,20 @@ from resnetkit.tasks.classification import recipes
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 
 # Settings that do not make a run depart from the paper's recipe, or that the length covers.
-NEUTRAL = {"name", "model", "seed", "steps", "epochs", "size", "evaluations", "validation", "check_limit"}
-ONE_SEED = "Each network was trained once, so the verdicts do not allow for the spread between seeds."
+NEUTRAL = {
+    "name",
+    "model",
+    "seed",
+    "steps",
+    "epochs",
+    "size",
+    "evaluations",
+    "validation",
+    "check_limit",
+}
+ONE_SEED = (
+    "Each network was trained once, so the verdicts do not allow for the spread between seeds."
+)
 
 
 def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple[bool, list[str]]:
@@ -21,16 +33,31 @@ def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple
     lengths, changed, families = set(), set(), set()
     for run in runs:
         plan, spec = run.plan(), architectures.parse(run.outcome().result.architecture)
-        situation = Situation(spec, images - len(plan.held_out), None, None, dataset.mirrorable, False, 0)
+        situation = Situation(
+            spec, images - len(plan.held_out), None, None, dataset.mirrorable, False, 0
+        )
         recipe, paper = (
             ClassifierRecipe.from_flat(plan.settings),
             recipes.resolve({"name": "paper", "model": spec.name}, situation),
         )
-        neutral, papers = {*NEUTRAL, *ClassifierRecipe.execution_keys(), "micro_batch"}, paper.flat()
-        changed |= {key for key, value in recipe.flat().items() if key not in neutral and value != papers[key]}
-        changed |= {"size"} if not spec.small_images and recipe.data.size != paper.data.size else set()
+        neutral, papers = (
+            {*NEUTRAL, *ClassifierRecipe.execution_keys(), "micro_batch"},
+            paper.flat(),
+        )
+        changed |= {
+            key
+            for key, value in recipe.flat().items()
+            if key not in neutral and value != papers[key]
+        }
+        changed |= (
+            {"size"} if not spec.small_images and recipe.data.size != paper.data.size else set()
+        )
         own, full_length = recipe.schedule, paper.schedule
-        if own.epochs < full_length.epochs if own.epochs and full_length.epochs else own.steps < full_length.steps:
+        if (
+            own.epochs < full_length.epochs
+            if own.epochs and full_length.epochs
+            else own.steps < full_length.steps
+        ):
             lengths.add((own.steps, full_length.steps))
         families.add(spec.small_images)
     sentences = []
@@ -45,7 +72,9 @@ def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple
     cifar = dataset.classes == class_names.CIFAR_10 and images == 50_000
     imagenet = len(dataset.classes) == 1000 and images > 1_200_000
     if not all(cifar if small else imagenet for small in families):
-        sentences.append("The paper's errors are on CIFAR-10 and ImageNet, and do not compare with those on this data.")
+        sentences.append(
+            "The paper's errors are on CIFAR-10 and ImageNet, and do not compare with those on this data."
+        )
     if repeats == 1:
         sentences.append(ONE_SEED)
     return bool(lengths), sentences

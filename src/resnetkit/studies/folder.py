@@ -31,14 +31,26 @@ class StudyFolder:
 
     def begun(self) -> dict[str, int]:
         """How many seeds of each network have been started."""
-        return dict(Counter(run.name.rpartition("-seed")[0] for run in self.path.glob("runs/*") if Run(run).started))
+        return dict(
+            Counter(
+                run.name.rpartition("-seed")[0]
+                for run in self.path.glob("runs/*")
+                if Run(run).started
+            )
+        )
 
     def settings(self, given: Settings, resume: bool) -> Settings:
         """What the runs here are trained with: the stored settings, unless `given` contradicts them."""
         used = occupied(self.path)
         if used and not (resume and self._manifest.is_file()):
-            hint = ", or add --resume to go on there and reuse its runs" if self._manifest.is_file() else ""
-            raise ResnetkitError(f"{self.path} is already used, and is never overwritten. Choose another --out{hint}.")
+            hint = (
+                ", or add --resume to go on there and reuse its runs"
+                if self._manifest.is_file()
+                else ""
+            )
+            raise ResnetkitError(
+                f"{self.path} is already used, and is never overwritten. Choose another --out{hint}."
+            )
         if not used:
             return given
         read_json(self._manifest, Versioned).require(FORMAT, "study", self.path)

@@ -23,13 +23,21 @@ from resnetkit.tasks.models import classifier_of, load_classifier
 from resnetkit.tasks.splits import divide
 
 LAST_SHARE = 0.1  # of the steps, over which the final training error is taken
-LEARNT_BELOW = 0.8  # a network has learnt if its training error is under this share of the error of guessing
+LEARNT_BELOW = (
+    0.8  # a network has learnt if its training error is under this share of the error of guessing
+)
 
 
-def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime, reporter: Reporter) -> NetworkResult:
+def measure(
+    study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime, reporter: Reporter
+) -> NetworkResult:
     """One network's figures, as means over its runs."""
     trials, curves = [], []
-    layers: dict[str, list[list[float]]] = {"responses": [], "gradients": [], "initial_gradients": []}
+    layers: dict[str, list[list[float]]] = {
+        "responses": [],
+        "gradients": [],
+        "initial_gradients": [],
+    }
     for run in runs:
         plan, result, model = run.plan(), run.outcome().result, load_classifier(run.model, reporter)
         task, recipe = registry.named(model.card.task), ClassifierRecipe.from_flat(plan.settings)
@@ -39,13 +47,20 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
             layers["responses"].append(probes.responses(model, scored, runtime))
         if study == "gradients":
             train, _ = relabel(images.train, images.classes, model.card.classes)
-            initial = replace(model, network=scratch.initial_network(recipe, len(model.card.classes)))
+            initial = replace(
+                model, network=scratch.initial_network(recipe, len(model.card.classes))
+            )
             layers["gradients"].append(probes.gradients(model, train, runtime))
             layers["initial_gradients"].append(probes.gradients(initial, train, runtime))
-        elif study != "responses" and not model.card.spec.small_images:  # Tables 2 and 3 compare ten-crop errors
+        elif (
+            study != "responses" and not model.card.spec.small_images
+        ):  # Tables 2 and 3 compare ten-crop errors
             evaluator = task.evaluator(classifier_of(model, runtime, "ten-crop"))
             per_image = evaluator.run(
-                name, relabel(scored, images.classes, model.card.classes)[0], runtime.group, reporter
+                name,
+                relabel(scored, images.classes, model.card.classes)[0],
+                runtime.group,
+                reporter,
             )
             result = replace(result, **vars(evaluator.summarise(name, per_image)))
         history = [line for line in run.metrics() if line.phase == NETWORK_PHASE]
@@ -54,8 +69,13 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
         response = statistics.fmean(layers["responses"][-1]) if layers["responses"] else None
         seen = steps * min(recipe.data.batch_size, len(images.train))
         error = 1 - task.score(result)
-        trials.append(Trial(str(run.folder), recipe.seed, train_error, seen, error, result.images, response))
-    spec, mean_train_error = model.card.spec, statistics.fmean(trial.train_error for trial in trials)
+        trials.append(
+            Trial(str(run.folder), recipe.seed, train_error, seen, error, result.images, response)
+        )
+    spec, mean_train_error = (
+        model.card.spec,
+        statistics.fmean(trial.train_error for trial in trials),
+    )
     paper_error, paper_source = published.error(spec.name)
     return NetworkResult(
         model=spec.name,
@@ -73,7 +93,9 @@ def measure(study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime,
         paper_source=paper_source,
         trials=trials,
         curve=[
-            Point(at[0].step, statistics.fmean(p.train_error for p in at), _mean(p.error for p in at))
+            Point(
+                at[0].step, statistics.fmean(p.train_error for p in at), _mean(p.error for p in at)
+            )
             for at in zip(*curves, strict=False)  # seeds can hold out a few images more or fewer
         ],
         **{key: np.mean(values, 0).tolist() if values else None for key, values in layers.items()},
@@ -109,7 +131,15 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
         run.plan()  # refuses what is not a run folder
         groups.setdefault(run.outcome().result.architecture, []).append(run)
     for name, group in groups.items():
-        if len({str(registry.recipe_of(run.plan()).model_dump(exclude={"seed", "execution"})) for run in group}) > 1:
+        if (
+            len(
+                {
+                    str(registry.recipe_of(run.plan()).model_dump(exclude={"seed", "execution"}))
+                    for run in group
+                }
+            )
+            > 1
+        ):
             raise ResnetkitError(
                 f"{listing(run.folder for run in group)} are all {name}, but differ in more than the seed, so they "
                 "cannot be averaged. Give one of them."

@@ -24,7 +24,9 @@ NOTES = (
 def draw(out: PathLike | None) -> StudyResult:
     folder = Path(out or default_folder(STUDY, resume=False))
     if occupied(folder):
-        raise ResnetkitError(f"{folder} is already used, and is never overwritten. Choose another --out.")
+        raise ResnetkitError(
+            f"{folder} is already used, and is never overwritten. Choose another --out."
+        )
     measured = read_json(MEASUREMENTS, list[NetworkResult])
     tested = list(EXPERIMENTS[STUDY].claims(measured))
     one_seed = [departures.ONE_SEED] if any(len(entry.trials) == 1 for entry in measured) else []
@@ -34,7 +36,9 @@ def draw(out: PathLike | None) -> StudyResult:
         data="cifar10",
         report=str(folder / f"{STUDY}.html"),
         shortened=False,
-        conclusion=claims.conclusion(tested, [*claims.gaps_to_the_paper(measured), SOURCE, *one_seed]),
+        conclusion=claims.conclusion(
+            tested, [*claims.gaps_to_the_paper(measured), SOURCE, *one_seed]
+        ),
         claims=tested,
         results=measured,
         notes=list(NOTES),

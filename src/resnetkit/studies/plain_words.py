@@ -34,7 +34,9 @@ def _effect_of_depth(result: StudyResult, shallow: NetworkResult, deep: NetworkR
     if on_training is None and on_unseen is None:
         verdict = f"These runs cannot tell what more layers do to {network}"
     elif on_training == on_unseen:
-        verdict = f"More layers made {network} {on_unseen}, both on its training images and on new ones"
+        verdict = (
+            f"More layers made {network} {on_unseen}, both on its training images and on new ones"
+        )
     elif on_unseen is None:
         verdict = f"More layers made {network} {on_training} on its training images, but not clearly so on new ones"
     else:
@@ -45,9 +47,14 @@ def _effect_of_depth(result: StudyResult, shallow: NetworkResult, deep: NetworkR
     )
 
 
-def _change(result: StudyResult, measure: str, shallow: NetworkResult, deep: NetworkResult) -> str | None:
+def _change(
+    result: StudyResult, measure: str, shallow: NetworkResult, deep: NetworkResult
+) -> str | None:
     """Whether the deeper network is "better" or "worse". None unless the study has judged that."""
-    statements = {claims.statement(measure, shallow, deep), claims.statement(measure, deep, shallow)}
+    statements = {
+        claims.statement(measure, shallow, deep),
+        claims.statement(measure, deep, shallow),
+    }
     if not any(claim.claim in statements and claim.verdict != "unclear" for claim in result.claims):
         return None
     return "better" if getattr(deep, measure) < getattr(shallow, measure) else "worse"

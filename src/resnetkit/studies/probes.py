@@ -17,7 +17,10 @@ from resnetkit.tasks.classification.predictor import centres
 from resnetkit.tasks.models import classifier_of
 from resnetkit.weights.file import Model
 
-SMALL_IMAGES, PHOTOS = (512, 128), (128, 32)  # how many are measured, and how many of those make a batch
+SMALL_IMAGES, PHOTOS = (
+    (512, 128),
+    (128, 32),
+)  # how many are measured, and how many of those make a batch
 
 
 def _batches(model: Model, split: Split, runtime: Runtime) -> Iterator[tuple[Tensor, Tensor]]:
@@ -38,7 +41,9 @@ def _on_device(network: Network, runtime: Runtime) -> tuple[Network, list[ConvNo
     """A copy, with the layers of its longest path in order."""
     network = runtime.place(copy.deepcopy(network))
     named = network.named_modules()
-    return network, [layer for name, layer in named if isinstance(layer, ConvNorm) and "shortcut" not in name]
+    return network, [
+        layer for name, layer in named if isinstance(layer, ConvNorm) and "shortcut" not in name
+    ]
 
 
 @torch.no_grad()

@@ -47,7 +47,12 @@ class StudyRequest:
                 f"The study {self.name} needs DATA, such as cifar10. "
                 f"`resnet study {packaged.STUDY}` draws the runs that come with resnetkit, and needs none."
             )
-        options = {"the settings": self.given, "--depths": self.depths, "--seeds": self.seeds, "--resume": self.resume}
+        options = {
+            "the settings": self.given,
+            "--depths": self.depths,
+            "--seeds": self.seeds,
+            "--resume": self.resume,
+        }
         if self.data is None and (unused := [name for name, value in options.items() if value]):
             raise ResnetkitError(
                 f"Leave out {' and '.join(unused)}: without DATA, this draws the runs that come with resnetkit into a "
@@ -58,7 +63,9 @@ class StudyRequest:
                 f"--seeds is how many times each network is trained: 1 to {MAX_SEEDS}, not {self.seeds}."
             )
         if {"model", "seed"} & self.given.keys():
-            raise ResnetkitError("A study chooses its own models and seeds. Give --depths and --seeds.")
+            raise ResnetkitError(
+                "A study chooses its own models and seeds. Give --depths and --seeds."
+            )
         if self.highway and self.name != "degradation":
             raise ResnetkitError("--highway applies only to the study degradation.")
         if self.existing and self.name != "responses":
@@ -66,7 +73,9 @@ class StudyRequest:
                 "--run applies only to the study responses. Others reuse the runs in --out with --resume."
             )
         if self.existing and (self.given or self.depths or (self.seeds or 1) > 1):
-            raise ResnetkitError("With --run nothing is trained, so leave out the depths, seeds and settings.")
+            raise ResnetkitError(
+                "With --run nothing is trained, so leave out the depths, seeds and settings."
+            )
 
 
 def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult:
@@ -76,7 +85,9 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     runtime = start(request.hardware, reporter, distributed=True, training=True)
     group = runtime.group
     reporter.callback = progress if group.leader else None
-    folder = StudyFolder(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
+    folder = StudyFolder(
+        group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str)
+    )
     settings = group.decide(lambda: folder.settings(request.given, request.resume), Settings)
     task, dataset = registry.open_data(data, None, None, reporter)
     require_classification(
@@ -86,33 +97,51 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     models = [] if request.existing else _models(name, dataset, request.depths, request.highway)
     # Resuming without --highway or --seeds must not write a result with fewer runs over one with more.
     begun = group.decide(folder.begun, dict[str, int])
-    if name == "degradation" and any(model.replace("resnet", "highway") in begun.keys() - models for model in models):
+    if name == "degradation" and any(
+        model.replace("resnet", "highway") in begun.keys() - models for model in models
+    ):
         models = _models(name, dataset, request.depths, highway=True)
     seeds = request.seeds or max([1, *(begun.get(model, 1) for model in models)])
     repeats = measuring.grouped(request.existing) or [
         [folder.run(model, seed) for seed in range(seeds)] for model in models
     ]
     group.lead(lambda: folder.claim(settings))
-    for seed in range(seeds):  # seed by seed, so that a study that is stopped early has whole rounds
-        for model in reversed(models):  # the deepest first, so that running out of memory shows at once
+    for seed in range(
+        seeds
+    ):  # seed by seed, so that a study that is stopped early has whole rounds
+        for model in reversed(
+            models
+        ):  # the deepest first, so that running out of memory shows at once
             _train(
-                data, request.hardware, folder, {"model": model, "seed": seed, "name": "paper", **settings}, reporter
+                data,
+                request.hardware,
+                folder,
+                {"model": model, "seed": seed, "name": "paper", **settings},
+                reporter,
             )
     alone = replace(runtime, group=ProcessGroup())
     with own_randomness(runtime.device), alone.applied():
-        return group.decide(lambda: conclude(name, repeats, dataset, folder.path, alone, reporter), StudyResult)
+        return group.decide(
+            lambda: conclude(name, repeats, dataset, folder.path, alone, reporter), StudyResult
+        )
 
 
-def _train(data: Data, hardware: Hardware, folder: StudyFolder, settings: Settings, reporter: Reporter) -> None:
+def _train(
+    data: Data, hardware: Hardware, folder: StudyFolder, settings: Settings, reporter: Reporter
+) -> None:
     model, seed = settings["model"], settings["seed"]
 
     def relay(event: Progress) -> None:
         if event.stage:
-            reporter.advance(f"{model}, seed {seed}: {event.stage}", event.done, event.total, event.text)
+            reporter.advance(
+                f"{model}, seed {seed}: {event.stage}", event.done, event.total, event.text
+            )
         else:
             reporter.note(event.text)
 
-    given = setting_parser.parse({}, settings, registry.setting_fields())  # JSON has turned its tuples into lists
+    given = setting_parser.parse(
+        {}, settings, registry.setting_fields()
+    )  # JSON has turned its tuples into lists
     out = folder.run(model, seed).folder
     try:
         running.train(
@@ -121,17 +150,27 @@ def _train(data: Data, hardware: Hardware, folder: StudyFolder, settings: Settin
             relay,
         )
     except KeyboardInterrupt:
-        raise Interrupted(f"Stopped in {folder.path}. Add --resume to the same command to go on.") from None
+        raise Interrupted(
+            f"Stopped in {folder.path}. Add --resume to the same command to go on."
+        ) from None
 
 
-def _models(name: str, dataset: Dataset, depths: str | Sequence[int] | None, highway: bool) -> list[str]:
+def _models(
+    name: str, dataset: Dataset, depths: str | Sequence[int] | None, highway: bool
+) -> list[str]:
     """Small images take the cifar- family. Photos take the ImageNet family, if it has the depths."""
     experiment = EXPERIMENTS[name]
-    words = depths.replace(",", " ").split() if isinstance(depths, str) else list(map(str, depths or ()))
+    words = (
+        depths.replace(",", " ").split()
+        if isinstance(depths, str)
+        else list(map(str, depths or ()))
+    )
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise ResnetkitError(f"--depths takes numbers of layers, such as 20,56, not '{depths}'.")
     chosen = sorted({int(word) for word in words})
-    small = dataset.small_images or not all(depth in architectures.IMAGENET_DEPTHS for depth in chosen)
+    small = dataset.small_images or not all(
+        depth in architectures.IMAGENET_DEPTHS for depth in chosen
+    )
     names = []
     for depth in chosen or (experiment.small_depths if small else experiment.imagenet_depths):
         names += experiment.names(depth, small) + ["cifar-" * small + f"highway{depth}"] * highway

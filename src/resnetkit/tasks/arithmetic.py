@@ -23,7 +23,9 @@ class Count:
     rows: list[Layer] = field(default_factory=list)
 
     def end_row(self, name: str, shape: list[int] | None = None) -> None:
-        self.rows.append(Layer(name, shape or [self.channels, self.side, self.side], self.parameters, self.macs))
+        self.rows.append(
+            Layer(name, shape or [self.channels, self.side, self.side], self.parameters, self.macs)
+        )
         self.parameters = self.macs = 0
 
     def dense(self, inputs: int, outputs: int, places: int = 1, per_output: int = 1) -> None:
@@ -31,7 +33,9 @@ class Count:
         self.parameters += (inputs + per_output) * outputs
         self.macs += inputs * outputs * places
 
-    def conv(self, outputs: int, kernel: int, stride: int = 1, per_output: int = 2, groups: int = 1) -> None:
+    def conv(
+        self, outputs: int, kernel: int, stride: int = 1, per_output: int = 2, groups: int = 1
+    ) -> None:
         self.side = -(-self.side // stride)
         self.dense(self.channels // groups * kernel**2, outputs, self.side**2, per_output)
         self.channels = outputs
@@ -86,15 +90,21 @@ class Count:
 
     def _block(self, spec: Architecture, width: int, stride: int, first: bool) -> None:
         inputs, preact = self.channels, spec.unit == "preact"
-        for (kernel, _, strided), outputs in zip(BRANCHES[spec.branch], spec.branch_channels(width), strict=True):
+        for (kernel, _, strided), outputs in zip(
+            BRANCHES[spec.branch], spec.branch_channels(width), strict=True
+        ):
             if spec.unit == "highway" and self.channels == outputs and not (strided and stride > 1):
                 self.conv(outputs, kernel, per_output=1)  # the gate
-            self.conv(outputs, kernel, stride if strided else 1, groups=spec.groups if kernel > 1 else 1)
+            self.conv(
+                outputs, kernel, stride if strided else 1, groups=spec.groups if kernel > 1 else 1
+            )
         if preact:  # the last BatchNorm stands before the first convolution instead
             self.parameters += 2 * ((0 if first else inputs) - self.channels)
         if spec.unit == "squeeze-excitation":
             self.dense(self.channels, hidden := max(8, self.channels // 16))
             self.dense(hidden, self.channels)
         reshaped = inputs != self.channels or stride > 1
-        if spec.unit != "highway" and (spec.shortcut == "c" or (spec.shortcut in ("b", "pooled") and reshaped)):
+        if spec.unit != "highway" and (
+            spec.shortcut == "c" or (spec.shortcut in ("b", "pooled") and reshaped)
+        ):
             self.dense(inputs, self.channels, self.side**2, 0 if preact else 2)

@@ -35,9 +35,19 @@ def compare(
     if len(tasks := list(dict.fromkeys(plan.manifest.task for plan in plans))) > 1:
         raise ResnetkitError(f"Runs of the tasks {' and '.join(tasks)} have no score in common.")
     task, processes = registry.named(tasks[0]), runtime.start(hardware).group
-    evaluators = [task.evaluator(loading.open_predictor([name], hardware, reporter)) for name in names]
+    evaluators = [
+        task.evaluator(loading.open_predictor([name], hardware, reporter)) for name in names
+    ]
     cards = [evaluator.predictor.card for evaluator in evaluators]
-    entrants = list(map(shared_images.Entrant, names, plans, cards, (run.outcome().result.problems for run in runs)))
+    entrants = list(
+        map(
+            shared_images.Entrant,
+            names,
+            plans,
+            cards,
+            (run.outcome().result.problems for run in runs),
+        )
+    )
     shared = shared_images.choose(entrants, data, separator, group_pattern, reporter)
     images, answers = shared.split, []
     if any(map(scoring.finds_twins, plans)):
@@ -47,13 +57,20 @@ def compare(
         own_images = relabel(images, shared.classes, evaluator.card.classes)[0]
         answers.append(evaluator.run(shared.name, own_images, processes, reporter))
     readable = set.intersection(*(set(own.split.names) for own in answers))
-    twin_groups = scoring.with_twins(images.where(images.among(readable)), hardware.workers, processes, reporter).groups
+    twin_groups = scoring.with_twins(
+        images.where(images.among(readable)), hardware.workers, processes, reporter
+    ).groups
     answers = [own.where(own.split.among(readable)) for own in answers]
     answers = [replace(own, split=replace(own.split, groups=twin_groups)) for own in answers]
-    results = [evaluator.summarise(shared.name, own) for evaluator, own in zip(evaluators, answers, strict=True)]
+    results = [
+        evaluator.summarise(shared.name, own)
+        for evaluator, own in zip(evaluators, answers, strict=True)
+    ]
     reporter.note_problems(results[0].problems)
     best, *others = sorted(range(len(runs)), key=lambda at: -task.score(results[at]))
-    parts = [_parts(task, *pair, reporter) for pair in zip(evaluators, answers, strict=True) if others]
+    parts = [
+        _parts(task, *pair, reporter) for pair in zip(evaluators, answers, strict=True) if others
+    ]
     p_values = {at: significance.p_value(parts[best] - parts[at]) for at in others}
     compared = _with_verdict(task, names, results, best, p_values)
     scored = list(itertools.compress(shared.classes, shared.split.counts(len(shared.classes))))
@@ -65,7 +82,10 @@ def compare(
 
 
 def _with_missing_classes(
-    compared: ReportResult, names: Sequence[str], classes: Sequence[Sequence[str]], scored: Sequence[str]
+    compared: ReportResult,
+    names: Sequence[str],
+    classes: Sequence[Sequence[str]],
+    scored: Sequence[str],
 ) -> ReportResult:
     """Add to the verdict which run lacks which classes. `classes` are each run's, and `scored` have images.
 
@@ -87,7 +107,9 @@ def _with_missing_classes(
     return replace(compared, verdict=verdict)
 
 
-def _parts(task: Task, evaluator: Evaluator[Any, Any], answers: PerImage[Any], reporter: Reporter) -> np.ndarray:
+def _parts(
+    task: Task, evaluator: Evaluator[Any, Any], answers: PerImage[Any], reporter: Reporter
+) -> np.ndarray:
     groups, done = answers.split.group_numbers, itertools.count(1)
     if (image_scores := evaluator.image_scores(answers)) is not None:
         return significance.parts_of_mean(image_scores, groups)
@@ -102,18 +124,35 @@ def _parts(task: Task, evaluator: Evaluator[Any, Any], answers: PerImage[Any], r
 
 
 def _with_verdict(
-    task: Task, names: Sequence[str], results: list[Evaluation], best: int, p_values: dict[int, float]
+    task: Task,
+    names: Sequence[str],
+    results: list[Evaluation],
+    best: int,
+    p_values: dict[int, float],
 ) -> ReportResult:
     """`p_values` has the other runs, the best first. To be called better, `best` has to beat every one of them."""
     first, own = results[best], task.score_text(results[best])
-    images = counted(first.images, "image") + (f" in {counted(first.groups, 'group')}" if first.groups else "")
+    images = counted(first.images, "image") + (
+        f" in {counted(first.groups, 'group')}" if first.groups else ""
+    )
     if not p_values:
-        return ReportResult(out="", verdict=f"{names[best]} has {own} on {images}.", evaluations=results)
-    p_value, close = max(p_values.values()), [at for at, p in p_values.items() if p >= significance.LEVEL]
+        return ReportResult(
+            out="", verdict=f"{names[best]} has {own} on {images}.", evaluations=results
+        )
+    p_value, close = (
+        max(p_values.values()),
+        [at for at, p in p_values.items() if p >= significance.LEVEL],
+    )
     rivals = " and ".join(names[at] for at in close or p_values)
     theirs = " and ".join(task.score_text(results[at]) for at in close or p_values)
-    opening = f"{names[best]} and {rivals} are too close to call" if close else f"{names[best]} is better than {rivals}"
+    opening = (
+        f"{names[best]} and {rivals} are too close to call"
+        if close
+        else f"{names[best]} is better than {rivals}"
+    )
     chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.{3 if p_value < 0.1 else 2}f}"
     verdict = f"{opening}: {own} against {theirs}, on the same {images} ({chance})."
     better = None if close else names[best]
-    return ReportResult(out="", verdict=verdict, better=better, p_value=p_value, evaluations=results)
+    return ReportResult(
+        out="", verdict=verdict, better=better, p_value=p_value, evaluations=results
+    )

@@ -9,7 +9,11 @@ from resnetkit.core.files import PathLike
 from resnetkit.data import classes as class_names
 from resnetkit.results.runs import plan_of_model
 
-TRAINED_HERE = ("fine-tuned from", "trained by the recipe", "trained from scratch")  # how `train` begins an origin
+TRAINED_HERE = (
+    "fine-tuned from",
+    "trained by the recipe",
+    "trained from scratch",
+)  # how `train` begins an origin
 
 
 def learnt_by(model: PathLike, card: Card) -> set[str]:

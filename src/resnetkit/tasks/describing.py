@@ -46,7 +46,9 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
 
 def _of_export(model: PathLike) -> tuple[Card, list[Layer]]:
     export = loading.open_export(model, threads=1)
-    return export.card, export.layers() or registry.named(export.card.task).cost_of_early_export(export.card)
+    return export.card, export.layers() or registry.named(export.card.task).cost_of_early_export(
+        export.card
+    )
 
 
 def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[Layer]]:
@@ -60,6 +62,8 @@ def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[
         card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
         return card, registry.named(card.task).cost(card)
     if repository := catalogue.source(model):
-        reporter.note(f"This is the architecture alone. `resnet info {repository}` describes its pretrained weights.")
+        reporter.note(
+            f"This is the architecture alone. `resnet info {repository}` describes its pretrained weights."
+        )
     spec = architectures.parse(os.fspath(model))
     return None, cost.measure(spec, 10 if spec.small_images else 1000, spec.input_size)

@@ -53,7 +53,9 @@ def decide(
     is_checked = not dataset.in_memory and dataset.size <= recipe.data.check_limit
     first_twin = copies
     if recipe.data.twins and (fraction or recipe.data.folds or is_checked):
-        near = runtime.group.decide(lambda: _near_twins(dataset, runtime.threads, reporter), dict[str, str])
+        near = runtime.group.decide(
+            lambda: _near_twins(dataset, runtime.threads, reporter), dict[str, str]
+        )
         first_twin = splitting.joined(copies, near)
 
     train = training_split(dataset)
@@ -64,7 +66,9 @@ def decide(
     if fraction and not is_predicted.all():
         labelled = train.where(~is_predicted)
         contents = [file_hashes.get(name) or name for name in labelled.names]
-        held = splitting.hold_out(labelled, fraction, first_twin, recipe.seed, contents, is_seen[~is_predicted])
+        held = splitting.hold_out(
+            labelled, fraction, first_twin, recipe.seed, contents, is_seen[~is_predicted]
+        )
         held_out = labelled.where(held).names
     unscored = train.where(is_seen | is_predicted).names
     for name, split in _scored_splits(dataset).items():
@@ -74,7 +78,9 @@ def decide(
                 f"{count:,} images of '{name}' are not scored: the model or teacher has learnt them or their groups."
             )
     if predicted := sum(split.among(split.unscored).sum() for split in dataset.splits.values()):
-        reporter.note(f"{counted(predicted, 'label')} came from `predict`, so no score uses them. {predictions.REMEDY}")
+        reporter.note(
+            f"{counted(predicted, 'label')} came from `predict`, so no score uses them. {predictions.REMEDY}"
+        )
     return held_out, Division(first_twin, left_out, unscored)
 
 
@@ -94,11 +100,18 @@ def applied(dataset: Dataset, division: Division) -> Dataset:
 def lookalikes(dataset: Dataset, division: Division) -> list[Problem]:
     """Return a problem for each image of the user's scored splits that has a twin in training, if many have."""
     train = training_split(dataset)
-    trained = {division.twins.get(name, name): name for name in train.where(~train.among(division.left_out)).names}
+    trained = {
+        division.twins.get(name, name): name
+        for name in train.where(~train.among(division.left_out)).names
+    }
     problems = []
     for split in _scored_splits(dataset).values():
         pairs = [(name, trained.get(division.twins.get(name, name))) for name in split.names]
-        own = [Problem("lookalike", name, f"a near twin of the training image {twin}") for name, twin in pairs if twin]
+        own = [
+            Problem("lookalike", name, f"a near twin of the training image {twin}")
+            for name, twin in pairs
+            if twin
+        ]
         if len(own) >= max(FEWEST_LOOKALIKES, MANY_LOOKALIKES * len(split)):
             problems += own
     return problems
@@ -125,14 +138,21 @@ def _related(split: Split, others: Sequence[Split], copies: Mapping[str, str]) -
         pictures |= {copies.get(name, name) for name in other.names}
         related_groups |= {other.groups[name] for name in other.names if name in other.groups}
     is_related = [
-        copies.get(name, name) in pictures or split.groups.get(name) in related_groups for name in split.names
+        copies.get(name, name) in pictures or split.groups.get(name) in related_groups
+        for name in split.names
     ]
     return np.array(is_related, dtype=bool)
 
 
-def _seen(dataset: Dataset, copies: Mapping[str, str], file_hashes: Mapping[str, str], learnt: set[str]) -> set[str]:
+def _seen(
+    dataset: Dataset, copies: Mapping[str, str], file_hashes: Mapping[str, str], learnt: set[str]
+) -> set[str]:
     """Return the images that have one of the digests `learnt`, with their copies and the rest of their groups."""
-    learnt_names = [name for name, file_hash in file_hashes.items() if training_record.digest(file_hash) in learnt]
+    learnt_names = [
+        name
+        for name, file_hash in file_hashes.items()
+        if training_record.digest(file_hash) in learnt
+    ]
     parts = [split.where(split.among(learnt_names)) for split in dataset.splits.values()]
     seen: set[str] = set()
     for split in dataset.splits.values():
@@ -144,8 +164,15 @@ def _related_to_scored(dataset: Dataset, copies: Mapping[str, str]) -> list[str]
     """Return the training images that are copies of the user's scored images, or in the same groups."""
     train = training_split(dataset)
     related = _related(train, list(_scored_splits(dataset).values()), copies)
-    before, after = train.counts(len(dataset.classes)), train.where(~related).counts(len(dataset.classes))
-    if lost := [name for name, had, has in zip(dataset.classes, before, after, strict=True) if had and not has]:
+    before, after = (
+        train.counts(len(dataset.classes)),
+        train.where(~related).counts(len(dataset.classes)),
+    )
+    if lost := [
+        name
+        for name, had, has in zip(dataset.classes, before, after, strict=True)
+        if had and not has
+    ]:
         raise ResnetkitError(
             f"Every training image of {listing(lost)} is a copy of a validation or test image, or in a group with one. "
             "A score would only show what the model remembers. Give the images without those splits, so that `train` "

@@ -20,7 +20,10 @@ from resnetkit.results import Evaluation, Findings
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks.predictor import Batch, Predictor
 
-SCORING, VALIDATING = "scoring", "validating"  # stages of the progress; a split's name follows the first
+SCORING, VALIDATING = (
+    "scoring",
+    "validating",
+)  # stages of the progress; a split's name follows the first
 SUMMARISING = "summarising features"  # a stage that reads a sample of the images, which does not grow with their number
 CROSS_FITTING_FOLDS = 10
 P = TypeVar("P")  # an image, prepared for the network
@@ -37,7 +40,9 @@ class Codec(Generic[R]):
 
 def as_json(kind: Any) -> Codec[Any]:
     """For results of the type `kind`."""
-    return Codec(lambda results: to_json(results).encode(), lambda content: from_json(content, list[kind]))
+    return Codec(
+        lambda results: to_json(results).encode(), lambda content: from_json(content, list[kind])
+    )
 
 
 def _encode_rows(rows: list[np.ndarray]) -> bytes:
@@ -46,7 +51,9 @@ def _encode_rows(rows: list[np.ndarray]) -> bytes:
 
 
 # For results that are arrays of one shape.
-AS_ARRAY: Codec[np.ndarray] = Codec(_encode_rows, lambda content: np.load(io.BytesIO(content), allow_pickle=False))
+AS_ARRAY: Codec[np.ndarray] = Codec(
+    _encode_rows, lambda content: np.load(io.BytesIO(content), allow_pickle=False)
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,9 @@ class PerImage(Generic[R]):
 
     def where(self, keep: np.ndarray) -> "PerImage[R]":
         return replace(
-            self, split=self.split.where(keep), results=[self.results[at] for at in np.flatnonzero(keep).tolist()]
+            self,
+            split=self.split.where(keep),
+            results=[self.results[at] for at in np.flatnonzero(keep).tolist()],
         )
 
 
@@ -85,14 +94,18 @@ def run_over(
         reporter.advance(stage, len(split) if indices is mine[-1] else indices.stop, len(split))
     if group.size > 1:
         positions = group.gather(to_json(list(results)).encode())
-        for own, content in zip(positions, group.gather(codec.encode(list(results.values()))), strict=True):
+        for own, content in zip(
+            positions, group.gather(codec.encode(list(results.values()))), strict=True
+        ):
             results.update(zip(from_json(own, list[int]), codec.decode(content), strict=True))
     unreadable = group.merged(unreadable)
     if not results:
         name, reason = unreadable.popitem()
         raise ResnetkitError(f"None of the images can be read. For one, {name}: {reason}.")
     readable = np.isin(np.arange(len(split)), list(results))
-    return PerImage(split.where(readable), [results[index] for index in sorted(results)], unreadable)
+    return PerImage(
+        split.where(readable), [results[index] for index in sorted(results)], unreadable
+    )
 
 
 class Evaluator(abc.ABC, Generic[P, R]):
@@ -124,7 +137,9 @@ class Evaluator(abc.ABC, Generic[P, R]):
     def evaluate(self, name: str, per_image: PerImage[R]) -> Evaluation:
         """The figures of the split called `name`."""
 
-    def without(self, name: str, per_image: PerImage[R], images: Collection[str]) -> Evaluation | None:
+    def without(
+        self, name: str, per_image: PerImage[R], images: Collection[str]
+    ) -> Evaluation | None:
         """Return the figures of all but these images, or None if the others hold nothing to score."""
         others = per_image.where(~per_image.split.among(images))
         has_labels = len(others.split) and others.split.counts(len(self.card.classes)).any()

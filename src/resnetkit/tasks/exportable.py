@@ -67,4 +67,10 @@ def sample(split: Split, count: int) -> np.ndarray:
 def blotches(size: int) -> np.ndarray:
     """uint8 (N, size, size, 3): made-up pictures with colour and shape, for when there is no data to check on."""
     coarse = torch.rand(CHECKED_IMAGES // 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    return (F.interpolate(coarse, size, mode="bilinear") * 255).byte().permute(0, 2, 3, 1).contiguous().numpy()
+    return (
+        (F.interpolate(coarse, size, mode="bilinear") * 255)
+        .byte()
+        .permute(0, 2, 3, 1)
+        .contiguous()
+        .numpy()
+    )

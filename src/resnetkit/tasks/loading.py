@@ -25,7 +25,9 @@ def open_export(model: PathLike, threads: int) -> Export:
     return export
 
 
-def open_member(model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False) -> Member:
+def open_member(
+    model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False
+) -> Member:
     if is_export(model):
         if hardware.device not in (AUTO, "cpu"):
             reporter.note(f"{model} is an export, so it runs on the CPU.")
@@ -35,13 +37,20 @@ def open_member(model: PathLike, hardware: Hardware, reporter: Reporter, backbon
     from resnetkit.backends import choosing
     from resnetkit.tasks.models import load_model
 
-    member = TorchModel(runtime=runtime.start(hardware, reporter), model=load_model(model, reporter, backbone))
-    choosing.choose(member.runtime, reporter, training=False)  # here, the first use can say that it is compiling
+    member = TorchModel(
+        runtime=runtime.start(hardware, reporter), model=load_model(model, reporter, backbone)
+    )
+    choosing.choose(
+        member.runtime, reporter, training=False
+    )  # here, the first use can say that it is compiling
     return member
 
 
 def open_predictor(
-    models: Sequence[PathLike], hardware: Hardware, reporter: Reporter, options: TestOptions | None = None
+    models: Sequence[PathLike],
+    hardware: Hardware,
+    reporter: Reporter,
+    options: TestOptions | None = None,
 ) -> Predictor[Any, Any]:
     if len(models) > MAX_MEMBERS:
         raise ResnetkitError(f"An ensemble has at most {MAX_MEMBERS} models, not {len(models):,}.")

@@ -30,7 +30,10 @@ USUAL_EXAMPLES, MOST_EXAMPLES, FEWEST_OF_A_CLASS = 240, 1500, 12
 PHOTO_SIDE, OBJECT_SIDE = 96, 48
 MARGIN = 0.3  # of a box's side. A crop takes up to this much more on each side, as a loose proposal would.
 FOLDS, PENALTY = 10, 0.3
-ANTISYMMETRIC_WEIGHTS = (0.3, 1.5)  # of the features that change sign in a mirror, beside the others
+ANTISYMMETRIC_WEIGHTS = (
+    0.3,
+    1.5,
+)  # of the features that change sign in a mirror, beside the others
 # Of two classes' examples, flips must swap the first fraction, and blindness to left and right confuse the second.
 SWAPPED, CONFUSED, FEWEST_SWAPPED = 0.35, 0.25, 5
 SWAPPED_ALONE = 0.7  # is enough with no confusion, which among a few videos is a matter of chance
@@ -56,12 +59,16 @@ def mirrored_classes(
     With several labels an image, the class -1 stands for images that have none.
     """
     generator = np.random.default_rng(seed)
-    examples = _sample(_objects(split, generator) if split.objects else _whole_images(split), generator)
+    examples = _sample(
+        _objects(split, generator) if split.objects else _whole_images(split), generator
+    )
     if len(np.unique(examples.labels)) < 2:
         return None
     side = OBJECT_SIDE if split.objects else max(32, min(PHOTO_SIDE, short_side or PHOTO_SIDE))
     pixels = _pixels(split, examples, side, runtime.threads)
-    if runtime.accelerated:  # it is too little work to repay a GPU's start, and the GPU's memory is the run's
+    if (
+        runtime.accelerated
+    ):  # it is too little work to repay a GPU's start, and the GPU's memory is the run's
         runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
     plain, mirrored = _features(pixels, runtime, reporter)
     symmetric, antisymmetric = _kernel(plain + mirrored), _kernel(plain - mirrored)
@@ -79,7 +86,9 @@ def mirrored_classes(
 
 
 def _whole_images(split: Split) -> _Examples:
-    return _Examples(np.arange(len(split)), splitting.strata(split), np.tile([0.0, 0, 1, 1], (len(split), 1)))
+    return _Examples(
+        np.arange(len(split)), splitting.strata(split), np.tile([0.0, 0, 1, 1], (len(split), 1))
+    )
 
 
 def _objects(split: Split, generator: np.random.Generator) -> _Examples:
@@ -87,11 +96,15 @@ def _objects(split: Split, generator: np.random.Generator) -> _Examples:
     for position, name in enumerate(split.names):
         objects = split.objects[name]
         boxes = objects.boxes[objects.counted].astype(float)
-        margins = generator.uniform(0, MARGIN, boxes.shape) * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+        margins = generator.uniform(0, MARGIN, boxes.shape) * np.tile(
+            boxes[:, 2:] - boxes[:, :2], 2
+        )
         images.append(np.full(len(boxes), position))
         labels.append(objects.labels[objects.counted])
         extents.append((boxes + margins * [-1, -1, 1, 1]) / np.tile(objects.size, 2))
-    return _Examples(np.concatenate(images), np.concatenate(labels), np.concatenate(extents).clip(0, 1))
+    return _Examples(
+        np.concatenate(images), np.concatenate(labels), np.concatenate(extents).clip(0, 1)
+    )
 
 
 def _sample(examples: _Examples, generator: np.random.Generator) -> _Examples:
@@ -126,9 +139,15 @@ def _pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.nd
 def _features(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -> list[Tensor]:
     """Return the features of the examples and of their mirror images: for each channel its mean, its maximum, and its
     first moment from left to right."""
-    model, backend = catalogue.load(WEIGHTS, Reporter()), choosing.choose(runtime, reporter, training=False)
+    model, backend = (
+        catalogue.load(WEIGHTS, Reporter()),
+        choosing.choose(runtime, reporter, training=False),
+    )
     first, *later = model.network.stages
-    stages = [backend.for_inference(nn.Sequential(*layers)) for layers in [(model.network.stem, first), *zip(later)]]
+    stages = [
+        backend.for_inference(nn.Sequential(*layers))
+        for layers in [(model.network.stem, first), *zip(later)]
+    ]
     assert model.mean_image is not None
     normalize = Normalize(model.card.preprocessing, model.mean_image.mean((0, 1)))
 
@@ -170,7 +189,9 @@ def _swapped_pair(
         held, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
         penalty = PENALTY * torch.eye(len(rest))
         within, across = np.ix_(rest, rest), np.ix_(held, rest)
-        weights = torch.linalg.solve(symmetric[within] + antisymmetric[within] + penalty, targets[rest])
+        weights = torch.linalg.solve(
+            symmetric[within] + antisymmetric[within] + penalty, targets[rest]
+        )
         plain[held] = ((symmetric[across] + antisymmetric[across]) @ weights).argmax(1)
         mirrored[held] = ((symmetric[across] - antisymmetric[across]) @ weights).argmax(1)
         flip_invariant[held] = (

@@ -48,7 +48,8 @@ def load_classifier(model: PathLike, reporter: Reporter, backbone: bool = False)
 def require_classifier(card: Card, model: object) -> None:
     task = registry.named(card.task)
     require_classification(
-        task, f"{model} is {task.model_noun}, and this needs a classifier. Give one, such as resnet18."
+        task,
+        f"{model} is {task.model_noun}, and this needs a classifier. Give one, such as resnet18.",
     )
 
 

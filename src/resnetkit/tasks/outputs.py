@@ -50,7 +50,9 @@ class Writer:
     def finish(self, predictions: Sequence[Prediction]) -> None:
         """Called once, with every image's prediction; or if the job stops early, with those that it finished."""
 
-    def save_picture(self, picture: Image.Image, index: int, kind: str, frame: int | None = None) -> str:
+    def save_picture(
+        self, picture: Image.Image, index: int, kind: str, frame: int | None = None
+    ) -> str:
         """Into the folder `target`. Names start with the image's number, since two images may have one name."""
         files, buffer = self.job.files, io.BytesIO()
         stem = files[index].stem[:50] + ("" if frame is None else f"-{frame:06}")
@@ -61,7 +63,9 @@ class Writer:
 
 
 WriterFactory = Callable[[Path, PredictionJob], Writer]
-Row = tuple[str | None, float | None, Sequence[object]]  # a label, its score, and a cell for each extra column
+Row = tuple[
+    str | None, float | None, Sequence[object]
+]  # a label, its score, and a cell for each extra column
 
 
 class PredictionTable(Writer):
@@ -69,9 +73,13 @@ class PredictionTable(Writer):
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
-        self.video_columns = ("frame", "seconds") if any(is_video(file.name) for file in job.files) else ()
+        self.video_columns = (
+            ("frame", "seconds") if any(is_video(file.name) for file in job.files) else ()
+        )
         header = ["path", "label", "score", "error", *self.extra_columns, *self.video_columns]
-        self.file = GrowingFile(target, codecs.BOM_UTF8 + _as_csv([header]))  # Excel needs the mark to read UTF-8
+        self.file = GrowingFile(
+            target, codecs.BOM_UTF8 + _as_csv([header])
+        )  # Excel needs the mark to read UTF-8
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         yield prediction.label, prediction.score, ()

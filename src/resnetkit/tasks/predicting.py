@@ -36,36 +36,49 @@ class LoadedModel:
         self._predictor = registry.named(member.card.task).predictor([member], TestOptions())
 
     def predict(
-        self, images: ImageInput | Iterable[ImageInput], top: int = TOP, min_score: float | None = None
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        top: int = TOP,
+        min_score: float | None = None,
     ) -> list[Prediction]:
         """One prediction for each image. An unreadable file's has an `error`."""
         check_limits(top, min_score)
         inputs = ImageInputs(as_inputs(images))
         outcomes = zip(inputs.names, self._predictor.stream(inputs), strict=True)
-        return [self._predictor.prediction(path, outcome, top, min_score) for path, outcome in outcomes]
+        return [
+            self._predictor.prediction(path, outcome, top, min_score) for path, outcome in outcomes
+        ]
 
 
 def output_paths(given: Mapping[str, PathLike | None]) -> dict[str, Path]:
     """The outputs that were asked for, by their flags, provided that each can be written."""
     targets = {flag: Path(path) for flag, path in given.items() if path is not None}
     if "csv" in targets and targets["csv"].suffix.lower() in (".xlsx", ".xls", ".tsv"):
-        raise ResnetkitError("--csv writes comma-separated text, which spreadsheets open. End its name in .csv.")
+        raise ResnetkitError(
+            "--csv writes comma-separated text, which spreadsheets open. End its name in .csv."
+        )
     flags: dict[Path, str] = {}
     for flag, path in targets.items():
         if flag in ("draw", "maps", "dataset", "sort") and directories.is_image(path.name):
-            raise ResnetkitError(f"--{flag} takes a folder for the pictures, and {path} is named as an image.")
+            raise ResnetkitError(
+                f"--{flag} takes a folder for the pictures, and {path} is named as an image."
+            )
         if (first := flags.setdefault(writable(unused(path)).resolve(), flag)) != flag:
             raise ResnetkitError(f"--{first} and --{flag} name the same file. Give each its own.")
     return targets
 
 
-def list_images(paths: Sequence[PathLike], reporter: Reporter) -> tuple[list[Listed], dict[str, int]]:
+def list_images(
+    paths: Sequence[PathLike], reporter: Reporter
+) -> tuple[list[Listed], dict[str, int]]:
     """The image files and videos that `paths` stand for, and the category ids of the first COCO file among them."""
     listed: list[Listed] = []
     categories: list[dict[str, int]] = []
     for path in map(Path, paths):
         if path.suffix.lower() == ".json" and path.is_file():
-            from resnetkit.data.readers.boxes import coco  # slow to import, and most jobs have no such file
+            from resnetkit.data.readers.boxes import (
+                coco,
+            )  # slow to import, and most jobs have no such file
 
             images, missing = coco.listed_images(path)
             if missing:
@@ -78,18 +91,29 @@ def list_images(paths: Sequence[PathLike], reporter: Reporter) -> tuple[list[Lis
 
 
 def predict_files(
-    job: PredictionJob, targets: Mapping[str, Path], model: PathLike, stream: Callable[[PredictResult], None] | None
+    job: PredictionJob,
+    targets: Mapping[str, Path],
+    model: PathLike,
+    stream: Callable[[PredictResult], None] | None,
 ) -> PredictResult:
     """Each image goes into every output, and then to `stream`, before the next. So a stop loses no finished one."""
     predictor: Predictor[Any, Any] = job.predictor
     task = registry.named(predictor.card.task)
     if foreign := [flag for flag in targets if flag not in task.outputs]:
         offered = " or ".join(f"--{flag}" for flag in task.outputs)
-        raise ResnetkitError(f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}.")
-    if (copying := sorted({"dataset", "sort"} & set(targets))) and (pipe := next(filter(is_pipe, job.files), None)):
-        raise ResnetkitError(f"--{copying[0]} copies the images, and {pipe} is a pipe. Save its image as a file.")
+        raise ResnetkitError(
+            f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}."
+        )
+    if (copying := sorted({"dataset", "sort"} & set(targets))) and (
+        pipe := next(filter(is_pipe, job.files), None)
+    ):
+        raise ResnetkitError(
+            f"--{copying[0]} copies the images, and {pipe} is a pipe. Save its image as a file."
+        )
     if job.every > 1 and not any(is_video(file.name) for file in job.files):
-        job.reporter.note("--every skips frames of a video, and none was given. No image is skipped.")
+        job.reporter.note(
+            "--every skips frames of a video, and none was given. No image is skipped."
+        )
     writers = [task.outputs[flag](target, job) for flag, target in targets.items()]
     predictions: list[Prediction] = []
     try:
@@ -115,9 +139,13 @@ def predict_files(
     return PredictResult(task=task.name, predictions=predictions, notes=job.reporter.notes)
 
 
-def _written(outcome: streaming.Outcome, job: PredictionJob, writers: Sequence[Writer]) -> Prediction:
+def _written(
+    outcome: streaming.Outcome, job: PredictionJob, writers: Sequence[Writer]
+) -> Prediction:
     """An image's prediction, once it is in every output."""
-    prediction = job.predictor.prediction(str(job.files[outcome.index]), outcome.predicted, job.top, job.min_score)
+    prediction = job.predictor.prediction(
+        str(job.files[outcome.index]), outcome.predicted, job.top, job.min_score
+    )
     if outcome.frame:
         prediction = replace(prediction, frame=outcome.frame.number, seconds=outcome.frame.seconds)
     if not isinstance(outcome.predicted, str):
@@ -142,7 +170,11 @@ def _images(path: Path, reporter: Reporter) -> list[Listed]:
             f"A video is read only if it is given by its own path, so these in {path} are not: {listing(videos)}."
         )
     if not found:
-        raise ResnetkitError(f"{path} holds no images. Give image files, or a folder that has some.")
+        raise ResnetkitError(
+            f"{path} holds no images. Give image files, or a folder that has some."
+        )
     if skipped := [name for name in names if not (directories.is_image(name) or is_video(name))]:
-        reporter.note(f"In {path}, these are not named as images, so they are skipped: {listing(skipped)}.")
+        reporter.note(
+            f"In {path}, these are not named as images, so they are skipped: {listing(skipped)}."
+        )
     return [(file, None) for file in found]

@@ -118,9 +118,15 @@ class Predictor(abc.ABC, Generic[P, O]):
             except UnreadableImage as error:
                 return error
 
-        for indices, outcomes in zip(batches, map_batches(attempt, batches, self.threads, self.prefetch), strict=True):
+        for indices, outcomes in zip(
+            batches, map_batches(attempt, batches, self.threads, self.prefetch), strict=True
+        ):
             pairs = list(zip(indices, outcomes, strict=True))
-            failures = {index: outcome.reason for index, outcome in pairs if isinstance(outcome, UnreadableImage)}
+            failures = {
+                index: outcome.reason
+                for index, outcome in pairs
+                if isinstance(outcome, UnreadableImage)
+            }
             prepared = [outcome for outcome in outcomes if not isinstance(outcome, UnreadableImage)]
             yield Batch([index for index in indices if index not in failures], prepared, failures)
 
@@ -128,8 +134,13 @@ class Predictor(abc.ABC, Generic[P, O]):
         """Each image's output in order, or why it cannot be read."""
         batches = chunks(len(images), self.batch_size)
         for indices, batch in zip(batches, self.load(images, batches), strict=True):
-            outputs = map(Predicted, batch.prepared, self.run(batch.prepared) if batch.prepared else ())
-            yield from (batch.failures[index] if index in batch.failures else next(outputs) for index in indices)
+            outputs = map(
+                Predicted, batch.prepared, self.run(batch.prepared) if batch.prepared else ()
+            )
+            yield from (
+                batch.failures[index] if index in batch.failures else next(outputs)
+                for index in indices
+            )
 
     def prediction(
         self, path: str | None, outcome: Predicted[P, O] | str, top: int, min_score: float | None
@@ -152,6 +163,11 @@ def class_columns(first: Card, member: Card) -> list[int]:
         return list(range(len(first.classes)))
     positions = class_names.match(first.classes, member.classes)
     if len(first.classes) != len(member.classes) or min(positions) < 0:
-        each = (f"{card.architecture} has {len(card.classes):,}: {listing(card.classes)}" for card in (first, member))
-        raise ResnetkitError(f"The models of an ensemble need the same task and classes. {'; '.join(each)}.")
+        each = (
+            f"{card.architecture} has {len(card.classes):,}: {listing(card.classes)}"
+            for card in (first, member)
+        )
+        raise ResnetkitError(
+            f"The models of an ensemble need the same task and classes. {'; '.join(each)}."
+        )
     return positions

@@ -63,7 +63,9 @@ class Task(abc.ABC):
     # Training, predicting and scoring
 
     @abc.abstractmethod
-    def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "Trainer[Any]": ...
+    def trainer(
+        self, dataset: Dataset, runtime: "Runtime", reporter: Reporter
+    ) -> "Trainer[Any]": ...
 
     @abc.abstractmethod
     def predictor(self, members: Sequence[Member], options: TestOptions) -> Predictor[Any, Any]:
@@ -73,8 +75,12 @@ class Task(abc.ABC):
     def evaluator(self, predictor: Any) -> "Evaluator[Any, Any]":
         """What scores this task's `predictor` against labels."""
 
-    def exportable(self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter) -> "Exportable":
-        raise ResnetkitError(f"A model for the task {self.name} does not export. `resnet serve` runs it.")
+    def exportable(
+        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
+    ) -> "Exportable":
+        raise ResnetkitError(
+            f"A model for the task {self.name} does not export. `resnet serve` runs it."
+        )
 
     # Text and reports
 

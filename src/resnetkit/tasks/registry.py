@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from resnetkit.results.runs import Plan
 
 # Data that is opened with no task gets the first one here that takes its kind of labels.
-TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Multilabel(), Detect(), Localize(), Segment())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Classify(), Multilabel(), Detect(), Localize(), Segment())
+}
 
 
 def named(name: str) -> Task:
@@ -36,13 +38,17 @@ def of_card(card: Card, source: object) -> Task:
     return TASKS[card.task]
 
 
-def open_data(data: Data, name: str | None, separator: str | None, reporter: Reporter) -> tuple[Task, Dataset]:
+def open_data(
+    data: Data, name: str | None, separator: str | None, reporter: Reporter
+) -> tuple[Task, Dataset]:
     """With no task's `name`, the data decides."""
     from resnetkit.data.readers.layouts import open_dataset
 
     task = named(name) if name else None
     dataset = open_dataset(data, reporter, task.label_kind if task else None, separator)
-    return task or next(task for task in TASKS.values() if task.label_kind is dataset.label_kind), dataset
+    return task or next(
+        task for task in TASKS.values() if task.label_kind is dataset.label_kind
+    ), dataset
 
 
 def recipe_names() -> list[str]:
@@ -51,19 +57,30 @@ def recipe_names() -> list[str]:
 
 def setting_fields() -> dict[str, FieldInfo]:
     """Every key that `--set` takes, for any task."""
-    return {key: field for task in TASKS.values() for key, field in task.recipe_type.flat_fields().items()}
+    return {
+        key: field
+        for task in TASKS.values()
+        for key, field in task.recipe_type.flat_fields().items()
+    }
 
 
 def refuse_foreign_settings(task: Task, given: Settings) -> None:
     for key in given:
         if key not in task.recipe_type.flat_fields():
-            owner = next(other for other in TASKS.values() if key in other.recipe_type.flat_fields())
-            raise ResnetkitError(f"'{key}' is a setting for {owner.family}, and the task is {task.name}. Leave it out.")
+            owner = next(
+                other for other in TASKS.values() if key in other.recipe_type.flat_fields()
+            )
+            raise ResnetkitError(
+                f"'{key}' is a setting for {owner.family}, and the task is {task.name}. Leave it out."
+            )
 
 
 def stored_settings(recipe: Recipe) -> Settings:
     """What recipe.json holds: every key, with other tasks' at their defaults, so that each run has the same keys."""
-    defaults = {key: None if field.is_required() else field.default for key, field in setting_fields().items()}
+    defaults = {
+        key: None if field.is_required() else field.default
+        for key, field in setting_fields().items()
+    }
     return defaults | recipe.flat()
 
 

@@ -34,7 +34,9 @@ from resnetkit.training.events import EventLog
 from resnetkit.training.job import Job
 from resnetkit.weights import file
 
-ReportRenderer = Callable[[str, Plan, Outcome, list[Metric]], bytes]  # from a run's name and records to its page
+ReportRenderer = Callable[
+    [str, Plan, Outcome, list[Metric]], bytes
+]  # from a run's name and records to its page
 
 
 @dataclass(frozen=True)
@@ -50,20 +52,32 @@ class TrainRequest:
     tensorboard: bool = False
 
 
-def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None) -> TrainResult:
-    with own_randomness():  # which also makes a second thread wait, before it has read any of torch's settings
+def train(
+    request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None
+) -> TrainResult:
+    with (
+        own_randomness()
+    ):  # which also makes a second thread wait, before it has read any of torch's settings
         started, reporter = time.perf_counter(), Reporter(progress)
         runtime = start(request.hardware, reporter, distributed=True, training=True)
         group = runtime.group
         reporter.callback = progress if group.leader else None
         name = short_name(request.data)
-        run = Run(group.decide(lambda: os.fspath(request.out or default_folder(name, request.resume)), str))
+        run = Run(
+            group.decide(
+                lambda: os.fspath(request.out or default_folder(name, request.resume)), str
+            )
+        )
         stored = group.decide(lambda: _stored_plan(run, request.resume), Plan | None)
         if stored:
             if not request.out:
-                reporter.note(f"--resume takes {run.folder}, the latest run of this data. --out names another.")
+                reporter.note(
+                    f"--resume takes {run.folder}, the latest run of this data. --out names another."
+                )
             request, runtime = _as_before(request, runtime, stored.manifest)
-        elif request.given.get("compile") and runtime.backend == AUTO:  # torch.compile is part of that back end
+        elif (
+            request.given.get("compile") and runtime.backend == AUTO
+        ):  # torch.compile is part of that back end
             runtime = replace(runtime, backend="torch")
         with runtime.applied(), contextlib.ExitStack() as locks:
             events = _event_log(request, run, locks)
@@ -75,7 +89,9 @@ def train(request: TrainRequest, render: ReportRenderer, progress: ProgressCallb
                 try:
                     _fit(trainer, plan, checked, job, render, started)
                 except ResnetkitError:
-                    if group.leader and not stored:  # a run that refuses its own settings could never be resumed
+                    if (
+                        group.leader and not stored
+                    ):  # a run that refuses its own settings could never be resumed
                         locks.close()  # Windows cannot delete a file that is open
                         run.withdraw_plan()
                     raise
@@ -100,7 +116,9 @@ def _event_log(request: TrainRequest, run: Run, stack: contextlib.ExitStack) -> 
     return stack.enter_context(contextlib.closing(EventLog(run.events)))
 
 
-def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tuple[TrainRequest, Runtime]:
+def _as_before(
+    request: TrainRequest, runtime: Runtime, before: Manifest
+) -> tuple[TrainRequest, Runtime]:
     """A resumed run keeps its task. It keeps what affects rounding too, unless the user or the hardware says no."""
     if request.task and registry.named(request.task).name != before.task:
         raise ResnetkitError(
@@ -110,10 +128,18 @@ def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tup
     asked = request.hardware
     if asked.precision == AUTO and suits(before.precision, runtime.device):
         runtime = replace(runtime, precision=before.precision)
-    if asked.threads is None and before.threads < runtime.threads and before.hardware == runtime.hardware:
+    if (
+        asked.threads is None
+        and before.threads < runtime.threads
+        and before.hardware == runtime.hardware
+    ):
         runtime = replace(runtime, threads=before.threads)
     had_choice = before.device == "cpu"  # a GPU has only the one back end
-    if asked.backend == AUTO and had_choice and (before.backend == "torch" or not choosing.native_obstacle(runtime)):
+    if (
+        asked.backend == AUTO
+        and had_choice
+        and (before.backend == "torch" or not choosing.native_obstacle(runtime))
+    ):
         runtime = replace(runtime, backend=before.backend)
     return replace(
         request, task=before.task, label_separator=request.label_separator or before.label_separator
@@ -121,9 +147,16 @@ def _as_before(request: TrainRequest, runtime: Runtime, before: Manifest) -> tup
 
 
 def _plan(
-    request: TrainRequest, run: Run, stored: Plan | None, runtime: Runtime, reporter: Reporter, started: float
+    request: TrainRequest,
+    run: Run,
+    stored: Plan | None,
+    runtime: Runtime,
+    reporter: Reporter,
+    started: float,
 ) -> tuple[Trainer[Any], Plan, Checked]:
-    task, dataset = registry.open_data(request.data, request.task, request.label_separator, reporter)
+    task, dataset = registry.open_data(
+        request.data, request.task, request.label_separator, reporter
+    )
     if stored and dataset.class_numbers and dataset.fingerprint() != stored.manifest.listing:
         dataset = by_class_numbers(dataset)
     if stored and not stored.manifest.groups:  # the first release did not read a column of groups
@@ -131,15 +164,23 @@ def _plan(
     settings = stored.settings if stored else request.given
     dataset = groups.by_pattern(dataset, settings.get("group"), reporter)
     if settings.get("folds") and "val" in dataset.splits:
-        reporter.note("With --folds, the validation images are cross-validated and trained on with the others.")
+        reporter.note(
+            "With --folds, the validation images are cross-validated and trained on with the others."
+        )
         dataset = merging.with_validation_in_training(dataset)
     registry.refuse_foreign_settings(task, request.given)
-    planner = Planner(task, task.trainer(dataset, runtime, reporter), request.label_separator, started)
+    planner = Planner(
+        task, task.trainer(dataset, runtime, reporter), request.label_separator, started
+    )
     finished = runtime.group.decide(lambda: run.finished, bool)
-    own, checked = planner.resumed(stored, request.given, finished) if stored else planner.new(request.given)
+    own, checked = (
+        planner.resumed(stored, request.given, finished) if stored else planner.new(request.given)
+    )
     plan = runtime.group.decide(lambda: own, Plan)
     if plan.manifest.fingerprint != checked.fingerprint:
-        raise ResnetkitError(f"{dataset.path} differs between the machines. Give each the same copy.")
+        raise ResnetkitError(
+            f"{dataset.path} differs between the machines. Give each the same copy."
+        )
     return planner.trainer, plan, checked
 
 
@@ -153,22 +194,30 @@ def _claim(run: Run, plan: Plan, stored: Plan | None, locks: contextlib.ExitStac
     return not run.finished
 
 
-def _note_start(run: Run, request: TrainRequest, stored: Plan | None, plan: Plan, reporter: Reporter) -> None:
+def _note_start(
+    run: Run, request: TrainRequest, stored: Plan | None, plan: Plan, reporter: Reporter
+) -> None:
     if stored:
         for name in ("device", "hardware", "precision", "processes", "threads", "backend"):
             if (old := getattr(stored.manifest, name)) != (new := getattr(plan.manifest, name)):
-                reporter.note(f"The run goes on with {name} {new} in place of {old}, so rounding differs.")
+                reporter.note(
+                    f"The run goes on with {name} {new} in place of {old}, so rounding differs."
+                )
     elif request.resume and request.expects_run:
         reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
 
 
-def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Splits, job: Job[Any]) -> list[Problem]:
+def _announce(
+    trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Splits, job: Job[Any]
+) -> list[Problem]:
     """Say what is wrong with the data and what will be trained. Returns the problems."""
     recipe, note = job.recipe, job.reporter.note
     problems = checked.dataset.problems + dividing.lookalikes(checked.dataset, plan.division)
     job.reporter.note_problems(problems)
     if count := groups.count(checked.dataset):
-        note(f"The images are in {counted(count, 'group')}. No split that is made here divides a group.")
+        note(
+            f"The images are in {counted(count, 'group')}. No split that is made here divides a group."
+        )
         groups.note_sizes(checked.dataset, job.reporter)
     if left_out := plan.division.left_out:
         note(
@@ -176,7 +225,9 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
             "image, or in a group with one."
         )
     if plan.held_out:
-        note(f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists.")
+        note(
+            f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists."
+        )
     note(
         f"Training {recipe.model} from {'its trained' if trainer.start else 'random'} weights "
         f"by the recipe {recipe.name}, on {counted(len(splits.train), 'image')} of "
@@ -186,7 +237,9 @@ def _announce(trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Split
     return problems
 
 
-def _note_score_without_lookalikes(fitted: Fitted, problems: list[Problem], reporter: Reporter) -> None:
+def _note_score_without_lookalikes(
+    fitted: Fitted, problems: list[Problem], reporter: Reporter
+) -> None:
     lookalikes = [problem.path for problem in problems if problem.kind == "lookalike"]
     others = fitted.evaluate_without(lookalikes) if lookalikes else None
     if others and others.images < fitted.evaluation.images:
@@ -198,15 +251,24 @@ def _note_score_without_lookalikes(fitted: Fitted, problems: list[Problem], repo
 
 @explaining_out_of_memory()
 def _fit(
-    trainer: Trainer[Any], plan: Plan, checked: Checked, job: Job[Any], render: ReportRenderer, started: float
+    trainer: Trainer[Any],
+    plan: Plan,
+    checked: Checked,
+    job: Job[Any],
+    render: ReportRenderer,
+    started: float,
 ) -> None:
     run, reporter = job.run, job.reporter
-    splits = trainer.splits(dividing.applied(checked.dataset, plan.division), plan.held_out, job.recipe)
+    splits = trainer.splits(
+        dividing.applied(checked.dataset, plan.division), plan.held_out, job.recipe
+    )
     problems = _announce(trainer, plan, checked, splits, job)
     job.forecast.started, job.forecast.scored_images = started, scored_images(splits, job.recipe)
     fitted = trainer.fit(splits, job)
     reporter.note_problems(late := as_problems(job.unreadable))
-    if fitted.evaluation.split == "train" and (job.recipe.data.validation or plan.division.unscored):
+    if fitted.evaluation.split == "train" and (
+        job.recipe.data.validation or plan.division.unscored
+    ):
         reporter.note(
             "No image could be held out, so there is no score for new images. That takes labelled images that the "
             "model has not learnt, from several products, patients or scenes."
@@ -240,8 +302,12 @@ def _fit(
     def save() -> None:
         card = fitted.model.card.changed(trained_on=training_record.packed(plan.trained_on))
         file.save(replace(fitted.model, card=card), run.model)
-        write_atomically(run.report, render(run.folder.name, plan, Outcome(result, fitted.findings), job.history))
+        write_atomically(
+            run.report, render(run.folder.name, plan, Outcome(result, fitted.findings), job.history)
+        )
         timed = replace(result, seconds=job.seconds_before + time.perf_counter() - started)
-        run.save_outcome(Outcome(timed, fitted.findings))  # last, because it marks the run as finished
+        run.save_outcome(
+            Outcome(timed, fitted.findings)
+        )  # last, because it marks the run as finished
 
     job.runtime.group.lead(save)

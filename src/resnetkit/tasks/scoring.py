@@ -50,7 +50,9 @@ def score(
     listed = splits_of(dataset, plan, reporter)
     dataset, splits = unseen_splits(dataset, listed, learnt, reporter, asked)
     name = asked or next(iter(splits))
-    if (name == "train" and not asked and list(listed) != ["train"]) or name in listed.keys() - splits.keys():
+    if (
+        name == "train" and not asked and list(listed) != ["train"]
+    ) or name in listed.keys() - splits.keys():
         raise ResnetkitError(
             f"{models[0]} was trained on all these images of {dataset.path}, or on their groups, so they cannot score "
             "it. Give images that it has not seen. Its run's report has its score, and --split train scores these."
@@ -70,15 +72,21 @@ def score(
         images = caching_miniatures(images)
     per_image = evaluator.run(name, images, group, reporter)
     if plan and is_own:
-        per_image = replace(per_image, split=groups.with_twins(per_image.split, plan.division.twins))
+        per_image = replace(
+            per_image, split=groups.with_twins(per_image.split, plan.division.twins)
+        )
     else:
-        per_image = replace(per_image, split=with_twins(per_image.split, predictor.threads, group, reporter))
+        per_image = replace(
+            per_image, split=with_twins(per_image.split, predictor.threads, group, reporter)
+        )
     result = evaluator.summarise(name, per_image)
     if is_own and name == "val":
         _note_cross_fitted(models[0], reporter)
     reporter.note_problems(problems := dataset.problems + result.problems)
     others = [str(model) for model in models[1:]]
-    result = replace(result, ensemble=others, unknown_classes=unknown, problems=problems, notes=reporter.notes)
+    result = replace(
+        result, ensemble=others, unknown_classes=unknown, problems=problems, notes=reporter.notes
+    )
     return Scored(result, lambda: evaluator.findings(per_image), dataset.path)
 
 
@@ -108,7 +116,9 @@ def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
     run = run_of_model(model)
     if run.finished and (result := run.outcome().result).cross_fitted:
         honest = registry.named(result.task).score_text(result)
-        reporter.note(f"These images chose a few of the model's settings. Cross-fitted, the run reported {honest}.")
+        reporter.note(
+            f"These images chose a few of the model's settings. Cross-fitted, the run reported {honest}."
+        )
 
 
 def open_splits(
@@ -129,7 +139,11 @@ def open_splits(
 
 
 def unseen_splits(
-    dataset: Dataset, splits: dict[str, Split], learnt: set[str], reporter: Reporter, asked: str | None = None
+    dataset: Dataset,
+    splits: dict[str, Split],
+    learnt: set[str],
+    reporter: Reporter,
+    asked: str | None = None,
 ) -> tuple[Dataset, dict[str, Split]]:
     """Return the data's `splits`, of which only `train` has images with the digests `learnt`, or from their groups.
 
@@ -154,16 +168,25 @@ def unseen_splits(
         )
         splits[name] = split.where(~is_seen)
         splits.setdefault("train", split.where(is_seen))
-    return replace(dataset, problems=problems), {name: split for name, split in splits.items() if len(split)}
+    return replace(dataset, problems=problems), {
+        name: split for name, split in splits.items() if len(split)
+    }
 
 
 def open_data(
-    plan: Plan | None, card: Card, data: Data, separator: str | None, reporter: Reporter, group_pattern: str | None
+    plan: Plan | None,
+    card: Card,
+    data: Data,
+    separator: str | None,
+    reporter: Reporter,
+    group_pattern: str | None,
 ) -> Dataset:
     """With the label separator and the group pattern of the model's run, unless others are given."""
     separator = separator or (plan.manifest.label_separator if plan else None)
     dataset = registry.named(card.task).open_for_scoring(data, separator, reporter)
-    if set(card.classes).isdisjoint(dataset.classes) and set(card.classes) & set(dataset.class_numbers.values()):
+    if set(card.classes).isdisjoint(dataset.classes) and set(card.classes) & set(
+        dataset.class_numbers.values()
+    ):
         dataset = by_class_numbers(dataset)
     pattern = group_pattern or (plan.settings.get("group") if plan else None)
     return groups.by_pattern(dataset, pattern, reporter, must_match=bool(group_pattern))
@@ -180,15 +203,21 @@ def splits_of(dataset: Dataset, plan: Plan | None, reporter: Reporter) -> dict[s
     """
     splits = {name: split.scorable for name, split in dataset.splits.items()}
     if not any(splits.values()):
-        raise ResnetkitError(f"These labels came from `predict`, so they cannot score a model. {predictions.REMEDY}")
+        raise ResnetkitError(
+            f"These labels came from `predict`, so they cannot score a model. {predictions.REMEDY}"
+        )
     whole = splits.get("train") or splits.get(UNSPLIT)
     if plan and plan.held_out and whole and "val" not in splits and is_own_data(plan, dataset):
         held = whole.among(plan.held_out)
         if held.any():
             splits |= {"val": whole.where(held), "train": whole.where(~held)}
             if gone := len(plan.held_out) - held.sum():
-                reporter.note(f"{gone:,} of the run's validation images have moved or gone, so they are not in 'val'.")
-            reporter.note(f"Here 'val' is the {held.sum():,} of {len(whole):,} images that the run held out.")
+                reporter.note(
+                    f"{gone:,} of the run's validation images have moved or gone, so they are not in 'val'."
+                )
+            reporter.note(
+                f"Here 'val' is the {held.sum():,} of {len(whole):,} images that the run held out."
+            )
     return {name: splits[name] for name in ("test", "val", UNSPLIT, "train") if splits.get(name)}
 
 

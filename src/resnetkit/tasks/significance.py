@@ -10,7 +10,9 @@ import numpy as np
 
 LEVEL = 0.05
 DRAWS, DRAWS_AT_ONCE = 100_000, 10_000  # enough to give a p-value near LEVEL to about 0.001
-BLOCKS = 20  # for a score that is no mean over images, and so has to be computed again for each part
+BLOCKS = (
+    20  # for a score that is no mean over images, and so has to be computed again for each part
+)
 
 
 def parts_of_mean(image_scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -33,7 +35,11 @@ def parts_by_jackknife(score: Callable[[np.ndarray], float], groups: np.ndarray)
 def p_value(differences: np.ndarray) -> float:
     """Two-sided: the share of random signs under which the sum of `differences` is at least as far from 0."""
     sizes, counts = np.unique(np.abs(differences).round(12), return_counts=True)
-    least, generator, reached = abs(differences.sum()) - 1e-12 * (1 + len(differences)), np.random.default_rng(0), 0
+    least, generator, reached = (
+        abs(differences.sum()) - 1e-12 * (1 + len(differences)),
+        np.random.default_rng(0),
+        0,
+    )
     for _ in range(DRAWS // DRAWS_AT_ONCE):
         positive = generator.binomial(counts, 0.5, (DRAWS_AT_ONCE, len(counts)))
         reached += int((np.abs((2 * positive - counts) @ sizes) >= least).sum())

@@ -17,7 +17,9 @@ class Splits:
     classes: tuple[str, ...]
     train: Split
     held_out: dict[str, Split]  # val and test, where they have images
-    unknown: dict[str, dict[str, int]]  # by split, the image count of each class that nothing trains
+    unknown: dict[
+        str, dict[str, int]
+    ]  # by split, the image count of each class that nothing trains
 
     @property
     def monitored(self) -> tuple[str, Split] | None:
@@ -30,7 +32,9 @@ class Splits:
         return next(reversed(self.held_out.items()), ("train", self.train.scorable))
 
 
-def divide(dataset: Dataset, validation: Sequence[str], only: Sequence[str] | None = None) -> Splits:
+def divide(
+    dataset: Dataset, validation: Sequence[str], only: Sequence[str] | None = None
+) -> Splits:
     """`validation` names the training images to hold out. Given `only`, the labels of other classes are dropped."""
     train = training_split(dataset)
     others = {name: dataset.splits[name] for name in ("val", "test") if name in dataset.splits}
@@ -53,5 +57,7 @@ def divide(dataset: Dataset, validation: Sequence[str], only: Sequence[str] | No
 def _narrowed(classes: Sequence[str], only: Sequence[str]) -> tuple[str, ...]:
     positions = class_names.match(only, classes)
     if missing := class_names.missing(only, classes):
-        raise ResnetkitError(f"No training image has {listing(missing)}. The classes are {listing(classes, 20)}.")
+        raise ResnetkitError(
+            f"No training image has {listing(missing)}. The classes are {listing(classes, 20)}."
+        )
     return tuple(classes[at] for at in sorted(set(positions)))

@@ -25,7 +25,9 @@ class Outcome:
 
 def outcomes(job: PredictionJob) -> Iterator[Outcome]:
     animated: list[Problem] = []
-    for videos, group in itertools.groupby(range(len(job.files)), lambda index: is_video(job.files[index].name)):
+    for videos, group in itertools.groupby(
+        range(len(job.files)), lambda index: is_video(job.files[index].name)
+    ):
         indices = list(group)
         if videos:
             yield from (outcome for index in indices for outcome in _of_video(job, index))
@@ -44,7 +46,9 @@ def _of_video(job: PredictionJob, index: int) -> Iterator[Outcome]:
 
     def run() -> Iterator[Outcome]:
         predicted = job.predictor.stream(ImageInputs([frame.image for frame in waiting]))
-        yield from (Outcome(index, own, frame) for own, frame in zip(predicted, waiting, strict=True))
+        yield from (
+            Outcome(index, own, frame) for own, frame in zip(predicted, waiting, strict=True)
+        )
         waiting.clear()
 
     try:
@@ -54,7 +58,9 @@ def _of_video(job: PredictionJob, index: int) -> Iterator[Outcome]:
                 job.predictor.batch_size, PIXELS_AT_ONCE // (frame.image.width * frame.image.height)
             ):
                 yield from run()
-                job.reporter.advance(video.path.name, video.decoded, max(video.listed, video.decoded + 1))
+                job.reporter.advance(
+                    video.path.name, video.decoded, max(video.listed, video.decoded + 1)
+                )
     except UnreadableImage as error:
         fault = error.reason
     yield from run()
@@ -63,4 +69,6 @@ def _of_video(job: PredictionJob, index: int) -> Iterator[Outcome]:
     if fault:
         yield Outcome(index, fault)
     elif video.decoded < video.listed:
-        job.reporter.note(f"{video.path} lists {video.listed:,} frames, and has only {video.decoded:,}.")
+        job.reporter.note(
+            f"{video.path} lists {video.listed:,} frames, and has only {video.decoded:,}."
+        )

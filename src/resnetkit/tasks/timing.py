@@ -72,25 +72,36 @@ def timed_steps(recipe: Recipe) -> int:
     return min(MOST_TIMED_STEPS, FEWEST_TIMED_STEPS + round(recipe.schedule.minutes or 0))
 
 
-def rehearse(fit: Callable[[Splits, Job[R]], object], splits: Splits, recipe: R, runtime: Runtime) -> Pace:
+def rehearse(
+    fit: Callable[[Splits, Job[R]], object], splits: Splits, recipe: R, runtime: Runtime
+) -> Pace:
     """Time a few steps of `fit` on a few images in a temporary folder, and scale each stage up to the real run."""
     count = max(FEWEST_SAMPLED, SAMPLED_BATCHES * recipe.data.batch_size)
     name, final = splits.final
     train, final = (split.where(sample(split, count)) for split in (splits.train, final))
     steps = UNSTEADY_STEPS + timed_steps(recipe) + 1  # the last one also saves a checkpoint
     # The warm-up is a few steps here, which the full learning rate might not survive.
-    short = recipe.from_flat(recipe.flat() | {"steps": steps, "evaluations": 0, "lr": recipe.optimizer.lr / 100})
-    marks: dict[str, list[tuple[float, int]]] = defaultdict(list)  # by stage: the time, and the units done by then
+    short = recipe.from_flat(
+        recipe.flat() | {"steps": steps, "evaluations": 0, "lr": recipe.optimizer.lr / 100}
+    )
+    marks: dict[str, list[tuple[float, int]]] = defaultdict(
+        list
+    )  # by stage: the time, and the units done by then
 
     def mark(event: Progress) -> None:
         marks[event.stage].append((time.perf_counter(), event.done))
 
     with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
-        job, started = Job(Run(folder), short, runtime, Reporter(mark), compiled=False), time.perf_counter()
+        job, started = (
+            Job(Run(folder), short, runtime, Reporter(mark), compiled=False),
+            time.perf_counter(),
+        )
         try:
             fit(replace(splits, train=train, held_out={name: final} if len(final) else {}), job)
         except Interrupted:
-            raise Interrupted("Stopped before training began, so there is nothing to resume.") from None
+            raise Interrupted(
+                "Stopped before training began, so there is nothing to resume."
+            ) from None
         step, rest = 0.0, time.perf_counter() - started
     phases = {metric.phase for metric in job.history}
     for stage, own in marks.items():
@@ -98,7 +109,9 @@ def rehearse(fit: Callable[[Splits, Job[R]], object], splits: Splits, recipe: R,
             step += (each := _seconds_each(own[UNSTEADY_STEPS:-1]))
             rest -= each * steps
         elif stage.startswith((SCORING, VALIDATING)):  # its first batch also chooses kernels
-            rest += _seconds_each(own[len(own) > 2 :]) * (scored_images(splits, recipe) - len(final))
+            rest += _seconds_each(own[len(own) > 2 :]) * (
+                scored_images(splits, recipe) - len(final)
+            )
         elif stage and stage != SUMMARISING:  # a pass over the training images
             rest += (own[-1][0] - own[0][0]) * (len(splits.train) / len(train) - 1)
     return runtime.group.decide(lambda: Pace(step, rest), Pace)

@@ -28,7 +28,9 @@ class Fitted:
     evaluation: Evaluation
     findings: Findings
     images_per_second: float
-    stages: dict[str, float] = field(default_factory=dict)  # the validation score of each candidate model
+    stages: dict[str, float] = field(
+        default_factory=dict
+    )  # the validation score of each candidate model
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
@@ -95,7 +97,9 @@ class Trainer(abc.ABC, Generic[R]):
 
     def steps_to_fill(self, budget: Budget[R], chosen: Settings) -> Settings:
         """`chosen`, with as many steps as a rehearsal shows that there is time for."""
-        if budget.recipe(chosen).schedule.kind != "plateau":  # otherwise the scores on the way only draw the curves
+        if (
+            budget.recipe(chosen).schedule.kind != "plateau"
+        ):  # otherwise the scores on the way only draw the curves
             chosen = chosen | {"evaluations": 0}
         pace = rehearse(self.fit, budget.splits, budget.recipe(chosen), self.runtime)
         return chosen | budget.filled(pace)

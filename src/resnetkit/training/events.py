@@ -16,7 +16,9 @@ class EventLog:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._writer: SummaryWriter | None = None  # made at the first point, so that a refused run leaves no folder
+        self._writer: SummaryWriter | None = (
+            None  # made at the first point, so that a refused run leaves no folder
+        )
         self._written: set[tuple[str, int]] = set()
 
     def add(self, metrics: Iterable[Metric]) -> None:
@@ -25,7 +27,10 @@ class EventLog:
             for metric in metrics:
                 figures = {"loss": metric.loss, "train_error": metric.train_error, "lr": metric.lr}
                 for name, value in (figures | {f"{metric.split}_error": metric.error}).items():
-                    if value is not None and (point := (f"{metric.phase}/{name}", metric.step)) not in self._written:
+                    if (
+                        value is not None
+                        and (point := (f"{metric.phase}/{name}", metric.step)) not in self._written
+                    ):
                         self._written.add(point)
                         self._opened().add_scalar(point[0], value, metric.step)
             if self._writer:

@@ -4,7 +4,9 @@ import time
 
 from resnetkit.core.progress import Reporter, duration
 
-SCORING_SHARE = 1 / 3  # scoring an image is one pass, and training on it is one forward and two backward
+SCORING_SHARE = (
+    1 / 3
+)  # scoring an image is one pass, and training on it is one forward and two backward
 
 
 class Forecast:
@@ -20,7 +22,9 @@ class Forecast:
         self._announced = True
         self._say("A whole run", time.perf_counter() - self.started + seconds)
 
-    def from_steps(self, phase: str, done: int, steps: int, step_seconds: float, batch_size: int) -> None:
+    def from_steps(
+        self, phase: str, done: int, steps: int, step_seconds: float, batch_size: int
+    ) -> None:
         if self._announced:
             return
         self._phases += 1

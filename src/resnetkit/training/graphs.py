@@ -50,14 +50,20 @@ class GraphedPasses:
 
     def run(self, passes: Passes, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """What `passes` returns. The parameters must have no gradients yet."""
-        if (shapes := [part.shape for micro_batch in micro_batches for part in micro_batch]) != self.shapes:
+        if (
+            shapes := [part.shape for micro_batch in micro_batches for part in micro_batch]
+        ) != self.shapes:
             self.shapes, self.steps, self.capture = shapes, 0, None
         self.steps += 1
         if self.steps == WARM_UP_STEPS + 1 and not self.failed:
             self.capture = self._on_own_stream(lambda: self._captured(passes, micro_batches))
         if self.capture:
             return self.capture.replay(micro_batches)
-        return passes(micro_batches) if self.failed else self._on_own_stream(lambda: passes(micro_batches))
+        return (
+            passes(micro_batches)
+            if self.failed
+            else self._on_own_stream(lambda: passes(micro_batches))
+        )
 
     def _on_own_stream(self, work: Callable[[], Any]) -> Any:
         """This also restores the caller's stream after a failed capture, which `torch.cuda.graph` does not."""
@@ -76,11 +82,17 @@ class GraphedPasses:
         try:
             with self.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 figures = passes(fixed)
-            return _Capture(graph, fixed, figures, {own: own.grad for own in self.objective.parameters()})
+            return _Capture(
+                graph, fixed, figures, {own: own.grad for own in self.objective.parameters()}
+            )
         except RuntimeError:
-            generator.graphsafe_set_state(spare)  # its own state would refuse to draw numbers outside a capture
+            generator.graphsafe_set_state(
+                spare
+            )  # its own state would refuse to draw numbers outside a capture
             self.failed = True
-            self.reporter.note("The training step could not be captured as a CUDA graph, so it goes on without one.")
+            self.reporter.note(
+                "The training step could not be captured as a CUDA graph, so it goes on without one."
+            )
             return None
         finally:
             self.objective.zero_grad()

@@ -23,20 +23,36 @@ R = TypeVar("R", bound=Recipe, covariant=True)
 
 
 class Job(Generic[R]):
-    def __init__(self, run: Run, recipe: R, runtime: Runtime, reporter: Reporter, compiled: bool) -> None:
-        self.run, self.recipe, self.runtime, self.reporter, self.compiled = run, recipe, runtime, reporter, compiled
+    def __init__(
+        self, run: Run, recipe: R, runtime: Runtime, reporter: Reporter, compiled: bool
+    ) -> None:
+        self.run, self.recipe, self.runtime, self.reporter, self.compiled = (
+            run,
+            recipe,
+            runtime,
+            reporter,
+            compiled,
+        )
         self.checkpoints = Checkpoints(run, runtime)
         self.forecast = Forecast(reporter)
-        self.events: EventLog | None = None  # with `--tensorboard`. Only the first process writes to it.
+        self.events: EventLog | None = (
+            None  # with `--tensorboard`. Only the first process writes to it.
+        )
         self.history: list[Metric] = []
-        self.unreadable: dict[str, str] = {}  # images that proved unreadable after the check, and why
+        self.unreadable: dict[
+            str, str
+        ] = {}  # images that proved unreadable after the check, and why
         self.seconds_before = 0.0  # training time that earlier commands spent on this run
         self._saved_at = time.monotonic()
         self._stop = False
 
     @property
     def workers(self) -> int:
-        return self.runtime.threads if self.recipe.execution.workers is None else self.recipe.execution.workers
+        return (
+            self.runtime.threads
+            if self.recipe.execution.workers is None
+            else self.recipe.execution.workers
+        )
 
     def log(self, metric: Metric) -> None:
         self.history.append(metric)
@@ -77,12 +93,16 @@ class Job(Generic[R]):
         """Let Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not wait."""
 
         def request_stop(number: int, frame: object) -> None:
-            if self._stop and number == signal.SIGINT and self.runtime.group.size == 1:  # torchrun repeats signals
+            if (
+                self._stop and number == signal.SIGINT and self.runtime.group.size == 1
+            ):  # torchrun repeats signals
                 raise KeyboardInterrupt
             self._stop = True
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, request_stop) or signal.SIG_DFL)
+                    stack.callback(
+                        signal.signal, number, signal.signal(number, request_stop) or signal.SIG_DFL
+                    )
             yield

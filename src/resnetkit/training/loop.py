@@ -19,14 +19,18 @@ from resnetkit.training.job import Job
 from resnetkit.training.schedules import Schedule
 from resnetkit.training.step import BatchStream, TrainingStep
 
-UNSTEADY_STEPS = 3  # at each start; they include compilation, the choice of kernels and the capture of a graph
+UNSTEADY_STEPS = (
+    3  # at each start; they include compilation, the choice of kernels and the capture of a graph
+)
 FORECAST_STEPS = 3  # the steady ones that the estimate of the time waits for
 
 
 @dataclass(frozen=True)
 class Phase:
     name: str
-    objective: nn.Module  # on the device; from a micro-batch to its share of the loss and of the error
+    objective: (
+        nn.Module
+    )  # on the device; from a micro-batch to its share of the loss and of the error
     batches: BatchStream
     images: int  # in an epoch
     batch_size: int
@@ -35,7 +39,9 @@ class Phase:
     evaluate: Callable[[], tuple[str, float]] | None = None  # a split's name and its error
     compiled: bool = False
     after_step: Callable[[int], None] = lambda done: None
-    backbone: tuple[nn.Module, float] | None = None  # a part of the objective, and its share of the learning rate
+    backbone: tuple[nn.Module, float] | None = (
+        None  # a part of the objective, and its share of the learning rate
+    )
 
 
 def train(phase: Phase, job: Job[Recipe]) -> State:
@@ -61,7 +67,12 @@ class _Loop:
         self.pending: list[Tensor] = []
         graphed = job.recipe.execution.cuda_graphs
         self.step_once = TrainingStep(
-            phase.objective.train(), self.optimizers, job.runtime, phase.compiled, graphed, job.reporter
+            phase.objective.train(),
+            self.optimizers,
+            job.runtime,
+            phase.compiled,
+            graphed,
+            job.reporter,
         )
         if self.state.loss_scaling:
             self.step_once.scaler.load_state_dict(self.state.loss_scaling)
@@ -71,7 +82,9 @@ class _Loop:
         phase, job, state = self.phase, self.job, self.state
         at_start = replace(state)  # the steps before may have run on other hardware
         steady_from = state.step + UNSTEADY_STEPS
-        forecast_at = min(steady_from + FORECAST_STEPS, max(state.step + 1, (state.step + self.steps) // 2))
+        forecast_at = min(
+            steady_from + FORECAST_STEPS, max(state.step + 1, (state.step + self.steps) // 2)
+        )
         events = [metric.event for metric in state.history if metric.event]
         if 0 < state.step < self.steps:
             job.reporter.note(f"Going on from step {state.step:,} of {self.steps:,}.")
@@ -90,7 +103,9 @@ class _Loop:
                     self.collect(steady=state.step > steady_from)
                     if state.step == forecast_at:
                         seconds = state.step_seconds_since(at_start)
-                        job.forecast.from_steps(phase.name, state.step, self.steps, seconds, phase.batch_size)
+                        job.forecast.from_steps(
+                            phase.name, state.step, self.steps, seconds, phase.batch_size
+                        )
                     if log and (event := self.log(factor)):
                         events.append(event)
                     if save or last:
@@ -123,7 +138,13 @@ class _Loop:
         state.window.clear()
         epoch = state.step * phase.batch_size / phase.images
         metric = Metric(
-            phase.name, state.step, epoch, round(state.seconds, 3), phase.optimizer.lr * factor, loss, error
+            phase.name,
+            state.step,
+            epoch,
+            round(state.seconds, 3),
+            phase.optimizer.lr * factor,
+            loss,
+            error,
         )
         if phase.evaluate and state.step in self.evaluate_at:
             self.job.runtime.group.share_buffers(self.phase.objective)
@@ -136,12 +157,16 @@ class _Loop:
     def save(self) -> None:
         self.job.runtime.group.share_buffers(self.phase.objective)
         # BatchNorm's statistics can overflow while the loss, which does not use them, stays finite.
-        if not torch.stack([value.isfinite().all() for value in self.phase.objective.state_dict().values()]).all():
+        if not torch.stack(
+            [value.isfinite().all() for value in self.phase.objective.state_dict().values()]
+        ).all():
             raise self.diverged("A weight or BatchNorm statistic")
         self.state.unreadable = self.job.runtime.group.merged(dict(self.job.unreadable))
         self.job.unreadable |= self.state.unreadable
         self.state.loss_scaling = self.step_once.scaler.state_dict()
-        self.job.checkpoints.save(self.phase.name, self.phase.objective, self.optimizers, self.state)
+        self.job.checkpoints.save(
+            self.phase.name, self.phase.objective, self.optimizers, self.state
+        )
 
     def status(self) -> str:
         history = self.state.history

@@ -15,7 +15,9 @@ from resnetkit.runtime import Runtime, own_randomness
 # is a single number: the micro-batch's share of the batch.
 MicroBatch = tuple[Tensor, ...]
 
-ACTIVATION_SHARE = 0.6  # of the device's memory. The rest is for the weights, the optimizer and cuDNN's workspace.
+ACTIVATION_SHARE = (
+    0.6  # of the device's memory. The rest is for the weights, the optimizer and cuDNN's workspace.
+)
 FEWEST_FOR_NORMS = 2  # images in a pass, where BatchNorm takes its statistics from them
 
 
@@ -27,9 +29,13 @@ class MemoryLimit:
 
     def __init__(self, objective: nn.Module, runtime: Runtime, reporter: Reporter) -> None:
         self.objective, self.runtime, self.reporter = objective, runtime, reporter
-        norms = any(isinstance(module, nn.BatchNorm2d) and module.training for module in objective.modules())
+        norms = any(
+            isinstance(module, nn.BatchNorm2d) and module.training for module in objective.modules()
+        )
         self.fewest = FEWEST_FOR_NORMS if norms else 1
-        self.share_of_value = 0.0  # of the device's memory, for the activations that follow from one input value
+        self.share_of_value = (
+            0.0  # of the device's memory, for the activations that follow from one input value
+        )
         self.values, self.most_passes = float(sys.maxsize), 1
 
     @property
@@ -45,7 +51,9 @@ class MemoryLimit:
         parts = [part for whole in micro_batches for part in _divided(whole, self._count(whole[0]))]
         if len(parts) > max(len(micro_batches), self.most_passes):
             self.most_passes = len(parts)
-            self.reporter.note(f"To fit the GPU's memory, a step takes {len(parts)} passes, whose gradients add up.")
+            self.reporter.note(
+                f"To fit the GPU's memory, a step takes {len(parts)} passes, whose gradients add up."
+            )
         return parts
 
     def share(self, micro_batches: Sequence[MicroBatch]) -> float:
@@ -67,7 +75,10 @@ def _divided(micro_batch: MicroBatch, count: int) -> list[MicroBatch]:
     if count == 1:
         return [micro_batch]
     shares = [len(inputs) / len(micro_batch[0]) for inputs in micro_batch[0].tensor_split(count)]
-    columns = (part.tensor_split(count) if part.ndim else [part * share for share in shares] for part in micro_batch)
+    columns = (
+        part.tensor_split(count) if part.ndim else [part * share for share in shares]
+        for part in micro_batch
+    )
     return list(zip(*columns, strict=True))
 
 

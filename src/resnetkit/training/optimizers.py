@@ -21,7 +21,12 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum whose update is made nearly orthogonal, on filters that are held at unit length."""
 
     def __init__(
-        self, filters: list[nn.Parameter], lr: float, momentum: float, dtype: torch.dtype, by_gram: bool = False
+        self,
+        filters: list[nn.Parameter],
+        lr: float,
+        momentum: float,
+        dtype: torch.dtype,
+        by_gram: bool = False,
     ) -> None:
         super().__init__(filters, {"lr": lr, "momentum": momentum})
         self.dtype = dtype
@@ -35,7 +40,11 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight]["velocity"] = torch.zeros_like(weight)
             velocity = self.state[weight]["velocity"].mul_(group["momentum"]).add_(weight.grad)
             direction = weight.grad.add(velocity, alpha=group["momentum"]).permute(0, 2, 3, 1)
-            update = self.orthogonalise(direction.flatten(1).to(self.dtype)).view(direction.shape).permute(0, 3, 1, 2)
+            update = (
+                self.orthogonalise(direction.flatten(1).to(self.dtype))
+                .view(direction.shape)
+                .permute(0, 3, 1, 2)
+            )
             weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update, alpha=group["lr"])
 
 
@@ -77,22 +86,43 @@ def build(
 ) -> list[torch.optim.Optimizer]:
     """`backbone` is a part of `module`, with its learning rate as a share of the rest's."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    filters, matrices, vectors = ([p for p in parameters if p.ndim in ranks] for ranks in ((4,), (2, 3), (1,)))
-    groups: list[dict[str, Any]] = [{"params": filters + matrices}, {"params": vectors, "weight_decay": 0}]
+    filters, matrices, vectors = (
+        [p for p in parameters if p.ndim in ranks] for ranks in ((4,), (2, 3), (1,))
+    )
+    groups: list[dict[str, Any]] = [
+        {"params": filters + matrices},
+        {"params": vectors, "weight_decay": 0},
+    ]
     if settings.kind == "sgd" and settings.decay_norms:
         groups = [{"params": parameters}]
     if backbone:
         slow = set(backbone[0].parameters())
         groups = [
-            group | {"params": [p for p in group["params"] if (p in slow) == inside], "lr": settings.lr * rate}
+            group
+            | {
+                "params": [p for p in group["params"] if (p in slow) == inside],
+                "lr": settings.lr * rate,
+            }
             for group in groups
             for inside, rate in ((False, 1), (True, backbone[1]))
         ]
     if settings.kind == "sgd":
-        return [_sgd(groups, runtime, lr=settings.lr, momentum=settings.momentum, weight_decay=settings.weight_decay)]
+        return [
+            _sgd(
+                groups,
+                runtime,
+                lr=settings.lr,
+                momentum=settings.momentum,
+                weight_decay=settings.weight_decay,
+            )
+        ]
     if settings.kind == "adamw":
         betas = (settings.momentum, 0.99)
-        return [torch.optim.AdamW(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True)]
+        return [
+            torch.optim.AdamW(
+                groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True
+            )
+        ]
     scale = batch_size * settings.lr / MUON_LR
     groups = [
         {"params": members, "lr": rate * scale, "weight_decay": settings.weight_decay / rate}
@@ -102,7 +132,9 @@ def build(
     by_gram = (
         runtime.precision == "fp32" and choosing.choose(runtime).name == "native"
     )  # other runs keep their rounding
-    dtype = torch.float32 if runtime.precision == "fp16" else runtime.dtype  # small gradients vanish in fp16
+    dtype = (
+        torch.float32 if runtime.precision == "fp16" else runtime.dtype
+    )  # small gradients vanish in fp16
     return [Muon(filters, settings.lr, settings.momentum, dtype, by_gram), rest]
 
 

@@ -31,22 +31,34 @@ class Schedule:
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
         }[settings.kind]
-        return min(factor, CUT) if settings.warmup_until_error and WARMUP_ENDS not in events else factor
+        return (
+            min(factor, CUT)
+            if settings.warmup_until_error and WARMUP_ENDS not in events
+            else factor
+        )
 
     def event(self, history: list[Metric]) -> str | None:
         """The change of learning rate, if any, that the newest line of `history` triggers."""
         settings, newest = self.settings, history[-1]
         events = [metric.event for metric in history]
         if settings.warmup_until_error and WARMUP_ENDS not in events:
-            done = newest.train_error < settings.warmup_until_error or newest.step >= LONGEST_WARMUP * settings.steps
+            done = (
+                newest.train_error < settings.warmup_until_error
+                or newest.step >= LONGEST_WARMUP * settings.steps
+            )
             return WARMUP_ENDS if done else None
         if settings.kind != "plateau" or newest.error is None or events.count(PLATEAU) == MOST_CUTS:
             return None
         since = max((index + 1 for index, event in enumerate(events) if event), default=0)
         errors = [
-            metric.error if metric.split == "val" else metric.train_error  # a test split decides nothing
+            metric.error
+            if metric.split == "val"
+            else metric.train_error  # a test split decides nothing
             for metric in history[since:]
             if metric.error is not None
         ]
-        stalled = len(errors) > PATIENCE and min(errors[-PATIENCE:]) > min(errors[:-PATIENCE]) - LEAST_GAIN
+        stalled = (
+            len(errors) > PATIENCE
+            and min(errors[-PATIENCE:]) > min(errors[:-PATIENCE]) - LEAST_GAIN
+        )
         return PLATEAU if stalled else None

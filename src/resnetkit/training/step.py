@@ -19,8 +19,12 @@ from resnetkit.training.graphs import GraphedPasses
 from resnetkit.training.micro_batches import MemoryLimit
 from resnetkit.training.micro_batches import MicroBatch as MicroBatch
 
-BatchStream = Callable[[int], Iterator[Sequence[MicroBatch]]]  # each step's micro-batches, from the given step on
-GRAPHED_SHARE = 1 / 8  # of the device's memory. A graph keeps its own activations, and larger steps gain little.
+BatchStream = Callable[
+    [int], Iterator[Sequence[MicroBatch]]
+]  # each step's micro-batches, from the given step on
+GRAPHED_SHARE = (
+    1 / 8
+)  # of the device's memory. A graph keeps its own activations, and larger steps gain little.
 
 
 class StaticObjective(nn.Module):
@@ -44,7 +48,9 @@ class TrainingStep:
     ) -> None:
         """With `graphed`, small steps are replayed as CUDA graphs where that is possible."""
         self.optimizers, self.runtime, reporter = optimizers, runtime, reporter or Reporter()
-        self.groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+        self.groups = [
+            (group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups
+        ]
         self.scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
         self.limit = MemoryLimit(objective, runtime, reporter)
         self.static = isinstance(objective, StaticObjective)
@@ -54,9 +60,15 @@ class TrainingStep:
         objective = choosing.choose(runtime).for_training(objective)
         if runtime.group.size > 1:
             # Each process keeps its own BatchNorm statistics. The option for that has another name in torch 2.11.
-            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-            own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-            objective = DistributedDataParallel(objective, gradient_as_bucket_view=True, **own_buffers)
+            renamed = (
+                "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            )
+            own_buffers: dict[str, Any] = {
+                "forward_sync_buffers" if renamed else "broadcast_buffers": False
+            }
+            objective = DistributedDataParallel(
+                objective, gradient_as_bucket_view=True, **own_buffers
+            )
             self.no_sync = objective.no_sync
         self.objective = torch.compile(objective, dynamic=False) if compiled else objective
 
@@ -64,7 +76,11 @@ class TrainingStep:
         """This process's share of the loss and the error. They stay on the device, so that nothing waits for it."""
         for group, lr in self.groups:
             group["lr"] = lr * lr_factor
-        figures = self._on_accelerator(micro_batches) if self.runtime.accelerated else self._passes(micro_batches)
+        figures = (
+            self._on_accelerator(micro_batches)
+            if self.runtime.accelerated
+            else self._passes(micro_batches)
+        )
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
@@ -85,7 +101,11 @@ class TrainingStep:
                     return self._passes(parts)
             except RuntimeError as error:
                 # Under DDP, the other processes would be left waiting for this one's gradients.
-                if not (is_out_of_memory(error) and self.runtime.group.size == 1 and self.limit.halve(parts)):
+                if not (
+                    is_out_of_memory(error)
+                    and self.runtime.group.size == 1
+                    and self.limit.halve(parts)
+                ):
                     raise
             for optimizer in self.optimizers:
                 optimizer.zero_grad()
@@ -105,8 +125,14 @@ class TrainingStep:
 
 def _can_be_graphed(objective: nn.Module, runtime: Runtime) -> bool:
     """Computing activations twice reads the random generator's state, which a capture forbids."""
-    recomputes = any(isinstance(module, Stage) and module.recompute for module in objective.modules())
-    alone = runtime.accelerator is not None and runtime.accelerator.has_graphs and runtime.group.size == 1
+    recomputes = any(
+        isinstance(module, Stage) and module.recompute for module in objective.modules()
+    )
+    alone = (
+        runtime.accelerator is not None
+        and runtime.accelerator.has_graphs
+        and runtime.group.size == 1
+    )
     return alone and isinstance(objective, StaticObjective) and not recomputes
 
 

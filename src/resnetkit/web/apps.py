@@ -14,11 +14,20 @@ from resnetkit.core.version import VERSION
 def new_app(**options: Any) -> FastAPI:
     # FastAPI's own pages of documentation load their scripts from elsewhere.
     silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-    app = FastAPI(title="resnetkit", version=VERSION, docs_url=None, redoc_url=None, telemetry=silent, **options)
+    app = FastAPI(
+        title="resnetkit",
+        version=VERSION,
+        docs_url=None,
+        redoc_url=None,
+        telemetry=silent,
+        **options,
+    )
 
     @app.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:
-        return json_response({"detail": refusal.detail}, status_code=refusal.status_code, headers=refusal.headers)
+        return json_response(
+            {"detail": refusal.detail}, status_code=refusal.status_code, headers=refusal.headers
+        )
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

@@ -22,7 +22,9 @@ async def own_page_only(request: Request) -> None:
     if not LOOPBACK.fullmatch(host):
         raise HTTPException(403, "This server answers only at 127.0.0.1 or localhost.")
     follows_link = request.url.path == "/" and headers.get("sec-fetch-dest") == "document"
-    foreign = headers.get("sec-fetch-site", "none") not in ("same-origin", "none") and not follows_link
+    foreign = (
+        headers.get("sec-fetch-site", "none") not in ("same-origin", "none") and not follows_link
+    )
     if foreign or headers.get("origin", f"http://{host}") != f"http://{host}":
         raise HTTPException(403, "Requests from another site's page are refused.")
 
@@ -31,5 +33,8 @@ async def own_page_with_json_only(request: Request) -> None:
     """Refuse what `own_page_only` does, and also any body that is not JSON."""
     await own_page_only(request)
     # A browser that sends none of those headers still cannot send this type across sites without asking first.
-    if request.method == "POST" and request.headers.get("content-type", "").partition(";")[0] != "application/json":
+    if (
+        request.method == "POST"
+        and request.headers.get("content-type", "").partition(";")[0] != "application/json"
+    ):
         raise HTTPException(415, "The body must be application/json.")

@@ -14,6 +14,10 @@ def listen(host: str, port: int, flags: str = "--host or --port") -> socket.sock
     try:
         family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.create_server(address[:2], family=family).detach()
-        return socket.socket(family, socket.SOCK_STREAM, protocol, bound)  # asyncio sets TCP_NODELAY only if told TCP
+        return socket.socket(
+            family, socket.SOCK_STREAM, protocol, bound
+        )  # asyncio sets TCP_NODELAY only if told TCP
     except (OSError, UnicodeError) as error:
-        raise ResnetkitError(f"Cannot listen on {host}, port {port}: {error}. Give another {flags}.") from error
+        raise ResnetkitError(
+            f"Cannot listen on {host}, port {port}: {error}. Give another {flags}."
+        ) from error

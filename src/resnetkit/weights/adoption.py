@@ -15,7 +15,11 @@ from resnetkit.weights import file, identification, key_names, last_layer, selec
 from resnetkit.weights.backbones import Backbone
 from resnetkit.weights.checkpoint import Checkpoint
 
-LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in grey, as Pillow and torchvision have them
+LUMA = (
+    0.299,
+    0.587,
+    0.114,
+)  # the shares of red, green and blue in grey, as Pillow and torchvision have them
 SIGMOID_TASK = "multilabel"  # the task of a card whose classes are scored one by one
 FIRST_CONVOLUTIONS = ("conv1.weight", "conv1.0.weight")
 
@@ -28,7 +32,9 @@ class Weights:
     grey: bool  # whether the network was trained on one channel
     our_names: bool  # whether the file has the key names of `resnetkit.network`
     prefix: str  # of the backbone's names in the file
-    no_last_layer: str | None = None  # why, as the rest of a sentence that starts with the file's name
+    no_last_layer: str | None = (
+        None  # why, as the rest of a sentence that starts with the file's name
+    )
     projection: Tensor | None = None  # as in `file.Model`
 
     @property
@@ -36,7 +42,10 @@ class Weights:
         return len(self.tensors["fc.weight"])
 
     def without_last_layer(self) -> "Weights":
-        return replace(self, tensors=self.tensors | {key: self.tensors[key][:0] for key in ("fc.weight", "fc.bias")})
+        return replace(
+            self,
+            tensors=self.tensors | {key: self.tensors[key][:0] for key in ("fc.weight", "fc.bias")},
+        )
 
     def with_zero_logit_first(self) -> "Weights":
         """The softmax of (0, z) is (1 - sigmoid(z), sigmoid(z)), so one logit can stand for two classes."""
@@ -53,7 +62,9 @@ def extract(
     classes: int | None = None,
 ) -> Weights:
     """`spec`, `prefix` and the number of `classes` are what the user said, if anything."""
-    selected = selection.select(checkpoint, prefix, lambda one: not spec or identification.fits(one, spec), reporter)
+    selected = selection.select(
+        checkpoint, prefix, lambda one: not spec or identification.fits(one, spec), reporter
+    )
     if spec and spec.head != "attention":
         selected = replace(selected, backbone=selected.backbone.without_attention())
     backbone, grey = _for_rgb(selected.backbone, checkpoint.source)
@@ -63,24 +74,38 @@ def extract(
             "not have, or only the parameters were saved: save `model.state_dict()`."
         )
     if grey:
-        reporter.note(f"{checkpoint.source} is for grey images. Its first layer now takes RGB, and makes that grey.")
+        reporter.note(
+            f"{checkpoint.source} is for grey images. Its first layer now takes RGB, and makes that grey."
+        )
     spec = spec or identification.identify(backbone, checkpoint, reporter)
     features = outline(replace(spec, blocks=(1,) * len(spec.blocks)), 1).head.fc.in_features
     no_rows = {"fc.weight": torch.zeros(0, features), "fc.bias": torch.zeros(0)}
-    weights = Weights(checkpoint.source, spec, backbone.tensors | no_rows, grey, backbone.ours, backbone.prefix)
+    weights = Weights(
+        checkpoint.source, spec, backbone.tensors | no_rows, grey, backbone.ours, backbone.prefix
+    )
     if not identification.fits(backbone, spec):
         _explain_misfit(weights, backbone)
     try:
         head = last_layer.find(selected, features, classes)
     except last_layer.NoLastLayer as reason:
-        return replace(weights, no_last_layer=str(reason), projection=last_layer.clip_projection(selected, classes))
+        return replace(
+            weights,
+            no_last_layer=str(reason),
+            projection=last_layer.clip_projection(selected, classes),
+        )
     if len(head.weight) > MAX_CLASSES:
-        raise ResnetkitError(f"{checkpoint.source} has {len(head.weight):,} classes, and the limit is {MAX_CLASSES:,}.")
-    if unused := [key for key in selected.others if key not in (f"{head.name}.weight", f"{head.name}.bias")]:
+        raise ResnetkitError(
+            f"{checkpoint.source} has {len(head.weight):,} classes, and the limit is {MAX_CLASSES:,}."
+        )
+    if unused := [
+        key for key in selected.others if key not in (f"{head.name}.weight", f"{head.name}.bias")
+    ]:
         reporter.note(
             f"The last layer is '{head.name}'. Left out {counted(len(unused), 'tensor')}: {listing(unused, 3)}."
         )
-    return replace(weights, tensors=backbone.tensors | {"fc.weight": head.weight, "fc.bias": head.bias})
+    return replace(
+        weights, tensors=backbone.tensors | {"fc.weight": head.weight, "fc.bias": head.bias}
+    )
 
 
 def _explain_misfit(weights: Weights, backbone: Backbone) -> None:
@@ -89,7 +114,11 @@ def _explain_misfit(weights: Weights, backbone: Backbone) -> None:
         as_model(weights, (), Preprocessing(size=weights.spec.input_size), "")
     except ResnetkitError as error:
         names = identification.fitting_names(backbone)
-        remedy = f"It fits {listing(names)}." if names else "`resnet info` lists the networks that resnetkit has."
+        remedy = (
+            f"It fits {listing(names)}."
+            if names
+            else "`resnet info` lists the networks that resnetkit has."
+        )
         raise ResnetkitError(f"{error} {remedy}") from None
 
 
@@ -103,7 +132,9 @@ def _for_rgb(backbone: Backbone, source: str) -> tuple[Backbone, bool]:
             f"The first convolution of {source} takes {weight.shape[1]} channels, and resnetkit reads images as RGB. "
             "Only networks for 3 channels or for 1 convert."
         )
-    return backbone.with_tensors(backbone.tensors | {key: weight.float() * torch.tensor(LUMA).view(3, 1, 1)}), True
+    return backbone.with_tensors(
+        backbone.tensors | {key: weight.float() * torch.tensor(LUMA).view(3, 1, 1)}
+    ), True
 
 
 def treats_colours_alike(preprocessing: Preprocessing) -> bool:
@@ -112,11 +143,23 @@ def treats_colours_alike(preprocessing: Preprocessing) -> bool:
 
 
 def as_model(
-    weights: Weights, classes: tuple[str, ...], preprocessing: Preprocessing, origin: str, multilabel: bool = False
+    weights: Weights,
+    classes: tuple[str, ...],
+    preprocessing: Preprocessing,
+    origin: str,
+    multilabel: bool = False,
 ) -> file.Model:
     """A single logit always goes through a sigmoid, since a softmax over one class would score every image 1."""
-    card = Card(architecture=weights.spec.name, classes=classes, preprocessing=preprocessing, origin=origin)
+    card = Card(
+        architecture=weights.spec.name, classes=classes, preprocessing=preprocessing, origin=origin
+    )
     if multilabel or weights.outputs == 1:
         card = card.changed(task=SIGMOID_TASK, thresholds=(0.5,) * len(classes))
-    names = {key: key_names.translate(key, key_names.OURS) for key in outline(card.spec, 1).state_dict()}
-    return file.Model(card, file.assemble(card, weights.tensors, weights.source, names), projection=weights.projection)
+    names = {
+        key: key_names.translate(key, key_names.OURS) for key in outline(card.spec, 1).state_dict()
+    }
+    return file.Model(
+        card,
+        file.assemble(card, weights.tensors, weights.source, names),
+        projection=weights.projection,
+    )

@@ -14,7 +14,9 @@ from resnetkit.weights.checkpoint import Checkpoint
 MAX_NETWORKS = 64
 # Each pattern matches a tensor of a network's first block. Its group is the prefix of that network's names.
 _OURS = re.compile(r"(|.*\.)stages\.conv2\.0\..*")
-_NAMED = re.compile(r"(|.*\.)(?:layer1\.0\.conv1|encoder\.stages\.0\.layers\.0\.layer\.0\.convolution)\.weight")
+_NAMED = re.compile(
+    r"(|.*\.)(?:layer1\.0\.conv1|encoder\.stages\.0\.layers\.0\.layer\.0\.convolution)\.weight"
+)
 _CLIP = re.compile(r"(|.*\.)stages\.0\.0\.shortcut\.conv\.bn\.weight")
 _NUMBERED = re.compile(r"(|.*\.)(\d{1,3})\.0\.conv1\.weight")
 _BACKBONE_KEY = re.compile(r"(conv1|bn1|maxpool|layer\d\.\d{1,4}\.\w+)\..*")
@@ -43,7 +45,9 @@ class Backbone:
         return f"{ATTENTION}pos_embed" in self.tensors
 
     def without_attention(self) -> "Backbone":
-        return self.with_tensors({key: value for key, value in self.tensors.items() if not key.startswith(ATTENTION)})
+        return self.with_tensors(
+            {key: value for key, value in self.tensors.items() if not key.startswith(ATTENTION)}
+        )
 
     def equals(self, other: "Backbone") -> bool:
         return self.tensors.keys() == other.tensors.keys() and all(
@@ -59,9 +63,13 @@ def find(checkpoint: Checkpoint) -> list[Backbone]:
     """One or more."""
     kinds: dict[str, re.Pattern[str]] = {}
     for pattern in (_NUMBERED, _NAMED, _CLIP, _OURS):
-        kinds |= {match[1]: pattern for key in checkpoint.tensors if (match := pattern.fullmatch(key))}
+        kinds |= {
+            match[1]: pattern for key in checkpoint.tensors if (match := pattern.fullmatch(key))
+        }
     if len(kinds) > MAX_NETWORKS:
-        raise ResnetkitError(f"{checkpoint.source} is over the limit of {MAX_NETWORKS} networks in one file.")
+        raise ResnetkitError(
+            f"{checkpoint.source} is over the limit of {MAX_NETWORKS} networks in one file."
+        )
     if not kinds:
         raise ResnetkitError(f"{checkpoint.source} {_why_none(checkpoint)}")
     return [_collect(checkpoint.tensors, prefix, pattern) for prefix, pattern in kinds.items()]
@@ -78,9 +86,17 @@ def _why_none(checkpoint: Checkpoint) -> str:
 
 
 def _collect(tensors: Mapping[str, Tensor], prefix: str, kind: re.Pattern[str]) -> Backbone:
-    inside = [key[len(prefix) :] for key in tensors if key.startswith(prefix) and not key.endswith(_PROFILER_COUNTS)]
+    inside = [
+        key[len(prefix) :]
+        for key in tensors
+        if key.startswith(prefix) and not key.endswith(_PROFILER_COUNTS)
+    ]
     if kind is _OURS:
-        names = {key: key_names.translate(key, key_names.OURS) for key in inside if _OUR_BACKBONE_KEY.match(key)}
+        names = {
+            key: key_names.translate(key, key_names.OURS)
+            for key in inside
+            if _OUR_BACKBONE_KEY.match(key)
+        }
     else:
         named = _children_by_name(inside) if kind is _NUMBERED else str
         rules = key_names.FROM_CLIP if kind is _CLIP else key_names.FOREIGN
@@ -92,17 +108,24 @@ def _collect(tensors: Mapping[str, Tensor], prefix: str, kind: re.Pattern[str]) 
         }
     found = {name: tensors[prefix + key] for key, name in names.items()}
     if "layer1.0.downsample.2.weight" in found:
-        found = {key_names.translate(name, key_names.SKIP_FIRST_POOL): tensor for name, tensor in found.items()}
+        found = {
+            key_names.translate(name, key_names.SKIP_FIRST_POOL): tensor
+            for name, tensor in found.items()
+        }
     keys = frozenset(prefix + key for key in names)
     return Backbone(prefix, _without_conv_biases(found), keys, kind is _OURS, kind is _CLIP)
 
 
 def _children_by_name(keys: list[str]) -> Callable[[str], str]:
     """For `nn.Sequential(*resnet.children())`, as fastai builds: gives each numbered child its name back."""
-    stages = sorted({int(match[2]) for key in keys if (match := _NUMBERED.fullmatch(key)) and not match[1]})
+    stages = sorted(
+        {int(match[2]) for key in keys if (match := _NUMBERED.fullmatch(key)) and not match[1]}
+    )
     children = {int(match[1]) for key in keys if (match := re.match(r"(\d{1,3})\.", key))}
     stem = sorted(child for child in children if child < stages[0])
-    names = dict(zip(map(str, stem), ("conv1", "bn1") if len(stem) > 1 else ("stem",), strict=False))
+    names = dict(
+        zip(map(str, stem), ("conv1", "bn1") if len(stem) > 1 else ("stem",), strict=False)
+    )
     names |= {str(child): f"layer{number}" for number, child in enumerate(stages, 1)}
 
     def named(key: str) -> str:

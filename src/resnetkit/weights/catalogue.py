@@ -31,7 +31,9 @@ TIMM_TAGS = {
 # Where the weights that each name stands for are: a hub repository, or here.
 WEIGHTS = {name: f"timm/{name}.{tag}" for name, tag in TIMM_TAGS.items()} | {
     **dict.fromkeys(("resnet50_clip", "resnet50_clip_gap"), "timm/resnet50_clip.openai"),
-    **dict.fromkeys(("cifar-resnet20", "cifar-resnet56", "cifar-plain20", "cifar-plain56"), IN_PACKAGE),
+    **dict.fromkeys(
+        ("cifar-resnet20", "cifar-resnet56", "cifar-plain20", "cifar-plain56"), IN_PACKAGE
+    ),
 }
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
 
@@ -39,7 +41,11 @@ FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", 
 def is_architecture(model: PathLike) -> bool:
     """Whether `model` is a bare name rather than a place where weights are."""
     text = os.fspath(model)
-    return bool(re.fullmatch(r"[\w.-]*", text)) and not text.endswith(FILE_SUFFIXES) and not _holds_weights(Path(text))
+    return (
+        bool(re.fullmatch(r"[\w.-]*", text))
+        and not text.endswith(FILE_SUFFIXES)
+        and not _holds_weights(Path(text))
+    )
 
 
 def _holds_weights(path: Path) -> bool:
@@ -66,7 +72,10 @@ def source(architecture: PathLike) -> str | None:
 
 
 def load(
-    model: PathLike, reporter: Reporter, build: file.Builder[Any] = file.plain_network, backbone: bool = False
+    model: PathLike,
+    reporter: Reporter,
+    build: file.Builder[Any] = file.plain_network,
+    backbone: bool = False,
 ) -> file.Model[Any]:
     """A model without classes is refused, unless the caller says that a `backbone` will do."""
     loaded = _load(model, reporter, build)
@@ -100,7 +109,9 @@ def _load(model: PathLike, reporter: Reporter, build: file.Builder[Any]) -> file
     if is_architecture(text) and not (text and path.is_dir() and text not in WEIGHTS):
         return _catalogued(architectures.parse(text).name, reporter)
     if path.is_file() and is_export(path):
-        raise ResnetkitError(f"{path} is an export, which can only label images. Give the model that it came from.")
+        raise ResnetkitError(
+            f"{path} is an export, which can only label images. Give the model that it came from."
+        )
     if path.is_file():
         return file.load(path, build)
     if path.is_dir():
@@ -109,12 +120,16 @@ def _load(model: PathLike, reporter: Reporter, build: file.Builder[Any]) -> file
             return hub.load(path, reporter)
         if not run.model.is_file():
             remedy = (
-                "Finish it with `resnet train ... --resume`" if run.started else "Give a run folder or a model file"
+                "Finish it with `resnet train ... --resume`"
+                if run.started
+                else "Give a run folder or a model file"
             )
             raise ResnetkitError(f"{path} holds no {runs.MODEL_FILE}. {remedy}.")
         return file.load(run.model, build)
     # A mistyped path must not be sent to the hub as a name.
-    local = path.parent.is_dir() or path.parent == runs.DEFAULT_PARENT or text.endswith(FILE_SUFFIXES)
+    local = (
+        path.parent.is_dir() or path.parent == runs.DEFAULT_PARENT or text.endswith(FILE_SUFFIXES)
+    )
     if local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text):
         raise no_such_model(text)
     return hub.load(text, reporter)
@@ -123,14 +138,20 @@ def _load(model: PathLike, reporter: Reporter, build: file.Builder[Any]) -> file
 def _published(name: str, reporter: Reporter, detector: bool) -> file.Model[Any]:
     """What `convert` has to assume is known to hold for these files, so its notes are left out."""
     model = conversion.starting_point(published.fetch(name, reporter), Reporter(), detector)
-    reporter.note(f"{name} stands for {'' if detector else 'the backbone of '}{published.NAMED[name].title}.")
+    reporter.note(
+        f"{name} stands for {'' if detector else 'the backbone of '}{published.NAMED[name].title}."
+    )
     return model
 
 
 def _entry(architecture: PathLike) -> str:
     """The name without the suffixes that its family's weights have anyway."""
     name = architectures.parse(os.fspath(architecture)).name
-    return name.removesuffix("-a") if name.startswith("cifar-") else name.removesuffix("-v1.5").removesuffix("-b")
+    return (
+        name.removesuffix("-a")
+        if name.startswith("cifar-")
+        else name.removesuffix("-v1.5").removesuffix("-b")
+    )
 
 
 def _catalogued(name: str, reporter: Reporter) -> file.Model:
@@ -141,9 +162,15 @@ def _catalogued(name: str, reporter: Reporter) -> file.Model:
             f"To train it from scratch: resnet train DATA --model {name} --recipe paper"
         )
     if repository == IN_PACKAGE:
-        reporter.note(f"{name} stands for the weights in the package, which know CIFAR-10's ten classes at 32 px.")
+        reporter.note(
+            f"{name} stands for the weights in the package, which know CIFAR-10's ten classes at 32 px."
+        )
         return file.load(Path(__file__).with_name(f"{_entry(name)}.safetensors"))
-    model = hub.load(repository, reporter, architectures.parse(name) if name in architectures.CLIP_NAMES else None)
+    model = hub.load(
+        repository,
+        reporter,
+        architectures.parse(name) if name in architectures.CLIP_NAMES else None,
+    )
     variant = "" if model.card.architecture == name else f", a {model.card.architecture}"
     reporter.note(f"{name} stands for the weights {repository}{variant}.")
     return model

@@ -15,8 +15,22 @@ MAX_NESTING = 64
 MAX_NAME_LENGTH = 1000
 MAX_TENSORS = 200_000
 # Parts of a name that say how an object was stored or wrapped, and nothing about which layer it is.
-STORAGE_PARTS = {"__dict__", "_modules", "_parameters", "_buffers", "_orig_mod", "_checkpoint_wrapped_module"}
-CLASS_LISTS = ("classes", "class_names", "classnames", "label_names", "class_to_idx", "idx_to_class")
+STORAGE_PARTS = {
+    "__dict__",
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+}
+CLASS_LISTS = (
+    "classes",
+    "class_names",
+    "classnames",
+    "label_names",
+    "class_to_idx",
+    "idx_to_class",
+)
 # Keys under which scripts record how they prepared the inputs, and the option of `convert` that says the same.
 SETTING_OPTIONS = {
     "mean": "mean",
@@ -32,10 +46,16 @@ Setting = str | tuple[float, ...]  # a name, or one to three numbers
 class Checkpoint:
     source: str  # for messages
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    texts: dict[str, str] = field(default_factory=dict)  # settings that it records, such as `args.arch`
+    texts: dict[str, str] = field(
+        default_factory=dict
+    )  # settings that it records, such as `args.arch`
     class_lists: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    settings: dict[str, Setting] = field(default_factory=dict)  # those whose names end in a key of `SETTING_OPTIONS`
-    unread_class_lists: set[str] = field(default_factory=set)  # keys whose values are not plain lists of names
+    settings: dict[str, Setting] = field(
+        default_factory=dict
+    )  # those whose names end in a key of `SETTING_OPTIONS`
+    unread_class_lists: set[str] = field(
+        default_factory=set
+    )  # keys whose values are not plain lists of names
 
 
 def is_safetensors(path: Path) -> bool:
@@ -51,12 +71,16 @@ def read(path: Path, source: str | None = None) -> Checkpoint:
     if not path.is_file():
         raise ResnetkitError(f"There is no file named '{path}'.")
     if path.stat().st_size > torch_files.MAX_BYTES:
-        raise ResnetkitError(f"{path} is over the limit of {torch_files.MAX_BYTES // 10**9} GB for a checkpoint.")
+        raise ResnetkitError(
+            f"{path} is over the limit of {torch_files.MAX_BYTES // 10**9} GB for a checkpoint."
+        )
     checkpoint = Checkpoint(source or str(path))
     if is_safetensors(path):
         tensors, metadata = file.read_tensors(path)
         if HEADER_KEY in metadata:
-            raise ResnetkitError(f"{path} is a resnetkit model already. To convert it back, give --to timm.")
+            raise ResnetkitError(
+                f"{path} is a resnetkit model already. To convert it back, give --to timm."
+            )
         _flatten(tensors | metadata, lambda stored: None, checkpoint)
         _apply_pruning(checkpoint.tensors)
         return checkpoint
@@ -66,7 +90,9 @@ def read(path: Path, source: str | None = None) -> Checkpoint:
     except ResnetkitError:
         raise
     except pickles.TooManyInstructions:
-        raise ResnetkitError(f"{path} holds too many Python objects. Save `model.state_dict()` alone.") from None
+        raise ResnetkitError(
+            f"{path} holds too many Python objects. Save `model.state_dict()` alone."
+        ) from None
     except Exception as error:  # a damaged archive or pickle raises nearly any type
         raise ResnetkitError(f"{path} {_why_unreadable(path)}") from error
     _apply_pruning(checkpoint.tensors)
@@ -76,7 +102,10 @@ def read(path: Path, source: str | None = None) -> Checkpoint:
 def _apply_pruning(tensors: dict[str, Tensor]) -> None:
     """torch.nn.utils.prune stores a pruned tensor as its original values and a mask."""
     for name in [key.removesuffix("_orig") for key in tensors if key.endswith("_orig")]:
-        if f"{name}_mask" in tensors and tensors[f"{name}_mask"].shape == tensors[f"{name}_orig"].shape:
+        if (
+            f"{name}_mask" in tensors
+            and tensors[f"{name}_mask"].shape == tensors[f"{name}_orig"].shape
+        ):
             tensors[name] = tensors.pop(f"{name}_orig") * tensors.pop(f"{name}_mask")
 
 
@@ -96,16 +125,25 @@ def _flatten(content: Any, read_tensor: torch_files.ReadTensor, checkpoint: Chec
     visited: set[int] = set()
     while queue:
         parent, container, depth = queue.popleft()
-        for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        for key, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
             key = str(key)
             is_setting = key.rpartition(".")[2].lower() in SETTING_OPTIONS
-            if not (is_setting or isinstance(value, str | dict | list | tuple | Tensor | pickles.StoredTensor)):
+            if not (
+                is_setting
+                or isinstance(value, str | dict | list | tuple | Tensor | pickles.StoredTensor)
+            ):
                 continue
             if len(parent) + len(key) > MAX_NAME_LENGTH:
                 continue
-            name = ".".join(part for part in (parent, *key.split(".")) if part and part not in STORAGE_PARTS)
+            name = ".".join(
+                part for part in (parent, *key.split(".")) if part and part not in STORAGE_PARTS
+            )
             if is_setting:
-                setting = _setting(read_tensor(value) if isinstance(value, pickles.StoredTensor) else value)
+                setting = _setting(
+                    read_tensor(value) if isinstance(value, pickles.StoredTensor) else value
+                )
                 if setting:
                     checkpoint.settings[name] = setting
             if isinstance(value, str):
@@ -115,7 +153,9 @@ def _flatten(content: Any, read_tensor: torch_files.ReadTensor, checkpoint: Chec
                 if tensor is not None and tensor.dtype in torch_files.DTYPES.values():
                     checkpoint.tensors[name] = tensor
                 if len(checkpoint.tensors) > MAX_TENSORS:
-                    raise ResnetkitError(f"{checkpoint.source} is over the limit of {MAX_TENSORS:,} tensors.")
+                    raise ResnetkitError(
+                        f"{checkpoint.source} is over the limit of {MAX_TENSORS:,} tensors."
+                    )
             elif _is_worth_entering(value) and id(value) not in visited and depth < MAX_NESTING:
                 visited.add(id(value))
                 if key.lower() in CLASS_LISTS and (names := _class_list(value)):
@@ -136,14 +176,18 @@ def _setting(value: Any) -> Setting | None:
     if isinstance(value, Tensor) and value.numel() <= 3:
         value = value.flatten().tolist()
     numbers = value if isinstance(value, list | tuple) else [value]
-    if len(numbers) <= 3 and all(isinstance(number, int | float) and abs(number) < 1e6 for number in numbers):
+    if len(numbers) <= 3 and all(
+        isinstance(number, int | float) and abs(number) < 1e6 for number in numbers
+    ):
         return tuple(map(float, numbers))
     return None
 
 
 def _is_worth_entering(value: Any) -> bool:
     """Whether it is a container, and not an optimizer's state."""
-    return isinstance(value, list | tuple) or (isinstance(value, dict) and "param_groups" not in value)
+    return isinstance(value, list | tuple) or (
+        isinstance(value, dict) and "param_groups" not in value
+    )
 
 
 def _class_list(value: Any) -> tuple[str, ...]:

@@ -9,7 +9,14 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.runtime.defaults import torch_defaults
-from resnetkit.weights import adoption, checkpoint, file, identification, rcnn_layers, recorded_settings
+from resnetkit.weights import (
+    adoption,
+    checkpoint,
+    file,
+    identification,
+    rcnn_layers,
+    recorded_settings,
+)
 from resnetkit.weights.adoption import Weights
 from resnetkit.weights.options import Options, preprocessing_of, split_list
 
@@ -21,7 +28,11 @@ def convert(path: Path, options: Options, reporter: Reporter) -> file.Model[Any]
         raise ResnetkitError(
             f"'{path}' is not a file. To convert a MODEL for other libraries, give --to torchvision or timm."
         )
-    given = None if options.classes is None else tuple(map(class_names.tidy, split_list(options.classes)))
+    given = (
+        None
+        if options.classes is None
+        else tuple(map(class_names.tidy, split_list(options.classes)))
+    )
     content, weights = _extract(path, options, len(given) if given else None, reporter)
     try:
         if layers := rcnn_layers.find(content, weights):
@@ -33,18 +44,28 @@ def convert(path: Path, options: Options, reporter: Reporter) -> file.Model[Any]
             f"{path} {weights.no_last_layer}. It converts only as a backbone, so leave out --classes and --multilabel."
         )
     if weights.no_last_layer:
-        reporter.note(f"{path} {weights.no_last_layer}. Took its backbone, which `train --model` and `index` accept.")
+        reporter.note(
+            f"{path} {weights.no_last_layer}. Took its backbone, which `train --model` and `index` accept."
+        )
     elif weights.outputs == 1 and given and len(given) == 2 and not options.multilabel:
-        reporter.note(f"The one logit is read through a sigmoid, as the score of '{given[1]}' against '{given[0]}'.")
+        reporter.note(
+            f"The one logit is read through a sigmoid, as the score of '{given[1]}' against '{given[0]}'."
+        )
         weights = weights.with_zero_logit_first()
     elif weights.outputs == 1:
-        reporter.note("The one logit is read through a sigmoid, and its class applies from a score of 0.5.")
+        reporter.note(
+            "The one logit is read through a sigmoid, and its class applies from a score of 0.5."
+        )
     elif not options.multilabel:
-        reporter.note("Assuming one class for each image (softmax). --multilabel gives each class its own sigmoid.")
+        reporter.note(
+            "Assuming one class for each image (softmax). --multilabel gives each class its own sigmoid."
+        )
     classes = _class_names(given, weights, content, reporter) if weights.outputs else ()
     preprocessing = preprocessing_of(options, weights, reporter)
     recorded_settings.check(content, options, preprocessing)
-    return adoption.as_model(weights, classes, preprocessing, f"converted from {path.name}", options.multilabel)
+    return adoption.as_model(
+        weights, classes, preprocessing, f"converted from {path.name}", options.multilabel
+    )
 
 
 @torch_defaults()
@@ -61,10 +82,16 @@ def starting_point(path: Path, reporter: Reporter, detector: bool) -> file.Model
             return model
     except rcnn_layers.Unsupported as reason:
         reporter.note(f"{path} {reason}.")
-    reporter.note(f"Took the backbone of {path}, assuming ImageNet's mean and std. `resnet convert` can set others.")
+    reporter.note(
+        f"Took the backbone of {path}, assuming ImageNet's mean and std. `resnet convert` can set others."
+    )
     preprocessing = preprocessing_of(Options(), weights, Reporter())
-    recorded_settings.check(content, Options(), preprocessing, colours_only=True)  # a backbone works at any size
-    return adoption.as_model(weights.without_last_layer(), (), preprocessing, f"converted from {path.name}")
+    recorded_settings.check(
+        content, Options(), preprocessing, colours_only=True
+    )  # a backbone works at any size
+    return adoption.as_model(
+        weights.without_last_layer(), (), preprocessing, f"converted from {path.name}"
+    )
 
 
 def _detector(
@@ -94,7 +121,10 @@ def _extract(
 
 
 def _class_names(
-    given: tuple[str, ...] | None, weights: Weights, content: checkpoint.Checkpoint, reporter: Reporter
+    given: tuple[str, ...] | None,
+    weights: Weights,
+    content: checkpoint.Checkpoint,
+    reporter: Reporter,
 ) -> tuple[str, ...]:
     count = weights.outputs
 
@@ -112,9 +142,13 @@ def _class_names(
         if suit(names := tuple(map(class_names.tidy, recorded))):
             reporter.note(f"The class names are those under '{key}'. --classes sets others.")
             return names
-    if content.unread_class_lists:  # the file has names of its own, so a well-known data set's would be wrong
+    if (
+        content.unread_class_lists
+    ):  # the file has names of its own, so a well-known data set's would be wrong
         unread = listing(sorted(content.unread_class_lists))
-        reporter.note(f"The names under {unread} cannot be read, so the classes are numbered. --classes names them.")
+        reporter.note(
+            f"The names under {unread} cannot be read, so the classes are numbered. --classes names them."
+        )
         return class_names.numbered(count)
     if count == 1000:
         source, names = "ImageNet's class names", tuple(class_names.imagenet().values())

@@ -33,7 +33,9 @@ def choose_revision(repository: str, reporter: Reporter) -> str:
         cached_revision = cached_config.parent.name  # the cache has a folder for each commit
         latest_revision = _latest_revision(repository)
         if latest_revision is None:
-            reporter.note(f"huggingface.co could not be asked about {repository}, so this is the copy in the cache.")
+            reporter.note(
+                f"huggingface.co could not be asked about {repository}, so this is the copy in the cache."
+            )
         if latest_revision in (None, cached_revision):
             return cached_revision
     # This download also records in the cache which commit is the latest.
@@ -70,8 +72,14 @@ def _latest_revision(repository: str) -> str | None:
     answers: list[str | None] = []
 
     def ask() -> None:
-        with contextlib.suppress(Exception):  # the types depend on the release and on its HTTP client
-            answers.append(get_hf_file_metadata(hf_hub_url(repository, CONFIG), timeout=WAIT_SECONDS).commit_hash)
+        with contextlib.suppress(
+            Exception
+        ):  # the types depend on the release and on its HTTP client
+            answers.append(
+                get_hf_file_metadata(
+                    hf_hub_url(repository, CONFIG), timeout=WAIT_SECONDS
+                ).commit_hash
+            )
 
     # The client's own timeout does not cover looking up the host's name, which can hang when offline.
     request = threading.Thread(target=ask, daemon=True)
@@ -88,7 +96,9 @@ def _download(repository: str, names: Sequence[str], revision: str | None) -> Pa
             return Path(hf_hub_download(repository, name, revision=revision))
         except Exception as error:  # the types depend on the release and on its HTTP client
             # Despite its name, a LocalEntryNotFoundError means that the hub could not be asked.
-            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(
+                error, errors.EntryNotFoundError
+            ):
                 raise ResnetkitError(_explain(repository, error)) from error
     raise ResnetkitError(
         f"{repository} has no {' or '.join(names)}. If https://huggingface.co/{repository} has its weights under "
@@ -102,7 +112,11 @@ def _explain(repository: str, error: Exception) -> str:
     page = f"https://huggingface.co/{repository}"
     log_in = "run `hf auth login` or set HF_TOKEN"
     # The library reports most failed requests as a file missing from the cache, with the real error as the cause.
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    cause = (
+        error.__cause__
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        else error
+    )
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if isinstance(cause, errors.GatedRepoError):
         return f"{repository} is gated. Accept its terms at {page}, then {log_in}."
@@ -111,7 +125,11 @@ def _explain(repository: str, error: Exception) -> str:
             f"huggingface.co is limiting requests from here (HTTP 429). Try again in a few minutes, "
             f"or {log_in} for a higher limit."
         )
-    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
+        401,
+        403,
+        404,
+    ):
         return (
             f"'{repository}' is not a path here, and huggingface.co shows no such repository. Check the name. "
             f"If it is private, {log_in}."
@@ -120,7 +138,11 @@ def _explain(repository: str, error: Exception) -> str:
         reason = "HF_HUB_OFFLINE is set"
     elif status:
         reason = f"the server answers HTTP {status}; try again later"
-    elif isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):
+    elif (
+        isinstance(error, OSError)
+        and error.strerror
+        and not isinstance(error, ConnectionError | TimeoutError)
+    ):
         return f"Cannot keep {repository} in the hub's cache: {error.strerror}. Set HF_HUB_CACHE to another folder."
     else:
         reason = f"{type(cause).__name__}; check the connection and any proxy"

@@ -20,7 +20,9 @@ from resnetkit.models.network import Network, outline, shapes_only
 from resnetkit.weights.header import HEADER_KEY, damaged_card, header, read_card
 
 FORMAT = 1
-BACKBONE_FORMAT = 2  # only for a model without classes, so that older releases go on reading all others
+BACKBONE_FORMAT = (
+    2  # only for a model without classes, so that older releases go on reading all others
+)
 MEAN_IMAGE, SUMMARY = "mean_image", "summary."
 T = TypeVar("T")
 N = TypeVar("N", bound=nn.Module, default=Network)
@@ -39,7 +41,9 @@ class Model(Generic[N]):
 
 
 def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save({key: value.detach().cpu().contiguous() for key, value in tensors.items()}, metadata)
+    return safetensors.torch.save(
+        {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, metadata
+    )
 
 
 def pack_json(value: object) -> Tensor:
@@ -56,7 +60,9 @@ def serialise(model: Model[Any]) -> bytes:
         tensors[MEAN_IMAGE] = model.mean_image
     if model.summary:
         tensors |= model.summary.state_dict(prefix=SUMMARY)
-    return to_bytes(tensors, {HEADER_KEY: header(model.card, FORMAT if model.card.classes else BACKBONE_FORMAT)})
+    return to_bytes(
+        tensors, {HEADER_KEY: header(model.card, FORMAT if model.card.classes else BACKBONE_FORMAT)}
+    )
 
 
 def save(model: Model[Any], path: Path) -> None:
@@ -86,7 +92,10 @@ def is_model_file(path: Path) -> bool:
 def digest(model: Model[Any]) -> str:
     """A hash of all that decides a model's features. Indexes and runs store it, so it must never change."""
     found = hashlib.sha256(model.card.preprocessing.model_dump_json().encode())
-    for tensor in (*model.network.state_dict().values(), *([] if model.mean_image is None else [model.mean_image])):
+    for tensor in (
+        *model.network.state_dict().values(),
+        *([] if model.mean_image is None else [model.mean_image]),
+    ):
         found.update(tensor.contiguous().numpy().tobytes())
     return found.hexdigest()
 
@@ -98,7 +107,9 @@ def plain_network(card: Card, source: object) -> Network:
 def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
     tensors, metadata = read_tensors(path)
     if HEADER_KEY not in metadata:
-        raise ResnetkitError(f"{path} was not written by resnetkit. Pass it through `resnet convert` first.")
+        raise ResnetkitError(
+            f"{path} was not written by resnetkit. Pass it through `resnet convert` first."
+        )
     card = read_card(metadata[HEADER_KEY], path, "model", FORMAT, BACKBONE_FORMAT)
     with shapes_only():
         empty = build(card, path)
@@ -113,27 +124,48 @@ def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
 
 def _summary(tensors: dict[str, Tensor], network: nn.Module, path: Path) -> FeatureSummary:
     """Takes its tensors out of `tensors`."""
-    mean, components = (tensors.pop(SUMMARY + key, torch.empty(0)).float() for key in ("mean", "components"))
-    fits = isinstance(network, Network) and mean.shape == components.shape[1:] == (network.head.fc.in_features,)
+    mean, components = (
+        tensors.pop(SUMMARY + key, torch.empty(0)).float() for key in ("mean", "components")
+    )
+    fits = isinstance(network, Network) and mean.shape == components.shape[1:] == (
+        network.head.fc.in_features,
+    )
     if not (fits and mean.isfinite().all() and components.isfinite().all()):
         raise damaged_card(path, "it has no summary of features that fits its network")
     return FeatureSummary(mean, components)
 
 
-def assemble(card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None) -> Network:
+def assemble(
+    card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None
+) -> Network:
     """The card's network holding exactly `tensors`. `names` maps each of our keys to the key that `tensors` use."""
     return filled(outline(card.spec, len(card.classes)), card, tensors, source, names)
 
 
-def filled(network: N, card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None) -> N:
-    expected = {(names[key] if names else key): (key, like) for key, like in network.state_dict().items()}
+def filled(
+    network: N,
+    card: Card,
+    tensors: Mapping[str, Tensor],
+    source: str,
+    names: Mapping[str, str] | None,
+) -> N:
+    expected = {
+        (names[key] if names else key): (key, like) for key, like in network.state_dict().items()
+    }
     # Files from before PyTorch 0.4.1 lack these counters, which nothing reads.
-    tensors = {**{name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}, **tensors}
+    tensors = {
+        **{name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")},
+        **tensors,
+    }
     faults = {
         "it lacks": [name for name in expected if name not in tensors],
         "it has no place for": [name for name in tensors if name not in expected],
-        "the shape differs for": [n for n in tensors if n in expected and tensors[n].shape != expected[n][1].shape],
-        "there are infinite or NaN values in": [name for name in tensors if not tensors[name].isfinite().all()],
+        "the shape differs for": [
+            n for n in tensors if n in expected and tensors[n].shape != expected[n][1].shape
+        ],
+        "there are infinite or NaN values in": [
+            name for name in tensors if not tensors[name].isfinite().all()
+        ],
     }
     if found := [f"{fault} {listing(keys, 3)}" for fault, keys in faults.items() if keys]:
         raise ResnetkitError(f"{source} does not fit {card.architecture}: {'; '.join(found)}.")

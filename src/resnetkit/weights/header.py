@@ -16,7 +16,14 @@ OMITTED_IF_EMPTY = ("detection",)
 EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
     3: {
         "": ("intermediate_head",),
-        "detection": ("min_score", "tile", "image_sides", "unused_scores", "torchvision_transform", *PYRAMID_OPTIONS),
+        "detection": (
+            "min_score",
+            "tile",
+            "image_sides",
+            "unused_scores",
+            "torchvision_transform",
+            *PYRAMID_OPTIONS,
+        ),
     },
     4: {"": ("unfamiliar_above",), "detection": ("rpn_scores",)},
     5: {"": ("trained_on",)},
@@ -30,12 +37,16 @@ def is_export(model: PathLike) -> bool:
 def no_such_model(model: PathLike) -> ResnetkitError:
     text, folder = os.fspath(model), Path(model).parent
     siblings = map(str, folder.iterdir()) if folder.is_dir() else ()
-    return ResnetkitError(f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}")
+    return ResnetkitError(
+        f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}"
+    )
 
 
 def header(card: Card, version: int) -> str:
     """`version` is the format of a card that needs none of `EXTENSIONS`."""
-    stored = card.model_dump(exclude={name for name in OMITTED_IF_EMPTY if getattr(card, name) is None})
+    stored = card.model_dump(
+        exclude={name for name in OMITTED_IF_EMPTY if getattr(card, name) is None}
+    )
     for later, parts in EXTENSIONS.items():
         for name, fields in parts.items():
             part: Any = getattr(card, name) if name else card
@@ -47,7 +58,9 @@ def header(card: Card, version: int) -> str:
     return json.dumps({"format": version, "card": stored})
 
 
-def read_card(text: str, source: object, kind: str, version: int, backbone_version: int | None = None) -> Card:
+def read_card(
+    text: str, source: object, kind: str, version: int, backbone_version: int | None = None
+) -> Card:
     """`backbone_version` is the format of a card without classes, if this kind of file can have one."""
     try:
         stored = from_json(text, Versioned)

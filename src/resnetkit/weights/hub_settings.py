@@ -15,9 +15,28 @@ PROBLEM_TYPE, THRESHOLDS = "problem_type", "thresholds"
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
 
 # Arguments of timm's ResNet that show in the shapes of the tensors, or that matter only in training.
-HARMLESS_ARGUMENTS = {"layers", "cardinality", "base_width", "stem_type", "stem_width", "avg_down", "num_classes"}
-HARMLESS_ARGUMENTS |= {"in_chans", "img_size", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
-SUPPORTED_VALUES = [("global_pool", "avg"), ("output_stride", 32), ("block_args", {"attn_layer": "se"})]
+HARMLESS_ARGUMENTS = {
+    "layers",
+    "cardinality",
+    "base_width",
+    "stem_type",
+    "stem_width",
+    "avg_down",
+    "num_classes",
+}
+HARMLESS_ARGUMENTS |= {
+    "in_chans",
+    "img_size",
+    "drop_rate",
+    "drop_path_rate",
+    "drop_block_rate",
+    "zero_init_last",
+}
+SUPPORTED_VALUES = [
+    ("global_pool", "avg"),
+    ("output_stride", 32),
+    ("block_args", {"attn_layer": "se"}),
+]
 # What each library takes for a setting that the file leaves out.
 TIMM_DEFAULTS: dict[str, Any] = {
     "input_size": (3, 224, 224),
@@ -74,7 +93,9 @@ def from_timm(config: dict[str, Any]) -> Description:
     """Reads timm's config.json."""
     settings = TIMM_DEFAULTS | _without_nulls(config["pretrained_cfg"])
     arguments = config.get("model_args") or {}
-    spec = _timm_architecture(config["architecture"], {"global_pool": config.get("global_pool", "avg")} | arguments)
+    spec = _timm_architecture(
+        config["architecture"], {"global_pool": config.get("global_pool", "avg")} | arguments
+    )
     _check_weights_file(settings.get("hf_hub_filename"))
     if settings.get("label_offset"):
         raise _unsupported_outputs(f"label_offset={settings['label_offset']}")
@@ -97,10 +118,16 @@ def _timm_architecture(name: str, arguments: dict[str, Any]) -> Architecture:
     except ResnetkitError:
         spec = None
     if spec is None or "resne" not in name:
-        raise ValueError(f"'{name}' is not a ResNet, ResNeXt, Wide ResNet, ResNet-D, SE-ResNet or CLIP ResNet")
+        raise ValueError(
+            f"'{name}' is not a ResNet, ResNeXt, Wide ResNet, ResNet-D, SE-ResNet or CLIP ResNet"
+        )
     if spec.branch == "bottleneck":
         spec = architectures.parse(f"{name}-v1.5")
-    supported = [*SUPPORTED_VALUES, ("global_pool", "token")] if spec.head == "attention" else SUPPORTED_VALUES
+    supported = (
+        [*SUPPORTED_VALUES, ("global_pool", "token")]
+        if spec.head == "attention"
+        else SUPPORTED_VALUES
+    )
     changes = []
     for key, value in arguments.items():
         if key not in HARMLESS_ARGUMENTS and (key, value) not in supported:
@@ -112,7 +139,11 @@ def _timm_architecture(name: str, arguments: dict[str, Any]) -> Architecture:
 
 def _timm_preprocessing(settings: dict[str, Any]) -> Preprocessing:
     height, width = settings["input_size"][-2:]
-    mode, crop_fraction, interpolation = settings["crop_mode"], settings["crop_pct"], settings["interpolation"]
+    mode, crop_fraction, interpolation = (
+        settings["crop_mode"],
+        settings["crop_pct"],
+        settings["interpolation"],
+    )
     if height != width:
         raise unsupported_preprocessing(f"an input of {height}x{width} px")
     short_side = math.floor(width / crop_fraction)
@@ -151,7 +182,9 @@ def from_transformers(config: dict[str, Any], processor: dict[str, Any]) -> Desc
 def _transformers_architecture(config: dict[str, Any]) -> Architecture:
     bottleneck = config["layer_type"] == "bottleneck"
     depth = 2 + sum(config["depths"]) * (3 if bottleneck else 2)
-    known = depth in architectures.IMAGENET_DEPTHS or (depth == 26 and not config.get("downsample_in_bottleneck"))
+    known = depth in architectures.IMAGENET_DEPTHS or (
+        depth == 26 and not config.get("downsample_in_bottleneck")
+    )
     if not known or config.get("downsample_in_first_stage") or config["hidden_act"] != "relu":
         raise ValueError("it is not one of the paper's networks")
     spec = architectures.parse(f"resnet{depth}")
@@ -162,17 +195,30 @@ def _transformers_architecture(config: dict[str, Any]) -> Architecture:
 
 def _transformers_preprocessing(processor: dict[str, Any]) -> Preprocessing:
     """Follows ConvNeXt's image processor, which is the one that transformers gives its ResNets."""
-    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext"
+    kind = (
+        processor.get("image_processor_type")
+        or processor.get("feature_extractor_type")
+        or "ConvNext"
+    )
     if not kind.startswith("ConvNext") or processor.get("auto_map"):
         raise unsupported_preprocessing(f"the processor {processor.get('auto_map') or kind}")
     if not processor["do_resize"]:
         raise unsupported_preprocessing("do_resize=false")
-    size = processor["size"]["shortest_edge"] if isinstance(processor["size"], dict) else processor["size"]
-    if processor.get("do_center_crop") and processor.get("crop_size") not in (size, {"height": size, "width": size}):
+    size = (
+        processor["size"]["shortest_edge"]
+        if isinstance(processor["size"], dict)
+        else processor["size"]
+    )
+    if processor.get("do_center_crop") and processor.get("crop_size") not in (
+        size,
+        {"height": size, "width": size},
+    ):
         raise unsupported_preprocessing(f"a second crop, crop_size={processor.get('crop_size')}")
     if processor["resample"] not in PILLOW_FILTERS:
         raise unsupported_preprocessing(f"resample={processor['resample']}")
-    mean, std = (processor["image_mean"], processor["image_std"]) if processor["do_normalize"] else (0, 1)
+    mean, std = (
+        (processor["image_mean"], processor["image_std"]) if processor["do_normalize"] else (0, 1)
+    )
     # It normalises values from 0 to `white`, and we those from 0 to 1.
     white = 255 * processor["rescale_factor"] if processor["do_rescale"] else 255
     crops = size < SQUASHED_FROM
@@ -195,7 +241,9 @@ def _is_multilabel(config: dict[str, Any]) -> bool:
 
 def _check_weights_file(name: str | None) -> None:
     if name and name not in WEIGHTS:
-        raise UnsupportedSetting(f"it keeps its weights in {name}. Pass that file through `resnet convert`.")
+        raise UnsupportedSetting(
+            f"it keeps its weights in {name}. Pass that file through `resnet convert`."
+        )
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:

@@ -16,18 +16,30 @@ from resnetkit.weights import key_names
 from resnetkit.weights.backbones import Backbone
 from resnetkit.weights.checkpoint import Checkpoint
 
-ARCHITECTURE_SETTINGS = ("arch", "architecture", "model", "model_name", "backbone", "net", "network")
+ARCHITECTURE_SETTINGS = (
+    "arch",
+    "architecture",
+    "model",
+    "model_name",
+    "backbone",
+    "net",
+    "network",
+)
 _BLOCK = re.compile(r"layer(\d)\.(\d{1,4})\.")
 
 
 def identify(backbone: Backbone, checkpoint: Checkpoint, reporter: Reporter) -> Architecture:
     source, recorded = checkpoint.source, _recorded_names(checkpoint)
     if unlike := [name for name in recorded if re.match(r"(se)?resne(t|xt)(aa|blur)\d", name)]:
-        raise ResnetkitError(f"{source} says that it is a {unlike[0]}, whose anti-aliasing resnetkit does not have.")
+        raise ResnetkitError(
+            f"{source} says that it is a {unlike[0]}, whose anti-aliasing resnetkit does not have."
+        )
     differences = {spec: _differences(backbone, spec) for spec in _candidates(backbone)}
     if not differences:
         counts = ", ".join(map(str, _block_counts(backbone)))
-        raise ResnetkitError(f"{source} has stages of {counts} blocks, which no architecture in `resnet info` has.")
+        raise ResnetkitError(
+            f"{source} has stages of {counts} blocks, which no architecture in `resnet info` has."
+        )
     nearest = min(differences, key=differences.__getitem__)
     if differences[nearest]:
         return nearest  # loading the tensors into it says what differs
@@ -75,7 +87,11 @@ def fitting_names(backbone: Backbone) -> list[str]:
 
 
 def _recorded_names(checkpoint: Checkpoint) -> set[str]:
-    texts = (text for key, text in checkpoint.texts.items() if key.rpartition(".")[2] in ARCHITECTURE_SETTINGS)
+    texts = (
+        text
+        for key, text in checkpoint.texts.items()
+        if key.rpartition(".")[2] in ARCHITECTURE_SETTINGS
+    )
     return {text[:100].lower() for text in texts}
 
 
@@ -86,7 +102,9 @@ def _block_counts(backbone: Backbone) -> tuple[int, ...]:
 
 def _differences(backbone: Backbone, spec: Architecture) -> int:
     """How many weights differ in name or shape, in the stem and in the first two blocks of each stage."""
-    short = outline(replace(spec, blocks=tuple(min(count, 2) for count in spec.blocks)), 1).state_dict()
+    short = outline(
+        replace(spec, blocks=tuple(min(count, 2) for count in spec.blocks)), 1
+    ).state_dict()
     expected = {
         (key_names.translate(key, key_names.OURS), like.shape)
         for key, like in short.items()
@@ -104,7 +122,9 @@ def _candidates(backbone: Backbone) -> list[Architecture]:
     """The architectures with the backbone's numbers of blocks, each under its shortest name."""
     blocks = _block_counts(backbone)
     found: dict[Architecture, Architecture] = {}
-    for parts in itertools.product(_base_names(backbone, blocks), ("", "-a", "-b", "-c"), ("", "-v1.5")):
+    for parts in itertools.product(
+        _base_names(backbone, blocks), ("", "-a", "-b", "-c"), ("", "-v1.5")
+    ):
         with contextlib.suppress(ResnetkitError):
             spec = architectures.parse("".join(parts))
             if spec.blocks == blocks and (backbone.ours or spec.branch != "bottleneck"):

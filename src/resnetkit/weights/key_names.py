@@ -24,8 +24,12 @@ OURS: Rules = (
     (r"^head\.", ""),
 )
 # In ResNet-D's first stage, timm numbers an Identity where the other stages pool. We and mmpretrain have none.
-COUNT_FIRST_POOL: Rules = ((r"^(layer1\.0\.downsample)\.([01])", lambda match: f"{match[1]}.{int(match[2]) + 1}"),)
-SKIP_FIRST_POOL: Rules = ((r"^(layer1\.0\.downsample)\.([12])", lambda match: f"{match[1]}.{int(match[2]) - 1}"),)
+COUNT_FIRST_POOL: Rules = (
+    (r"^(layer1\.0\.downsample)\.([01])", lambda match: f"{match[1]}.{int(match[2]) + 1}"),
+)
+SKIP_FIRST_POOL: Rules = (
+    (r"^(layer1\.0\.downsample)\.([12])", lambda match: f"{match[1]}.{int(match[2]) - 1}"),
+)
 # timm builds CLIP's networks from other parts than its ResNet, with names of their own.
 CLIP_CONVS = ("conv1_1x1", "conv2_kxk", "conv3_1x1")
 OURS_TO_CLIP: Rules = (

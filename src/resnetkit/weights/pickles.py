@@ -96,7 +96,9 @@ def read(stream: IO[bytes], references: list[Any] | None = None) -> Any:
                 stack.append(tuple(pop(_TUPLE_LENGTHS[name])))
             case name if name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
-            case name if opcode.arg and not opcode.stack_before and opcode.stack_after:  # a number, text or bytes
+            case name if (
+                opcode.arg and not opcode.stack_before and opcode.stack_after
+            ):  # a number, text or bytes
                 stack.append(argument)
             case name:
                 raise ValueError(f"torch.save never writes the instruction {name}")
@@ -106,7 +108,9 @@ def read(stream: IO[bytes], references: list[Any] | None = None) -> Any:
 def _stand_in(function: Any, arguments: Any) -> Any:
     """What takes the place of `function(*arguments)`."""
     name = function.name if isinstance(function, Global) else None
-    if name == "_rebuild_from_type_v2":  # a subclass of Tensor, which wraps the call that rebuilds its values
+    if (
+        name == "_rebuild_from_type_v2"
+    ):  # a subclass of Tensor, which wraps the call that rebuilds its values
         name, arguments = arguments[0].name, arguments[2]
     if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
         return StoredTensor(*arguments[:4])

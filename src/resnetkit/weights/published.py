@@ -62,7 +62,10 @@ def fetch(name: str, reporter: Reporter) -> Path:
 
 
 def _download(entry: Published, target: Path, reporter: Reporter) -> None:
-    with urllib.request.urlopen(entry.url, timeout=TIMEOUT_SECONDS) as response, target.open("wb") as stream:
+    with (
+        urllib.request.urlopen(entry.url, timeout=TIMEOUT_SECONDS) as response,
+        target.open("wb") as stream,
+    ):
         total = response.length or 0
         while stream.write(response.read(1 << 20)):
             if stream.tell() > MAX_BYTES:

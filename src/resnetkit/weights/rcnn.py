@@ -21,7 +21,9 @@ from resnetkit.weights.options import MAX_SIZE, Options, preprocessing_of, split
 from resnetkit.weights.rcnn_layers import NORM_EPSILON, REGION_SIZE, Layer, Layers, Unsupported
 
 SIZE, LONG_SIDE, LEAST_SIZE = 800, 1333, 33
-UNUSED = "N/A"  # torchvision's name for an output that stands for no class, as ten of COCO's 90 ids do
+UNUSED = (
+    "N/A"  # torchvision's name for an output that stands for no class, as ten of COCO's 90 ids do
+)
 COCO_NAMES = tuple(MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1.meta["categories"][1:])
 # The hashes of the published first versions. torchvision runs those two with no epsilon in their BatchNorms.
 WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e")
@@ -40,7 +42,9 @@ def as_model(
     size, long_side = _sides(options)
     masks = bool(layers.mask_layers)
     settings = _settings(layers, long_side)
-    reporter.note(f"{path} is torchvision's {'Mask' if masks else 'Faster'} R-CNN. Assuming its default anchors.")
+    reporter.note(
+        f"{path} is torchvision's {'Mask' if masks else 'Faster'} R-CNN. Assuming its default anchors."
+    )
     if options.size is None or options.long_side is None:
         reporter.note(
             f"Assuming min_size={size} and max_size={long_side}. `resnet convert --size` and `--long-side` set others."
@@ -53,7 +57,9 @@ def as_model(
     card = Card(
         architecture=weights.spec.name,
         classes=tuple(names[label - 1] for label in labels),
-        preprocessing=preprocessing_of(options, weights, reporter, {"size": size, "resize": "whole"}),
+        preprocessing=preprocessing_of(
+            options, weights, reporter, {"size": size, "resize": "whole"}
+        ),
         task=TASKS[masks],
         origin=f"converted from {path.name}",
         detection=settings.changed(unused_scores=len(names) - len(labels), category_ids=ids),
@@ -83,18 +89,38 @@ def _sides(options: Options) -> tuple[int, int]:
 
 
 def _settings(layers: Layers, long_side: int) -> Detection:
-    masks = {"mask_convs": len(layers.mask_layers) - 2, "class_masks": True} if layers.mask_layers else {}
+    masks = (
+        {"mask_convs": len(layers.mask_layers) - 2, "class_masks": True}
+        if layers.mask_layers
+        else {}
+    )
     settings = {
-        **{"design": "pyramid", "conventions": "torchvision", "torchvision_transform": True, "long_side": long_side},
-        **{"levels": 5, "channels": layers.channels, "pool_by_level": True, "region_size": REGION_SIZE},
-        **{"anchor_sizes": (32, 64, 128, 256, 512), "anchor_ratios": (0.5, 1, 2), "rpn_convs": len(layers.rpn_convs)},
+        **{
+            "design": "pyramid",
+            "conventions": "torchvision",
+            "torchvision_transform": True,
+            "long_side": long_side,
+        },
+        **{
+            "levels": 5,
+            "channels": layers.channels,
+            "pool_by_level": True,
+            "region_size": REGION_SIZE,
+        },
+        **{
+            "anchor_sizes": (32, 64, 128, 256, 512),
+            "anchor_ratios": (0.5, 1, 2),
+            "rpn_convs": len(layers.rpn_convs),
+        },
         **{"box_convs": len(layers.box_convs), "box_linears": len(layers.box_linears), **masks},
         **{"proposals": 1000, "nms": 0.5, "box_voting": False, "max_objects": 100},
     }
     try:
         return Detection.model_validate(settings)
     except ValidationError as error:
-        raise Unsupported(f"is a detector past the limits of resnetkit's ({explain(error)})") from error
+        raise Unsupported(
+            f"is a detector past the limits of resnetkit's ({explain(error)})"
+        ) from error
 
 
 def _names(
@@ -102,7 +128,9 @@ def _names(
 ) -> tuple[str, ...]:
     """For torchvision's labels 1 to `count`. A list may also start with a name for 0, the background."""
     if count > MAX_CLASSES:
-        raise ResnetkitError(f"The detector has {count:,} classes, and the limit is {MAX_CLASSES:,}.")
+        raise ResnetkitError(
+            f"The detector has {count:,} classes, and the limit is {MAX_CLASSES:,}."
+        )
 
     def fitted(listed: list[str] | tuple[str, ...]) -> tuple[str, ...] | None:
         names = tuple(map(class_names.tidy, listed[len(listed) == count + 1 :]))
@@ -130,11 +158,19 @@ def _names(
 
 def _backbone(path: Path, weights: adoption.Weights, card: Card) -> dict[str, Tensor]:
     network = adoption.as_model(weights.without_last_layer(), (), card.preprocessing, "").network
-    tensors = {f"body.{key}": tensor for key, tensor in network.state_dict().items() if not key.startswith("head.")}
+    tensors = {
+        f"body.{key}": tensor
+        for key, tensor in network.state_dict().items()
+        if not key.startswith("head.")
+    }
     if published.sha256(path).startswith(WITHOUT_EPSILON):
-        for name in [key.removesuffix("running_var") for key in tensors if key.endswith("running_var")]:
+        for name in [
+            key.removesuffix("running_var") for key in tensors if key.endswith("running_var")
+        ]:
             variance = tensors[f"{name}running_var"]
-            tensors[f"{name}weight"] *= (variance + NORM_EPSILON).sqrt() / variance.sqrt()  # cancels our epsilon
+            tensors[f"{name}weight"] *= (
+                variance + NORM_EPSILON
+            ).sqrt() / variance.sqrt()  # cancels our epsilon
     return tensors
 
 
@@ -142,7 +178,9 @@ def _by_our_names(layers: Layers, labels: list[int]) -> dict[str, Layer]:
     """Our outputs are for the classes at `labels`. Among the scores, the unused ones and the background follow."""
 
     def rows(layer: Layer, chosen: list[int], group: int = 1) -> Layer:
-        return Layer(*(own.unflatten(0, (-1, group))[torch.tensor(chosen)].flatten(0, 1) for own in layer))
+        return Layer(
+            *(own.unflatten(0, (-1, group))[torch.tensor(chosen)].flatten(0, 1) for own in layer)
+        )
 
     others = sorted(set(range(len(layers.scores.weight))) - set(labels), reverse=True)
     masks = [*layers.mask_layers[:-1], *(rows(last, labels) for last in layers.mask_layers[-1:])]
@@ -151,7 +189,9 @@ def _by_our_names(layers: Layers, labels: list[int]) -> dict[str, Layer]:
         **{f"pyramid.layer_blocks.{at}.0": layer for at, layer in enumerate(layers.smoothing)},
         **{f"rpn.conv.{at}.0": layer for at, layer in enumerate(layers.rpn_convs)},
         **{"rpn.cls_logits": layers.rpn_scores, "rpn.bbox_pred": layers.rpn_deltas},
-        **{f"hidden.convs.{2 * at}": layer for at, layer in enumerate(layers.box_convs)},  # ReLUs have the odd places
+        **{
+            f"hidden.convs.{2 * at}": layer for at, layer in enumerate(layers.box_convs)
+        },  # ReLUs have the odd places
         **{f"hidden.fc{6 + at}": layer for at, layer in enumerate(layers.box_linears)},
         "siblings.scores": rows(layers.scores, labels + others),
         "siblings.deltas": rows(layers.deltas, labels, group=4),

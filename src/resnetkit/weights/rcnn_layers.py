@@ -14,7 +14,11 @@ from resnetkit.weights.checkpoint import Checkpoint
 BODY = "backbone.body."
 PARTS = ("backbone.fpn.", "rpn.", "roi_heads.")
 NORM_EPSILON = 1e-5
-STAGES, ANCHORS, REGION_SIZE = 4, 3, 7  # as torchvision builds them, with the anchors counted for one cell
+STAGES, ANCHORS, REGION_SIZE = (
+    4,
+    3,
+    7,
+)  # as torchvision builds them, with the anchors counted for one cell
 
 
 class Unsupported(Exception):
@@ -39,7 +43,9 @@ class Layers:
     box_linears: list[Layer]
     scores: Layer
     deltas: Layer
-    mask_layers: list[Layer]  # the convolutions, the upsampling and the logits; none in a Faster R-CNN
+    mask_layers: list[
+        Layer
+    ]  # the convolutions, the upsampling and the logits; none in a Faster R-CNN
     keypoints: bool  # whether the file also has a head for those
 
     @property
@@ -50,14 +56,22 @@ class Layers:
 def find(checkpoint: Checkpoint, weights: Weights) -> Layers | None:
     """None unless the backbone in `weights` is part of one of these detectors."""
     root = weights.prefix.removesuffix(BODY)
-    own = {key.removeprefix(root): tensor for key, tensor in checkpoint.tensors.items() if key.startswith(root)}
+    own = {
+        key.removeprefix(root): tensor
+        for key, tensor in checkpoint.tensors.items()
+        if key.startswith(root)
+    }
     own = {key: tensor.float() for key, tensor in own.items() if key.startswith(PARTS)}
     if not weights.prefix.endswith(BODY) or "rpn.head.cls_logits.weight" not in own:
         return None
 
     def several(name: str) -> list[Layer]:
         """The convolutions and linear layers whose names start so, in the order of their numbers."""
-        found = [key for key in own if key.startswith(name) and key.endswith(".weight") and own[key].ndim in (2, 4)]
+        found = [
+            key
+            for key in own
+            if key.startswith(name) and key.endswith(".weight") and own[key].ndim in (2, 4)
+        ]
         found.sort(key=lambda key: [int(number) for number in re.findall(r"\d{1,9}", key)])
         return [_take(own, key.removesuffix(".weight"), checkpoint.source) for key in found]
 
@@ -68,7 +82,9 @@ def find(checkpoint: Checkpoint, weights: Weights) -> Layers | None:
 
     box_head, masks = several("roi_heads.box_head."), several("roi_heads.mask_head.")
     if masks:
-        masks += [one(f"roi_heads.mask_predictor.{name}") for name in ("conv5_mask", "mask_fcn_logits")]
+        masks += [
+            one(f"roi_heads.mask_predictor.{name}") for name in ("conv5_mask", "mask_fcn_logits")
+        ]
     layers = Layers(
         lateral=several("backbone.fpn.inner_blocks."),
         smoothing=several("backbone.fpn.layer_blocks."),
@@ -83,7 +99,9 @@ def find(checkpoint: Checkpoint, weights: Weights) -> Layers | None:
         keypoints=any(key.startswith("roi_heads.keypoint_") for key in own),
     )
     if unknown := [key for key in own if not key.startswith("roi_heads.keypoint_")]:
-        raise Unsupported(f"is a detector with layers that resnetkit's lacks: {listing(unknown, 3)}")
+        raise Unsupported(
+            f"is a detector with layers that resnetkit's lacks: {listing(unknown, 3)}"
+        )
     _check(layers, weights)
     return layers
 
@@ -98,26 +116,50 @@ def _take(tensors: dict[str, Tensor], name: str, source: str) -> Layer:
     tensors.pop(f"{name[:-1]}1.num_batches_tracked", None)
     mean, variance, scale, shift = vectors = [tensors.pop(key) for key in keys]
     if any(vector.shape != (len(weight),) for vector in (bias, *vectors)):
-        raise ResnetkitError(f"{source} is damaged: the BatchNorm after '{name}' does not fit it. Save it again.")
+        raise ResnetkitError(
+            f"{source} is damaged: the BatchNorm after '{name}' does not fit it. Save it again."
+        )
     return Layer(
-        *(own.detach() for own in fuse_conv_bn_weights(weight, bias, mean, variance, NORM_EPSILON, scale, shift))
+        *(
+            own.detach()
+            for own in fuse_conv_bn_weights(
+                weight, bias, mean, variance, NORM_EPSILON, scale, shift
+            )
+        )
     )
 
 
 def _check(layers: Layers, weights: Weights) -> None:
     """Anchors and pooling are not in the file, so any sign that they are not torchvision's defaults is a refusal."""
     if not len(layers.lateral) == len(weights.spec.blocks) == STAGES:
-        raise Unsupported(f"is a detector whose pyramid reads {len(layers.lateral)} stages, and not all {STAGES}")
+        raise Unsupported(
+            f"is a detector whose pyramid reads {len(layers.lateral)} stages, and not all {STAGES}"
+        )
     if (anchors := len(layers.rpn_scores.weight)) != ANCHORS:
-        raise Unsupported(f"is a detector with {anchors} anchors a cell, whose sizes are not in the file")
+        raise Unsupported(
+            f"is a detector with {anchors} anchors a cell, whose sizes are not in the file"
+        )
     shapes = [tuple(layer.weight.shape) for layer in layers.box_linears]
     features = 4 * layers.channels
     first = (features, layers.channels * REGION_SIZE**2)
     if shapes not in ([first], [first, (features, features)]):
-        raise Unsupported("is a detector whose box head has other widths than torchvision's defaults")
-    if any(len(layer.weight) != layers.channels for layer in (*layers.box_convs, *layers.mask_layers[:-1])):
+        raise Unsupported(
+            "is a detector whose box head has other widths than torchvision's defaults"
+        )
+    if any(
+        len(layer.weight) != layers.channels
+        for layer in (*layers.box_convs, *layers.mask_layers[:-1])
+    ):
         raise Unsupported("is a detector whose heads are not as wide as its pyramid")
     outputs = len(layers.scores.weight)
-    by_class = [(layers.scores, 1), (layers.deltas, 4), *((layer, 1) for layer in layers.mask_layers[-1:])]
-    if outputs < 2 or any(own.shape[:1] != (count * outputs,) for layer, count in by_class for own in layer):
-        raise Unsupported("is a detector whose scores, boxes and masks are not for the same classes")
+    by_class = [
+        (layers.scores, 1),
+        (layers.deltas, 4),
+        *((layer, 1) for layer in layers.mask_layers[-1:]),
+    ]
+    if outputs < 2 or any(
+        own.shape[:1] != (count * outputs,) for layer, count in by_class for own in layer
+    ):
+        raise Unsupported(
+            "is a detector whose scores, boxes and masks are not for the same classes"
+        )

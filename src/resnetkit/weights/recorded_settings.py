@@ -12,10 +12,14 @@ from resnetkit.weights.checkpoint import SETTING_OPTIONS, Checkpoint, Setting
 from resnetkit.weights.options import Options
 
 COLOUR_OPTIONS = ("mean", "std")
-COLOUR_TOLERANCE = 0.005  # covers values that are rounded to two digits, or to whole numbers up to 255
+COLOUR_TOLERANCE = (
+    0.005  # covers values that are rounded to two digits, or to whole numbers up to 255
+)
 
 
-def check(checkpoint: Checkpoint, options: Options, used: Preprocessing, colours_only: bool = False) -> None:
+def check(
+    checkpoint: Checkpoint, options: Options, used: Preprocessing, colours_only: bool = False
+) -> None:
     """Refuses the checkpoint if it records another value than the one `used`, for an option that was not given."""
     keys = {name: name.rpartition(".")[2].lower() for name in checkpoint.settings}
     # Without its partner, a key such as `mean` is more likely a score than a normalisation.
@@ -24,7 +28,9 @@ def check(checkpoint: Checkpoint, options: Options, used: Preprocessing, colours
     for name, value in checkpoint.settings.items():
         option = SETTING_OPTIONS[keys[name]]
         matters = normalises if option in COLOUR_OPTIONS else not colours_only
-        given = getattr(options, option) is not None or (option == "scale_to" and options.resize == "squash")
+        given = getattr(options, option) is not None or (
+            option == "scale_to" and options.resize == "squash"
+        )
         if matters and not given and not _agrees(keys[name], value, used):
             contradictions.append(f"{name}={_as_text(value)}")
             flags.append("--" + option.replace("_", "-"))
@@ -42,7 +48,10 @@ def _agrees(key: str, value: Setting, used: Preprocessing) -> bool:
     if option in COLOUR_OPTIONS:
         scale = 255 if max(value) > 2 else 1
         colours = zip(value * 3 if len(value) == 1 else value, getattr(used, option), strict=False)
-        return all(math.isclose(recorded / scale, assumed, abs_tol=COLOUR_TOLERANCE) for recorded, assumed in colours)
+        return all(
+            math.isclose(recorded / scale, assumed, abs_tol=COLOUR_TOLERANCE)
+            for recorded, assumed in colours
+        )
     if option == "size":
         return set(value[-2:]) == {used.size}
     if key == "crop_pct":

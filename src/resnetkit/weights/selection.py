@@ -17,13 +17,21 @@ AVERAGED_WORDS = {"ema", "swa", "averaged", "shadow"}
 # Copies that only serve training: MoCo's and BYOL's second encoder, and what Lightning's callbacks keep. Its unfinished
 # SWA average has no BatchNorm statistics of its own yet.
 TRAINING_COPY_WORDS = {"k", "key", "momentum", "target", "callbacks"}
-MAIN_NAMES = {"state_dict", "model_state_dict", "model", "net", "module"}  # where scripts keep the model in training
+MAIN_NAMES = {
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "net",
+    "module",
+}  # where scripts keep the model in training
 
 
 @dataclass(frozen=True)
 class Selected:
     backbone: Backbone
-    others: dict[str, Tensor]  # the tensors beside it that are not another network's, among them any last layer
+    others: dict[
+        str, Tensor
+    ]  # the tensors beside it that are not another network's, among them any last layer
 
 
 def select(
@@ -36,11 +44,17 @@ def select(
         chosen = [backbone for backbone in chosen if fits(backbone)] or chosen
     averaged = [backbone for backbone in chosen if _is_averaged(backbone, checkpoint)]
     chosen = averaged or chosen
-    chosen = [backbone for backbone in chosen if not words(backbone.prefix) & TRAINING_COPY_WORDS] or chosen
+    chosen = [
+        backbone for backbone in chosen if not words(backbone.prefix) & TRAINING_COPY_WORDS
+    ] or chosen
     if not all(chosen[0].equals(other) for other in chosen[1:]):
-        chosen = [backbone for backbone in chosen if set(backbone.name.split(".")) <= MAIN_NAMES] or chosen
+        chosen = [
+            backbone for backbone in chosen if set(backbone.name.split(".")) <= MAIN_NAMES
+        ] or chosen
     backbone = chosen[0]
-    if not all(backbone.equals(other) for other in chosen[1:]):  # a module may hold one network under two names
+    if not all(
+        backbone.equals(other) for other in chosen[1:]
+    ):  # a module may hold one network under two names
         raise ResnetkitError(
             f"{checkpoint.source} holds several networks: {listing((one.name for one in chosen), 8)}. "
             "Choose one with `resnet convert --prefix`."
@@ -59,7 +73,9 @@ def select(
     in_backbones = frozenset().union(*(one.keys for one in found))
     others = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in in_backbones}
     others = _nearest_to(chosen, rivals, others)
-    if not averaged and (unused := {key for key in others if words(key) & AVERAGED_WORDS - words(backbone.prefix)}):
+    if not averaged and (
+        unused := {key for key in others if words(key) & AVERAGED_WORDS - words(backbone.prefix)}
+    ):
         reporter.note(
             f"The averaged weights such as '{min(unused)}' are not a whole named network, so they are not used."
         )
@@ -72,7 +88,9 @@ def _under(prefix: str, found: list[Backbone], source: str) -> list[Backbone]:
     exact = [backbone for backbone in found if backbone.name == name]
     if chosen := exact or [backbone for backbone in found if f".{name}." in f".{backbone.prefix}"]:
         return chosen
-    raise ResnetkitError(f"{source} has no network under '{prefix}'. It has {listing((one.name for one in found), 8)}.")
+    raise ResnetkitError(
+        f"{source} has no network under '{prefix}'. It has {listing((one.name for one in found), 8)}."
+    )
 
 
 def _is_averaged(backbone: Backbone, checkpoint: Checkpoint) -> bool:
@@ -88,7 +106,9 @@ def _is_averaged(backbone: Backbone, checkpoint: Checkpoint) -> bool:
     return bool(own & AVERAGED_WORDS and "online" not in own) or (dino and "teacher" in own)
 
 
-def _nearest_to(chosen: list[Backbone], rivals: list[Backbone], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _nearest_to(
+    chosen: list[Backbone], rivals: list[Backbone], tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """Those whose names are at least as near to the chosen network's as to any rival's."""
     if not rivals:
         return tensors
@@ -98,9 +118,16 @@ def _nearest_to(chosen: list[Backbone], rivals: list[Backbone], tensors: dict[st
     def nearness(key: str, among: list[Backbone]) -> tuple[int, int]:
         """First the parts that two names start with, then the words that pair `head_ema` with `backbone_ema`."""
         own = words(key)
-        return max((_shared_parts(key, one.prefix), -len((own ^ prefix_words[one.prefix]) & telling)) for one in among)
+        return max(
+            (_shared_parts(key, one.prefix), -len((own ^ prefix_words[one.prefix]) & telling))
+            for one in among
+        )
 
-    return {key: tensor for key, tensor in tensors.items() if nearness(key, chosen) >= nearness(key, rivals)}
+    return {
+        key: tensor
+        for key, tensor in tensors.items()
+        if nearness(key, chosen) >= nearness(key, rivals)
+    }
 
 
 def _shared_parts(first: str, second: str) -> int:

@@ -19,7 +19,9 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.weights import pickles
 
 MAX_BYTES = 16 * 10**9
-MAX_COMPRESSION = 20  # torch.save does not compress, and a zip tool shrinks weights by about a tenth
+MAX_COMPRESSION = (
+    20  # torch.save does not compress, and a zip tool shrinks weights by about a tenth
+)
 STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 DTYPES = {
     "FloatStorage": torch.float32,
@@ -54,15 +56,27 @@ def opened(path: Path) -> Iterator[tuple[Any, ReadTensor]]:
 
 
 def _read_archive(archive: zipfile.ZipFile, path: Path) -> tuple[Any, ReadStorage]:
-    if sum(member.file_size for member in archive.infolist()) > min(MAX_BYTES, MAX_COMPRESSION * path.stat().st_size):
-        raise ResnetkitError(f"{path} unpacks to far more than its size. Give the file as torch.save wrote it.")
+    if sum(member.file_size for member in archive.infolist()) > min(
+        MAX_BYTES, MAX_COMPRESSION * path.stat().st_size
+    ):
+        raise ResnetkitError(
+            f"{path} unpacks to far more than its size. Give the file as torch.save wrote it."
+        )
     names = archive.namelist()
-    folder = next((name.removesuffix("data.pkl") for name in names if name.endswith("/data.pkl")), None)
+    folder = next(
+        (name.removesuffix("data.pkl") for name in names if name.endswith("/data.pkl")), None
+    )
     if folder is None:
-        raise ResnetkitError(f"{path} is a zip archive that torch.save did not write. Unpack it, and give the weights.")
+        raise ResnetkitError(
+            f"{path} is a zip archive that torch.save did not write. Unpack it, and give the weights."
+        )
     if f"{folder}byteorder" in names and archive.read(f"{folder}byteorder") != b"little":
-        raise ResnetkitError(f"{path} was saved on a big-endian machine. Save it again as safetensors.")
-    return pickles.read(io.BytesIO(archive.read(f"{folder}data.pkl"))), lambda key: archive.read(f"{folder}data/{key}")
+        raise ResnetkitError(
+            f"{path} was saved on a big-endian machine. Save it again as safetensors."
+        )
+    return pickles.read(io.BytesIO(archive.read(f"{folder}data.pkl"))), lambda key: archive.read(
+        f"{folder}data/{key}"
+    )
 
 
 def _read_stream(stream: mmap.mmap, path: Path) -> tuple[Any, ReadStorage]:
@@ -74,7 +88,9 @@ def _read_stream(stream: mmap.mmap, path: Path) -> tuple[Any, ReadStorage]:
         )
     if (magic := pickles.read(cast(IO[bytes], stream))) != STREAM_MAGIC:
         kind = "Detectron2 or Caffe2 weights, or another" if isinstance(magic, dict) else "a"
-        raise ResnetkitError(f"{path} holds {kind} plain pickle, which is never loaded. Give a file from torch.save.")
+        raise ResnetkitError(
+            f"{path} holds {kind} plain pickle, which is never loaded. Give a file from torch.save."
+        )
     storages: list[Any] = []
     _, _, content, keys = (pickles.read(cast(IO[bytes], stream), storages) for _ in range(4))
     sizes = {key: DTYPES[kind.name].itemsize for tag, kind, key, *_ in storages if tag == "storage"}

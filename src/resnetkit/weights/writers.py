@@ -27,7 +27,11 @@ TIMM_STEMS: dict[architectures.Stem, dict[str, Any]] = {
     "deep-tiered": {"stem_type": "deep_tiered", "stem_width": 32},
     "deep-wide": {"stem_type": "deep", "stem_width": 64},
 }
-TIMM_PLAIN_NAMES = ("resnet18", "resnet34", *(f"resnet{depth}-v1.5" for depth in (50, 101, 152, 200)))
+TIMM_PLAIN_NAMES = (
+    "resnet18",
+    "resnet34",
+    *(f"resnet{depth}-v1.5" for depth in (50, 101, 152, 200)),
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,11 @@ def _check_for_torchvision(spec: Architecture) -> None:
     same_blocks = spec.unit == "original" and spec.shortcut == "b" and spec.branch != "bottleneck"
     if same_blocks and spec.stem in ("imagenet", "small") and len(spec.blocks) == 4:
         return
-    remedy = "`resnet export` writes it as ONNX." if _lacking_in_timm(spec) else "timm has this one: give --to timm."
+    remedy = (
+        "`resnet export` writes it as ONNX."
+        if _lacking_in_timm(spec)
+        else "timm has this one: give --to timm."
+    )
     raise ResnetkitError(
         f"torchvision has no network like {spec.name}: under its key names these weights would be refused, or "
         "would load and give wrong answers. Only basic and v1.5 ResNets of four stages with shortcut B, ResNeXt and "
@@ -89,17 +97,24 @@ def _write_state_dict(model: file.Model, target: Path, reporter: Reporter) -> No
         reporter.note("`resnet info` lists the model's classes, in the order of the logits.")
     if card.thresholds:
         thresholds = ", ".join(f"{threshold:.6g}" for threshold in card.thresholds)
-        reporter.note(f"The scores are the sigmoids of the logits. The classes apply from {thresholds}.")
+        reporter.note(
+            f"The scores are the sigmoids of the logits. The classes apply from {thresholds}."
+        )
 
 
 def _torchvision_transform(preprocessing: Preprocessing) -> str:
     """The preprocessing as code, in the names of `torchvision.transforms`."""
-    size, interpolation = preprocessing.size, f"InterpolationMode.{preprocessing.interpolation.upper()}"
+    size, interpolation = (
+        preprocessing.size,
+        f"InterpolationMode.{preprocessing.interpolation.upper()}",
+    )
     if preprocessing.resize == "crop":
         resizing = f"Resize({preprocessing.short_side}, {interpolation}), CenterCrop({size})"
     else:
         resizing = f"Resize(({size}, {size}), {interpolation})"
-    return f"Compose([{resizing}, ToTensor(), Normalize({preprocessing.mean}, {preprocessing.std})])"
+    return (
+        f"Compose([{resizing}, ToTensor(), Normalize({preprocessing.mean}, {preprocessing.std})])"
+    )
 
 
 def _check_for_timm(spec: Architecture) -> None:
@@ -132,7 +147,9 @@ def _write_timm_folder(model: file.Model, target: Path, reporter: Reporter) -> N
     write_folder(target, files)
     reporter.note(f'Load it with timm.create_model("local-dir:{target}", pretrained=True).')
     if card.thresholds:
-        reporter.note(f"The scores are the sigmoids of the logits. {downloads.CONFIG} has each class's threshold.")
+        reporter.note(
+            f"The scores are the sigmoids of the logits. {downloads.CONFIG} has each class's threshold."
+        )
 
 
 def _renamed(model: file.Model, rules: key_names.Rules) -> dict[str, Tensor]:
@@ -141,7 +158,9 @@ def _renamed(model: file.Model, rules: key_names.Rules) -> dict[str, Tensor]:
     for key in ("head.fc.weight", "head.fc.bias"):
         tensors[key] = tensors[key] / model.card.temperature
     # A backbone's last layer has no rows, and is left out.
-    return {key_names.translate(key, rules): tensor for key, tensor in tensors.items() if tensor.numel()}
+    return {
+        key_names.translate(key, rules): tensor for key, tensor in tensors.items() if tensor.numel()
+    }
 
 
 def _lacking_in_timm(spec: Architecture) -> str | None:
@@ -173,14 +192,23 @@ def _timm_network(spec: Architecture) -> dict[str, Any]:
     }
     if spec.unit == "squeeze-excitation":
         arguments["block_args"] = {"attn_layer": "se"}
-    return {"architecture": "resnet18" if spec.branch == "basic" else "resnet50", "model_args": arguments}
+    return {
+        "architecture": "resnet18" if spec.branch == "basic" else "resnet50",
+        "model_args": arguments,
+    }
 
 
 def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
-    given, stem, attention = model.card.preprocessing, model.card.spec.stem, model.card.spec.head == "attention"
+    given, stem, attention = (
+        model.card.preprocessing,
+        model.card.spec.stem,
+        model.card.spec.head == "attention",
+    )
     side = given.short_side if given.resize == "crop" else given.size
     share = given.size / side
-    if math.floor(given.size / share) < side:  # timm gets the side back by rounding this quotient down
+    if (
+        math.floor(given.size / share) < side
+    ):  # timm gets the side back by rounding this quotient down
         share = math.nextafter(share, 0)
     return {
         "input_size": [3, given.size, given.size],
@@ -189,7 +217,9 @@ def _timm_preprocessing(model: file.Model) -> dict[str, Any]:
         "crop_pct": share,
         "mean": given.mean,
         "std": given.std,
-        "first_conv": {"imagenet": "conv1", "deep-averaged": "stem.conv1.conv"}.get(stem, "conv1.0"),
+        "first_conv": {"imagenet": "conv1", "deep-averaged": "stem.conv1.conv"}.get(
+            stem, "conv1.0"
+        ),
         "classifier": "head.proj" if attention else "head.fc" if stem == "deep-averaged" else "fc",
     }
 

@@ -9,19 +9,36 @@ from pathlib import Path
 
 import pytest
 import torch
-from native_helpers import CONVOLUTIONS, PARTS, check_convolution, check_fused_convolution, check_part
+from native_helpers import (
+    CONVOLUTIONS,
+    PARTS,
+    check_convolution,
+    check_fused_convolution,
+    check_part,
+)
 
 from resnetkit.backends.native import compiler, jobs, library
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
-KERNELS = ("pack_filters", "convolve", "batch_norm", "pointwise", "max_pool")  # as remote.cpp numbers them
+KERNELS = (
+    "pack_filters",
+    "convolve",
+    "batch_norm",
+    "pointwise",
+    "max_pool",
+)  # as remote.cpp numbers them
 AVX2, AVX512 = library.INSTRUCTION_FLAGS["avx2"], library.INSTRUCTION_FLAGS["avx512"]
-AVX512_LOGIC = ("-DLANES=16", "-DPANEL_VECTORS=4", "-Wno-psabi")  # its vectors and panels, on any processor
+AVX512_LOGIC = (
+    "-DLANES=16",
+    "-DPANEL_VECTORS=4",
+    "-Wno-psabi",
+)  # its vectors and panels, on any processor
 AVX512_BF16, NEON_BF16 = (("-DBF16", *library.BF16_FLAGS[name][1]) for name in ("avx512", "neon"))
 SANITIZERS = ("-O1", "-fsanitize=address")
 
 pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the cross compilers are for x86-64 Linux"
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
+    reason="the cross compilers are for x86-64 Linux",
 )
 
 
@@ -43,8 +60,12 @@ class Remote:
 
         def place(tensor):
             storage = tensor.untyped_storage()
-            blocks.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
-            return tensor.data_ptr() - storage.data_ptr(), 1 + list(blocks).index(storage.data_ptr())
+            blocks.setdefault(
+                storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            )
+            return tensor.data_ptr() - storage.data_ptr(), 1 + list(blocks).index(
+                storage.data_ptr()
+            )
 
         words = [word if isinstance(word, tuple) else (word, 0) for word in jobs.words(job, place)]
         send = self.process.stdin.write
@@ -60,10 +81,30 @@ class Remote:
 @pytest.mark.parametrize(
     ("program", "flags", "emulator", "lanes"),
     [
-        pytest.param("clang++", (*AVX2, *AVX512_LOGIC, *SANITIZERS), (), 16, id="16 lanes under AddressSanitizer"),
-        pytest.param("clang++", (*AVX2, "-DBF16", *SANITIZERS), (), 8, id="emulated bf16 under AddressSanitizer"),
-        pytest.param("aarch64-linux-gnu-g++", ("-static", "-O1"), ("qemu-aarch64",), 4, id="NEON under qemu"),
-        pytest.param("aarch64-linux-gnu-g++", ("-static", "-O1", *NEON_BF16), ("qemu-aarch64",), 4, id="NEON in bf16"),
+        pytest.param(
+            "clang++",
+            (*AVX2, *AVX512_LOGIC, *SANITIZERS),
+            (),
+            16,
+            id="16 lanes under AddressSanitizer",
+        ),
+        pytest.param(
+            "clang++",
+            (*AVX2, "-DBF16", *SANITIZERS),
+            (),
+            8,
+            id="emulated bf16 under AddressSanitizer",
+        ),
+        pytest.param(
+            "aarch64-linux-gnu-g++", ("-static", "-O1"), ("qemu-aarch64",), 4, id="NEON under qemu"
+        ),
+        pytest.param(
+            "aarch64-linux-gnu-g++",
+            ("-static", "-O1", *NEON_BF16),
+            ("qemu-aarch64",),
+            4,
+            id="NEON in bf16",
+        ),
     ],
 )
 def test_another_build_computes_the_same(program, flags, emulator, lanes, monkeypatch):
@@ -71,13 +112,28 @@ def test_another_build_computes_the_same(program, flags, emulator, lanes, monkey
     require(program, *emulator)
     source = Path(__file__).with_name("remote.cpp")
     subprocess.run(
-        [program, *compiler.FLAGS, *WARNINGS, *flags, "-I", compiler.SOURCES, source, "-o", "remote"], check=True
+        [
+            program,
+            *compiler.FLAGS,
+            *WARNINGS,
+            *flags,
+            "-I",
+            compiler.SOURCES,
+            source,
+            "-o",
+            "remote",
+        ],
+        check=True,
     )
-    with subprocess.Popen([*emulator, "./remote"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*emulator, "./remote"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
         remote = Remote(process)
         assert remote.lanes == lanes
         monkeypatch.setattr(library, "load", lambda dtype: remote)
-        monkeypatch.setattr(library.Library, "lanes", lanes)  # channels are padded for this build, not the processor's
+        monkeypatch.setattr(
+            library.Library, "lanes", lanes
+        )  # channels are padded for this build, not the processor's
         torch.set_num_threads(2)
         for seed in range(2 * len(CONVOLUTIONS)):
             check_convolution(seed, dtype)
@@ -91,4 +147,7 @@ def test_it_compiles_for_avx512_with_bf16(monkeypatch, tmp_path):
     require("g++")
     monkeypatch.setenv("CXX", "g++")
     compiler.compile_library(tmp_path / "library.so", (*AVX512, *AVX512_BF16, *WARNINGS))
-    assert "vdpbf16ps" in subprocess.run(["objdump", "-d", "library.so"], capture_output=True, text=True).stdout
+    assert (
+        "vdpbf16ps"
+        in subprocess.run(["objdump", "-d", "library.so"], capture_output=True, text=True).stdout
+    )

@@ -61,7 +61,11 @@ def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch, source):
 
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
-    [("PATH", "", "no C.. compiler"), ("CXX", "absent++", "CXX names 'absent"), ("CXX", "false", "could not compile")],
+    [
+        ("PATH", "", "no C.. compiler"),
+        ("CXX", "absent++", "CXX names 'absent"),
+        ("CXX", "false", "could not compile"),
+    ],
 )
 def test_without_a_working_compiler_the_reason_is_given(monkeypatch, variable, value, reason):
     monkeypatch.delenv("CXX", raising=False)

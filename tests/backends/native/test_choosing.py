@@ -32,7 +32,9 @@ def unmeasured(monkeypatch, tmp_path):
     """A processor that has to be tried, on workloads that are tiny."""
     monkeypatch.setattr(trial, "MEASURED", set())
     monkeypatch.setattr(trial, "_verdicts", {})
-    monkeypatch.setattr(trial, "WORKLOADS", [(*workload[:3], 2, 6, workload[5]) for workload in trial.WORKLOADS])
+    monkeypatch.setattr(
+        trial, "WORKLOADS", [(*workload[:3], 2, 6, workload[5]) for workload in trial.WORKLOADS]
+    )
     monkeypatch.setenv("RESNETKIT_KERNEL_CACHE", str(tmp_path))
 
 
@@ -42,11 +44,15 @@ def set_clock(monkeypatch, native_seconds):
     monkeypatch.setattr(trial, "_seconds", lambda work: next(turns))
 
 
-def test_without_a_compiler_training_works_and_one_note_says_what_it_would_gain(no_compiler, photos):
+def test_without_a_compiler_training_works_and_one_note_says_what_it_would_gain(
+    no_compiler, photos
+):
     result = resnetkit.train(photos, **TINY, steps=2, out="run", device="cpu")
     assert result.backend == "torch"
     assert len([note for note in result.notes if "g++ or clang++" in note]) == 1
-    with pytest.raises(resnetkit.ResnetkitError, match=r"cannot run: CXX names 'absent\+\+'.*Leave out --backend"):
+    with pytest.raises(
+        resnetkit.ResnetkitError, match=r"cannot run: CXX names 'absent\+\+'.*Leave out --backend"
+    ):
         resnetkit.train(photos, **TINY, steps=2, out="other", device="cpu", backend="native")
 
 
@@ -58,7 +64,9 @@ def test_nothing_is_compiled_for_those_who_will_not_use_it(no_compiler):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("seconds", "name"), [(0.5, "native"), (0.95, "torch")])
-def test_an_unmeasured_processor_gets_what_a_trial_finds_faster(unmeasured, monkeypatch, precision, seconds, name):
+def test_an_unmeasured_processor_gets_what_a_trial_finds_faster(
+    unmeasured, monkeypatch, precision, seconds, name
+):
     monkeypatch.setattr(choosing, "has_bf16", lambda device: True)
     set_clock(monkeypatch, seconds)
     state = torch.get_rng_state()
@@ -90,7 +98,9 @@ def test_a_processor_with_amx_gets_a_trial_in_bf16(unmeasured, monkeypatch):
     set_clock(monkeypatch, 2)
     abilities = dict(torch.cpu.get_capabilities())
     for amx, name in ((False, "native"), (True, "torch")):
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda amx=amx: abilities | {"amx_bf16": amx})
+        monkeypatch.setattr(
+            torch.cpu, "get_capabilities", lambda amx=amx: abilities | {"amx_bf16": amx}
+        )
         assert choosing.choose(on_cpu("bf16", "auto")).name == name
 
 
@@ -101,7 +111,10 @@ def test_whole_networks_work_in_bf16(name):
     layers = nn.Sequential(network.stem, network.stages)
     with runtime.autocast():
         trained = backend.for_training(layers)(x)
-    for ours, exact in ((trained, layers(x)), (backend.for_inference(layers)(x.bfloat16()), layers.eval()(x))):
+    for ours, exact in (
+        (trained, layers(x)),
+        (backend.for_inference(layers)(x.bfloat16()), layers.eval()(x)),
+    ):
         assert ours.dtype == torch.bfloat16
         assert (ours - exact).norm() < 0.05 * exact.norm()
 
@@ -109,18 +122,31 @@ def test_whole_networks_work_in_bf16(name):
 def test_grouped_blocks_are_predicted_by_onednn():
     if not onednn.available(on_cpu()):
         pytest.skip("needs oneDNN")
-    stage, x = Network(architectures.parse("cifar-resnet14"), 3).stages[0].eval(), torch.randn(2, 16, 6, 6)
+    stage, x = (
+        Network(architectures.parse("cifar-resnet14"), 3).stages[0].eval(),
+        torch.randn(2, 16, 6, 6),
+    )
     stage[1].layers[0].conv = nn.Conv2d(16, 16, 3, padding=1, groups=4, bias=False)
     fast = choosing.choose(on_cpu(backend="native")).for_inference(stage)
     assert [type(block) for block in fast] == [PackedBlock, onednn.FusedBlock]
     torch.testing.assert_close(fast(x), stage(x), atol=1e-4, rtol=0)
 
 
-def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photos, unmeasured, monkeypatch, tmp_path):
+def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(
+    photos, unmeasured, monkeypatch, tmp_path
+):
     def train(out, **options):
         # At the recipe's own learning rate, differences in rounding grow about tenfold a step.
         return resnetkit.train(
-            photos, **TINY, steps=6, lr=0.01, batch_size=16, out=out, device="cpu", precision="fp32", **options
+            photos,
+            **TINY,
+            steps=6,
+            lr=0.01,
+            batch_size=16,
+            out=out,
+            device="cpu",
+            precision="fp32",
+            **options,
         )
 
     def stop(event):
@@ -128,7 +154,10 @@ def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photo
             signal.raise_signal(signal.SIGINT)
 
     def losses(out):
-        return [json.loads(line)["loss"] for line in (tmp_path / out / "metrics.jsonl").read_text().splitlines()]
+        return [
+            json.loads(line)["loss"]
+            for line in (tmp_path / out / "metrics.jsonl").read_text().splitlines()
+        ]
 
     train("whole", backend="native")
     train("pytorch", backend="torch")
@@ -143,8 +172,17 @@ def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(photo
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), ("cuda:0", "native")])
-def test_a_run_from_a_gpu_goes_on_with_the_faster_back_end(photos, unmeasured, monkeypatch, tmp_path, device, backend):
-    options = {**TINY, "steps": 4, "batch_size": 8, "out": "run", "precision": "fp32", "set": {"checkpoint_steps": 1}}
+def test_a_run_from_a_gpu_goes_on_with_the_faster_back_end(
+    photos, unmeasured, monkeypatch, tmp_path, device, backend
+):
+    options = {
+        **TINY,
+        "steps": 4,
+        "batch_size": 8,
+        "out": "run",
+        "precision": "fp32",
+        "set": {"checkpoint_steps": 1},
+    }
     with pytest.raises(Crash):
         resnetkit.train(photos, **options, backend="torch", progress=stop_at("network", 2))
     manifest = tmp_path / "run/run.json"

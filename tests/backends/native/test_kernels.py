@@ -3,7 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from native_helpers import CONVOLUTIONS, PARTS, assert_close, check_convolution, check_fused_convolution, check_part
+from native_helpers import (
+    CONVOLUTIONS,
+    PARTS,
+    assert_close,
+    check_convolution,
+    check_fused_convolution,
+    check_part,
+)
 
 from resnetkit.backends.native.jobs import Activation
 from resnetkit.backends.native.pointwise import activate
@@ -52,7 +59,9 @@ def test_a_block_whose_width_does_not_fill_whole_vectors(name):
 
 
 def test_gelu_is_exact_to_rounding_over_its_whole_range():
-    x = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e30, 1e30, 0, -1e-30])]).view(4, 16, 8, 8)
+    x = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e30, 1e30, 0, -1e-30])]).view(
+        4, 16, 8, 8
+    )
     exact_x = x.double().requires_grad_()
     ours = activate(x.requires_grad_(), torch.tensor([[0.0], [1.0]]).repeat(1, 16), Activation.GELU)
     exact = F.gelu(exact_x)

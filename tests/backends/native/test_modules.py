@@ -57,13 +57,17 @@ def test_a_step_repeats_bit_for_bit():
     torch.set_num_threads(5)
     images = torch.randn(16, 3, 32, 32)
     first, *others = (native_step(network(), images) for _ in range(3))
-    assert all(torch.equal(one, other) for again in others for one, other in zip(first, again, strict=True))
+    assert all(
+        torch.equal(one, other) for again in others for one, other in zip(first, again, strict=True)
+    )
 
 
 def test_checkpointed_activations_change_nothing_and_count_a_batch_once():
     images, recomputing = torch.randn(4, 3, 16, 16), network()
     recomputing.recompute()
-    for one, other in zip(native_step(network(), images), native_step(recomputing, images), strict=True):
+    for one, other in zip(
+        native_step(network(), images), native_step(recomputing, images), strict=True
+    ):
         assert torch.equal(one, other)
 
 
@@ -77,7 +81,9 @@ def test_stochastic_depth_drops_the_same_images_as_pytorch():
 
 @pytest.mark.parametrize("drop", [0, 0.5])
 def test_an_anti_aliased_block_trains_as_in_pytorch(drop):
-    ours = AntiAliasedBlock(BlockConfig(architectures.parse("resnet50_clip_gap"), 32, 16, 2, first=False))
+    ours = AntiAliasedBlock(
+        BlockConfig(architectures.parse("resnet50_clip_gap"), 32, 16, 2, first=False)
+    )
     ours.drop = drop
     maps, theirs = torch.randn(6, 32, 9, 6), copy.deepcopy(ours)
     assert type(for_training(ours)) is NativeAntiAliasedBlock
@@ -96,7 +102,10 @@ def test_frozen_parameters_get_no_gradient_and_the_others_get_theirs():
 
 def test_images_that_need_a_gradient_get_it():
     images, original = torch.randn(2, 3, 8, 8, requires_grad=True), network().eval()
-    gradients = [torch.autograd.grad(own(images).sum(), images)[0] for own in (for_training(original), original)]
+    gradients = [
+        torch.autograd.grad(own(images).sum(), images)[0]
+        for own in (for_training(original), original)
+    ]
     assert_close(*gradients, tolerance=1e-3)
 
 
@@ -104,7 +113,9 @@ def test_the_maps_have_the_type_that_autocast_gives_pytorchs():
     images, original = torch.randn(2, 3, 8, 8), network()
     for enabled in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled):
-            ours, theirs = (own.stages(own.stem(images)) for own in (for_training(original), original))
+            ours, theirs = (
+                own.stages(own.stem(images)) for own in (for_training(original), original)
+            )
         assert ours.dtype == theirs.dtype == (torch.bfloat16 if enabled else torch.float32)
 
 
@@ -116,12 +127,18 @@ class Subclassed(nn.Conv2d):
     "change",
     [
         lambda block: block.add_module("extra", nn.Identity()),
-        lambda block: block.layers[1].register_forward_hook(lambda module, inputs, output: 2 * output),
-        lambda block: block.layers[1].conv.register_forward_pre_hook(lambda module, inputs: 2 * inputs[0]),
+        lambda block: block.layers[1].register_forward_hook(
+            lambda module, inputs, output: 2 * output
+        ),
+        lambda block: block.layers[1].conv.register_forward_pre_hook(
+            lambda module, inputs: 2 * inputs[0]
+        ),
         lambda block: setattr(block.layers[1], "conv", Subclassed(16, 16, 3, padding=1)),
         lambda block: setattr(block.layers[1], "conv", nn.Conv2d(16, 16, 3, padding=1, groups=2)),
         lambda block: setattr(block.layers[1], "conv", nn.Conv2d(16, 16, 3, padding=2, dilation=2)),
-        lambda block: setattr(block.layers[1], "conv", nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect")),
+        lambda block: setattr(
+            block.layers[1], "conv", nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect")
+        ),
         lambda block: setattr(block.layers[1], "conv", nn.Conv2d(16, 16, (1, 3), padding=(0, 1))),
         lambda block: setattr(block.layers[1], "norm", nn.GroupNorm(2, 16)),
     ],
@@ -154,7 +171,9 @@ def test_images_that_are_too_small_are_an_error_and_no_crash():
             module(torch.zeros(2, 3, 5, 5))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50-v1.5", "resnet50_clip_gap", "fast-64-128-256"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "resnet50-v1.5", "resnet50_clip_gap", "fast-64-128-256"]
+)
 def test_predictions_do_not_depend_on_the_batch_or_the_threads(name):
     images, original = torch.randn(3, 3, 45, 38), network(name).eval()
     native = for_inference(folded(original))

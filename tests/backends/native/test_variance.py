@@ -52,7 +52,9 @@ def test_the_output_and_the_variance_are_as_exact_as_pytorchs(kernel, mean):
     ours = activate(maps, affine_of(our_norm, maps, sums), Activation.IDENTITY)
     theirs, exact = their_norm(maps), exact_norm(maps.double())
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
-    torch.testing.assert_close(our_norm.running_var.double(), exact_norm.running_var, rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        our_norm.running_var.double(), exact_norm.running_var, rtol=1e-5, atol=0
+    )
 
 
 def test_the_gradient_is_as_exact_as_pytorchs():
@@ -65,7 +67,9 @@ def test_the_gradient_is_as_exact_as_pytorchs():
     our_gradient, their_gradient, exact_gradient = (
         torch.autograd.grad((output * weights).sum(), inputs)[0] for output in (ours, theirs, exact)
     )
-    assert (our_gradient - exact_gradient).abs().max() <= 2 * (their_gradient - exact_gradient).abs().max()
+    assert (our_gradient - exact_gradient).abs().max() <= 2 * (
+        their_gradient - exact_gradient
+    ).abs().max()
 
 
 def test_in_bf16_the_variance_is_that_of_the_rounded_maps():

@@ -51,17 +51,27 @@ def yolo(root):
 
 def cifar(root):
     root.mkdir()
-    np.random.default_rng(0).integers(0, 10, (5, 3073), dtype=np.uint8).tofile(root / "test_batch.bin")
+    np.random.default_rng(0).integers(0, 10, (5, 3073), dtype=np.uint8).tofile(
+        root / "test_batch.bin"
+    )
 
 
-@pytest.mark.parametrize("layout", [lambda root: class_folders(root, {"a": 2, "b": 2}), table, yolo, cifar])
-@pytest.mark.parametrize(("kind", "wrapped"), [("zip", False), ("zip", True), ("tar", False), ("gztar", True)])
+@pytest.mark.parametrize(
+    "layout", [lambda root: class_folders(root, {"a": 2, "b": 2}), table, yolo, cifar]
+)
+@pytest.mark.parametrize(
+    ("kind", "wrapped"), [("zip", False), ("zip", True), ("tar", False), ("gztar", True)]
+)
 def test_an_archive_reads_as_its_folder_does(tmp_path, scratch, layout, kind, wrapped):
     layout(tmp_path / "data")
     archive = Path(shutil.make_archive("packed", kind, *((".", "data") if wrapped else ("data",))))
     before = set(tmp_path.rglob("*"))
     (folder, _), (packed, notes) = opened("data"), opened(archive)
-    assert (packed.fingerprint(), packed.layout, packed.path) == (folder.fingerprint(), folder.layout, archive)
+    assert (packed.fingerprint(), packed.layout, packed.path) == (
+        folder.fingerprint(),
+        folder.layout,
+        archive,
+    )
     assert contents(archive) == contents("data")
     assert set(tmp_path.rglob("*")) == before
     assert tempfile.gettempdir() not in repr((notes, packed.problems))
@@ -88,7 +98,11 @@ def test_what_macos_and_windows_write():
     mac = {f"pets/{name}": content for name, content in PHOTOS.items()}
     mac |= {"__MACOSX/pets/cat/._1.png": "x", "pets/.DS_Store": "x", "pets/cat/._1.png": "x"}
     windows = {name.replace("/", "\\"): content for name, content in PHOTOS.items()}
-    for archive in (write_zip("mac.zip", mac), write_tar("mac.tar", mac), write_zip("windows.zip", windows)):
+    for archive in (
+        write_zip("mac.zip", mac),
+        write_tar("mac.tar", mac),
+        write_zip("windows.zip", windows),
+    ):
         assert (read(archive), problems(archive)) == (LABELS, set())
 
 
@@ -96,19 +110,28 @@ def test_what_macos_and_windows_write():
 def test_names_without_the_utf8_flag(encoding, doubted):
     stand_in = "x" * len("café".encode(encoding))
     archive = write_zip("a.zip", {f"{stand_in}/1.png": png(0), "tea/1.png": png(1)})
-    archive.write_bytes(archive.read_bytes().replace(f"{stand_in}/".encode(), "café/".encode(encoding)))
+    archive.write_bytes(
+        archive.read_bytes().replace(f"{stand_in}/".encode(), "café/".encode(encoding))
+    )
     assert opened(archive)[0].classes == ("café", "tea")
     assert bool(problems(archive)) == doubted
 
 
 def test_a_tar_whose_names_are_not_utf8():
-    assert len(contents(write_tar("a.tar", PHOTOS | {os.fsdecode(b"dog/caf\xe9.png"): png(1)}))["all"]) == 4
+    assert (
+        len(contents(write_tar("a.tar", PHOTOS | {os.fsdecode(b"dog/caf\xe9.png"): png(1)}))["all"])
+        == 4
+    )
 
 
-@pytest.mark.parametrize("name", ["../out.png", "cat/../../out.png", "{}/out.png", "..\\out.png", "C:/out.png"])
+@pytest.mark.parametrize(
+    "name", ["../out.png", "cat/../../out.png", "{}/out.png", "..\\out.png", "C:/out.png"]
+)
 @pytest.mark.parametrize("write", [write_zip, write_tar])
 def test_a_member_that_leads_outside_is_refused(tmp_path, name, write):
-    assert "leads outside the archive" in refusal("check", write("a.zip", PHOTOS | {name.format(tmp_path): png(0)}))
+    assert "leads outside the archive" in refusal(
+        "check", write("a.zip", PHOTOS | {name.format(tmp_path): png(0)})
+    )
     assert not [*tmp_path.rglob("out.png"), *Path(tempfile.gettempdir()).rglob("out.png")]
 
 
@@ -124,25 +147,41 @@ def test_links_are_never_followed_out_of_the_archive(tmp_path):
         "dog/3.png": (tarfile.LNKTYPE, "dog/1.png"),
     }
     archive = write_tar("a.tar", PHOTOS | links)
-    assert problems(archive) == {("ignored", name) for name in ("bird", "cat/soft.png", "cat/hard.png", "cat/pipe.png")}
+    assert problems(archive) == {
+        ("ignored", name) for name in ("bird", "cat/soft.png", "cat/hard.png", "cat/pipe.png")
+    }
     assert contents(archive)["all"].count((png(1, 1), "dog")) == 3
     assert list(private.parent.iterdir()) == [private]
     link = zipfile.ZipInfo("cat/soft.png")
     link.external_attr = (stat.S_IFLNK | 0o777) << 16
-    assert problems(write_zip("a.zip", PHOTOS | {link: str(private)})) == {("ignored", "cat/soft.png")}
+    assert problems(write_zip("a.zip", PHOTOS | {link: str(private)})) == {
+        ("ignored", "cat/soft.png")
+    }
 
 
 def test_the_limits_hold_on_real_bytes(monkeypatch, scratch):
     monkeypatch.setattr(scratch_module, "ALLOWANCE_BYTES", 10**5)
     large = PHOTOS | {"cat/zeros.png": bytes(3 * 10**6)}
-    copies = {"dog/0.png": bytes(90_000)} | {f"cat/{n}.png": (tarfile.LNKTYPE, "dog/0.png") for n in range(9)}
-    for archive in (write_zip("a.zip", large), write_tar("a.tgz", large, "w:gz"), write_tar("b.tgz", copies, "w:gz")):
+    copies = {"dog/0.png": bytes(90_000)} | {
+        f"cat/{n}.png": (tarfile.LNKTYPE, "dog/0.png") for n in range(9)
+    }
+    for archive in (
+        write_zip("a.zip", large),
+        write_tar("a.tgz", large, "w:gz"),
+        write_tar("b.tgz", copies, "w:gz"),
+    ):
         assert "the limit for a file of its size" in refusal("check", archive)
     lying = Path("lying.zip")
-    lying.write_bytes(Path("a.zip").read_bytes().replace(struct.pack("<I", 3 * 10**6), struct.pack("<I", 10)))
+    lying.write_bytes(
+        Path("a.zip").read_bytes().replace(struct.pack("<I", 3 * 10**6), struct.pack("<I", 10))
+    )
     assert "lying.zip is damaged" in refusal("check", lying)
-    assert "nested more than 64 deep" in refusal("check", write_zip("deep.zip", {"a/" * 70 + "1.png": png(0)}))
-    assert "implausibly long" in refusal("check", write_tar("long.tgz", {"a" * 2_000_000: ""}, "w:gz"))
+    assert "nested more than 64 deep" in refusal(
+        "check", write_zip("deep.zip", {"a/" * 70 + "1.png": png(0)})
+    )
+    assert "implausibly long" in refusal(
+        "check", write_tar("long.tgz", {"a" * 2_000_000: ""}, "w:gz")
+    )
     monkeypatch.setattr(members, "MAX_MEMBERS", 2)
     for archive in (write_zip("many.zip", PHOTOS), write_tar("many.tar", PHOTOS)):
         assert "more than 2 members" in refusal("check", archive)
@@ -170,7 +209,9 @@ def test_a_tar_that_is_cut_between_members_is_not_taken_for_a_whole_one():
 
 
 def test_a_path_may_lead_into_an_archive():
-    write_zip("outer.zip", {"train.zip": write_zip("inner.zip", PHOTOS).read_bytes(), "notes.md": "Hello"})
+    write_zip(
+        "outer.zip", {"train.zip": write_zip("inner.zip", PHOTOS).read_bytes(), "notes.md": "Hello"}
+    )
     assert "such as outer.zip/train.zip" in refusal("check", "outer.zip")
     assert read("outer.zip/train.zip") == LABELS
     assert "outer.zip has no test.zip" in refusal("check", "outer.zip/test.zip")
@@ -178,7 +219,9 @@ def test_a_path_may_lead_into_an_archive():
 
 def test_an_unreadable_image_is_named_within_the_archive():
     found = as_json("check", archive := write_zip("a.zip", PHOTOS | {"dog/2.png": "text"}))
-    assert [one["path"] for one in found["problems"] if one["kind"] == "unreadable"] == ["dog/2.png"]
+    assert [one["path"] for one in found["problems"] if one["kind"] == "unreadable"] == [
+        "dog/2.png"
+    ]
     with pytest.raises(ResnetkitError, match=r"^a\.zip/dog/2\.png: not an image"):
         opened(archive)[0].splits["all"].image(3)
 
@@ -191,7 +234,10 @@ def test_processes_share_one_copy_and_a_killed_ones_is_removed(scratch):
         "kept = [layouts.open_dataset(name, Reporter()) for name in ('a.zip', 'b.zip')]; os._exit(0)"
     )
     finished(python("-c", script))
-    assert sorted(path.parent.parent.name for path in scratch() if path.name == "2.png") == ["a.zip", "b.zip"]
+    assert sorted(path.parent.parent.name for path in scratch() if path.name == "2.png") == [
+        "a.zip",
+        "b.zip",
+    ]
     assert read("a.zip") == LABELS
     assert [path.parent.parent.name for path in scratch() if path.name == "2.png"] == ["a.zip"]
     assert held.splits["all"].image(0).size == (40, 32)

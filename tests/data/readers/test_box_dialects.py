@@ -32,14 +32,20 @@ FILES = {
     "automl.csv": "TRAIN,gs://bucket/a.png,cup,0.1,0.25,,,0.5,0.5,,",
     "vertices.csv": "TRAIN,gs://bucket/a.png,cup,0.1,0.25,0.5,0.25,0.5,0.5,0.1,0.5",
     "gt.txt": "a.png;8;16;40;32;cup",
-    "metadata.jsonl": {"file_name": "a.png", "objects": [{"bbox": [8, 16, 40, 32], "category": "cup", "area": 512}]},
+    "metadata.jsonl": {
+        "file_name": "a.png",
+        "objects": [{"bbox": [8, 16, 40, 32], "category": "cup", "area": 512}],
+    },
     "corners.json": coco({"file_name": "a.png"}, bbox=[8, 16, 40, 32], area=512),
     "mask_area.json": coco({"file_name": "a.png"}, bbox=[8, 16, 32, 16], area=300),
     "lvis.json": coco({"coco_url": "http://example.org/images/a.png"}, bbox=[8, 16, 32, 16]),
     "azure.jsonl": {"image_url": "azureml://store/paths/a.png", "label": [AZURE]},
     "polygons.jsonl": {"image_url": "azureml://store/paths/a.png", "label": [POLYGON]},
     "bounding_boxes.labels": {"version": 1, "boundingBoxes": {"a.png": EDGE}},
-    "info.labels": {"version": 1, "files": [{"path": "images/a.png", "category": "training", "boundingBoxes": EDGE}]},
+    "info.labels": {
+        "version": 1,
+        "files": [{"path": "images/a.png", "category": "training", "boundingBoxes": EDGE}],
+    },
     "Annotation/a": xml(CUP),
 }
 
@@ -68,7 +74,10 @@ def test_an_unknown_table_with_no_header_is_told_which_to_add(tmp_path):
 
 def classes_of(data, reporter=None):
     dataset = open_dataset(data, reporter or Reporter())
-    return {name: [dataset.classes[label] for label in split.labels.tolist()] for name, split in dataset.splits.items()}
+    return {
+        name: [dataset.classes[label] for label in split.labels.tolist()]
+        for name, split in dataset.splits.items()
+    }
 
 
 def coco_of_classes(root, split, files):
@@ -84,7 +93,9 @@ def coco_of_classes(root, split, files):
 
 def test_coco_with_no_bbox_labels_whole_images(tmp_path):
     for split in ("train", "val"):
-        coco_of_classes(tmp_path / "data", split, [f"{split}/site{n // 2}/{n}.png" for n in range(4)])
+        coco_of_classes(
+            tmp_path / "data", split, [f"{split}/site{n // 2}/{n}.png" for n in range(4)]
+        )
     assert classes_of("data") == {"train": ["fox", "cat"] * 2, "val": ["fox", "cat"] * 2}
 
 
@@ -98,5 +109,8 @@ def test_labelme_flags_label_whole_images(tmp_path):
     for seed, label in enumerate(["dog", "cat", "dog"]):
         save(scene(seed)[0], tmp_path / f"data/{seed}.png")
         flags = {name: name == label for name in ("__ignore__", "cat", "dog")}
-        write(tmp_path / f"data/{seed}.json", json.dumps({"flags": flags, "shapes": [], "imagePath": f"{seed}.png"}))
+        write(
+            tmp_path / f"data/{seed}.json",
+            json.dumps({"flags": flags, "shapes": [], "imagePath": f"{seed}.png"}),
+        )
     assert classes_of("data") == {"all": ["dog", "cat", "dog"]}

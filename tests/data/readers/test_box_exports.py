@@ -23,9 +23,16 @@ def random_scenes(seed):
         for index in range(count):
             size, objects = rng.integers(40, 120, 2).tolist(), []
             for _ in range(rng.integers(index == 1, 5)):
-                (x1, x2), (y1, y2) = (np.sort(rng.choice(4 * side - 7, 2, replace=False)) / 4 for side in size)
-                objects.append((str(rng.choice(CLASSES)), tuple(map(float, (x1, y1, x2 + 2, y2 + 2)))))
-            splits[split][f"{rng.integers(10**6)} é.v{index}"] = (Image.new("RGB", size, "grey"), objects)
+                (x1, x2), (y1, y2) = (
+                    np.sort(rng.choice(4 * side - 7, 2, replace=False)) / 4 for side in size
+                )
+                objects.append(
+                    (str(rng.choice(CLASSES)), tuple(map(float, (x1, y1, x2 + 2, y2 + 2))))
+                )
+            splits[split][f"{rng.integers(10**6)} é.v{index}"] = (
+                Image.new("RGB", size, "grey"),
+                objects,
+            )
     return splits
 
 
@@ -70,7 +77,10 @@ def test_a_split_with_no_objects_is_absent(tmp_path, name):
     EXPORTS[name](tmp_path / "data", splits)
     boxes, problems = opened("data")
     assert list(boxes) == ["train", "val"]
-    assert any(kind in ("unlabelled", "ignored") and path.lower().startswith("test") for kind, path in problems)
+    assert any(
+        kind in ("unlabelled", "ignored") and path.lower().startswith("test")
+        for kind, path in problems
+    )
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -79,11 +89,31 @@ def test_label_files_in_utf_16_with_windows_line_ends(tmp_path, name):
     EXPORTS[name](tmp_path / "data", splits)
     for path in (tmp_path / "data").rglob("*.*"):
         if path.suffix != ".png":
-            path.write_bytes((path.read_text("utf-8") + "\n\n").replace("\n", "\r\n").encode("utf-16"))
+            path.write_bytes(
+                (path.read_text("utf-8") + "\n\n").replace("\n", "\r\n").encode("utf-16")
+            )
     assert opened("data")[0] == labels_of(splits)
 
 
-JUNK = ["", "-", "nan", "1e999", "null", "[]", "{}", '"', ",", "\n", "<", " 0", "true", "9" * 400, "\0", "[[", '"a"']
+JUNK = [
+    "",
+    "-",
+    "nan",
+    "1e999",
+    "null",
+    "[]",
+    "{}",
+    '"',
+    ",",
+    "\n",
+    "<",
+    " 0",
+    "true",
+    "9" * 400,
+    "\0",
+    "[[",
+    '"a"',
+]
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -101,6 +131,11 @@ def test_damage_gives_a_message_or_boxes_inside_their_images(tmp_path, name, rou
         except ResnetkitError as error:
             assert "data" in str(error) or "labelled more than once" in str(error)
         else:
-            boxes = [box for images in found.values() for objects in images.values() for _, box in objects]
+            boxes = [
+                box
+                for images in found.values()
+                for objects in images.values()
+                for _, box in objects
+            ]
             assert all(0 <= x1 < x2 <= 80 and 0 <= y1 < y2 <= 64 for x1, y1, x2, y2 in boxes)
         path.write_text(whole)

@@ -6,7 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from box_helpers import SIZE, WRITERS, coco, labels_of, masks_of, opened, scene, scenes, voc, write, xml, yolo
+from box_helpers import (
+    SIZE,
+    WRITERS,
+    coco,
+    labels_of,
+    masks_of,
+    opened,
+    scene,
+    scenes,
+    voc,
+    write,
+    xml,
+    yolo,
+)
 from helpers import as_json, refusal, save
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -67,7 +80,10 @@ def test_voc_decimals_flags_and_parts(tmp_path):
     part = "<part><name>head</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></part>"
     root = voc(tmp_path / "data", SCENES)
     write(root / "Annotations/s0.xml", xml([("gem", (45.7, "3,5", 60, 20))], extra=part))
-    write(root / "Annotations/s1.xml", xml([("gem", (1, 2, 30, 40))], extra="<difficult>1</difficult>"))
+    write(
+        root / "Annotations/s1.xml",
+        xml([("gem", (1, 2, 30, 40))], extra="<difficult>1</difficult>"),
+    )
     assert opened(root)[0]["train"]["s0"] == [("gem", (45.7, 3.5, 60, 20))]
     objects = open_dataset(root, Reporter()).splits["train"].objects
     assert [objects[f"JPEGImages/s{n}.png"].difficult.tolist() for n in (0, 1)] == [[False], [True]]
@@ -91,12 +107,16 @@ def test_a_faulty_box_is_repaired_or_left_out_with_its_file_named(tmp_path, name
 
 
 @pytest.mark.parametrize(
-    "row", ["0 40 30 20 20", "7 0.5 0.5 0.2 0.2", "0 0.5 0.5 0.2", "0 0.5 0.5 0.2 nan", "gem 1 1 1 1"]
+    "row",
+    ["0 40 30 20 20", "7 0.5 0.5 0.2 0.2", "0 0.5 0.5 0.2", "0 0.5 0.5 0.2 nan", "gem 1 1 1 1"],
 )
 def test_an_image_with_an_untrustworthy_yolo_row_is_not_taught_as_background(tmp_path, row):
     write(yolo(tmp_path / "data", SCENES) / "labels/train/s0.txt", row)
     boxes, problems = opened("data")
-    assert (list(boxes["train"]), problems) == (["s1", "s2"], [("bad-labels", "labels/train/s0.txt")])
+    assert (list(boxes["train"]), problems) == (
+        ["s1", "s2"],
+        [("bad-labels", "labels/train/s0.txt")],
+    )
 
 
 def test_yolo_wholly_in_pixels_is_refused(tmp_path):
@@ -114,7 +134,10 @@ def test_yolo_wholly_in_pixels_is_refused(tmp_path):
 )
 def test_coco_boxes_in_another_convention_are_refused(tmp_path, misread, cause):
     labels = coco(tmp_path / "data", scenes(8, 0)) / LABEL_FILES["coco"][0]
-    edit(labels, lambda content: [one.update(bbox=misread(*one["bbox"])) for one in content["annotations"]])
+    edit(
+        labels,
+        lambda content: [one.update(bbox=misread(*one["bbox"])) for one in content["annotations"]],
+    )
     assert cause in refusal("check", "data")
 
 
@@ -122,7 +145,10 @@ def test_coco_boxes_in_another_convention_are_refused(tmp_path, misread, cause):
 def test_a_box_that_is_listed_twice_counts_once(tmp_path, name):
     image, objects = scene(0)
     doubled = {**SCENES, "train": {**SCENES["train"], "s0": (image, [*objects, objects[0]])}}
-    assert opened(WRITERS[name](tmp_path / "data", doubled)) == (CLEAN, [("dropped-box", LABEL_FILES[name][0])])
+    assert opened(WRITERS[name](tmp_path / "data", doubled)) == (
+        CLEAN,
+        [("dropped-box", LABEL_FILES[name][0])],
+    )
 
 
 def test_yolo_labels_named_after_the_whole_file_are_read_and_orphans_are_named(tmp_path):
@@ -147,24 +173,35 @@ def test_roboflows_yolo_layout(tmp_path):
     for split, folder in (("train", "train"), ("val", "valid")):
         for part in ("images", "labels"):
             shutil.move(root / part / split, tmp_path / "export" / folder / part)
-    write(tmp_path / "export/data.yaml", "train: ../train/images\nval: ../valid/images\nnames: {0: gem, 1: blob}")
+    write(
+        tmp_path / "export/data.yaml",
+        "train: ../train/images\nval: ../valid/images\nnames: {0: gem, 1: blob}",
+    )
     assert opened("export") == opened("export/data.yaml") == (CLEAN, [])
 
 
 def test_boxes_follow_an_exif_turn(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    for name, size, box in (("stored", SIZE, (10, 4, 30, 24)), ("upright", SIZE[::-1], (40, 10, 60, 30))):
+    for name, size, box in (
+        ("stored", SIZE, (10, 4, 30, 24)),
+        ("upright", SIZE[::-1], (40, 10, 60, 30)),
+    ):
         save(scene(0)[0], tmp_path / f"flat/{name}.jpg", exif=exif)
         write(tmp_path / f"flat/{name}.xml", xml([("gem", box)], size))
-    assert opened("flat")[0]["all"] == {name: [("gem", (40, 10, 60, 30))] for name in ("stored", "upright")}
+    assert opened("flat")[0]["all"] == {
+        name: [("gem", (40, 10, 60, 30))] for name in ("stored", "upright")
+    }
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda content: content["annotations"][0].update(category_id=5), "category id 5"),
-        (lambda content: content["annotations"][0].update(bbox=[1, 2, 3]), "no bbox of four numbers"),
+        (
+            lambda content: content["annotations"][0].update(bbox=[1, 2, 3]),
+            "no bbox of four numbers",
+        ),
         (lambda content: content["images"][1].update(id=500), "more than once"),
         (lambda content: content.pop("categories"), "categories"),
     ],
@@ -191,7 +228,8 @@ def pixels_of(data):
 def test_polygons_run_lengths_and_instance_pngs_give_the_same_masks(tmp_path):
     labels = coco(tmp_path / "coco", SCENES) / LABEL_FILES["coco"][0]
     encoded = [
-        rle.merge(rle.frPyObjects(one["segmentation"], 64, 80)) for one in json.loads(labels.read_text())["annotations"]
+        rle.merge(rle.frPyObjects(one["segmentation"], 64, 80))
+        for one in json.loads(labels.read_text())["annotations"]
     ]
     expected = sorted(masks.expand(one).tolist() for one in encoded[:2])
     assert pixels_of("coco") == expected
@@ -202,7 +240,9 @@ def test_polygons_run_lengths_and_instance_pngs_give_the_same_masks(tmp_path):
 
     edit(labels, as_runs)
     assert pixels_of("coco") == expected
-    values = Image.fromarray((9 * masks.expand(encoded[0]) + 4 * masks.expand(encoded[1])).astype(np.uint8))
+    values = Image.fromarray(
+        (9 * masks.expand(encoded[0]) + 4 * masks.expand(encoded[1])).astype(np.uint8)
+    )
     save(values, voc(tmp_path / "voc", SCENES) / "SegmentationObject/s0.png")
     save(values, tmp_path / "bare/masks/s0.png")
     save(scene(0)[0], tmp_path / "bare/images/s0.png")
@@ -217,7 +257,9 @@ def test_a_task_that_the_data_cannot_give(tmp_path, photos):
     assert "has boxes" in refusal("study", "degradation", "data")
 
 
-@pytest.mark.parametrize(("name", "file"), [(name, file) for name, files in LABEL_FILES.items() for file in files])
+@pytest.mark.parametrize(
+    ("name", "file"), [(name, file) for name, files in LABEL_FILES.items() for file in files]
+)
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
 @given(
     place=st.floats(0, 1),
@@ -234,7 +276,9 @@ def test_damage_gives_a_message_or_boxes_inside_their_images(name, file, place, 
     except ResnetkitError as error:
         assert name in str(error) or "labelled more than once" in str(error)
     else:
-        boxes = [box for images in splits.values() for objects in images.values() for _, box in objects]
+        boxes = [
+            box for images in splits.values() for objects in images.values() for _, box in objects
+        ]
         assert all(0 <= x1 < x2 <= SIZE[0] and 0 <= y1 < y2 <= SIZE[1] for x1, y1, x2, y2 in boxes)
     finally:
         path.write_bytes(whole)

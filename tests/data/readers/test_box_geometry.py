@@ -27,11 +27,21 @@ def yolo(root, rows, settings="", count=1):
     return root
 
 
-@pytest.mark.parametrize(("shape", "points"), [("[2, 2]", "0.5 0.4 0.7 0.6"), ("[2, 3]", "0.5 0.4 2 0.7 0.6 2")])
+@pytest.mark.parametrize(
+    ("shape", "points"), [("[2, 2]", "0.5 0.4 0.7 0.6"), ("[2, 3]", "0.5 0.4 2 0.7 0.6 2")]
+)
 @pytest.mark.parametrize("has_yaml", [True, False])
 def test_a_pose_gives_its_box_and_no_mask(tmp_path, shape, points, has_yaml):
-    yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 {points}", f"kpt_shape: {shape}" if has_yaml else None, count=4)
-    assert list(opened("data")[0]["train"].values()) == [[("heron" if has_yaml else "0", (80, 30, 160, 70))]] * 4
+    yolo(
+        tmp_path / "data",
+        f"0 0.6 0.5 0.4 0.4 {points}",
+        f"kpt_shape: {shape}" if has_yaml else None,
+        count=4,
+    )
+    assert (
+        list(opened("data")[0]["train"].values())
+        == [[("heron" if has_yaml else "0", (80, 30, 160, 70))]] * 4
+    )
     assert "keypoints" in said("data")
     assert "no masks" in refusal("train", "data", "--task", "segment")
 
@@ -40,7 +50,9 @@ def test_rows_that_could_be_poses_or_polygons_are_refused_until_a_yaml_file_says
     row = "0 0.5 0.5 0.4 0.4 0.6 0.35"
     assert "kpt_shape: [1, 2]" in refusal("check", yolo(tmp_path / "data", row, None))
     assert only_image(yolo(tmp_path / "data", row)) == [("heron", (80, 35, 120, 50))]
-    assert "kpt_shape [17, 3]" in refusal("check", yolo(tmp_path / "data", row, "kpt_shape: [17, 3]"))
+    assert "kpt_shape [17, 3]" in refusal(
+        "check", yolo(tmp_path / "data", row, "kpt_shape: [17, 3]")
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,19 +70,29 @@ def test_yolo_rotated_boxes(tmp_path, row):
 
 @pytest.mark.parametrize("last", ["0.93", "17"])
 def test_a_confidence_or_track_id_is_named(tmp_path, last):
-    assert only_image(yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 {last}")) == [("heron", (80, 30, 160, 70))]
+    assert only_image(yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 {last}")) == [
+        ("heron", (80, 30, 160, 70))
+    ]
     assert "a confidence or a track id" in said("data")
 
 
 UPRIGHT = "<bndbox><xmin>20</xmin><ymin>25</ymin><xmax>60</xmax><ymax>35</ymax></bndbox>"
-NUMBERED = "".join(f"<{'xy'[at % 2]}{at // 2 + 1}>{v}</{'xy'[at % 2]}{at // 2 + 1}>" for at, v in enumerate(CORNERS))
-POINTS = "".join(f"<pt><x>{x}</x><y>{y}</y></pt>" for x, y in zip(CORNERS[::2], CORNERS[1::2], strict=True))
+NUMBERED = "".join(
+    f"<{'xy'[at % 2]}{at // 2 + 1}>{v}</{'xy'[at % 2]}{at // 2 + 1}>"
+    for at, v in enumerate(CORNERS)
+)
+POINTS = "".join(
+    f"<pt><x>{x}</x><y>{y}</y></pt>" for x, y in zip(CORNERS[::2], CORNERS[1::2], strict=True)
+)
 
 
 @pytest.mark.parametrize(
     ("geometry", "words"),
     [
-        (f"<robndbox><cx>40</cx><cy>30</cy><w>40</w><h>10</h><angle>{RADIANS}</angle></robndbox>", "rotated"),
+        (
+            f"<robndbox><cx>40</cx><cy>30</cy><w>40</w><h>10</h><angle>{RADIANS}</angle></robndbox>",
+            "rotated",
+        ),
         (
             f"{UPRIGHT}<attributes><attribute><name>rotation</name><value>{DEGREES}</value></attribute></attributes>",
             "rotated",
@@ -82,7 +104,10 @@ POINTS = "".join(f"<pt><x>{x}</x><y>{y}</y></pt>" for x, y in zip(CORNERS[::2], 
 )
 def test_voc_rotations_and_polygons(tmp_path, geometry, words):
     save(IMAGE, tmp_path / "data/a.png")
-    write(tmp_path / "data/a.xml", f"<annotation><object><name>cup</name>{geometry}</object></annotation>")
+    write(
+        tmp_path / "data/a.xml",
+        f"<annotation><object><name>cup</name>{geometry}</object></annotation>",
+    )
     assert only_image("data") == [("cup", AROUND)]
     assert words in said("data")
 
@@ -110,8 +135,12 @@ def test_coco_rotated_boxes(tmp_path, annotation):
 
 def test_five_numbers_are_read_only_where_the_images_show_their_meaning(tmp_path):
     assert "could be" in refusal("check", coco(tmp_path / "data", {"bbox": [25, 25, 20, 10, 30]}))
-    assert "a score or an angle" in refusal("check", coco(tmp_path / "data", {"bbox": [5, 5, 60, 50, 0.9]}))
-    assert only_image(coco(tmp_path / "data", {"bbox": [70, 40, 30, 10, 90]})) == [("cup", (65, 25, 75, 55))]
+    assert "a score or an angle" in refusal(
+        "check", coco(tmp_path / "data", {"bbox": [5, 5, 60, 50, 0.9]})
+    )
+    assert only_image(coco(tmp_path / "data", {"bbox": [70, 40, 30, 10, 90]})) == [
+        ("cup", (65, 25, 75, 55))
+    ]
     assert "the centre, width and height, and an angle in degrees" in said("data")
 
 
@@ -135,7 +164,9 @@ def test_a_panoptic_file_gives_its_things_with_their_masks(tmp_path):
         {"id": 9, "category_id": 1, "bbox": [0, 0, 80, 64]},
     ]
     categories = [{"id": 0, "name": "cup", "isthing": 1}, {"id": 1, "name": "sky", "isthing": 0}]
-    coco(tmp_path / "data", {"file_name": "a.png", "segments_info": segments}, categories=categories)
+    coco(
+        tmp_path / "data", {"file_name": "a.png", "segments_info": segments}, categories=categories
+    )
     assert only_image("data") == [("cup", (30, 5, 70, 20))]
     assert np.array_equal(masks_of("data")[0], pixels[..., 2] == 3)
     assert "'stuff'" in said("data")
@@ -143,8 +174,13 @@ def test_a_panoptic_file_gives_its_things_with_their_masks(tmp_path):
 
 @pytest.mark.parametrize("key", ["train", "path", "names", "kpt_shape"])
 def test_yaml_aliases_are_not_expanded(tmp_path, key):
-    levels = [f"a{level + 1}: &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]" for level in range(12)]
-    write(tmp_path / "data/data.yaml", "\n".join(["names: [cup]", "a0: &a0 x", *levels, f"{key}: *a12"]))
+    levels = [
+        f"a{level + 1}: &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]" for level in range(12)
+    ]
+    write(
+        tmp_path / "data/data.yaml",
+        "\n".join(["names: [cup]", "a0: &a0 x", *levels, f"{key}: *a12"]),
+    )
     assert f"'{key}' must be" in refusal("check", "data")
 
 
@@ -174,4 +210,7 @@ def test_a_split_field_on_coco_images(tmp_path):
         image["split"] = split
         save(IMAGE, tmp_path / "data" / image["file_name"])
     write(tmp_path / "data/labels.json", json.dumps(content))
-    assert {split: list(images) for split, images in opened("data")[0].items()} == {"train": ["a"], "val": ["b"]}
+    assert {split: list(images) for split, images in opened("data")[0].items()} == {
+        "train": ["a"],
+        "val": ["b"],
+    }

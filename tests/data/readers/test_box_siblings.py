@@ -3,7 +3,19 @@
 import shutil
 
 import pytest
-from box_helpers import NAMES, WRITERS, labels_of, opened, said, scene, scenes, voc, write, xml, yolo
+from box_helpers import (
+    NAMES,
+    WRITERS,
+    labels_of,
+    opened,
+    said,
+    scene,
+    scenes,
+    voc,
+    write,
+    xml,
+    yolo,
+)
 from helpers import LABELS, save
 
 from resnetkit.core.errors import ResnetkitError
@@ -37,7 +49,9 @@ def classes_by_image(data, task=None):
 
 
 @pytest.mark.parametrize("write_as", WRITERS.values())
-@pytest.mark.parametrize("folders", [("day", "night"), ("kit/VOC2007", "kit/VOC2012"), ("a/kit/x", "b/kit/x")])
+@pytest.mark.parametrize(
+    "folders", [("day", "night"), ("kit/VOC2007", "kit/VOC2012"), ("a/kit/x", "b/kit/x")]
+)
 def test_exports_are_merged_with_their_own_splits(tmp_path, write_as, folders):
     write_as(tmp_path / "data" / folders[0], {"train": some(0, 1, 2), "val": some(3)})
     write_as(tmp_path / "data" / folders[1], {"train": some(4, 5, 6), "test": some(7)})
@@ -51,7 +65,9 @@ def test_classes_are_matched_by_name_and_not_by_number(tmp_path):
     assert classes_by_image("data") == {"a0": "cat", "a1": "dog", "b0": "dog", "b1": "cat"}
 
 
-@pytest.mark.parametrize(("file", "text"), [("classes.txt", "cat\ndog"), ("data.yaml", "names: [cat, dog]")])
+@pytest.mark.parametrize(
+    ("file", "text"), [("classes.txt", "cat\ndog"), ("data.yaml", "names: [cat, dog]")]
+)
 def test_one_list_of_classes_above_the_exports(tmp_path, file, text):
     for folder in "ab":
         flat_yolo(tmp_path / "data" / folder, None, (0, 1), "images", "labels")
@@ -71,7 +87,10 @@ def test_an_export_with_no_splits_is_trained_on_and_a_folder_with_no_labels_is_n
     voc(tmp_path / "data/job1", {"train": some(0), "val": some(1)})
     flat_voc(tmp_path / "data/job2", some(2))
     save(scene(3)[0], tmp_path / "data/job3/new.png")
-    assert opened("data") == (labels_of({"train": some(0, 2), "val": some(1)}), [("ignored", "job3")])
+    assert opened("data") == (
+        labels_of({"train": some(0, 2), "val": some(1)}),
+        [("ignored", "job3")],
+    )
     assert "Used for training" in said("data")
 
 
@@ -101,7 +120,9 @@ def test_a_damaged_export_is_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("inner", [("", ""), ("images", "labels")])
 @pytest.mark.parametrize("named", [True, False])
-def test_class_folders_with_boxes_train_a_classifier_unless_boxes_are_asked_for(tmp_path, inner, named):
+def test_class_folders_with_boxes_train_a_classifier_unless_boxes_are_asked_for(
+    tmp_path, inner, named
+):
     for name in ("cat", "dog"):
         flat_yolo(tmp_path / "data" / name, [name] * named, (0, 0), *inner)
     dataset = open_dataset("data", Reporter())
@@ -114,7 +135,9 @@ def test_only_a_few_class_folders_are_searched_for_boxes(tmp_path, monkeypatch):
     for number in range(40):
         flat_yolo(tmp_path / f"data/breed{number}", ["dog"], (0,))
     read, files = yolo_rows.RowReader.read, []
-    monkeypatch.setattr(yolo_rows.RowReader, "read", lambda *args: files.append(args[2]) or read(*args))
+    monkeypatch.setattr(
+        yolo_rows.RowReader, "read", lambda *args: files.append(args[2]) or read(*args)
+    )
     assert len(open_dataset("data", Reporter()).classes) == 40
     assert len(files) == siblings.PARTS_JUDGED
 
@@ -129,7 +152,11 @@ def unsplit(root, write_as):
 @pytest.mark.parametrize("write_as", WRITERS.values())
 @pytest.mark.parametrize(
     ("file", "line"),
-    [("autosplit_{}.txt", "./images/s{}.png"), ("splits/{}.txt", "s{}"), ("{}_files.csv", "C:\\old\\s{}.png,x,y")],
+    [
+        ("autosplit_{}.txt", "./images/s{}.png"),
+        ("splits/{}.txt", "s{}"),
+        ("{}_files.csv", "C:\\old\\s{}.png,x,y"),
+    ],
 )
 def test_lists_of_images_give_the_splits(tmp_path, write_as, file, line):
     unsplit(tmp_path / "data", write_as)
@@ -150,6 +177,9 @@ def test_lists_that_are_not_followed_are_named(tmp_path):
     for name, images in lists.items():
         write(tmp_path / f"folds/splits/{name}.txt", images.replace(" ", "\n"))
     boxes, problems = opened("folds")
-    assert (list(boxes), sorted(problems)) == (["all"], [("ignored", f"splits/{name}.txt") for name in sorted(lists)])
+    assert (list(boxes), sorted(problems)) == (
+        ["all"],
+        [("ignored", f"splits/{name}.txt") for name in sorted(lists)],
+    )
     write(yolo(tmp_path / "split", scenes(2, 1)) / "autosplit_val.txt", "images/train/s0.png")
     assert opened("split") == (labels_of(scenes(2, 1)), [("ignored", "autosplit_val.txt")])

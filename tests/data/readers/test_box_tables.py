@@ -25,10 +25,23 @@ def table(root, *lines, images="a"):
 
 
 def test_a_tensorflow_table_trains_a_detector_and_not_a_classifier(tmp_path):
-    rows = [f"{n}.png,80,64,{label},{','.join(map(str, box))}" for n in range(12) for label, box in MEAL[: 1 + n % 2]]
-    table(tmp_path / "data", "filename,width,height,class,xmin,ymin,xmax,ymax", *rows, images=range(12))
+    rows = [
+        f"{n}.png,80,64,{label},{','.join(map(str, box))}"
+        for n in range(12)
+        for label, box in MEAL[: 1 + n % 2]
+    ]
+    table(
+        tmp_path / "data",
+        "filename,width,height,class,xmin,ymin,xmax,ymax",
+        *rows,
+        images=range(12),
+    )
     for data in ("data", "data/boxes.csv"):
-        assert opened(data) == opened(data, "detect") == ({"all": {str(n): MEAL[: 1 + n % 2] for n in range(12)}}, [])
+        assert (
+            opened(data)
+            == opened(data, "detect")
+            == ({"all": {str(n): MEAL[: 1 + n % 2] for n in range(12)}}, [])
+        )
         assert as_json("check", data)["task"] == "detect"
     asked = as_json("check", "data", "--task", "multilabel")["problems"]
     assert any("not from 'width', 'height', 'xmin'" in problem["detail"] for problem in asked)
@@ -71,12 +84,18 @@ def test_the_usual_headings(tmp_path, header, cells):
     ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, header, cells, cause):
-    assert cause in refusal("check", table(tmp_path / "data", f"image,label,{header}", f"a.png,cup,{cells}"))
+    assert cause in refusal(
+        "check", table(tmp_path / "data", f"image,label,{header}", f"a.png,cup,{cells}")
+    )
 
 
 @pytest.mark.parametrize(
     ("header", "cells", "words"),
-    [("bbox", "50 40 78 60", "two corners"), ("bbox", "50 40 28 20", "top left"), ("x,y,w,h", "64,50,28,20", "centre")],
+    [
+        ("bbox", "50 40 78 60", "two corners"),
+        ("bbox", "50 40 28 20", "top left"),
+        ("x,y,w,h", "64,50,28,20", "centre"),
+    ],
 )
 def test_the_reading_that_fits_the_images_is_taken_and_said(tmp_path, header, cells, words):
     table(tmp_path / "data", f"image,label,{header}", f"a.png,cup,{cells}")
@@ -97,7 +116,10 @@ def test_coordinates_after_an_images_name_are_never_a_class(tmp_path):
 
 def test_lists_of_boxes_in_one_row_and_a_split_column(tmp_path):
     boxes = '"[[10, 20, 40, 60], [50, 8, 72, 16]]"'
-    rows = [f"""{name},"['cup', 'fork']",{boxes},{split}""" for name, split in (("a", "Train"), ("b", "valid"))]
+    rows = [
+        f"""{name},"['cup', 'fork']",{boxes},{split}"""
+        for name, split in (("a", "Train"), ("b", "valid"))
+    ]
     table(tmp_path / "data", "image_id,labels,boxes,split", *rows, images="ab")
     assert opened("data") == ({"train": {"a": MEAL}, "val": {"b": MEAL}}, [])
 
@@ -108,11 +130,17 @@ def test_a_column_named_box_that_holds_no_boxes_leaves_a_table_of_classes(tmp_pa
 
 
 def test_tables_for_each_split_come_before_the_table_of_all(tmp_path):
-    header, rows = "filename,class,xmin,ymin,xmax,ymax", [f"{name}.png,cup,10,20,40,60" for name in "ab"]
+    header, rows = (
+        "filename,class,xmin,ymin,xmax,ymax",
+        [f"{name}.png,cup,10,20,40,60" for name in "ab"],
+    )
     table(tmp_path / "data", header, *rows, images="ab")
     for split, row in zip(("train", "test"), rows, strict=True):
         write(tmp_path / f"data/{split}_labels.csv", f"{header}\n{row}")
-    assert opened("data") == ({"train": {"a": MEAL[:1]}, "test": {"b": MEAL[:1]}}, [("ignored", "boxes.csv")])
+    assert opened("data") == (
+        {"train": {"a": MEAL[:1]}, "test": {"b": MEAL[:1]}},
+        [("ignored", "boxes.csv")],
+    )
 
 
 def test_the_csv_that_predict_writes_reads_back(tmp_path):
@@ -132,12 +160,17 @@ def test_the_csv_that_predict_writes_reads_back(tmp_path):
 def test_open_images_groups_are_crowds(tmp_path):
     header = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf"
     table(tmp_path / "data", header, "a,/m/01,0.1,0.5,0.25,0.5,-1", "a,/m/01,0.5,0.9,0.25,0.5,1")
-    assert open_dataset("data", Reporter()).splits["all"].objects["images/a.png"].crowd.tolist() == [False, True]
+    assert open_dataset("data", Reporter()).splits["all"].objects[
+        "images/a.png"
+    ].crowd.tolist() == [False, True]
 
 
 def test_hugging_face_numbered_categories(tmp_path):
     save(scene(0)[0], tmp_path / "data/train/a.png")
-    line = {"file_name": "a.png", "objects": {"bbox": [[10, 20, 30, 40]], "categories": [1], "pose": ["left"]}}
+    line = {
+        "file_name": "a.png",
+        "objects": {"bbox": [[10, 20, 30, 40]], "categories": [1], "pose": ["left"]},
+    }
     write(tmp_path / "data/train/metadata.jsonl", json.dumps(line))
     assert only_image("data") == [("1", (10, 20, 40, 60))]
     assert "unnamed-classes" in said("data") and "'pose'" in said("data")

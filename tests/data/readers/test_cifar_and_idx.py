@@ -33,12 +33,20 @@ def write_cifar(folder, classes, binary):
     folder.mkdir()
     names = [f"class{index}" for index in range(classes)]
     fine = "" if classes == 10 else "fine_"
-    for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"] if classes == 10 else ["train", "test"]:
+    for name in (
+        [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+        if classes == 10
+        else ["train", "test"]
+    ):
         if binary:
             coarse = np.full((4, classes // 100), 7)
-            (folder / f"{name}.bin").write_bytes(np.c_[coarse, LABELS, PLANES].astype(np.uint8).tobytes())
+            (folder / f"{name}.bin").write_bytes(
+                np.c_[coarse, LABELS, PLANES].astype(np.uint8).tobytes()
+            )
         else:
-            (folder / name).write_bytes(pickle.dumps({"data": PLANES, f"{fine}labels": LABELS}, protocol=2))
+            (folder / name).write_bytes(
+                pickle.dumps({"data": PLANES, f"{fine}labels": LABELS}, protocol=2)
+            )
     if binary:
         (folder / ("batches.meta.txt" if classes == 10 else "fine_label_names.txt")).write_text(
             "\n".join(names) + "\n\n"
@@ -52,8 +60,12 @@ def write_cifar(folder, classes, binary):
 
 def write_idx(folder):
     folder.mkdir()
-    (folder / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 4, 32, 32) + PIXELS[..., 0].tobytes())
-    (folder / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(struct.pack(">2I", 0x801, 4) + bytes(LABELS)))
+    (folder / "train-images-idx3-ubyte").write_bytes(
+        struct.pack(">4I", 0x803, 4, 32, 32) + PIXELS[..., 0].tobytes()
+    )
+    (folder / "train-labels-idx1-ubyte.gz").write_bytes(
+        gzip.compress(struct.pack(">2I", 0x801, 4) + bytes(LABELS))
+    )
     return folder
 
 
@@ -73,7 +85,9 @@ class Payload:
 
 
 def test_a_cifar_pickle_runs_no_code(tmp_path):
-    (write_cifar(tmp_path / "cifar", 10, binary=False) / "test_batch").write_bytes(pickle.dumps(Payload()))
+    (write_cifar(tmp_path / "cifar", 10, binary=False) / "test_batch").write_bytes(
+        pickle.dumps(Payload())
+    )
     assert "only plain arrays" in refusal("check", "cifar")
     assert not Path("ran").exists()
 
@@ -82,7 +96,9 @@ def test_idx_equals_torchvisions_reader(tmp_path):
     raw = tmp_path / "raw"
     raw.write_bytes(gzip.decompress((SAMPLE / "t10k-images-idx3-ubyte.gz").read_bytes()))
     dataset = open_dataset(SAMPLE, Reporter())
-    assert np.array_equal(dataset.splits["test"].pixels[..., 1], datasets.mnist.read_image_file(str(raw)))
+    assert np.array_equal(
+        dataset.splits["test"].pixels[..., 1], datasets.mnist.read_image_file(str(raw))
+    )
     assert list(dataset.classes) == datasets.FashionMNIST.classes
 
 
@@ -121,7 +137,9 @@ def test_a_changed_byte_is_named_or_changes_one_value(tmp_path, write, name):
         except ResnetkitError as error:
             assert name in str(error)
         else:
-            assert (split.pixels != whole.pixels).any(3).sum() + (split.labels != whole.labels).sum() <= 1
+            assert (split.pixels != whole.pixels).any(3).sum() + (
+                split.labels != whole.labels
+            ).sum() <= 1
 
     change()
 
@@ -160,7 +178,9 @@ def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         files = {archive.name: hashlib.md5(archive.read_bytes()).hexdigest()}
         monkeypatch.setitem(
-            download.DOWNLOADS, "cifar10", download.Download(f"http://127.0.0.1:{server.server_port}/", files)
+            download.DOWNLOADS,
+            "cifar10",
+            download.Download(f"http://127.0.0.1:{server.server_port}/", files),
         )
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield archive

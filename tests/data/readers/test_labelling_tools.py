@@ -32,7 +32,9 @@ def shape(kind, points, label="cup", **more):
 
 def labelme(root, *shapes, name="a"):
     save(IMAGE, root / f"{name}.png")
-    write_json(root / f"{name}.json", {"shapes": shapes, "imagePath": f"{name}.png", "imageData": None})
+    write_json(
+        root / f"{name}.json", {"shapes": shapes, "imagePath": f"{name}.png", "imageData": None}
+    )
     return root
 
 
@@ -42,7 +44,11 @@ def labelme(root, *shapes, name="a"):
         (shape("polygon", [[10, 10], [50, 10], [10, 40]]), (10, 10, 50, 40), 600),
         (shape(None, [[10, 10], [50, 10], [10, 40]]), (10, 10, 50, 40), 600),
         (shape("circle", [[40, 30], [52, 46]]), (20, 10, 60, 50), math.pi * 400),
-        (shape("mask", [[10, 20], [14, 22]], mask=png_text(Image.fromarray(PATCH))), (10, 20, 15, 23), 7),
+        (
+            shape("mask", [[10, 20], [14, 22]], mask=png_text(Image.fromarray(PATCH))),
+            (10, 20, 15, 23),
+            7,
+        ),
     ],
 )
 def test_labelme_shapes_with_an_area_give_a_box_and_a_mask(tmp_path, drawn, box, area):
@@ -54,8 +60,13 @@ def test_labelme_rotated_rectangles_lines_and_points(tmp_path):
     tilted = shape("oriented_rectangle", [[30, 10], [50, 30], [40, 40], [20, 20]])
     others = [shape(kind, [[1, 1], [9, 9]]) for kind in ("point", "points", "line", "linestrip")]
     assert only_image(labelme(tmp_path / "data", tilted, *others)) == [("cup", (20, 10, 50, 40))]
-    assert all(words in said("data") for words in ("1 rotated box", "'point'", "'points'", "'line'", "'linestrip'"))
-    assert "'spline'" in refusal("check", labelme(tmp_path / "other", shape("spline", [[1, 1], [9, 9]])))
+    assert all(
+        words in said("data")
+        for words in ("1 rotated box", "'point'", "'points'", "'line'", "'linestrip'")
+    )
+    assert "'spline'" in refusal(
+        "check", labelme(tmp_path / "other", shape("spline", [[1, 1], [9, 9]]))
+    )
 
 
 def test_labelme_shapes_of_one_group_and_label_are_one_object(tmp_path):
@@ -80,7 +91,11 @@ def test_an_embedded_image_is_read_and_nothing_is_written_beside_it(tmp_path):
 def test_labelme_files_that_were_renamed_moved_or_left_out(tmp_path):
     root = labelme(tmp_path / "data", shape("rectangle", [[1, 2], [30, 40]]))
     labelme(root, shape("rectangle", [[5, 6], [30, 40]]), name="b")
-    for old, new in (("a.json", "labels/c.json"), ("a.png", "images/c.png"), ("b.png", "images/b.png")):
+    for old, new in (
+        ("a.json", "labels/c.json"),
+        ("a.png", "images/c.png"),
+        ("b.png", "images/b.png"),
+    ):
         (root / new).parent.mkdir(exist_ok=True)
         (root / old).rename(root / new)
     save(IMAGE, root / "images/a.png")
@@ -126,34 +141,58 @@ def test_cvat_masks_ellipses_and_grouped_polygons(tmp_path):
     assert ellipse[44, 54] and not ellipse[16, 54]  # turned clockwise
     assert parts.sum() == 200
     reach = math.sqrt((25**2 + 5**2) / 2)
-    assert only_image("data")[1][1] == pytest.approx((40 - reach, 30 - reach, 40 + reach, 30 + reach), abs=0.01)
+    assert only_image("data")[1][1] == pytest.approx(
+        (40 - reach, 30 - reach, 40 + reach, 30 + reach), abs=0.01
+    )
     assert all(f"<{tag}>" in said("data") for tag in ("polyline", "skeleton", "tag"))
 
 
 def test_cvat_tracks_label_the_saved_frames(tmp_path):
-    places = {0: 0, 1: 0, 2: 1, 4: 0, 6: 0}  # whether the object is outside; nothing is listed for frames 3 and 5
-    shapes = "".join(cvat_box((at, 2, 30, 40), f'frame="{at}" outside="{out}"') for at, out in places.items())
-    write(tmp_path / "data/annotations.xml", f'<annotations><track id="0" label="car">{shapes}</track></annotations>')
+    places = {
+        0: 0,
+        1: 0,
+        2: 1,
+        4: 0,
+        6: 0,
+    }  # whether the object is outside; nothing is listed for frames 3 and 5
+    shapes = "".join(
+        cvat_box((at, 2, 30, 40), f'frame="{at}" outside="{out}"') for at, out in places.items()
+    )
+    write(
+        tmp_path / "data/annotations.xml",
+        f'<annotations><track id="0" label="car">{shapes}</track></annotations>',
+    )
     assert "Save images" in refusal("check", "data")
     for frame in range(7):
         save(IMAGE, tmp_path / f"data/images/frame_{frame:06}.PNG")
-    boxes = {f"frame_{at:06}": [("car", (at, 2, 30, 40))] * (at not in (2, 3)) for at in (0, 1, 2, 3, 4, 6)}
+    boxes = {
+        f"frame_{at:06}": [("car", (at, 2, 30, 40))] * (at not in (2, 3))
+        for at in (0, 1, 2, 3, 4, 6)
+    }
     assert opened("data") == ({"all": boxes}, [("unlabelled", "images/frame_000005.PNG")])
 
 
 def annotation(*values, **more):
     size = {"original_width": SIZE[0], "original_height": SIZE[1], "from_name": "label"}
-    return {"result": [size | {"id": value.pop("id", at), "value": value} for at, value in enumerate(values)]} | more
+    return {
+        "result": [
+            size | {"id": value.pop("id", at), "value": value} for at, value in enumerate(values)
+        ]
+    } | more
 
 
 def label_studio(root, *annotations, url="/data/upload/3/0123abcd-a.png"):
     save(IMAGE, root / "a.png")
-    write_json(root / "export.json", [{"id": 1, "data": {"image": url}, "annotations": annotations}])
+    write_json(
+        root / "export.json", [{"id": 1, "data": {"image": url}, "annotations": annotations}]
+    )
     return root
 
 
 def test_label_studio_rectangles_turn_about_their_first_corner(tmp_path):
-    label_studio(tmp_path / "data", annotation(region("cup", (30, 10, 60, 20), IMAGE) | {"rotation": 40}))
+    label_studio(
+        tmp_path / "data", annotation(region("cup", (30, 10, 60, 20), IMAGE) | {"rotation": 40})
+    )
     assert only_image("data") == [("cup", around_turned((30, 10, 60, 20), 40, (30, 10)))]
     assert "1 rotated box" in said("data")
 
@@ -163,7 +202,9 @@ def packed_brush(pixels):
     channels = np.repeat(pixels.ravel() * 255, 4).tolist()
     bits = f"{len(channels):032b}{7:05b}{2:04b}{3:04b}{7:04b}{15:04b}"
     for at in range(0, len(channels), 4):
-        bits += f"000{3:03b}" + f"{channels[at]:08b}" * 4 if at % 8 else f"110{3:08b}{channels[at]:08b}"
+        bits += (
+            f"000{3:03b}" + f"{channels[at]:08b}" * 4 if at % 8 else f"110{3:08b}{channels[at]:08b}"
+        )
     return [int(bits[at : at + 8].ljust(8, "0"), 2) for at in range(0, len(bits), 8)]
 
 
@@ -176,7 +217,11 @@ def test_label_studio_polygons_ellipses_brushes_and_keypoints(tmp_path):
         {"choices": ["daytime"]},
     ]
     label_studio(tmp_path / "data", annotation(*values))
-    assert only_image("data") == [("a", (0, 0, 40, 16)), ("b", (20, 16, 60, 48)), ("c", (10, 20, 15, 23))]
+    assert only_image("data") == [
+        ("a", (0, 0, 40, 16)),
+        ("b", (20, 16, 60, 48)),
+        ("c", (10, 20, 15, 23)),
+    ]
     assert np.array_equal(masks_of("data")[2], PAINTED)
     assert "keypoints" in said("data") and "'choices'" in said("data")
 
@@ -198,7 +243,8 @@ def test_a_shape_and_its_labels_from_two_controls_are_one_object(tmp_path):
 )
 def test_one_annotation_of_a_task_counts(tmp_path, first, second, used):
     both = (
-        annotation(region(name, (8, 8, 40, 32), IMAGE), **more) for name, more in (("first", first), ("second", second))
+        annotation(region(name, (8, 8, 40, 32), IMAGE), **more)
+        for name, more in (("first", first), ("second", second))
     )
     assert only_image(label_studio(tmp_path / "data", *both)) == [(used, (8, 8, 40, 32))]
     assert ("2 annotations" in said("data")) == ("was_cancelled" not in second)
@@ -210,22 +256,32 @@ def test_predictions_and_skipped_tasks_are_not_labels(tmp_path):
     for name in "abc":
         save(IMAGE, tmp_path / f"data/images/{name}.png")
     tasks = [
-        {"data": {"image": f"{name}.png"}} | task for name, task in (tasks | {"c": {"annotations": [drawn]}}).items()
+        {"data": {"image": f"{name}.png"}} | task
+        for name, task in (tasks | {"c": {"annotations": [drawn]}}).items()
     ]
     write_json(tmp_path / "data/export.json", tasks)
     assert list(opened("data")[0]["all"]) == ["c"]
-    assert "predictions" in said("data") and "images/b.png: its task in export.json was skipped" in said("data")
+    assert "predictions" in said(
+        "data"
+    ) and "images/b.png: its task in export.json was skipped" in said("data")
     write_json(tmp_path / "data/export.json", tasks[:1])
     assert "predictions" in refusal("check", "data")
 
 
-@pytest.mark.parametrize("url", ["/data/local-files/?d=old%5Ca.png", "s3://bucket/a.png", "https://host/a.png?sig=1"])
+@pytest.mark.parametrize(
+    "url", ["/data/local-files/?d=old%5Ca.png", "s3://bucket/a.png", "https://host/a.png?sig=1"]
+)
 def test_label_studio_urls_name_local_files(tmp_path, url):
-    assert only_image(label_studio(tmp_path / "data", annotation(region("cup", (8, 8, 40, 32), IMAGE)), url=url))
+    assert only_image(
+        label_studio(tmp_path / "data", annotation(region("cup", (8, 8, 40, 32), IMAGE)), url=url)
+    )
 
 
 def test_a_lost_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path):
-    splits = {split: {f"{at}": scene(at + 10 * n) for at in range(2)} for n, split in enumerate(("train", "val"))}
+    splits = {
+        split: {f"{at}": scene(at + 10 * n) for at in range(2)}
+        for n, split in enumerate(("train", "val"))
+    }
     EXPORTS["cvat_images"](tmp_path / "data", splits)
     (tmp_path / "data/images/Validation/1.png").unlink()
     del splits["val"]["1"]

@@ -56,15 +56,24 @@ def test_parts_of_a_layout_are_never_classes(folders):
     ],
 )
 def test_classes_that_only_sound_like_parts(classes):
-    assert opened(tree([f"{name}/1.jpg" for name in classes], {"notes.txt": "From May"})).classes == classes
+    assert (
+        opened(tree([f"{name}/1.jpg" for name in classes], {"notes.txt": "From May"})).classes
+        == classes
+    )
 
 
 @pytest.mark.parametrize(
     ("train", "test"),
-    [("train/train/{}", "test/test/{}"), ("seg_train/seg_train/{}", "seg_test/seg_test/{}"), ("{}/train", "{}/test")],
+    [
+        ("train/train/{}", "test/test/{}"),
+        ("seg_train/seg_train/{}", "seg_test/seg_test/{}"),
+        ("{}/train", "{}/test"),
+    ],
 )
 def test_splits_in_other_places(train, test):
-    root = tree([f"{place.format(name)}/1.jpg" for place in (train, test) for name in ("cat", "dog")])
+    root = tree(
+        [f"{place.format(name)}/1.jpg" for place in (train, test) for name in ("cat", "dog")]
+    )
     assert labels(root) == {"train": ["cat", "dog"], "test": ["cat", "dog"]}
 
 
@@ -93,21 +102,36 @@ def test_masks_inside_class_folders_are_not_images():
 def test_a_lone_folder_is_a_class_unless_it_holds_labels():
     images = ["shots/a.jpg", "shots/b.jpg"]
     assert opened(tree(images)).classes == ("shots",)
-    assert opened(tree(images, {"shots/labels.csv": "image,label\na.jpg,x\nb.jpg,y"})).classes == ("x", "y")
+    assert opened(tree(images, {"shots/labels.csv": "image,label\na.jpg,x\nb.jpg,y"})).classes == (
+        "x",
+        "y",
+    )
 
 
 def test_several_data_sets_are_not_classes():
-    root = tree([f"{own}/{split}/{c}/1.jpg" for own in ("pets", "cars") for split in ("train", "val") for c in "xy"])
+    root = tree(
+        [
+            f"{own}/{split}/{c}/1.jpg"
+            for own in ("pets", "cars")
+            for split in ("train", "val")
+            for c in "xy"
+        ]
+    )
     assert "several data sets" in refusal("check", root)
 
 
 def test_a_table_and_class_folders():
     images = ["cat/1.jpg", "dog/2.jpg"]
-    assert opened(tree(images, {"index.csv": "image,label\n1,cat\n2,dog"})).layout == "class folders"
+    assert (
+        opened(tree(images, {"index.csv": "image,label\n1,cat\n2,dog"})).layout == "class folders"
+    )
     message = refusal("check", tree(images, {"mood.csv": "image,label\n1,calm\n2,cross"}))
     assert "mood.csv as DATA" in message
     assert "class folders" in message
-    tables = {"Train.csv": "ClassId,Path\n0,Train/0/a.png\n1,Train/1/b.png", "Test.csv": "ClassId,Path\n1,Test/c.png"}
+    tables = {
+        "Train.csv": "ClassId,Path\n0,Train/0/a.png\n1,Train/1/b.png",
+        "Test.csv": "ClassId,Path\n1,Test/c.png",
+    }
     assert labels(tree(["Train/0/a.png", "Train/1/b.png", "Test/c.png"], tables)) == {
         "train": ["0", "1"],
         "test": ["1"],
@@ -115,10 +139,16 @@ def test_a_table_and_class_folders():
 
 
 @pytest.mark.parametrize(
-    "files", [{"train.txt": "cat/1.jpg 0\ndog/2.jpg 1"}, {"sources.json": {f"{n}.jpg": f"site{n}" for n in (1, 2, 3)}}]
+    "files",
+    [
+        {"train.txt": "cat/1.jpg 0\ndog/2.jpg 1"},
+        {"sources.json": {f"{n}.jpg": f"site{n}" for n in (1, 2, 3)}},
+    ],
 )
 def test_an_index_of_class_folders_changes_nothing(files):
-    assert labels(tree(["cat/1.jpg", "dog/2.jpg", "dog/3.jpg"], files)) == {"all": ["cat", "dog", "dog"]}
+    assert labels(tree(["cat/1.jpg", "dog/2.jpg", "dog/3.jpg"], files)) == {
+        "all": ["cat", "dog", "dog"]
+    }
 
 
 def test_a_lists_class_numbers_are_named_by_their_folders():
@@ -133,10 +163,17 @@ def test_a_margin_around_each_sign_does_not_make_a_table_of_boxes():
         "40,32,5,5,35,27,3,a.png",
         "40,32,6,5,34,27,7,b.png",
     ]
-    assert read(tree(["a.png", "b.png"], {"Train.csv": rows})) == {"all": {"a.png": "3", "b.png": "7"}}
+    assert read(tree(["a.png", "b.png"], {"Train.csv": rows})) == {
+        "all": {"a.png": "3", "b.png": "7"}
+    }
 
 
-NAMES = st.lists(st.sampled_from(["cat", "dog", "great_pyrenees", "Café", "ant"]), min_size=2, max_size=4, unique=True)
+NAMES = st.lists(
+    st.sampled_from(["cat", "dog", "great_pyrenees", "Café", "ant"]),
+    min_size=2,
+    max_size=4,
+    unique=True,
+)
 
 
 @pytest.mark.parametrize("form", ["{}.{}.jpg", "{}_{}.jpg", "{} ({}).jpg"])
@@ -145,14 +182,20 @@ def test_labels_in_file_names(form):
     @given(NAMES, st.integers(2, 4))
     def round_trip(classes, count):
         expected = {f"train/{form.format(name, n)}": name for name in classes for n in range(count)}
-        assert read(tree([*expected, "test1/1.jpg"], {"sampleSubmission.csv": "id,label\n1,0"})) == {"train": expected}
+        assert read(
+            tree([*expected, "test1/1.jpg"], {"sampleSubmission.csv": "id,label\n1,0"})
+        ) == {"train": expected}
 
     round_trip()
 
 
-@pytest.mark.parametrize("starts", [("IMG_", "DSC_"), ("frame_", "mask_"), ("cam1_", "cam2_"), ("cat.", "")])
+@pytest.mark.parametrize(
+    "starts", [("IMG_", "DSC_"), ("frame_", "mask_"), ("cam1_", "cam2_"), ("cat.", "")]
+)
 def test_a_cameras_names_are_not_labels(starts):
-    assert "no labels" in refusal("check", tree([f"{start}{n}.jpg" for start in starts for n in range(3)]))
+    assert "no labels" in refusal(
+        "check", tree([f"{start}{n}.jpg" for start in starts for n in range(3)])
+    )
 
 
 def cub(items):
@@ -161,47 +204,73 @@ def cub(items):
     return images, {
         "classes.txt": [f"{n} {name}" for n, name in enumerate(classes, 1)],
         "images.txt": [f"{n} {image.removeprefix('images/')}" for n, image in enumerate(images, 1)],
-        "image_class_labels.txt": [f"{n} {classes.index(x) + 1}" for n, (x, _) in enumerate(items, 1)][::-1],
+        "image_class_labels.txt": [
+            f"{n} {classes.index(x) + 1}" for n, (x, _) in enumerate(items, 1)
+        ][::-1],
         "train_test_split.txt": [f"{n} {int(train)}" for n, (_, train) in enumerate(items, 1)],
     }
 
 
 def lines(items, form, train):
-    return [form.format(label=label, n=n) for n, (label, in_train) in enumerate(items) if in_train == train]
+    return [
+        form.format(label=label, n=n)
+        for n, (label, in_train) in enumerate(items)
+        if in_train == train
+    ]
 
 
 def pets(items):
-    files = {f"annotations/{f}.txt": lines(items, "{label}_{n} 1 1 1", t) for f, t in (("trainval", 1), ("test", 0))}
-    return [f"images/{x}_{n}.jpg" for n, (x, _) in enumerate(items)], files | {"annotations/list.txt": "#Image"}
+    files = {
+        f"annotations/{f}.txt": lines(items, "{label}_{n} 1 1 1", t)
+        for f, t in (("trainval", 1), ("test", 0))
+    }
+    return [f"images/{x}_{n}.jpg" for n, (x, _) in enumerate(items)], files | {
+        "annotations/list.txt": "#Image"
+    }
 
 
 def food(items):
-    files = {f"meta/{name}.txt": lines(items, "{label}/{n}", train) for name, train in (("train", 1), ("test", 0))}
-    return [f"images/{x}/{n}.jpg" for n, (x, _) in enumerate(items)], files | {"meta/train.json": {"ant": ["ant/0"]}}
+    files = {
+        f"meta/{name}.txt": lines(items, "{label}/{n}", train)
+        for name, train in (("train", 1), ("test", 0))
+    }
+    return [f"images/{x}/{n}.jpg" for n, (x, _) in enumerate(items)], files | {
+        "meta/train.json": {"ant": ["ant/0"]}
+    }
 
 
 def aircraft(items):
     files = {
-        f"images_variant_{s}.txt": lines(items, "{n} {label}", t) for s, t in (("train", 1), ("val", 2), ("test", 0))
+        f"images_variant_{s}.txt": lines(items, "{n} {label}", t)
+        for s, t in (("train", 1), ("val", 2), ("test", 0))
     }
     return [f"images/{n}.jpg" for n in range(len(items))], files
 
 
 def tiny_imagenet(items):
-    images = [f"train/{x}/images/{n}.JPEG" if train else f"val/images/{n}.JPEG" for n, (x, train) in enumerate(items)]
+    images = [
+        f"train/{x}/images/{n}.JPEG" if train else f"val/images/{n}.JPEG"
+        for n, (x, train) in enumerate(items)
+    ]
     return images, {"val/val_annotations.txt": lines(items, "{n}.JPEG\t{label}\t0\t0\t9\t9", False)}
 
 
 @pytest.mark.parametrize("write", [cub, pets, food, aircraft, tiny_imagenet])
 def test_well_known_data_sets(write):
     @settings(max_examples=8)
-    @given(st.lists(st.tuples(st.sampled_from(["ant", "sea_lion", "Café"]), st.booleans()), max_size=5))
+    @given(
+        st.lists(st.tuples(st.sampled_from(["ant", "sea_lion", "Café"]), st.booleans()), max_size=5)
+    )
     def round_trip(more):
         items = [("ant", True), ("bee", False), *more]
         images, files = write(items)
         held_out = "val" if write is tiny_imagenet else "test"
         assert read(tree(images, files)) == {
-            split: {image: label for image, (label, train) in zip(images, items, strict=True) if train == wanted}
+            split: {
+                image: label
+                for image, (label, train) in zip(images, items, strict=True)
+                if train == wanted
+            }
             for split, wanted in (("train", True), (held_out, False))
         }
 
@@ -226,11 +295,17 @@ def blank():
         ("DICOM", "sick/1.dcm well/2.dcm"),
         ("NIfTI", "imagesTr/1.nii.gz labelsTr/1.nii.gz"),
         ("video", "run/1.mp4 walk/2.mp4"),
-        ("Supervisely", "meta.json day/img/1.jpg day/ann/1.jpg.json night/img/1.jpg night/ann/1.jpg.json"),
+        (
+            "Supervisely",
+            "meta.json day/img/1.jpg day/ann/1.jpg.json night/img/1.jpg night/ann/1.jpg.json",
+        ),
         ("KITTI", "training/image_2/1.png training/label_2/1.txt testing/image_2/1.png"),
         ("Cityscapes", "leftImg8bit/train/ulm/1.png gtFine/train/ulm/1.png"),
         ("MVTec", "bottle/train/good/1.png bottle/ground_truth/cut/1.png nut/train/good/1.png"),
-        ("MOTChallenge", "train/MOT-02/img1/1.jpg train/MOT-02/seqinfo.ini train/MOT-04/img1/1.jpg"),
+        (
+            "MOTChallenge",
+            "train/MOT-02/img1/1.jpg train/MOT-02/seqinfo.ini train/MOT-04/img1/1.jpg",
+        ),
         ("Stanford Cars", "cars_train/1.jpg cars_test/1.jpg devkit/cars_meta.mat"),
         ("Oxford Flowers", "jpg/image_1.jpg imagelabels.mat"),
         ("spreadsheet", "1.jpg labels.xls"),
@@ -248,8 +323,12 @@ def test_masks_beside_a_folder_of_any_name_are_not_a_class():
 
 
 def test_a_table_does_not_hide_the_kind_of_its_files():
-    assert "DICOM" in refusal("check", tree(files={"train/a.dcm": "", "train.csv": "id,label\na,1"}))
-    assert "pixel values" in refusal("check", tree(files={"train.csv": "label,pixel0,pixel1\n7,0,255"}))
+    assert "DICOM" in refusal(
+        "check", tree(files={"train/a.dcm": "", "train.csv": "id,label\na,1"})
+    )
+    assert "pixel values" in refusal(
+        "check", tree(files={"train.csv": "label,pixel0,pixel1\n7,0,255"})
+    )
     assert "HDF5" in refusal("check", tree(files={"x.h5": ""}) / "x.h5")
 
 

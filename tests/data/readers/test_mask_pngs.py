@@ -6,7 +6,9 @@ from box_helpers import NAMES, SIZE, labels_of, masks_of, opened, said, scene, s
 from helpers import refusal, save
 from PIL import Image, ImageFilter
 
-COLOURS = np.array([(0, 0, 0), (250, 50, 83), (0, 0, 1)], np.uint8)  # the last looks like an index, and is not one
+COLOURS = np.array(
+    [(0, 0, 0), (250, 50, 83), (0, 0, 1)], np.uint8
+)  # the last looks like an index, and is not one
 SCENES = scenes(6, 2)
 
 
@@ -36,16 +38,23 @@ def voc_masks(root, as_image):
 
 
 def test_labelmes_export_of_instances_has_its_classes(tmp_path):
-    write(voc_masks(tmp_path / "data", indexed) / "class_names.txt", "\n".join(["_background_", *NAMES]))
+    write(
+        voc_masks(tmp_path / "data", indexed) / "class_names.txt",
+        "\n".join(["_background_", *NAMES]),
+    )
     assert opened("data") == (labels_of(SCENES), [])
     assert np.array_equal(masks_of("data")[0], painted([(1, SCENES["train"]["s0"][1][0][1])]))
 
 
 @pytest.mark.parametrize("as_image", [indexed, lambda classes: Image.fromarray(COLOURS[classes])])
 def test_cvats_masks_have_their_classes_also_beside_empty_xml_files(tmp_path, as_image):
-    lines = [f"{name}:{r},{g},{b}::" for name, (r, g, b) in zip(["background", *NAMES], COLOURS, strict=True)]
+    lines = [
+        f"{name}:{r},{g},{b}::"
+        for name, (r, g, b) in zip(["background", *NAMES], COLOURS, strict=True)
+    ]
     write(
-        voc_masks(tmp_path / "data", as_image) / "labelmap.txt", "\n".join(["# label:color_rgb:parts:actions", *lines])
+        voc_masks(tmp_path / "data", as_image) / "labelmap.txt",
+        "\n".join(["# label:color_rgb:parts:actions", *lines]),
     )
     assert opened("data") == (labels_of(SCENES), [])
     write(tmp_path / "data/Annotations/s0.xml", xml([]))
@@ -61,7 +70,10 @@ def folder(root, mask_of):
 
 
 def test_instance_masks_get_no_problem(tmp_path):
-    folder(tmp_path / "data", lambda seed, boxes: Image.fromarray(painted(enumerate(boxes[: 1 + seed % 2], 1))))
+    folder(
+        tmp_path / "data",
+        lambda seed, boxes: Image.fromarray(painted(enumerate(boxes[: 1 + seed % 2], 1))),
+    )
     assert opened("data")[1] == []
     folder(tmp_path / "binary", lambda _, boxes: Image.fromarray(painted([(255, boxes[0])])))
     assert opened("binary")[1] == []
@@ -83,7 +95,10 @@ def test_semantic_masks_are_named(tmp_path, values, sign):
 
 @pytest.mark.parametrize(
     "soften",
-    [lambda mask: mask.filter(ImageFilter.GaussianBlur(1)), lambda mask: mask.rotate(10, Image.Resampling.BILINEAR)],
+    [
+        lambda mask: mask.filter(ImageFilter.GaussianBlur(1)),
+        lambda mask: mask.rotate(10, Image.Resampling.BILINEAR),
+    ],
 )
 def test_anti_aliased_masks_are_named(tmp_path, soften):
     folder(tmp_path / "data", lambda _, boxes: soften(Image.fromarray(painted([(255, boxes[0])]))))

@@ -26,25 +26,38 @@ def images(count, first=0):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=40)
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=5), min_size=1, max_size=4),
-    st.sampled_from(["data/{split}-{shard:05}-of-00009-3cc2a5.parquet", "default/{split}/{shard:04}.parquet"]),
-    st.sampled_from([lambda content, _: content, lambda content, path: {"bytes": content, "path": path}]),
+    st.sampled_from(
+        ["data/{split}-{shard:05}-of-00009-3cc2a5.parquet", "default/{split}/{shard:04}.parquet"]
+    ),
+    st.sampled_from(
+        [lambda content, _: content, lambda content, path: {"bytes": content, "path": path}]
+    ),
     st.sampled_from([None, "same.png", "photos/{}.png"]),
     st.sampled_from(["snappy", "zstd", "none"]),
     st.integers(1, 6),
     st.booleans(),
 )
-def test_each_image_keeps_its_label_and_split(shards, pattern, cell, stored_name, compression, group_rows, numbered):
+def test_each_image_keeps_its_label_and_split(
+    shards, pattern, cell, stored_name, compression, group_rows, numbered
+):
     root, expected = Path(tempfile.mkdtemp(dir=".")), {}
     for number, labels in enumerate(shards):
         split = ("train", "validation")[number % 2]
         files = [png(label, 10 * number + row) for row, label in enumerate(labels)]
         columns = {
             "label": labels if numbered else [NAMES[label] for label in labels],
-            "img": [cell(file, stored_name and stored_name.format(row)) for row, file in enumerate(files)],
+            "img": [
+                cell(file, stored_name and stored_name.format(row))
+                for row, file in enumerate(files)
+            ],
         }
         path = root / pattern.format(split=split, shard=number)
         write_parquet(
-            path, columns, (numbered and FEATURES) or None, compression=compression, row_group_size=group_rows
+            path,
+            columns,
+            (numbered and FEATURES) or None,
+            compression=compression,
+            row_group_size=group_rows,
         )
         own = expected.setdefault("val" if number % 2 else "train", [])
         own += [(file, NAMES[label]) for file, label in zip(files, labels, strict=True)]
@@ -52,14 +65,28 @@ def test_each_image_keeps_its_label_and_split(shards, pattern, cell, stored_name
 
 
 def test_a_repository_of_the_hub(scratch):
-    write_parquet("pets/data/train-00000-of-00002.parquet", {"image": images(4), "label": [2, 0, 1, -1]}, FEATURES)
-    write_parquet("pets/data/test-00000-of-00001.parquet", {"image": images(2, 4), "label": [-1, -1]}, FEATURES)
+    write_parquet(
+        "pets/data/train-00000-of-00002.parquet",
+        {"image": images(4), "label": [2, 0, 1, -1]},
+        FEATURES,
+    )
+    write_parquet(
+        "pets/data/test-00000-of-00001.parquet",
+        {"image": images(2, 4), "label": [-1, -1]},
+        FEATURES,
+    )
     Path("pets/README.md").write_text("# Pets\n")
     dataset = opened("pets")[0]
     assert (dataset.classes, dataset.path, dataset.layout) == (NAMES, Path("pets"), "Parquet")
     assert read("pets") == {"train": {"1.png": "zebra", "2.png": "ant", "0.png": "bee"}}
-    assert problems("pets") == {("missing", "data/train-*"), ("unlabelled", "3.png"), ("unlabelled", "test")}
-    assert not [path for path in scratch() if path.name == "images"], "nothing is unpacked until it is needed"
+    assert problems("pets") == {
+        ("missing", "data/train-*"),
+        ("unlabelled", "3.png"),
+        ("unlabelled", "test"),
+    }
+    assert not [path for path in scratch() if path.name == "images"], (
+        "nothing is unpacked until it is needed"
+    )
     assert dataset.splits["train"].image(0).size == (40, 32)
     assert len([path for path in scratch() if path.name == "images"]) == 1
     assert read(shutil.make_archive("pets", "zip", ".", "pets")) == read("pets")
@@ -140,32 +167,65 @@ def test_each_form_of_labels(columns, features, labels):
 
 @pytest.mark.parametrize("as_records", [False, True])
 def test_a_column_of_objects(as_records):
-    objects = [{"bbox": [[20, 4, 10, 8], [2, 3, 5, 6]], "category": [2, 0]}, {"bbox": [], "category": []}]
+    objects = [
+        {"bbox": [[20, 4, 10, 8], [2, 3, 5, 6]], "category": [2, 0]},
+        {"bbox": [], "category": []},
+    ]
     if as_records:
-        objects = [[dict(zip(one, cells, strict=True)) for cells in zip(*one.values(), strict=True)] for one in objects]
+        objects = [
+            [dict(zip(one, cells, strict=True)) for cells in zip(*one.values(), strict=True)]
+            for one in objects
+        ]
     features = {"objects": {"feature": {"category": class_label(*NAMES)}, "_type": "Sequence"}}
-    dataset = opened(write_parquet("data/train.parquet", {"image": images(2), "objects": objects}, features).parent)[0]
+    dataset = opened(
+        write_parquet(
+            "data/train.parquet", {"image": images(2), "objects": objects}, features
+        ).parent
+    )[0]
     first, second = (dataset.splits["train"].objects[name] for name in ("0.png", "1.png"))
-    assert (first.boxes.tolist(), first.size, len(second)) == ([[20, 4, 30, 12], [2, 3, 7, 9]], (40, 32), 0)
+    assert (first.boxes.tolist(), first.size, len(second)) == (
+        [[20, 4, 30, 12], [2, 3, 7, 9]],
+        (40, 32),
+        0,
+    )
     assert [dataset.classes[label] for label in first.labels] == ["bee", "zebra"]
 
 
 def test_a_column_of_splits_and_one_of_names():
-    columns = {"data": [png(0), png(1)], "file_name": ["a.png", "b.png"], "label": [0, 1], "split": ["train", "valid"]}
-    assert read(write_parquet("train.parquet", columns)) == {"train": {"a.png": "0"}, "val": {"b.png": "1"}}
+    columns = {
+        "data": [png(0), png(1)],
+        "file_name": ["a.png", "b.png"],
+        "label": [0, 1],
+        "split": ["train", "valid"],
+    }
+    assert read(write_parquet("train.parquet", columns)) == {
+        "train": {"a.png": "0"},
+        "val": {"b.png": "1"},
+    }
 
 
 def test_a_file_of_paths_is_a_table(tmp_path):
     class_folders(tmp_path / "data", {"images": 24})
     names = [f"images/{row}.png" for row in range(24)]
     write_parquet("data/metadata.parquet", {"file_name": names, "label": [0, 1] * 12}, FEATURES)
-    assert read("data") == read("data/metadata.parquet") == {"all": dict(zip(names, NAMES[:2] * 12, strict=True))}
+    assert (
+        read("data")
+        == read("data/metadata.parquet")
+        == {"all": dict(zip(names, NAMES[:2] * 12, strict=True))}
+    )
 
 
 def test_rows_without_an_image_are_unreadable():
-    cells = [None, {"bytes": None, "path": "gone.png"}, {"bytes": b"text", "path": "text.png"}, *images(2)]
+    cells = [
+        None,
+        {"bytes": None, "path": "gone.png"},
+        {"bytes": b"text", "path": "text.png"},
+        *images(2),
+    ]
     found = as_json("check", write_parquet("a.parquet", {"image": cells, "label": [0, 0, 0, 0, 1]}))
-    unreadable = {problem["path"] for problem in found["problems"] if problem["kind"] == "unreadable"}
+    unreadable = {
+        problem["path"] for problem in found["problems"] if problem["kind"] == "unreadable"
+    }
     assert (found["images"], unreadable) == (2, {"a.parquet#0", "gone.png", "text.png"})
 
 
@@ -182,7 +242,9 @@ def test_rows_without_an_image_are_unreadable():
     ],
 )
 def test_what_is_not_a_class_is_refused(columns, said):
-    assert said in refusal("check", write_parquet("a.parquet", {"image": images(2), **columns}, FEATURES))
+    assert said in refusal(
+        "check", write_parquet("a.parquet", {"image": images(2), **columns}, FEATURES)
+    )
 
 
 def test_files_that_cannot_be_read(monkeypatch):
@@ -192,9 +254,13 @@ def test_files_that_cannot_be_read(monkeypatch):
     assert "numbers its classes differently" in refusal("check", "data")
     Path("data/test.parquet").write_bytes(whole[:-20])
     assert "test.parquet cannot be read as Parquet" in refusal("check", "data")
-    Path("data/test.parquet").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    Path("data/test.parquet").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+    )
     assert "git lfs pull" in refusal("check", "data")
-    assert "No column of" in refusal("check", write_parquet("numbers.parquet", {"a": [1], "b": [2]}))
+    assert "No column of" in refusal(
+        "check", write_parquet("numbers.parquet", {"a": [1], "b": [2]})
+    )
     monkeypatch.setattr(scratch_module, "ALLOWANCE_BYTES", 1)
     repeated = write_parquet("repeated.parquet", {"image": [png(0)] * 2000, "label": [0, 1] * 1000})
     assert "the limit for a file of its size" in refusal("check", repeated)
@@ -204,6 +270,8 @@ def test_files_that_cannot_be_read(monkeypatch):
 
 def test_a_column_that_partitions_the_files_is_in_their_folders_names():
     for row, folder in enumerate(["label=bus", "label=train", "label=sea%20otter"]):
-        write_parquet(Path("d", folder, "part-0.parquet"), {"image": images(2, 2 * row), "camera": ["a", "b"]})
+        write_parquet(
+            Path("d", folder, "part-0.parquet"), {"image": images(2, 2 * row), "camera": ["a", "b"]}
+        )
     labels = ["bus", "bus", "train", "train", "sea otter", "sea otter"]
     assert read("d") == {"all": {f"{row}.png": label for row, label in enumerate(labels)}}

@@ -63,11 +63,18 @@ FORMS = {
     "pairs": lambda x, y: list(zip(map(Image.fromarray, x), map(str, y), strict=True)),
     "a zip of bytes": lambda x, y: zip(map(encoded, x), y, strict=True),
     "TensorDataset": lambda x, y: TensorDataset(tensors(x) / 255, torch.tensor(y)),
-    "Subset": lambda x, y: Subset(TensorDataset(tensors(x), torch.tensor(y)), np.arange(len(y))[::-1]),
-    "ConcatDataset": lambda x, y: ConcatDataset([[(x[0], y[0])], Own(len(y) - 1, lambda at: (x[at + 1], y[at + 1]))]),
+    "Subset": lambda x, y: Subset(
+        TensorDataset(tensors(x), torch.tensor(y)), np.arange(len(y))[::-1]
+    ),
+    "ConcatDataset": lambda x, y: ConcatDataset(
+        [[(x[0], y[0])], Own(len(y) - 1, lambda at: (x[at + 1], y[at + 1]))]
+    ),
     "dictionaries": lambda x, y: Own(len(y), lambda row: {"image": x[row], "label": y[row]}),
     "DataFrame": lambda x, y: pd.DataFrame({"photo": list(x), "label": y}),
-    "splits": lambda x, y: {"Train": (x[:1], y[:1]), "validation": list(zip(x[1:], y[1:], strict=True))},
+    "splits": lambda x, y: {
+        "Train": (x[:1], y[:1]),
+        "validation": list(zip(x[1:], y[1:], strict=True)),
+    },
 }
 
 
@@ -75,8 +82,12 @@ FORMS = {
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 11), min_size=2, max_size=5), st.integers(5, 70), st.integers(5, 70))
 def test_each_form_gives_the_same_images_and_labels(form, labels, height, width):
-    pixels = np.random.default_rng(height).integers(0, 256, (len(labels), height, width, 3), dtype=np.uint8)
-    expected = sorted((image.tobytes(), str(label)) for image, label in zip(pixels, labels, strict=True))
+    pixels = np.random.default_rng(height).integers(
+        0, 256, (len(labels), height, width, 3), dtype=np.uint8
+    )
+    expected = sorted(
+        (image.tobytes(), str(label)) for image, label in zip(pixels, labels, strict=True)
+    )
     assert seen(FORMS[form](pixels, labels)) == expected
 
 
@@ -88,7 +99,9 @@ def test_only_small_images_count_as_cifar_sized():
 
 def test_the_path_and_fingerprint_follow_the_content():
     changed = [picture(0, 0, (80, 80)), picture(1, 1, (80, 90))]
-    first, again = (opened(([picture(0, 0, (80, 80)), picture(1, 0, (80, 90))], [0, 1]))[0] for _ in range(2))
+    first, again = (
+        opened(([picture(0, 0, (80, 80)), picture(1, 0, (80, 90))], [0, 1]))[0] for _ in range(2)
+    )
     other = opened((changed, [0, 1]))[0]
     assert (first.location, first.fingerprint()) == (again.location, again.fingerprint())
     assert first.location != other.location
@@ -98,7 +111,9 @@ def test_the_path_and_fingerprint_follow_the_content():
 def test_files_read_as_their_folder_does(tmp_path):
     root = class_folders(tmp_path / "data", {"cat": 23, "dog": 2})
     paths = sorted(root.glob("*/*"), reverse=True)
-    random = transforms.Compose([transforms.RandomCrop(8), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+    random = transforms.Compose(
+        [transforms.RandomCrop(8), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
+    )
     folder = datasets.ImageFolder(root, random)
     pairs = [(path, path.parent.name) for path in paths]
     for data in (folder, pairs, tuple(zip(*pairs, strict=True)), Subset(folder, range(25))):
@@ -106,7 +121,12 @@ def test_files_read_as_their_folder_does(tmp_path):
     assert "transform is not used" in opened(folder)[1][0]
     assert folder.transform is random
     assert read(Subset(folder, [24])) == {"all": {"dog/1.png": "dog"}}
-    assert read(datasets.ImageFolder(root, target_transform=lambda label: 1 - label))["all"]["cat/0.png"] == "1"
+    assert (
+        read(datasets.ImageFolder(root, target_transform=lambda label: 1 - label))["all"][
+            "cat/0.png"
+        ]
+        == "1"
+    )
     assert problems([*pairs, (root / "gone.png", "cat"), (paths[0], "cat")]) == {
         ("missing", "gone.png"),
         ("conflict", "dog/1.png"),
@@ -120,25 +140,33 @@ def test_torchvisions_cifar_keeps_its_class_names():
     dataset = opened({"train": cifar, "test": Subset(cifar, [3])})[0]
     assert (dataset.classes, dataset.small_images) == (("plane", "car", "bird"), True)
     assert np.array_equal(dataset.splits["train"].pixels, cifar.data)
-    assert (dataset.splits["test"].names, dataset.splits["test"].labels.tolist()) == (["test#0"], [1])
+    assert (dataset.splits["test"].names, dataset.splits["test"].labels.tolist()) == (
+        ["test#0"],
+        [1],
+    )
 
 
 def test_a_dataframe_reads_as_its_csv_file_does(tmp_path):
     class_folders(tmp_path, {"photos": 4})
     names = [f"photos/{row}.png" for row in range(4)]
     frame = pd.DataFrame(
-        {"file": names, "label": [1, None, 2, 1], "split": ["train"] * 3 + ["valid"]}, index=[9, 4, 7, 1]
+        {"file": names, "label": [1, None, 2, 1], "split": ["train"] * 3 + ["valid"]},
+        index=[9, 4, 7, 1],
     )
     expected = {"train": {"photos/0.png": "1", "photos/2.png": "2"}, "val": {"photos/3.png": "1"}}
     assert read(frame) == read(frame.convert_dtypes()) == read(frame.set_index("file")) == expected
     assert problems(frame) == {("unlabelled", "photos/1.png")}
-    several = pd.DataFrame({"path": [Path(name).absolute() for name in names[:2]], "labels": [["a", 'b"c'], []]})
+    several = pd.DataFrame(
+        {"path": [Path(name).absolute() for name in names[:2]], "labels": [["a", 'b"c'], []]}
+    )
     assert list(read(several)["all"].values()) == [["a", 'b"c'], []]
 
 
 def test_a_dataframe_of_boxes_and_one_without_labels(tmp_path):
     paths = sorted(class_folders(tmp_path, {"photos": 3}).glob("*/*"))
-    frame = pd.DataFrame({"path": paths[:2], "label": ["nut", "bolt"], "xmin": 1, "ymin": 2, "xmax": 9, "ymax": 12.5})
+    frame = pd.DataFrame(
+        {"path": paths[:2], "label": ["nut", "bolt"], "xmin": 1, "ymin": 2, "xmax": 9, "ymax": 12.5}
+    )
     dataset = opened({"train": frame, "test": pd.DataFrame({"path": paths[2:]})})[0]
     (split,) = dataset.splits.values()
     first = split.objects[split.names[0]]
@@ -147,13 +175,18 @@ def test_a_dataframe_of_boxes_and_one_without_labels(tmp_path):
 
 
 def test_several_labels_and_a_split_without_any():
-    dataset = opened({"train": (PIXELS, np.array([[1, 1], [0, 1], [0, 0], [1, 0]])), "test": (PIXELS, [-1] * 4)})[0]
+    dataset = opened(
+        {"train": (PIXELS, np.array([[1, 1], [0, 1], [0, 0], [1, 0]])), "test": (PIXELS, [-1] * 4)}
+    )[0]
     assert (list(dataset.splits), dataset.label_kind) == (["train"], LabelKind.SEVERAL_CLASSES)
     assert dataset.splits["train"].labels.astype(int).tolist() == [[1, 1], [0, 1], [0, 0], [1, 0]]
 
 
 def test_splits_may_be_folders_with_other_classes(tmp_path):
-    first, second = class_folders(tmp_path / "x", {"a": 1, "b": 1}), class_folders(tmp_path / "y", {"b": 1, "c": 1})
+    first, second = (
+        class_folders(tmp_path / "x", {"a": 1, "b": 1}),
+        class_folders(tmp_path / "y", {"b": 1, "c": 1}),
+    )
     assert read({"train": first, "val": datasets.ImageFolder(second)}) == {
         "train": {"train/a/0.png": "a", "train/b/0.png": "b"},
         "val": {"val/b/0.png": "b", "val/c/0.png": "c"},

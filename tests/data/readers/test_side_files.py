@@ -19,7 +19,10 @@ def table(header, row):
 
 
 def in_each_folder(row):
-    return {f"{own}/labels.csv": ["image,label", *table("", row)[start::2]] for start, own in enumerate("ab")}
+    return {
+        f"{own}/labels.csv": ["image,label", *table("", row)[start::2]]
+        for start, own in enumerate("ab")
+    }
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,11 @@ def in_each_folder(row):
         {"train.csv": table("code,experiment,gene", "{own}_{n},{own},{x}")},
         {"metadata.csv": table("img_id,img_filename,y,split", "{n},{path},{x},0")},
         {"train.lst": table("", "{n}\t{x}\t{path}")},
-        {"labels.json": {"data": [{"file": path, "label": x} for path, x in zip(IMAGES, OTHER, strict=True)]}},
+        {
+            "labels.json": {
+                "data": [{"file": path, "label": x} for path, x in zip(IMAGES, OTHER, strict=True)]
+            }
+        },
         {"labels.json": {"sick": IMAGES[:5], "well": IMAGES[5:]}},
     ],
 )
@@ -42,12 +49,20 @@ def test_class_folders_do_not_win_over_labels_that_cannot_be_read(files):
 
 def test_labels_of_folders_and_of_a_lone_folder_are_not_passed_over():
     studies = [f"train/{'ab'[n % 2]}/study{n}/" for n in range(12)]
-    files = {"train_labeled.csv": [f"above/{study},{x}" for study, x in zip(studies, OTHER, strict=True)]}
-    assert "train_labeled.csv seems to label" in refusal("check", tree([f"{study}1.png" for study in studies], files))
-    records = [{"image": f"p{n}.jpg", "prefix": "detect", "suffix": f"<loc{n}> cat"} for n in range(3)]
+    files = {
+        "train_labeled.csv": [f"above/{study},{x}" for study, x in zip(studies, OTHER, strict=True)]
+    }
+    assert "train_labeled.csv seems to label" in refusal(
+        "check", tree([f"{study}1.png" for study in studies], files)
+    )
+    records = [
+        {"image": f"p{n}.jpg", "prefix": "detect", "suffix": f"<loc{n}> cat"} for n in range(3)
+    ]
     root = tree([f"set/p{n}.jpg" for n in range(3)], {"set/_annotations.jsonl": records})
     assert "_annotations.jsonl seems to label" in refusal("check", root)
-    assert "list them in a table" in refusal("check", tree(["faces/20_1_0.jpg", "faces/31_0_0.jpg"]))
+    assert "list them in a table" in refusal(
+        "check", tree(["faces/20_1_0.jpg", "faces/31_0_0.jpg"])
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,19 +85,35 @@ def test_other_files_beside_class_folders_are_named(files):
 
 
 def test_unused_files_are_named_beside_a_table_and_outside_a_wrapper():
-    files = {"labels.csv": ["image,label", "x.jpg,0", "y.jpg,1"], "classes.txt": ["cat", "dog"], "more/info.json": {}}
+    files = {
+        "labels.csv": ["image,label", "x.jpg,0", "y.jpg,1"],
+        "classes.txt": ["cat", "dog"],
+        "more/info.json": {},
+    }
     assert problems(tree(["x.jpg", "y.jpg"], files)) == {("ignored", "more/info.json")}
-    (problem,) = opened(tree(["all/1/x.jpg", "all/2/y.jpg"], {"cat_to_name.json": {"1": "rose", "2": "lily"}})).problems
+    (problem,) = opened(
+        tree(["all/1/x.jpg", "all/2/y.jpg"], {"cat_to_name.json": {"1": "rose", "2": "lily"}})
+    ).problems
     assert (problem.path, "names the class numbers" in problem.detail) == ("cat_to_name.json", True)
 
 
 SPLIT_FILES = [
     lambda own: {"splits.json": own},
-    lambda own: {"split.json": {split: [[path, 1, "x"] for path in paths] for split, paths in own.items()}},
+    lambda own: {
+        "split.json": {split: [[path, 1, "x"] for path in paths] for split, paths in own.items()}
+    },
     lambda own: {"parts.json": {path: split for split, paths in own.items() for path in paths}},
-    lambda own: {"splits.csv": ["path,split", *(f"{path},{split}" for split in own for path in own[split])]},
-    lambda own: {"train_val_list.txt": [p[2:] for p in own["train"]], "test_list.txt": [p[2:] for p in own["test"]]},
-    lambda own: {f"lists/{split}.txt": [path.removesuffix(".jpg") for path in paths] for split, paths in own.items()},
+    lambda own: {
+        "splits.csv": ["path,split", *(f"{path},{split}" for split in own for path in own[split])]
+    },
+    lambda own: {
+        "train_val_list.txt": [p[2:] for p in own["train"]],
+        "test_list.txt": [p[2:] for p in own["test"]],
+    },
+    lambda own: {
+        f"lists/{split}.txt": [path.removesuffix(".jpg") for path in paths]
+        for split, paths in own.items()
+    },
 ]
 
 
@@ -96,7 +127,8 @@ def test_splits_that_are_published_apart(write, by_table):
         labels = {"labels.csv": table("image,label", "{path},{x}")} if by_table else {}
         root = tree([f"images/{path}" for path in IMAGES], write(own) | labels)
         found = {
-            split: {name.removeprefix("images/"): x for name, x in rows.items()} for split, rows in read(root).items()
+            split: {name.removeprefix("images/"): x for name, x in rows.items()}
+            for split, rows in read(root).items()
         }
         assert found == {
             split: {path: OTHER[IMAGES.index(path)] if by_table else path[0] for path in paths}
@@ -112,13 +144,20 @@ def test_splits_that_are_published_apart(write, by_table):
     [
         {"train.txt": IMAGES[:8], "test.txt": IMAGES[6:]},
         {"test.txt": IMAGES[6:]},
-        {"train1.txt": IMAGES[:6], "test1.txt": IMAGES[6:], "train2.txt": IMAGES[6:], "test2.txt": IMAGES[:6]},
+        {
+            "train1.txt": IMAGES[:6],
+            "test1.txt": IMAGES[6:],
+            "train2.txt": IMAGES[6:],
+            "test2.txt": IMAGES[:6],
+        },
     ],
 )
 def test_splits_that_are_not_one_division_are_named(files):
     dataset = opened(tree(IMAGES, files))
     assert list(dataset.splits) == ["all"]
-    assert {problem.path for problem in dataset.problems if "file of splits" in problem.detail} == set(files)
+    assert {
+        problem.path for problem in dataset.problems if "file of splits" in problem.detail
+    } == set(files)
 
 
 def test_an_image_in_no_split_is_named():
@@ -128,6 +167,8 @@ def test_an_image_in_no_split_is_named():
 
 def test_a_mapping_to_objects_gives_labels_only_if_they_hold_some():
     images = [f"images/{path}" for path in IMAGES]
-    assert opened(tree(images, {"sizes.json": {path: {"width": 4} for path in IMAGES}})).classes == ("a", "b")
+    assert opened(
+        tree(images, {"sizes.json": {path: {"width": 4} for path in IMAGES}})
+    ).classes == ("a", "b")
     labels = {path: {"class": x} for path, x in zip(IMAGES, OTHER, strict=True)}
     assert opened(tree(images, {"info.json": labels})).classes == ("sick", "well")

@@ -68,7 +68,14 @@ def test_any_way_of_saving_gives_the_same_labels(text):
 
 def test_xlsx_is_read_as_it_is_shown():
     book = openpyxl.Workbook()
-    for row in (["Photos"], [], ["Image", "Label"], ["img/0.png", 7], ["img/1.png", "NA"], ["img/2.png", "Café"]):
+    for row in (
+        ["Photos"],
+        [],
+        ["Image", "Label"],
+        ["img/0.png", 7],
+        ["img/1.png", "NA"],
+        ["img/2.png", "Café"],
+    ):
         book.active.append(row)
     book.active["B4"].number_format = "000"
     book.create_sheet("Notes").append(["none"])
@@ -79,7 +86,13 @@ def test_xlsx_is_read_as_it_is_shown():
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_a_label_merged_down_several_rows_applies_to_each(task):
     book = openpyxl.Workbook()
-    for row in (["Photo"], ["Image", "Label"], ["img/0.png", "cat"], ["img/1.png"], ["img/2.png", "dog"]):
+    for row in (
+        ["Photo"],
+        ["Image", "Label"],
+        ["img/0.png", "cat"],
+        ["img/1.png"],
+        ["img/2.png", "dog"],
+    ):
         book.active.append(row)
     book.active.merge_cells("A1:B1")
     book.active.merge_cells("B3:B4")
@@ -93,12 +106,21 @@ def test_a_separator_is_not_silently_ignored_for_class_folders(photos):
 
 
 def test_a_split_column():
-    splits = read(table("image,label,Split\nimg/0.png,a,TRAIN\nimg/1.png,b,Validation\nimg/2.png,a,test\n"))
-    assert splits == {"train": {"img/0.png": "a"}, "val": {"img/1.png": "b"}, "test": {"img/2.png": "a"}}
+    splits = read(
+        table("image,label,Split\nimg/0.png,a,TRAIN\nimg/1.png,b,Validation\nimg/2.png,a,test\n")
+    )
+    assert splits == {
+        "train": {"img/0.png": "a"},
+        "val": {"img/1.png": "b"},
+        "test": {"img/2.png": "a"},
+    }
 
 
 def test_three_ways_to_give_several_labels():
-    assert read(table("image,label\nimg/0.png,cat\nimg/1.png,cat\nimg/0.png,dog\nimg/2.png,dog\n")) == SEVERAL
+    assert (
+        read(table("image,label\nimg/0.png,cat\nimg/1.png,cat\nimg/0.png,dog\nimg/2.png,dog\n"))
+        == SEVERAL
+    )
     assert read(table("image,cat,dog\nimg/0.png,1,TRUE\nimg/1.png,1,0\nimg/2.png,,1\n")) == SEVERAL
     joined = table("image,labels\nimg/0.png,dog | cat\nimg/1.png,cat\nimg/2.png,dog\n")
     assert read(joined, label_separator="|") == SEVERAL
@@ -113,13 +135,20 @@ def test_lists_as_pandas_and_numpy_write_them(both):
 
 def test_the_task_settles_a_class_named_like_the_label_column():
     flags = table("image,zip,tag\n0,1,0\n1,1,1\n")
-    assert read(flags, task="multilabel") == {"all": {"img/0.png": ["zip"], "img/1.png": ["tag", "zip"]}}
+    assert read(flags, task="multilabel") == {
+        "all": {"img/0.png": ["zip"], "img/1.png": ["tag", "zip"]}
+    }
     assert read(flags, task="classify") == {"all": {"img/0.png": "0", "img/1.png": "1"}}
-    assert "not from 'zip'" in as_json("check", flags, "--task", "classify")["problems"][0]["detail"]
+    assert (
+        "not from 'zip'" in as_json("check", flags, "--task", "classify")["problems"][0]["detail"]
+    )
 
 
 def test_a_name_of_two_words_is_one_class():
-    assert list(read(table("image,label\n0,lion\n1,sea lion\n"))["all"].values()) == ["lion", "sea lion"]
+    assert list(read(table("image,label\n0,lion\n1,sea lion\n"))["all"].values()) == [
+        "lion",
+        "sea lion",
+    ]
 
 
 def test_a_bare_name_with_two_files_is_refused():
@@ -155,7 +184,9 @@ def test_another_encoding_is_read_and_named(encoding):
 
 def test_missing_files_and_empty_labels_are_listed():
     problems = as_json("check", table(CLEAN.replace("NA", "") + "img/9.png,007\n"))["problems"]
-    assert {("missing", "img/9.png"), ("unlabelled", "img/1.png")} <= {(p["kind"], p["path"]) for p in problems}
+    assert {("missing", "img/9.png"), ("unlabelled", "img/1.png")} <= {
+        (p["kind"], p["path"]) for p in problems
+    }
 
 
 @pytest.mark.parametrize(("stored", "listed"), [("NFD", "NFC"), ("NFC", "NFD")])
@@ -167,7 +198,8 @@ def test_a_path_with_accents_is_found_among_plain_ones(stored, listed):
 
 def test_labels_stay_text():
     @given(
-        st.lists(st.text("07NAna.=,;\"'é<", min_size=1, max_size=6), min_size=3, max_size=3), st.sampled_from(",;\t")
+        st.lists(st.text("07NAna.=,;\"'é<", min_size=1, max_size=6), min_size=3, max_size=3),
+        st.sampled_from(",;\t"),
     )
     def round_trip(labels, separator):
         expected = dict(zip(EXPECTED["all"], labels, strict=True))
@@ -182,16 +214,26 @@ def test_damage_to_one_row_gives_an_error_or_leaves_the_other_rows_as_they_were(
     header, *rows = CLEAN.splitlines()
     outcomes = []
 
-    @given(st.integers(0, 2), st.integers(0, 14), st.text('",;\n\r\0\t x', max_size=4), st.integers(0, 5))
+    @given(
+        st.integers(0, 2),
+        st.integers(0, 14),
+        st.text('",;\n\r\0\t x', max_size=4),
+        st.integers(0, 5),
+    )
     def damaged(row, at, inserted, dropped):
-        lines = [line[:at] + inserted + line[at + dropped :] if n == row else line for n, line in enumerate(rows)]
+        lines = [
+            line[:at] + inserted + line[at + dropped :] if n == row else line
+            for n, line in enumerate(rows)
+        ]
         try:
             found = read(table("\n".join([header, *lines])), task="classify")["all"]
         except ResnetkitError:
             outcomes.append("refused")
         else:
             outcomes.append("read")
-            whole = {name: label for name, label in EXPECTED["all"].items() if name != f"img/{row}.png"}
+            whole = {
+                name: label for name, label in EXPECTED["all"].items() if name != f"img/{row}.png"
+            }
             assert whole.items() <= found.items()
 
     damaged()

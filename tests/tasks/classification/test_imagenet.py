@@ -9,7 +9,18 @@ import pytest
 import scipy.io
 import torch
 import torchvision
-from helpers import Crash, as_json, class_folders, history, picture, read, recipe_for, refusal, save, stop_at
+from helpers import (
+    Crash,
+    as_json,
+    class_folders,
+    history,
+    picture,
+    read,
+    recipe_for,
+    refusal,
+    save,
+    stop_at,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -31,7 +42,13 @@ EXPECTED = [KIT_ORDER[number - 1] for number in TRUE_IDS]
 
 
 def test_the_settings_of_section_3_4():
-    stated = {"batch_size": 256, "lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4, "schedule": "plateau"}
+    stated = {
+        "batch_size": 256,
+        "lr": 0.1,
+        "momentum": 0.9,
+        "weight_decay": 1e-4,
+        "schedule": "plateau",
+    }
     stated |= {"size": 224, "mirror": "random", "colour_noise": 0.1}
     assert {key: RECIPE.flat()[key] for key in stated} == stated
     assert RECIPE.flat()["steps"] == pytest.approx(600_000, rel=0.001)
@@ -39,7 +56,9 @@ def test_the_settings_of_section_3_4():
 
 @given(st.floats(0, 1), st.floats(0, 1))
 def test_a_crop_is_224_px_of_a_short_side_from_256_to_480(place, scale):
-    ramp = Image.fromarray(np.broadcast_to(np.arange(240, dtype=np.uint8)[:, None, None], (240, 320, 3)))
+    ramp = Image.fromarray(
+        np.broadcast_to(np.arange(240, dtype=np.uint8)[:, None, None], (240, 320, 3))
+    )
     crop = random_crop(ramp, [place, place, scale], False, RECIPE)
     assert crop.shape == (224, 224, 3)
     assert np.ptp(crop) == pytest.approx(240 * 224 / (256 + scale * 224), abs=2)
@@ -71,7 +90,12 @@ def test_the_plateau_rule(errors, split, cuts):
 
 def test_a_plateau_cuts_the_rate_of_a_run_and_of_its_resumption(tmp_path):
     data = class_folders(tmp_path / "data", {"a": 6, "b": 6})
-    settings = {"schedule": "plateau", "evaluations": 20, "checkpoint_steps": 1, "augment": "scale-jitter"}
+    settings = {
+        "schedule": "plateau",
+        "evaluations": 20,
+        "checkpoint_steps": 1,
+        "augment": "scale-jitter",
+    }
     options = {**CHEAP, "steps": 20, "out": "run", "set": settings, "resume": True}
     with pytest.raises(Crash):
         resnetkit.train(data, **options, progress=stop_at("network", 16))
@@ -85,11 +109,17 @@ def test_a_plateau_cuts_the_rate_of_a_run_and_of_its_resumption(tmp_path):
 def test_batchnorm_ends_with_a_true_average_over_the_final_weights(tmp_path):
     data = class_folders(tmp_path / "data", {"a": 8, "b": 8})
     settings = {"norm_batches": 2, "shift": 0, "mirror": "none", "validation": 0}
-    model = resnetkit.load(resnetkit.train(data, **CHEAP, steps=20, set=settings, out="run", precision="fp32").run)
-    images = np.array([Image.open(path).resize((32, 32), Image.Resampling.BILINEAR) for path in data.glob("*/*")])
+    model = resnetkit.load(
+        resnetkit.train(data, **CHEAP, steps=20, set=settings, out="run", precision="fp32").run
+    )
+    images = np.array(
+        [Image.open(path).resize((32, 32), Image.Resampling.BILINEAR) for path in data.glob("*/*")]
+    )
     inputs = (torch.from_numpy(images) / 255 - model.mean_image).permute(0, 3, 1, 2)
     stage = model.module.stem.layer
-    torch.testing.assert_close(stage.norm.running_mean, stage.conv(inputs).mean((0, 2, 3)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        stage.norm.running_mean, stage.conv(inputs).mean((0, 2, 3)), atol=1e-5, rtol=0
+    )
     assert load_file("run/model.safetensors")["stem.layer.norm.num_batches_tracked"] == 2
 
 
@@ -102,8 +132,13 @@ def images(root, train="train", val="val"):
 
 def devkit(root, packed=False):
     (folder := root / DEVKIT / "data").mkdir(parents=True)
-    rows = [(n, name, "words", "gloss", int(n > 3)) for n, name in enumerate([*KIT_ORDER, "n00001740"], 1)]
-    fields = [(name, object) for name in ("ILSVRC2012_ID", "WNID", "words", "gloss", "num_children")]
+    rows = [
+        (n, name, "words", "gloss", int(n > 3))
+        for n, name in enumerate([*KIT_ORDER, "n00001740"], 1)
+    ]
+    fields = [
+        (name, object) for name in ("ILSVRC2012_ID", "WNID", "words", "gloss", "num_children")
+    ]
     scipy.io.savemat(folder / META, {"synsets": np.array(rows, fields)[:, None]})
     (folder / TRUTH).write_text("".join(f"{number}\n" for number in TRUE_IDS))
     if packed:
@@ -115,7 +150,10 @@ def devkit(root, packed=False):
 
 def kaggle(root):
     images(root / "ILSVRC/Data/CLS-LOC")
-    rows = [f"ILSVRC2012_val_{n:08},{name} 1 2 30 40 {name} 5 6 7 8 \n" for n, name in enumerate(EXPECTED, 1)]
+    rows = [
+        f"ILSVRC2012_val_{n:08},{name} 1 2 30 40 {name} 5 6 7 8 \n"
+        for n, name in enumerate(EXPECTED, 1)
+    ]
     (root / SOLUTION).write_text("ImageId,PredictionString\n" + "".join(reversed(rows)))
     (root / "LOC_sample_submission.csv").write_text("ImageId,PredictionString\n")
     return root
@@ -124,7 +162,10 @@ def kaggle(root):
 @pytest.mark.parametrize(
     ("make", "val"),
     [
-        (lambda root: devkit(images(root, "ILSVRC2012_img_train", "ILSVRC2012_img_val")), "ILSVRC2012_img_val"),
+        (
+            lambda root: devkit(images(root, "ILSVRC2012_img_train", "ILSVRC2012_img_val")),
+            "ILSVRC2012_img_val",
+        ),
         (lambda root: devkit(images(root), packed=True), "val"),
         (kaggle, "ILSVRC/Data/CLS-LOC/val"),
     ],
@@ -156,7 +197,11 @@ def test_the_recipe_trains_on_it(tmp_path):
         (f"{DEVKIT}/data/{META}", "nonsense", "is not ILSVRC 2012's"),
         (f"{DEVKIT}/data/{TRUTH}", "2\n1\n3\n", "has 3 labels"),
         (f"{DEVKIT}/data/{TRUTH}", "1\n0\n2\n0\n", "does not list as classes"),
-        (SOLUTION, "ImageId,PredictionString\nILSVRC2012_val_00000001,n01440764 1 2 3 4\n", "has no label for"),
+        (
+            SOLUTION,
+            "ImageId,PredictionString\nILSVRC2012_val_00000001,n01440764 1 2 3 4\n",
+            "has no label for",
+        ),
         (SOLUTION, "ImageId,PredictionString\nILSVRC2012_val_00000001,65\n", "line 2"),
         ("train/n03000134.tar", "", "Unpack each"),
         ("val/cat.jpg", "", "not ILSVRC's"),

@@ -23,7 +23,9 @@ def model(name, size, **preprocessing):
     torch.manual_seed(0)
     own = Preprocessing(size=size, mean=(0, 0, 0), std=(1, 1, 1), **preprocessing)
     card = Card(architecture=name, classes=("a", "b"), preprocessing=own, intermediate_head=True)
-    return file.Model(card, Network(card.spec, 2, intermediate_head=True).eval().requires_grad_(False))
+    return file.Model(
+        card, Network(card.spec, 2, intermediate_head=True).eval().requires_grad_(False)
+    )
 
 
 def stored_format(path):
@@ -40,19 +42,28 @@ def without_summary(monkeypatch):
 @pytest.mark.parametrize("name", ["cifar-resnet8", "cifar-preact8"])
 @pytest.mark.parametrize("backend", ["torch", "auto"])
 def test_the_logits_are_those_of_plain_pytorch(name, backend):
-    own, pixels = model(name, 24, mirror=True), np.stack([picture(seed, seed, (24, 24)) for seed in range(3)])
+    own, pixels = (
+        model(name, 24, mirror=True),
+        np.stack([picture(seed, seed, (24, 24)) for seed in range(3)]),
+    )
     network, images = own.network, torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
 
     def by_hand(images):
         first = network.stages[0](network.stem(images))
         second = network.stages[1](first)
-        pooled = [part for maps in (first, second) for part in (maps.mean((2, 3)), maps.flatten(2).max(2).values)]
+        pooled = [
+            part
+            for maps in (first, second)
+            for part in (maps.mean((2, 3)), maps.flatten(2).max(2).values)
+        ]
         last = network.stages[2:](second).mean((2, 3))
         return network.head.fc(last) + network.intermediate.fc(torch.cat(pooled, 1))
 
     torch.testing.assert_close(network(images), by_hand(images))
     expected = (by_hand(images) + by_hand(images.flip(3))) / 2
-    np.testing.assert_allclose(Engine(own, on_cpu(backend=backend)).logits(pixels), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        Engine(own, on_cpu(backend=backend)).logits(pixels), expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("columns", [slice(0, 16), slice(16, 32)], ids=["means", "maxima"])
@@ -91,18 +102,27 @@ def test_it_reads_what_the_last_stage_has_lost(photos, trained, without_summary)
     both = resnetkit.train(photos, **options)
     assert len({cell.predicted for cell in plain.confusion}) == 1
     assert (both.top1, resnetkit.eval(both.run, photos).top1) == (1, 1)
-    assert [file.load(Path(one.run, "model.safetensors")).card.intermediate_head for one in (plain, both)] == [
+    assert [
+        file.load(Path(one.run, "model.safetensors")).card.intermediate_head
+        for one in (plain, both)
+    ] == [
         False,
         True,
     ]
     described = resnetkit.info(both.run)
-    assert described.parameters == sum(one.numel() for one in resnetkit.load(both.run).module.parameters())
+    assert described.parameters == sum(
+        one.numel() for one in resnetkit.load(both.run).module.parameters()
+    )
     assert resnetkit.export(both.run, out="int8.onnx", int8=True, data=photos).accuracy == 1
 
 
 def test_both_of_its_phases_resume_exactly(trained, tmp_path):
     data = class_folders(tmp_path / "data", {"a": 7, "b": 7, "c": 7}, first_seed=100)
-    options = {"model": trained.run, "steps": 2, "set": {"checkpoint_steps": 60, "frozen_norms": False}}
+    options = {
+        "model": trained.run,
+        "steps": 2,
+        "set": {"checkpoint_steps": 60, "frozen_norms": False},
+    }
     unbroken = resnetkit.train(data, **options)
     for phase in ("intermediate-head", "intermediate-head-again"):
         with pytest.raises(Crash):
@@ -116,8 +136,19 @@ def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path, wit
     shutil.copy(FIXTURES / "run-1/model.safetensors", "start.safetensors")
     shutil.copytree(FIXTURES / "finetune-1-unfinished", "run")
     result = resnetkit.train(data, out="run", resume=True)
-    assert (result.steps, result.top1, file.load(Path("run/model.safetensors")).card.intermediate_head) == (6, 1, False)
-    assert [line["step"] for line in history("run") if line["phase"] == "network"] == [1, 2, 3, 4, 5, 6]
+    assert (
+        result.steps,
+        result.top1,
+        file.load(Path("run/model.safetensors")).card.intermediate_head,
+    ) == (6, 1, False)
+    assert [line["step"] for line in history("run") if line["phase"] == "network"] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
 
 
 @pytest.mark.parametrize("name", ["classifier-3.safetensors", "export-3.onnx"])

@@ -24,7 +24,9 @@ def found(logits, labels, folds=None):
     )
     split = labelled([str(at) for at in range(len(labels))], labels)
     folds = np.arange(len(labels)) % 5 if folds is None else folds
-    errors = label_errors.find(scheme, card, split, folds, np.array_split(logits.astype(np.float32), 3))
+    errors = label_errors.find(
+        scheme, card, split, folds, np.array_split(logits.astype(np.float32), 3)
+    )
     return errors.estimate, [at for at, _, _ in errors.mistakes]
 
 
@@ -60,7 +62,11 @@ def test_the_estimate_counts_past_the_longest_list(monkeypatch):
 def test_classes_that_the_heads_hardly_saw_are_not_judged():
     logits, labels = simulated(200, 2, 1, signal=20)
     logits, folds = np.pad(logits, ((0, 0), (0, 2)), constant_values=-20), np.arange(200) % 5
-    labels[10:13], labels[20:40], folds[20:40] = 2, 3, 0  # a tiny class, and one that lies in a single fold
+    labels[10:13], labels[20:40], folds[20:40] = (
+        2,
+        3,
+        0,
+    )  # a tiny class, and one that lies in a single fold
     assert found(logits, labels, folds) == (1, [0])
     assert found(logits[10:13], labels[10:13]) == (0, [])
 
@@ -79,12 +85,19 @@ def test_several_labels_an_image():
 def test_the_likelihoods_equal_a_sum_over_every_true_label():
     logits = np.array([[0.5, -1, 2]])
     scores, scheme = softmax(logits[0]), OneLabel()
-    assert np.exp(scheme.log_likelihoods(scheme.margins(logits), np.array([1])))[:, 0] == pytest.approx(
-        [scores[1], (scores[0] + scores[2]) / 2]
-    )
+    assert np.exp(scheme.log_likelihoods(scheme.margins(logits), np.array([1])))[
+        :, 0
+    ] == pytest.approx([scores[1], (scores[0] + scores[2]) / 2])
     given, expected = np.array([True, False, False]), [0, 0]
     for truth in map(np.array, itertools.product([False, True], repeat=3)):
-        chance, changed = np.where(truth, expit(logits[0]), expit(-logits[0])).prod(), truth != given
+        chance, changed = (
+            np.where(truth, expit(logits[0]), expit(-logits[0])).prod(),
+            truth != given,
+        )
         if changed.sum() < 2:
-            expected[changed.sum()] += chance / (2 * (truth == truth[changed][0]).sum() if changed.any() else 1)
-    assert np.exp(SeveralLabels().log_likelihoods(logits, given[None]))[:, 0] == pytest.approx(expected)
+            expected[changed.sum()] += chance / (
+                2 * (truth == truth[changed][0]).sum() if changed.any() else 1
+            )
+    assert np.exp(SeveralLabels().log_likelihoods(logits, given[None]))[:, 0] == pytest.approx(
+        expected
+    )

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Crash, class_folders, history, on_cpu, picture, recipe_for, refusal, stop_at, weights
+from helpers import (
+    Crash,
+    class_folders,
+    history,
+    on_cpu,
+    picture,
+    recipe_for,
+    refusal,
+    stop_at,
+    weights,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -33,7 +43,9 @@ def modern(model="cifar-resnet8", **given):
 
 
 def test_the_rate_warms_up_and_falls_by_a_cosine():
-    factors = [Schedule(modern(steps=1000).schedule).factor(step, []) for step in (0, 20, 265, 510, 999)]
+    factors = [
+        Schedule(modern(steps=1000).schedule).factor(step, []) for step in (0, 20, 265, 510, 999)
+    ]
     assert factors == pytest.approx([1 / 21, 1, (1 + math.sqrt(0.5)) / 2, 0.5, 0], abs=1e-4)
 
 
@@ -44,13 +56,21 @@ def test_trivial_augment_equals_torchvisions(level):
     assert len(space) == len(distortions.OPERATIONS)
     for number, (name, (strengths, _)) in enumerate(space.items()):
         strength = float(strengths[level]) if strengths.ndim else 0
-        expected = np.asarray(_apply_op(image, name, strength, InterpolationMode.NEAREST, None), dtype=int)
-        found = distortions.trivial(np.asarray(image), [(number + 0.5) / len(space), (level + 0.5) / 31, 0.9])
-        assert (np.abs(found - expected) > 1).mean() < 0.02, name  # nearest neighbours tie on a few pixels
+        expected = np.asarray(
+            _apply_op(image, name, strength, InterpolationMode.NEAREST, None), dtype=int
+        )
+        found = distortions.trivial(
+            np.asarray(image), [(number + 0.5) / len(space), (level + 0.5) / 31, 0.9]
+        )
+        assert (np.abs(found - expected) > 1).mean() < 0.02, (
+            name
+        )  # nearest neighbours tie on a few pixels
 
 
 def test_erasing_blanks_one_box_in_its_share_of_the_images():
-    masks = distortions.erased(torch.rand(2000, 5, generator=torch.Generator().manual_seed(0)), 0.25, 64)[:, 0]
+    masks = distortions.erased(
+        torch.rand(2000, 5, generator=torch.Generator().manual_seed(0)), 0.25, 64
+    )[:, 0]
     areas = masks.float().mean((1, 2))
     assert (areas > 0).float().mean() == pytest.approx(0.25, abs=0.03)
     assert 0.015 < areas[areas > 0].min() < 0.03 < 0.3 < areas.max() < 0.35
@@ -59,9 +79,16 @@ def test_erasing_blanks_one_box_in_its_share_of_the_images():
 
 @given(st.integers(0, 1000), st.sampled_from([{}, {"mixup": 0}, {"cutmix": 0}]))
 def test_each_target_is_the_share_of_the_pixels(step, settings):
-    inputs = torch.eye(3)[:, :, None, None].expand(3, 3, 16, 16)  # an image's class is its one lit channel
+    inputs = torch.eye(3)[:, :, None, None].expand(
+        3, 3, 16, 16
+    )  # an image's class is its one lit channel
     mixed, labels, _, targets = mixing.mixed(
-        (inputs, torch.arange(3), torch.ones(3)), losses.CrossEntropy(), 3, modern(**settings).augmentation, 0, step
+        (inputs, torch.arange(3), torch.ones(3)),
+        losses.CrossEntropy(),
+        3,
+        modern(**settings).augmentation,
+        0,
+        step,
     )
     torch.testing.assert_close(targets, mixed.mean((2, 3)))
     assert torch.equal(targets[range(3), labels], targets.amax(1))
@@ -69,7 +96,9 @@ def test_each_target_is_the_share_of_the_pixels(step, settings):
 
 def test_an_unreadable_image_lends_no_label_to_its_neighbour():
     batch = torch.zeros(2, 3, 4, 4), torch.arange(2), torch.tensor([1.0, 0.0])
-    assert mixing.mixed(batch, losses.CrossEntropy(), 2, modern(mixup=50, cutmix=0).augmentation, 0, 0)[3].tolist() == [
+    assert mixing.mixed(
+        batch, losses.CrossEntropy(), 2, modern(mixup=50, cutmix=0).augmentation, 0, 0
+    )[3].tolist() == [
         [1, 0],
         [1, 0],
     ]
@@ -99,7 +128,10 @@ def test_norms_do_not_decay():
     for parameter in network.parameters():
         parameter.grad = torch.zeros_like(parameter)
     optimizers.build(network, recipe.optimizer, 128, on_cpu())[0].step()
-    assert all(torch.equal(old, new) == (new.ndim == 1) for old, new in zip(before, network.parameters(), strict=True))
+    assert all(
+        torch.equal(old, new) == (new.ndim == 1)
+        for old, new in zip(before, network.parameters(), strict=True)
+    )
 
 
 def test_the_model_is_the_average_of_the_weights(tmp_path):
@@ -107,7 +139,9 @@ def test_the_model_is_the_average_of_the_weights(tmp_path):
     constant = {"schedule": "cuts", "cuts": "", "warmup": 0}
 
     def trained(steps, averaging):
-        run = resnetkit.train(data, **MODERN, steps=steps, set={**constant, "averaging": averaging}).run
+        run = resnetkit.train(
+            data, **MODERN, steps=steps, set={**constant, "averaging": averaging}
+        ).run
         return torch.tensor(weights(run)["head.fc.weight"])
 
     first, second, third = (trained(steps, 0) for steps in (1, 2, 3))
@@ -138,8 +172,13 @@ def test_the_distillation_loss_is_hintons():
         losses.CrossEntropy().divergence(own, taught, 3),
         9 * (target * (target.log() - (own / 3).log_softmax(1))).sum(1),
     )
-    cross, entropy = (F.binary_cross_entropy_with_logits(x, taught.sigmoid(), reduction="none") for x in (own, taught))
-    torch.testing.assert_close(losses.BinaryCrossEntropy().divergence(own, taught, 1), (cross - entropy).sum(1))
+    cross, entropy = (
+        F.binary_cross_entropy_with_logits(x, taught.sigmoid(), reduction="none")
+        for x in (own, taught)
+    )
+    torch.testing.assert_close(
+        losses.BinaryCrossEntropy().divergence(own, taught, 1), (cross - entropy).sum(1)
+    )
 
 
 def test_the_teacher_sees_the_students_image_in_its_own_scale(trained):
@@ -149,16 +188,22 @@ def test_the_teacher_sees_the_students_image_in_its_own_scale(trained):
     expected = torch.from_numpy(engine.logits(pixels.numpy())) / engine.card.temperature
     teacher = Teacher(trained.run, "classify", on_cpu(), None)
     assert teacher.columns(["c", "a"]) == [2, 0]
-    torch.testing.assert_close(teacher.logits(student(pixels), student), expected, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        teacher.logits(student(pixels), student), expected, atol=1e-3, rtol=1e-4
+    )
 
 
 def test_a_student_learns_from_the_teacher_and_not_from_the_labels(tmp_path, photos, trained):
     mislabelled = class_folders(tmp_path / "data", {"b": 12, "c": 12, "a": 12}, first_seed=100)
-    student = resnetkit.train(mislabelled, **MODERN, teacher=trained.run, steps=40, lr=0.02, set={"size": 24})
+    student = resnetkit.train(
+        mislabelled, **MODERN, teacher=trained.run, steps=40, lr=0.02, set={"size": 24}
+    )
     assert resnetkit.eval(student.run, photos).top1 > 0.9
 
 
 def test_a_teacher_that_lacks_a_class_is_refused_before_a_run_starts(tmp_path, trained):
     data = class_folders(tmp_path / "data", {"a": 3, "z": 3})
-    assert "does not know 'z'" in refusal("train", data, "--recipe", "modern", "--teacher", trained.run, "--out", "run")
+    assert "does not know 'z'" in refusal(
+        "train", data, "--recipe", "modern", "--teacher", trained.run, "--out", "run"
+    )
     assert not (tmp_path / "run").exists()

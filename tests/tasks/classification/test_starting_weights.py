@@ -24,15 +24,22 @@ def test_leave_one_out_errors_equal_those_of_refitting():
     kernel = scaled @ scaled.T / np.square(scaled).sum(1).mean() + 1
     found = starting_weights.leave_one_out_errors(features, targets)
     for penalty, errors in zip(starting_weights.PENALTIES, found, strict=True):
-        predicted = cross_val_predict(KernelRidge(penalty, kernel="precomputed"), kernel, targets, cv=LeaveOneOut())
-        assert errors.numpy() == pytest.approx(np.square(predicted - targets.numpy()).sum(1), rel=1e-5)
+        predicted = cross_val_predict(
+            KernelRidge(penalty, kernel="precomputed"), kernel, targets, cv=LeaveOneOut()
+        )
+        assert errors.numpy() == pytest.approx(
+            np.square(predicted - targets.numpy()).sum(1), rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("several", [False, True])
 def test_only_telling_features_have_a_clear_lead(several):
     torch.manual_seed(0)
     labels = np.arange(90) % 3
-    telling, noise = torch.eye(3)[labels] @ torch.randn(3, 20) + torch.randn(90, 20), torch.randn(90, 20)
+    telling, noise = (
+        torch.eye(3)[labels] @ torch.randn(3, 20) + torch.randn(90, 20),
+        torch.randn(90, 20),
+    )
     labels = np.eye(3, dtype=bool)[labels] if several else labels
     assert starting_weights.lead([noise, telling], [noise], labels) > starting_weights.CLEAR_LEAD
     assert starting_weights.lead([noise], [telling], labels) < -starting_weights.CLEAR_LEAD
@@ -63,13 +70,19 @@ def stand_ins(monkeypatch):
 
 @pytest.mark.parametrize(
     ("imagenet", "clip", "reason"),
-    [("blind", "seeing", "after trying"), ("seeing", "blind", "clearly better"), ("seeing", "absent", "be fetched")],
+    [
+        ("blind", "seeing", "after trying"),
+        ("seeing", "blind", "clearly better"),
+        ("seeing", "absent", "be fetched"),
+    ],
 )
 def test_the_better_weights_are_chosen_and_stored(tmp_path, stand_ins, imagenet, clip, reason):
     stand_ins(imagenet, clip)
     photos = class_folders(tmp_path / "data", {"a": 10, "b": 10}, size=(70, 70))
     result = resnetkit.train(photos, steps=1, set={"size": 32})
-    (note,) = (note for note in result.notes if note.startswith("Chose the weights seeing.safetensors"))
+    (note,) = (
+        note for note in result.notes if note.startswith("Chose the weights seeing.safetensors")
+    )
     assert reason in note
     assert json.loads(Path(result.run, "recipe.json").read_text())["model"] == "seeing.safetensors"
     assert result.top1 == 1

@@ -29,7 +29,9 @@ def test_a_folded_layer_gives_the_same_logits_on_new_images(images):
     expected = fitted(new) @ weight.T + bias
     folded, shift = fitted.folded_into(weight, bias)
     assert expected.isfinite().all()
-    torch.testing.assert_close(new @ folded.T + shift, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
+    torch.testing.assert_close(
+        new @ folded.T + shift, expected, atol=1e-3 * float(expected.abs().max()), rtol=0
+    )
 
 
 def test_a_training_image_is_brought_to_the_scale_of_a_new_one():

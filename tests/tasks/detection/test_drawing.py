@@ -13,7 +13,9 @@ CLASSES = ["crowded", "enclosed", "alone", "corner"]
 def test_tags_hide_no_small_object_and_every_class_is_named(monkeypatch):
     texts, write = [], ImageDraw.ImageDraw.text
     monkeypatch.setattr(
-        ImageDraw.ImageDraw, "text", lambda pen, at, text, *rest: texts.append(text) or write(pen, at, text, *rest)
+        ImageDraw.ImageDraw,
+        "text",
+        lambda pen, at, text, *rest: texts.append(text) or write(pen, at, text, *rest),
     )
     picture = drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), CROWD, CLASSES)
     assert min(white_share(picture, detection.box) for detection in CROWD) > 0.85
@@ -21,7 +23,10 @@ def test_tags_hide_no_small_object_and_every_class_is_named(monkeypatch):
 
 
 def test_an_object_that_fills_the_picture_and_one_with_no_area_get_frames():
-    objects = [Object("alone", 0.9, (0, 0, *CROWD_SIZE)), Object("corner", 0.5, (300, 200, 300, 200))]
+    objects = [
+        Object("alone", 0.9, (0, 0, *CROWD_SIZE)),
+        Object("corner", 0.5, (300, 200, 300, 200)),
+    ]
     pixels = np.asarray(drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), objects, CLASSES))
     frames_and_tag = pixels[[399, 200, 199, 3], [300, 599, 299, 1]]
     assert (frames_and_tag.min(1) < 200).all()

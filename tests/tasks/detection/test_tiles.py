@@ -30,7 +30,9 @@ def test_tiles_cover_the_image_and_overlap_by_a_quarter(width, height, side):
         covered[top:bottom, left:right] = True
     assert (covered.all(), len(grid)) == (True, tiles.count((width, height), side))
     assert (grid[:, 2:] - grid[:, :2] == np.minimum(side, (width, height))).all()
-    assert all(np.diff(np.unique(grid[:, axis])).max(initial=0) < 0.75 * side + 1 for axis in (0, 1))
+    assert all(
+        np.diff(np.unique(grid[:, axis])).max(initial=0) < 0.75 * side + 1 for axis in (0, 1)
+    )
 
 
 @given(SEEDS)
@@ -40,14 +42,27 @@ def test_a_perfect_detector_gives_each_object_once_however_the_tiles_cut_it(seed
     cells = np.array([(x, y) for x in (0, 250, 500) for y in (0, 250)])
     sides = np.exp(rng.uniform(np.log(5), np.log(245), (6, 2)))
     first = cells + rng.random((6, 2)) * (245 - sides)
-    boxes, labels, grid, parts = np.hstack([first, first + sides]), rng.integers(2, size=6), tiles.grid(size, 100), []
+    boxes, labels, grid, parts = (
+        np.hstack([first, first + sides]),
+        rng.integers(2, size=6),
+        tiles.grid(size, 100),
+        [],
+    )
     for tile in grid:
-        pieces = Found(intersections(boxes, tile), rng.uniform(0.5, 1, 6), labels, np.ones((6, 28, 28), np.float32))
+        pieces = Found(
+            intersections(boxes, tile),
+            rng.uniform(0.5, 1, 6),
+            labels,
+            np.ones((6, 28, 28), np.float32),
+        )
         parts.append(pieces[areas(pieces.boxes) > 0])
     found = tiles.merged(parts, grid, size, 0.5)
     own, true = np.argsort(found.boxes[:, 0]), np.argsort(boxes[:, 0])
     assert found.boxes[own] == pytest.approx(boxes[true])
-    assert (found.labels[own].tolist(), found.masks.min()) == (labels[true].tolist(), pytest.approx(1))
+    assert (found.labels[own].tolist(), found.masks.min()) == (
+        labels[true].tolist(),
+        pytest.approx(1),
+    )
 
 
 def test_the_pieces_of_a_mask_keep_their_places():
@@ -61,9 +76,16 @@ def test_the_pieces_of_a_mask_keep_their_places():
 def test_suppression_by_tiles_is_torchvisions():
     rng = np.random.default_rng(0)
     first = rng.random((600, 2)) * 270
-    found = Found(np.hstack([first, first + rng.uniform(20, 30, (600, 2))]), rng.random(600), rng.integers(2, size=600))
+    found = Found(
+        np.hstack([first, first + rng.uniform(20, 30, (600, 2))]),
+        rng.random(600),
+        rng.integers(2, size=600),
+    )
     kept = batched_nms(*map(torch.from_numpy, (found.boxes, found.scores, found.labels)), 0.5)
-    assert tiles.suppressed(found, tiles.grid((300, 300), 160), 0.5).scores.tolist() == found.scores[kept].tolist()
+    assert (
+        tiles.suppressed(found, tiles.grid((300, 300), 160), 0.5).scores.tolist()
+        == found.scores[kept].tolist()
+    )
 
 
 @given(SEEDS)
@@ -78,26 +100,44 @@ def test_a_patch_is_encoded_as_pycocotools_encodes_the_whole_image(seed):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_patch_of_a_mask_is_that_part_of_its_bitmap(orientation):
     flags, size = np.zeros((2, 1), bool), decode.upright_size((40, 30), orientation)
-    polygon = Objects(size, np.zeros((1, 4)), np.zeros(1), *flags, ([[2, 3, 38, 9, 14, 27]],), (40, 30), orientation)
+    polygon = Objects(
+        size,
+        np.zeros((1, 4)),
+        np.zeros(1),
+        *flags,
+        ([[2, 3, 38, 9, 14, 27]],),
+        (40, 30),
+        orientation,
+    )
     runs = masks.checked(masks.encode(np.random.default_rng(0).random((30, 40)) < 0.5), (40, 30))
     for objects in (polygon, replace(polygon, outlines=(runs,))):
         expected = masks.bitmap(objects, 0)
-        assert np.array_equal(masks.patch(objects, 0, np.array([3, 7, 23, 27]), 20), expected.crop((3, 7, 23, 27)))
+        assert np.array_equal(
+            masks.patch(objects, 0, np.array([3, 7, 23, 27]), 20), expected.crop((3, 7, 23, 27))
+        )
         assert masks.of_object(objects, 0) == masks.encode(np.asarray(expected) > 0)
 
 
 def test_boxes_and_masks_stay_on_their_objects_in_crops(tmp_path):
-    split = open_dataset(coco(tmp_path / "data", scenes(12, 0)), Reporter(), LABELS["segment"]).splits["train"]
+    split = open_dataset(
+        coco(tmp_path / "data", scenes(12, 0)), Reporter(), LABELS["segment"]
+    ).splits["train"]
     rng, checked = np.random.default_rng(0), 0
     for index, name in enumerate(split.names):
         region = tile_batches.placed(split.objects[name], 45.5, rng.random(4).tolist())
         picture = split.image(index).resize((120, 120), box=tuple(region))
-        window = tile_batches.labelled(picture, split.objects[name], region, 56, tile_batches.LEAST_VISIBLE)
+        window = tile_batches.labelled(
+            picture, split.objects[name], region, 56, tile_batches.LEAST_VISIBLE
+        )
         window = window.mirrored() if index % 2 else window
         for box, label, mask in zip(window.boxes, window.labels, window.masks, strict=True):
             if label >= 0:
-                xs, ys = (np.linspace(box[axis], box[axis + 2], 113)[1::2].astype(int) for axis in (0, 1))
-                coloured = np.abs(window.pixels[np.ix_(ys, xs)] - np.array(COLOURS[label])).max(2) < 50
+                xs, ys = (
+                    np.linspace(box[axis], box[axis + 2], 113)[1::2].astype(int) for axis in (0, 1)
+                )
+                coloured = (
+                    np.abs(window.pixels[np.ix_(ys, xs)] - np.array(COLOURS[label])).max(2) < 50
+                )
                 assert (coloured == (mask > 127)).mean() > 0.85
                 checked += 1
     assert checked >= 10
@@ -106,8 +146,13 @@ def test_boxes_and_masks_stay_on_their_objects_in_crops(tmp_path):
 @pytest.mark.parametrize(("room", "decodings"), [(10**6, 2), (0, 4)])
 def test_regions_are_the_same_with_or_without_room_to_keep_them(monkeypatch, room, decodings):
     monkeypatch.setattr(regions, "MAX_BYTES", room)
-    images, decoded = np.random.default_rng(0).integers(256, size=(2, 20, 30, 3), dtype=np.uint8), []
-    cache = regions.RegionCache(lambda index: decoded.append(index) or Image.fromarray(images[index]))
+    images, decoded = (
+        np.random.default_rng(0).integers(256, size=(2, 20, 30, 3), dtype=np.uint8),
+        [],
+    )
+    cache = regions.RegionCache(
+        lambda index: decoded.append(index) or Image.fromarray(images[index])
+    )
     for index in (0, 1, 0, 1):
         rows, box = cache.region(index, (0.1, 0.25, 0.5, 0.75))
         assert np.array_equal(rows.crop(box), images[index, 5:15, 3:15])

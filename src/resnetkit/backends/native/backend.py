@@ -12,7 +12,9 @@ from resnetkit.runtime import Runtime
 class Native:
     name = "native"
     compilable = False
-    batch_multiple = 2  # the filters are transformed once for each batch, which costs the last stages most
+    batch_multiple = (
+        2  # the filters are transformed once for each batch, which costs the last stages most
+    )
 
     def __init__(self, runtime: Runtime, fallback: Backend) -> None:
         self.runtime, self.fallback = runtime, fallback
@@ -29,4 +31,8 @@ class Native:
     def _left_to_onednn(self, module: nn.Module) -> nn.Module | None:
         """Such as ResNeXt's blocks, whose convolutions are grouped."""
         ours = recognition.is_block(module, lambda layer: True)
-        return onednn.FusedBlock(module.to(self.runtime.dtype)) if not ours and onednn.is_fusable(module) else None
+        return (
+            onednn.FusedBlock(module.to(self.runtime.dtype))
+            if not ours and onednn.is_fusable(module)
+            else None
+        )

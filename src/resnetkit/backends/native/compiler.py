@@ -34,7 +34,9 @@ class NoCompiler(Unavailable):
 def cache_folder() -> Path:
     if chosen := os.environ.get("RESNETKIT_KERNEL_CACHE"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("RESNETKIT_HOME") or Path.home() / ".cache" / "resnetkit", "kernels").absolute()
+    return Path(
+        os.environ.get("RESNETKIT_HOME") or Path.home() / ".cache" / "resnetkit", "kernels"
+    ).absolute()
 
 
 def find_compiler() -> list[str]:
@@ -43,15 +45,35 @@ def find_compiler() -> list[str]:
     for command in [chosen] if chosen else [[name] for name in COMPILERS]:
         if shutil.which(command[0]):
             return command
-    raise NoCompiler(f"CXX names '{chosen[0]}', which is not installed" if chosen else "no C++ compiler is installed")
+    raise NoCompiler(
+        f"CXX names '{chosen[0]}', which is not installed"
+        if chosen
+        else "no C++ compiler is installed"
+    )
 
 
-def compile_library(target: Path, flags: Sequence[str], progress: Callable[[int], None] = lambda done: None) -> None:
-    command = [*find_compiler(), *FLAGS, *flags, "-shared", "-fPIC", str(SOURCES / "library.cpp"), "-o", str(target)]
+def compile_library(
+    target: Path, flags: Sequence[str], progress: Callable[[int], None] = lambda done: None
+) -> None:
+    command = [
+        *find_compiler(),
+        *FLAGS,
+        *flags,
+        "-shared",
+        "-fPIC",
+        str(SOURCES / "library.cpp"),
+        "-o",
+        str(target),
+    ]
     progress(0)
     try:
         result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=COMPILE_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=COMPILE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoCompiler(f"{command[0]} did not run to its end ({type(error).__name__})") from error
@@ -59,11 +81,15 @@ def compile_library(target: Path, flags: Sequence[str], progress: Callable[[int]
         progress(1)
     if result.returncode or not target.exists():
         lines = result.stderr.splitlines()
-        reason = next((line for line in lines if "error" in line), lines[-1] if lines else "no message")
+        reason = next(
+            (line for line in lines if "error" in line), lines[-1] if lines else "no message"
+        )
         raise NoCompiler(f"{command[0]} could not compile the kernels ({reason.strip()})")
 
 
-def open_library(flags: Sequence[str], progress: Callable[[int], None] = lambda done: None) -> ctypes.CDLL:
+def open_library(
+    flags: Sequence[str], progress: Callable[[int], None] = lambda done: None
+) -> ctypes.CDLL:
     """From the cache, or else newly compiled. If the cache cannot be written, each process compiles its own."""
     key = key_of(flags)
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: the user has no home folder
@@ -85,8 +111,12 @@ def open_library(flags: Sequence[str], progress: Callable[[int], None] = lambda 
 
 
 def key_of(flags: Sequence[str]) -> str:
-    sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
-    return _digest(repr((sources, FLAGS, tuple(flags), platform.system(), platform.machine())).encode())
+    sources = [
+        path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")
+    ]
+    return _digest(
+        repr((sources, FLAGS, tuple(flags), platform.system(), platform.machine())).encode()
+    )
 
 
 def _name(key: str, library: Path) -> str:

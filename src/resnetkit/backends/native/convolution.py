@@ -44,28 +44,50 @@ class Geometry(NamedTuple):
         return self.winograd or self.side == 1
 
     def output_shape(self, inputs: Shape, channels: int) -> Shape:
-        height, width = ((size + 2 * self.padding - self.side) // self.stride + 1 for size in inputs[1:3])
+        height, width = (
+            (size + 2 * self.padding - self.side) // self.stride + 1 for size in inputs[1:3]
+        )
         if self.even:
             height, width = height - height % 2, width - width % 2
         if min(height, width) < 1:
-            raise RuntimeError(f"Maps of {inputs.height} x {inputs.width} are too small for this layer.")
+            raise RuntimeError(
+                f"Maps of {inputs.height} x {inputs.width} are too small for this layer."
+            )
         return Shape(inputs.images, height, width, channels)
 
     def method(self, output: Shape, source: Source) -> Method:
         if not self.winograd:
             return Method.DIRECT
         assert source.data is not None
-        return Method.STRIDED if self.stride == 2 else _cheapest_tiles(output.height, output.width, source.data.dtype)
+        return (
+            Method.STRIDED
+            if self.stride == 2
+            else _cheapest_tiles(output.height, output.width, source.data.dtype)
+        )
 
     def forward(self, inputs: Shape, output: Shape, source: Source) -> Convolution:
-        return Convolution(self.method(output, source), inputs, output, self.side, self.stride, self.padding, source)
+        return Convolution(
+            self.method(output, source),
+            inputs,
+            output,
+            self.side,
+            self.stride,
+            self.padding,
+            source,
+        )
 
     def backward(self, inputs: Shape, output: Shape, gradient: Source) -> Convolution:
         """The convolution from the output's gradient to the input's. With 1x1 filters, the stride must be 1."""
         if self.winograd and self.stride == 2:
             return Convolution(Method.STRIDED_TRANSPOSED, output, inputs, self.side, 1, 0, gradient)
         return Convolution(
-            self.method(inputs, gradient), output, inputs, self.side, 1, self.side - 1 - self.padding, gradient
+            self.method(inputs, gradient),
+            output,
+            inputs,
+            self.side,
+            1,
+            self.side - 1 - self.padding,
+            gradient,
         )
 
 
@@ -78,14 +100,18 @@ def _cheapest_tiles(height: int, width: int, dtype: torch.dtype) -> Method:
         return math.ceil(height / side) * math.ceil(width / side) * (side + 2) ** 2
 
     # F(5x5) magnifies rounding errors 17 times, which is too much for bf16. The others magnify them 5 or 6 times.
-    allowed = (method for method in TILE_SIDES if dtype == torch.float32 or method != Method.WINOGRAD_5)
+    allowed = (
+        method for method in TILE_SIDES if dtype == torch.float32 or method != Method.WINOGRAD_5
+    )
     return min(allowed, key=multiplications)
 
 
 def check_maps(x: Tensor, channels: int) -> None:
     """The kernels trust the shapes that they are given."""
     if x.ndim != 4 or x.shape[1] != channels or not x.is_cpu:
-        raise RuntimeError(f"Expected maps of {channels} channels on the CPU, not {x.shape} on {x.device}.")
+        raise RuntimeError(
+            f"Expected maps of {channels} channels on the CPU, not {x.shape} on {x.device}."
+        )
 
 
 def subsampled(maps: Tensor, stride: int) -> Tensor:
@@ -95,7 +121,9 @@ def subsampled(maps: Tensor, stride: int) -> Tensor:
 def padded(tensor: Tensor, dimension: int) -> Tensor:
     """With zeros at the end of a dimension of channels, so that it fills whole vectors."""
     missing = -tensor.shape[dimension] % library.lanes()
-    return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dimension) + (0, missing)) if missing else tensor
+    return (
+        F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dimension) + (0, missing)) if missing else tensor
+    )
 
 
 def _working_dtype() -> torch.dtype:
@@ -129,7 +157,9 @@ def convolve(
     weight, bias = padded(conv.weight, 0), None if conv.bias is None else padded(conv.bias, 0)
     if geometry.has_input_gradient:
         weight = padded(weight, 1)
-    output, moments, shortcut = _Convolve.apply(inputs, affine, weight, bias, geometry, sums, shortcut_stride)
+    output, moments, shortcut = _Convolve.apply(
+        inputs, affine, weight, bias, geometry, sums, shortcut_stride
+    )
     if output.shape[1] != conv.out_channels and not keep_padding:
         output = as_maps(output[:, : conv.out_channels])
     if inputs is not x or affine is not None or not x.requires_grad:
@@ -162,7 +192,10 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, y_gradient: Tensor | None, sums_gradient: Tensor | None, shortcut_gradient: Tensor | None
+        ctx: Any,
+        y_gradient: Tensor | None,
+        sums_gradient: Tensor | None,
+        shortcut_gradient: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         x, affine, weight, y = ctx.saved_tensors
         wants_x, wants_affine, wants_weight, wants_bias = ctx.needs_input_grad[:4]
@@ -188,7 +221,8 @@ class _Convolve(torch.autograd.Function):
         elif weight_gradient is not None:
             job = ctx.geometry.forward(Shape.of(x), ctx.shape, Source(x, affine))
             library.load(x.dtype).call(
-                "convolve", job._replace(partner=gradient, filter_gradient=Filters.of(weight_gradient))
+                "convolve",
+                job._replace(partner=gradient, filter_gradient=Filters.of(weight_gradient)),
             )
         bias_gradient = _channel_sums(gradient) if wants_bias else None
         return x_gradient, affine_gradient, weight_gradient, bias_gradient, None, None, None
@@ -205,10 +239,19 @@ def _input_gradient(
     shortcut_gradient: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `x` and `affine`. The same pass fills `weight_gradient`, if there is one."""
-    if geometry.side == 1 and geometry.stride > 1:  # the filter skips pixels, whose gradient is zero
+    if (
+        geometry.side == 1 and geometry.stride > 1
+    ):  # the filter skips pixels, whose gradient is zero
         read = as_maps(subsampled(x, geometry.stride))
         dense, affine_gradient = _input_gradient(
-            geometry._replace(stride=1), shape, gradient, read, affine, weight, weight_gradient, None
+            geometry._replace(stride=1),
+            shape,
+            gradient,
+            read,
+            affine,
+            weight,
+            weight_gradient,
+            None,
         )
         x_gradient = torch.zeros_like(x) if shortcut_gradient is None else shortcut_gradient.clone()
         subsampled(x_gradient, geometry.stride).add_(dense)
@@ -216,12 +259,18 @@ def _input_gradient(
     inputs = Shape.of(x)
     x_gradient = inputs.empty(x.dtype)
     if affine is None:
-        output = Output(x_gradient, addend=None if shortcut_gradient is None else as_maps(shortcut_gradient))
+        output = Output(
+            x_gradient, addend=None if shortcut_gradient is None else as_maps(shortcut_gradient)
+        )
     else:
         output = Output(x_gradient, gate=x, gate_affine=affine, sums=inputs.empty_sums())
-    job = geometry.backward(inputs, shape, gradient)._replace(filters=Filters.backward(weight), output=output)
+    job = geometry.backward(inputs, shape, gradient)._replace(
+        filters=Filters.backward(weight), output=output
+    )
     if weight_gradient is not None:
-        job = job._replace(partner=Source(x, affine), filter_gradient=Filters.backward(weight_gradient))
+        job = job._replace(
+            partner=Source(x, affine), filter_gradient=Filters.backward(weight_gradient)
+        )
     library.load(x.dtype).call("convolve", job)
     return x_gradient, output.sums
 

@@ -44,7 +44,9 @@ def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
     if recognition.is_faster_alone(module):
         return PackedConv(module, dtype)
     if recognition.is_layer(module) and _is_folded(module):
-        layer = recognition.twin(module, ConvNorm)  # a pre-activation block tells a projection by this type
+        layer = recognition.twin(
+            module, ConvNorm
+        )  # a pre-activation block tells a projection by this type
         layer.add_module("conv", PackedConv(module.conv, dtype))
         return layer
     return None
@@ -62,7 +64,9 @@ def _packed_stage(stage: Stage, dtype: torch.dtype) -> Stage | None:
 
 
 def _is_packable(module: nn.Module) -> TypeGuard[Block | AntiAliasedBlock]:
-    return recognition.is_block(module, _is_folded) or recognition.is_anti_aliased_block(module, _is_folded)
+    return recognition.is_block(module, _is_folded) or recognition.is_anti_aliased_block(
+        module, _is_folded
+    )
 
 
 def _is_folded(layer: ConvNorm) -> bool:
@@ -71,19 +75,25 @@ def _is_folded(layer: ConvNorm) -> bool:
 
 def _packed(weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
     kernels = library.load(dtype)
-    result = weight.new_empty(math.ceil(len(weight) / kernels.panel), weight[0].numel(), kernels.panel)
+    result = weight.new_empty(
+        math.ceil(len(weight) / kernels.panel), weight[0].numel(), kernels.panel
+    )
     kernels.call("pack_filters", Packing(Filters.of(weight), result, geometry.winograd))
     return result
 
 
 class PackedConv(nn.Module):
-    def __init__(self, conv: nn.Conv2d, dtype: torch.dtype, geometry: Geometry | None = None) -> None:
+    def __init__(
+        self, conv: nn.Conv2d, dtype: torch.dtype, geometry: Geometry | None = None
+    ) -> None:
         super().__init__()
         self.geometry, self.dtype = geometry or Geometry.of(conv), dtype
         self.inputs, self.outputs = conv.in_channels, conv.out_channels
         weight = padded(conv.weight.detach(), 0)
         self.padded_outputs = len(weight)
-        self.packed = _packed(padded(weight, 1) if self.geometry.winograd else weight, self.geometry, dtype)
+        self.packed = _packed(
+            padded(weight, 1) if self.geometry.winograd else weight, self.geometry, dtype
+        )
         self.bias = None if conv.bias is None else padded(conv.bias.detach(), 0).contiguous()
 
     def forward(
@@ -108,11 +118,17 @@ class PackedConv(nn.Module):
         if shape.images:
             job = self.geometry.forward(Shape.of(x), shape, Source(x))
             library.load(x.dtype).call("convolve", job._replace(packed=self.packed, output=output))
-        return y if keep_padding or self.padded_outputs == self.outputs else as_maps(y[:, : self.outputs])
+        return (
+            y
+            if keep_padding or self.padded_outputs == self.outputs
+            else as_maps(y[:, : self.outputs])
+        )
 
 
 def _packed_layers(layers: nn.ModuleList, dtype: torch.dtype) -> nn.ModuleList:
-    return nn.ModuleList(PackedConv(layer.conv, dtype) for layer in layers if isinstance(layer, ConvNorm))
+    return nn.ModuleList(
+        PackedConv(layer.conv, dtype) for layer in layers if isinstance(layer, ConvNorm)
+    )
 
 
 class PackedStem(nn.Module):
@@ -143,14 +159,20 @@ class PackedWhiteningStem(nn.Module):
         self.conv = PackedConv(stem.conv, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return gelu(self.conv(x, keep_padding=True))[:, : self.conv.outputs]  # GELU takes whole vectors
+        return gelu(self.conv(x, keep_padding=True))[
+            :, : self.conv.outputs
+        ]  # GELU takes whole vectors
 
 
 class PackedBlock(nn.Module):
-    def __init__(self, block: Block | AntiAliasedBlock, dtype: torch.dtype, owns_input: bool) -> None:
+    def __init__(
+        self, block: Block | AntiAliasedBlock, dtype: torch.dtype, owns_input: bool
+    ) -> None:
         """A block that `owns_input` may write over it, which saves fetching other memory to write to."""
         super().__init__()
-        self.in_place = owns_input or (block.shortcut is not None and recognition.is_layer(block.shortcut))
+        self.in_place = owns_input or (
+            block.shortcut is not None and recognition.is_layer(block.shortcut)
+        )
         self.layers = _packed_layers(block.layers, dtype)
         self.pool = block.pool if isinstance(block, AntiAliasedBlock) else None
         self.shortcut = None if block.shortcut is None else for_inference(block.shortcut, dtype)

@@ -43,7 +43,9 @@ class Shape(NamedTuple):
     def empty(self, dtype: torch.dtype) -> Tensor:
         images, height, width, channels = self
         strides = (height * width * channels, 1, width * channels, channels)
-        return torch.empty_strided((images, channels, height, width), strides, dtype=dtype, device=CPU)
+        return torch.empty_strided(
+            (images, channels, height, width), strides, dtype=dtype, device=CPU
+        )
 
     def empty_sums(self) -> Tensor:
         return torch.empty(2, self.channels, dtype=torch.float64, device=CPU)
@@ -171,7 +173,9 @@ def as_maps(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
-def gradient_source(gradient: Tensor, values: Tensor | None, sums_gradient: Tensor | None) -> Source:
+def gradient_source(
+    gradient: Tensor, values: Tensor | None, sums_gradient: Tensor | None
+) -> Source:
     """The whole gradient of `values`, where a kernel returned both them and their sums.
 
     The sums are sum(v) and sum(v^2) for each channel, so each v receives sums_gradient[0] + 2 v sums_gradient[1].

@@ -19,7 +19,10 @@ INSTRUCTION_FLAGS = {
     "neon": (),
 }
 # What each adds to multiply in bf16, by torch's name for that ability. Without them the arithmetic is emulated.
-BF16_FLAGS = {"avx512": ("avx512_bf16", ("-mavx512bw", "-mavx512bf16")), "neon": ("bf16", ("-march=armv8.2-a+bf16",))}
+BF16_FLAGS = {
+    "avx512": ("avx512_bf16", ("-mavx512bw", "-mavx512bf16")),
+    "neon": ("bf16", ("-march=armv8.2-a+bf16",)),
+}
 _loading = threading.Lock()
 _outcomes: dict[torch.dtype, "Library | Unavailable"] = {}
 
@@ -35,7 +38,10 @@ class Library:
 
     def call(self, kernel: str, job: tuple[object, ...]) -> None:
         """Run on as many threads as torch uses. Other Python threads go on meanwhile."""
-        team, words = array("q", (self.launch, torch.get_num_threads())), array("q", jobs.words(job))
+        team, words = (
+            array("q", (self.launch, torch.get_num_threads())),
+            array("q", jobs.words(job)),
+        )
         if getattr(self.compiled, kernel)(team.tobytes(), words.tobytes()):
             raise MemoryError("The native kernels could not allocate their working memory.")
 
@@ -59,7 +65,9 @@ def flags_for(dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def multiplies_bf16() -> bool:
-    return instructions() in BF16_FLAGS and bool(torch.cpu.get_capabilities().get(BF16_FLAGS[instructions()][0]))
+    return instructions() in BF16_FLAGS and bool(
+        torch.cpu.get_capabilities().get(BF16_FLAGS[instructions()][0])
+    )
 
 
 def prepare(dtype: torch.dtype, progress: Callable[[int], None] = lambda done: None) -> Library:

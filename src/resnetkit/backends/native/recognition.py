@@ -29,7 +29,9 @@ def is_conv(module: nn.Module) -> TypeGuard[nn.Conv2d]:
     """A square, dense convolution in fp32 on the CPU."""
     if not is_exactly(module, nn.Conv2d) or isinstance(module.padding, str):
         return False
-    square = all(first == second for first, second in (module.kernel_size, module.stride, module.padding))
+    square = all(
+        first == second for first, second in (module.kernel_size, module.stride, module.padding)
+    )
     plain = module.groups == 1 and module.dilation == (1, 1) and module.padding_mode == "zeros"
     return (
         square
@@ -48,42 +50,62 @@ def is_norm(module: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     if not is_exactly(module, nn.BatchNorm2d):
         return False
     vectors = (module.weight, module.bias, module.running_mean, module.running_var)
-    return all(vector is not None and _is_float(vector) and vector.is_contiguous() for vector in vectors)
+    return all(
+        vector is not None and _is_float(vector) and vector.is_contiguous() for vector in vectors
+    )
 
 
 def is_pool(module: nn.Module, side: int) -> bool:
     """One of the two kinds that pooling.py has."""
     if not is_exactly(module, nn.MaxPool2d) or module.ceil_mode or module.return_indices:
         return False
-    return (module.kernel_size, module.stride, module.padding, module.dilation) == (side, 2, (side - 1) // 2, 1)
+    return (module.kernel_size, module.stride, module.padding, module.dilation) == (
+        side,
+        2,
+        (side - 1) // 2,
+        1,
+    )
 
 
 def is_layer(module: nn.Module, pooled: bool = False) -> TypeGuard[ConvNorm]:
     """A convolution whose outputs fill whole vectors, with BatchNorm or without, and with 2x2 pooling if `pooled`."""
     if not (is_conv_norm(module) and is_conv(module.conv)):
         return False
-    norm = is_identity(module.norm) or (is_norm(module.norm) and module.norm.num_features == module.conv.out_channels)
+    norm = is_identity(module.norm) or (
+        is_norm(module.norm) and module.norm.num_features == module.conv.out_channels
+    )
     pool = is_pool(module.pool, 2) if pooled else is_identity(module.pool)
     return norm and pool and module.conv.out_channels % library.lanes() == 0
 
 
 def is_block(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[Block]:
     """The paper's block, all of whose branch `suits`. The shortcut can be anything."""
-    if not (is_exactly(module, Block, ["layers", "shortcut"]) or is_exactly(module, Block, ["layers"])):
+    if not (
+        is_exactly(module, Block, ["layers", "shortcut"]) or is_exactly(module, Block, ["layers"])
+    ):
         return False
     return _is_branch(module.layers, suits)
 
 
-def is_anti_aliased_block(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[AntiAliasedBlock]:
+def is_anti_aliased_block(
+    module: nn.Module, suits: Callable[[ConvNorm], bool]
+) -> TypeGuard[AntiAliasedBlock]:
     """Its pooling and its shortcut can be anything."""
-    return is_exactly(module, AntiAliasedBlock, ["layers", "shortcut", "pool"]) and _is_branch(module.layers, suits)
+    return is_exactly(module, AntiAliasedBlock, ["layers", "shortcut", "pool"]) and _is_branch(
+        module.layers, suits
+    )
 
 
 def _is_branch(layers: nn.ModuleList, suits: Callable[[ConvNorm], bool]) -> bool:
-    return all(is_layer(layer) and suits(layer) and Geometry.of(layer.conv).has_input_gradient for layer in layers)
+    return all(
+        is_layer(layer) and suits(layer) and Geometry.of(layer.conv).has_input_gradient
+        for layer in layers
+    )
 
 
-def is_averaged_stem(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[AveragedStem]:
+def is_averaged_stem(
+    module: nn.Module, suits: Callable[[ConvNorm], bool]
+) -> TypeGuard[AveragedStem]:
     """Its pooling can be anything."""
     return is_exactly(module, AveragedStem, ["layers", "pool"]) and all(
         is_layer(layer) and suits(layer) for layer in module.layers
@@ -93,7 +115,11 @@ def is_averaged_stem(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> Ty
 def is_stem(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> TypeGuard[Stem]:
     if not is_exactly(module, Stem, ["layer", "pool"]):
         return False
-    return is_layer(module.layer) and suits(module.layer) and (is_identity(module.pool) or is_pool(module.pool, 3))
+    return (
+        is_layer(module.layer)
+        and suits(module.layer)
+        and (is_identity(module.pool) or is_pool(module.pool, 3))
+    )
 
 
 def is_whitening_stem(module: nn.Module) -> TypeGuard[WhiteningStem]:
@@ -104,17 +130,28 @@ def is_pooled_block(module: nn.Module, suits: Callable[[ConvNorm], bool]) -> Typ
     if not is_exactly(module, PooledBlock, ["widen", "residual"]):
         return False
     widen, residual = module.widen, module.residual
-    if not (is_layer(widen, pooled=True) and is_layer(residual) and suits(widen) and suits(residual)):
+    if not (
+        is_layer(widen, pooled=True) and is_layer(residual) and suits(widen) and suits(residual)
+    ):
         return False
-    return (Geometry.of(widen.conv), Geometry.of(residual.conv)) == (Geometry(3, 1, 0, True), Geometry(3, 1, 1, True))
+    return (Geometry.of(widen.conv), Geometry.of(residual.conv)) == (
+        Geometry(3, 1, 0, True),
+        Geometry(3, 1, 1, True),
+    )
 
 
 def accepts(conv: nn.Conv2d, x: Tensor) -> bool:
     """Whether the kernels can take `x`. PyTorch gets empty batches, single images, and images that need a gradient."""
-    return x.ndim == 4 and x.numel() > 0 and (not x.requires_grad or Geometry.of(conv).has_input_gradient)
+    return (
+        x.ndim == 4
+        and x.numel() > 0
+        and (not x.requires_grad or Geometry.of(conv).has_input_gradient)
+    )
 
 
-def with_replacements(module: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> nn.Module:
+def with_replacements(
+    module: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]
+) -> nn.Module:
     """`module` with each part that has a replacement swapped for it. Nothing is modified, and no tensor is copied."""
     replaced = replacement(module)
     if replaced is not None:

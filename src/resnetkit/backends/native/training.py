@@ -83,16 +83,22 @@ class _Pending(NamedTuple):
     shortcut: Tensor  # as in Convolved
 
 
-def _begin(layer: nn.Module, x: Tensor, affine: Tensor | None = None, shortcut_stride: int = 1) -> _Pending:
+def _begin(
+    layer: nn.Module, x: Tensor, affine: Tensor | None = None, shortcut_stride: int = 1
+) -> _Pending:
     """`layer` on x, or given an `affine`, on ReLU(shift + scale * x)."""
     assert isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d)
-    maps, sums, x = convolve(x, layer.conv, Geometry.of(layer.conv), affine, layer.norm.training, shortcut_stride)
+    maps, sums, x = convolve(
+        x, layer.conv, Geometry.of(layer.conv), affine, layer.norm.training, shortcut_stride
+    )
     return _Pending(maps, affine_of(layer.norm, maps, sums), x)
 
 
 class NativeConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self, Geometry.of(self)).output if accepts(self, x) else super().forward(x)
+        return (
+            convolve(x, self, Geometry.of(self)).output if accepts(self, x) else super().forward(x)
+        )
 
 
 class NativeConvNorm(ConvNorm):
@@ -155,7 +161,9 @@ def _joined(block: ResidualBlock, maps: Tensor, affine: Tensor, shortcut: Tensor
     """ReLU of the branch's pending output plus the shortcut."""
     if not (block.drop and block.training):
         return activate(maps, affine, Activation.RELU, shortcut)
-    kept = F.dropout(maps.new_ones(len(maps), 1, 1, 1), block.drop)  # stochastic depth, drawn as the block draws it
+    kept = F.dropout(
+        maps.new_ones(len(maps), 1, 1, 1), block.drop
+    )  # stochastic depth, drawn as the block draws it
     branch = activate(maps, affine, Activation.IDENTITY)
     return (branch * kept if shortcut is None else shortcut.addcmul(branch, kept)).relu_()
 
@@ -168,5 +176,7 @@ class NativePooledBlock(PooledBlock):
             return super().forward(x)
         widened = convolve(x, conv, Geometry.of(conv)._replace(padding=1, even=True)).output
         maps, sums = max_pool(widened, 2, sums=norm.training)
-        maps, affine, x = _begin(self.residual, activate(maps, affine_of(norm, maps, sums), Activation.GELU))
+        maps, affine, x = _begin(
+            self.residual, activate(maps, affine_of(norm, maps, sums), Activation.GELU)
+        )
         return activate(maps, affine, Activation.GELU, x)

@@ -31,14 +31,21 @@ WORKLOADS = (
 )
 ROUNDS = 5
 WINNING_RATIO = 0.9  # of the kernels' time to PyTorch's. A near tie is left to PyTorch.
-TOLERANCES = {"fp32": 1e-2, "bf16": 0.3}  # of a gradient's length. Rounding switches a few ReLUs on or off.
+TOLERANCES = {
+    "fp32": 1e-2,
+    "bf16": 0.3,
+}  # of a gradient's length. Rounding switches a few ReLUs on or off.
 
 _verdicts: dict[str, bool] = {}
 
 
 def is_faster(native: Backend, other: Backend, runtime: Runtime) -> bool:
-    has_amx = torch.cpu.get_capabilities().get("amx_bf16")  # oneDNN's products are then several times faster than ours
-    if (library.instructions(), runtime.precision) in MEASURED and not (has_amx and runtime.precision == "bf16"):
+    has_amx = torch.cpu.get_capabilities().get(
+        "amx_bf16"
+    )  # oneDNN's products are then several times faster than ours
+    if (library.instructions(), runtime.precision) in MEASURED and not (
+        has_amx and runtime.precision == "bf16"
+    ):
         return True
     key = compiler.key_of([*library.flags_for(runtime.dtype), runtime.hardware, torch.__version__])
     if key not in _verdicts:
@@ -61,7 +68,9 @@ def _wins(native: Backend, other: Backend, runtime: Runtime) -> bool:
     ratios = []
     with seeded(0), torch_defaults(), torch.enable_grad():
         for name, inputs, width, images, side, trains in WORKLOADS:
-            block = runtime.place(Block(BlockConfig(architectures.parse(name), inputs, width, 1, first=False)))
+            block = runtime.place(
+                Block(BlockConfig(architectures.parse(name), inputs, width, 1, first=False))
+            )
             x = torch.randn(images, side, side, inputs).permute(0, 3, 1, 2).to(runtime.dtype)
             ours, theirs = (
                 functools.partial(_train, backend.for_training(block), x, runtime)
@@ -70,7 +79,10 @@ def _wins(native: Backend, other: Backend, runtime: Runtime) -> bool:
                 for backend in (native, other)
             )
             expected = theirs().float()
-            if not (ours().float() - expected).norm() <= TOLERANCES[runtime.precision] * expected.norm():
+            if (
+                not (ours().float() - expected).norm()
+                <= TOLERANCES[runtime.precision] * expected.norm()
+            ):
                 return False
             times = [(_seconds(ours), _seconds(theirs)) for _ in range(ROUNDS)]
             ratios.append(min(own for own, _ in times) / min(its for _, its in times))

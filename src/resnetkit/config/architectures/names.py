@@ -9,13 +9,26 @@ from resnetkit.core.errors import ResnetkitError, suggestion
 
 MAX_DEPTH = 10_000
 MAX_WIDTH = 1024
-TABLE_1 = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
-IMAGENET_DEPTHS = TABLE_1 | {200: (3, 24, 36, 3)}  # the last is from "Identity Mappings in Deep Residual Networks"
+TABLE_1 = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+IMAGENET_DEPTHS = TABLE_1 | {
+    200: (3, 24, 36, 3)
+}  # the last is from "Identity Mappings in Deep Residual Networks"
 TABLE_6 = (20, 32, 44, 56, 110, 1202)
 PREACT_BOTTLENECKS = (164, 1001)
 VGG_BLOCKS = {"vgg16": (2, 3, 3, 3), "vgg19": (2, 4, 4, 4)}
 SHORTCUT_SUFFIXES: dict[str, Shortcut] = {"a": "a", "b": "b", "c": "c"}
-UNITS: dict[str, Unit] = {"resnet": "original", "plain": "original", "preact": "preact", "highway": "highway"}
+UNITS: dict[str, Unit] = {
+    "resnet": "original",
+    "plain": "original",
+    "preact": "preact",
+    "highway": "highway",
+}
 
 # The usual names. `parse` also takes any other depth 6n+2, any widths, and suffixes in combination.
 KNOWN_NAMES = (
@@ -42,7 +55,9 @@ def parse(name: str) -> Architecture:
     """The architecture that `name` stands for."""
     lowered = name.lower()
     if lowered in VGG_BLOCKS:
-        return Architecture(lowered, "vgg", "single", "none", VGG_BLOCKS[lowered], (128, 256, 512, 512), "vgg")
+        return Architecture(
+            lowered, "vgg", "single", "none", VGG_BLOCKS[lowered], (128, 256, 512, 512), "vgg"
+        )
     if match := re.fullmatch(r"fast-([1-9]\d{0,5})-([1-9]\d{0,5})-([1-9]\d{0,5})", lowered):
         widths = tuple(int(width) for width in match.groups())
         if max(widths) > MAX_WIDTH:
@@ -53,24 +68,32 @@ def parse(name: str) -> Architecture:
     bare_depth = re.fullmatch(r"resnet\d+", base) and base not in variants.BARE_NAMES
     if not bare_depth and (variant := variants.parse(base)):
         return _with_suffixes(replace(variant, name=lowered), suffixes)
-    if match := re.fullmatch(rf"(cifar-)?({'|'.join(UNITS)})(\d{{1,9}})((?:-[a-z0-9.]+)*)", lowered):
+    if match := re.fullmatch(
+        rf"(cifar-)?({'|'.join(UNITS)})(\d{{1,9}})((?:-[a-z0-9.]+)*)", lowered
+    ):
         kind, depth, suffixes = match[2], int(match[3]), match[4].split("-")[1:]
         if match[1]:
-            bottlenecks = "bottleneck" in suffixes or (kind == "preact" and depth in PREACT_BOTTLENECKS)
+            bottlenecks = "bottleneck" in suffixes or (
+                kind == "preact" and depth in PREACT_BOTTLENECKS
+            )
             architecture = _small_family(lowered, depth, bottlenecks)
             suffixes = [suffix for suffix in suffixes if suffix != "bottleneck"]
         else:
             architecture = _imagenet_family(lowered, depth)
         shortcut = "none" if kind in ("plain", "highway") else architecture.shortcut
         return _with_suffixes(replace(architecture, unit=UNITS[kind], shortcut=shortcut), suffixes)
-    raise ResnetkitError(f"Unknown model '{name}'.{suggestion(name, KNOWN_NAMES)} `resnet info` lists the names.")
+    raise ResnetkitError(
+        f"Unknown model '{name}'.{suggestion(name, KNOWN_NAMES)} `resnet info` lists the names."
+    )
 
 
 def _imagenet_family(name: str, depth: int) -> Architecture:
     if depth not in IMAGENET_DEPTHS:
         small = (depth >= 8 and depth % 6 == 2) or f"cifar-{name}" in KNOWN_NAMES
         hint = f" Did you mean 'cifar-{name}'?" if small else suggestion(name, KNOWN_NAMES)
-        raise ResnetkitError(f"Unknown model '{name}': the ImageNet depths are 18, 34, 50, 101, 152 and 200.{hint}")
+        raise ResnetkitError(
+            f"Unknown model '{name}': the ImageNet depths are 18, 34, 50, 101, 152 and 200.{hint}"
+        )
     branch: Branch = "basic" if depth < 50 else "bottleneck"
     return Architecture(name, "imagenet", branch, "b", IMAGENET_DEPTHS[depth], (64, 128, 256, 512))
 
@@ -82,7 +105,9 @@ def _small_family(name: str, depth: int, bottlenecks: bool) -> Architecture:
     n = max(1, round((depth - 2) / period))
     if depth != period * n + 2:
         nearest = name.replace(str(depth), str(period * n + 2), 1)
-        raise ResnetkitError(f"Unknown model '{name}': the depth must be {period}n+2. Did you mean '{nearest}'?")
+        raise ResnetkitError(
+            f"Unknown model '{name}': the depth must be {period}n+2. Did you mean '{nearest}'?"
+        )
     architecture = Architecture(name, "small", "basic", "a", (n, n, n), (16, 32, 64))
     return replace(architecture, branch="bottleneck", shortcut="b") if bottlenecks else architecture
 
@@ -90,7 +115,11 @@ def _small_family(name: str, depth: int, bottlenecks: bool) -> Architecture:
 def _with_suffixes(architecture: Architecture, suffixes: list[str]) -> Architecture:
     options = sum(suffix in SHORTCUT_SUFFIXES for suffix in suffixes)
     for suffix in suffixes:
-        if suffix in SHORTCUT_SUFFIXES and options == 1 and architecture.shortcut in SHORTCUT_SUFFIXES:
+        if (
+            suffix in SHORTCUT_SUFFIXES
+            and options == 1
+            and architecture.shortcut in SHORTCUT_SUFFIXES
+        ):
             architecture = replace(architecture, shortcut=SHORTCUT_SUFFIXES[suffix])
         elif suffix == "v1.5" and architecture.branch == "bottleneck":
             architecture = replace(architecture, branch="bottleneck-v1.5")

@@ -3,10 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Stem = Literal["imagenet", "deep", "deep-tiered", "deep-wide", "deep-averaged", "small", "whitening", "vgg"]
-Unit = Literal["original", "squeeze-excitation", "anti-aliased", "preact", "highway", "vgg", "pooled"]
+Stem = Literal[
+    "imagenet", "deep", "deep-tiered", "deep-wide", "deep-averaged", "small", "whitening", "vgg"
+]
+Unit = Literal[
+    "original", "squeeze-excitation", "anti-aliased", "preact", "highway", "vgg", "pooled"
+]
 Branch = Literal["single", "basic", "bottleneck", "bottleneck-v1.5"]
-Shortcut = Literal["none", "a", "b", "c", "pooled"]  # "pooled" is option B with ResNet-D's average pooling
+Shortcut = Literal[
+    "none", "a", "b", "c", "pooled"
+]  # "pooled" is option B with ResNet-D's average pooling
 Head = Literal["average", "max", "attention"]
 
 BASE_WIDTH = 64
@@ -32,7 +38,9 @@ class Architecture:
     unit: Unit = "original"
     head: Head = "average"
     groups: int = 1  # of a bottleneck's 3x3 convolution, which ResNeXt calls the cardinality
-    group_width: int = BASE_WIDTH  # the channels of each group, in a stage whose width is BASE_WIDTH
+    group_width: int = (
+        BASE_WIDTH  # the channels of each group, in a stage whose width is BASE_WIDTH
+    )
 
     @property
     def small_images(self) -> bool:
@@ -61,4 +69,7 @@ class Architecture:
     def branch_channels(self, width: int) -> list[int]:
         """The output channels of each convolution of a block, in a stage of this width."""
         *inner, last = (widening * width for _, widening, _ in BRANCHES[self.branch])
-        return [*(channels * self.group_width // BASE_WIDTH * self.groups for channels in inner), last]
+        return [
+            *(channels * self.group_width // BASE_WIDTH * self.groups for channels in inner),
+            last,
+        ]

@@ -6,11 +6,20 @@ All of their bottlenecks stride on the 3x3 convolution, except that CLIP's avera
 import re
 from dataclasses import replace
 
-from resnetkit.config.architectures.spec import BASE_WIDTH, Architecture, Branch, Head, Shortcut, Stem
+from resnetkit.config.architectures.spec import (
+    BASE_WIDTH,
+    Architecture,
+    Branch,
+    Head,
+    Shortcut,
+    Stem,
+)
 from resnetkit.core.errors import ResnetkitError
 
 WIDTHS = (64, 128, 256, 512)
-MAX_INNER_WIDTH = 1024  # the channels inside a bottleneck of the first stage; resnext101_32x32d has this many
+MAX_INNER_WIDTH = (
+    1024  # the channels inside a bottleneck of the first stage; resnext101_32x32d has this many
+)
 # For each depth, the kind of block and the number of them in each stage.
 DEPTHS: dict[int, tuple[Branch, tuple[int, ...]]] = {
     10: ("basic", (1, 1, 1, 1)),
@@ -40,7 +49,9 @@ _PATTERNS = (
 )
 
 # CLIP's image networks (arXiv 2103.00020). Those named _gap have global average pooling in place of attention pooling.
-CLIP_NAMES = {f"resnet{depth}_clip{pooling}": depth for depth in (50, 101) for pooling in ("", "_gap")}
+CLIP_NAMES = {
+    f"resnet{depth}_clip{pooling}": depth for depth in (50, 101) for pooling in ("", "_gap")
+}
 
 BARE_NAMES = ("resnet10", "resnet14", "resnet26")  # depths that the paper lacks
 # The combinations that timm has a name for. `parse` takes the others too.
@@ -71,23 +82,38 @@ def parse(name: str) -> Architecture | None:
     if name in CLIP_NAMES:
         branch, blocks = DEPTHS[CLIP_NAMES[name]]
         head: Head = "average" if name.endswith("_gap") else "attention"
-        return Architecture(name, "deep-averaged", branch, "pooled", blocks, WIDTHS, "anti-aliased", head)
-    parts = next((match.groupdict() for pattern in _PATTERNS if (match := re.fullmatch(pattern, name))), None)
+        return Architecture(
+            name, "deep-averaged", branch, "pooled", blocks, WIDTHS, "anti-aliased", head
+        )
+    parts = next(
+        (match.groupdict() for pattern in _PATTERNS if (match := re.fullmatch(pattern, name))), None
+    )
     if re.fullmatch(rf"(se)?resnext{_DEPTH}", name):
-        raise ResnetkitError(f"'{name}' needs its number of groups and their width, as in '{name}_32x4d'.")
+        raise ResnetkitError(
+            f"'{name}' needs its number of groups and their width, as in '{name}_32x4d'."
+        )
     if parts is None:
         return None
     if int(parts["depth"]) not in DEPTHS:
-        raise ResnetkitError(f"Unknown model '{name}': the depths are {', '.join(map(str, DEPTHS))}.")
+        raise ResnetkitError(
+            f"Unknown model '{name}': the depths are {', '.join(map(str, DEPTHS))}."
+        )
     branch, blocks = DEPTHS[int(parts["depth"])]
     stem, shortcut = LETTERS[parts["letter"]]
     groups = int(parts.get("groups", 1))
     group_width = int(parts.get("width", BASE_WIDTH)) * int(parts.get("widening", 1))
     if branch == "basic" and (groups, group_width) != (1, BASE_WIDTH):
-        raise ResnetkitError(f"Unknown model '{name}': ResNeXt and Wide ResNet need bottlenecks, as at depth 50.")
+        raise ResnetkitError(
+            f"Unknown model '{name}': ResNeXt and Wide ResNet need bottlenecks, as at depth 50."
+        )
     if groups * group_width > MAX_INNER_WIDTH:
-        raise ResnetkitError(f"'{name}' is too wide: the limit is {MAX_INNER_WIDTH} channels in the first stage.")
+        raise ResnetkitError(
+            f"'{name}' is too wide: the limit is {MAX_INNER_WIDTH} channels in the first stage."
+        )
     spec = Architecture(name, stem, branch, shortcut, blocks, WIDTHS)
     return replace(
-        spec, unit="squeeze-excitation" if parts["se"] else "original", groups=groups, group_width=group_width
+        spec,
+        unit="squeeze-excitation" if parts["se"] else "original",
+        groups=groups,
+        group_width=group_width,
     )

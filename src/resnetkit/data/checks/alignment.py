@@ -49,11 +49,16 @@ def mismatch(levels: Pyramid, first: Tensor, second: Tensor) -> Tensor:
 
     by_orientation = []
     for orientation in range(8):
-        by_orientation.append(F.cosine_similarity(fixed[1].flatten(1), _oriented(moving[1], orientation).flatten(1)))
+        by_orientation.append(
+            F.cosine_similarity(fixed[1].flatten(1), _oriented(moving[1], orientation).flatten(1))
+        )
     best, orientations = torch.stack(by_orientation).max(0)
     pairs = torch.nonzero(best > by_orientation[0].clamp(min=0) + LEAST_ORIENTATION_GAIN).flatten()
     if len(pairs):
-        turned = [torch.stack([_oriented(level[at], int(orientations[at])) for at in pairs]) for level in moving]
+        turned = [
+            torch.stack([_oriented(level[at], int(orientations[at])) for at in pairs])
+            for level in moving
+        ]
         retried = _aligned_correlation([level[pairs] for level in fixed], turned)
         correlation[pairs] = torch.maximum(correlation[pairs], retried)
     return 1 - correlation
@@ -86,9 +91,15 @@ def _aligned_correlation(fixed: list[Tensor], moving: list[Tensor]) -> Tensor:
         for _ in range(steps):
             maps = _improved(maps, fixed_level, moving_level)
     warped, overlap = _warped(moving[-1], maps)
-    correlation = F.cosine_similarity((fixed[-1].flatten(2) * overlap).flatten(1), (warped * overlap).flatten(1))
+    correlation = F.cosine_similarity(
+        (fixed[-1].flatten(2) * overlap).flatten(1), (warped * overlap).flatten(1)
+    )
     most_zoom, least_zoom = torch.linalg.svdvals(maps[:, :, :2].nan_to_num()).unbind(1)
-    plausible = (overlap.mean((1, 2)) > LEAST_OVERLAP) & (most_zoom < LARGEST_ZOOM) & (least_zoom > 1 / LARGEST_ZOOM)
+    plausible = (
+        (overlap.mean((1, 2)) > LEAST_OVERLAP)
+        & (most_zoom < LARGEST_ZOOM)
+        & (least_zoom > 1 / LARGEST_ZOOM)
+    )
     return torch.where(plausible, correlation, 0)
 
 
@@ -97,10 +108,14 @@ def _improved(maps: Tensor, fixed: Tensor, moving: Tensor) -> Tensor:
     side = fixed.shape[-1]
     warped, overlap = _warped(moving, maps)
     between = (fixed + warped.view(fixed.shape)) / 2
-    dy, dx = (gradient.flatten(2) for gradient in torch.gradient(between, spacing=2 / side, dim=(2, 3)))
+    dy, dx = (
+        gradient.flatten(2) for gradient in torch.gradient(between, spacing=2 / side, dim=(2, 3))
+    )
     residual = fixed.flatten(2) - warped
     residual -= (residual * overlap).sum(2, keepdim=True) / (overlap.sum(2, keepdim=True) + 1)
-    weights = overlap / (1 + 2 * residual.square().mean(1, keepdim=True))  # so that a moving object does not pull
+    weights = overlap / (
+        1 + 2 * residual.square().mean(1, keepdim=True)
+    )  # so that a moving object does not pull
 
     places = _places(side)
     moments = (places[:, :, None] * places[:, None]).flatten(1)

@@ -17,9 +17,15 @@ def same_picture(one: Image.Image, other: Image.Image) -> bool:
     width, height = min(one.width, other.width), min(one.height, other.height)
     scale = min(1, DETAIL / min(width, height))
     size = round(width * scale), round(height * scale)
-    channels = [image.resize(size, Image.Resampling.BICUBIC).convert("YCbCr").split() for image in (one, other)]
+    channels = [
+        image.resize(size, Image.Resampling.BICUBIC).convert("YCbCr").split()
+        for image in (one, other)
+    ]
     for *pair, radius in zip(*channels, BLUR_RADII, strict=True):
-        a, b = (np.asarray(channel.filter(ImageFilter.GaussianBlur(radius)), np.int16) for channel in pair)
+        a, b = (
+            np.asarray(channel.filter(ImageFilter.GaussianBlur(radius)), np.int16)
+            for channel in pair
+        )
         if max(_excess(a, b), _excess(b, a)) > TOLERANCE:
             return False
     return True

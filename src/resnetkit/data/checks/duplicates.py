@@ -27,11 +27,15 @@ def signature(image: Image.Image) -> np.ndarray:
     return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).ravel()
 
 
-def group(signatures: np.ndarray, confirm: Callable[[int, int], bool], workers: int = 0) -> np.ndarray:
+def group(
+    signatures: np.ndarray, confirm: Callable[[int, int], bool], workers: int = 0
+) -> np.ndarray:
     """For each image, the position of the first of its copies. `confirm` compares two images in detail."""
     first = np.arange(len(signatures))
     pairs = _similar_pairs(signatures)
-    allowance = np.full(len(signatures), max(FAILURES_EACH, FAILURES_IN_ALL // max(1, len(np.unique(pairs)))))
+    allowance = np.full(
+        len(signatures), max(FAILURES_EACH, FAILURES_IN_ALL // max(1, len(np.unique(pairs))))
+    )
 
     def root(index: int) -> int:
         while first[index] != index:
@@ -68,10 +72,14 @@ def _similar_pairs(signatures: np.ndarray) -> np.ndarray:
     count = len(signatures)
     if count < 2:
         return np.zeros((0, 2), np.int64)
-    planes = np.random.default_rng(0).standard_normal((SIGNATURE_BYTES, TABLES * BITS), dtype=np.float32)
+    planes = np.random.default_rng(0).standard_normal(
+        (SIGNATURE_BYTES, TABLES * BITS), dtype=np.float32
+    )
     centre = signatures.mean(0, dtype=np.float32)
     chunks = [signatures[start : start + CHUNK] for start in range(0, count, CHUNK)]
-    projections = np.concatenate([(chunk - centre) @ planes for chunk in chunks]).reshape(count, TABLES, BITS)
+    projections = np.concatenate([(chunk - centre) @ planes for chunk in chunks]).reshape(
+        count, TABLES, BITS
+    )
     contrast = np.concatenate([chunk.std(1, dtype=np.float32) for chunk in chunks])
     found = []  # rows of the largest difference, the total difference, and the two positions
     for projected in projections.transpose(1, 0, 2):
@@ -82,6 +90,10 @@ def _similar_pairs(signatures: np.ndarray) -> np.ndarray:
                 a = order[start : start + len(b)]
                 difference = np.abs(signatures[a].astype(np.int16) - signatures[b])
                 largest, total = difference.max(1), difference.sum(1)
-                close = (total <= RELATIVE_DIFFERENCE * SIGNATURE_BYTES * contrast[a]) & (largest <= LARGEST_DIFFERENCE)
-                found.append(np.stack([largest, total, np.minimum(a, b), np.maximum(a, b)], 1)[close])
+                close = (total <= RELATIVE_DIFFERENCE * SIGNATURE_BYTES * contrast[a]) & (
+                    largest <= LARGEST_DIFFERENCE
+                )
+                found.append(
+                    np.stack([largest, total, np.minimum(a, b), np.maximum(a, b)], 1)[close]
+                )
     return np.unique(np.concatenate(found), axis=0)[:, 2:]

@@ -56,6 +56,8 @@ def in_groups_of(split: Split, others: Iterable[Split], digests: Collection[str]
     """A mask of the images whose group has an image with one of `digests`, in any of `others`."""
     wanted, found = {split.groups[name] for name in split.names if name in split.groups}, set()
     for other in others if wanted else ():
-        related = other.where(np.array([other.groups.get(name) in wanted for name in other.names], dtype=bool))
+        related = other.where(
+            np.array([other.groups.get(name) in wanted for name in other.names], dtype=bool)
+        )
         found |= {related.groups[name] for name in related.where(among(related, digests)).names}
     return np.array([split.groups.get(name) in found for name in split.names], dtype=bool)

@@ -19,7 +19,9 @@ from resnetkit.data.sources.thumbnails import Cached, Thumbnails
 from resnetkit.data.workers import chunks, map_batches
 
 TINY_CLASS = 10
-INSPECTED_SIDE = 224  # pixels; fixed, so that `check` and `train` find the same duplicates whatever the recipe
+INSPECTED_SIDE = (
+    224  # pixels; fixed, so that `check` and `train` find the same duplicates whatever the recipe
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Checked:
     dataset: Dataset  # without its unreadable files, and with every problem
     fingerprint: str
     duplicates: dict[str, str]  # each later copy of a picture, to the first
-    short_side: int | None  # of the typical image, capped at INSPECTED_SIDE; None if nothing was decoded
+    short_side: (
+        int | None
+    )  # of the typical image, capped at INSPECTED_SIDE; None if nothing was decoded
 
 
 def check_listing(dataset: Dataset) -> Checked:
@@ -38,7 +42,9 @@ def check_listing(dataset: Dataset) -> Checked:
     return Checked(replace(dataset, problems=problems), dataset.fingerprint(), {}, side)
 
 
-def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: Thumbnails | None = None) -> Checked:
+def check_files(
+    dataset: Dataset, workers: int, reporter: Reporter, thumbnails: Thumbnails | None = None
+) -> Checked:
     """Decode every file. The same pass fills `thumbnails`, so that no photo is decoded twice."""
     if dataset.in_memory:
         return check_listing(dataset)
@@ -51,11 +57,16 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
     def inspect(index: int) -> Problem | int:
         source, name = files[index]
         try:
-            image = source.image(name, max(INSPECTED_SIDE, thumbnails.short_side if thumbnails else 0))
+            image = source.image(
+                name, max(INSPECTED_SIDE, thumbnails.short_side if thumbnails else 0)
+            )
         except UnreadableImage as error:
             return Problem("unreadable", name, error.reason)
         signatures[index], sides[index] = signature(image), min(*image.size, INSPECTED_SIDE)
-        several_frames[index], brightest[index] = has_several_frames(image), brightest_of_16_bits(image)
+        several_frames[index], brightest[index] = (
+            has_several_frames(image),
+            brightest_of_16_bits(image),
+        )
         if thumbnails:
             thumbnails.put(name, image)
         return source.length(name)
@@ -66,32 +77,52 @@ def check_files(dataset: Dataset, workers: int, reporter: Reporter, thumbnails: 
         reporter.advance("checking", len(outcomes), len(files))
     unreadable = [outcome for outcome in outcomes if isinstance(outcome, Problem)]
     if len(unreadable) == len(files):
-        raise ResnetkitError(f"No image in {dataset.path} is readable. {unreadable[0].path}: {unreadable[0].detail}.")
+        raise ResnetkitError(
+            f"No image in {dataset.path} is readable. {unreadable[0].path}: {unreadable[0].detail}."
+        )
     bad = [problem.path for problem in unreadable]
     splits = {name: split.where(~split.among(bad)) for name, split in dataset.splits.items()}
     if thumbnails:
-        splits = {name: replace(split, source=Cached(split.source, thumbnails)) for name, split in splits.items()}
+        splits = {
+            name: replace(split, source=Cached(split.source, thumbnails))
+            for name, split in splits.items()
+        }
     dataset = replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
     duplicates, repeated = _duplicate_problems(dataset.splits, signatures[sides > 0], workers)
-    animated = [Problem("several-frames", files[at][1], FIRST_FRAME_ONLY) for at in np.flatnonzero(several_frames)]
+    animated = [
+        Problem("several-frames", files[at][1], FIRST_FRAME_ONLY)
+        for at in np.flatnonzero(several_frames)
+    ]
     dark = _too_dark(files[brightest.argmax()][1], int(brightest.max()))
     problems = dataset.problems + unreadable + animated + dark + repeated
     problems += groups.leaks(dataset) + _class_problems(dataset)
     # File lengths stand for the contents: decoders differ between machines, and a run may resume on another.
-    lengths = hashlib.sha256(repr([outcome for outcome in outcomes if isinstance(outcome, int)]).encode()).digest()
+    lengths = hashlib.sha256(
+        repr([outcome for outcome in outcomes if isinstance(outcome, int)]).encode()
+    ).digest()
     side = int(np.median(sides[sides > 0]))
-    return Checked(replace(dataset, problems=problems), dataset.fingerprint(lengths), duplicates, side)
+    return Checked(
+        replace(dataset, problems=problems), dataset.fingerprint(lengths), duplicates, side
+    )
 
 
 def training_split(dataset: Dataset) -> Split:
     """The images to train on, or the reason why this data cannot be trained on."""
     split = dataset.splits.get("train") or dataset.splits.get(UNSPLIT)
     if split is None:
-        raise ResnetkitError(f"{dataset.path} has no training images, only {listing(dataset.splits)}. Add some.")
-    present = [name for name, count in zip(dataset.classes, split.counts(len(dataset.classes)), strict=True) if count]
+        raise ResnetkitError(
+            f"{dataset.path} has no training images, only {listing(dataset.splits)}. Add some."
+        )
+    present = [
+        name
+        for name, count in zip(dataset.classes, split.counts(len(dataset.classes)), strict=True)
+        if count
+    ]
     if dataset.label_kind.has_objects:
         if not present or len(split) < 2:
-            raise ResnetkitError(f"{dataset.path} needs at least two training images, and an object. Add some.")
+            raise ResnetkitError(
+                f"{dataset.path} needs at least two training images, and an object. Add some."
+            )
     elif len(present) < 2 or len(split) < 2:
         raise ResnetkitError(
             f"{dataset.path} has training images for {listing(present) or 'no class'} only. "
@@ -116,11 +147,15 @@ def _duplicate_problems(
     splits: dict[str, Split], signatures: np.ndarray, workers: int
 ) -> tuple[dict[str, str], list[Problem]]:
     images = [
-        (where, *image) for where, split in splits.items() for image in zip(split.names, split.labels, strict=True)
+        (where, *image)
+        for where, split in splits.items()
+        for image in zip(split.names, split.labels, strict=True)
     ]
 
     def confirm(*pair: int) -> bool:
-        originals = (splits[images[at][0]].source.uncached().image(images[at][1], DETAIL) for at in pair)
+        originals = (
+            splits[images[at][0]].source.uncached().image(images[at][1], DETAIL) for at in pair
+        )
         try:
             return same_picture(*originals)
         except UnreadableImage:  # the file has changed since it was first read
@@ -134,9 +169,17 @@ def _duplicate_problems(
         duplicates[name] = first_name
         conflict = not np.array_equal(label, first_label)
         if conflict:
-            problems.append(Problem("conflict", name, f"the same picture as {first_name}, under another label"))
+            problems.append(
+                Problem("conflict", name, f"the same picture as {first_name}, under another label")
+            )
         if split != first_split:
-            problems.append(Problem("leak", name, f"in {split}, and the same picture as {first_name} in {first_split}"))
+            problems.append(
+                Problem(
+                    "leak",
+                    name,
+                    f"in {split}, and the same picture as {first_name} in {first_split}",
+                )
+            )
         elif not conflict:
             problems.append(Problem("duplicate", name, f"the same picture as {first_name}"))
     return duplicates, problems
@@ -148,11 +191,18 @@ def _class_problems(dataset: Dataset) -> list[Problem]:
     for name in dataset.classes:
         spellings[class_names.loose(name).removesuffix(".0")].append(name)
     for first, *others in spellings.values():
-        problems += [Problem("similar-classes", name, f"kept as a different class from '{first}'") for name in others]
+        problems += [
+            Problem("similar-classes", name, f"kept as a different class from '{first}'")
+            for name in others
+        ]
     if train := dataset.splits.get("train") or dataset.splits.get(UNSPLIT):
-        for name, count in zip(dataset.classes, _examples(train, len(dataset.classes)), strict=True):
+        for name, count in zip(
+            dataset.classes, _examples(train, len(dataset.classes)), strict=True
+        ):
             if count == 0:
-                problems.append(Problem("untrained-class", name, "no training images, so it is left out"))
+                problems.append(
+                    Problem("untrained-class", name, "no training images, so it is left out")
+                )
             elif count < TINY_CLASS:
                 examples = counted(count, "object" if dataset.label_kind.has_objects else "image")
                 detail = f"only {examples} to train on, before any are held out; aim for at least {TINY_CLASS}"

@@ -38,13 +38,18 @@ LINK_DISTANCES = (0.45, TWIN_DISTANCE, 0.25, 0.16, 0.1, 0.05)
 SMALL_GROUP = 16  # a larger one has to stand out from the images around it
 GAP = 2.2  # its neighbours are typically this many times as far as its own links
 LARGEST_FRACTION = 0.8  # of the images of its classes, so that a group leaves others to validate on
-LARGEST_CORE = 0.25  # the same for a large part of a group that was over that, which is the same scene again
+LARGEST_CORE = (
+    0.25  # the same for a large part of a group that was over that, which is the same scene again
+)
 # How much of a group must be in classes that it fills. With objects it is nearly all, since a video may be the only one
 # with some class and still be one of many with the others.
 FILLED_WITH_ONE_LABEL, FILLED_WITH_SEVERAL = 0.25, 0.8
 HISTOGRAM_WEIGHT = 1.2  # histograms agree by chance more easily than aligned pictures do
 TEXTURE_WEIGHT = 0.7
-REDUCED_FROM, REDUCED_WIDTH = 4000, 128  # from so many images, histograms are searched by their principal components
+REDUCED_FROM, REDUCED_WIDTH = (
+    4000,
+    128,
+)  # from so many images, histograms are searched by their principal components
 BATCH = 128
 
 
@@ -81,7 +86,9 @@ class MiniatureCache(ImageSource):
 
 
 def _shrunk(image: Image.Image) -> np.ndarray:
-    return np.asarray(image.resize((alignment.SIDE, alignment.SIDE), Image.Resampling.BILINEAR, reducing_gap=3))
+    return np.asarray(
+        image.resize((alignment.SIDE, alignment.SIDE), Image.Resampling.BILINEAR, reducing_gap=3)
+    )
 
 
 def _miniature(source: ImageSource, name: str) -> np.ndarray:
@@ -103,17 +110,26 @@ def find(splits: Sequence[Split], workers: int, reporter: Reporter) -> Twins:
     if len(names) < 3:
         return Twins({})
     histograms, pyramids = list[Tensor](), list[alignment.Pyramid]()
-    for batch in map_batches(lambda at: _miniature(sources[at], names[at]), chunks(len(names), BATCH), workers, 1):
+    for batch in map_batches(
+        lambda at: _miniature(sources[at], names[at]), chunks(len(names), BATCH), workers, 1
+    ):
         pictures = torch.from_numpy(np.array(batch)).permute(0, 3, 1, 2).float().contiguous()
         histograms.append(_histograms(pictures))
         pyramids.append(alignment.pyramid(pictures))
         reporter.advance(STAGE, min(BATCH * len(histograms), len(names)), 2 * len(names))
     classes = _Classes(splits)
-    search = _Search(_descriptors(torch.cat(histograms)), list(map(torch.cat, zip(*pyramids, strict=True))), classes)
+    search = _Search(
+        _descriptors(torch.cat(histograms)),
+        list(map(torch.cat, zip(*pyramids, strict=True))),
+        classes,
+    )
     del histograms, pyramids
     groups, one_scene = _groups(search.pairs(reporter), classes)
     firsts = np.unique(groups, return_index=True)[1][groups]
-    return Twins({names[at]: names[first] for at, first in enumerate(firsts.tolist()) if first != at}, one_scene)
+    return Twins(
+        {names[at]: names[first] for at, first in enumerate(firsts.tolist()) if first != at},
+        one_scene,
+    )
 
 
 class _Classes:
@@ -135,12 +151,17 @@ class _Classes:
         labels = self.labels[members]
         counts = np.bincount(labels, minlength=len(self.sizes)) if self.has_one else labels.sum(0)
         in_filled_classes = counts[counts > fraction * self.sizes].sum()
-        return bool(in_filled_classes > (FILLED_WITH_ONE_LABEL if self.has_one else FILLED_WITH_SEVERAL) * counts.sum())
+        return bool(
+            in_filled_classes
+            > (FILLED_WITH_ONE_LABEL if self.has_one else FILLED_WITH_SEVERAL) * counts.sum()
+        )
 
 
 def _histograms(pictures: Tensor) -> Tensor:
     """Return (N, 992): the roots of 800 counts by brightness and hue, and of 192 by brightness and local contrast."""
-    red, green, blue = (pictures / (pictures.mean((1, 2, 3), keepdim=True) + 1)).unbind(1)  # whatever the exposure
+    red, green, blue = (pictures / (pictures.mean((1, 2, 3), keepdim=True) + 1)).unbind(
+        1
+    )  # whatever the exposure
     brightness = (red + green + blue) / 3
     redness = (red - green) / (brightness + 0.1)
     blueness = (blue - (red + green) / 2) / (brightness + 0.1)
@@ -150,10 +171,14 @@ def _histograms(pictures: Tensor) -> Tensor:
         return ((values.tanh() + 1) * count / 2).long().clamp(max=count - 1)
 
     colour = (
-        (4 * brightness).long().clamp(max=7) * 100 + signed_bins(5 * redness, 10) * 10 + signed_bins(5 * blueness, 10)
+        (4 * brightness).long().clamp(max=7) * 100
+        + signed_bins(5 * redness, 10) * 10
+        + signed_bins(5 * blueness, 10)
     )
     texture = 800 + (10 * brightness).long().clamp(max=23) * 8 + signed_bins(15 * contrast, 8)
-    window = torch.hann_window(alignment.SIDE + 2, periodic=False)[1:-1].sqrt()  # the edges change most between shots
+    window = torch.hann_window(alignment.SIDE + 2, periodic=False)[
+        1:-1
+    ].sqrt()  # the edges change most between shots
     weights = torch.outer(window, window).flatten().expand(len(pictures), -1)
     counts = torch.zeros(len(pictures), 992)
     for bins in (colour, texture):
@@ -169,7 +194,9 @@ def _descriptors(histograms: Tensor) -> Tensor:
     F.normalize(texture, out=texture).mul_(TEXTURE_WEIGHT)
     if len(histograms) >= REDUCED_FROM:
         sample = histograms[:: len(histograms) // REDUCED_FROM]
-        histograms = histograms @ torch.linalg.eigh(sample.T @ sample).eigenvectors[:, -REDUCED_WIDTH:]
+        histograms = (
+            histograms @ torch.linalg.eigh(sample.T @ sample).eigenvectors[:, -REDUCED_WIDTH:]
+        )
     return F.normalize(histograms)
 
 
@@ -201,7 +228,9 @@ class _Search:
     def pairs(self, reporter: Reporter) -> _Pairs:
         """Measure each image against its neighbours, and then each growing group against its own."""
         neighbours = self.neighbours[:, :NEIGHBOURS].numpy()
-        proposed = np.stack([np.arange(self.count).repeat(neighbours.shape[1]), neighbours.ravel()], 1)
+        proposed = np.stack(
+            [np.arange(self.count).repeat(neighbours.shape[1]), neighbours.ravel()], 1
+        )
         positions, distances = np.zeros((0, 2), np.int64), np.zeros(0, np.float32)
         for round_number in range(MOST_ROUNDS):
             # Each pair is encoded as one integer, to drop those that have been measured.
@@ -225,8 +254,12 @@ class _Search:
             usual = torch.minimum(self.usual[first], self.usual[second])
             # The constant keeps equal histograms from counting where many are equal.
             relative = HISTOGRAM_WEIGHT * (apart + 1e-3) / (usual + 1e-3)
-            distances[rows] = torch.minimum(relative, alignment.mismatch(self.pyramid, first, second)).numpy()
-            reporter.advance(STAGE, self.count + self.count * rows.stop // len(pairs), 2 * self.count)
+            distances[rows] = torch.minimum(
+                relative, alignment.mismatch(self.pyramid, first, second)
+            ).numpy()
+            reporter.advance(
+                STAGE, self.count + self.count * rows.stop // len(pairs), 2 * self.count
+            )
         return distances
 
     def _between_groups(self, groups: np.ndarray, grown: np.ndarray) -> np.ndarray:
@@ -239,7 +272,9 @@ class _Search:
             return int(members[group][(self.descriptors[members[group]] @ target).argmax()])
 
         proposed = []
-        for group, others in zip(grown, _nearest(centres, grown, GROUP_NEIGHBOURS)[1].tolist(), strict=True):
+        for group, others in zip(
+            grown, _nearest(centres, grown, GROUP_NEIGHBOURS)[1].tolist(), strict=True
+        ):
             for other in others:
                 inside = closest(group, centres[other])
                 outside = closest(other, self.descriptors[inside])
@@ -249,7 +284,9 @@ class _Search:
 
 def _members(groups: np.ndarray, count: int = 0) -> list[np.ndarray]:
     """Return the positions that have each group number, for at least `count` groups."""
-    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups, minlength=count))[:-1])
+    return np.split(
+        np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups, minlength=count))[:-1]
+    )
 
 
 def _groups(pairs: _Pairs, classes: _Classes) -> tuple[np.ndarray, int]:
@@ -280,8 +317,14 @@ def _standing_out(groups: np.ndarray, pairs: _Pairs, links: np.ndarray) -> np.nd
     """Return a mask of the large groups that a gap parts from their neighbours. A crowd of lookalikes has none."""
     sizes, ends = np.bincount(groups), groups[pairs.positions]
     is_crossing = ends[:, 0] != ends[:, 1]
-    link_distances, crossing_distances = pairs.distances[links], pairs.distances[is_crossing].repeat(2)
-    links_of, crossings_of = _members(ends[links, 0], len(sizes)), _members(ends[is_crossing].ravel(), len(sizes))
+    link_distances, crossing_distances = (
+        pairs.distances[links],
+        pairs.distances[is_crossing].repeat(2),
+    )
+    links_of, crossings_of = (
+        _members(ends[links, 0], len(sizes)),
+        _members(ends[is_crossing].ravel(), len(sizes)),
+    )
     stands_out = np.zeros(len(sizes), bool)
     for group in np.flatnonzero(sizes > SMALL_GROUP):
         within, outward = link_distances[links_of[group]], crossing_distances[crossings_of[group]]

@@ -17,8 +17,12 @@ SIDE_FILE_DEPTH = 2  # as far down as train/site_a/labels.csv
 class Survey:
     """What the readers say of one path."""
 
-    claims: dict[Claim, Request] = field(default_factory=dict)  # each with its reader's notes and used files
-    errors: list[ResnetkitError] = field(default_factory=list)  # from readers that met a damaged file
+    claims: dict[Claim, Request] = field(
+        default_factory=dict
+    )  # each with its reader's notes and used files
+    errors: list[ResnetkitError] = field(
+        default_factory=list
+    )  # from readers that met a damaged file
 
     def reaches(self, strength: Strength) -> bool:
         return any(claim.strength >= strength for claim in self.claims)
@@ -62,10 +66,15 @@ def read_best(path: Path, request: Request, found: Survey) -> Dataset | None:
     for other in suitable:
         if other is not claim and other.strength is Strength.LABEL_FILES:
             remedy = "pass --task detect" if other.has_objects else _how_to_choose(path, other)
-            request.reporter.note(f"Not used: {other.layout} ({other.evidence}). To use that instead, {remedy}.")
+            request.reporter.note(
+                f"Not used: {other.layout} ({other.evidence}). To use that instead, {remedy}."
+            )
     for error in found.errors:
         request.reporter.note(f"Not used: {error}")
-    dataset, used = replace(dataset, layout=dataset.layout or claim.layout), found.claims[claim].used_files
+    dataset, used = (
+        replace(dataset, layout=dataset.layout or claim.layout),
+        found.claims[claim].used_files,
+    )
     if path.is_dir() and (used or claim.strength <= Strength.FOLDER_NAMES):
         return side_files.review(path, SIDE_FILE_DEPTH, dataset, used, request.reporter)
     return dataset
@@ -73,7 +82,9 @@ def read_best(path: Path, request: Request, found: Survey) -> Dataset | None:
 
 def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
     if wanted and wanted.has_objects:
-        return ResnetkitError(f"This task needs boxes, and {path} has none. Give data such as VOC, COCO or YOLO.")
+        return ResnetkitError(
+            f"This task needs boxes, and {path} has none. Give data such as VOC, COCO or YOLO."
+        )
     return ResnetkitError(
         f"{path} has boxes, and this task needs labels of whole images. "
         "Give class folders or a table, or use a detector."
@@ -85,7 +96,9 @@ def _suits(claim: Claim, wanted: LabelKind | None) -> bool:
 
 
 def _best(path: Path, claims: list[Claim]) -> Claim:
-    strongest = max(claims, key=lambda claim: claim.strength)  # among equals, the first in the table of readers
+    strongest = max(
+        claims, key=lambda claim: claim.strength
+    )  # among equals, the first in the table of readers
     if strongest.strength is not Strength.LABEL_FILES:
         return strongest
     rivals = [claim for claim in claims if claim.strength is Strength.LABEL_FILES]
@@ -95,10 +108,17 @@ def _best(path: Path, claims: list[Claim]) -> Claim:
     rivals = [claim for claim in rivals if not claim.has_objects] or rivals
     by_folder = next((claim for claim in rivals if claim.strength is Strength.FOLDER_NAMES), None)
     if by_folder and len(rivals) > 1:
-        rivals = _beside_class_folders(by_folder, [claim for claim in rivals if claim is not by_folder])
+        rivals = _beside_class_folders(
+            by_folder, [claim for claim in rivals if claim is not by_folder]
+        )
     if len(rivals) > 1:
-        choices = "".join(f"\n  {claim.layout} ({claim.evidence}): {_how_to_choose(path, claim)}" for claim in rivals)
-        raise ResnetkitError(f"{path} has more than one source of labels, in more than one format:{choices}")
+        choices = "".join(
+            f"\n  {claim.layout} ({claim.evidence}): {_how_to_choose(path, claim)}"
+            for claim in rivals
+        )
+        raise ResnetkitError(
+            f"{path} has more than one source of labels, in more than one format:{choices}"
+        )
     return rivals[0]
 
 
@@ -113,7 +133,9 @@ def _beside_class_folders(by_folder: Claim, others: list[Claim]) -> list[Claim]:
         if set(listed.classes) <= set(folders.classes):
             if _image_names(listed) > _image_names(folders):
                 return others
-        elif not len(folders.classes) < len(listed.classes) == listed.size > 2:  # as a list of URLs or checksums has
+        elif (
+            not len(folders.classes) < len(listed.classes) == listed.size > 2
+        ):  # as a list of URLs or checksums has
             return [*others, by_folder]
     return [by_folder]
 
@@ -123,4 +145,8 @@ def _image_names(dataset: Dataset) -> set[str]:
 
 
 def _how_to_choose(path: Path, claim: Claim) -> str:
-    return f"give {path / claim.choose_by} as DATA" if claim.choose_by else "move the other label files out"
+    return (
+        f"give {path / claim.choose_by} as DATA"
+        if claim.choose_by
+        else "move the other label files out"
+    )

@@ -12,7 +12,15 @@ from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.data.decode import SUFFIXES
 
-CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
+CLUTTER = {
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    "@eadir",
+    "$recycle.bin",
+    "__pycache__",
+    "icon\r",
+}
 MAX_DEPTH = 100  # folders inside one another
 
 
@@ -57,11 +65,17 @@ def entries(folder: Path | str) -> Names:
 def _list(folder: Path | str) -> Names:
     folders: list[str] = []
     files: list[str] = []
-    left_out = {path.name for path in _left_out.get() if path.parent == Path(os.path.realpath(folder))}
+    left_out = {
+        path.name for path in _left_out.get() if path.parent == Path(os.path.realpath(folder))
+    }
     try:
         with os.scandir(folder) as found:
             for entry in found:
-                if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER and entry.name not in left_out:
+                if (
+                    not entry.name.startswith(".")
+                    and entry.name.lower() not in CLUTTER
+                    and entry.name not in left_out
+                ):
                     if (entry.is_symlink() and link_fault(Path(entry))) or entry.is_file():
                         files.append(entry.name)
                     elif entry.is_dir():
@@ -113,6 +127,10 @@ def broken_links(root: Path, depth: int) -> list[Problem]:
     problems = []
     for prefix, _, files in levels(root, depth):
         for name in files:
-            if not is_image(name) and (path := root / prefix / name).is_symlink() and (fault := link_fault(path)):
+            if (
+                not is_image(name)
+                and (path := root / prefix / name).is_symlink()
+                and (fault := link_fault(path))
+            ):
                 problems.append(Problem("broken-link", prefix + name, fault))
     return problems

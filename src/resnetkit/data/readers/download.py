@@ -23,7 +23,11 @@ class Download:
 
 
 def _idx(url: str, *checksums: str) -> Download:
-    names = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+    names = [
+        f"{split}-{kind}-ubyte.gz"
+        for split in ("train", "t10k")
+        for kind in ("images-idx3", "labels-idx1")
+    ]
     return Download(url, dict(zip(names, checksums, strict=True)))
 
 
@@ -66,7 +70,9 @@ def fetch(name: str, reporter: Reporter) -> Path:
             if _md5(content) != checksum:
                 raise OSError(f"what arrived for {file} fails its checksum")
         except (OSError, http.client.HTTPException) as error:
-            wanted = "".join(f"\n  {source.url}{file}" for file in source.files if not (folder / file).exists())
+            wanted = "".join(
+                f"\n  {source.url}{file}" for file in source.files if not (folder / file).exists()
+            )
             raise ResnetkitError(
                 f"Cannot download {name} ({error}). Fetch these elsewhere and put them in {folder}:{wanted}"
             ) from error
@@ -83,14 +89,19 @@ def _download(url: str, name: str, reporter: Reporter) -> bytes:
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         while chunk := response.read(1 << 18):
             content += chunk
-            reporter.advance(f"downloading {name}", len(content), int(response.headers.get("Content-Length", 0)))
+            reporter.advance(
+                f"downloading {name}", len(content), int(response.headers.get("Content-Length", 0))
+            )
     return bytes(content)
 
 
 def _unpack(archive: Path) -> Path:
     target = archive.with_name("unpacked")
     if not target.exists():
-        with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive) as tar:
+        with (
+            tempfile.TemporaryDirectory(dir=archive.parent) as scratch,
+            tarfile.open(archive) as tar,
+        ):
             # Python before 3.11.4 has no extraction filters. The archive has passed its checksum in any case.
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(Path(scratch, "whole"))

@@ -18,8 +18,35 @@ from resnetkit.data.sources.files import Files
 NAME = re.compile(r"([^\W\d_]+(?:[-_ ][^\W\d_]+)*)[-_. ]\(?\d+\)?\.\w+")
 # How cameras, phones and scripts start a name.
 NO_CLASS = {
-    *("dsc", "dscn", "dscf", "pxl", "dji", "gopr", "mvimg", "vid", "pic", "photo", "picture", "frame", "screenshot"),
-    *("scan", "capture", "file", "download", "untitled", "sample", "page", "copy", "left", "right", "cam", "camera"),
+    *(
+        "dsc",
+        "dscn",
+        "dscf",
+        "pxl",
+        "dji",
+        "gopr",
+        "mvimg",
+        "vid",
+        "pic",
+        "photo",
+        "picture",
+        "frame",
+        "screenshot",
+    ),
+    *(
+        "scan",
+        "capture",
+        "file",
+        "download",
+        "untitled",
+        "sample",
+        "page",
+        "copy",
+        "left",
+        "right",
+        "cam",
+        "camera",
+    ),
     *names.IMAGE_WORDS,
     *("mask", "gt", "label", "depth", "rgb", "input", "output", "test", "val", "valid"),
 }
@@ -31,7 +58,9 @@ def claim(path: Path, request: Request) -> Claim | None:
     folders = entries(path)[0]
     if not all(names.is_split_folder(name) or names.is_image_folder(name) for name in folders):
         return None
-    places = {"": UNSPLIT} | {names.undoubled(path, f"{name}/"): names.split_of(name) or UNSPLIT for name in folders}
+    places = {"": UNSPLIT} | {
+        names.undoubled(path, f"{name}/"): names.split_of(name) or UNSPLIT for name in folders
+    }
     rows, problems = list[Labelled](), list[Problem]()
     for prefix, split in places.items():
         inner, files = entries(path / prefix)

@@ -16,7 +16,9 @@ from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.readers.claims import Claim, Request, by_signature
 
 MAX_BYTES = 2**31
-FILE_NAME = re.compile(r"(?:[^.].*[-_])?(train|t10k|test)[-_](images|labels)[-.]idx[13][-.]ubyte(\.gz)?", re.IGNORECASE)
+FILE_NAME = re.compile(
+    r"(?:[^.].*[-_])?(train|t10k|test)[-_](images|labels)[-.]idx[13][-.]ubyte(\.gz)?", re.IGNORECASE
+)
 # IDX carries no names, so a set is known by the SHA-256 of a split's labels.
 KNOWN_LABELS = dict.fromkeys(
     (
@@ -48,8 +50,13 @@ def read(folder: Path) -> Dataset | None:
     for split in sorted({split for split, _ in found}, reverse=True):
         for kind in ("images", "labels"):
             if (split, kind) not in found:
-                raise ResnetkitError(f"{folder} lacks the IDX file of {split} {kind}. Put it beside the others.")
-        images, labels = _read_array(found[split, "images"], 3), _read_array(found[split, "labels"], 1)
+                raise ResnetkitError(
+                    f"{folder} lacks the IDX file of {split} {kind}. Put it beside the others."
+                )
+        images, labels = (
+            _read_array(found[split, "images"], 3),
+            _read_array(found[split, "labels"], 1),
+        )
         if len(images) != len(labels):
             raise ResnetkitError(
                 f"{found[split, 'images']} has {len(images):,} images, but there are {len(labels):,} labels. "
@@ -71,10 +78,14 @@ def _read_array(path: Path, dimensions: int) -> np.ndarray:
                 raise ValueError(f"it does not start like {dimensions}-dimensional bytes")
             size = math.prod(shape)
             if not 0 < size <= MAX_BYTES:
-                raise ValueError(f"its header promises {size:,} bytes, and the limit is 1 to {MAX_BYTES:,}")
+                raise ValueError(
+                    f"its header promises {size:,} bytes, and the limit is 1 to {MAX_BYTES:,}"
+                )
             content = file.read(size + 1)
         if len(content) != size:
             raise ValueError(f"it does not hold the {size:,} bytes that its header promises")
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise ResnetkitError(f"{path} is not a whole IDX file: {error}. Download it again.") from error
+        raise ResnetkitError(
+            f"{path} is not a whole IDX file: {error}. Download it again."
+        ) from error
     return np.frombuffer(content, np.uint8).reshape(shape)

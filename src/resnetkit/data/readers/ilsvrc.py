@@ -19,7 +19,10 @@ from resnetkit.data.readers.directories import entries, is_image
 from resnetkit.data.sources.files import Files
 
 NESTINGS = ("", "ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
-TRAIN_FOLDERS, VAL_FOLDERS = ("train", "ilsvrc2012_img_train"), ("val", "validation", "ilsvrc2012_img_val")
+TRAIN_FOLDERS, VAL_FOLDERS = (
+    ("train", "ilsvrc2012_img_train"),
+    ("val", "validation", "ilsvrc2012_img_val"),
+)
 VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})(\.\w+)?", re.IGNORECASE)
 WORDNET_ID = re.compile(r"n\d{8}")
 VAL_IMAGES = 50_000
@@ -41,7 +44,10 @@ def read(folder: Path) -> Dataset | None:
         return _dataset(folder, None, folder, [folder, *above[:1], *kaggle])
     for images in (folder / nesting for nesting in NESTINGS if (folder / nesting).is_dir()):
         inner = {name.lower(): images / name for name in entries(images)[0]}
-        train, val = (next((inner[n] for n in names if n in inner), None) for names in (TRAIN_FOLDERS, VAL_FOLDERS))
+        train, val = (
+            next((inner[n] for n in names if n in inner), None)
+            for names in (TRAIN_FOLDERS, VAL_FOLDERS)
+        )
         if val and _is_flat(val):
             above = images.resolve().parents[:3] if images.resolve().name == "CLS-LOC" else ()
             return _dataset(folder, train, val, [folder, val, *above])
@@ -57,7 +63,9 @@ def _is_flat(folder: Path) -> bool:
 def _dataset(root: Path, train: Path | None, val: Path, places: list[Path]) -> Dataset | None:
     names = [name for name in entries(val)[1] if is_image(name)]
     if strangers := [name for name in names if not VAL_NAME.fullmatch(name)]:
-        raise ResnetkitError(f"{val} has images that are not ILSVRC's, so they have no label: {listing(strangers)}.")
+        raise ResnetkitError(
+            f"{val} has images that are not ILSVRC's, so they have no label: {listing(strangers)}."
+        )
     numbers = [int(name.split("_")[2][:8]) for name in names]
     if (found := _labels(places, max(numbers))) is None:
         if any(name.lower().endswith(sheets.SUFFIXES) for name in entries(root)[1]):
@@ -67,19 +75,28 @@ def _dataset(root: Path, train: Path | None, val: Path, places: list[Path]) -> D
             f"unpacked folder, or Kaggle's {SOLUTION} there. Class numbers alone will not do, as their order varies."
         )
     source, labels = found
-    if missing := [name for name, number in zip(names, numbers, strict=True) if number not in labels]:
+    if missing := [
+        name for name, number in zip(names, numbers, strict=True) if number not in labels
+    ]:
         raise ResnetkitError(f"{source} has no label for {listing(missing)}. Copy it again.")
     dataset = _training(root, train) if train else Dataset(root, (), {})
-    classes = (*dataset.classes, *sorted({labels[number] for number in numbers} - set(dataset.classes)))
+    classes = (
+        *dataset.classes,
+        *sorted({labels[number] for number in numbers} - set(dataset.classes)),
+    )
     position = {name: index for index, name in enumerate(classes)}
     names = [(val.relative_to(root) / name).as_posix() for name in names]
-    split = Split(names, np.array([position[labels[number]] for number in numbers], np.int64), Files(root))
+    split = Split(
+        names, np.array([position[labels[number]] for number in numbers], np.int64), Files(root)
+    )
     return replace(dataset, classes=classes, splits={**dataset.splits, "val": split})
 
 
 def _training(root: Path, train: Path) -> Dataset:
     inner, files = entries(train)
-    if packed := [name for name in files if name.endswith(".tar") and name.removesuffix(".tar") not in inner]:
+    if packed := [
+        name for name in files if name.endswith(".tar") and name.removesuffix(".tar") not in inner
+    ]:
         raise ResnetkitError(
             f"{train} still has classes in archives: {listing(packed, 3)}. Unpack each into a folder of its name."
         )
@@ -106,14 +123,20 @@ def _labels(places: list[Path], highest: int) -> tuple[Path, Labels] | None:
 def _solution(path: Path) -> Labels:
     """Each row has an image and its boxes, which are a WordNet id and four numbers each."""
     columns = ("imageid", "predictionstring")
-    if (sheet := sheets.read(path, lambda cells: set(columns) <= set(map(str.lower, cells)))) is None:
-        raise ResnetkitError(f"{path} lacks the columns ImageId and PredictionString. Copy it again.")
+    if (
+        sheet := sheets.read(path, lambda cells: set(columns) <= set(map(str.lower, cells)))
+    ) is None:
+        raise ResnetkitError(
+            f"{path} lacks the columns ImageId and PredictionString. Copy it again."
+        )
     image_at, boxes_at = map([name.lower() for name in sheet.header].index, columns)
     labels: Labels = {}
     for line, cells in sheet.rows:
         image, name = VAL_NAME.fullmatch(cells[image_at]), WORDNET_ID.match(cells[boxes_at].lower())
         if not (image and name) or labels.setdefault(int(image[1]), name[0]) != name[0]:
-            raise ResnetkitError(f"{path}, line {line}: this is not a validation image with its one WordNet id.")
+            raise ResnetkitError(
+                f"{path}, line {line}: this is not a validation image with its one WordNet id."
+            )
     return labels
 
 
@@ -125,9 +148,13 @@ def _unpacked(folder: Path, name: str) -> bytes:
 def _packed(path: Path, name: str) -> bytes:
     try:
         with tarfile.open(path) as archive:
-            return (archive.extractfile(f"{DEVKIT}/data/{name}") or io.BytesIO()).read(MAX_DEVKIT_BYTES)
+            return (archive.extractfile(f"{DEVKIT}/data/{name}") or io.BytesIO()).read(
+                MAX_DEVKIT_BYTES
+            )
     except (tarfile.TarError, KeyError, EOFError, OSError, zlib.error) as error:
-        raise ResnetkitError(f"{path} is not the whole development kit ({error}). Download it again.") from error
+        raise ResnetkitError(
+            f"{path} is not the whole development kit ({error}). Download it again."
+        ) from error
 
 
 def _devkit(source: Path, member: Callable[[Path, str], bytes], highest: int) -> Labels:
@@ -135,16 +162,27 @@ def _devkit(source: Path, member: Callable[[Path, str], bytes], highest: int) ->
     extras.require("ilsvrc", f"Reading {META} in {source}")
     import scipy.io
 
-    meta, truth = member(source, META), member(source, TRUTH).decode("utf-8-sig", errors="replace").split()
+    meta, truth = (
+        member(source, META),
+        member(source, TRUTH).decode("utf-8-sig", errors="replace").split(),
+    )
     try:
         synsets = scipy.io.loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
-        ids = {str(int(row["ILSVRC2012_ID"])): str(row["WNID"]) for row in synsets if not row["num_children"]}
+        ids = {
+            str(int(row["ILSVRC2012_ID"])): str(row["WNID"])
+            for row in synsets
+            if not row["num_children"]
+        }
     except Exception as error:  # a damaged file raises many types
         raise ResnetkitError(
             f"{source} has a {META} that is not ILSVRC 2012's ({error}). Download it again."
         ) from error
     if unknown := [word for word in truth if word not in ids]:
-        raise ResnetkitError(f"{TRUTH} in {source} has {listing(unknown, 3)}, which {META} does not list as classes.")
+        raise ResnetkitError(
+            f"{TRUTH} in {source} has {listing(unknown, 3)}, which {META} does not list as classes."
+        )
     if len(truth) not in (VAL_IMAGES, highest):
-        raise ResnetkitError(f"{TRUTH} in {source} has {len(truth):,} labels, not {VAL_IMAGES:,}. Download it again.")
+        raise ResnetkitError(
+            f"{TRUTH} in {source} has {len(truth):,} labels, not {VAL_IMAGES:,}. Download it again."
+        )
     return {number: ids[word] for number, word in enumerate(truth, 1)}

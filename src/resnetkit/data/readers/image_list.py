@@ -52,9 +52,13 @@ class ImageList:
         if len(set(self.names)) == len(self.names):
             return
         if len(set(self.splits)) > 1:
-            self.names = [f"{split}/{name}" for split, name in zip(self.splits, self.names, strict=True)]
+            self.names = [
+                f"{split}/{name}" for split, name in zip(self.splits, self.names, strict=True)
+            ]
         uses = Counter(self.names)
-        self.names = [f"{name}#{row}" if uses[name] > 1 else name for row, name in enumerate(self.names)]
+        self.names = [
+            f"{name}#{row}" if uses[name] > 1 else name for row, name in enumerate(self.names)
+        ]
 
 
 def as_labels(value: Any, where: str) -> Labels:
@@ -75,20 +79,26 @@ def as_labels(value: Any, where: str) -> Labels:
                 "give whole numbers or names."
             )
         else:
-            raise ResnetkitError(f"{where} has a label of type {type(item).__name__}. Give a class's name or number.")
+            raise ResnetkitError(
+                f"{where} has a label of type {type(item).__name__}. Give a class's name or number."
+            )
     return tuple(labels)
 
 
 def positions_of_ones(labels: list[Labels]) -> list[Labels]:
     """Rows of zeros and ones, all of one length, have a place for each class. Other labels are returned as they are."""
     distinct, flags = set(labels), {0: False, 1: True, "False": False, "True": True}
-    if len({len(row) for row in distinct}) != 1 or not all(len(row) > 1 and set(row) <= set(flags) for row in distinct):
+    if len({len(row) for row in distinct}) != 1 or not all(
+        len(row) > 1 and set(row) <= set(flags) for row in distinct
+    ):
         return labels
     positions = {row: tuple(at for at, item in enumerate(row) if flags[item]) for row in distinct}
     return [positions[row] for row in labels]
 
 
-def assemble(path: Path, images: ImageList, source: ImageSource, request: Request, by_class: bool) -> Dataset:
+def assemble(
+    path: Path, images: ImageList, source: ImageSource, request: Request, by_class: bool
+) -> Dataset:
     """With `by_class`, images take the order that class folders would give them, so that both train alike."""
     problems = list(images.problems)
     classes, positions = _classes(path, images, request, problems)
@@ -96,7 +106,9 @@ def assemble(path: Path, images: ImageList, source: ImageSource, request: Reques
     wanted = request.wanted if request.wanted and not request.wanted.has_objects else None
     kind = wanted or (LabelKind.SEVERAL_CLASSES if several else LabelKind.ONE_CLASS)
     if kind is LabelKind.SEVERAL_CLASSES and len(images.names) * len(classes) > MAX_LABEL_CELLS:
-        raise ResnetkitError(f"{path}: images times classes is over the limit of {MAX_LABEL_CELLS:,}.")
+        raise ResnetkitError(
+            f"{path}: images times classes is over the limit of {MAX_LABEL_CELLS:,}."
+        )
     splits = {}
     for split in ("train", "val", "test", UNSPLIT):
         rows = [row for row, own in enumerate(images.splits) if own == split]
@@ -113,10 +125,14 @@ def assemble(path: Path, images: ImageList, source: ImageSource, request: Reques
             if kind is LabelKind.ONE_CLASS:
                 rows.sort(key=lambda row: positions[images.labels[row]])
         if rows:
-            labels = _label_array([positions[images.labels[row]] for row in rows], len(classes), kind)
+            labels = _label_array(
+                [positions[images.labels[row]] for row in rows], len(classes), kind
+            )
             splits[split] = Split([images.names[row] for row in rows], labels, source, kind)
     if not splits:
-        raise ResnetkitError(f"Every labelled image of {path} has several labels. Use --task multilabel.")
+        raise ResnetkitError(
+            f"Every labelled image of {path} has several labels. Use --task multilabel."
+        )
     return Dataset(path, classes, splits, problems)
 
 
@@ -137,16 +153,22 @@ def _classes(
     named = [tidy(name) for name in images.class_names]
     numbers = sorted(label for label in used if isinstance(label, int))
     if named and (wrong := [number for number in numbers if not 0 <= number < len(named)]):
-        raise ResnetkitError(f"{path} has the label {wrong[0]}, but names classes only from 0 to {len(named) - 1}.")
+        raise ResnetkitError(
+            f"{path} has the label {wrong[0]}, but names classes only from 0 to {len(named) - 1}."
+        )
     if len(set(named)) < len(named):  # ImageNet has two classes that are both called crane
         uses = Counter(named)
-        named = [f"{name} ({number})" if uses[name] > 1 else name for number, name in enumerate(named)]
+        named = [
+            f"{name} ({number})" if uses[name] > 1 else name for number, name in enumerate(named)
+        ]
     if not named and all(len(labels) < 2 for labels in distinct.values()):
         joined = {labels: "".join(map(str, own)) for labels, own in distinct.items()}
         wordy = np.median([len(text.split()) for text in joined.values()]) > MOST_WORDS_IN_A_NAME
         column = [joined[labels] for labels in images.labels]
         not_classes.refuse(path, "caption" if wordy else "label", column, request.wanted, problems)
-    name_of = {label: named[label] if named and isinstance(label, int) else str(label) for label in used}
+    name_of = {
+        label: named[label] if named and isinstance(label, int) else str(label) for label in used
+    }
     words = sorted(label for label in used if isinstance(label, str))
     classes = tuple(dict.fromkeys([*named, *map(name_of.__getitem__, numbers), *words]))
     position = {name: at for at, name in enumerate(classes)}
@@ -159,7 +181,11 @@ def _classes(
 def _left_out(name: str, labels: list[str]) -> Problem:
     if not labels:
         return Problem("unlabelled", name, "it has no label")
-    return Problem("conflict", name, f"labelled {listing(labels)}, so left out; if all apply, use --task multilabel")
+    return Problem(
+        "conflict",
+        name,
+        f"labelled {listing(labels)}, so left out; if all apply, use --task multilabel",
+    )
 
 
 def _label_array(positions: list[tuple[int, ...]], classes: int, kind: LabelKind) -> np.ndarray:

@@ -14,7 +14,11 @@ from resnetkit.data.sources.protocol import ImageSource
 # Under this share of images with several labels, repeated rows are taken for slips in a one-label table.
 SEVERAL_LABELS_FROM = 0.05
 MAX_LABEL_CELLS = 2_000_000_000
-PLACEHOLDERS = {"-1", "-1.0", "?"}  # what published test splits have in place of the labels that they withhold
+PLACEHOLDERS = {
+    "-1",
+    "-1.0",
+    "?",
+}  # what published test splits have in place of the labels that they withhold
 
 Images = dict[tuple[str, str], set[str]]  # the labels of each split and name
 
@@ -29,7 +33,11 @@ class Labelled:
 
 
 def assemble(
-    path: Path, rows: Iterable[Labelled], source: ImageSource, wanted: LabelKind | None, problems: list[Problem]
+    path: Path,
+    rows: Iterable[Labelled],
+    source: ImageSource,
+    wanted: LabelKind | None,
+    problems: list[Problem],
 ) -> Dataset:
     """An image may have several rows. With no `wanted` kind, it has one label unless many images have several."""
     images: Images = {}
@@ -41,7 +49,9 @@ def assemble(
             missing.add(row.name)
     images = _without_unlabelled_splits(images, problems)
     if wanted is None or wanted.has_objects:
-        several = sum(len(labels) > 1 for labels in images.values()) > SEVERAL_LABELS_FROM * len(images)
+        several = sum(len(labels) > 1 for labels in images.values()) > SEVERAL_LABELS_FROM * len(
+            images
+        )
         wanted = LabelKind.SEVERAL_CLASSES if several_in_a_row or several else LabelKind.ONE_CLASS
     usable: Images = {}
     for (split, name), labels in images.items():
@@ -60,12 +70,16 @@ def assemble(
         raise ResnetkitError(f"{path} lists no usable image.{example}{advice}")
     classes = tuple(sorted({label for labels in usable.values() for label in labels}))
     if wanted == LabelKind.SEVERAL_CLASSES and len(usable) * len(classes) > MAX_LABEL_CELLS:
-        raise ResnetkitError(f"{path}: images times classes is over the limit of {MAX_LABEL_CELLS:,}.")
+        raise ResnetkitError(
+            f"{path}: images times classes is over the limit of {MAX_LABEL_CELLS:,}."
+        )
     return Dataset(path, classes, _splits(usable, classes, source, wanted), problems)
 
 
 def _without_unlabelled_splits(images: Images, problems: list[Problem]) -> Images:
-    trained = {label for (split, _), labels in images.items() if split == "train" for label in labels}
+    trained = {
+        label for (split, _), labels in images.items() if split == "train" for label in labels
+    }
     for split in ("val", "test"):
         own = [labels for (where, _), labels in images.items() if where == split]
         if own and trained and set().union(*own) <= PLACEHOLDERS - trained:
@@ -75,16 +89,22 @@ def _without_unlabelled_splits(images: Images, problems: list[Problem]) -> Image
 
 
 def unlabelled_split(name: str, images: int) -> Problem:
-    return Problem("unlabelled", name, f"it has {counted(images, 'image')} and no labels, so it is left out")
+    return Problem(
+        "unlabelled", name, f"it has {counted(images, 'image')} and no labels, so it is left out"
+    )
 
 
-def _splits(images: Images, classes: tuple[str, ...], source: ImageSource, kind: LabelKind) -> dict[str, Split]:
+def _splits(
+    images: Images, classes: tuple[str, ...], source: ImageSource, kind: LabelKind
+) -> dict[str, Split]:
     position = {name: index for index, name in enumerate(classes)}
     splits = {}
     for split in ("train", "val", "test", UNSPLIT):
         names = sorted(name for where, name in images if where == split)
         if kind == LabelKind.ONE_CLASS:
-            labels = np.array([position[min(images[split, name])] for name in names], dtype=np.int64)
+            labels = np.array(
+                [position[min(images[split, name])] for name in names], dtype=np.int64
+            )
         else:
             labels = np.zeros((len(names), len(classes)), dtype=bool)
             for row, name in enumerate(names):

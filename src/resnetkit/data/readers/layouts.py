@@ -32,7 +32,14 @@ from resnetkit.data.readers import (
 from resnetkit.data.readers.boxes import formats
 from resnetkit.data.readers.claims import Reader, Request, Strength
 from resnetkit.data.readers.containers import archives, parquet, webdataset
-from resnetkit.data.readers.directories import broken_links, entries, is_image, leaving_out, listing_once, walk
+from resnetkit.data.readers.directories import (
+    broken_links,
+    entries,
+    is_image,
+    leaving_out,
+    listing_once,
+    walk,
+)
 from resnetkit.data.readers.python import reading as python
 
 # Readers that know a layout by its signature come first, which saves the others from searching a large folder.
@@ -60,7 +67,10 @@ class _NoLabels(ResnetkitError):
 
 
 def open_dataset(
-    data: Data, reporter: Reporter, wanted: LabelKind | None = None, label_separator: str | None = None
+    data: Data,
+    reporter: Reporter,
+    wanted: LabelKind | None = None,
+    label_separator: str | None = None,
 ) -> Dataset:
     """With no `wanted` kind of labels, the data decides."""
     request = Request(wanted, label_separator, reporter)
@@ -78,12 +88,18 @@ def _joined(paths: Sequence[str], request: Request) -> Dataset:
         LabelKind.SEVERAL_CLASSES,
     }:
         parts = _with_one_label(paths, parts, request) or parts
-        if several := [str(part.path) for part in parts if part.label_kind is LabelKind.SEVERAL_CLASSES]:
-            request.reporter.note(f"Images in {listing(several)} have several labels, so the task is multilabel.")
+        if several := [
+            str(part.path) for part in parts if part.label_kind is LabelKind.SEVERAL_CLASSES
+        ]:
+            request.reporter.note(
+                f"Images in {listing(several)} have several labels, so the task is multilabel."
+            )
     return conform(merging.merge(parts, request.reporter), request.wanted)
 
 
-def _with_one_label(paths: Sequence[str], parts: list[Dataset], request: Request) -> list[Dataset] | None:
+def _with_one_label(
+    paths: Sequence[str], parts: list[Dataset], request: Request
+) -> list[Dataset] | None:
     """The parts again, if few of all their images have several labels. One repeated row is much of a short table."""
     merged = merging.merge(parts, Reporter())
     several = sum(int((split.labels.sum(1) > 1).sum()) for split in merged.splits.values())
@@ -91,7 +107,11 @@ def _with_one_label(paths: Sequence[str], parts: list[Dataset], request: Request
         return None
     again = _parts(paths, replace(request, wanted=LabelKind.ONE_CLASS))
     # Read as one label, a cell such as `cat dog` would be a new class.
-    return again if all(set(new.classes) <= set(old.classes) for new, old in zip(again, parts, strict=True)) else None
+    return (
+        again
+        if all(set(new.classes) <= set(old.classes) for new, old in zip(again, parts, strict=True))
+        else None
+    )
 
 
 def _parts(paths: Sequence[str], request: Request) -> list[Dataset]:
@@ -100,14 +120,18 @@ def _parts(paths: Sequence[str], request: Request) -> list[Dataset]:
     for path in paths:
         try:
             with leaving_out(paths if len(paths) > 1 and Path(path).is_dir() else ()):
-                parts.append(conform(_open_path(path, replace(request, used_files=set())), request.wanted))
+                parts.append(
+                    conform(_open_path(path, replace(request, used_files=set())), request.wanted)
+                )
         except _NoLabels as error:
             bare[path] = error
     for path, refusal in bare.items():
         folder = Path(path).resolve()
         if not any(file.is_relative_to(folder) for part in parts for file in merging.files(part)):
             raise refusal
-        request.reporter.note(f"{path} has no labels of its own. Its images count where another source lists them.")
+        request.reporter.note(
+            f"{path} has no labels of its own. Its images count where another source lists them."
+        )
     return parts
 
 
@@ -122,7 +146,9 @@ def _paths(data: Data) -> list[str]:
     """The paths or names that DATA gives. There are none if it is Python objects, as a list of image files is."""
     given = data if isinstance(data, list | tuple) else [data]
     paths = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
-    return [] if len(paths) < len(given) or (len(paths) > 1 and all(map(is_image, paths))) else paths
+    return (
+        [] if len(paths) < len(given) or (len(paths) > 1 and all(map(is_image, paths))) else paths
+    )
 
 
 def _open_path(data: str, request: Request) -> Dataset:
@@ -131,7 +157,9 @@ def _open_path(data: str, request: Request) -> Dataset:
 
 @listing_once()
 def read_path(path: Path, request: Request) -> Dataset:
-    if (archive := archives.containing(path)) and not (path == archive and webdataset.is_shard(path)):
+    if (archive := archives.containing(path)) and not (
+        path == archive and webdataset.is_shard(path)
+    ):
         return archives.read(path, archive, request, read_path)
     found = choosing.survey(path, request, READERS)
     if path.is_dir() and not found.reaches(Strength.SIGNATURE):
@@ -158,13 +186,18 @@ def _labelled_inside(folder: Path, request: Request, found: choosing.Survey) -> 
 def _with_broken_links(dataset: Dataset, folder: Path, depth: int) -> Dataset:
     links = broken_links(folder, depth)
     named = {problem.path for problem in links}
-    return replace(dataset, problems=links + [problem for problem in dataset.problems if problem.path not in named])
+    return replace(
+        dataset,
+        problems=links + [problem for problem in dataset.problems if problem.path not in named],
+    )
 
 
 def conform(dataset: Dataset, wanted: LabelKind | None) -> Dataset:
     """The data set with the wanted kind of labels, if it can give them and is within the limit on classes."""
     if len(dataset.classes) > MAX_CLASSES:
-        raise ResnetkitError(f"{dataset.path} has {len(dataset.classes):,} classes; the limit is {MAX_CLASSES:,}.")
+        raise ResnetkitError(
+            f"{dataset.path} has {len(dataset.classes):,} classes; the limit is {MAX_CLASSES:,}."
+        )
     if wanted and wanted.has_objects != dataset.label_kind.has_objects:
         raise choosing.wrong_kind(dataset.path, wanted)
     if wanted == LabelKind.SEVERAL_CLASSES and dataset.label_kind == LabelKind.ONE_CLASS:
@@ -184,7 +217,9 @@ def _locate(data: str, reporter: Reporter) -> Path:
     if data.lower() in download.DOWNLOADS:
         return download.fetch(data.lower(), reporter)
     if path.is_symlink():
-        raise ResnetkitError(f"{path} is a link to {path.readlink()}, which leads to no file or folder.")
+        raise ResnetkitError(
+            f"{path} is a link to {path.readlink()}, which leads to no file or folder."
+        )
     siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     raise ResnetkitError(
         f"There is no file, folder or data set named '{data}'.{suggestion(data, [*download.DOWNLOADS, *siblings])} "
@@ -200,13 +235,19 @@ def _unrecognised(path: Path, request: Request) -> ResnetkitError:
             "their classes or boxes."
         )
     if not path.is_dir():
-        return ResnetkitError(f"{path} is neither a folder nor a file of labels. Give the folder of your data.")
+        return ResnetkitError(
+            f"{path} is neither a folder nor a file of labels. Give the folder of your data."
+        )
     if names.is_image_folder(path.absolute().name):
         above = choosing.survey(path.absolute().parent, request, READERS)
         if above.reaches(Strength.LABEL_FILES):
-            return ResnetkitError(f"{path} holds only the images. Give the folder above it, which has their labels.")
+            return ResnetkitError(
+                f"{path} holds only the images. Give the folder above it, which has their labels."
+            )
     if links := broken_links(path, LINK_DEPTH):
-        return ResnetkitError(f"{path} holds no labelled images, and {links[0].path} in it is {links[0].detail}.")
+        return ResnetkitError(
+            f"{path} holds no labelled images, and {links[0].path} in it is {links[0].detail}."
+        )
     if wants_boxes:
         return choosing.wrong_kind(path, request.wanted)
     has_images = any(map(is_image, walk(path)))

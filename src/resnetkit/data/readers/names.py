@@ -7,31 +7,94 @@ from pathlib import Path
 from resnetkit.data.dataset import SPLIT_NAMES
 from resnetkit.data.readers.directories import entries, is_image
 
-SPLIT_WORDS = {**SPLIT_NAMES, "trainval": "train", "trainset": "train", "testset": "test", "valset": "val"}
+SPLIT_WORDS = {
+    **SPLIT_NAMES,
+    "trainval": "train",
+    "trainset": "train",
+    "testset": "test",
+    "valset": "val",
+}
 IMAGE_WORDS = {"image", "images", "img", "imgs", "ims", "jpegimages", "pngimages"}
 # These can be classes, as "photos" is beside "drawings". They mean images only beside a folder of annotations.
-INPUT_WORDS = {"photos", "pictures", "pics", "frames", "rgb", "input", "inputs", "original", "originals", "raw", "data"}
+INPUT_WORDS = {
+    "photos",
+    "pictures",
+    "pics",
+    "frames",
+    "rgb",
+    "input",
+    "inputs",
+    "original",
+    "originals",
+    "raw",
+    "data",
+}
 ANNOTATION_WORDS = {
-    *("label", "labels", "annotation", "annotations", "annot", "annots", "ann", "meta", "metadata", "csv", "xmls"),
-    *("mask", "masks", "gt", "groundtruth", "ground", "truth", "seg", "segmentation", "segmentations", "trimaps"),
+    *(
+        "label",
+        "labels",
+        "annotation",
+        "annotations",
+        "annot",
+        "annots",
+        "ann",
+        "meta",
+        "metadata",
+        "csv",
+        "xmls",
+    ),
+    *(
+        "mask",
+        "masks",
+        "gt",
+        "groundtruth",
+        "ground",
+        "truth",
+        "seg",
+        "segmentation",
+        "segmentations",
+        "trimaps",
+    ),
     *("semantic", "depth", "target", "targets", "splits", "lists"),
 }
 # Words that say nothing of what a folder's images show.
-FILLER_WORDS = {"set", "dataset", "all", "part", "jpg", "jpeg", "png", "files", "resized", "v", "a", "b", "obj", "stg"}
-SORTED_UNFAMILIAR, SORTED_UNLABELLED = "_unfamiliar", "_unlabelled"  # folders that `predict --sort` writes
+FILLER_WORDS = {
+    "set",
+    "dataset",
+    "all",
+    "part",
+    "jpg",
+    "jpeg",
+    "png",
+    "files",
+    "resized",
+    "v",
+    "a",
+    "b",
+    "obj",
+    "stg",
+}
+SORTED_UNFAMILIAR, SORTED_UNLABELLED = (
+    "_unfamiliar",
+    "_unlabelled",
+)  # folders that `predict --sort` writes
 UNLABELLED = {"unlabeled", "unlabelled", SORTED_UNFAMILIAR, SORTED_UNLABELLED}
 
 LABEL_FILES = (
     *(".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".xml", ".txt", ".yaml", ".yml"),
     *(".lst", ".manifest", ".labels", ".xls", ".ods"),  # these are never read, only named
 )
-SUBMISSION = re.compile(r"sample[-_ ]?(submission|submit|solution)|submission[-_ ]?(format|example)", re.IGNORECASE)
+SUBMISSION = re.compile(
+    r"sample[-_ ]?(submission|submit|solution)|submission[-_ ]?(format|example)", re.IGNORECASE
+)
 PROSE = re.compile(r"~\$|readme|licen[cs]e", re.IGNORECASE)  # and Excel's lock files
 
 
 def words(name: str) -> list[str]:
     """`trainLabels_2.csv` has the words train, labels and csv."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_A-Za-z]+", name)]
+    return [
+        word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_A-Za-z]+", name)
+    ]
 
 
 def split_of(name: str) -> str | None:
@@ -48,7 +111,9 @@ def _says_only(name: str, subject: Collection[str], beside: Collection[str] = ()
 def is_image_folder(name: str) -> bool:
     """`images`, `train_imgs` and `HAM10000_images_part_1` are; `cat_images` is not."""
     own = set(words(name))
-    return _says_only(name, IMAGE_WORDS, INPUT_WORDS) or ("part" in own and not own.isdisjoint(IMAGE_WORDS))
+    return _says_only(name, IMAGE_WORDS, INPUT_WORDS) or (
+        "part" in own and not own.isdisjoint(IMAGE_WORDS)
+    )
 
 
 def is_annotation_folder(name: str) -> bool:
@@ -70,18 +135,30 @@ def parts(siblings: Collection[str]) -> set[str]:
     Many names depend on their neighbours: `mask` is a class beside `no_mask`, and `train` is one beside `bus`.
     """
     found = {name for name in siblings if is_image_folder(name) or name.lower() in UNLABELLED}
-    found |= {name for name in siblings if re.fullmatch(r"(fold|shard|chunk|split)[-_ ]?\d+", name.lower())}
+    found |= {
+        name
+        for name in siblings
+        if re.fullmatch(r"(fold|shard|chunk|split)[-_ ]?\d+", name.lower())
+    }
     splits = set(filter(is_split_folder, siblings))
     worded = set(filter(split_of, siblings))
-    if len({tuple(word for word in words(name) if word not in SPLIT_WORDS) for name in worded}) == 1 < len(worded):
+    if (
+        len({tuple(word for word in words(name) if word not in SPLIT_WORDS) for name in worded})
+        == 1
+        < len(worded)
+    ):
         splits |= worded  # cars_train and cars_test
-    if worded == set(siblings) and any(not ANNOTATION_WORDS.isdisjoint(words(name)) for name in worded):
+    if worded == set(siblings) and any(
+        not ANNOTATION_WORDS.isdisjoint(words(name)) for name in worded
+    ):
         splits |= worded  # task_training_input and task_training_groundtruth
     if {"train"} < set(map(split_of, splits)) or len(siblings) == 1:
         found |= splits | {name for name in siblings if name.lower() == "data"}
     annotations = set(filter(is_annotation_folder, siblings))
     inputs = splits | {name for name in siblings if _says_only(name, INPUT_WORDS)}
-    beside_images = any(map(is_image_folder, siblings)) and (annotations or len(siblings) - len(found) < 2)
+    beside_images = any(map(is_image_folder, siblings)) and (
+        annotations or len(siblings) - len(found) < 2
+    )
     if beside_images or (annotations and inputs and {*inputs, *annotations} >= set(siblings)):
         return set(siblings)
     return found

@@ -14,13 +14,19 @@ from resnetkit.data.decode import decode, measure
 SAMPLED = 8  # images of a class
 MOST_FOLDERS = 4  # of images and their kinds of mask
 MOST_MASK_COLOURS = 64
-MASK_WORDS = re.compile(r"mask|annot|ground.?truth|label|seg|matt(e|ing)|trimap|alpha|(?<![a-z])gt(?![a-z])", re.I)
+MASK_WORDS = re.compile(
+    r"mask|annot|ground.?truth|label|seg|matt(e|ing)|trimap|alpha|(?<![a-z])gt(?![a-z])", re.I
+)
 MASK_ENDING = re.compile(r"[-_. ](mask|seg\w*|gt|labels?|matte|alpha|l|m)$", re.IGNORECASE)
 LABEL_KEYS = "label|class|class_name|category|species|diagnosis"
-STATED_LABEL = re.compile(rf'"(?:{LABEL_KEYS})"\s*:\s*"([^"]+)"|<(?:{LABEL_KEYS})>([^<]+)<', re.IGNORECASE)
+STATED_LABEL = re.compile(
+    rf'"(?:{LABEL_KEYS})"\s*:\s*"([^"]+)"|<(?:{LABEL_KEYS})>([^<]+)<', re.IGNORECASE
+)
 HEAD_BYTES = 4000
 
-TO_INSTANCES = "resnetkit finds separate objects, and does not label each pixel. Convert the objects to COCO."
+TO_INSTANCES = (
+    "resnetkit finds separate objects, and does not label each pixel. Convert the objects to COCO."
+)
 IF_CLASSES = "If the folders are the classes after all, list the images in a table with the columns image and label."
 
 
@@ -34,7 +40,9 @@ def objection(root: Path, dataset: Dataset, masks: list[Problem]) -> str | None:
         if _are_masks(root, own, images[own], images[other]):
             return f"{root} looks like semantic masks: '{own}' holds those of '{other}'. {TO_INSTANCES} {IF_CLASSES}"
     with_masks = {part for problem in masks for part in problem.path.split("/")}
-    if len(images) > 2 and all(name in with_masks and re.search(r"\D.*\d|\d.*\D", name) for name in images):
+    if len(images) > 2 and all(
+        name in with_masks and re.search(r"\D.*\d|\d.*\D", name) for name in images
+    ):
         return (
             f"{root} looks like images with masks, in a folder for each case ({listing(images, 3)}). "
             f"Convert the objects to COCO. {IF_CLASSES}"
@@ -55,7 +63,9 @@ def _are_masks(root: Path, folder: str, own: list[str], others: list[str]) -> bo
     """Each has the name and the size of one of `others`, and looks like a mask where that one does not."""
     by_stem = {Path(name).stem: name for name in others}
     stems = ((name, Path(name).stem) for name in _spread(own))
-    pairs = [(name, by_stem.get(stem) or by_stem.get(MASK_ENDING.sub("", stem))) for name, stem in stems]
+    pairs = [
+        (name, by_stem.get(stem) or by_stem.get(MASK_ENDING.sub("", stem))) for name, stem in stems
+    ]
     named = bool(MASK_WORDS.search(folder))
     with contextlib.suppress(UnreadableImage):
         return all(
@@ -75,7 +85,9 @@ def _colours(path: Path) -> list[int]:
 
 def _is_flat(path: Path, soft_edges: bool) -> bool:
     counts = _colours(path)
-    return bool(counts) and (len(counts) <= MOST_MASK_COLOURS or (soft_edges and 2 * sum(counts[:2]) > sum(counts)))
+    return bool(counts) and (
+        len(counts) <= MOST_MASK_COLOURS or (soft_edges and 2 * sum(counts[:2]) > sum(counts))
+    )
 
 
 def _disagreeing_sidecar(root: Path, dataset: Dataset, images: dict[str, list[str]]) -> str | None:
@@ -83,8 +95,16 @@ def _disagreeing_sidecar(root: Path, dataset: Dataset, images: dict[str, list[st
     beside = {problem.path for problem in dataset.problems}
     known = set(map(class_names.loose, dataset.classes))
     for names in itertools.islice(images.values(), SAMPLED):
-        files = [name.rpartition(".")[0] + suffix for name in _spread(names) for suffix in (".json", ".xml")]
-        stated = {file: label for file in files if file in beside and (label := _stated_label(root / file))}
+        files = [
+            name.rpartition(".")[0] + suffix
+            for name in _spread(names)
+            for suffix in (".json", ".xml")
+        ]
+        stated = {
+            file: label
+            for file in files
+            if file in beside and (label := _stated_label(root / file))
+        }
         if len(set(stated.values())) > 1 and known.isdisjoint(stated.values()):
             return next(iter(stated))
     return None

@@ -35,14 +35,22 @@ def marked(dataset: Dataset, names: Collection[str]) -> Dataset:
     """Return the data with the labels of these images marked as predictions."""
     if not names:
         return dataset
-    splits = {where: replace(split, unscored=split.unscored.union(names)) for where, split in dataset.splits.items()}
+    splits = {
+        where: replace(split, unscored=split.unscored.union(names))
+        for where, split in dataset.splits.items()
+    }
     return replace(dataset, splits=splits)
 
 
 def seal(folder: Path) -> None:
     """Record what `predict` has just written into `folder`."""
-    unused = (f"{SORTED_UNFAMILIAR}/", f"{SORTED_UNLABELLED}/")  # so deleting these corrects nothing
-    if files := {name: _digest(folder / name) for name in walk(folder) if not name.startswith(unused)}:
+    unused = (
+        f"{SORTED_UNFAMILIAR}/",
+        f"{SORTED_UNLABELLED}/",
+    )  # so deleting these corrects nothing
+    if files := {
+        name: _digest(folder / name) for name in walk(folder) if not name.startswith(unused)
+    }:
         write_json(folder / SEAL, _Seal(SEAL_FORMAT, files))
 
 
@@ -52,7 +60,9 @@ def marked_by_seals(dataset: Dataset, path: Path) -> Dataset:
     Such a folder is `path`, one just inside it, or one that holds the label file `path`.
     """
     path = path.resolve()
-    folders = [path, *(path / name for name in entries(path)[0])] if path.is_dir() else path.parents[:2]
+    folders = (
+        [path, *(path / name for name in entries(path)[0])] if path.is_dir() else path.parents[:2]
+    )
     sealed = list(filter(_is_as_written, folders))
     names = []
     for split in dataset.splits.values() if sealed else ():
@@ -70,7 +80,9 @@ def _is_as_written(folder: Path) -> bool:
     written, present = read_json(folder / SEAL, _Seal).files, set(walk(folder))
     if any(name.lower().endswith(LABEL_SUFFIXES) for name in present - written.keys()):
         return False
-    return all(name in present and _digest(folder / name) == digest for name, digest in written.items())
+    return all(
+        name in present and _digest(folder / name) == digest for name, digest in written.items()
+    )
 
 
 def _digest(file: Path) -> str:

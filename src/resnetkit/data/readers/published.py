@@ -24,19 +24,28 @@ def _pairs(path: Path) -> dict[str, str]:
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if (words := line.split(maxsplit=1)) and not line.startswith("#"):
             if len(words) < 2 or words[0] in pairs:
-                raise ResnetkitError(f"{path}, line {number}: a repeated or empty entry. Copy the file again.")
+                raise ResnetkitError(
+                    f"{path}, line {number}: a repeated or empty entry. Copy the file again."
+                )
             pairs[words[0]] = words[1].strip()
     return pairs
 
 
 def _cub(root: Path) -> Rows:
     labels, in_train, classes = (
-        _pairs(root / f"{name}.txt") for name in ("image_class_labels", "train_test_split", "classes")
+        _pairs(root / f"{name}.txt")
+        for name in ("image_class_labels", "train_test_split", "classes")
     )
     for number, image in _pairs(root / "images.txt").items():
         if labels.get(number) not in classes or in_train.get(number) not in ("0", "1"):
-            raise ResnetkitError(f"The lists in {root} give no class or no split for image {number}. Copy them again.")
-        yield f"images/{image}", classes[labels[number]], "train" if in_train[number] == "1" else "test"
+            raise ResnetkitError(
+                f"The lists in {root} give no class or no split for image {number}. Copy them again."
+            )
+        yield (
+            f"images/{image}",
+            classes[labels[number]],
+            "train" if in_train[number] == "1" else "test",
+        )
 
 
 def _pets(root: Path) -> Rows:
@@ -47,7 +56,9 @@ def _pets(root: Path) -> Rows:
 
 def _tiny_imagenet(root: Path) -> Rows:
     for folder in entries(root / "train")[0]:
-        yield from ((name, folder, "train") for name in walk(root, f"train/{folder}/") if is_image(name))
+        yield from (
+            (name, folder, "train") for name in walk(root, f"train/{folder}/") if is_image(name)
+        )
     for name, rest in _pairs(root / "val/val_annotations.txt").items():
         yield f"val/images/{name}", rest.split()[0], "val"
 
@@ -68,7 +79,10 @@ LAYOUTS: dict[str, tuple[Callable[[Path], Rows], tuple[str, ...], dict[str, str]
     "Oxford-IIIT Pet": (
         _pets,
         ("annotations/list.txt", "annotations/trainval.txt", "annotations/test.txt", "images"),
-        {"annotations/xmls": "boxes, which --task detect reads", "annotations/trimaps": "semantic masks are not read"},
+        {
+            "annotations/xmls": "boxes, which --task detect reads",
+            "annotations/trimaps": "semantic masks are not read",
+        },
     ),
     "Tiny ImageNet": (
         _tiny_imagenet,
@@ -86,13 +100,28 @@ LAYOUTS: dict[str, tuple[Callable[[Path], Rows], tuple[str, ...], dict[str, str]
 def claim(path: Path, request: Request) -> Claim | None:
     for layout, (_, signs, _) in LAYOUTS.items():
         # Users often sort Tiny ImageNet's validation images into class folders, and leave val/images/ empty.
-        if all((path / sign).is_file() or ((path / sign).is_dir() and any(entries(path / sign))) for sign in signs):
-            return Claim(layout, signs[0], functools.partial(_read, path, layout), strength=Strength.SIGNATURE)
+        if all(
+            (path / sign).is_file() or ((path / sign).is_dir() and any(entries(path / sign)))
+            for sign in signs
+        ):
+            return Claim(
+                layout,
+                signs[0],
+                functools.partial(_read, path, layout),
+                strength=Strength.SIGNATURE,
+            )
     return None
 
 
 def _read(root: Path, layout: str) -> Dataset:
     read, _, unread = LAYOUTS[layout]
-    rows = [Labelled(name, [tidy(label)], split, (root / name).is_file()) for name, label, split in read(root)]
-    problems = [Problem("ignored", name, reason) for name, reason in unread.items() if (root / name).exists()]
+    rows = [
+        Labelled(name, [tidy(label)], split, (root / name).is_file())
+        for name, label, split in read(root)
+    ]
+    problems = [
+        Problem("ignored", name, reason)
+        for name, reason in unread.items()
+        if (root / name).exists()
+    ]
     return labelled.assemble(root, rows, Files(root), None, problems)

@@ -26,31 +26,52 @@ def claim(path: Path, request: Request) -> Claim | None:
     others = []
     for place in ["", *(f"{name}/" for name in folders if names.is_annotation_folder(name))]:
         inner, files = entries(path / place)
-        if place and classes.intersection(inner):  # annotations that mirror the images are not labels of classes
+        if place and classes.intersection(
+            inner
+        ):  # annotations that mirror the images are not labels of classes
             return None
         for name in files:
             # Where there are several numbered divisions, as in train1.txt and train2.txt, the first is read.
             if name.lower().endswith(".txt") and (split := names.split_of(name)):
-                others += [place + name] if lists.setdefault(split, place + name) != place + name else []
+                others += (
+                    [place + name] if lists.setdefault(split, place + name) != place + name else []
+                )
     if "train" not in lists:
         return None
     lines = {
-        split: [normalised(line.strip()).removeprefix(prefix) for line in text.splitlines() if line.strip()]
+        split: [
+            normalised(line.strip()).removeprefix(prefix)
+            for line in text.splitlines()
+            if line.strip()
+        ]
         for split, name in lists.items()
         if (text := read_text(path / name, request.reporter)) is not None
     }
-    if not lines["train"] or not all("/" in line and line.split("/")[0] in classes for line in lines["train"]):
+    if not lines["train"] or not all(
+        "/" in line and line.split("/")[0] in classes for line in lines["train"]
+    ):
         return None
     files = list(filter(is_image, walk(path, prefix)))
     known = {spelling: name for name in files for spelling in (name.rpartition(".")[0], name)}
     rows = [
-        Labelled(known.get(prefix + line, prefix + line), [tidy(line.split("/")[0])], split, prefix + line in known)
+        Labelled(
+            known.get(prefix + line, prefix + line),
+            [tidy(line.split("/")[0])],
+            split,
+            prefix + line in known,
+        )
         for split, own in lines.items()
         for line in own
     ]
-    problems = [Problem("ignored", name, "another list of the same split is read") for name in others]
+    problems = [
+        Problem("ignored", name, "another list of the same split is read") for name in others
+    ]
     if unlisted := set(files) - {row.name for row in rows}:
-        problems.append(Problem("ignored", min(unlisted), f"in no split's list ({counted(len(unlisted), 'image')})"))
+        problems.append(
+            Problem(
+                "ignored", min(unlisted), f"in no split's list ({counted(len(unlisted), 'image')})"
+            )
+        )
     request.used_files.update(path / name for name in lists.values())
     return Claim(
         "class folders with lists of splits",

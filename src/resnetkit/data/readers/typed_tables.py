@@ -15,13 +15,21 @@ from resnetkit.data.sources.protocol import ImageSource
 
 
 def read(
-    origin: Path, columns: Mapping[str, Sequence[Any]], request: Request, source: ImageSource | None = None
+    origin: Path,
+    columns: Mapping[str, Sequence[Any]],
+    request: Request,
+    source: ImageSource | None = None,
 ) -> Dataset:
     """With a `source`, the column `path` has its names. Without, paths start from the folder that `origin` is in."""
-    rows = [(line, [as_text(cell) for cell in row]) for line, row in enumerate(zip(*columns.values(), strict=True))]
+    rows = [
+        (line, [as_text(cell) for cell in row])
+        for line, row in enumerate(zip(*columns.values(), strict=True))
+    ]
     sheet = sheets.Sheet([name.strip() for name in columns], rows)
     if source is None and lists_boxes(sheet):
-        return assembly.to_dataset(box_tables.from_sheets(origin.parent, {origin.name: sheet}, request), request)
+        return assembly.to_dataset(
+            box_tables.from_sheets(origin.parent, {origin.name: sheet}, request), request
+        )
     return tables.from_rows(origin, sheet, request, source)
 
 
@@ -29,7 +37,11 @@ def as_text(cell: Any) -> str:
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple | set | frozenset):
         return json.dumps([text for text in map(as_text, cell) if text], ensure_ascii=False)
-    if cell is None or type(cell).__name__ in ("NAType", "NaTType") or (isinstance(cell, float) and cell != cell):
+    if (
+        cell is None
+        or type(cell).__name__ in ("NAType", "NaTType")
+        or (isinstance(cell, float) and cell != cell)
+    ):
         return ""
     # One missing value turns a pandas column of whole numbers into floats.
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

@@ -31,7 +31,10 @@ ARRANGEMENTS = {
     "ADE20K": (TO_INSTANCES, "(objectinfo150[.]txt|index_ade20k[.](mat|pkl))"),
     "nuScenes": (TO_BOXES, "sample_annotation[.]json"),
     "Market-1501, for re-identification": (TO_CLASSES, "bounding_box_train/", "query/"),
-    "Stanford Cars, with labels in MATLAB files": (TO_CLASSES, "cars_(train_annos|annos|meta)[.]mat"),
+    "Stanford Cars, with labels in MATLAB files": (
+        TO_CLASSES,
+        "cars_(train_annos|annos|meta)[.]mat",
+    ),
     "Oxford Flowers, with labels in MATLAB files": (TO_CLASSES, "imagelabels[.]mat"),
     "SVHN, with labels in MATLAB files": (TO_CLASSES, "(digitstruct|(train|test)_32x32)[.]mat"),
     "STL-10's binary files": (TO_IMAGES, "(train|test)_x[.]bin"),
@@ -72,7 +75,10 @@ CONTAINERS = {
     "PDF": r"\.pdf",
 }
 OTHER_FILES = {
-    r"\.(xls|ods|numbers)": ("a spreadsheet in a format other than xlsx", "Save it as xlsx or CSV."),
+    r"\.(xls|ods|numbers)": (
+        "a spreadsheet in a format other than xlsx",
+        "Save it as xlsx or CSV.",
+    ),
     r"\.(rar|7z)": ("a RAR or 7z archive", "Unpack it, and give the folder."),
 }
 MAX_MASK_COLOURS = 32
@@ -84,13 +90,17 @@ def claim(path: Path, request: Request) -> Claim | None:
         if all(signs := [_first(f"(?:^|/)(?:{pattern})$", paths) for pattern in patterns]):
             return _refusal(path, layout, signs[0], remedy, Strength.STRUCTURE)
     images = any(map(is_image, paths))
-    for name in itertools.islice(filter(names.may_hold_labels, paths if images else ()), PROBED_FILES):
+    for name in itertools.islice(
+        filter(names.may_hold_labels, paths if images else ()), PROBED_FILES
+    ):
         if tool := _kind_of_regions(path / name):
             remedy = f"{TO_BOXES} If the folders are the classes, move such files out."
             return _refusal(path, tool, name, remedy, Strength.STRUCTURE)
     for layout, pattern in CONTAINERS.items():
         sign = "" if images else _first(f"(?:{pattern})$", paths)
-        if sign and not (images := path.is_dir() and any(map(is_image, walk(path)))):  # the sample may miss some
+        if sign and not (
+            images := path.is_dir() and any(map(is_image, walk(path)))
+        ):  # the sample may miss some
             return _refusal(path, layout, sign, TO_IMAGES, Strength.STRUCTURE)
     for table in [] if images else [name for name in paths if name.lower().endswith(".csv")]:
         if (file := path / table if path.is_dir() else path).is_file() and _has_pixels(file):
@@ -104,10 +114,17 @@ def claim(path: Path, request: Request) -> Claim | None:
 def _sample(root: Path) -> list[str]:
     paths = []
     # Inside a wrapper folder, the data is looked at again from there.
-    for prefix, folders, files in itertools.islice(levels(root, 0 if names.is_wrapper(root) else 3), SAMPLED_FOLDERS):
+    for prefix, folders, files in itertools.islice(
+        levels(root, 0 if names.is_wrapper(root) else 3), SAMPLED_FOLDERS
+    ):
         paths += [f"{prefix}{name}/" for name in folders]
-        paths += [prefix + name for name in itertools.islice(filter(is_image, files), SAMPLED_FILES)]
-        paths += [prefix + name for name in itertools.islice(itertools.filterfalse(is_image, files), SAMPLED_FILES)]
+        paths += [
+            prefix + name for name in itertools.islice(filter(is_image, files), SAMPLED_FILES)
+        ]
+        paths += [
+            prefix + name
+            for name in itertools.islice(itertools.filterfalse(is_image, files), SAMPLED_FILES)
+        ]
     return [] if names.is_wrapper(root) and not _first("[.]mat$", paths) else paths
 
 
@@ -116,7 +133,9 @@ def _kind_of_regions(file: Path) -> str | None:
         return None
     with contextlib.suppress(OSError), file.open("rb") as stream:
         head = stream.read(PROBED_BYTES)
-        return next((layout for layout, pattern in REGION_FILES.items() if re.search(pattern, head)), None)
+        return next(
+            (layout for layout, pattern in REGION_FILES.items() if re.search(pattern, head)), None
+        )
     return None
 
 
@@ -132,7 +151,12 @@ def _first(pattern: str, paths: list[str]) -> str:
 
 def _refusal(path: Path, layout: str, sign: str, remedy: str, strength: Strength) -> Claim:
     found = f"{layout} ({sign})" if path.is_dir() else layout
-    return refusal(layout, sign, f"{path} looks like {found}, which resnetkit does not read. {remedy}", strength)
+    return refusal(
+        layout,
+        sign,
+        f"{path} looks like {found}, which resnetkit does not read. {remedy}",
+        strength,
+    )
 
 
 def _is_a_mask(root: Path, mask: str, images: list[str]) -> bool:
@@ -147,20 +171,33 @@ def _is_a_mask(root: Path, mask: str, images: list[str]) -> bool:
 
 def _beside_images(root: Path, paths: list[str]) -> Claim | None:
     """Annotations that no reader knew, in a folder of their own or at the top."""
-    annotations = [path for path in paths if any(map(names.is_annotation_folder, path.split("/")[:-1]))]
+    annotations = [
+        path for path in paths if any(map(names.is_annotation_folder, path.split("/")[:-1]))
+    ]
     others = list(set(filter(is_image, paths)) - set(annotations))
     if others and (mask := next(filter(is_image, annotations), "")):
         sure = names.is_annotation_folder(mask.split("/")[0]) and _is_a_mask(root, mask, others)
-        return _refusal(root, "semantic masks", mask, TO_INSTANCES, Strength.STRUCTURE if sure else Strength.HINT)
+        return _refusal(
+            root,
+            "semantic masks",
+            mask,
+            TO_INSTANCES,
+            Strength.STRUCTURE if sure else Strength.HINT,
+        )
     files = [path for path in annotations if not path.endswith("/")]
     files += [path for path in paths if names.may_hold_labels(path.rpartition("/")[2])]
     if not files:
         return None
     if empty := [
-        name for name in files if "/" not in name and (root / name).is_file() and not (root / name).stat().st_size
+        name
+        for name in files
+        if "/" not in name and (root / name).is_file() and not (root / name).stat().st_size
     ]:
         return refusal(
-            "empty label file", empty[0], f"{root / empty[0]} is empty. Save or export it again.", Strength.HINT
+            "empty label file",
+            empty[0],
+            f"{root / empty[0]} is empty. Save or export it again.",
+            Strength.HINT,
         )
     message = (
         f"The label files in {root} ({listing(dict.fromkeys(files), 2)}) are not PASCAL VOC, COCO or YOLO, nor in "

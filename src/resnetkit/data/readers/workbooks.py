@@ -24,22 +24,36 @@ def worksheets(path: Path) -> dict[str, Iterator[tuple[int, list[str]]]]:
                 rows = [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
                 _fill_merged(sheet, rows)
                 sheets[sheet.title] = list(enumerate(rows, 1))
-            return {f"sheet {title}": iter(rows) for title, rows in _with_splits_joined(sheets).items()}
+            return {
+                f"sheet {title}": iter(rows) for title, rows in _with_splits_joined(sheets).items()
+            }
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
-        raise ResnetkitError(f"{path} is not a readable xlsx file ({error}). Save it again.") from error
+        raise ResnetkitError(
+            f"{path} is not a readable xlsx file ({error}). Save it again."
+        ) from error
 
 
 def _with_splits_joined(sheets: dict[str, Rows]) -> dict[str, Rows]:
     """Sheets named after splits that start with the same header become one sheet, with a column for the split."""
-    own = {title: [row for row in rows if any(row[1])] for title, rows in sheets.items() if split_of(title)}
+    own = {
+        title: [row for row in rows if any(row[1])]
+        for title, rows in sheets.items()
+        if split_of(title)
+    }
     headers = {tuple(rows[0][1]) if rows else () for rows in own.values()}
     if len(own) < 2 or len(headers) > 1 or len(set(map(split_of, own))) < len(own):
         return sheets
     if not (header := headers.pop()) or "split" in map(str.lower, header):
         return sheets
     joined = [(1, ["split", *header])]
-    joined += [(line, [split_of(title) or "", *cells]) for title, rows in own.items() for line, cells in rows[1:]]
-    return {title: rows for title, rows in sheets.items() if title not in own} | {" and ".join(own): joined}
+    joined += [
+        (line, [split_of(title) or "", *cells])
+        for title, rows in own.items()
+        for line, cells in rows[1:]
+    ]
+    return {title: rows for title, rows in sheets.items() if title not in own} | {
+        " and ".join(own): joined
+    }
 
 
 def _fill_merged(sheet: Any, rows: list[list[str]]) -> None:
@@ -63,7 +77,9 @@ def _shown(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and value == int(value):
-        return str(int(value)).zfill(len(cell.number_format) if re.fullmatch("0+", cell.number_format) else 0)
+        return str(int(value)).zfill(
+            len(cell.number_format) if re.fullmatch("0+", cell.number_format) else 0
+        )
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "" if value is None else str(value)

@@ -50,8 +50,21 @@ class Spooled:
     Training asks for them at random, so when one is first needed all are copied end to end into `scratch`.
     """
 
-    def __init__(self, path: Path, count: int, images: Callable[[], Iterable[bytes]], scratch: Scratch, slot: int):
-        self._path, self._count, self._images, self._scratch, self._slot = path, count, images, scratch, slot
+    def __init__(
+        self,
+        path: Path,
+        count: int,
+        images: Callable[[], Iterable[bytes]],
+        scratch: Scratch,
+        slot: int,
+    ):
+        self._path, self._count, self._images, self._scratch, self._slot = (
+            path,
+            count,
+            images,
+            scratch,
+            slot,
+        )
         self._copy: InPlace | None = None
 
     def __len__(self) -> int:
@@ -65,7 +78,9 @@ class Spooled:
             if self._copy is None:
                 folder = self._scratch.filled(str(self._slot), self._write)
                 lengths = array("q", (folder / "lengths").read_bytes())
-                self._copy = InPlace(folder / "images", array("q", itertools.accumulate([0, *lengths[:-1]])), lengths)
+                self._copy = InPlace(
+                    folder / "images", array("q", itertools.accumulate([0, *lengths[:-1]])), lengths
+                )
             return self._copy
 
     def _write(self, folder: Path) -> None:
@@ -82,10 +97,14 @@ class Packed(ImageSource):
         """`names` has a different name for each row of each container in turn. `path` is for messages."""
         self._path, self._containers, self._names = path, containers, names
         self._starts = list(itertools.accumulate(map(len, containers), initial=0))
-        self._by_name = np.argsort(np.array(names, dtype=object))  # a tenth of the memory that a dict would take
+        self._by_name = np.argsort(
+            np.array(names, dtype=object)
+        )  # a tenth of the memory that a dict would take
 
     def _locate(self, name: str) -> tuple[Path, int, int]:
-        position = int(self._by_name[bisect.bisect_left(self._by_name, name, key=self._names.__getitem__)])
+        position = int(
+            self._by_name[bisect.bisect_left(self._by_name, name, key=self._names.__getitem__)]
+        )
         container = bisect.bisect_right(self._starts, position) - 1
         return self._containers[container].locate(position - self._starts[container])
 

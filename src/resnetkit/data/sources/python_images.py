@@ -33,7 +33,13 @@ def channels_last(image: Any) -> np.ndarray | None:
     if array.ndim == 2:
         return array[..., None]
     first, last = array.shape[0] in CHANNELS, array.shape[2] in CHANNELS
-    return array.transpose(1, 2, 0) if first and (array is not image or not last) else array if last else None
+    return (
+        array.transpose(1, 2, 0)
+        if first and (array is not image or not last)
+        else array
+        if last
+        else None
+    )
 
 
 def to_image(array: np.ndarray, scale: float) -> Image.Image:
@@ -49,7 +55,9 @@ class PythonImages(ImageSource):
     def __init__(self, names: Sequence[str], fetch: Callable[[int], Any], scale: float) -> None:
         self._rows = {name: row for row, name in enumerate(names)}
         self._fetch, self._scale = fetch, scale
-        self._lock = threading.Lock()  # neither a caller's Dataset nor an unread Pillow image expects threads
+        self._lock = (
+            threading.Lock()
+        )  # neither a caller's Dataset nor an unread Pillow image expects threads
 
     def _item(self, name: str) -> Any:
         """A path, a file's bytes, or a finished image."""
@@ -66,7 +74,9 @@ class PythonImages(ImageSource):
     def image(self, name: str, short_side: int | None = None) -> Image.Image:
         if isinstance(item := self._item(name), Image.Image):
             return item
-        return decode.decode(item if isinstance(item, Path) else decode.Upload(name, io.BytesIO(item)), short_side)
+        return decode.decode(
+            item if isinstance(item, Path) else decode.Upload(name, io.BytesIO(item)), short_side
+        )
 
     def open(self, name: str) -> BinaryIO:
         try:

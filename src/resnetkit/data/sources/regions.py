@@ -21,15 +21,24 @@ class RegionCache:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as this object
         weakref.finalize(self, self._file.close)
         self._room = min(MAX_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 2)
-        self._places: dict[int, tuple[int, tuple[int, int]]] = {}  # an offset in the file, and a size
+        self._places: dict[
+            int, tuple[int, tuple[int, int]]
+        ] = {}  # an offset in the file, and a size
         self._lock = threading.Lock()
 
-    def region(self, index: int, shares: Sequence[float]) -> tuple[Image.Image, tuple[float, float, float, float]]:
+    def region(
+        self, index: int, shares: Sequence[float]
+    ) -> tuple[Image.Image, tuple[float, float, float, float]]:
         """The rows of an image that a box spans, and the box in their pixels. It is given as shares of the sides."""
         image = None if index in self._places else self._decoded(index)
         width, height = image.size if image else self._places[index][1]
         top, bottom = math.floor(shares[1] * height), math.ceil(shares[3] * height)
-        box = shares[0] * width, shares[1] * height - top, shares[2] * width, shares[3] * height - top
+        box = (
+            shares[0] * width,
+            shares[1] * height - top,
+            shares[2] * width,
+            shares[3] * height - top,
+        )
         if image:
             return image.crop((0, top, width, bottom)), box
         with self._lock:
@@ -40,7 +49,10 @@ class RegionCache:
     def _decoded(self, index: int) -> Image.Image:
         image = self._decode(index)
         with self._lock:
-            if index not in self._places and (length := 3 * image.width * image.height) <= self._room:
+            if (
+                index not in self._places
+                and (length := 3 * image.width * image.height) <= self._room
+            ):
                 self._room -= length
                 with contextlib.suppress(OSError):  # something else may fill the disk
                     offset = self._file.seek(0, 2)

@@ -31,9 +31,13 @@ class Scratch:
     def __init__(self, originals: Sequence[Path]) -> None:
         with _explaining_a_full_disk():
             stats = [(path.resolve(), path.stat()) for path in originals]
-            identity = [(path, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for path, own in stats]
+            identity = [
+                (path, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for path, own in stats
+            ]
             root = _private_root()
-            self.folder = root / hashlib.sha256(ascii((LAYOUT_VERSION, identity)).encode()).hexdigest()[:16]
+            self.folder = (
+                root / hashlib.sha256(ascii((LAYOUT_VERSION, identity)).encode()).hexdigest()[:16]
+            )
             with FileLock(root / "lock"):
                 self.folder.mkdir(exist_ok=True)
                 in_use = FileLock(self.folder / f"{uuid.uuid4().hex}.user", thread_local=False)
@@ -77,12 +81,18 @@ class Budget:
 
 
 def _private_root() -> Path:
-    user = os.getuid() if hasattr(os, "getuid") else 0  # on Windows each user has a temporary folder of their own
+    user = (
+        os.getuid() if hasattr(os, "getuid") else 0
+    )  # on Windows each user has a temporary folder of their own
     root = Path(tempfile.gettempdir()).resolve() / f"resnetkit-{user}"
     root.mkdir(mode=0o700, exist_ok=True)
     found = root.lstat()
-    if os.name == "posix" and (not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o022):
-        raise ResnetkitError(f"{root} is not a private folder of yours. Remove it, or point TMPDIR elsewhere.")
+    if os.name == "posix" and (
+        not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o022
+    ):
+        raise ResnetkitError(
+            f"{root} is not a private folder of yours. Remove it, or point TMPDIR elsewhere."
+        )
     return root
 
 

@@ -26,7 +26,9 @@ class Thumbnails:
 
     def put(self, name: str, image: Image.Image) -> None:
         scale = min(1, self.short_side / min(image.size))
-        width, height = (min(round(side * scale), MAX_ASPECT * self.short_side) for side in image.size)
+        width, height = (
+            min(round(side * scale), MAX_ASPECT * self.short_side) for side in image.size
+        )
         content = image.resize((width, height), Image.Resampling.BICUBIC).tobytes()
         with self._lock:
             try:

@@ -11,7 +11,8 @@ SHORT_SIDES = (256 / 224, 480 / 224)  # section 3.4, relative to the crop
 ASPECT_JITTER = 1.2
 # AlexNet's colour noise: ImageNet's RGB eigenvectors (columns), each times its eigenvalue.
 COLOUR_AXES = np.array(
-    [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]], dtype=np.float32
+    [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]],
+    dtype=np.float32,
 ) * np.array([0.2175, 0.0188, 0.0045], dtype=np.float32)
 
 
@@ -25,7 +26,12 @@ def shift(images: Tensor, chances: Tensor, mirrored: Tensor, reach: int, reflect
     source_rows, source_columns = (side - 1 - (side - 1 - at.abs()).abs() for at in (rows, columns))
     starts = (torch.arange(count, device=images.device)[:, None] * side + source_rows) * side
     places = starts[:, :, None] + source_columns[:, None, :]
-    moved = images.permute(0, 2, 3, 1).reshape(-1, 3).index_select(0, places.flatten()).view(count, side, side, 3)
+    moved = (
+        images.permute(0, 2, 3, 1)
+        .reshape(-1, 3)
+        .index_select(0, places.flatten())
+        .view(count, side, side, 3)
+    )
     if not reflect:
         inside = (rows == source_rows)[:, :, None] & (columns == source_columns)[:, None, :]
         moved *= inside[..., None]
@@ -38,7 +44,9 @@ def scale_jitter(image: Image.Image, chances: list[float]) -> tuple[float, float
     return side, side
 
 
-def varied_area(whole: tuple[int, int], chances: list[float], min_area: float) -> tuple[float, float]:
+def varied_area(
+    whole: tuple[int, int], chances: list[float], min_area: float
+) -> tuple[float, float]:
     """The width and height of a crop that has from `min_area` to all of `whole`, in a slightly different shape."""
     scale = math.sqrt(min_area + chances[2] * (1 - min_area))
     stretch = ASPECT_JITTER ** (chances[3] - 0.5)

@@ -15,7 +15,9 @@ Operation = Callable[[Image.Image, float], Image.Image]  # the strength is from 
 
 
 def _affine(matrix: Callable[[float], tuple[float, ...]]) -> Operation:
-    return lambda image, strength: image.transform(image.size, Image.Transform.AFFINE, matrix(strength))
+    return lambda image, strength: image.transform(
+        image.size, Image.Transform.AFFINE, matrix(strength)
+    )
 
 
 def _enhance(kind: Any) -> Operation:
@@ -34,7 +36,9 @@ OPERATIONS: dict[str, Operation] = {
     "contrast": _enhance(ImageEnhance.Contrast),
     "sharpness": _enhance(ImageEnhance.Sharpness),
     "posterize": lambda image, strength: ImageOps.posterize(image, 8 - round(6 * abs(strength))),
-    "solarize": lambda image, strength: ImageOps.solarize(image, math.ceil(255 * (1 - abs(strength)))),
+    "solarize": lambda image, strength: ImageOps.solarize(
+        image, math.ceil(255 * (1 - abs(strength)))
+    ),
     "autocontrast": lambda image, strength: ImageOps.autocontrast(image),
     "equalize": lambda image, strength: ImageOps.equalize(image),
 }
@@ -44,12 +48,16 @@ _IN_ORDER = list(OPERATIONS.values())
 def trivial(pixels: np.ndarray, chances: Sequence[float]) -> np.ndarray:
     """One operation at one strength, on uint8 (H, W, 3). It takes three uniform numbers."""
     strength = math.copysign(int(chances[1] * LEVELS) / (LEVELS - 1), chances[2] - 0.5)
-    return np.asarray(_IN_ORDER[int(chances[0] * len(_IN_ORDER))](Image.fromarray(pixels), strength))
+    return np.asarray(
+        _IN_ORDER[int(chances[0] * len(_IN_ORDER))](Image.fromarray(pixels), strength)
+    )
 
 
 def erased(chances: Tensor, chance: float, side: int) -> Tensor:
     """A mask (N, 1, side, side) with a random box in a share `chance` of the images, from five uniform numbers each."""
-    area = (ERASED_AREA[0] + chances[:, 1:2] * (ERASED_AREA[1] - ERASED_AREA[0])) * (chances[:, :1] < chance)
+    area = (ERASED_AREA[0] + chances[:, 1:2] * (ERASED_AREA[1] - ERASED_AREA[0])) * (
+        chances[:, :1] < chance
+    )
     aspect = ERASED_ASPECT ** (2 * chances[:, 2:3] - 1)
     lengths = (side * torch.cat([area * aspect, area / aspect], 1).sqrt()).round().clamp(max=side)
     starts = (chances[:, 3:5] * (side - lengths + 1)).floor()

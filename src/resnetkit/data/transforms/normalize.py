@@ -21,7 +21,11 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(preprocessing.std) + torch.zeros(row))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        mean, std = (self.mean, self.std) if pixels.shape[2] == len(self.std) else (self.mean[0], self.std[0])
+        mean, std = (
+            (self.mean, self.std)
+            if pixels.shape[2] == len(self.std)
+            else (self.mean[0], self.std[0])
+        )
         return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)
 
     def undo(self, inputs: Tensor) -> Tensor:

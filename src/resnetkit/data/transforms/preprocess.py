@@ -24,14 +24,20 @@ def scaled(image: Image.Image, preprocessing: Preprocessing, side: int) -> Image
         return image.resize((side, side), resample)
     short = min(image.size)
     if max(image.size) > MAX_ASPECT * short:  # scaling all of a sliver up would take gigabytes
-        image = centre(image, min(image.width, MAX_ASPECT * short), min(image.height, MAX_ASPECT * short))
+        image = centre(
+            image, min(image.width, MAX_ASPECT * short), min(image.height, MAX_ASPECT * short)
+        )
     return image.resize((side * image.width // short, side * image.height // short), resample)
 
 
 def fits_already(pixels: np.ndarray | None, preprocessing: Preprocessing) -> bool:
     """Whether there are `pixels` in memory that `fit` would leave as they are."""
     size = preprocessing.size
-    return pixels is not None and pixels.shape[1:3] == (size, size) and preprocessing.short_side == size
+    return (
+        pixels is not None
+        and pixels.shape[1:3] == (size, size)
+        and preprocessing.short_side == size
+    )
 
 
 def centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -20,7 +20,9 @@ class Backbone(nn.Module):
         network, count, vgg = Network(spec, 1), len(spec.blocks), spec.unit == "vgg"
         self.stem = network.stem
         self.stages = network.stages if design == "conv4" else network.stages[:count]
-        self.shared = count - (design == "conv4" and not vgg)  # VGG's layers on a region are fc6 and fc7
+        self.shared = count - (
+            design == "conv4" and not vgg
+        )  # VGG's layers on a region are fc6 and fc7
         self.taps = range(self.shared - taps, self.shared)
         self.strides = [self.stem.stride * 2**index for index in self.taps]
         self.channels = [spec.widths[index] * BRANCHES[spec.branch][-1][1] for index in self.taps]
@@ -29,7 +31,11 @@ class Backbone(nn.Module):
 
     def freeze_norms(self, part: nn.Module) -> None:
         """Make each BatchNorm in `part` a constant scale and offset."""
-        self._frozen_norms = [norm.requires_grad_(False) for norm in part.modules() if isinstance(norm, nn.BatchNorm2d)]
+        self._frozen_norms = [
+            norm.requires_grad_(False)
+            for norm in part.modules()
+            if isinstance(norm, nn.BatchNorm2d)
+        ]
 
     @torch.no_grad()
     def rescale(self) -> None:

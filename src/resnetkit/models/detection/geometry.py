@@ -15,17 +15,23 @@ PROPOSAL_NMS = 0.7
 
 def padded(inputs: Tensor, multiple: int) -> Tensor:
     """With zeros below and to the right, up to sides that are multiples of `multiple`."""
-    below, right = ((side + multiple - 1) // multiple * multiple - side for side in inputs.shape[2:])
+    below, right = (
+        (side + multiple - 1) // multiple * multiple - side for side in inputs.shape[2:]
+    )
     return F.pad(inputs, (0, right, 0, below))
 
 
 def anchors(maps: Tensor, stride: int, sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
     """(cells x sizes x ratios, 4). A size is the root of the area, and a ratio is height over width."""
-    rows, columns = ((torch.arange(side, device=maps.device) + 0.5) * stride for side in maps.shape[2:])
+    rows, columns = (
+        (torch.arange(side, device=maps.device) + 0.5) * stride for side in maps.shape[2:]
+    )
     return _on_grid(_shapes(sizes, ratios, maps.device), rows, columns)
 
 
-def whole_pixel_anchors(maps: Tensor, canvas: Sequence[int], sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
+def whole_pixel_anchors(
+    maps: Tensor, canvas: Sequence[int], sizes: Sequence[float], ratios: Sequence[float]
+) -> Tensor:
     """As torchvision places them on an input whose height and width are `canvas`: rounded, and at each cell's corner.
 
     The step is rounded down, so on a level that does not divide the canvas it is less than the stride.
@@ -38,7 +44,11 @@ def whole_pixel_anchors(maps: Tensor, canvas: Sequence[int], sizes: Sequence[flo
 
 
 def _shapes(sizes: Sequence[float], ratios: Sequence[float], device: torch.device) -> Tensor:
-    halves = [(size / math.sqrt(ratio) / 2, size * math.sqrt(ratio) / 2) for size in sizes for ratio in ratios]
+    halves = [
+        (size / math.sqrt(ratio) / 2, size * math.sqrt(ratio) / 2)
+        for size in sizes
+        for ratio in ratios
+    ]
     return torch.tensor([(-x, -y, x, y) for x, y in halves], device=device)
 
 
@@ -57,7 +67,9 @@ def decode_boxes(boxes: Tensor, deltas: Tensor, coder: BoxCoder) -> Tensor:
     sides, deltas = boxes[..., 2:] - boxes[..., :2], deltas / deltas.new_tensor(coder.weights)
     centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
     return box_convert(
-        torch.cat([centres, sides * deltas[..., 2:].clamp(max=coder.bbox_xform_clip).exp()], -1), "cxcywh", "xyxy"
+        torch.cat([centres, sides * deltas[..., 2:].clamp(max=coder.bbox_xform_clip).exp()], -1),
+        "cxcywh",
+        "xyxy",
     )
 
 
@@ -80,7 +92,9 @@ def first(indices: Tensor, count: int) -> Tensor:
 
 def best(scores: Tensor, count: int) -> Tensor:
     """The positions of the `count` highest scores, in order."""
-    stable = {} if torch.compiler.is_exporting() else {"stable": True}  # ONNX's sort is always stable
+    stable = (
+        {} if torch.compiler.is_exporting() else {"stable": True}
+    )  # ONNX's sort is always stable
     return first(scores.argsort(dim=0, descending=True, **stable), count)
 
 
@@ -90,11 +104,18 @@ def suppressed(boxes: Tensor, scores: Tensor, overlap: float, before: int, after
     return chosen[first(torch.ops.torchvision.nms(boxes[chosen], scores[chosen], overlap), after)]
 
 
-def suppressed_by_level(boxes: Tensor, scores: Tensor, levels: Sequence[int], before: int) -> Tensor:
+def suppressed_by_level(
+    boxes: Tensor, scores: Tensor, levels: Sequence[int], before: int
+) -> Tensor:
     """The positions that the RPN's NMS keeps of each level's `before` best boxes. `levels` counts each one's boxes."""
     kept, start = [], 0
-    for own_boxes, own_scores in zip(boxes.split(list(levels)), scores.split(list(levels)), strict=True):
+    for own_boxes, own_scores in zip(
+        boxes.split(list(levels)), scores.split(list(levels)), strict=True
+    ):
         chosen = best(own_scores, before)
-        kept.append(start + chosen[torch.ops.torchvision.nms(own_boxes[chosen], own_scores[chosen], PROPOSAL_NMS)])
+        kept.append(
+            start
+            + chosen[torch.ops.torchvision.nms(own_boxes[chosen], own_scores[chosen], PROPOSAL_NMS)]
+        )
         start += own_scores.shape[0]
     return torch.cat(kept)

@@ -23,7 +23,9 @@ class BoxPredictor(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(features.device.type, enabled=False):
-            return self.scores(features.float()), self.deltas(features.float()).unflatten(1, (-1, 4))
+            return self.scores(features.float()), self.deltas(features.float()).unflatten(
+                1, (-1, 4)
+            )
 
 
 def _with_relus(layers: list[nn.Conv2d | nn.ConvTranspose2d]) -> nn.Sequential:
@@ -39,7 +41,9 @@ class BoxHead(nn.Module):
 
     def __init__(self, channels: int, side: int, features: int, convs: int, linears: int) -> None:
         super().__init__()
-        self.convs = _with_relus([nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs)])
+        self.convs = _with_relus(
+            [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(convs)]
+        )
         self.fc6 = nn.Linear(channels * side**2, features)
         self.fc7 = nn.Linear(features, features) if linears == 2 else None
 
@@ -53,4 +57,6 @@ class BoxHead(nn.Module):
 def mask_head(inputs: int, channels: int, convs: int, masks: int) -> nn.Sequential:
     """The logits of `masks` masks for each region, at twice the side of its pooled maps."""
     hidden = [nn.Conv2d(channels if at else inputs, channels, 3, padding=1) for at in range(convs)]
-    return _with_relus([*hidden, nn.ConvTranspose2d(channels, channels, 2, 2)]).append(nn.Conv2d(channels, masks, 1))
+    return _with_relus([*hidden, nn.ConvTranspose2d(channels, channels, 2, 2)]).append(
+        nn.Conv2d(channels, masks, 1)
+    )

@@ -21,9 +21,14 @@ class ClassRpn(nn.Module):
         self.settings, self.classes = card.detection, len(card.classes)
         self.body = Backbone(card.spec, card.detection.design)
         self.head = AverageHead(self.body.channels[0], self.classes)
-        outputs, channels = len(self.settings.anchor_sizes) * len(self.settings.anchor_ratios), self.settings.channels
+        outputs, channels = (
+            len(self.settings.anchor_sizes) * len(self.settings.anchor_ratios),
+            self.settings.channels,
+        )
         self.hidden = nn.Conv2d(self.body.channels[0], channels, 3, padding=1)
-        self.scores, self.deltas = (nn.Conv2d(channels, count * outputs * self.classes, 1) for count in (1, 4))
+        self.scores, self.deltas = (
+            nn.Conv2d(channels, count * outputs * self.classes, 1) for count in (1, 4)
+        )
         for layer in (self.hidden, self.scores, self.deltas):
             nn.init.normal_(layer.weight, std=0.01)
 
@@ -33,12 +38,16 @@ class ClassRpn(nn.Module):
         hidden = self.hidden(maps).relu()
         return (
             self.head(maps),
-            geometry.anchors(maps, self.body.strides[0], self.settings.anchor_sizes, self.settings.anchor_ratios),
+            geometry.anchors(
+                maps, self.body.strides[0], self.settings.anchor_sizes, self.settings.anchor_ratios
+            ),
             geometry.by_anchor(self.scores(hidden), self.classes),
             geometry.by_anchor(self.deltas(hidden), self.classes, 4),
         )
 
-    def proposals(self, anchors: Tensor, logits: Tensor, deltas: Tensor, corner: Tensor) -> tuple[Tensor, Tensor]:
+    def proposals(
+        self, anchors: Tensor, logits: Tensor, deltas: Tensor, corner: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """For one image and class, the best boxes and their logits."""
         boxes, count = (
             geometry.clipped(geometry.decode_boxes(anchors, deltas, geometry.ANCHOR_CODER), corner),

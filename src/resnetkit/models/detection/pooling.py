@@ -8,7 +8,10 @@ import torch.nn.functional as F
 import torchvision  # noqa: F401 - registers its operators
 from torch import Tensor
 
-CANONICAL_SIDE, CANONICAL_LEVEL = 224, 4  # a region of this side in pixels is pooled at a stride of 2 ** 4
+CANONICAL_SIDE, CANONICAL_LEVEL = (
+    224,
+    4,
+)  # a region of this side in pixels is pooled at a stride of 2 ** 4
 
 
 def levels_of(regions: Tensor, strides: Sequence[int]) -> Tensor:
@@ -28,7 +31,9 @@ def aligned(maps: Tensor, boxes: Tensor, images: Tensor, side: int, samples: int
     if maps.requires_grad and maps.device.type == "cpu" and len(boxes):
         return _by_lookup(maps.float(), boxes, images, side, samples).to(maps.dtype)
     rows = torch.cat([images[:, None].float(), boxes], 1)
-    return torch.ops.torchvision.roi_align(maps.float().contiguous(), rows, 1, side, side, samples, True).to(maps.dtype)
+    return torch.ops.torchvision.roi_align(
+        maps.float().contiguous(), rows, 1, side, side, samples, True
+    ).to(maps.dtype)
 
 
 def _by_lookup(maps: Tensor, boxes: Tensor, images: Tensor, side: int, samples: int) -> Tensor:
@@ -45,8 +50,12 @@ def _by_lookup(maps: Tensor, boxes: Tensor, images: Tensor, side: int, samples: 
         return near.view(len(boxes), side, -1), weights.view(len(boxes), side, -1)
 
     (columns, across), (rows, down) = along(0, width), along(1, height)
-    cells = ((images[:, None, None] * height + rows) * width)[:, :, None, :, None] + columns[:, None, :, None]
+    cells = ((images[:, None, None] * height + rows) * width)[:, :, None, :, None] + columns[
+        :, None, :, None
+    ]
     weights = down[:, :, None, :, None] * across[:, None, :, None]
     table, reads = maps.permute(0, 2, 3, 1).reshape(-1, channels), 4 * samples**2
-    sums = F.embedding_bag(cells.view(-1, reads), table, mode="sum", per_sample_weights=weights.view(-1, reads))
+    sums = F.embedding_bag(
+        cells.view(-1, reads), table, mode="sum", per_sample_weights=weights.view(-1, reads)
+    )
     return sums.view(-1, side, side, channels).permute(0, 3, 1, 2)

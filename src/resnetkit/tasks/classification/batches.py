@@ -33,16 +33,22 @@ def largest_short_side(recipe: ClassifierRecipe) -> int:
     return math.ceil(recipe.data.size * zoom)
 
 
-def random_crop(image: Image.Image, chances: list[float], mirrored: bool, recipe: ClassifierRecipe) -> np.ndarray:
+def random_crop(
+    image: Image.Image, chances: list[float], mirrored: bool, recipe: ClassifierRecipe
+) -> np.ndarray:
     if recipe.augmentation.kind == "scale-jitter":
         extent = augment.scale_jitter(image, chances)
     else:
-        whole = image.size if recipe.input.resize == "squash" else (min(image.size), min(image.size))
+        whole = (
+            image.size if recipe.input.resize == "squash" else (min(image.size), min(image.size))
+        )
         extent = augment.varied_area(whole, chances, recipe.augmentation.min_area)
     return augment.crop(image, extent, chances, mirrored, recipe.data.size)
 
 
-def load_into_memory(split: Split, preprocessing: Preprocessing, workers: int, unreadable: dict[str, str]) -> Split:
+def load_into_memory(
+    split: Split, preprocessing: Preprocessing, workers: int, unreadable: dict[str, str]
+) -> Split:
     """`split` as one array at the network's size, without the files that cannot be read."""
     if fits_already(split.pixels, preprocessing):
         return split
@@ -68,18 +74,34 @@ def load_into_memory(split: Split, preprocessing: Preprocessing, workers: int, u
 class Batches:
     """A `BatchStream`. Each micro-batch has inputs, labels, and each image's weight in the loss."""
 
-    def __init__(self, split: Split, weights: np.ndarray, normalize: Normalize, job: Job[ClassifierRecipe]) -> None:
-        self.split, self.weights, self.unreadable, self.workers = split, weights, job.unreadable, job.workers
+    def __init__(
+        self, split: Split, weights: np.ndarray, normalize: Normalize, job: Job[ClassifierRecipe]
+    ) -> None:
+        self.split, self.weights, self.unreadable, self.workers = (
+            split,
+            weights,
+            job.unreadable,
+            job.workers,
+        )
         self.recipe, self.runtime = recipe, runtime = job.recipe, job.runtime
         self.normalize = normalize.to(runtime.device)
         batch_size = min(recipe.data.batch_size, len(split))
         self.sampler = Sampler(
-            len(split), batch_size, recipe.seed, recipe.data.mirror, runtime.group.rank, runtime.group.size
+            len(split),
+            batch_size,
+            recipe.seed,
+            recipe.data.mirror,
+            runtime.group.rank,
+            runtime.group.size,
         )
         if recipe.augmentation.kind == "shift":
             fits = split.pixels is not None and split.pixels.nbytes < runtime.device_memory / 4
-            on_device = fits and not recipe.augmentation.trivial_augment  # TrivialAugment runs in Pillow
-            self.pixels = torch.as_tensor(split.pixels, device=runtime.device if on_device else "cpu")
+            on_device = (
+                fits and not recipe.augmentation.trivial_augment
+            )  # TrivialAugment runs in Pillow
+            self.pixels = torch.as_tensor(
+                split.pixels, device=runtime.device if on_device else "cpu"
+            )
 
     def __call__(self, start: int) -> Iterator[list[MicroBatch]]:
         recipe, send = self.recipe, self.runtime.send
@@ -88,7 +110,8 @@ class Batches:
         for step, (draw, inputs, readable) in zip(steps, source(steps), strict=True):
             if recipe.augmentation.colour_noise:
                 noise = (
-                    send(augment.colour_noise(draw.chances, recipe.augmentation.colour_noise)) / self.normalize.std[0]
+                    send(augment.colour_noise(draw.chances, recipe.augmentation.colour_noise))
+                    / self.normalize.std[0]
                 )
                 inputs += noise[:, :, None, None]
             if recipe.augmentation.erasing:
@@ -97,9 +120,15 @@ class Batches:
                     distortions.erased(chances, recipe.augmentation.erasing, recipe.data.size), 0
                 )
             if recipe.input.start_size and step < recipe.input.start_share * recipe.schedule.steps:
-                inputs = F.interpolate(inputs, recipe.input.start_size, mode="bilinear", antialias=True)
+                inputs = F.interpolate(
+                    inputs, recipe.input.start_size, mode="bilinear", antialias=True
+                )
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-            batch = (inputs, send(self.split.labels[draw.indices]), send(self.weights[draw.indices] * readable))
+            batch = (
+                inputs,
+                send(self.split.labels[draw.indices]),
+                send(self.weights[draw.indices] * readable),
+            )
             count = self.sampler.micro_batch_count(recipe.data.micro_batch)
             yield list(zip(*(part.tensor_split(count) for part in batch), strict=True))
 
@@ -110,11 +139,17 @@ class Batches:
             indices = torch.from_numpy(draw.indices) if self.pixels.is_cpu else send(draw.indices)
             pixels = self.pixels.index_select(0, indices)
             if self.recipe.augmentation.trivial_augment:
-                distorted = map(distortions.trivial, pixels.numpy(), self.sampler.more_chances(step).tolist())
+                distorted = map(
+                    distortions.trivial, pixels.numpy(), self.sampler.more_chances(step).tolist()
+                )
                 pixels = torch.from_numpy(np.stack(list(distorted)))
             images = self.normalize(send(pixels))
             inputs = augment.shift(
-                images, send(draw.chances), send(draw.mirrored), self.recipe.augmentation.shift, reflect
+                images,
+                send(draw.chances),
+                send(draw.mirrored),
+                self.recipe.augmentation.shift,
+                reflect,
             )
             yield draw, inputs, np.ones(len(inputs), dtype=bool)
 
@@ -130,10 +165,19 @@ class Batches:
             except UnreadableImage as error:
                 self.unreadable[self.split.names[index]] = error.reason
                 return blank
-            return distortions.trivial(window, more_chances) if recipe.augmentation.trivial_augment else window
+            return (
+                distortions.trivial(window, more_chances)
+                if recipe.augmentation.trivial_augment
+                else window
+            )
 
-        parts = ((*vars(self.sampler.draw(step)).values(), self.sampler.more_chances(step)) for step in steps)
+        parts = (
+            (*vars(self.sampler.draw(step)).values(), self.sampler.more_chances(step))
+            for step in steps
+        )
         uses = (zip(*(part.tolist() for part in of_step), strict=True) for of_step in parts)
-        for step, crops in zip(steps, map_batches(load, uses, self.workers, runtime.prefetch), strict=True):
+        for step, crops in zip(
+            steps, map_batches(load, uses, self.workers, runtime.prefetch), strict=True
+        ):
             readable = np.array([crop is not blank for crop in crops])
             yield self.sampler.draw(step), self.normalize(runtime.send(np.stack(crops))), readable

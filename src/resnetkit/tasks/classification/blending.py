@@ -8,7 +8,9 @@ from resnetkit.tasks.classification.losses import Criterion
 
 EVEN = 0.5
 SHARES = np.linspace(0.05, 0.95, 10)
-SCALES = np.geomspace(0.25, 4, 9)  # a blend is not yet calibrated, so each is tried at several temperatures
+SCALES = np.geomspace(
+    0.25, 4, 9
+)  # a blend is not yet calibrated, so each is tried at several temperatures
 MOST_LOGITS = 500_000
 
 
@@ -23,7 +25,10 @@ def fitted_share(criterion: Criterion, logits: np.ndarray, labels: np.ndarray) -
     stride = -(-logits[:, 0].size // MOST_LOGITS)
     logits, targets = logits[::stride], torch.from_numpy(labels[::stride])
     losses = [
-        [criterion.loss(torch.from_numpy(blended(logits, share)) * scale, targets, 0).sum() for scale in SCALES]
+        [
+            criterion.loss(torch.from_numpy(blended(logits, share)) * scale, targets, 0).sum()
+            for scale in SCALES
+        ]
         for share in SHARES.tolist()
     ]
     return float((-torch.tensor(losses).nan_to_num()).logsumexp(1).softmax(0).numpy() @ SHARES)
@@ -31,7 +36,9 @@ def fitted_share(criterion: Criterion, logits: np.ndarray, labels: np.ndarray) -
 
 def blended(logits: np.ndarray, share: float) -> np.ndarray:
     """From (N, heads, classes) to (N, classes). A lone head has the whole share."""
-    return logits[:, 0] if logits.shape[1] == 1 else (1 - share) * logits[:, 0] + share * logits[:, 1]
+    return (
+        logits[:, 0] if logits.shape[1] == 1 else (1 - share) * logits[:, 0] + share * logits[:, 1]
+    )
 
 
 @torch.no_grad()

@@ -17,7 +17,9 @@ def calibrated(scheme: LabelScheme, card: Card, logits: np.ndarray, labels: np.n
     if not len(labels):
         return card
     stride = -(-logits.size // MOST_LOGITS)
-    card = card.changed(temperature=_temperature(CRITERIA[scheme.task], logits[::stride], labels[::stride]))
+    card = card.changed(
+        temperature=_temperature(CRITERIA[scheme.task], logits[::stride], labels[::stride])
+    )
     return card.changed(thresholds=scheme.thresholds(scheme.scores(card, logits), labels))
 
 

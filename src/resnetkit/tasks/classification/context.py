@@ -47,7 +47,9 @@ class Context:
         return Classifier(self.scheme, [TorchModel(model, self.job.runtime)])
 
     def image_weights(self, split: Split) -> np.ndarray:
-        return self.scheme.image_weights(split, len(self.splits.classes), self.job.recipe.loss.balance)
+        return self.scheme.image_weights(
+            split, len(self.splits.classes), self.job.recipe.loss.balance
+        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ class HeadLogits:
     def of(self, images: Split) -> np.ndarray:
         """Return the logits of `images`, which an earlier phase could read."""
         if lost := images.where(~images.among(self.split.names)).names:
-            raise ResnetkitError(f"{lost[0]} can no longer be read. Put it back, and start a new run.")
+            raise ResnetkitError(
+                f"{lost[0]} can no longer be read. Put it back, and start a new run."
+            )
         return self.logits[self.split.among(images.names)]
 
 
@@ -75,7 +79,9 @@ class Candidate:
     stage: str
     model: Model
     logits: np.ndarray  # (images, heads, classes), of the run's unseen images
-    out_of_fold: HeadLogits | None = None  # of training images, which help to calibrate if the unseen ones are few
+    out_of_fold: HeadLogits | None = (
+        None  # of training images, which help to calibrate if the unseen ones are few
+    )
     is_wrecked: bool = False
 
 

@@ -31,7 +31,9 @@ def with_out_of_fold(tuned: Candidate, frozen: Candidate, context: Context) -> C
     out_of_fold = frozen.out_of_fold
     assert out_of_fold
     on_training = probing.head_logits(tuned.model, out_of_fold.split, context).of(out_of_fold.split)
-    own, reference = (_score(logits, out_of_fold, tuned, context) for logits in (on_training, out_of_fold.logits))
+    own, reference = (
+        _score(logits, out_of_fold, tuned, context) for logits in (on_training, out_of_fold.logits)
+    )
     if own < reference:
         context.job.reporter.note(
             f"The tuned network scores only {own:.1%} on its own training images, so the frozen one is kept."
@@ -39,8 +41,13 @@ def with_out_of_fold(tuned: Candidate, frozen: Candidate, context: Context) -> C
         return replace(tuned, is_wrecked=True)
     before, after = frozen.logits, tuned.logits
     if len(before) < 2:
-        before, after = probing.head_logits(frozen.model, out_of_fold.split, context).of(out_of_fold.split), on_training
-    return replace(tuned, out_of_fold=replace(out_of_fold, logits=rescaled(out_of_fold.logits, before, after)))
+        before, after = (
+            probing.head_logits(frozen.model, out_of_fold.split, context).of(out_of_fold.split),
+            on_training,
+        )
+    return replace(
+        tuned, out_of_fold=replace(out_of_fold, logits=rescaled(out_of_fold.logits, before, after))
+    )
 
 
 def rescaled(logits: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:

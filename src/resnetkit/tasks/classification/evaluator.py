@@ -27,7 +27,9 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
 
     def evaluate(self, name: str, per_image: PerImage[np.ndarray]) -> Evaluation:
         classifier = self.predictor
-        evaluation = classifier.scheme.evaluate(self.card, name, per_image.split, np.array(per_image.results))
+        evaluation = classifier.scheme.evaluate(
+            self.card, name, per_image.split, np.array(per_image.results)
+        )
         return replace(evaluation, protocol=classifier.protocol)
 
     def image_scores(self, per_image: PerImage[np.ndarray]) -> np.ndarray | None:
@@ -36,11 +38,15 @@ class ClassifierEvaluator(Evaluator[Prepared, np.ndarray]):
     def findings(self, per_image: PerImage[np.ndarray], maps: bool = True) -> Findings:
         classifier, rows = self.predictor, np.array(per_image.results)
         mistakes = classifier.scheme.mistakes(classifier.card, per_image.split, rows, len(rows))
-        pictured = pictures.illustrate(classifier, per_image.split, mistakes[:PICTURED_MISTAKES], maps)
+        pictured = pictures.illustrate(
+            classifier, per_image.split, mistakes[:PICTURED_MISTAKES], maps
+        )
         return Findings(classifier.scheme.coverage(rows), pictured, mistake_count=len(mistakes))
 
 
-def logits_of(split: Split, classifier: Classifier, group: ProcessGroup, reporter: Reporter) -> PerImage[np.ndarray]:
+def logits_of(
+    split: Split, classifier: Classifier, group: ProcessGroup, reporter: Reporter
+) -> PerImage[np.ndarray]:
     """Each image's logits, from the original files, as `eval` and `predict` will read them."""
 
     def process(batch: Batch[Prepared]) -> list[np.ndarray]:

@@ -30,7 +30,12 @@ def side_by_side(engine: Engine, pixels: np.ndarray) -> Tensor:
 
 
 def features_of(
-    split: Split, classifier: Classifier, rows: Rows, group: ProcessGroup, reporter: Reporter, stage: str
+    split: Split,
+    classifier: Classifier,
+    rows: Rows,
+    group: ProcessGroup,
+    reporter: Reporter,
+    stage: str,
 ) -> Features:
     def process(batch: Batch[Prepared]) -> list[np.ndarray]:
         assert classifier.engine

@@ -11,9 +11,23 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.dataset import Split
 from resnetkit.results.runs import Run
-from resnetkit.tasks.classification import blending, cross_validation, finetune_pace, head_phase, network_phase, probing
+from resnetkit.tasks.classification import (
+    blending,
+    cross_validation,
+    finetune_pace,
+    head_phase,
+    network_phase,
+    probing,
+)
 from resnetkit.tasks.classification.batches import load_into_memory
-from resnetkit.tasks.classification.context import HEAD_PHASE, NETWORK_PHASE, Candidate, Context, HeadLogits, Trained
+from resnetkit.tasks.classification.context import (
+    HEAD_PHASE,
+    NETWORK_PHASE,
+    Candidate,
+    Context,
+    HeadLogits,
+    Trained,
+)
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
@@ -21,8 +35,12 @@ from resnetkit.weights.file import Model
 def train(start: Model, context: Context) -> Trained:
     job, recipe = context.job, context.job.recipe
     probe = _without_heads(start, context)
-    tuned_card = _card(start, recipe.input.test_size, context)  # which may refuse the size, so before any work is done
-    job.forecast.announce(finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps))
+    tuned_card = _card(
+        start, recipe.input.test_size, context
+    )  # which may refuse the size, so before any work is done
+    job.forecast.announce(
+        finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps)
+    )
     started = time.perf_counter()
     cross_validated = probing.fit_heads(probe, context)
     rate = len(context.splits.train) / (time.perf_counter() - started)
@@ -48,7 +66,9 @@ def train(start: Model, context: Context) -> Trained:
 
     tuned, rate = _tuned(probe, tuned_card, context)
     if recipe.data.folds:
-        candidate = Candidate(NETWORK_PHASE, tuned, _tuned_out_of_fold(start, tuned_card, unseen.split, context))
+        candidate = Candidate(
+            NETWORK_PHASE, tuned, _tuned_out_of_fold(start, tuned_card, unseen.split, context)
+        )
     else:
         logits = probing.validation_logits(NETWORK_PHASE, tuned, context).of(unseen.split)
         candidate = Candidate(NETWORK_PHASE, tuned, logits)
@@ -89,14 +109,26 @@ def _tuned_out_of_fold(start: Model, card: Card, images: Split, context: Context
     for fold in np.unique(folds[train.among(images.names)]):
         job.reporter.note(f"Tuning without fold {fold + 1} of {job.recipe.data.folds}.")
         in_fold = images.among(train.where(folds == fold).names)
-        splits = replace(context.splits, train=train.where(folds != fold), held_out={"val": images.where(in_fold)})
-        fold_job = Job(Run(job.run.state / f"fold-{fold + 1}"), job.recipe, job.runtime, job.reporter, job.compiled)
+        splits = replace(
+            context.splits,
+            train=train.where(folds != fold),
+            held_out={"val": images.where(in_fold)},
+        )
+        fold_job = Job(
+            Run(job.run.state / f"fold-{fold + 1}"),
+            job.recipe,
+            job.runtime,
+            job.reporter,
+            job.compiled,
+        )
         fold_job.forecast = job.forecast
         fold_context = replace(context, splits=splits, job=fold_job)
         probe = _without_heads(copy.deepcopy(start), fold_context)
         probing.fit_heads(probe, fold_context, cross_validate=False)
         tuned, _ = _tuned(probe, card, fold_context)
-        logits.append(probing.validation_logits(NETWORK_PHASE, tuned, fold_context).of(images.where(in_fold)))
+        logits.append(
+            probing.validation_logits(NETWORK_PHASE, tuned, fold_context).of(images.where(in_fold))
+        )
         positions.append(np.flatnonzero(in_fold))
         job.seconds_before += fold_job.seconds_before
     return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
@@ -106,9 +138,15 @@ def _card(start: Model, size: int | None, context: Context) -> Card:
     recipe, given = context.job.recipe, start.card.preprocessing
     size = size or recipe.data.size
     if given.per_pixel_mean and size != given.size:
-        raise ResnetkitError(f"These weights have a mean image of {given.size} px, so they train at that size only.")
+        raise ResnetkitError(
+            f"These weights have a mean image of {given.size} px, so they train at that size only."
+        )
     preprocessing = given.changed(
-        size=size, resize=recipe.input.resize, scale_to=None, interpolation="bilinear", mirror=recipe.input.mirror_test
+        size=size,
+        resize=recipe.input.resize,
+        scale_to=None,
+        interpolation="bilinear",
+        mirror=recipe.input.mirror_test,
     )
     origin = f"fine-tuned from {ShortPaths().path(recipe.model)}"
     return context.new_card(start.card.architecture, preprocessing, origin).changed(

@@ -27,7 +27,9 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
     preprocessing = start.card.preprocessing.changed(
         size=size, resize=recipe.input.resize, scale_to=None, mirror=recipe.input.mirror_test
     )
-    model = Model(context.new_card(start.card.architecture, preprocessing, ""), copy.deepcopy(start.network))
+    model = Model(
+        context.new_card(start.card.architecture, preprocessing, ""), copy.deepcopy(start.network)
+    )
     width = model.network.head.fc.in_features
     with own_randomness(context.job.runtime.device):
         model.network.new_heads(len(splits.classes), intermediate=False)
@@ -35,7 +37,9 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
         step = 0.0 if recipe.head.only else _step(model, context, timed_steps)
     cached = min(len(splits.train), recipe.head.images)
     passes = 1 + recipe.refits_intermediate_head(len(model.network.channels))
-    held_out = {name: len(split) for name, split in splits.held_out.items()} or {"train": len(splits.train)}
+    held_out = {name: len(split) for name, split in splits.held_out.items()} or {
+        "train": len(splits.train)
+    }
     images = passes * cached + sum(held_out.values()) + held_out.get("val", 0)
     if passes == 1:  # so the tuned network's features are computed just for their summary
         images += min(len(splits.train), unfamiliar.images_to_read(len(splits.classes)))
@@ -43,17 +47,28 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
     heads = head_phase.seconds(cached, features, len(splits.classes), context.job.runtime)
     rest = images * image / group.size + heads + ENGINES * setup
     if recipe.head.only:
-        rest = (cached + sum(map(len, splits.held_out.values()))) * image / group.size + heads + 2 * setup
+        rest = (
+            (cached + sum(map(len, splits.held_out.values()))) * image / group.size
+            + heads
+            + 2 * setup
+        )
     tunings = 1 if recipe.head.only else 1 + (recipe.data.folds or 0)
     return group.decide(lambda: Pace(tunings * step, tunings * rest), Pace)
 
 
 def _prediction(model: Model, context: Context, timed: int) -> tuple[float, float]:
     """The seconds to make a predictor, and then for each image."""
-    started, classifier, split = time.perf_counter(), context.classifier(model), context.splits.train
+    started, classifier, split = (
+        time.perf_counter(),
+        context.classifier(model),
+        context.splits.train,
+    )
     setup, size = time.perf_counter() - started, min(classifier.batch_size, len(split))
     batches = [[(turn * size + at) % len(split) for at in range(size)] for turn in range(1 + timed)]
-    each = _timed(batch.prepared and classifier.logits(batch.prepared) for batch in classifier.load(split, batches))
+    each = _timed(
+        batch.prepared and classifier.logits(batch.prepared)
+        for batch in classifier.load(split, batches)
+    )
     return setup, each / size
 
 
@@ -62,7 +77,9 @@ def _step(model: Model, context: Context, timed: int) -> float:
     job, recipe, split = context.job, context.job.recipe, context.splits.train
     split = split.where(sample(split, recipe.data.batch_size * (1 + timed)))
     if recipe.augmentation.kind == "shift":
-        split = load_into_memory(split, network_phase.at_size(model.card.preprocessing, recipe.data.size), 0, {})
+        split = load_into_memory(
+            split, network_phase.at_size(model.card.preprocessing, recipe.data.size), 0, {}
+        )
     job = copy.copy(job)
     job.unreadable = {}  # the run finds them again, at the step where a resumed run would
     job.recipe = recipe.changed(schedule=recipe.schedule.changed(steps=1 + timed))

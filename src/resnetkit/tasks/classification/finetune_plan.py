@@ -30,7 +30,9 @@ WORTH_SAMPLING = 0.75  # a larger sample would not repay measuring again
 
 
 def choose(
-    budget: Budget[ClassifierRecipe], architecture: Architecture, measure: Callable[[ClassifierRecipe], Pace]
+    budget: Budget[ClassifierRecipe],
+    architecture: Architecture,
+    measure: Callable[[ClassifierRecipe], Pace],
 ) -> Settings:
     """`architecture` is that of the default weights, or of those that were given."""
     usual, images = budget.recipe({}), len(budget.splits.train)
@@ -46,13 +48,21 @@ def choose(
 
     chosen: Settings = {}
     clip = architecture.name in CLIP_NAMES
-    if usual.input.test_size or SIZE_KEYS & budget.given.keys():  # tiny images have one size, and nothing frozen
+    if (
+        usual.input.test_size or SIZE_KEYS & budget.given.keys()
+    ):  # tiny images have one size, and nothing frozen
         for level in CLIP_LEVELS if clip else LEVELS:
             recipe = budget.recipe(settings(level))
-            if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= max(level.epochs, usual.epochs(images)):
+            if epochs(recipe, _scaled(pace, usual, recipe, architecture)) >= max(
+                level.epochs, usual.epochs(images)
+            ):
                 chosen = settings(level)
         # Even untuned and at 160 px, CLIP's features are far ahead of ResNet-18's.
-        if clip and (side := _side_for_heads(usual.data.size, pace, budget.seconds_left())) < usual.data.size:
+        if (
+            clip
+            and (side := _side_for_heads(usual.data.size, pace, budget.seconds_left()))
+            < usual.data.size
+        ):
             chosen = settings(Level(side, side, QUICKEST.frozen_stages, 0))
         elif not clip and epochs(usual, pace) < 1:
             chosen = settings(QUICKEST)
@@ -62,7 +72,9 @@ def choose(
         pace = measure(recipe)
     # CLIP gains more from its heads than from a short tuning, so they may take more of the time.
     for_heads = budget.seconds_left() * (0.8 if clip else 0.5)
-    affordable = max(FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.rest))
+    affordable = max(
+        FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.rest)
+    )
     if affordable < WORTH_SAMPLING * min(images, recipe.head.images):
         chosen |= {"head_images": affordable}
         pace = measure(budget.recipe(chosen))
@@ -76,14 +88,20 @@ def _side_for_heads(side: int, pace: Pace, seconds: float) -> int:
     return side
 
 
-def _scaled(pace: Pace, measured: ClassifierRecipe, other: ClassifierRecipe, architecture: Architecture) -> Pace:
+def _scaled(
+    pace: Pace, measured: ClassifierRecipe, other: ClassifierRecipe, architecture: Architecture
+) -> Pace:
     """A guess at `other`'s pace, from that of a recipe for the same network."""
     blocks = architecture.blocks
 
     def step(recipe: ClassifierRecipe) -> float:
-        return recipe.data.size**2 * (1 + (TRAINING_COST - 1) * sum(blocks[recipe.freezing.stages :]) / sum(blocks))
+        return recipe.data.size**2 * (
+            1 + (TRAINING_COST - 1) * sum(blocks[recipe.freezing.stages :]) / sum(blocks)
+        )
 
     def rest(recipe: ClassifierRecipe) -> float:
-        return (recipe.input.test_size or recipe.data.size) ** 2 * (1 + recipe.refits_intermediate_head(len(blocks)))
+        return (recipe.input.test_size or recipe.data.size) ** 2 * (
+            1 + recipe.refits_intermediate_head(len(blocks))
+        )
 
     return Pace(pace.step * step(other) / step(measured), pace.rest * rest(other) / rest(measured))

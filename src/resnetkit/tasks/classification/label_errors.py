@@ -32,18 +32,26 @@ class LabelErrors:
     mistakes: list[RankedMistake]  # no more than that many, the likeliest first
 
 
-def find(scheme: LabelScheme, card: Card, split: Split, folds: np.ndarray, logits: Iterable[np.ndarray]) -> LabelErrors:
+def find(
+    scheme: LabelScheme, card: Card, split: Split, folds: np.ndarray, logits: Iterable[np.ndarray]
+) -> LabelErrors:
     """`logits` come in batches (n, classes), each image's from heads that were fitted without its fold."""
     rows, likelihoods = list[np.ndarray](), list[np.ndarray]()
     for batch in logits:
         labels, margins = split.labels[len(rows) : len(rows) + len(batch)], scheme.margins(batch)
         rows += list(scheme.results(card, batch, labels))
         sharpened = np.sign(margins) * np.abs(margins) ** SHARPENING
-        likelihoods.append(np.stack([scheme.log_likelihoods(sharpened / t, labels) for t in TEMPERATURES.tolist()], 1))
+        likelihoods.append(
+            np.stack(
+                [scheme.log_likelihoods(sharpened / t, labels) for t in TEMPERATURES.tolist()], 1
+            )
+        )
     judged, chances = _has_examples(split, folds, len(card.classes)), np.zeros(len(split))
     chances[judged] = _chances(*np.concatenate(likelihoods, 2)[:, :, judged])
     estimate = round(chances.sum())
-    mistakes = [one for one in scheme.mistakes(card, split, np.array(rows), len(split)) if judged[one[0]]]
+    mistakes = [
+        one for one in scheme.mistakes(card, split, np.array(rows), len(split)) if judged[one[0]]
+    ]
     mistakes.sort(key=lambda one: -chances[one[0]])
     return LabelErrors(split, estimate, mistakes[: min(estimate, MOST_LISTED)])
 
@@ -52,13 +60,20 @@ def _chances(if_right: np.ndarray, if_wrong: np.ndarray) -> np.ndarray:
     """Each label's posterior chance of being wrong, from its log-likelihoods (temperatures, images)."""
     log_ratios = (if_wrong - if_right).astype(np.float64)
     log_odds = np.log(RATES) - np.log1p(-RATES)
-    evidence = np.array([np.logaddexp(0, log_ratios + own).sum(1) for own in log_odds])  # (rates, temperatures)
-    evidence += if_right.sum(1, dtype=np.float64) + (LOG_PRIOR + if_right.shape[1] * np.log1p(-RATES))[:, None]
+    evidence = np.array(
+        [np.logaddexp(0, log_ratios + own).sum(1) for own in log_odds]
+    )  # (rates, temperatures)
+    evidence += (
+        if_right.sum(1, dtype=np.float64)
+        + (LOG_PRIOR + if_right.shape[1] * np.log1p(-RATES))[:, None]
+    )
     weights = np.exp(evidence - evidence.max())
     weights /= weights.sum()
     chances = np.zeros(if_right.shape[1])
     for rate, temperature in np.argwhere(weights > 1e-6):
-        chances += weights[rate, temperature] * np.exp(-np.logaddexp(0, -log_odds[rate] - log_ratios[temperature]))
+        chances += weights[rate, temperature] * np.exp(
+            -np.logaddexp(0, -log_odds[rate] - log_ratios[temperature])
+        )
     return chances
 
 
@@ -68,5 +83,7 @@ def _has_examples(split: Split, folds: np.ndarray, classes: int) -> np.ndarray:
     for fold in np.unique(folds):
         own = split.where(folds == fold)
         rare = counts - own.counts(classes) < FEWEST_EXAMPLES
-        found[folds == fold] = ~(rare[own.labels] if own.label_kind is LabelKind.ONE_CLASS else own.labels @ rare)
+        found[folds == fold] = ~(
+            rare[own.labels] if own.label_kind is LabelKind.ONE_CLASS else own.labels @ rare
+        )
     return found

@@ -75,15 +75,28 @@ class BinaryCrossEntropy(Criterion):
         return torch.cat([F.logsigmoid(logits), F.logsigmoid(-logits)], -1)
 
 
-CRITERIA: dict[str, Criterion] = {OneLabel.task: CrossEntropy(), SeveralLabels.task: BinaryCrossEntropy()}
+CRITERIA: dict[str, Criterion] = {
+    OneLabel.task: CrossEntropy(),
+    SeveralLabels.task: BinaryCrossEntropy(),
+}
 
 
 class Objective(StaticObjective):
     def __init__(
-        self, network: nn.Module, criterion: Criterion, settings: LossSettings, batch_size: int, frozen_norms: bool
+        self,
+        network: nn.Module,
+        criterion: Criterion,
+        settings: LossSettings,
+        batch_size: int,
+        frozen_norms: bool,
     ) -> None:
         super().__init__()
-        self.network, self.criterion, self.batch_size, self.frozen_norms = network, criterion, batch_size, frozen_norms
+        self.network, self.criterion, self.batch_size, self.frozen_norms = (
+            network,
+            criterion,
+            batch_size,
+            frozen_norms,
+        )
         self.smoothing = settings.label_smoothing
         self.teacher_share, self.temperature = settings.teacher_share, settings.teacher_temperature
 
@@ -104,10 +117,13 @@ class Objective(StaticObjective):
     ) -> tuple[Tensor, Tensor]:
         """The micro-batch's share of the mean loss and error. `soft_targets` replace the labels in the loss only."""
         logits = self.network(inputs)
-        losses = self.criterion.loss(logits, labels if soft_targets is None else soft_targets, self.smoothing)
+        losses = self.criterion.loss(
+            logits, labels if soft_targets is None else soft_targets, self.smoothing
+        )
         if teacher_logits is not None:
             losses = losses.lerp(
-                self.criterion.divergence(logits, teacher_logits, self.temperature), self.teacher_share
+                self.criterion.divergence(logits, teacher_logits, self.temperature),
+                self.teacher_share,
             )
         wrong = self.criterion.wrong(logits, labels) & (weights > 0)
         return (losses * weights).sum() / self.batch_size, wrong.sum() / self.batch_size

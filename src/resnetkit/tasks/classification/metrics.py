@@ -9,7 +9,9 @@ def ratio(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-def cutoffs(class_scores: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def cutoffs(
+    class_scores: np.ndarray, positive: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each distinct score, highest first, with how many images and how many positives reach it."""
     order = np.argsort(-class_scores, kind="stable")
     ends = np.flatnonzero(np.diff(class_scores[order], append=-1))

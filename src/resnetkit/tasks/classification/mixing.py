@@ -11,7 +11,12 @@ from resnetkit.training.step import MicroBatch
 
 
 def mixed(
-    batch: MicroBatch, criterion: Criterion, classes: int, settings: AugmentationSettings, seed: int, step: int
+    batch: MicroBatch,
+    criterion: Criterion,
+    classes: int,
+    settings: AugmentationSettings,
+    seed: int,
+    step: int,
 ) -> MicroBatch:
     """`batch` with a fourth part, the soft targets (N, classes). Its labels become those of the larger share.
 
@@ -29,8 +34,15 @@ def mixed(
         inputs[box] = inputs[box].roll(1, 0)
     elif settings.mixup:
         theirs = generator.beta(settings.mixup, settings.mixup)
-        inputs = inputs.lerp(inputs.roll(1, 0), theirs).contiguous(memory_format=torch.channels_last)
+        inputs = inputs.lerp(inputs.roll(1, 0), theirs).contiguous(
+            memory_format=torch.channels_last
+        )
     # Weighting the targets keeps the label of an unreadable neighbour, whose weight is zero, out of them.
     targets = criterion.soft_targets(labels, classes) * weights[:, None]
     targets, weights = (own.lerp(own.roll(1, 0), theirs) for own in (targets, weights))
-    return inputs, labels.roll(1, 0) if theirs > 0.5 else labels, weights, targets / weights[:, None].clamp(min=1e-12)
+    return (
+        inputs,
+        labels.roll(1, 0) if theirs > 0.5 else labels,
+        weights,
+        targets / weights[:, None].clamp(min=1e-12),
+    )

@@ -42,9 +42,13 @@ def prepare(model: Model, split: Split, context: Context) -> tuple[loop.Phase, B
     stream = _with_soft_targets(batches, context)
     trainable: nn.Module = network
     if frozen := recipe.freezing.stages:
-        stream = through_frozen_prefix(nn.Sequential(network.stem, *network.stages[:frozen]), stream, runtime)
+        stream = through_frozen_prefix(
+            nn.Sequential(network.stem, *network.stages[:frozen]), stream, runtime
+        )
         trainable = nn.Sequential(*network.stages[frozen:], network.head)
-    objective = Objective(trainable, context.criterion, recipe.loss, batch_size, recipe.freezing.norms)
+    objective = Objective(
+        trainable, context.criterion, recipe.loss, batch_size, recipe.freezing.norms
+    )
     phase = loop.Phase(
         NETWORK_PHASE,
         objective,
@@ -63,10 +67,14 @@ def train(model: Model, split: Split, context: Context) -> float:
     job, recipe, (phase, batches) = context.job, context.job.recipe, prepare(model, split, context)
     kept = network = model.network
     if recipe.network.averaging:
-        phase.objective.average = average = Average(network, recipe.network.averaging * recipe.schedule.steps)
+        phase.objective.average = average = Average(
+            network, recipe.network.averaging * recipe.schedule.steps
+        )
         phase, kept = replace(phase, after_step=average.update), average.mean
     if context.splits.monitored:
-        phase = replace(phase, evaluate=lambda: _monitored_error(replace(model, network=kept), context))
+        phase = replace(
+            phase, evaluate=lambda: _monitored_error(replace(model, network=kept), context)
+        )
     state = loop.train(phase, job)
     if kept is not network:
         network.load_state_dict(kept.state_dict())
@@ -90,7 +98,9 @@ def _configure(network: Network, card: Card, job: Job[ClassifierRecipe]) -> None
     for number, block in enumerate(blocks, 1):
         block.drop = job.recipe.network.stochastic_depth * number / len(blocks)
     if memory.recomputes(job.recipe, card.spec, job.runtime):
-        job.reporter.note("To save memory, activations are computed twice. --set recompute=false keeps them all.")
+        job.reporter.note(
+            "To save memory, activations are computed twice. --set recompute=false keeps them all."
+        )
         network.recompute()
 
 
@@ -102,8 +112,12 @@ def _with_soft_targets(batches: Batches, context: Context) -> BatchStream:
     columns = teacher.columns(classes) if teacher else []
 
     def completed(micro_batch: MicroBatch, step: int) -> MicroBatch:
-        mixed = mixing.mixed(micro_batch, context.criterion, len(classes), recipe.augmentation, recipe.seed, step)
-        return (*mixed, teacher.logits(mixed[0], batches.normalize)[:, columns]) if teacher else mixed
+        mixed = mixing.mixed(
+            micro_batch, context.criterion, len(classes), recipe.augmentation, recipe.seed, step
+        )
+        return (
+            (*mixed, teacher.logits(mixed[0], batches.normalize)[:, columns]) if teacher else mixed
+        )
 
     def stream(start: int) -> Iterator[list[MicroBatch]]:
         for step, micro_batches in enumerate(batches(start), start):

@@ -26,23 +26,35 @@ class OneLabel(LabelScheme):
         with np.errstate(divide="ignore"):
             return np.log(scores)
 
-    def answer(self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float) -> Prediction:
+    def answer(
+        self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
+    ) -> Prediction:
         best = ranked(card, scores, best_first(scores)[:top])
-        return Prediction(path, best[0].label if best[0].score >= min_score else None, best[0].score, best)
+        return Prediction(
+            path, best[0].label if best[0].score >= min_score else None, best[0].score, best
+        )
 
     def results(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         scores, images, best = self.scores(card, logits), np.arange(len(labels)), logits.argmax(1)
         own = logits[images, labels, None]
         # A tie goes to the earlier class, as it does in argmax.
         ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
-        return np.stack([best, scores[images, best], scores[images, labels], ahead.sum(1)], 1).astype(scores.dtype)
+        return np.stack(
+            [best, scores[images, best], scores[images, labels], ahead.sum(1)], 1
+        ).astype(scores.dtype)
 
     def evaluate(
-        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+        self,
+        card: Card,
+        name: str,
+        split: Split,
+        rows: np.ndarray,
+        thresholds: np.ndarray | None = None,
     ) -> Evaluation:
         classes, labels, predicted = card.classes, split.labels, rows[:, PREDICTED].astype(np.int64)
         actual, called, hits = (
-            np.bincount(x, minlength=len(classes)) for x in (labels, predicted, labels[labels == predicted])
+            np.bincount(x, minlength=len(classes))
+            for x in (labels, predicted, labels[labels == predicted])
         )
         cells = sorted(Counter(zip(labels.tolist(), predicted.tolist(), strict=True)).items())
         top1, count = int(hits.sum()) / len(split), independent_count(split.group_numbers)
@@ -55,24 +67,42 @@ class OneLabel(LabelScheme):
             interval=wilson(top1 * count, count),
             mirrored=card.preprocessing.mirror,
             per_class=[
-                ClassScore(label, int(actual[at]), ratio(hits[at], called[at]), ratio(hits[at], actual[at]))
+                ClassScore(
+                    label, int(actual[at]), ratio(hits[at], called[at]), ratio(hits[at], actual[at])
+                )
                 for at, label in enumerate(classes)
             ],
-            confusion=[Confusion(classes[label], classes[answer], count) for (label, answer), count in cells],
+            confusion=[
+                Confusion(classes[label], classes[answer], count)
+                for (label, answer), count in cells
+            ],
         )
 
     def score(self, result: Evaluation) -> float:
         return result.top1 or 0
 
-    def mistakes(self, card: Card, split: Split, rows: np.ndarray, limit: int) -> list[RankedMistake]:
+    def mistakes(
+        self, card: Card, split: Split, rows: np.ndarray, limit: int
+    ) -> list[RankedMistake]:
         """Ranked by how low the label's score is. The winner's score would favour confusions of similar classes."""
-        firmness = np.where(rows[:, LABEL_RANK] > 0, 1 - rows[:, LABEL_SCORE].astype(np.float64), -1)
-        worst = [(at, int(rows[at, PREDICTED])) for at in best_first(firmness)[:limit].tolist() if firmness[at] >= 0]
+        firmness = np.where(
+            rows[:, LABEL_RANK] > 0, 1 - rows[:, LABEL_SCORE].astype(np.float64), -1
+        )
+        worst = [
+            (at, int(rows[at, PREDICTED]))
+            for at in best_first(firmness)[:limit].tolist()
+            if firmness[at] >= 0
+        ]
         return [
             (
                 at,
                 answer,
-                Mistake(split.names[at], card.classes[split.labels[at]], card.classes[answer], float(rows[at, SCORE])),
+                Mistake(
+                    split.names[at],
+                    card.classes[split.labels[at]],
+                    card.classes[answer],
+                    float(rows[at, SCORE]),
+                ),
             )
             for at, answer in worst
         ]
@@ -90,9 +120,14 @@ class OneLabel(LabelScheme):
         return rows[:, LABEL_RANK] == 0
 
     def coverage(self, rows: np.ndarray) -> list[Coverage]:
-        answered, right = {bar: rows[:, SCORE] >= bar for bar in MIN_SCORES}, rows[:, LABEL_RANK] == 0
+        answered, right = (
+            {bar: rows[:, SCORE] >= bar for bar in MIN_SCORES},
+            rows[:, LABEL_RANK] == 0,
+        )
         return [
-            Coverage(bar, float(mask.mean()), float(right[mask].mean())) for bar, mask in answered.items() if mask.any()
+            Coverage(bar, float(mask.mean()), float(right[mask].mean()))
+            for bar, mask in answered.items()
+            if mask.any()
         ]
 
     def image_weights(self, split: Split, classes: int, balance: float) -> np.ndarray:

@@ -21,16 +21,26 @@ def overlay(picture: Image.Image, activation: np.ndarray) -> Image.Image:
     positive = activation.clip(0)
     strength = Image.fromarray((positive * (170 / max(positive.max(), 1e-9))).astype(np.uint8))
     mask = strength.resize(picture.size, Image.Resampling.BICUBIC)
-    return Image.composite(Image.new("RGB", picture.size, HEAT), picture.convert("L").convert("RGB"), mask)
+    return Image.composite(
+        Image.new("RGB", picture.size, HEAT), picture.convert("L").convert("RGB"), mask
+    )
 
 
-def illustrate(classifier: Classifier, split: Split, mistakes: list[RankedMistake], maps: bool) -> list[Pictured]:
+def illustrate(
+    classifier: Classifier, split: Split, mistakes: list[RankedMistake], maps: bool
+) -> list[Pictured]:
     pictured, engine = [], classifier.engine if maps else None
     batches = classifier.load(split, [[index] for index, _, _ in mistakes])
     for (_, at_issue, mistake), batch in zip(mistakes, batches, strict=True):
-        disputed = None if split.label_kind is LabelKind.ONE_CLASS else classifier.card.classes[at_issue]
+        disputed = (
+            None if split.label_kind is LabelKind.ONE_CLASS else classifier.card.classes[at_issue]
+        )
         for prepared in batch.prepared:  # none if the image has become unreadable
             picture = resized(prepared.centre, SIDE)
-            heated = embedded(overlay(picture, engine.activation_map(prepared.centre, at_issue))) if engine else None
+            heated = (
+                embedded(overlay(picture, engine.activation_map(prepared.centre, at_issue)))
+                if engine
+                else None
+            )
             pictured.append(Pictured(mistake, embedded(picture), heated, disputed))
     return pictured

@@ -23,7 +23,9 @@ INTERMEDIATE_PHASE, REFIT_PHASE = "intermediate-head", "intermediate-head-again"
 TRAINING_FEATURES = {HEAD_PHASE: "features-train", NETWORK_PHASE: "features-train-again"}
 
 
-def fit_heads(model: Model, context: Context, cross_validate: bool = True) -> tuple[Split, Iterable[np.ndarray]] | None:
+def fit_heads(
+    model: Model, context: Context, cross_validate: bool = True
+) -> tuple[Split, Iterable[np.ndarray]] | None:
     """Give `model` new heads. Returns the images with their out-of-fold logits, in batches of (n, heads, classes)."""
     network, width = model.network, model.network.head.fc.in_features
     network.new_heads(len(model.card.classes), model.card.intermediate_head)
@@ -32,9 +34,18 @@ def fit_heads(model: Model, context: Context, cross_validate: bool = True) -> tu
     if network.intermediate:
         earlier = features[:, width:]
         fitted.append(
-            head_phase.fit(INTERMEDIATE_PHASE, earlier, split, context, standardise=True, cross_validate=cross_validate)
+            head_phase.fit(
+                INTERMEDIATE_PHASE,
+                earlier,
+                split,
+                context,
+                standardise=True,
+                cross_validate=cross_validate,
+            )
         )
-    fitted.insert(0, _last_layer(features[:, :width], model.projection, split, context, cross_validate))
+    fitted.insert(
+        0, _last_layer(features[:, :width], model.projection, split, context, cross_validate)
+    )
     for head, own in zip(network.heads, fitted, strict=True):
         own.copy_to(head.fc)
     if fitted[0].out_of_fold_logits is None:
@@ -44,12 +55,18 @@ def fit_heads(model: Model, context: Context, cross_validate: bool = True) -> tu
 
 
 def _last_layer(
-    features: Tensor, projection: Tensor | None, split: Split, context: Context, cross_validate: bool
+    features: Tensor,
+    projection: Tensor | None,
+    split: Split,
+    context: Context,
+    cross_validate: bool,
 ) -> head_phase.Head:
     """Few labels go further on CLIP's embeddings than on the features behind them. The two layers fold into one."""
     if projection is None:
         return head_phase.fit(HEAD_PHASE, features, split, context, cross_validate=cross_validate)
-    embeddings = torch.cat([(rows.float() @ projection.T).half() for rows in features.split(head_phase.BATCH_SIZE)])
+    embeddings = torch.cat(
+        [(rows.float() @ projection.T).half() for rows in features.split(head_phase.BATCH_SIZE)]
+    )
     head = head_phase.fit(HEAD_PHASE, embeddings, split, context, cross_validate=cross_validate)
     return replace(head, weight=head.weight @ projection)
 
@@ -59,7 +76,9 @@ def refit_intermediate_head(model: Model, context: Context) -> None:
     assert model.network.intermediate
     split, features = _training_features(NETWORK_PHASE, model, context)
     features = features[:, model.network.head.fc.in_features :]
-    head = head_phase.fit(REFIT_PHASE, features, split, context, standardise=True, cross_validate=False)
+    head = head_phase.fit(
+        REFIT_PHASE, features, split, context, standardise=True, cross_validate=False
+    )
     head.copy_to(model.network.intermediate.fc)
 
 
@@ -70,7 +89,9 @@ def validation_logits(phase: str, model: Model, context: Context) -> HeadLogits:
         no_logits = np.zeros((0, heads, len(model.card.classes)), np.float32)
         return HeadLogits(train.where(np.zeros(len(train), bool)), no_logits)
     images, values, _ = _validation_outputs(phase, model, context)
-    return HeadLogits(images, values[:, model.network.head.fc.in_features :].unflatten(1, (heads, -1)).numpy())
+    return HeadLogits(
+        images, values[:, model.network.head.fc.in_features :].unflatten(1, (heads, -1)).numpy()
+    )
 
 
 def head_logits(model: Model, split: Split, context: Context) -> HeadLogits:
@@ -78,11 +99,15 @@ def head_logits(model: Model, split: Split, context: Context) -> HeadLogits:
         return engine.head_logits(engine.features(pixels))
 
     job = context.job
-    images, values, _ = features_of(split, context.classifier(model), rows, job.runtime.group, job.reporter, VALIDATING)
+    images, values, _ = features_of(
+        split, context.classifier(model), rows, job.runtime.group, job.reporter, VALIDATING
+    )
     return HeadLogits(images, values.numpy())
 
 
-def label_errors(card: Card, split: Split, logits: Iterable[np.ndarray], share: float, context: Context) -> LabelErrors:
+def label_errors(
+    card: Card, split: Split, logits: Iterable[np.ndarray], share: float, context: Context
+) -> LabelErrors:
     blended = (blending.blended(batch, share) for batch in logits)
     return find(context.scheme, card, split, head_phase.folds_of(split, context), blended)
 
@@ -97,7 +122,10 @@ def known_features(phase: str, model: Model, context: Context) -> dict[str, tupl
         found["train"] = _training_features(phase, model, context)
     if has(f"validation-{phase}"):
         found["val"] = _validation_outputs(phase, model, context)[:2]
-    return {name: (split, values[:, : model.network.head.fc.in_features]) for name, (split, values) in found.items()}
+    return {
+        name: (split, values[:, : model.network.head.fc.in_features])
+        for name, (split, values) in found.items()
+    }
 
 
 def _validation_outputs(phase: str, model: Model, context: Context) -> Features:
@@ -107,7 +135,10 @@ def _validation_outputs(phase: str, model: Model, context: Context) -> Features:
         features = engine.features(pixels)
         return torch.cat([features[0], engine.head_logits(features).flatten(1)], 1)
 
-    stage, split = "features of val" if phase == HEAD_PHASE else VALIDATING, context.splits.held_out["val"].uncached()
+    stage, split = (
+        "features of val" if phase == HEAD_PHASE else VALIDATING,
+        context.splits.held_out["val"].uncached(),
+    )
     return _remembered(f"validation-{phase}", stage, split, model, outputs, context)
 
 
@@ -120,14 +151,20 @@ def _training_features(phase: str, model: Model, context: Context) -> tuple[Spli
     def features(engine: Engine, pixels: np.ndarray) -> Tensor:
         return side_by_side(engine, pixels).half().nan_to_num()  # a wrecked network's may overflow
 
-    return _remembered(TRAINING_FEATURES[phase], "features of train", split, model, features, context)[:2]
+    return _remembered(
+        TRAINING_FEATURES[phase], "features of train", split, model, features, context
+    )[:2]
 
 
-def _remembered(name: str, stage: str, split: Split, model: Model, rows: Rows, context: Context) -> Features:
+def _remembered(
+    name: str, stage: str, split: Split, model: Model, rows: Rows, context: Context
+) -> Features:
     job = context.job
 
     def compute() -> dict[str, Tensor]:
-        found = features_of(split, context.classifier(model), rows, job.runtime.group, job.reporter, stage)
+        found = features_of(
+            split, context.classifier(model), rows, job.runtime.group, job.reporter, stage
+        )
         return {"values": found.values, "unreadable": pack_json(found.unreadable)}
 
     stored = job.checkpoints.remember(name, compute)

@@ -17,46 +17,110 @@ def _paper(situation: Situation, given: Settings) -> Settings:
     architecture = situation.architecture
     if architecture.small_images:  # section 4.2
         return {
-            **{"steps": 64_000, "batch_size": 128, "lr": 0.1, "schedule": "cuts", "augment": "shift"},
+            **{
+                "steps": 64_000,
+                "batch_size": 128,
+                "lr": 0.1,
+                "schedule": "cuts",
+                "augment": "shift",
+            },
             "size": situation.fixed_size or 32,
             "warmup_until_error": 0.8 if architecture.depth >= 110 else None,
         }
     return {  # section 3.4, whose 600,000 steps are 120 epochs of ImageNet
-        **{"epochs": 120, "batch_size": 256, "lr": 0.1, "schedule": "plateau", "evaluations": 60, "norm_batches": 100},
+        **{
+            "epochs": 120,
+            "batch_size": 256,
+            "lr": 0.1,
+            "schedule": "plateau",
+            "evaluations": 60,
+            "norm_batches": 100,
+        },
         **{"size": 224, "resize": "crop", "augment": "scale-jitter", "colour_noise": 0.1},
-        "micro_batch": None if situation.device_memory > 40e9 else 32,  # each of the authors' GPUs held 32
+        "micro_batch": None
+        if situation.device_memory > 40e9
+        else 32,  # each of the authors' GPUs held 32
         **_without_norms(architecture),
     }
 
 
 def _without_norms(architecture: Architecture) -> Settings:
     """VGG has no BatchNorm, and diverges at a ResNet's learning rate. These settings are its own paper's."""
-    return {"lr": 0.01, "weight_decay": 5e-4, "norm_batches": 0} if architecture.unit == "vgg" else {}
+    return (
+        {"lr": 0.01, "weight_decay": 5e-4, "norm_batches": 0} if architecture.unit == "vgg" else {}
+    )
 
 
 def _modern(situation: Situation, given: Settings) -> Settings:
     """torchvision's second ImageNet recipe with stochastic depth. Less data takes smaller batches and more decay."""
     settings: Settings = {
         **{"epochs": 300, "batch_size": 128, "lr": 0.1, "weight_decay": 5e-4, "decay_norms": False},
-        **{"schedule": "cosine", "warmup": 0.02, "averaging": 0.04, "zero_last_norm": True, "stochastic_depth": 0.05},
-        **{"label_smoothing": 0.1, "mixup": 0.2, "cutmix": 1, "trivial_augment": True, "erasing": 0.1},
+        **{
+            "schedule": "cosine",
+            "warmup": 0.02,
+            "averaging": 0.04,
+            "zero_last_norm": True,
+            "stochastic_depth": 0.05,
+        },
+        **{
+            "label_smoothing": 0.1,
+            "mixup": 0.2,
+            "cutmix": 1,
+            "trivial_augment": True,
+            "erasing": 0.1,
+        },
     }
     if given.get("teacher"):  # arXiv 2106.05237: mixup in even shares, and no other regulariser
-        settings |= {"mixup": 1, "cutmix": 0, "trivial_augment": False, "erasing": 0, "stochastic_depth": 0}
+        settings |= {
+            "mixup": 1,
+            "cutmix": 0,
+            "trivial_augment": False,
+            "erasing": 0,
+            "stochastic_depth": 0,
+        }
     if situation.architecture.small_images:
         return settings | {"size": situation.fixed_size or 32, "augment": "shift"}
-    settings |= {"size": 176, "test_size": 224, "resize": "crop", "augment": "crop", "min_area": 0.35, "batch_size": 32}
+    settings |= {
+        "size": 176,
+        "test_size": 224,
+        "resize": "crop",
+        "augment": "crop",
+        "min_area": 0.35,
+        "batch_size": 32,
+    }
     if situation.images >= IMAGENET_SCALE:
-        settings |= {"epochs": 600, "batch_size": 1024, "lr": 0.5, "weight_decay": 2e-5, "warmup": 5 / 600}
+        settings |= {
+            "epochs": 600,
+            "batch_size": 1024,
+            "lr": 0.5,
+            "weight_decay": 2e-5,
+            "warmup": 5 / 600,
+        }
         settings |= {"min_area": 0.08, "micro_batch": 128 if situation.device_memory > 15e9 else 32}
     return settings | _without_norms(situation.architecture)
 
 
 def _fast(situation: Situation, given: Settings) -> Settings:
     return {
-        **{"epochs": max(5, 30_000 // situation.images), "batch_size": FAST_BATCH, "evaluations": 0},
-        **{"optimizer": "muon", "lr": 0.12, "momentum": 0.6, "weight_decay": 2e-6, "schedule": "linear"},
-        **{"augment": "shift", "shift": 2, "padding": "reflect", "mirror": "alternate", "label_smoothing": 0.2},
+        **{
+            "epochs": max(5, 30_000 // situation.images),
+            "batch_size": FAST_BATCH,
+            "evaluations": 0,
+        },
+        **{
+            "optimizer": "muon",
+            "lr": 0.12,
+            "momentum": 0.6,
+            "weight_decay": 2e-6,
+            "schedule": "linear",
+        },
+        **{
+            "augment": "shift",
+            "shift": 2,
+            "padding": "reflect",
+            "mirror": "alternate",
+            "label_smoothing": 0.2,
+        },
         "size": situation.fixed_size or 32,
         "mirror_test": situation.mirrorable,
     }
@@ -66,22 +130,46 @@ def _finetune(situation: Situation, given: Settings) -> Settings:
     clip = situation.architecture.name in CLIP_NAMES
     epochs = max(6 if situation.accelerated else 2, min(20, 1600 // situation.images))
     settings: Settings = {
-        **{"batch_size": 16, "optimizer": "adamw", "weight_decay": 0.01, "schedule": "linear", "warmup": 0.2},
-        **{"label_smoothing": 0.1, "balance": 0.5, "frozen_norms": True, "augment": "crop", "evaluations": 0},
+        **{
+            "batch_size": 16,
+            "optimizer": "adamw",
+            "weight_decay": 0.01,
+            "schedule": "linear",
+            "warmup": 0.2,
+        },
+        **{
+            "label_smoothing": 0.1,
+            "balance": 0.5,
+            "frozen_norms": True,
+            "augment": "crop",
+            "evaluations": 0,
+        },
         # Adam's step size ignores the size of the weights, which differs tenfold between published models.
-        "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * situation.filter_scale:.2g}") or 1e-4,
+        "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * situation.filter_scale:.2g}")
+        or 1e-4,
         "intermediate_head": True,
         "head_whitening": 3,
         # Cross-validating the tuning too takes a tuning for each fold, so that is done only if tuning is asked for.
         "heads_only": bool(given.get("folds")) and TUNING_KEYS.isdisjoint(given),
-        "epochs": epochs / 2 if clip and not situation.accelerated else epochs,  # one of CLIP's takes twice as long
+        "epochs": epochs / 2
+        if clip and not situation.accelerated
+        else epochs,  # one of CLIP's takes twice as long
     }
     if situation.architecture.small_images:
-        return settings | {"size": situation.fixed_size, "augment": "shift", "shift": 2, "epochs": 10}
-    if situation.side and situation.side <= TINY_SIDE:  # at a fifth of the pixels, every stage is affordable
+        return settings | {
+            "size": situation.fixed_size,
+            "augment": "shift",
+            "shift": 2,
+            "epochs": 10,
+        }
+    if (
+        situation.side and situation.side <= TINY_SIDE
+    ):  # at a fifth of the pixels, every stage is affordable
         return settings | {"size": 96, "min_area": 0.9}
     return settings | {
-        "size": 224 if clip else 192,  # CLIP's mean features shift with the size, so it trains at the size of testing
+        "size": 224
+        if clip
+        else 192,  # CLIP's mean features shift with the size, so it trains at the size of testing
         "test_size": 224,
         "head_size": 224,
         "frozen_stages": 0 if situation.accelerated else 3,
@@ -100,8 +188,13 @@ def default_network(name: str, given: Settings, images: int, small_images: bool)
     """The network for a recipe that starts from random weights."""
     if name != "fast":
         return "cifar-resnet20" if small_images else "resnet18"
-    seen = given.get("steps", 0) * given.get("batch_size", FAST_BATCH) + (given.get("epochs") or 0) * images
-    return "fast-64-256-256" if seen >= 500_000 else "fast-64-128-256"  # the narrow one levels off by then
+    seen = (
+        given.get("steps", 0) * given.get("batch_size", FAST_BATCH)
+        + (given.get("epochs") or 0) * images
+    )
+    return (
+        "fast-64-256-256" if seen >= 500_000 else "fast-64-128-256"
+    )  # the narrow one levels off by then
 
 
 def resolve(given: Settings, situation: Situation) -> ClassifierRecipe:

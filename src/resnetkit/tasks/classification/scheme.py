@@ -9,7 +9,9 @@ from resnetkit.config.card import Card
 from resnetkit.data.dataset import Split
 from resnetkit.results import Coverage, Evaluation, Mistake, Prediction, Score
 
-RankedMistake = tuple[int, int, Mistake]  # with the image's position, and that of the class at issue
+RankedMistake = tuple[
+    int, int, Mistake
+]  # with the image's position, and that of the class at issue
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,9 @@ class BatchOutputs:
     """All that a network or its export gives for a batch."""
 
     logits: np.ndarray  # (N, classes)
-    embeddings: np.ndarray | None  # (N, features): what the last layer takes. Older exports do not give them.
+    embeddings: (
+        np.ndarray | None
+    )  # (N, features): what the last layer takes. Older exports do not give them.
     distances: np.ndarray | None  # (N,): from the training features, if the model has their summary
 
 
@@ -35,7 +39,9 @@ class LabelScheme(abc.ABC):
         """The inverse of `activate`."""
 
     @abc.abstractmethod
-    def answer(self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float) -> Prediction: ...
+    def answer(
+        self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
+    ) -> Prediction: ...
 
     @abc.abstractmethod
     def results(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -43,7 +49,12 @@ class LabelScheme(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(
-        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+        self,
+        card: Card,
+        name: str,
+        split: Split,
+        rows: np.ndarray,
+        thresholds: np.ndarray | None = None,
     ) -> Evaluation:
         """`thresholds` (N, classes) give each image its own, in place of any that the card has."""
 
@@ -51,7 +62,9 @@ class LabelScheme(abc.ABC):
     def score(self, result: Evaluation) -> float: ...
 
     @abc.abstractmethod
-    def mistakes(self, card: Card, split: Split, rows: np.ndarray, limit: int) -> list[RankedMistake]:
+    def mistakes(
+        self, card: Card, split: Split, rows: np.ndarray, limit: int
+    ) -> list[RankedMistake]:
         """The images that the model gets most firmly wrong, the worst first."""
 
     @abc.abstractmethod
@@ -83,7 +96,9 @@ class LabelScheme(abc.ABC):
     def scores(self, card: Card, logits: np.ndarray) -> np.ndarray:
         return self.activate(logits / card.temperature)
 
-    def evaluate_logits(self, card: Card, name: str, split: Split, logits: np.ndarray) -> Evaluation:
+    def evaluate_logits(
+        self, card: Card, name: str, split: Split, logits: np.ndarray
+    ) -> Evaluation:
         return self.evaluate(card, name, split, self.results(card, logits, split.labels))
 
 

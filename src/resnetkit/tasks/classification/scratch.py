@@ -52,10 +52,14 @@ def train(context: Context) -> Trained:
             preprocessing = preprocessing.changed(**statistics)
             network.stem.fit(Normalize(preprocessing)(sample))
         elif recipe.input.test_size in (None, recipe.data.size):
-            mean_image = torch.from_numpy(split.pixels.sum(0, dtype=np.int64) / (255 * len(split))).float()
+            mean_image = torch.from_numpy(
+                split.pixels.sum(0, dtype=np.int64) / (255 * len(split))
+            ).float()
             preprocessing = preprocessing.changed(mean=(0.0, 0.0, 0.0), per_pixel_mean=True)
     elif isinstance(network.stem, WhiteningStem):
-        raise ResnetkitError(f"{spec.name} fits its first layer to images in memory, so it needs augment=shift.")
+        raise ResnetkitError(
+            f"{spec.name} fits its first layer to images in memory, so it needs augment=shift."
+        )
     preprocessing = network_phase.at_size(preprocessing, recipe.input.test_size or recipe.data.size)
     origin = f"trained from scratch by the recipe {recipe.name}"
     origin += f", taught by {ShortPaths().path(recipe.loss.teacher)}" if recipe.loss.teacher else ""

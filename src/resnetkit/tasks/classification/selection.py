@@ -41,22 +41,32 @@ def choose(trained: Trained, context: Context, choosing: np.ndarray | None = Non
         shares[candidate.stage] = blending.fitted_share(context.criterion, logits, images.labels)
         if len(images):
             logits = blending.blended(logits, shares[candidate.stage])
-            scores[candidate.stage] = scheme.score(scheme.evaluate_logits(candidate.model.card, "", images, logits))
+            scores[candidate.stage] = scheme.score(
+                scheme.evaluate_logits(candidate.model.card, "", images, logits)
+            )
     sound = [candidate for candidate in trained.candidates if not candidate.is_wrecked]
-    best = max(reversed(sound), key=lambda candidate: scores.get(candidate.stage, 0))  # a tie goes to the later stage
+    best = max(
+        reversed(sound), key=lambda candidate: scores.get(candidate.stage, 0)
+    )  # a tie goes to the later stage
 
     logits, labels = best.logits[choosing], images.labels
     if best.out_of_fold is not None:
         logits = np.concatenate([logits, best.out_of_fold.logits])
         labels = np.concatenate([labels, best.out_of_fold.split.labels])
-    card = calibration.calibrated(scheme, best.model.card, blending.blended(logits, shares[best.stage]), labels)
+    card = calibration.calibrated(
+        scheme, best.model.card, blending.blended(logits, shares[best.stage]), labels
+    )
     return Choice(best, shares[best.stage], card, scores)
 
 
 def changes_answers(trained: Trained) -> bool:
     """Return whether a choice can change which labels an image gets. A temperature alone cannot."""
     first = trained.candidates[0]
-    return len(trained.candidates) > 1 or first.logits.shape[1] > 1 or first.model.card.thresholds is not None
+    return (
+        len(trained.candidates) > 1
+        or first.logits.shape[1] > 1
+        or first.model.card.thresholds is not None
+    )
 
 
 def cross_fitted(result: Evaluation, trained: Trained, saved: Card, context: Context) -> Evaluation:
@@ -66,10 +76,18 @@ def cross_fitted(result: Evaluation, trained: Trained, saved: Card, context: Con
     rows, thresholds = [], []
     for fold in np.unique(folds):
         choice = choose(trained, context, folds != fold)
-        rows.append(scheme.results(choice.card, choice.logits[folds == fold], images.labels[folds == fold]))
+        rows.append(
+            scheme.results(choice.card, choice.logits[folds == fold], images.labels[folds == fold])
+        )
         thresholds += [choice.card.thresholds or ()] * len(rows[-1])
     in_order = np.argsort(np.argsort(folds, kind="stable"))
     figures = scheme.evaluate(
         saved, result.split, images, np.concatenate(rows)[in_order], np.array(thresholds)[in_order]
     )
-    return replace(figures, groups=result.groups, folds=result.folds, problems=result.problems, cross_fitted=True)
+    return replace(
+        figures,
+        groups=result.groups,
+        folds=result.folds,
+        problems=result.problems,
+        cross_fitted=True,
+    )

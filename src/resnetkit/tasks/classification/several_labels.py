@@ -27,16 +27,31 @@ class SeveralLabels(LabelScheme):
         with np.errstate(divide="ignore"):
             return np.log(scores) - np.log1p(-scores)
 
-    def answer(self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float) -> Prediction:
-        order, applies = best_first(scores), scores >= np.maximum(np.array(card.thresholds), min_score)
-        best, labels = ranked(card, scores, order[:top]), ranked(card, scores, order[applies[order]])
-        return Prediction(path, labels[0].label if labels else None, (labels or best)[0].score, best, labels)
+    def answer(
+        self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
+    ) -> Prediction:
+        order, applies = (
+            best_first(scores),
+            scores >= np.maximum(np.array(card.thresholds), min_score),
+        )
+        best, labels = (
+            ranked(card, scores, order[:top]),
+            ranked(card, scores, order[applies[order]]),
+        )
+        return Prediction(
+            path, labels[0].label if labels else None, (labels or best)[0].score, best, labels
+        )
 
     def results(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.scores(card, logits)
 
     def evaluate(
-        self, card: Card, name: str, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+        self,
+        card: Card,
+        name: str,
+        split: Split,
+        rows: np.ndarray,
+        thresholds: np.ndarray | None = None,
     ) -> Evaluation:
         """mAP and F1 are means over the classes that the split has."""
         assert card.thresholds is not None
@@ -60,14 +75,18 @@ class SeveralLabels(LabelScheme):
                     precisions.get(at),
                     threshold,
                 )
-                for at, (label, threshold) in enumerate(zip(card.classes, card.thresholds, strict=True))
+                for at, (label, threshold) in enumerate(
+                    zip(card.classes, card.thresholds, strict=True)
+                )
             ],
         )
 
     def score(self, result: Evaluation) -> float:
         return result.map or 0
 
-    def mistakes(self, card: Card, split: Split, rows: np.ndarray, limit: int) -> list[RankedMistake]:
+    def mistakes(
+        self, card: Card, split: Split, rows: np.ndarray, limit: int
+    ) -> list[RankedMistake]:
         """Ranked by the widest gap between a score and its label, among the classes that are wrong.
 
         A mistake's score is that class's own: low if the model left the class out, and high if it added it.
@@ -84,7 +103,9 @@ class SeveralLabels(LabelScheme):
             if firmness[image] >= 0:
                 disputed = int(gaps[image].argmax())
                 labelled, predicted = names(split.labels[image]), names(applied[image])
-                mistake = Mistake(split.names[image], labelled, predicted, float(rows[image, disputed]))
+                mistake = Mistake(
+                    split.names[image], labelled, predicted, float(rows[image, disputed])
+                )
                 worst.append((image, disputed, mistake))
         return worst
 
@@ -95,12 +116,16 @@ class SeveralLabels(LabelScheme):
         """A slip leaves out one of the right labels, or as often adds one of the others."""
         against, count = np.where(labels, -margins, margins), labels.sum(1, keepdims=True)
         own = -np.logaddexp(0, against).sum(1)
-        slips = 2 * np.where(labels, labels.shape[1] - count + 1, count + 1)  # had this class been otherwise
+        slips = 2 * np.where(
+            labels, labels.shape[1] - count + 1, count + 1
+        )  # had this class been otherwise
         return np.stack([own, own + np.logaddexp.reduce(against - np.log(slips), 1)])
 
     def thresholds(self, scores: np.ndarray, labels: np.ndarray) -> tuple[float, ...]:
         return tuple(
-            best_threshold(own, positive) if positive.sum() >= FEWEST_POSITIVES else DEFAULT_THRESHOLD
+            best_threshold(own, positive)
+            if positive.sum() >= FEWEST_POSITIVES
+            else DEFAULT_THRESHOLD
             for own, positive in zip(scores.T, labels.T, strict=True)
         )
 

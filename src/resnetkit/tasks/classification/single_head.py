@@ -33,11 +33,22 @@ from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
-HEAD_SETTINGS = ("seed", "balance", "head_decay", "head_whitening", "head_images")  # taken over from a fine-tuned run
+HEAD_SETTINGS = (
+    "seed",
+    "balance",
+    "head_decay",
+    "head_whitening",
+    "head_images",
+)  # taken over from a fine-tuned run
 
 
 def fit_single_head(
-    original: Model, source: PathLike, data: Data, separator: str | None, runtime: Runtime, reporter: Reporter
+    original: Model,
+    source: PathLike,
+    data: Data,
+    separator: str | None,
+    runtime: Runtime,
+    reporter: Reporter,
 ) -> tuple[Model, ConvertResult]:
     """Fits and calibrates the new last layer. Returns the new model, and how it compares with the original.
 
@@ -52,7 +63,9 @@ def fit_single_head(
     scheme = classifier.scheme
 
     def features(name: str, split: Split) -> tuple[Split, Tensor]:
-        extracted = features_of(split, classifier, side_by_side, runtime.group, reporter, f"features of {name}")
+        extracted = features_of(
+            split, classifier, side_by_side, runtime.group, reporter, f"features of {name}"
+        )
         reporter.note_problems(as_problems(extracted.unreadable))
         return extracted.split, extracted.values
 
@@ -74,7 +87,9 @@ def fit_single_head(
     calibration_name, measured_name = next(iter(held_out)), splits.final[0]
     calibration_logits, labels = logits(calibration_name), held_out[calibration_name][0].labels
     if len(labels) < cross_validation.ENOUGH_VALIDATION and head.out_of_fold_logits is not None:
-        out_of_fold = HeadLogits(train, np.concatenate(list(head.out_of_fold_logits))[:, None]).scorable()
+        out_of_fold = HeadLogits(
+            train, np.concatenate(list(head.out_of_fold_logits))[:, None]
+        ).scorable()
         if extra := cross_validation.calibration_sample(out_of_fold, context):
             calibration_logits = np.concatenate([calibration_logits, extra.logits[:, 0]])
             labels = np.concatenate([labels, extra.split.labels])
@@ -82,14 +97,18 @@ def fit_single_head(
     card = calibration.calibrated(scheme, card, calibration_logits, labels)
 
     measured, new_logits = held_out[measured_name][0], logits(measured_name)
-    original_logits = np.array(logits_of(measured, classifier_of(original, runtime), runtime.group, reporter).results)
+    original_logits = np.array(
+        logits_of(measured, classifier_of(original, runtime), runtime.group, reporter).results
+    )
     comparison = ConvertResult(
         out="",
         agreement=float(np.mean(new_logits.argmax(1) == original_logits.argmax(1))),
         images=len(measured),
         split=measured_name,
         accuracy=scheme.score(scheme.evaluate_logits(card, measured_name, measured, new_logits)),
-        source_accuracy=scheme.score(scheme.evaluate_logits(original.card, measured_name, measured, original_logits)),
+        source_accuracy=scheme.score(
+            scheme.evaluate_logits(original.card, measured_name, measured, original_logits)
+        ),
     )
     return replace(model, card=card), comparison
 
@@ -158,12 +177,16 @@ def _open_splits(
     dataset = replace(dataset, classes=card.classes, splits=by_name)
     is_checked = dataset.size <= recipe.data.check_limit
     checked = (
-        inspection.check_files(dataset, runtime.threads, reporter) if is_checked else inspection.check_listing(dataset)
+        inspection.check_files(dataset, runtime.threads, reporter)
+        if is_checked
+        else inspection.check_listing(dataset)
     )
     fraction = splitting.USUAL_SHARE if len(by_name) == 1 else 0
     learnt = continuing.learnt_by(source, card)
     file_hashes = dividing.read_hashes(checked.dataset, recipe)
-    held_out, division = dividing.decide(checked, file_hashes, learnt, fraction, recipe, runtime, reporter)
+    held_out, division = dividing.decide(
+        checked, file_hashes, learnt, fraction, recipe, runtime, reporter
+    )
     splits = divide(dividing.applied(checked.dataset, division), held_out)
     if not splits.held_out:
         raise ResnetkitError(

@@ -25,9 +25,13 @@ class SortedCopies(Writer):
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
         if any(is_video(file.name) for file in job.files):
-            raise ResnetkitError("--sort copies image files, and a video's frames are not files. Give --csv for those.")
+            raise ResnetkitError(
+                "--sort copies image files, and a video's frames are not files. Give --csv for those."
+            )
         self.folders = folder_names(job.predictor.card.classes)
-        self.tries: Counter[Path] = Counter()  # by the path that a copy would have with its own name
+        self.tries: Counter[Path] = (
+            Counter()
+        )  # by the path that a copy would have with its own name
         self.renamed: dict[str, str] = {}
 
     def record(self, prediction: Prediction) -> None:
@@ -37,14 +41,20 @@ class SortedCopies(Writer):
         if prediction.label is not None and not prediction.unfamiliar:
             labels = [one.label for one in prediction.labels or ()] or [prediction.label]
             folders = [self.folders[label] for label in labels]
-            self.renamed |= {label: folder for label, folder in zip(labels, folders, strict=True) if label != folder}
+            self.renamed |= {
+                label: folder
+                for label, folder in zip(labels, folders, strict=True)
+                if label != folder
+            }
         for folder in folders:
             self._copy(Path(prediction.path), self.target / folder)
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
         if self.renamed:
             changes = listing([f"{label} is in {folder}" for label, folder in self.renamed.items()])
-            self.job.reporter.note(f"Some classes cannot have a folder of their own name: {changes}.")
+            self.job.reporter.note(
+                f"Some classes cannot have a folder of their own name: {changes}."
+            )
 
     def _copy(self, source: Path, folder: Path) -> None:
         with writing(folder / source.name):
@@ -63,7 +73,11 @@ class SortedCopies(Writer):
         while True:
             self.tries[wanted] += 1
             number = self.tries[wanted]
-            path = wanted if number == 1 else wanted.with_name(f"{_shortened(wanted.stem)}-{number}{wanted.suffix}")
+            path = (
+                wanted
+                if number == 1
+                else wanted.with_name(f"{_shortened(wanted.stem)}-{number}{wanted.suffix}")
+            )
             try:
                 path.touch(exist_ok=False)
             except FileExistsError:
@@ -76,7 +90,9 @@ def folder_names(classes: Sequence[str]) -> dict[str, str]:
     plain = {name: UNSAFE.sub("_", _shortened(tidy(name))) or "_" for name in classes}
     plain = {name: "_" * bool(DEVICE.match(own)) + own for name, own in plain.items()}
     found, taken, tries = dict[str, str](), {SORTED_UNFAMILIAR, SORTED_UNLABELLED}, Counter[str]()
-    for name in sorted(plain, key=lambda name: plain[name] != name):  # those that need no change choose first
+    for name in sorted(
+        plain, key=lambda name: plain[name] != name
+    ):  # those that need no change choose first
         folder = plain[name]
         while tidy(folder.casefold()) in taken:
             tries[plain[name]] += 1

@@ -36,7 +36,12 @@ class Classification(Task):
     scheme: LabelScheme
     recipe_type, recipes = ClassifierRecipe, RECIPES
     model_noun, family = "a classifier", "classifiers"
-    outputs = {"maps": ActivationMaps, "csv": LabelTable, "sort": SortedCopies, "embeddings": Embeddings}  # noqa: RUF012
+    outputs = {
+        "maps": ActivationMaps,
+        "csv": LabelTable,
+        "sort": SortedCopies,
+        "embeddings": Embeddings,
+    }  # noqa: RUF012
 
     def check_card(self, card: Card) -> None:
         if card.detection or card.preprocessing.resize == "whole":
@@ -52,21 +57,29 @@ class Classification(Task):
     def cost(self, card: Card) -> list[Layer]:
         from resnetkit.models import cost
 
-        return cost.measure(card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head)
+        return cost.measure(
+            card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head
+        )
 
     def cost_of_early_export(self, card: Card) -> list[Layer]:
         return arithmetic.layers(card)
 
-    def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "ClassifierTrainer":
+    def trainer(
+        self, dataset: Dataset, runtime: "Runtime", reporter: Reporter
+    ) -> "ClassifierTrainer":
         from resnetkit.tasks.classification.trainer import ClassifierTrainer
 
         return ClassifierTrainer(self.scheme, dataset, runtime, reporter)
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> Classifier:
         if options.refine:
-            raise ResnetkitError("--refine is for detectors, and this model is a classifier. Leave it out.")
+            raise ResnetkitError(
+                "--refine is for detectors, and this model is a classifier. Leave it out."
+            )
         if options.tiles not in ("auto", "off"):
-            raise ResnetkitError("--tiles is for detectors, and this model is a classifier. Leave it out.")
+            raise ResnetkitError(
+                "--tiles is for detectors, and this model is a classifier. Leave it out."
+            )
         return Classifier(self.scheme, members, options.protocol)
 
     def evaluator(self, predictor: Classifier) -> "ClassifierEvaluator":
@@ -74,7 +87,9 @@ class Classification(Task):
 
         return ClassifierEvaluator(predictor)
 
-    def exportable(self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter) -> "ClassifierExport":
+    def exportable(
+        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
+    ) -> "ClassifierExport":
         from resnetkit.tasks.classification.export import ClassifierExport
 
         return ClassifierExport(self.scheme, model, runtime, reporter)
@@ -85,7 +100,9 @@ class Classification(Task):
     def describe(self, prediction: Prediction, ranked: bool) -> Iterator[str]:
         best = _listed(prediction.top[:1])
         answer = (
-            f"no label (best: {best})" if prediction.label is None else _listed(prediction.labels or prediction.top[:1])
+            f"no label (best: {best})"
+            if prediction.label is None
+            else _listed(prediction.labels or prediction.top[:1])
         )
         yield f"{prediction.path}: {answer}" + (" (unfamiliar)" if prediction.unfamiliar else "")
         if ranked:
@@ -97,7 +114,9 @@ class Classification(Task):
         return resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8"), {
             "classes": sorted(present, key=lambda score: (score.recall, -score.images)),
             "mix_ups": sorted(mistakes, key=lambda cell: -cell.images)[:MIX_UPS_SHOWN],
-            "confused_classes": len({name for cell in result.confusion for name in (cell.label, cell.predicted)}),
+            "confused_classes": len(
+                {name for cell in result.confusion for name in (cell.label, cell.predicted)}
+            ),
         }
 
 

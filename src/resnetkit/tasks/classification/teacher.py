@@ -24,7 +24,9 @@ from resnetkit.weights import file
 
 class Teacher:
     def __init__(self, model: str, task: str, runtime: Runtime, reporter: Reporter) -> None:
-        hardware = Hardware(str(runtime.device), runtime.precision, runtime.threads, runtime.backend)
+        hardware = Hardware(
+            str(runtime.device), runtime.precision, runtime.threads, runtime.backend
+        )
         member = open_member(model, hardware, reporter)
         require_classifier(member.card, model)
         if member.card.task != task:
@@ -51,9 +53,15 @@ class Teacher:
     def logits(self, inputs: Tensor, student: Normalize) -> Tensor:
         """Calibrated logits for the `student`'s normalised inputs, brought to the teacher's own size and scale."""
         pixels = student.undo(_resized(inputs, len(student.std)))
-        pixels = _resized(pixels.permute(0, 3, 1, 2), self.card.preprocessing.size).permute(0, 2, 3, 1)
+        pixels = _resized(pixels.permute(0, 3, 1, 2), self.card.preprocessing.size).permute(
+            0, 2, 3, 1
+        )
         return self.runtime.send(self.runner.logits(pixels.cpu().numpy())) / self.card.temperature
 
 
 def _resized(images: Tensor, side: int) -> Tensor:
-    return images if images.shape[2] == side else F.interpolate(images, side, mode="bilinear", antialias=True)
+    return (
+        images
+        if images.shape[2] == side
+        else F.interpolate(images, side, mode="bilinear", antialias=True)
+    )

@@ -38,15 +38,27 @@ RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
 
 
 class ClassifierTrainer(Trainer[ClassifierRecipe]):
-    def __init__(self, scheme: LabelScheme, dataset: Dataset, runtime: Runtime, reporter: Reporter) -> None:
+    def __init__(
+        self, scheme: LabelScheme, dataset: Dataset, runtime: Runtime, reporter: Reporter
+    ) -> None:
         super().__init__(dataset, runtime, reporter)
         self.scheme = scheme
         self.teacher: Teacher | None = None
 
     def choose(self, given: Settings) -> tuple[str, str]:
-        model, small, images = given.get("model"), self.dataset.small_images, len(training_split(self.dataset))
+        model, small, images = (
+            given.get("model"),
+            self.dataset.small_images,
+            len(training_split(self.dataset)),
+        )
         names_weights = model is not None and not catalogue.is_architecture(model)
-        from_scratch = "modern" if given.get("teacher") else "fast" if given.get("minutes") and not model else "paper"
+        from_scratch = (
+            "modern"
+            if given.get("teacher")
+            else "fast"
+            if given.get("minutes") and not model
+            else "paper"
+        )
         name = given.get("name") or (from_scratch if small and not names_weights else FINETUNE)
         choose("recipe", name, list(recipes.RECIPES))
         if names_weights and name != FINETUNE:
@@ -68,12 +80,16 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
             self.other_models[teacher] = self.teacher.digest
             classes = self.dataset.classes
             counts = training_split(self.dataset).counts(len(classes))
-            self.teacher.columns([name for name, count in zip(classes, counts, strict=True) if count])
+            self.teacher.columns(
+                [name for name, count in zip(classes, counts, strict=True) if count]
+            )
 
     def recipe(self, given: Settings, situation: Situation) -> ClassifierRecipe:
         recipe = recipes.resolve(given, situation)
         if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
-            raise ResnetkitError("heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan.")
+            raise ResnetkitError(
+                "heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan."
+            )
         return recipe
 
     def folds_obstacle(self, recipe: ClassifierRecipe) -> str | None:
@@ -94,7 +110,9 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
 
     def thumbnail_side(self, recipe: ClassifierRecipe) -> int | None:
         if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
-            recipe = recipe.changed(data=recipe.data.changed(size=max(recipe.data.size, finetune_plan.LEVELS[-1].size)))
+            recipe = recipe.changed(
+                data=recipe.data.changed(size=max(recipe.data.size, finetune_plan.LEVELS[-1].size))
+            )
         return None if recipe.augmentation.kind == "shift" else largest_short_side(recipe)
 
     def reconsider_weights(self, recipe: ClassifierRecipe, train: Split, side: int | None) -> str:
@@ -105,10 +123,16 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
             other = catalogue.WEIGHTS["resnet50_clip"]
             if not (clip := self._if_available(other)):
                 reason = f"because {other}, which is often more accurate, could not be fetched"
-            elif starting_weights.clearly_better(self.start, clip, train, recipe.seed, self.runtime, self.reporter):
+            elif starting_weights.clearly_better(
+                self.start, clip, train, recipe.seed, self.runtime, self.reporter
+            ):
                 reason = f"because on a sample of these images they did clearly better than {other}"
             else:
-                self.start, model, reason = clip, other, f"after trying {model} too, which had no clear lead here"
+                self.start, model, reason = (
+                    clip,
+                    other,
+                    f"after trying {model} too, which had no clear lead here",
+                )
         self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
         return model
 
@@ -118,12 +142,18 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
             model = load_classifier_for_features(weights, self.reporter)
         except ResnetkitError:
             model = None
-        return None if b"failed" in self.runtime.group.gather(b"loaded" if model else b"failed") else model
+        return (
+            None
+            if b"failed" in self.runtime.group.gather(b"loaded" if model else b"failed")
+            else model
+        )
 
     def plan_minutes(self, budget: Budget[ClassifierRecipe]) -> Settings:
         def measure(recipe: ClassifierRecipe) -> Pace:
             assert self.start
-            job = Job(Run(""), recipe, self.runtime, Reporter(), compiled=False)  # which writes nothing
+            job = Job(
+                Run(""), recipe, self.runtime, Reporter(), compiled=False
+            )  # which writes nothing
             context = Context(self.scheme, budget.splits, job, self.teacher)
             return finetune_pace.measure(self.start, context, timed_steps(recipe) // 2)
 
@@ -143,17 +173,23 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         # Published weights have no record of their images, so a leak can only be suspected, from the classes.
         suspects = [set(card.classes) for card in cards if not card.trained_on]
         if dataset.in_memory and holds_out and set(dataset.classes) in suspects:
-            note("If the model or the teacher was trained on this data, that flatters the validation score.")
+            note(
+                "If the model or the teacher was trained on this data, that flatters the validation score."
+            )
         if dataset.small_images and recipe.name != FINETUNE and not architecture.small_images:
             note(
                 f"{recipe.model} scales every image up to {recipe.data.size} px. The cifar- networks suit small images."
             )
 
-    def compiles(self, recipe: ClassifierRecipe, architecture: Architecture, before: bool | None) -> bool:
+    def compiles(
+        self, recipe: ClassifierRecipe, architecture: Architecture, before: bool | None
+    ) -> bool:
         # Under torch.compile, activation checkpointing would update BatchNorm's running statistics twice.
         if memory.recomputes(recipe, architecture, self.runtime):
             return False
-        if (decided := before if recipe.execution.compile is None else recipe.execution.compile) is not None:
+        if (
+            decided := before if recipe.execution.compile is None else recipe.execution.compile
+        ) is not None:
             return decided
         if recipe.schedule.minutes:  # the plan was measured without it
             return False
@@ -161,7 +197,11 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
         return repays_compiling(pixels, architecture.depth, self.runtime)
 
     def length_in_words(self, recipe: ClassifierRecipe, images: int) -> str:
-        return "new heads on the frozen network" if recipe.head.only else super().length_in_words(recipe, images)
+        return (
+            "new heads on the frozen network"
+            if recipe.head.only
+            else super().length_in_words(recipe, images)
+        )
 
     def fit(self, splits: Splits, job: Job[ClassifierRecipe]) -> Fitted:
         context = Context(self.scheme, splits, job, self.teacher)

@@ -33,15 +33,26 @@ def summarised(model: Model, classifier: Classifier, phase: str, context: Contex
     train, count = context.splits.train, images_to_read(len(context.splits.classes))
     split, features = known.get("train") or _features(train, count, classifier, context)
     if len(split) < FEWEST_IMAGES:
-        context.job.reporter.note(f"Unfamiliar images will not be marked: that takes {FEWEST_IMAGES} training images.")
+        context.job.reporter.note(
+            f"Unfamiliar images will not be marked: that takes {FEWEST_IMAGES} training images."
+        )
         return model
-    summary, distances = FeatureSummary.fitted(features[sample(split, MOST_SUMMARISED)]), torch.empty(0)
+    summary, distances = (
+        FeatureSummary.fitted(features[sample(split, MOST_SUMMARISED)]),
+        torch.empty(0),
+    )
     if validation := context.splits.held_out.get("val"):
-        _, held_out = known.get("val") or _features(validation.uncached(), VALIDATION_READ, classifier, context)
+        _, held_out = known.get("val") or _features(
+            validation.uncached(), VALIDATION_READ, classifier, context
+        )
         distances = summary(held_out).nan_to_num()
     if len(distances) < ENOUGH_VALIDATION:
         distances = torch.cat([distances, _cross_validated(split, features, context)])
-    return replace(model, card=model.card.changed(unfamiliar_above=threshold(distances.numpy())), summary=summary)
+    return replace(
+        model,
+        card=model.card.changed(unfamiliar_above=threshold(distances.numpy())),
+        summary=summary,
+    )
 
 
 def images_to_read(classes: int) -> int:
@@ -55,7 +66,9 @@ def threshold(distances: np.ndarray) -> float:
     return float(np.sort(distances)[min(rank, len(distances)) - 1])
 
 
-def _features(split: Split, count: int, classifier: Classifier, context: Context) -> tuple[Split, Tensor]:
+def _features(
+    split: Split, count: int, classifier: Classifier, context: Context
+) -> tuple[Split, Tensor]:
     """Up to `count` of the images, with what the last layer takes of each."""
 
     def rows(engine: Engine, pixels: np.ndarray) -> Tensor:
@@ -74,4 +87,9 @@ def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor
     if not folds.any():  # all are of one group, or copies of one picture
         folds = np.arange(len(folds)) % FOLDS
     features = features[chosen].float()
-    return torch.cat([FeatureSummary.fitted(features[folds != at])(features[folds == at]) for at in np.unique(folds)])
+    return torch.cat(
+        [
+            FeatureSummary.fitted(features[folds != at])(features[folds == at])
+            for at in np.unique(folds)
+        ]
+    )

@@ -16,7 +16,10 @@ TEN_CROP_SIDE, DENSE_SIDES = 256, (224, 256, 384, 480, 640)
 def short_sides(preprocessing: Preprocessing, protocol: str) -> list[int]:
     if protocol == CENTER:
         return [preprocessing.short_side]
-    return [round(side * preprocessing.size / 224) for side in (DENSE_SIDES if protocol == DENSE else [TEN_CROP_SIDE])]
+    return [
+        round(side * preprocessing.size / 224)
+        for side in (DENSE_SIDES if protocol == DENSE else [TEN_CROP_SIDE])
+    ]
 
 
 def of(image: Image.Image, preprocessing: Preprocessing, protocol: str) -> list[np.ndarray]:
@@ -33,4 +36,7 @@ def of(image: Image.Image, preprocessing: Preprocessing, protocol: str) -> list[
 
 def _five_crops(image: Image.Image, size: int) -> list[Image.Image]:
     corners = [(left, top) for left in (0, image.width - size) for top in (0, image.height - size)]
-    return [centre(image, size, size), *(image.crop((left, top, left + size, top + size)) for left, top in corners)]
+    return [
+        centre(image, size, size),
+        *(image.crop((left, top, left + size, top + size)) for left, top in corners),
+    ]

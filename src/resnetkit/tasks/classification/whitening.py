@@ -25,7 +25,9 @@ class Whitening:
 
         So it counts for as much as that many images, and the fewer there are, the less is whitened.
         """
-        variance, self.mean = torch.var_mean(features[:: -(-len(features) // 5000)].float(), 0, correction=0)
+        variance, self.mean = torch.var_mean(
+            features[:: -(-len(features) // 5000)].float(), 0, correction=0
+        )
         own = standardising_scale(variance)
         self.scale = own * ((variance * own**2).sum() + 1e-12).rsqrt()
         scatter = torch.eye(len(own)) * shrinkage
@@ -40,7 +42,11 @@ class Whitening:
         """In the type of `features`."""
         whitened = torch.empty(features.shape, dtype=features.dtype)
         for rows, result in zip(features.split(ROWS), whitened.split(ROWS), strict=True):
-            result.copy_(torch.linalg.solve_triangular(self.factor, self._standardised(rows).T, upper=False).T)
+            result.copy_(
+                torch.linalg.solve_triangular(
+                    self.factor, self._standardised(rows).T, upper=False
+                ).T
+            )
         return whitened
 
     @staticmethod
@@ -55,5 +61,7 @@ class Whitening:
 
     def folded_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """The layer that gives on the original features what this one gives on whitened ones."""
-        weight = torch.linalg.solve_triangular(self.factor, weight, upper=False, left=False) * self.scale
+        weight = (
+            torch.linalg.solve_triangular(self.factor, weight, upper=False, left=False) * self.scale
+        )
         return weight, bias - weight @ self.mean

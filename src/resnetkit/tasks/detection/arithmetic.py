@@ -9,9 +9,16 @@ COARSEST_STRIDE, MASK_SIDE = 32, 28
 
 def layers(card: Card, masks: bool) -> list[Layer]:
     assert card.detection
-    settings, spec, classes, size = card.detection, card.spec, len(card.classes), card.preprocessing.size
+    settings, spec, classes, size = (
+        card.detection,
+        card.spec,
+        len(card.classes),
+        card.preprocessing.size,
+    )
     on_pyramid = settings.design == "pyramid"
-    count = Count(3, size + (-size % COARSEST_STRIDE if settings.conventions == "torchvision" else 0))
+    count = Count(
+        3, size + (-size % COARSEST_STRIDE if settings.conventions == "torchvision" else 0)
+    )
     count.stem(spec)
     maps = []
     for index in range(len(spec.blocks) - (not on_pyramid)):
@@ -50,7 +57,9 @@ def layers(card: Card, masks: bool) -> list[Layer]:
         count.channels, count.side = channels, MASK_SIDE // 2
         for _ in range(settings.mask_convs):
             count.conv(settings.channels, 3, per_output=1)
-        count.conv(settings.channels, 2, per_output=1)  # the transposed one, which costs by its input's side
+        count.conv(
+            settings.channels, 2, per_output=1
+        )  # the transposed one, which costs by its input's side
         count.side = MASK_SIDE
         count.conv(classes if settings.class_masks else 1, 1, per_output=1)
         count.end_row("mask", [MASK_SIDE, MASK_SIDE])

@@ -22,11 +22,18 @@ from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.training.job import Job
 from resnetkit.training.step import MicroBatch
 
-ABSENT, IGNORED = -1, -2  # special labels: a row of padding; and a box that is neither object nor background
-LEAST_VISIBLE = 0.4  # the share of an object that must stay inside the window for it to be trained on
+ABSENT, IGNORED = (
+    -1,
+    -2,
+)  # special labels: a row of padding; and a box that is neither object nor background
+LEAST_VISIBLE = (
+    0.4  # the share of an object that must stay inside the window for it to be trained on
+)
 LEAST_SIDE = 1.0  # pixels, after scaling
 MASK_SIDE = 56
-CANVAS_STEP = 32  # batches are padded to multiples of this, since kernels are chosen anew for each shape
+CANVAS_STEP = (
+    32  # batches are padded to multiples of this, since kernels are chosen anew for each shape
+)
 T = TypeVar("T")
 
 
@@ -45,7 +52,9 @@ class Window:
     def relit(self, strength: float, chances: list[float]) -> "Window":
         """With a random gain and gamma. Hues are not shifted, since they may be what tells the classes apart."""
         gain, gamma = ((1 + strength) ** (2 * chance - 1) for chance in chances)
-        levels = (255 * gain * np.linspace(0, 1, 256) ** gamma).round().clip(0, 255).astype(np.uint8)
+        levels = (
+            (255 * gain * np.linspace(0, 1, 256) ** gamma).round().clip(0, 255).astype(np.uint8)
+        )
         return replace(self, pixels=levels.take(self.pixels))
 
 
@@ -69,19 +78,29 @@ def window(
     whole = objects.boxes * np.tile(scaled / objects.size, 2) - start
     boxes = whole.clip(0, np.tile(size, 2))
     sides, whole_sides = (own[:, 2:] - own[:, :2] for own in (boxes, whole))
-    trained_on = objects.counted & (sides.min(1) >= LEAST_SIDE) & (sides.prod(1) >= LEAST_VISIBLE * whole_sides.prod(1))
+    trained_on = (
+        objects.counted
+        & (sides.min(1) >= LEAST_SIDE)
+        & (sides.prod(1) >= LEAST_VISIBLE * whole_sides.prod(1))
+    )
     outlines = np.zeros((len(boxes), mask_side, mask_side), np.uint8)
     for index in np.flatnonzero(trained_on).tolist() if mask_side else ():
         bitmap = masks.bitmap(objects, index)
         part = np.minimum((boxes[index] + start) / np.tile(scaled, 2), 1) * np.tile(bitmap.size, 2)
-        outlines[index] = np.asarray(bitmap.resize((mask_side, mask_side), Image.Resampling.BILINEAR, tuple(part)))
-    plain = Window(np.asarray(picture), boxes, np.where(trained_on, objects.labels, IGNORED), outlines)
+        outlines[index] = np.asarray(
+            bitmap.resize((mask_side, mask_side), Image.Resampling.BILINEAR, tuple(part))
+        )
+    plain = Window(
+        np.asarray(picture), boxes, np.where(trained_on, objects.labels, IGNORED), outlines
+    )
     return plain.mirrored() if mirrored else plain
 
 
 def sampler_for(images: int, batch_size: int, job: Job[BoxRecipe]) -> Sampler:
     recipe, group = job.recipe, job.runtime.group
-    return Sampler(images, batch_size, recipe.seed, recipe.data.mirror, group.rank, group.size, least=1)
+    return Sampler(
+        images, batch_size, recipe.seed, recipe.data.mirror, group.rank, group.size, least=1
+    )
 
 
 def loaded(
@@ -89,7 +108,9 @@ def loaded(
 ) -> Iterator[list[list[T]]]:
     """For each step from `start` on, what `load` makes of this process's draws, divided into micro-batches."""
     draws = map(sampler.draw, range(start, job.recipe.schedule.steps))
-    uses = (zip(d.indices.tolist(), d.chances.tolist(), d.mirrored.tolist(), strict=True) for d in draws)
+    uses = (
+        zip(d.indices.tolist(), d.chances.tolist(), d.mirrored.tolist(), strict=True) for d in draws
+    )
     count = sampler.micro_batch_count(job.recipe.data.micro_batch)
     for batch in map_batches(lambda use: load(*use), uses, job.workers, job.runtime.prefetch):
         yield [batch[first::count] for first in range(count)]
@@ -118,7 +139,9 @@ class Batches:
     def window(self, index: int, chances: list[float], mirrored: bool) -> Window:
         recipe, objects = self.job.recipe, self.split.objects[self.split.names[index]]
         image = self.split.image(index, largest_short_side(recipe))
-        return window(image, objects, chances, mirrored, recipe.training.jitter, self.card, self.mask_side)
+        return window(
+            image, objects, chances, mirrored, recipe.training.jitter, self.card, self.mask_side
+        )
 
     def _load(self, use: int, chances: list[float], mirrored: bool) -> Window:
         index = use % len(self.split)
@@ -147,5 +170,8 @@ class Batches:
             pixels[at, : corners[at, 1], : corners[at, 0]] = own.pixels
             boxes[at, rows], labels[at, rows], outlines[at, rows] = own.boxes, own.labels, own.masks
         share = np.array(count / self.batch_size, np.float32)
-        inputs, *rest = map(self.job.runtime.send, (pixels, corners.astype(np.float32), boxes, labels, outlines, share))
+        inputs, *rest = map(
+            self.job.runtime.send,
+            (pixels, corners.astype(np.float32), boxes, labels, outlines, share),
+        )
         return self.normalize(inputs), *rest

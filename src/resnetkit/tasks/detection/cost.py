@@ -19,16 +19,31 @@ def measure(card: Card, build: Callable[[Card], nn.Module]) -> list[Layer]:
     assert card.detection
     with shapes_only():
         network = build(card).eval()
-    for tensor in network.to_empty(device="cpu").state_dict().values():  # the values do not change the cost
+    for tensor in (
+        network.to_empty(device="cpu").state_dict().values()
+    ):  # the values do not change the cost
         tensor.zero_()
-    inputs, count, rows = torch.zeros(1, 3, *[card.preprocessing.size] * 2), card.detection.proposals, []
+    inputs, count, rows = (
+        torch.zeros(1, 3, *[card.preprocessing.size] * 2),
+        card.detection.proposals,
+        [],
+    )
 
-    def row(name: str, parts: list[nn.Module | None], run: Callable[[], Tensor], times: int = 1) -> None:
+    def row(
+        name: str, parts: list[nn.Module | None], run: Callable[[], Tensor], times: int = 1
+    ) -> None:
         with FlopCounterMode(display=False) as counter:
             shape = list(run().shape[1:])
-        parameters = sum(parameter.numel() for part in parts if part for parameter in part.parameters())
+        parameters = sum(
+            parameter.numel() for part in parts if part for parameter in part.parameters()
+        )
         rows.append(
-            Layer(name, [times, *shape] if times > 1 else shape, parameters, times * counter.get_total_flops() // 2)
+            Layer(
+                name,
+                [times, *shape] if times > 1 else shape,
+                parameters,
+                times * counter.get_total_flops() // 2,
+            )
         )
 
     if isinstance(network, Localizer):
@@ -45,9 +60,15 @@ def measure(card: Card, build: Callable[[Card], nn.Module]) -> list[Layer]:
     row(
         "regions",
         own,
-        lambda: network.siblings(network.region_features(maps, region, in_first(region), corners))[1],
+        lambda: network.siblings(network.region_features(maps, region, in_first(region), corners))[
+            1
+        ],
         count,
     )
     if network.mask_head:
-        row("mask", [network.mask_head], lambda: network.masks(maps, region, in_first(region), torch.zeros(1).long()))
+        row(
+            "mask",
+            [network.mask_head],
+            lambda: network.masks(maps, region, in_first(region), torch.zeros(1).long()),
+        )
     return rows

@@ -52,7 +52,9 @@ class Crops:
     def _propose(self) -> dict[str, Tensor]:
         card, runtime = self.model.card, self.job.runtime
         member = InferenceNetwork[Localizer](TorchModel(self.model, runtime), card)
-        boxes = torch.zeros(len(self), self.settings.proposals, 4)  # a row that stays zero is no proposal
+        boxes = torch.zeros(
+            len(self), self.settings.proposals, 4
+        )  # a row that stays zero is no proposal
         for at in range(runtime.group.rank, len(self), runtime.group.size):
             index, label = self.pairs[at]
             try:
@@ -60,7 +62,9 @@ class Crops:
             except UnreadableImage:
                 continue
             with runtime.autocast():
-                found, _ = View(member, Picture(image, self.split.original_size(index)), [1]).propose(label)
+                found, _ = View(
+                    member, Picture(image, self.split.original_size(index)), [1]
+                ).propose(label)
             boxes[at, : len(found)] = found.cpu()
             self.job.reporter.advance("proposing", at + 1, len(self))
         return {"boxes": runtime.group.sum(boxes)}
@@ -72,11 +76,15 @@ class Crops:
         true = torch.from_numpy(objects.boxes[objects.counted & (objects.labels == label)])
         regions = torch.cat([self.proposals[at][self.proposals[at].any(1)], true])
         overlaps, nearest = box_iou(regions, true).max(1)
-        rows = ((overlaps >= FOREGROUND) == (chances[0] < 0.5 or bool(overlaps.min() >= FOREGROUND))).nonzero()[:, 0]
+        rows = (
+            (overlaps >= FOREGROUND) == (chances[0] < 0.5 or bool(overlaps.min() >= FOREGROUND))
+        ).nonzero()[:, 0]
         row = rows[int(chances[1] * len(rows))]
         boxes, weight = np.stack([regions[row], true[nearest[row]]]), 1 / self.batch_size
         try:
-            picture = whole(self.split.image(index, self.job.recipe.data.size), objects.size, self.model.card)
+            picture = whole(
+                self.split.image(index, self.job.recipe.data.size), objects.size, self.model.card
+            )
             crop = warped(picture, objects.size, boxes[0], side)
         except UnreadableImage:
             crop, weight = np.full((side, side, 3), GREY, np.uint8), 0

@@ -41,7 +41,9 @@ class DatasetWriter(Writer, abc.ABC):
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
         self.classes = job.predictor.card.classes
-        self.taken = {"classes"}  # stems, in lower case. Tools take labels/classes.txt for the list of classes.
+        self.taken = {
+            "classes"
+        }  # stems, in lower case. Tools take labels/classes.txt for the list of classes.
         self.renamed: list[str] = []
 
     @abc.abstractmethod
@@ -52,22 +54,31 @@ class DatasetWriter(Writer, abc.ABC):
     def finish_labels(self) -> None:
         """Write the files that describe all the images."""
 
-    def add(self, index: int, predicted: Predicted[Picture, Any], prediction: Prediction) -> Prediction:
+    def add(
+        self, index: int, predicted: Predicted[Picture, Any], prediction: Prediction
+    ) -> Prediction:
         file, picture = self.job.files[index], predicted.prepared
         if prediction.frame is None:
             stem, (suffix, content) = self._free_stem(file, ""), _upright_file(file)
         else:
-            stem, (suffix, content) = self._free_stem(file, f"-{prediction.frame:06}"), _encoded(picture.image, True)
+            stem, (suffix, content) = (
+                self._free_stem(file, f"-{prediction.frame:06}"),
+                _encoded(picture.image, True),
+            )
         write_atomically(image := self.target / self.image_folder / (stem + suffix), content)
         objects = [one for one in prediction.objects or () if min(as_coco(one.box)[2:]) > 0]
         if not self.holds_masks and any(one.mask for one in objects):
-            self.job.reporter.note(f"{self.target} gets the boxes alone. --format coco also holds masks.")
+            self.job.reporter.note(
+                f"{self.target} gets the boxes alone. --format coco also holds masks."
+            )
         self.add_labels(image, picture.size, objects)
         return prediction
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
         if self.renamed:
-            self.job.reporter.note(f"To be plain and distinct, some names differ there: {listing(self.renamed)}.")
+            self.job.reporter.note(
+                f"To be plain and distinct, some names differ there: {listing(self.renamed)}."
+            )
         if self.target.exists():
             self.finish_labels()
 
@@ -76,12 +87,21 @@ class DatasetWriter(Writer, abc.ABC):
 
     def _free_stem(self, file: Path, ending: str) -> str:
         """Labels are paired with images by stem, whatever the suffix, and some file systems ignore case."""
-        plain = re.sub(r"[^\w.()+ -]", "_", class_names.tidy(file.stem)).encode()[:STEM_BYTES].decode(errors="ignore")
+        plain = (
+            re.sub(r"[^\w.()+ -]", "_", class_names.tidy(file.stem))
+            .encode()[:STEM_BYTES]
+            .decode(errors="ignore")
+        )
         plain = (plain.strip(". ") or "image") + ending
-        stems = itertools.chain([plain], (f"{plain}-{number}" for number in itertools.count(len(self.taken))))
+        stems = itertools.chain(
+            [plain], (f"{plain}-{number}" for number in itertools.count(len(self.taken)))
+        )
         stem = next(stem for stem in stems if stem.casefold() not in self.taken)
         self.taken.add(stem.casefold())
-        if stem != file.stem + ending and (change := f"{file} is {stem.removesuffix(ending)}") not in self.renamed[-1:]:
+        if (
+            stem != file.stem + ending
+            and (change := f"{file} is {stem.removesuffix(ending)}") not in self.renamed[-1:]
+        ):
             self.renamed.append(change)
         return stem
 
@@ -110,7 +130,9 @@ class Voc(DatasetWriter):
         super().__init__(target, job)
         self.stems: list[str] = []
         if unfit := list(filter(NOT_IN_XML.search, self.classes)):
-            raise ResnetkitError(f"XML cannot hold the class names {listing(unfit)}. Give --format yolo or coco.")
+            raise ResnetkitError(
+                f"XML cannot hold the class names {listing(unfit)}. Give --format yolo or coco."
+            )
 
     def add_labels(self, image: Path, size: Size, objects: Sequence[Object]) -> None:
         top = ElementTree.Element("annotation")
@@ -119,9 +141,17 @@ class Voc(DatasetWriter):
         for one in objects:
             element = ElementTree.SubElement(top, "object")
             _append(element, name=one.label, pose="Unspecified", truncated=0, difficult=0)
-            first = np.minimum(np.round(one.box[:2]), np.subtract(size, 1)).astype(int)  # many tools read only integers
+            first = np.minimum(np.round(one.box[:2]), np.subtract(size, 1)).astype(
+                int
+            )  # many tools read only integers
             last = np.maximum(np.round(one.box[2:]), first + 1).astype(int)
-            _append(ElementTree.SubElement(element, "bndbox"), xmin=first[0], ymin=first[1], xmax=last[0], ymax=last[1])
+            _append(
+                ElementTree.SubElement(element, "bndbox"),
+                xmin=first[0],
+                ymin=first[1],
+                xmax=last[0],
+                ymax=last[1],
+            )
         ElementTree.indent(top)
         self.write(f"Annotations/{image.stem}.xml", ElementTree.tostring(top, "unicode") + "\n")
         self.stems.append(image.stem)
@@ -141,7 +171,14 @@ class Coco(DatasetWriter):
         self.annotations: list[dict[str, object]] = []
 
     def add_labels(self, image: Path, size: Size, objects: Sequence[Object]) -> None:
-        self.images.append({"id": len(self.images) + 1, "file_name": image.name, "width": size[0], "height": size[1]})
+        self.images.append(
+            {
+                "id": len(self.images) + 1,
+                "file_name": image.name,
+                "width": size[0],
+                "height": size[1],
+            }
+        )
         for one in objects:
             bbox = as_coco(one.box)
             self.annotations.append(
@@ -172,7 +209,9 @@ FORMATS: dict[str, type[DatasetWriter]] = {"yolo": Yolo, "voc": Voc, "coco": Coc
 
 
 def writer(target: Path, job: PredictionJob, default: str = "yolo") -> Writer:
-    return FORMATS[choose("format", (job.dataset_format or default).lower(), list(FORMATS))](target, job)
+    return FORMATS[choose("format", (job.dataset_format or default).lower(), list(FORMATS))](
+        target, job
+    )
 
 
 def _append(parent: ElementTree.Element, **tags: object) -> None:

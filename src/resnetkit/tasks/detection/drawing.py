@@ -36,8 +36,12 @@ def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str])
         colour = _colour(detection.label, classes)
         if detection.mask:
             left, top, right, bottom = map(round, detection.box)
-            inside = masks.sampled(detection.mask, np.arange(left, right), np.arange(top, bottom)[:, None])
-            picture.paste(colour, (left, top, right, bottom), Image.fromarray(inside.astype(np.uint8) * 110))
+            inside = masks.sampled(
+                detection.mask, np.arange(left, right), np.arange(top, bottom)[:, None]
+            )
+            picture.paste(
+                colour, (left, top, right, bottom), Image.fromarray(inside.astype(np.uint8) * 110)
+            )
         pen.rectangle(_frame(detection.box, line, image.size), outline=colour, width=line)
     _draw_tags(pen, objects, classes, TagPlaces(image.size, boxes, line))
     return picture
@@ -54,7 +58,9 @@ def _frame(box: Sequence[float], line: int, size: Size) -> list[float]:
     return outside.clip(0, np.tile(size, 2) - 1).tolist()
 
 
-def _draw_tags(pen: ImageDraw.ImageDraw, objects: Sequence[Object], classes: Sequence[str], places: TagPlaces) -> None:
+def _draw_tags(
+    pen: ImageDraw.ImageDraw, objects: Sequence[Object], classes: Sequence[str], places: TagPlaces
+) -> None:
     """Tag each object that has room for it. A class with no tag at all is named and counted in the margin."""
     font = _font(max(9, 6 * places.line))
     untagged = Counter(detection.label for detection in objects)
@@ -71,7 +77,11 @@ def _draw_tags(pen: ImageDraw.ImageDraw, objects: Sequence[Object], classes: Seq
         return True
 
     for index, detection in enumerate(objects[:MOST_TAGS]):
-        if draw(f"{detection.label} {detection.score:.0%}", detection.label, functools.partial(places.beside, index)):
+        if draw(
+            f"{detection.label} {detection.score:.0%}",
+            detection.label,
+            functools.partial(places.beside, index),
+        ):
             del untagged[detection.label]
     for label, count in untagged.items():
         draw(f"{label}: {count:,}", label, places.in_margin)
@@ -86,14 +96,22 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
 
 
-def close_up(image: Image.Image, objects: Objects, box: Sequence[float], colour: str) -> Image.Image:
+def close_up(
+    image: Image.Image, objects: Objects, box: Sequence[float], colour: str
+) -> Image.Image:
     """A square around `box`, with the labelled boxes thin. `image` may be a shrunken copy."""
     corners = np.reshape(box, (2, 2))
     side = max(32, 2 * float(np.ptp(corners, axis=0).max()))
     start = np.tile(corners.mean(0) - side / 2, 2)
-    extent = (start + np.array([0, 0, side, side])) * np.tile(np.divide(image.size, objects.size), 2)
+    extent = (start + np.array([0, 0, side, side])) * np.tile(
+        np.divide(image.size, objects.size), 2
+    )
     picture = image.transform(
-        (2 * SIDE,) * 2, Image.Transform.EXTENT, extent.tolist(), Image.Resampling.BILINEAR, fillcolor="white"
+        (2 * SIDE,) * 2,
+        Image.Transform.EXTENT,
+        extent.tolist(),
+        Image.Resampling.BILINEAR,
+        fillcolor="white",
     ).reduce(2)
     pen = ImageDraw.Draw(picture)
     for labelled in objects.boxes:

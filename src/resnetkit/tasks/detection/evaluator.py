@@ -40,7 +40,11 @@ class _Matched:
 
     def precisions(self, of_masks: bool) -> np.ndarray:
         """COCO's limit on an image's detections is meant for photos. On tiled images it would cap the recall."""
-        most = max(MOST_IN_TILES, 2 * max(map(len, self.truths))) if self.tiled else coco_ap.MOST_OBJECTS
+        most = (
+            max(MOST_IN_TILES, 2 * max(map(len, self.truths)))
+            if self.tiled
+            else coco_ap.MOST_OBJECTS
+        )
         return coco_ap.precisions(self.truths, self.answers, self.classes, of_masks, most)
 
     def precision_recall(
@@ -64,15 +68,29 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
     def process(self, split: Split, batch: Batch[Picture]) -> list[Detections]:
         known = split.labels[batch.indices, : len(self.predictor.card.classes)]
         pairs = zip(batch.prepared, known, strict=True)
-        return [self.predictor.detect(picture, np.flatnonzero(labels).tolist()) for picture, labels in pairs]
+        return [
+            self.predictor.detect(picture, np.flatnonzero(labels).tolist())
+            for picture, labels in pairs
+        ]
 
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
         matched = self._matched(per_image)
         if not matched.present:
-            raise ResnetkitError(f"The split '{name}' has no object to find, so it cannot be scored. Label some.")
-        coco, counts, matches, least = matched.coco, matched.counts, matched.voc, self.predictor.min_score
+            raise ResnetkitError(
+                f"The split '{name}' has no object to find, so it cannot be scored. Label some."
+            )
+        coco, counts, matches, least = (
+            matched.coco,
+            matched.counts,
+            matched.voc,
+            self.predictor.min_score,
+        )
         voc = np.mean(
-            [voc_ap.average_precisions(matches.objects[matches.labels == at], counts[at]) for at in matched.present], 0
+            [
+                voc_ap.average_precisions(matches.objects[matches.labels == at], counts[at])
+                for at in matched.present
+            ],
+            0,
         )
         per_class = [
             ClassScore(
@@ -101,16 +119,25 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
         if not any(any(own.outlines) for own in matched.truths):
             return result
         masks = matched.precisions(of_masks=True)
-        return replace(result, mask_map=float(np.nanmean(masks)), mask_map50=float(np.nanmean(masks[0])))
+        return replace(
+            result, mask_map=float(np.nanmean(masks)), mask_map50=float(np.nanmean(masks[0]))
+        )
 
     def best_min_score(self, per_image: PerImage[Detections]) -> float | None:
         matched = self._matched(per_image)
         return min_score.best(matched.voc, int(matched.counts.sum()))
 
-    def cross_fitted(self, result: Evaluation, per_image: PerImage[Detections], seed: int) -> Evaluation:
+    def cross_fitted(
+        self, result: Evaluation, per_image: PerImage[Detections], seed: int
+    ) -> Evaluation:
         """Return `result` for images that chose the minimum score: each counts at the others' choice."""
-        matched, folds = self._matched(per_image), splitting.folds(per_image.split, CROSS_FITTING_FOLDS, seed)
-        least = min_score.cross_fitted(matched.voc, np.array([truth.counted.sum() for truth in matched.truths]), folds)
+        matched, folds = (
+            self._matched(per_image),
+            splitting.folds(per_image.split, CROSS_FITTING_FOLDS, seed),
+        )
+        least = min_score.cross_fitted(
+            matched.voc, np.array([truth.counted.sum() for truth in matched.truths]), folds
+        )
         per_class = []
         for label, score in enumerate(result.per_class):
             precision, recall = matched.precision_recall(least, label)
@@ -120,15 +147,29 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
 
     def findings(self, per_image: PerImage[Detections]) -> Findings:
         matched = self._matched(per_image)
-        pictured = (per_image.split, matched.answers, matched.voc, matched.classes, self.predictor.min_score)
+        pictured = (
+            per_image.split,
+            matched.answers,
+            matched.voc,
+            matched.classes,
+            self.predictor.min_score,
+        )
         scores = sorted({*TABLED_SCORES, self.predictor.min_score} - {0})
         weakest_first = sorted(matched.present, key=lambda label: matched.coco[0, :, label].mean())
-        misses, false_alarms = mistakes.misses(*pictured, weakest_first), mistakes.false_alarms(*pictured)
+        misses, false_alarms = (
+            mistakes.misses(*pictured, weakest_first),
+            mistakes.false_alarms(*pictured),
+        )
         return Findings(
             coverage=[],
             mistakes=[],
-            curves=[Curve(matched.classes[at], matched.coco[0, :, at].round(4).tolist()) for at in matched.present],
-            operating_points=[OperatingPoint(score, *matched.precision_recall(score)) for score in scores],
+            curves=[
+                Curve(matched.classes[at], matched.coco[0, :, at].round(4).tolist())
+                for at in matched.present
+            ],
+            operating_points=[
+                OperatingPoint(score, *matched.precision_recall(score)) for score in scores
+            ],
             misses=misses.pictured,
             false_alarms=false_alarms.pictured,
             miss_count=misses.total,
@@ -160,7 +201,13 @@ class LocalizerEvaluator(BoxEvaluator):
             result,
             operating_point=None,
             tiled=None,
-            top5_error=float(np.mean([not any(right(one, own) for one in found.objects) for found, own in pairs])),
-            true_class_error=float(np.mean([not right(one, own) for found, own in pairs for one in found.rescored])),
-            rpn_error=float(np.mean([not right(one, own) for found, own in pairs for one in found.proposed])),
+            top5_error=float(
+                np.mean([not any(right(one, own) for one in found.objects) for found, own in pairs])
+            ),
+            true_class_error=float(
+                np.mean([not right(one, own) for found, own in pairs for one in found.rescored])
+            ),
+            rpn_error=float(
+                np.mean([not right(one, own) for found, own in pairs for one in found.proposed])
+            ),
         )

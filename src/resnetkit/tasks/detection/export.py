@@ -37,10 +37,14 @@ class DetectorExport(Exportable):
     def __init__(self, model: Model[Any], masks: bool) -> None:
         self.card = card = model.card
         if card.spec.unit == "vgg" and card.detection and card.detection.design == "conv4":
-            raise ResnetkitError("The paper's detectors on VGG do not export. `resnet serve` runs them.")
+            raise ResnetkitError(
+                "The paper's detectors on VGG do not export. `resnet serve` runs them."
+            )
         self.module, free = _Graph(model).eval(), torch.export.Dim.DYNAMIC(min=LEAST_SIDE, max=4096)
         dtype = next(_pictures(card, None)).dtype
-        example = torch.from_numpy(np.array(Image.fromarray(blotches(64)[0]).resize((288, 224)), dtype))
+        example = torch.from_numpy(
+            np.array(Image.fromarray(blotches(64)[0]).resize((288, 224)), dtype)
+        )
         self.signature = Signature(example, INPUT, export_outputs(masks), {0: free, 1: free})
 
     @torch.no_grad()
@@ -63,7 +67,9 @@ def _pictures(card: Card, split: Split | None) -> Iterator[np.ndarray]:
     size = card.preprocessing.size
     for pixels, shape in zip(blotches(size), [(4, 3), (3, 4), (1, 1), (7, 2)], strict=False):
         yield whole_pixels(Image.fromarray(pixels), shape, card)
-    for index in itertools.islice(np.random.default_rng(0).permutation(len(split or ())), CHECKED_IMAGES):
+    for index in itertools.islice(
+        np.random.default_rng(0).permutation(len(split or ())), CHECKED_IMAGES
+    ):
         assert split
         try:
             yield whole_pixels(split.image(index, size), split.original_size(index), card)
@@ -74,8 +80,12 @@ def _pictures(card: Card, split: Split | None) -> Iterator[np.ndarray]:
 def _compared(own: list[Tensor], expected: tuple[Tensor, ...]) -> tuple[list[bool], list[float]]:
     """Whether each object in either list has a match in the other, and how far the matches' scores differ."""
     gaps = (own[1][:, None] - expected[1]).abs()
-    matches = (torch.cdist(own[0], expected[0], p=float("inf")) <= BOX_TOLERANCE) & (own[2][:, None] == expected[2])
+    matches = (torch.cdist(own[0], expected[0], p=float("inf")) <= BOX_TOLERANCE) & (
+        own[2][:, None] == expected[2]
+    )
     if len(own) > 3:
-        gaps = torch.maximum(gaps, torch.cdist(own[3].flatten(1), expected[3].flatten(1), p=float("inf")))
+        gaps = torch.maximum(
+            gaps, torch.cdist(own[3].flatten(1), expected[3].flatten(1), p=float("inf"))
+        )
     matches &= gaps <= SCORE_TOLERANCE
     return [*matches.any(0).tolist(), *matches.any(1).tolist()], gaps[matches].tolist()

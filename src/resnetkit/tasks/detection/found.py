@@ -43,7 +43,10 @@ def areas(boxes: np.ndarray) -> np.ndarray:
 
 def intersections(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The boxes that two arrays of boxes share, with broadcasting. Where there is none, its area is 0."""
-    corners = np.maximum(boxes[..., :2], others[..., :2]), np.minimum(boxes[..., 2:], others[..., 2:])
+    corners = (
+        np.maximum(boxes[..., :2], others[..., :2]),
+        np.minimum(boxes[..., 2:], others[..., 2:]),
+    )
     return np.concatenate(corners, -1)
 
 

@@ -21,11 +21,19 @@ REGIONS_AT_ONCE = 300
 class _View:
     """One model's maps of one image. Its methods take and give boxes in the original's pixels."""
 
-    def __init__(self, member: InferenceNetwork[Detector], picture: Picture, scales: Sequence[float]) -> None:
+    def __init__(
+        self, member: InferenceNetwork[Detector], picture: Picture, scales: Sequence[float]
+    ) -> None:
         self.network, self.columns = member.network, member.columns
         inputs, factors = zip(*(member.scaled(picture, scale) for scale in scales), strict=True)
-        self.maps, self.corners = [self.network.maps(own) for own in inputs], [corner_of(own) for own in inputs]
-        self.factors, self.usual = torch.stack(factors), scales.index(1)  # `usual` is the training scale
+        self.maps, self.corners = (
+            [self.network.maps(own) for own in inputs],
+            [corner_of(own) for own in inputs],
+        )
+        self.factors, self.usual = (
+            torch.stack(factors),
+            scales.index(1),
+        )  # `usual` is the training scale
         self.canonical = CANONICAL * member.card.preprocessing.size
 
     def propose(self) -> tuple[Tensor, Tensor]:
@@ -35,7 +43,9 @@ class _View:
     def predict_boxes(self, regions: Tensor) -> tuple[Tensor, Tensor]:
         factor = self.factors[self.usual]
         features = torch.cat([self._features(some) for some in regions.split(REGIONS_AT_ONCE)])
-        scores, boxes = self.network.predict_boxes(features, regions * factor, self.corners[self.usual])
+        scores, boxes = self.network.predict_boxes(
+            features, regions * factor, self.corners[self.usual]
+        )
         return scores[:, self.columns], boxes[:, self.columns] / factor
 
     def masks(self, boxes: Tensor, labels: Tensor) -> Tensor:
@@ -49,19 +59,28 @@ class _View:
             return self._at(0, regions)
         wanted = self.canonical / box_area(regions).sqrt()
         lower = (self.factors[1:-1, 0] <= wanted[:, None]).sum(1)
-        pairs = [((lower == level) | (lower == level - 1)).nonzero()[:, 0] for level in range(len(self.maps))]
-        seen = torch.cat([self._at(level, regions[rows]) for level, rows in enumerate(pairs) if len(rows)])
+        pairs = [
+            ((lower == level) | (lower == level - 1)).nonzero()[:, 0]
+            for level in range(len(self.maps))
+        ]
+        seen = torch.cat(
+            [self._at(level, regions[rows]) for level, rows in enumerate(pairs) if len(rows)]
+        )
         return seen[torch.cat(pairs).argsort()].unflatten(0, (-1, 2)).amax(1)
 
     def _at(self, level: int, regions: Tensor) -> Tensor:
         scaled = regions * self.factors[level]
-        return self.network.region_features(self.maps[level], scaled, in_first(regions), self.corners[level][None])
+        return self.network.region_features(
+            self.maps[level], scaled, in_first(regions), self.corners[level][None]
+        )
 
 
 class Detectors(DetectorPredictor):
     """The union of all members' proposals goes to all their classifiers, whose scores and boxes are averaged."""
 
-    def __init__(self, members: Sequence[TorchModel], tiles: int | str, protocol: str, refined: bool) -> None:
+    def __init__(
+        self, members: Sequence[TorchModel], tiles: int | str, protocol: str, refined: bool
+    ) -> None:
         super().__init__(members, tiles, protocol, refined)
         self.runtime = members[0].runtime
         self.members = [InferenceNetwork[Detector](member, self.card) for member in members]
@@ -73,11 +92,15 @@ class Detectors(DetectorPredictor):
             regions, weights = map(torch.cat, zip(*(view.propose() for view in views), strict=True))
             scores, boxes = _mean_boxes(views, regions, weights)
             if self.refined:
-                again = _mean_boxes(views, boxes[torch.arange(len(boxes)), scores.argmax(1)], weights)
+                again = _mean_boxes(
+                    views, boxes[torch.arange(len(boxes)), scores.argmax(1)], weights
+                )
                 scores, boxes = torch.cat([scores, again[0]]), torch.cat([boxes, again[1]])
             found = list(views[0].network.select(scores, boxes, VOTING if self.refined else None))
             if views[0].network.mask_head:
-                found.append(torch.stack([view.masks(found[0], found[2]) for view in views]).mean(0))
+                found.append(
+                    torch.stack([view.masks(found[0], found[2]) for view in views]).mean(0)
+                )
         return Found(*as_arrays(*found))
 
 

@@ -14,8 +14,14 @@ from resnetkit.models.detection.localizer import ClassRpn, Rcnn
 from resnetkit.tasks.detection.batches import IGNORED
 
 FOREGROUND = 0.5  # IoU
-ANCHOR_RULE, REGION_RULE = Matcher(0.7, 0.3, allow_low_quality_matches=True), Matcher(FOREGROUND, FOREGROUND)
-DETECTOR_ANCHORS, LOCALIZER_ANCHORS = 256, 8  # sampled per image, of which at most half are positive
+ANCHOR_RULE, REGION_RULE = (
+    Matcher(0.7, 0.3, allow_low_quality_matches=True),
+    Matcher(FOREGROUND, FOREGROUND),
+)
+DETECTOR_ANCHORS, LOCALIZER_ANCHORS = (
+    256,
+    8,
+)  # sampled per image, of which at most half are positive
 POSITIVE_SHARES = {"conv4": 0.25, "pyramid": 0.5}  # of an image's regions
 GIOU_WEIGHT = 2
 MASKS_PER_IMAGE = 12
@@ -40,10 +46,15 @@ def is_ignored(candidates: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
     shared = torch.minimum(candidates[:, None, 2:], ignored[:, 2:]) - torch.maximum(
         candidates[:, None, :2], ignored[:, :2]
     )
-    return (shared.clamp(min=0).prod(2) > 0.5 * (candidates[:, 2:] - candidates[:, :2]).prod(1, keepdim=True)).any(1)
+    return (
+        shared.clamp(min=0).prod(2)
+        > 0.5 * (candidates[:, 2:] - candidates[:, :2]).prod(1, keepdim=True)
+    ).any(1)
 
 
-def sample(candidates: Tensor, boxes: Tensor, labels: Tensor, rule: Matcher, count: int, positive: float) -> Sample:
+def sample(
+    candidates: Tensor, boxes: Tensor, labels: Tensor, rule: Matcher, count: int, positive: float
+) -> Sample:
     """A candidate that is mostly inside an ignored box is never background."""
     real = (labels >= 0).nonzero()[:, 0]
     matches = torch.full_like(candidates[:, 0], Matcher.BELOW_LOW_THRESHOLD, dtype=torch.int64)
@@ -51,15 +62,21 @@ def sample(candidates: Tensor, boxes: Tensor, labels: Tensor, rule: Matcher, cou
         matches = rule(box_iou(boxes[real], candidates))
     kinds = torch.where(matches >= 0, 1, torch.where(matches == Matcher.BELOW_LOW_THRESHOLD, 0, -1))
     kinds[is_ignored(candidates, boxes, labels) & (kinds == 0)] = -1
-    positives, negatives = (own[0].nonzero()[:, 0] for own in BalancedPositiveNegativeSampler(count, positive)([kinds]))
+    positives, negatives = (
+        own[0].nonzero()[:, 0] for own in BalancedPositiveNegativeSampler(count, positive)([kinds])
+    )
     return Sample(positives, negatives, real[matches[positives]])
 
 
-def rpn_loss(anchors: Tensor, logits: Tensor, deltas: Tensor, boxes: Tensor, labels: Tensor, count: int) -> Tensor:
+def rpn_loss(
+    anchors: Tensor, logits: Tensor, deltas: Tensor, boxes: Tensor, labels: Tensor, count: int
+) -> Tensor:
     drawn = sample(anchors, boxes, labels, ANCHOR_RULE, count, 0.5)
     wanted = geometry.ANCHOR_CODER.encode_single(boxes[drawn.objects], anchors[drawn.positive])
     scores = F.softplus(-logits[drawn.positive]).sum() + F.softplus(logits[drawn.negative]).sum()
-    return (scores + F.smooth_l1_loss(deltas[drawn.positive], wanted, beta=1 / 9, reduction="sum")) / count
+    return (
+        scores + F.smooth_l1_loss(deltas[drawn.positive], wanted, beta=1 / 9, reduction="sum")
+    ) / count
 
 
 class DetectorLoss(nn.Module):
@@ -70,7 +87,13 @@ class DetectorLoss(nn.Module):
         self.network, self.regions, self.frozen = network, regions, frozen
 
     def forward(
-        self, inputs: Tensor, corners: Tensor, boxes: Tensor, labels: Tensor, masks: Tensor, share: Tensor
+        self,
+        inputs: Tensor,
+        corners: Tensor,
+        boxes: Tensor,
+        labels: Tensor,
+        masks: Tensor,
+        share: Tensor,
     ) -> tuple[Tensor, Tensor]:
         network, rows = self.network, []
         maps = network.maps(inputs, self.frozen)
@@ -83,13 +106,21 @@ class DetectorLoss(nn.Module):
         hits = (objects >= 0).nonzero()[:, 0]
         owner = images[hits], objects[hits]
         classes = torch.full_like(objects, scores.shape[1] - 1).index_put_((hits,), labels[owner])
-        region_loss, regions = self.second_stage(scores, deltas, regions, classes, hits, boxes[owner])
+        region_loss, regions = self.second_stage(
+            scores, deltas, regions, classes, hits, boxes[owner]
+        )
         loss = loss + region_loss
         if network.mask_head:
             some = hits[torch.randperm(len(hits), device=hits.device)[: self.mask_count(labels)]]
-            wanted = mask_targets(masks[images[some], objects[some]], boxes[images[some], objects[some]], regions[some])
+            wanted = mask_targets(
+                masks[images[some], objects[some]],
+                boxes[images[some], objects[some]],
+                regions[some],
+            )
             outlines = network.masks(maps, regions[some], images[some], classes[some])
-            loss = loss + F.binary_cross_entropy_with_logits(outlines, wanted, reduction="sum") / max(1, wanted.numel())
+            loss = loss + F.binary_cross_entropy_with_logits(
+                outlines, wanted, reduction="sum"
+            ) / max(1, wanted.numel())
         return loss * share, (scores.argmax(1) != classes).sum() / max(1, len(regions)) * share
 
     def first_stage(
@@ -97,17 +128,34 @@ class DetectorLoss(nn.Module):
     ) -> tuple[Tensor, list[tuple[Tensor, Sample]]]:
         """The RPN's loss, and each image's candidate regions with the sample of them that trains."""
         anchors, logits, deltas = self.network.objectness(maps)
-        loss, drawn, positive = logits.new_zeros(()), [], POSITIVE_SHARES[self.network.settings.design]
+        loss, drawn, positive = (
+            logits.new_zeros(()),
+            [],
+            POSITIVE_SHARES[self.network.settings.design],
+        )
         for at, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):
             own = rpn_loss(anchors, logits[at], deltas[at], own_boxes, own_labels, DETECTOR_ANCHORS)
             loss = loss + own / len(boxes)
-            proposals, _ = self.network.proposals(maps, anchors, logits[at].detach(), deltas[at].detach(), corners[at])
+            proposals, _ = self.network.proposals(
+                maps, anchors, logits[at].detach(), deltas[at].detach(), corners[at]
+            )
             candidates = torch.cat([proposals, own_boxes[own_labels >= 0]])
-            drawn.append((candidates, sample(candidates, own_boxes, own_labels, REGION_RULE, self.regions, positive)))
+            drawn.append(
+                (
+                    candidates,
+                    sample(candidates, own_boxes, own_labels, REGION_RULE, self.regions, positive),
+                )
+            )
         return loss, drawn
 
     def second_stage(
-        self, scores: Tensor, deltas: Tensor, regions: Tensor, classes: Tensor, hits: Tensor, wanted: Tensor
+        self,
+        scores: Tensor,
+        deltas: Tensor,
+        regions: Tensor,
+        classes: Tensor,
+        hits: Tensor,
+        wanted: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The loss of the regions' classes and boxes, and the regions as the mask head should see them.
 
@@ -119,7 +167,9 @@ class DetectorLoss(nn.Module):
             encoded = geometry.REGION_CODER.encode_single(wanted, regions[hits])
             return loss + F.smooth_l1_loss(deltas, encoded, reduction="sum") / count, regions
         moved = geometry.decode_boxes(regions[hits], deltas, geometry.REGION_CODER)
-        return loss + GIOU_WEIGHT * generalized_box_iou_loss(moved, wanted, "sum") / max(1, len(hits)), regions
+        return loss + GIOU_WEIGHT * generalized_box_iou_loss(moved, wanted, "sum") / max(
+            1, len(hits)
+        ), regions
 
     def mask_count(self, labels: Tensor) -> int:
         """The most regions of a micro-batch that train the mask head."""
@@ -131,7 +181,9 @@ def mask_targets(masks: Tensor, boxes: Tensor, regions: Tensor) -> Tensor:
     scales = (masks.shape[1] / (boxes[:, 2:] - boxes[:, :2])).repeat(1, 2)
     places = (regions - boxes[:, :2].repeat(1, 2)) * scales + 1
     rows = torch.cat([torch.arange(len(masks), device=masks.device)[:, None], places], 1)
-    return roi_align(F.pad(masks[:, None] / 255, (1, 1, 1, 1)), rows, MASK_SIDE, sampling_ratio=2, aligned=True)[:, 0]
+    return roi_align(
+        F.pad(masks[:, None] / 255, (1, 1, 1, 1)), rows, MASK_SIDE, sampling_ratio=2, aligned=True
+    )[:, 0]
 
 
 class ClassRpnLoss(nn.Module):
@@ -142,7 +194,13 @@ class ClassRpnLoss(nn.Module):
         self.network, self.frozen = network, frozen
 
     def forward(
-        self, inputs: Tensor, corners: Tensor, boxes: Tensor, labels: Tensor, masks: Tensor, share: Tensor
+        self,
+        inputs: Tensor,
+        corners: Tensor,
+        boxes: Tensor,
+        labels: Tensor,
+        masks: Tensor,
+        share: Tensor,
     ) -> tuple[Tensor, Tensor]:
         classes, anchors, logits, deltas = self.network(inputs, self.frozen)
         # DDP needs a gradient for every layer, even from a batch with no objects.
@@ -171,5 +229,8 @@ class RcnnLoss(nn.Module):
         box_losses = F.smooth_l1_loss(
             deltas, geometry.REGION_CODER.encode_single(boxes, regions), reduction="none"
         ).sum(1)
-        losses = F.binary_cross_entropy_with_logits(logits, hit.float(), reduction="none") + hit * box_losses
+        losses = (
+            F.binary_cross_entropy_with_logits(logits, hit.float(), reduction="none")
+            + hit * box_losses
+        )
         return (losses * weights).sum(), (((logits > 0) != hit) * weights).sum()

@@ -15,7 +15,9 @@ from resnetkit.tasks.detection.found import areas
 from resnetkit.tasks.detection.rankings import taking_turns
 
 PICTURED = 18
-Case = tuple[int, Sequence[float], Mistake]  # an image's position, the box at issue, and what is wrong with it
+Case = tuple[
+    int, Sequence[float], Mistake
+]  # an image's position, the box at issue, and what is wrong with it
 
 
 class Gallery(NamedTuple):
@@ -53,15 +55,24 @@ def misses(
     return Gallery(_pictured(split, map(case, in_turn[:PICTURED]), drawing.MISSED), len(in_turn))
 
 
-def _misses_by_class(split: Split, matches: voc_ap.Matches, min_score: float) -> dict[int, list[_Miss]]:
+def _misses_by_class(
+    split: Split, matches: voc_ap.Matches, min_score: float
+) -> dict[int, list[_Miss]]:
     """Each class's misses: the lowest scored first, and among equals the largest."""
-    scores = dict(zip(zip(matches.images, matches.objects, strict=True), matches.scores, strict=True))
+    scores = dict(
+        zip(zip(matches.images, matches.objects, strict=True), matches.scores, strict=True)
+    )
     by_class: dict[int, list[_Miss]] = defaultdict(list)
     for image, name in enumerate(split.names):
         objects = split.objects[name]
         for place in np.flatnonzero(objects.counted).tolist():
             if scores.get((image, place), -1) < min_score:
-                miss = _Miss(float(scores.get((image, place), 0)), float(areas(objects.boxes[place])), image, place)
+                miss = _Miss(
+                    float(scores.get((image, place), 0)),
+                    float(areas(objects.boxes[place])),
+                    image,
+                    place,
+                )
                 by_class[int(objects.labels[place])].append(miss)
     for missed in by_class.values():
         missed.sort(key=lambda miss: (miss.score, -miss.area))
@@ -69,14 +80,20 @@ def _misses_by_class(split: Split, matches: voc_ap.Matches, min_score: float) ->
 
 
 def false_alarms(
-    split: Split, answers: Sequence[list[Object]], matches: voc_ap.Matches, classes: Sequence[str], min_score: float
+    split: Split,
+    answers: Sequence[list[Object]],
+    matches: voc_ap.Matches,
+    classes: Sequence[str],
+    min_score: float,
 ) -> Gallery:
     """Detections that match no object, the highest scored first."""
 
     def case(image: int, place: int) -> Case:
         objects, answer = split.objects[split.names[image]], answers[image][place]
         near = voc_ap.overlaps(np.array(answer.box), objects.boxes)[0]
-        label = classes[objects.labels[near.argmax()]] if near.max(initial=0) >= voc_ap.OVERLAP else ""
+        label = (
+            classes[objects.labels[near.argmax()]] if near.max(initial=0) >= voc_ap.OVERLAP else ""
+        )
         return image, answer.box, Mistake(split.names[image], label, answer.label, answer.score)
 
     rows = np.flatnonzero((matches.objects == voc_ap.FALSE_ALARM) & (matches.scores >= min_score))
@@ -88,7 +105,9 @@ def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[Pictured
     pictured = []
     for image, box, mistake in cases:
         objects, side = split.objects[mistake.path], max(32, box[2] - box[0], box[3] - box[1])
-        short_side = max(600, round(min(objects.size) * drawing.SIDE / (2 * side)))  # at which the close-up is sharp
+        short_side = max(
+            600, round(min(objects.size) * drawing.SIDE / (2 * side))
+        )  # at which the close-up is sharp
         try:
             picture = drawing.close_up(split.image(image, short_side), objects, box, colour)
         except UnreadableImage:

@@ -26,10 +26,16 @@ class InferenceNetwork(Generic[N]):
     @torch_defaults()
     @explaining_out_of_memory()
     def __init__(self, member: TorchModel, first: Card) -> None:
-        self.card, self.runtime, self.columns = member.card, member.runtime, class_columns(first, member.card)
+        self.card, self.runtime, self.columns = (
+            member.card,
+            member.runtime,
+            class_columns(first, member.card),
+        )
         device, backend = self.runtime.device, choosing.choose(self.runtime, training=False)
         self.normalize = Normalize(self.card.preprocessing).to(device)
-        self.network: N = copy.deepcopy(member.model.network).eval().requires_grad_(False).to(device)
+        self.network: N = (
+            copy.deepcopy(member.model.network).eval().requires_grad_(False).to(device)
+        )
         for name, part in list(_convolutional_parts(self.network)):
             self.network.set_submodule(name, backend.for_inference(part))
 
@@ -39,14 +45,18 @@ class InferenceNetwork(Generic[N]):
     def scaled(self, picture: Picture, scale: float = 1) -> tuple[Tensor, Tensor]:
         """The network's input, and the factors (4,) that take a box in the original to a box in that input."""
         pixels = whole_pixels(picture.image, picture.size, self.card, scale)
-        factors = torch.tensor(np.divide(pixels.shape[1::-1], picture.size).tolist() * 2, device=self.runtime.device)
+        factors = torch.tensor(
+            np.divide(pixels.shape[1::-1], picture.size).tolist() * 2, device=self.runtime.device
+        )
         return self.inputs(pixels[None]), factors
 
 
 def _convolutional_parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The backbones, and the 3x3 convolutions outside them: those of the pyramid, the RPN and the mask head."""
     for name, part in module.named_children():
-        if isinstance(part, Backbone) or (isinstance(part, nn.Conv2d) and part.kernel_size == (3, 3)):
+        if isinstance(part, Backbone) or (
+            isinstance(part, nn.Conv2d) and part.kernel_size == (3, 3)
+        ):
             yield prefix + name, part
         else:
             yield from _convolutional_parts(part, f"{prefix}{name}.")

@@ -29,11 +29,17 @@ class ObjectTable(PredictionTable):
 
 
 class Drawings(Writer):
-    def add(self, index: int, predicted: Predicted[Picture, Detections], prediction: Prediction) -> Prediction:
+    def add(
+        self, index: int, predicted: Predicted[Picture, Detections], prediction: Prediction
+    ) -> Prediction:
         # Of a file, the network may have seen a shrunken copy.
-        original = decode(self.job.files[index]) if prediction.frame is None else predicted.prepared.image
+        original = (
+            decode(self.job.files[index]) if prediction.frame is None else predicted.prepared.image
+        )
         picture = drawing.drawn(original, prediction.objects or [], self.job.predictor.card.classes)
-        return replace(prediction, drawing=self.save_picture(picture, index, "jpeg", prediction.frame))
+        return replace(
+            prediction, drawing=self.save_picture(picture, index, "jpeg", prediction.frame)
+        )
 
 
 class CocoResults(Writer):
@@ -42,14 +48,22 @@ class CocoResults(Writer):
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
         if any(is_video(file.name) for file in job.files):
-            raise ResnetkitError("--coco has no ids for a video's frames. Give --dataset FOLDER --format coco.")
+            raise ResnetkitError(
+                "--coco has no ids for a video's frames. Give --dataset FOLDER --format coco."
+            )
         self.image_ids, self.category_ids = _image_ids(job), _category_ids(job)
         self.file, self.separator = GrowingFile(target, b"[", b"]"), ""
         if job.min_score is None:
-            job.reporter.note(f"{target} also gets the objects with low scores, which average precision needs.")
+            job.reporter.note(
+                f"{target} also gets the objects with low scores, which average precision needs."
+            )
 
-    def add(self, index: int, predicted: Predicted[Picture, Detections], prediction: Prediction) -> Prediction:
-        everything = self.job.predictor.answer(None, predicted.output, self.job.top, self.job.min_score or 0)
+    def add(
+        self, index: int, predicted: Predicted[Picture, Detections], prediction: Prediction
+    ) -> Prediction:
+        everything = self.job.predictor.answer(
+            None, predicted.output, self.job.top, self.job.min_score or 0
+        )
         rows = [
             {
                 "image_id": self.image_ids[index],
@@ -82,9 +96,13 @@ def _image_ids(job: PredictionJob) -> list[int | str]:
     ids = [int(file.stem) if own is None and file.stem.isdecimal() else own for file, own in listed]
     if len(set(known := [own for own in ids if own is not None])) == len(ids):
         if any(own is None for _, own in listed):
-            reporter.note("Each image's id is the number in its name. Give a COCO file as PATH to use its ids.")
+            reporter.note(
+                "Each image's id is the number in its name. Give a COCO file as PATH to use its ids."
+            )
         return known
-    reporter.note("Each image's id is its path, or an absolute path's end. Give one COCO file as PATH to use its ids.")
+    reporter.note(
+        "Each image's id is its path, or an absolute path's end. Give one COCO file as PATH to use its ids."
+    )
     paths = [str(file) for file in job.files]
     return list(map(ShortPaths(paths).path, paths))
 
@@ -95,9 +113,13 @@ def _category_ids(job: PredictionJob) -> dict[str, int]:
     if listed:
         positions, ids = class_names.match(card.classes, list(listed)), list(listed.values())
         if absent := [name for name, at in zip(card.classes, positions, strict=True) if at < 0]:
-            reporter.note(f"The COCO file has no category {listing(absent)}, so the results leave those out.")
+            reporter.note(
+                f"The COCO file has no category {listing(absent)}, so the results leave those out."
+            )
         return {name: ids[at] for name, at in zip(card.classes, positions, strict=True) if at >= 0}
     if card.detection and card.detection.category_ids:
         return dict(zip(card.classes, card.detection.category_ids, strict=True))
-    reporter.note("The model was not trained on a COCO file, so category ids count its classes from 1.")
+    reporter.note(
+        "The model was not trained on a COCO file, so category ids count its classes from 1."
+    )
     return {name: number for number, name in enumerate(card.classes, 1)}

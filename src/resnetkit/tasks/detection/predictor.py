@@ -19,7 +19,9 @@ from resnetkit.tasks.detection.tiling import OFF, Tiler
 from resnetkit.tasks.predictor import Images, Member, Predictor
 
 SINGLE_SCALE, MULTI_SCALE = "single-scale", "multi-scale"
-SCALES = tuple(side / 600 for side in (200, 400, 600, 800, 1000))  # appendix B, relative to the training size
+SCALES = tuple(
+    side / 600 for side in (200, 400, 600, 800, 1000)
+)  # appendix B, relative to the training size
 MIN_SCORE = 0.5  # for a detector whose card has none
 INPUT = "image"  # of an export's graph
 
@@ -34,15 +36,21 @@ class Detections:
 
 
 class ObjectPredictor(Predictor[Picture, Detections]):
-    batch_size = 4  # images that are decoded together; each runs alone, so that none affects another's boxes
+    batch_size = (
+        4  # images that are decoded together; each runs alone, so that none affects another's boxes
+    )
 
-    def __init__(self, members: Sequence[Member], protocol: str = SINGLE_SCALE, refined: bool = False) -> None:
+    def __init__(
+        self, members: Sequence[Member], protocol: str = SINGLE_SCALE, refined: bool = False
+    ) -> None:
         super().__init__(members)
         self.protocol, self.refined = protocol, refined
         stored = (member.card.detection and member.card.detection.min_score for member in members)
         self.min_score = round(float(np.mean([score or MIN_SCORE for score in stored])), 2)
         self.scales = SCALES if protocol == MULTI_SCALE else (1.0,)
-        self.short_side = round(max(member.card.preprocessing.size for member in members) * max(self.scales))
+        self.short_side = round(
+            max(member.card.preprocessing.size for member in members) * max(self.scales)
+        )
 
     @abc.abstractmethod
     def detect(self, picture: Picture, true_classes: Sequence[int] = ()) -> Detections:
@@ -55,8 +63,14 @@ class ObjectPredictor(Predictor[Picture, Detections]):
     def run(self, prepared: Sequence[Picture]) -> list[Detections]:
         return [self.detect(picture) for picture in prepared]
 
-    def answer(self, path: str | None, output: Detections, top: int, min_score: float | None) -> Prediction:
-        kept = [one for one in output.objects if one.score >= (self.min_score if min_score is None else min_score)]
+    def answer(
+        self, path: str | None, output: Detections, top: int, min_score: float | None
+    ) -> Prediction:
+        kept = [
+            one
+            for one in output.objects
+            if one.score >= (self.min_score if min_score is None else min_score)
+        ]
         label, score = (kept[0].label, kept[0].score) if kept else (None, None)
         counts = dict(Counter(one.label for one in kept).most_common())
         return Prediction(path, label, score, objects=kept, counts=counts, tiles=output.tiles)
@@ -73,11 +87,20 @@ class ObjectPredictor(Predictor[Picture, Detections]):
         return notes
 
     def objects(
-        self, size: Size, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, masks: np.ndarray | None = None
+        self,
+        size: Size,
+        boxes: np.ndarray,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        masks: np.ndarray | None = None,
     ) -> list[Object]:
         """`boxes` are in the original's pixels, and each of `masks` spans its box."""
         assert self.card.detection
-        paste = mask_codes.pasted_as_torchvision if self.card.detection.torchvision_transform else mask_codes.pasted
+        paste = (
+            mask_codes.pasted_as_torchvision
+            if self.card.detection.torchvision_transform
+            else mask_codes.pasted
+        )
         corners = boxes.astype(np.float64).clip(0, size * 2).round(2).tolist()
         return [
             Object(
@@ -86,7 +109,9 @@ class ObjectPredictor(Predictor[Picture, Detections]):
                 tuple(box),
                 None if masks is None else paste(masks[at], box, size),
             )
-            for at, (label, score, box) in enumerate(zip(labels.tolist(), scores.tolist(), corners, strict=True))
+            for at, (label, score, box) in enumerate(
+                zip(labels.tolist(), scores.tolist(), corners, strict=True)
+            )
         ]
 
 
@@ -94,7 +119,11 @@ class DetectorPredictor(ObjectPredictor):
     """It sees each image whole or in tiles."""
 
     def __init__(
-        self, members: Sequence[Member], tiles: int | str, protocol: str = SINGLE_SCALE, refined: bool = False
+        self,
+        members: Sequence[Member],
+        tiles: int | str,
+        protocol: str = SINGLE_SCALE,
+        refined: bool = False,
     ) -> None:
         super().__init__(members, protocol, refined)
         self.tiler = Tiler(self.card, tiles, self.find)
@@ -109,17 +138,24 @@ class DetectorPredictor(ObjectPredictor):
 
     def detect(self, picture: Picture, true_classes: Sequence[int] = ()) -> Detections:
         found, tiles = self.tiler(picture, self.min_score)
-        return Detections(self.objects(picture.size, found.boxes, found.scores, found.labels, found.masks), tiles=tiles)
+        return Detections(
+            self.objects(picture.size, found.boxes, found.scores, found.labels, found.masks),
+            tiles=tiles,
+        )
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         notes = super().remarks(predictions, min_score)
-        if self.tiler.option == AUTO and (tiled := sum((one.tiles or 0) > 1 for one in predictions)):
+        if self.tiler.option == AUTO and (
+            tiled := sum((one.tiles or 0) > 1 for one in predictions)
+        ):
             notes.append(
                 f"So that small objects stay visible, {counted(tiled, 'image')} went through the network in "
                 "overlapping tiles. --tiles changes that."
             )
         if self.tiler.option == OFF and (tile := self.tiler.settings.tile):
-            notes.append(f"This model was trained on crops of {tile} px. With --tiles off, it may miss small objects.")
+            notes.append(
+                f"This model was trained on crops of {tile} px. With --tiles off, it may miss small objects."
+            )
         return notes
 
 

@@ -7,7 +7,10 @@ from resnetkit.tasks.detection.found import Found, ious
 from resnetkit.tasks.detection.rankings import taking_turns
 from resnetkit.tasks.detection.resizing import Size
 
-DETAIL_SIDE, SPOT_SIDE = 64, 96  # pixels across a tile, in the shrunken copies that edges and spots are sought in
+DETAIL_SIDE, SPOT_SIDE = (
+    64,
+    96,
+)  # pixels across a tile, in the shrunken copies that edges and spots are sought in
 SPOT_RADII = (1, 3)  # in those pixels
 SURROUNDINGS = 3  # times a spot's radius
 NOISE = 1.0  # the variance of a colour's contrast that counts as nothing, in levels of 255
@@ -60,7 +63,9 @@ class Probes:
         return int(np.square(centres - point).sum(1).argmin())
 
     def _shrunken(self, tile_side: int) -> Image.Image:
-        return self.image.reduce(max(1, round(self.side * self.image.width / self.size[0] / tile_side)))
+        return self.image.reduce(
+            max(1, round(self.side * self.image.width / self.size[0] / tile_side))
+        )
 
     def _tiles_on(self, pixels: np.ndarray) -> list[list[int]]:
         """The tiles' boxes on a shrunken copy."""
@@ -76,7 +81,9 @@ def _oddness(image: Image.Image) -> np.ndarray:
     oddness = np.zeros(image.size[::-1], np.float32)
     for radius in SPOT_RADII:
         spots = np.asarray(image.filter(ImageFilter.BoxBlur(radius)), np.float32)
-        surroundings = np.asarray(image.filter(ImageFilter.BoxBlur(SURROUNDINGS * radius)), np.float32)
+        surroundings = np.asarray(
+            image.filter(ImageFilter.BoxBlur(SURROUNDINGS * radius)), np.float32
+        )
         contrasts = (spots - surroundings).reshape(-1, 3)
         covariance = contrasts.T @ contrasts / len(contrasts) + NOISE * np.eye(3, dtype=np.float32)
         distances = np.einsum("ij,ij->i", contrasts @ np.linalg.inv(covariance), contrasts)

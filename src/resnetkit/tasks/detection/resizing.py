@@ -18,7 +18,9 @@ Size = tuple[int, int]  # width and height
 class Picture:
     image: Image.Image  # which may be a shrunken copy
     size: Size  # of the original
-    decode: Callable[[int], Image.Image] | None = None  # gives the image again, for a short side that it will get
+    decode: Callable[[int], Image.Image] | None = (
+        None  # gives the image again, for a short side that it will get
+    )
 
     def at_least(self, short_side: int) -> Image.Image:
         """A copy with enough pixels to be scaled to `short_side`."""
@@ -53,5 +55,8 @@ def whole_pixels(image: Image.Image, size: Size, card: Card, scale: float = 1) -
     if not card.detection.torchvision_transform:
         return np.array(whole(image, size, card, scale))
     scaled, extent = whole_size(size, card, scale), ExtentTransform((0, 0, *image.size))
-    bands = (band.convert("F").transform(scaled, extent, resample=FILTERS["bilinear"]) for band in image.split())
+    bands = (
+        band.convert("F").transform(scaled, extent, resample=FILTERS["bilinear"])
+        for band in image.split()
+    )
     return np.dstack([np.asarray(band) for band in bands])

@@ -24,26 +24,38 @@ def inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
     def take(target: nn.Module, source: nn.Module, barred: tuple[str, ...] = ()) -> None:
         own = target.state_dict()
         fitting = {
-            key: value for key, value in source.state_dict().items() if key in own and own[key].shape == value.shape
+            key: value
+            for key, value in source.state_dict().items()
+            if key in own and own[key].shape == value.shape
         }
         target.load_state_dict(
-            {key: value for key, value in fitting.items() if not key.startswith(barred)}, strict=False
+            {key: value for key, value in fitting.items() if not key.startswith(barred)},
+            strict=False,
         )
 
-    source = next((part for part in start.network.modules() if isinstance(part, Backbone)), start.network)
+    source = next(
+        (part for part in start.network.modules() if isinstance(part, Backbone)), start.network
+    )
     by_class: list[str] = []
     for name, part in network.named_modules():
         if isinstance(part, Backbone):
             take(part, source)
         elif isinstance(part, BoxPredictor | ClassRpn) and start.card.classes != card.classes:
             by_class.append(f"{name}.")
-    if isinstance(network, Detector) and by_class and network.mask_head and network.settings.class_masks:
+    if (
+        isinstance(network, Detector)
+        and by_class
+        and network.mask_head
+        and network.settings.class_masks
+    ):
         by_class.append(f"mask_head.{len(network.mask_head) - 1}.")
     take(network, start.network, tuple(by_class))
     if not (isinstance(network, Detector) and isinstance(start.network, Detector)):
         return
     if by_class or start.network.settings.unused_scores:
-        _keep_known_classes(network, start.network, class_names.match(card.classes, start.card.classes))
+        _keep_known_classes(
+            network, start.network, class_names.match(card.classes, start.card.classes)
+        )
     else:
         network.siblings.add_context_to(start.network.siblings)
 
@@ -54,7 +66,9 @@ def _keep_known_classes(network: Detector, source: Detector, positions: list[int
     new = [at for at, position in enumerate(positions) if position >= 0]
     old = [positions[at] for at in new]
 
-    def copy(target: nn.Module, layer: nn.Module, rows: list[int], source_rows: list[int], group: int = 1) -> None:
+    def copy(
+        target: nn.Module, layer: nn.Module, rows: list[int], source_rows: list[int], group: int = 1
+    ) -> None:
         """A class has `group` outputs in a row."""
         pairs = list(zip(target.parameters(), layer.parameters(), strict=True))
         if new and all(own.shape[1:] == other.shape[1:] for own, other in pairs):
@@ -63,5 +77,10 @@ def _keep_known_classes(network: Detector, source: Detector, positions: list[int
 
     copy(network.siblings.scores, source.siblings.scores, [*new, -1], [*old, -1])
     copy(network.siblings.deltas, source.siblings.deltas, new, old, group=4)
-    if network.mask_head and source.mask_head and network.settings.class_masks and source.settings.class_masks:
+    if (
+        network.mask_head
+        and source.mask_head
+        and network.settings.class_masks
+        and source.settings.class_masks
+    ):
         copy(network.mask_head[-1], source.mask_head[-1], new, old)

@@ -39,7 +39,12 @@ if TYPE_CHECKING:
 class BoxTask(Task):
     label_kind, recipe_type, recipes = LabelKind.BOXES, BoxRecipe, RECIPES
     model_noun, family = "a model for boxes", "boxes"
-    outputs = {"draw": Drawings, "coco": CocoResults, "csv": ObjectTable, "dataset": datasets.writer}  # noqa: RUF012
+    outputs = {
+        "draw": Drawings,
+        "coco": CocoResults,
+        "csv": ObjectTable,
+        "dataset": datasets.writer,
+    }  # noqa: RUF012
     designs: Sequence[str]
 
     def check_card(self, card: Card) -> None:
@@ -49,7 +54,9 @@ class BoxTask(Task):
             raise ValueError("its task does not fit its design")
         if card.spec.stem == "whitening":
             raise ValueError("its architecture cannot be a backbone")
-        if card.detection.design == "pyramid" and card.detection.pyramid_stages > len(card.spec.blocks):
+        if card.detection.design == "pyramid" and card.detection.pyramid_stages > len(
+            card.spec.blocks
+        ):
             raise ValueError("its pyramid has more levels than its architecture has stages")
         if len(card.detection.category_ids or card.classes) != len(card.classes):
             raise ValueError("it needs one category id for each class")
@@ -65,8 +72,12 @@ class BoxTask(Task):
             yield f"  {one.label} {one.score:.1%} at {', '.join(f'{value:.0f}' for value in one.box)}"
 
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
-        weakest_first = sorted((score for score in result.per_class if score.images), key=lambda score: score.ap50 or 0)
-        usual = (point for point in findings.operating_points if point.min_score == MIN_SCORE)  # for earlier runs
+        weakest_first = sorted(
+            (score for score in result.per_class if score.images), key=lambda score: score.ap50 or 0
+        )
+        usual = (
+            point for point in findings.operating_points if point.min_score == MIN_SCORE
+        )  # for earlier runs
         return resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8"), {
             "classes": weakest_first,
             "chosen": result.operating_point or next(usual, None),
@@ -92,7 +103,11 @@ class Detect(BoxTask):
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
         protocol, tiles = _protocol(options), tiling.parse(options.tiles)
-        if isinstance(members[0], Export) and (len(members), protocol, options.refine) == (1, SINGLE_SCALE, False):
+        if isinstance(members[0], Export) and (len(members), protocol, options.refine) == (
+            1,
+            SINGLE_SCALE,
+            False,
+        ):
             return ExportedDetector(members[0], self.masks, tiles)
         models = _torch_models(members)  # which refuses an export before torch is imported
         from resnetkit.tasks.detection.inference import Detectors
@@ -104,7 +119,9 @@ class Detect(BoxTask):
 
         return BoxEvaluator(predictor)
 
-    def exportable(self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter) -> "Exportable":
+    def exportable(
+        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
+    ) -> "Exportable":
         from resnetkit.tasks.detection.export import DetectorExport
 
         return DetectorExport(model, self.masks)
@@ -118,7 +135,11 @@ class Detect(BoxTask):
 
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
         if point := result.operating_point:
-            right = "" if point.precision is None else f", and {point.precision:.0%} of its boxes are right"
+            right = (
+                ""
+                if point.precision is None
+                else f", and {point.precision:.0%} of its boxes are right"
+            )
             yield f"At a minimum score of {point.min_score} it finds {point.recall:.0%} of the objects{right}."
         yield f"mAP {result.map:.2%}, mAP@.5 {result.map50:.2%}, on {images}."
         if result.tiled:
@@ -156,9 +177,13 @@ class Localize(BoxTask):
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
         if options.refine:
-            raise ResnetkitError("A localizer's R-CNN refines its boxes already. Leave out --refine.")
+            raise ResnetkitError(
+                "A localizer's R-CNN refines its boxes already. Leave out --refine."
+            )
         if isinstance(tiling.parse(options.tiles), int):
-            raise ResnetkitError("A localizer looks for the main object of the whole image. Leave out --tiles.")
+            raise ResnetkitError(
+                "A localizer looks for the main object of the whole image. Leave out --tiles."
+            )
         from resnetkit.tasks.detection.localization import Localizers
 
         return Localizers(_torch_models(members), _protocol(options))
@@ -168,7 +193,9 @@ class Localize(BoxTask):
 
         return LocalizerEvaluator(predictor)
 
-    def exportable(self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter) -> "Exportable":
+    def exportable(
+        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
+    ) -> "Exportable":
         raise ResnetkitError("Localizers do not export. `resnet serve` runs them.")
 
     def score(self, result: Evaluation) -> float:
@@ -184,7 +211,9 @@ class Localize(BoxTask):
 
 def _protocol(options: TestOptions) -> str:
     return choose(
-        "protocol for boxes", options.protocol.lower().replace(CENTER, SINGLE_SCALE), [SINGLE_SCALE, MULTI_SCALE]
+        "protocol for boxes",
+        options.protocol.lower().replace(CENTER, SINGLE_SCALE),
+        [SINGLE_SCALE, MULTI_SCALE],
     )
 
 

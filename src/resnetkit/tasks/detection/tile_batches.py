@@ -41,12 +41,16 @@ def labelled(
     rows = np.flatnonzero(areas(intersections(objects.boxes, region)))
     whole, seen = objects.boxes[rows], intersections(objects.boxes[rows], region)
     boxes = (seen - np.tile(region[:2], 2)) * np.tile(picture.size / (region[2:] - region[:2]), 2)
-    most = np.minimum(whole[:, 2:] - whole[:, :2], region[2:] - region[:2]).prod(1)  # that any crop could show
+    most = np.minimum(whole[:, 2:] - whole[:, :2], region[2:] - region[:2]).prod(
+        1
+    )  # that any crop could show
     trained_on = objects.counted[rows] & (areas(seen) >= least_visible * most)
     trained_on &= (boxes[:, 2:] - boxes[:, :2]).min(1) >= LEAST_SIDE
     outlines = np.zeros((len(rows), mask_side, mask_side), np.uint8)
     for at in np.flatnonzero(trained_on).tolist() if mask_side else ():
-        outlines[at] = np.asarray(masks.patch(objects, int(rows[at]), seen[at], 2 * mask_side).reduce(2))
+        outlines[at] = np.asarray(
+            masks.patch(objects, int(rows[at]), seen[at], 2 * mask_side).reduce(2)
+        )
     labels = np.where(trained_on, objects.labels[rows], IGNORED)
     return Window(np.asarray(picture), boxes, labels, outlines)
 
@@ -57,14 +61,19 @@ class TileBatches(Batches):
         assert card.detection and card.detection.tile
         self.tile, self.size = card.detection.tile, card.preprocessing.size
         largest_scale = self.size / self.tile * (1 + job.recipe.training.jitter)
-        self.cache = RegionCache(lambda at: split.image(at, math.ceil(min(split.original_size(at)) * largest_scale)))
+        self.cache = RegionCache(
+            lambda at: split.image(at, math.ceil(min(split.original_size(at)) * largest_scale))
+        )
 
     def window(self, index: int, chances: list[float], mirrored: bool) -> Window:
         objects = self.split.objects[self.split.names[index]]
         side = self.tile * (1 + self.job.recipe.training.jitter) ** (2 * chances[0] - 1)
         region = placed(objects, side, chances[1:])
         rows, box = self.cache.region(index, (region / np.tile(objects.size, 2)).tolist())
-        width, height = (max(1, round(length * self.size / side)) for length in (region[2:] - region[:2]).tolist())
+        width, height = (
+            max(1, round(length * self.size / side))
+            for length in (region[2:] - region[:2]).tolist()
+        )
         picture = rows.resize((width, height), FILTERS[self.card.preprocessing.interpolation], box)
         window = labelled(picture, objects, region, self.mask_side, LEAST_VISIBLE)
         return window.mirrored() if mirrored else window

@@ -15,7 +15,9 @@ from resnetkit.tasks.detection.resizing import Size
 OVERLAP = 0.25  # the least share of a tile's side that its neighbour also covers
 MARGIN = 0.015  # of a tile's side. A box that comes this near to an edge reaches it.
 SAME_OBJECT = 0.5  # the IoU of two tiles' boxes, within the part of the image that both tiles see
-LEAST_PIECE = 0.2  # of the score of an object's best piece. A weaker piece does not enlarge its box.
+LEAST_PIECE = (
+    0.2  # of the score of an object's best piece. A weaker piece does not enlarge its box.
+)
 MOST_OBJECTS = 50_000  # in an image
 
 
@@ -46,11 +48,16 @@ def merged(parts: Sequence[Found], tiles: np.ndarray, size: Size, nms: float) ->
     neighbours = [np.flatnonzero(areas(intersections(tile, tiles))) for tile in tiles]
     # A piece is of no use if another tile sees it with all that surrounds it.
     parts = [
-        part[~is_cut(part.boxes, tile, size) | np.all([is_cut(part.boxes, other, size) for other in tiles[near]], 0)]
+        part[
+            ~is_cut(part.boxes, tile, size)
+            | np.all([is_cut(part.boxes, other, size) for other in tiles[near]], 0)
+        ]
         for part, tile, near in zip(parts, tiles, neighbours, strict=True)
     ]
     found, owners = Found.joined(parts), np.repeat(np.arange(len(tiles)), list(map(len, parts)))
-    cut = np.concatenate([is_cut(part.boxes, tile, size) for part, tile in zip(parts, tiles, strict=True)])
+    cut = np.concatenate(
+        [is_cut(part.boxes, tile, size) for part, tile in zip(parts, tiles, strict=True)]
+    )
     groups = _grouped(sorted(_matches(parts, tiles, neighbours), reverse=True), owners.tolist())
     objects = [found[:0]]
     for rows in groups:
@@ -71,7 +78,11 @@ def _matches(
             overlaps = ious(*(intersections(parts[own].boxes, shared) for own in (a, b)))
             same = (overlaps >= SAME_OBJECT) & (parts[a].labels[:, None] == parts[b].labels)
             for i, j in np.argwhere(same).tolist():
-                yield overlaps[i, j] * parts[a].scores[i] * parts[b].scores[j], first_rows[a] + i, first_rows[b] + j
+                yield (
+                    overlaps[i, j] * parts[a].scores[i] * parts[b].scores[j],
+                    first_rows[a] + i,
+                    first_rows[b] + j,
+                )
 
 
 def _grouped(matches: Sequence[tuple[float, int, int]], owners: Sequence[int]) -> list[list[int]]:
@@ -87,12 +98,17 @@ def _grouped(matches: Sequence[tuple[float, int, int]], owners: Sequence[int]) -
 
 def _stitched(pieces: Found) -> Found:
     """The box around an object's pieces, with the union of their masks."""
-    box, best = np.r_[pieces.boxes[:, :2].min(0), pieces.boxes[:, 2:].max(0)], pieces.best_first()[:1]
+    box, best = (
+        np.r_[pieces.boxes[:, :2].min(0), pieces.boxes[:, 2:].max(0)],
+        pieces.best_first()[:1],
+    )
     if pieces.masks is None:
         return Found(box[None], best.scores, best.labels)
     side, union = pieces.masks.shape[1], np.zeros_like(pieces.masks[0])
     places = side * (pieces.boxes - np.tile(box[:2], 2)) / np.tile(box[2:] - box[:2], 2).clip(1e-9)
-    for mask, (left, top, right, bottom) in zip(pieces.masks, places.round().astype(int).tolist(), strict=True):
+    for mask, (left, top, right, bottom) in zip(
+        pieces.masks, places.round().astype(int).tolist(), strict=True
+    ):
         if (part := union[top:bottom, left:right]).size:
             resized = Image.fromarray(mask).resize(part.shape[::-1], Image.Resampling.BILINEAR)
             part[:] = np.maximum(part, np.asarray(resized))
@@ -102,7 +118,9 @@ def _stitched(pieces: Found) -> Found:
 def suppressed(found: Found, tiles: np.ndarray, nms: float) -> Found:
     """Non-maximum suppression within each class. It compares tile by tile, so that its cost is not quadratic."""
     found = found.best_first()[:MOST_OBJECTS]
-    pairs = set[tuple[int, int]]()  # of the rows of a detection and of a weaker one that overlaps it
+    pairs = set[
+        tuple[int, int]
+    ]()  # of the rows of a detection and of a weaker one that overlaps it
     for tile in tiles:
         rows = np.flatnonzero(areas(intersections(found.boxes, tile)))
         boxes, labels = found.boxes[rows], found.labels[rows]

@@ -26,11 +26,16 @@ LARGE = (3, 1.5)
 # For a card with no `image_sides`: the typical side, as a multiple of the network's, and the most pixels of a photo.
 ASSUMED_SIDE, ORDINARY_PIXELS = 1.5, 13_000_000
 PROBES = 6  # the tiles that are tried before the rest
-PROBES_IF_EMPTY, MOST_PROBES = 8, 32  # the same if the whole view finds nothing: at a time, and in all
+PROBES_IF_EMPTY, MOST_PROBES = (
+    8,
+    32,
+)  # the same if the whole view finds nothing: at a time, and in all
 CONVINCING = 2.3  # evidence: that of one object with a score of 0.95, or of three with 0.77
 PART_WEIGHT = 0.25  # of the evidence of a detection inside an object of the whole view, of which it may be a part
 BEYOND_TILES = 1.5  # times a tile's side. Objects over this are taken from the whole view.
-Find = Callable[[Picture], Found]  # one pass of the network, with boxes in the picture's original pixels
+Find = Callable[
+    [Picture], Found
+]  # one pass of the network, with boxes in the picture's original pixels
 
 
 def parse(given: int | str) -> int | str:
@@ -38,7 +43,9 @@ def parse(given: int | str) -> int | str:
     if text in (AUTO, OFF):
         return text
     if not (text.isdecimal() and len(text) < 7 and int(text) >= MIN_TILE):
-        raise ResnetkitError(f"--tiles is auto, off, or a tile's side of {MIN_TILE} pixels or more, not '{given}'.")
+        raise ResnetkitError(
+            f"--tiles is auto, off, or a tile's side of {MIN_TILE} pixels or more, not '{given}'."
+        )
     return int(text)
 
 
@@ -60,9 +67,13 @@ class _Tiles:
         if at not in self._found:
             box = (self.boxes[at] * self.factors).round().astype(int)
             side = max(round(self.side * self.factors[0]), *(box[2:] - box[:2]))
-            square = Image.new("RGB", (side, side), (GREY,) * 3)  # padded, so that a narrow tile keeps the scale
+            square = Image.new(
+                "RGB", (side, side), (GREY,) * 3
+            )  # padded, so that a narrow tile keeps the scale
             square.paste(self.image.crop(tuple(box.tolist())))
-            found = self.find(Picture(square, square.size)).moved(1 / self.factors, np.tile(box[:2], 2) / self.factors)
+            found = self.find(Picture(square, square.size)).moved(
+                1 / self.factors, np.tile(box[:2], 2) / self.factors
+            )
             self._found[at] = found.inside(self.boxes[at])
         return self._found[at]
 
@@ -76,19 +87,21 @@ class Tiler:
     def _is_large(self, size: Size) -> bool:
         """Whether it is so much larger than the training images that their objects would be lost in it."""
         sides = self.settings.image_sides or (ASSUMED_SIDE * self.network_side,) * 2
-        return seen_side(size, self.network_side, self.settings.long_side) >= max(np.multiply(sides, LARGE))
+        return seen_side(size, self.network_side, self.settings.long_side) >= max(
+            np.multiply(sides, LARGE)
+        )
 
     def check(self, size: Size) -> None:
         if (side := self._certain_side(size)) and (count := tiles.count(size, side)) > MAX_TILES:
-            reason = (
-                f"it makes {count:,} tiles of {side} px, and the limit is {MAX_TILES:,}. Cut it up, or raise --tiles"
-            )
+            reason = f"it makes {count:,} tiles of {side} px, and the limit is {MAX_TILES:,}. Cut it up, or raise --tiles"
             raise UnreadableImage("the image", reason)
 
     def __call__(self, picture: Picture, min_score: float) -> tuple[Found, int | None]:
         """The image's objects, and how many tiles they are from, if any."""
         certain = self._certain_side(picture.size)
-        whole = None if certain and self.settings.tile else self.find(picture)  # a model of crops never saw one
+        whole = (
+            None if certain and self.settings.tile else self.find(picture)
+        )  # a model of crops never saw one
         if not (side := certain or self._likely_side(picture.size)):
             assert whole is not None
             return whole, None
@@ -99,7 +112,9 @@ class Tiler:
         if whole is None:
             return found, len(own)
         gained, lost = _evidence(found, whole, side, min_score)
-        if not certain and gained < 2 * lost + CONVINCING:  # so many tiles always give some false alarms
+        if (
+            not certain and gained < 2 * lost + CONVINCING
+        ):  # so many tiles always give some false alarms
             return whole, None
         largest = whole[_beyond_tiles(whole, side)]
         sure = largest[largest.scores >= min_score]
@@ -114,7 +129,11 @@ class Tiler:
     def _likely_side(self, size: Size) -> int | None:
         """The side of the tiles in which objects would be as large as in training, if the image is a sheet."""
         known = self.settings.image_sides
-        if self.option != AUTO or not self._is_large(size) or not (known or math.prod(size) > ORDINARY_PIXELS):
+        if (
+            self.option != AUTO
+            or not self._is_large(size)
+            or not (known or math.prod(size) > ORDINARY_PIXELS)
+        ):
             return None
         side = max(MIN_TILE, round(known[0] if known else ASSUMED_SIDE * self.network_side))
         return side if tiles.count(size, side) <= MAX_TILES else None
@@ -161,8 +180,12 @@ def _evidence(tiled: Found, whole: Found, side: int, min_score: float) -> tuple[
     An object that is too large for a tile speaks for the whole view, and nothing that touches it speaks for the tiles.
     """
     tiled, whole = tiled[tiled.scores >= min_score], whole[whole.scores >= min_score]
-    same = (ious(tiled.boxes, whole.boxes) >= tiles.SAME_OBJECT) & (tiled.labels[:, None] == whole.labels)
+    same = (ious(tiled.boxes, whole.boxes) >= tiles.SAME_OBJECT) & (
+        tiled.labels[:, None] == whole.labels
+    )
     inside, large = _inside(tiled, whole), _beyond_tiles(whole, side)
     gained = _weights(tiled, min_score) * np.where(inside.any(1), PART_WEIGHT, 1)
     explained = same.any(1) | ious(tiled.boxes, whole.boxes[large]).any(1)
-    return float(gained[~explained].sum()), float(_weights(whole, min_score)[~same.any(0) | large].sum())
+    return float(gained[~explained].sum()), float(
+        _weights(whole, min_score)[~same.any(0) | large].sum()
+    )

@@ -41,7 +41,9 @@ from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
-RUNS_FOR_RESNET50 = 3  # it is under three times slower, so it then still gets the usual number of steps
+RUNS_FOR_RESNET50 = (
+    3  # it is under three times slower, so it then still gets the usual number of steps
+)
 
 
 class BoxTrainer(Trainer[BoxRecipe]):
@@ -59,7 +61,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
             model = "resnet50" if self.runtime.accelerated or name == "paper" else "resnet18"
             if given.get("pretrained", True):
                 model = catalogue.WEIGHTS[model]
-                self.reporter.note(f"Chose the weights {model} as the backbone. --model chooses others.")
+                self.reporter.note(
+                    f"Chose the weights {model} as the backbone. --model chooses others."
+                )
         return name, model
 
     def load_models(self, settings: Settings) -> None:
@@ -97,7 +101,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
 
     def splits(self, dataset: Dataset, validation: Sequence[str], recipe: BoxRecipe) -> Splits:
         splits = divide(dataset, validation, recipe.training.classes)
-        with_objects = {name: split.uncached() for name, split in splits.held_out.items() if split.labels.any()}
+        with_objects = {
+            name: split.uncached() for name, split in splits.held_out.items() if split.labels.any()
+        }
         return replace(splits, train=self._trainable(splits.train), held_out=with_objects)
 
     def fit(self, splits: Splits, job: Job[BoxRecipe]) -> Fitted:
@@ -108,7 +114,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
                 f"scaled to {size}, and the model predicts in tiles. --set tile=none trains on whole images."
             )
         else:
-            self.reporter.note(f"The task is {self.task.name}, on images scaled to a short side of {size} px.")
+            self.reporter.note(
+                f"The task is {self.task.name}, on images scaled to a short side of {size} px."
+            )
         model = self._initial_model(splits, job.recipe)
         rate = self._run_phases(model, splits, job)
         model.network.eval()
@@ -117,7 +125,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
             return Fitted(model, *no_score(self.task.name), rate)
         per_image = self._answers(evaluator, name, split, job)
         if not self.localizes and (validation := splits.held_out.get("val")):
-            answers = per_image if name == "val" else self._answers(evaluator, "val", validation, job)
+            answers = (
+                per_image if name == "val" else self._answers(evaluator, "val", validation, job)
+            )
             model = self._with_best_min_score(model, evaluator, answers)
         evaluation = evaluator.summarise(name, per_image)
         if name == "val" and not self.localizes:
@@ -125,7 +135,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
         if splits.monitored and splits.monitored[0] == name and not self.localizes:
             job.log_final_error(name, 1 - self.task.score(evaluation))
         without = functools.partial(evaluator.without, name, per_image)
-        return Fitted(model, evaluation, evaluator.findings(per_image), rate, evaluate_without=without)
+        return Fitted(
+            model, evaluation, evaluator.findings(per_image), rate, evaluate_without=without
+        )
 
     @abc.abstractmethod
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
@@ -135,11 +147,15 @@ class BoxTrainer(Trainer[BoxRecipe]):
         return train
 
     def _evaluator(self, model: Model[Any]) -> BoxEvaluator:
-        evaluator = self.task.evaluator(self.task.predictor([TorchModel(model, self.runtime)], TestOptions()))
+        evaluator = self.task.evaluator(
+            self.task.predictor([TorchModel(model, self.runtime)], TestOptions())
+        )
         assert isinstance(evaluator, BoxEvaluator)
         return evaluator
 
-    def _answers(self, evaluator: BoxEvaluator, name: str, split: Split, job: Job[BoxRecipe]) -> PerImage[Detections]:
+    def _answers(
+        self, evaluator: BoxEvaluator, name: str, split: Split, job: Job[BoxRecipe]
+    ) -> PerImage[Detections]:
         per_image = evaluator.run(name, split.uncached(), self.runtime.group, self.reporter)
         job.unreadable |= per_image.unreadable
         return per_image
@@ -152,8 +168,12 @@ class BoxTrainer(Trainer[BoxRecipe]):
         if (score := evaluator.best_min_score(validation)) is None:
             return model
         evaluator.predictor.min_score = score
-        self.reporter.note(f"The minimum score {score} has the best F1 in validation, so it is the model's default.")
-        return replace(model, card=model.card.changed(detection=model.card.detection.changed(min_score=score)))
+        self.reporter.note(
+            f"The minimum score {score} has the best F1 in validation, so it is the model's default."
+        )
+        return replace(
+            model, card=model.card.changed(detection=model.card.detection.changed(min_score=score))
+        )
 
     def _initial_model(self, splits: Splits, recipe: BoxRecipe) -> Model[Any]:
         start, classes, category_ids = self.start, splits.classes, self.dataset.category_ids
@@ -161,7 +181,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
         if start and start.mean_image is not None:
             statistics["mean"] = tuple(start.mean_image.mean((0, 1)).tolist())
         ids = tuple(category_ids[name] for name in classes) if category_ids else None
-        sides = None if self.localizes or recipe.detector.tile else _image_sides(splits.train, recipe)
+        sides = (
+            None if self.localizes or recipe.detector.tile else _image_sides(splits.train, recipe)
+        )
         source = ShortPaths().path(recipe.model) if start else "random weights"
         card = Card(
             architecture=start.card.architecture if start else recipe.model,
@@ -174,7 +196,9 @@ class BoxTrainer(Trainer[BoxRecipe]):
         with seeded(recipe.seed):
             network = self.task.network(card)
         if recipe.training.box_loss == "quality":
-            nn.init.constant_(network.get_parameter("rpn.cls_logits.bias"), quality_loss.FIRST_LOGIT)
+            nn.init.constant_(
+                network.get_parameter("rpn.cls_logits.bias"), quality_loss.FIRST_LOGIT
+            )
         if start:
             starting.inherit(network, card, start)
         if recipe.optimizer.kind == "sgd" and recipe.freezing.norms:
@@ -201,12 +225,26 @@ class DetectorTrainer(BoxTrainer):
             )
 
         network, settings = model.network, job.recipe.training
-        kind = TileBatches if job.recipe.detector.tile else WindowBatches if settings.window else Batches
+        kind = (
+            TileBatches
+            if job.recipe.detector.tile
+            else WindowBatches
+            if settings.window
+            else Batches
+        )
         loss = quality_loss.QualityLoss if settings.box_loss == "quality" else losses.DetectorLoss
         batches = kind(splits.train, model.card, job)
-        phase = _phase("network", network.body, lambda frozen: loss(network, settings.regions, frozen), batches, job)
+        phase = _phase(
+            "network",
+            network.body,
+            lambda frozen: loss(network, settings.regions, frozen),
+            batches,
+            job,
+        )
         return (
-            loop.train(replace(phase, evaluate=evaluate) if splits.monitored else phase, job).steps_per_second
+            loop.train(
+                replace(phase, evaluate=evaluate) if splits.monitored else phase, job
+            ).steps_per_second
             * batches.batch_size
         )
 
@@ -218,12 +256,22 @@ class LocalizerTrainer(BoxTrainer):
         return train.where(train.labels.sum(1) > 0)
 
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
-        rpn, rcnn, batches = model.network.rpn, model.network.rcnn, Batches(splits.train, model.card, job)
+        rpn, rcnn, batches = (
+            model.network.rpn,
+            model.network.rcnn,
+            Batches(splits.train, model.card, job),
+        )
         state = loop.train(
-            _phase("network", rpn.body, lambda frozen: losses.ClassRpnLoss(rpn, frozen), batches, job), job
+            _phase(
+                "network", rpn.body, lambda frozen: losses.ClassRpnLoss(rpn, frozen), batches, job
+            ),
+            job,
         )
         crops = Crops(model, splits.train, job)
-        loop.train(_phase("r-cnn", rcnn.body, lambda frozen: losses.RcnnLoss(rcnn, frozen), crops, job), job)
+        loop.train(
+            _phase("r-cnn", rcnn.body, lambda frozen: losses.RcnnLoss(rcnn, frozen), crops, job),
+            job,
+        )
         return state.steps_per_second * batches.batch_size
 
 
@@ -234,14 +282,22 @@ def _image_sides(train: Split, recipe: BoxRecipe) -> tuple[float, float]:
 
 
 def _phase(
-    name: str, backbone: Backbone, objective: Callable[[int], nn.Module], batches: Batches | Crops, job: Job[BoxRecipe]
+    name: str,
+    backbone: Backbone,
+    objective: Callable[[int], nn.Module],
+    batches: Batches | Crops,
+    job: Job[BoxRecipe],
 ) -> loop.Phase:
     """Freeze what the recipe says. `objective` is made from the number of stages that the batches come through."""
     recipe, stages = job.recipe, job.recipe.freezing.stages
     prefix = backbone.prefix(stages).requires_grad_(False) if stages else nn.Identity()
     backbone.freeze_norms(backbone if recipe.freezing.norms else prefix)
-    frozen = min(stages, backbone.taps[0])  # the stages whose maps the pyramid reads must run in the objective
-    stream: BatchStream = through_frozen_prefix(backbone.prefix(frozen), batches, job.runtime) if frozen else batches
+    frozen = min(
+        stages, backbone.taps[0]
+    )  # the stages whose maps the pyramid reads must run in the objective
+    stream: BatchStream = (
+        through_frozen_prefix(backbone.prefix(frozen), batches, job.runtime) if frozen else batches
+    )
     return loop.Phase(
         name,
         objective(frozen),

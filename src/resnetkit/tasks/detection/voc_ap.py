@@ -9,7 +9,10 @@ from resnetkit.data.objects import Objects
 from resnetkit.results import Object
 
 OVERLAP = 0.5
-FALSE_ALARM, NEITHER = -1, -2  # NEITHER is a detection of a difficult object or inside a crowd, which does not count
+FALSE_ALARM, NEITHER = (
+    -1,
+    -2,
+)  # NEITHER is a detection of a difficult object or inside a crowd, which does not count
 
 
 def overlaps(boxes: np.ndarray, others: np.ndarray, crowd: np.ndarray | bool = False) -> np.ndarray:
@@ -18,8 +21,13 @@ def overlaps(boxes: np.ndarray, others: np.ndarray, crowd: np.ndarray | bool = F
     Against a crowd, it is the share of the box that lies inside.
     """
     boxes, others = boxes.reshape(-1, 1, 4), others.reshape(1, -1, 4)
-    sides = np.minimum(boxes[..., 2:], others[..., 2:]) - np.maximum(boxes[..., :2], others[..., :2])
-    shared, own, other = ((s + 1).clip(0).prod(2) for s in (sides, *(b[..., 2:] - b[..., :2] for b in (boxes, others))))
+    sides = np.minimum(boxes[..., 2:], others[..., 2:]) - np.maximum(
+        boxes[..., :2], others[..., :2]
+    )
+    shared, own, other = (
+        (s + 1).clip(0).prod(2)
+        for s in (sides, *(b[..., 2:] - b[..., :2] for b in (boxes, others)))
+    )
     return shared / np.where(crowd, own, own + other - shared)
 
 
@@ -34,7 +42,9 @@ class Matches:
     objects: np.ndarray  # the position of the object that it found; or FALSE_ALARM, or NEITHER
 
 
-def match(truths: Sequence[Objects], found: Sequence[list[Object]], classes: Sequence[str]) -> Matches:
+def match(
+    truths: Sequence[Objects], found: Sequence[list[Object]], classes: Sequence[str]
+) -> Matches:
     position, rows = {name: at for at, name in enumerate(classes)}, []
     for image, (objects, answers) in enumerate(zip(truths, found, strict=True)):
         labels, taken = np.array([position[one.label] for one in answers]), set[int]()
@@ -50,7 +60,13 @@ def match(truths: Sequence[Objects], found: Sequence[list[Object]], classes: Seq
                 taken.add(outcome)
             rows.append((image, place, labels[place], answers[place].score, outcome))
     table = np.array(sorted(rows, key=lambda row: -row[3])).reshape(-1, 5).T
-    return Matches(table[0].astype(int), table[1].astype(int), table[2].astype(int), table[3], table[4].astype(int))
+    return Matches(
+        table[0].astype(int),
+        table[1].astype(int),
+        table[2].astype(int),
+        table[3],
+        table[4].astype(int),
+    )
 
 
 def average_precisions(outcomes: np.ndarray, objects: int) -> tuple[float, float]:

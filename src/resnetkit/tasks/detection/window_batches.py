@@ -32,11 +32,16 @@ def targets(images: list[Objects]) -> tuple[np.ndarray, np.ndarray]:
     labels = np.concatenate([own.labels[own.counted] for own in images])
     weights = (np.bincount(labels)[labels] * np.bincount(owners)[owners]) ** -0.5
     anywhere = np.c_[np.arange(len(images)), np.full(len(images), ANYWHERE)]
-    chances = np.r_[ON_AN_OBJECT * weights / weights.sum(), np.full(len(images), (1 - ON_AN_OBJECT) / len(images))]
+    chances = np.r_[
+        ON_AN_OBJECT * weights / weights.sum(),
+        np.full(len(images), (1 - ON_AN_OBJECT) / len(images)),
+    ]
     return np.r_[np.c_[owners, np.concatenate(rows)], anywhere], chances
 
 
-def around(box: np.ndarray, sides: np.ndarray, size: tuple[int, int], chances: list[float]) -> np.ndarray:
+def around(
+    box: np.ndarray, sides: np.ndarray, size: tuple[int, int], chances: list[float]
+) -> np.ndarray:
     """A region with these `sides` in an image of `size`. It holds `box`, or lies inside it if that is larger."""
     ends = np.sort([box[:2], box[2:] - sides], 0).clip(0, size - sides)
     start = ends[0] + (ends[1] - ends[0]) * chances
@@ -51,7 +56,9 @@ class WindowBatches(Batches):
 
     def _load(self, use: int, chances: list[float], mirrored: bool) -> Window:
         """Each use of an epoch draws from its own slice of the targets, so an epoch covers them evenly."""
-        index, row = self.targets[np.searchsorted(self.limits, (use + chances[0]) / self.sampler.images)].tolist()
+        index, row = self.targets[
+            np.searchsorted(self.limits, (use + chances[0]) / self.sampler.images)
+        ].tolist()
         return self._finished(index, chances, lambda: self._crop(index, row, chances[1:], mirrored))
 
     def _crop(self, index: int, row: int, chances: list[float], mirrored: bool) -> Window:
@@ -65,9 +72,15 @@ class WindowBatches(Batches):
             zoom = min(zoom, max(1, side / max(1, *(box[2:] - box[:2]) * tested)))
         scales = tested * zoom * (1 + STRETCH) ** ((2 * chances[1] - 1) * np.array([1, -1]))
         region = around(box, np.minimum(side / scales, objects.size), objects.size, chances[2:4])
-        width, height = (max(1, round(length)) for length in ((region[2:] - region[:2]) * scales).tolist())
+        width, height = (
+            max(1, round(length)) for length in ((region[2:] - region[:2]) * scales).tolist()
+        )
         image = self.split.image(index, largest_short_side(recipe))
-        cut = np.minimum(region * np.tile(np.divide(image.size, objects.size), 2), np.tile(image.size, 2))
-        picture = image.resize((width, height), FILTERS[self.card.preprocessing.interpolation], tuple(cut))
+        cut = np.minimum(
+            region * np.tile(np.divide(image.size, objects.size), 2), np.tile(image.size, 2)
+        )
+        picture = image.resize(
+            (width, height), FILTERS[self.card.preprocessing.interpolation], tuple(cut)
+        )
         window = labelled(picture, objects, region, self.mask_side, NEARLY_WHOLE)
         return window.mirrored() if mirrored else window

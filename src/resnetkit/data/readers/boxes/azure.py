@@ -34,7 +34,11 @@ class _Object:
 
 def read(path: Path, request: Request) -> Listing | None:
     root, names = paths.label_files(path, ".jsonl")
-    names = [name for name in names if b'"image_url"' in (start := documents.head(root / name)) and SHAPE.search(start)]
+    names = [
+        name
+        for name in names
+        if b'"image_url"' in (start := documents.head(root / name)) and SHAPE.search(start)
+    ]
     if not names:
         return None
     found = Listing(root, "Azure ML", names)
@@ -43,7 +47,10 @@ def read(path: Path, request: Request) -> Listing | None:
         for line in documents.json_lines(root / name, _Line, request.reporter):
             if image := finder.require(line.image_url, name, split):
                 with found.reading(name, image):
-                    boxes = [_box(found, name, one) for one in documents.validated(line.label or [], list[_Object])]
+                    boxes = [
+                        _box(found, name, one)
+                        for one in documents.validated(line.label or [], list[_Object])
+                    ]
                     found.entries.append(LabelledImage(image, name, split, boxes, normalised=True))
     if path.is_dir():
         finder.report_unlisted()
@@ -60,5 +67,7 @@ def _box(found: Listing, label_file: str, one: _Object) -> Box:
     else:
         box = Box(str(one.label), (one.topX, one.topY, one.bottomX, one.bottomY))
     if max(box.corners) > MAX_SHARE:
-        raise UnusableLabels("its coordinates look like pixels, and Azure ML's are shares from 0 to 1")
+        raise UnusableLabels(
+            "its coordinates look like pixels, and Azure ML's are shares from 0 to 1"
+        )
     return replace(box, crowd=bool(one.isCrowd))

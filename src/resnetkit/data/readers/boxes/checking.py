@@ -17,21 +17,27 @@ from resnetkit.data.readers.boxes.listing import Box, LabelledImage, Listing, Si
 MAX_OBJECTS = 5000  # in one image
 QUIET_OVERHANG = 1.0  # pixels; tools differ by this much in where they count from
 ASPECT_TOLERANCE = 0.02
-LEAST_INSIDE = 0.25  # of a box's area. Less than this is a wrong coordinate, and not an object at the edge.
+LEAST_INSIDE = (
+    0.25  # of a box's area. Less than this is a wrong coordinate, and not an object at the edge.
+)
 SAME_INSTANCE = 0.5  # IoU between a box and the box around a value of its instance PNG
 
 
 @dataclass
 class CheckedImage:
     entry: LabelledImage
-    objects: Objects | None = None  # None if the image is left out; its `labels` are numbered once all are known
+    objects: Objects | None = (
+        None  # None if the image is left out; its `labels` are numbered once all are known
+    )
     labels: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     boxes_outside: int = 0  # how many were dropped for lying mostly outside the image
 
     def report(self, kind: str, box: Box, detail: str) -> None:
         where = f"at {box.corners[0]:.0f}, {box.corners[1]:.0f} in {self.entry.image}"
-        self.problems.append(Problem(kind, self.entry.label_file, f"a box of '{box.label}' {where} {detail}"))
+        self.problems.append(
+            Problem(kind, self.entry.label_file, f"a box of '{box.label}' {where} {detail}")
+        )
 
 
 def check(entry: LabelledImage, found: Listing, wanted: LabelKind) -> CheckedImage:
@@ -39,12 +45,22 @@ def check(entry: LabelledImage, found: Listing, wanted: LabelKind) -> CheckedIma
     try:
         stored, orientation = found.measure(entry.image)
         if len(entry.boxes) > MAX_OBJECTS:
-            raise UnusableLabels(f"{entry.image} has {len(entry.boxes):,} objects, and the limit is {MAX_OBJECTS:,}")
+            raise UnusableLabels(
+                f"{entry.image} has {len(entry.boxes):,} objects, and the limit is {MAX_OBJECTS:,}"
+            )
         frame, turn = _frame(checked, stored, orientation)
-        if not entry.normalised and entry.boxes and max(max(box.corners) for box in entry.boxes) <= 2 < min(frame):
-            raise UnusableLabels(f"the boxes of {entry.image} look like shares from 0 to 1, where pixels are expected")
+        if (
+            not entry.normalised
+            and entry.boxes
+            and max(max(box.corners) for box in entry.boxes) <= 2 < min(frame)
+        ):
+            raise UnusableLabels(
+                f"the boxes of {entry.image} look like shares from 0 to 1, where pixels are expected"
+            )
         boxes = [_in_pixels(box, frame) if entry.normalised else box for box in entry.boxes]
-        boxes = _without_repeats([box for box in (_repaired(box, frame, checked) for box in boxes) if box], checked)
+        boxes = _without_repeats(
+            [box for box in (_repaired(box, frame, checked) for box in boxes) if box], checked
+        )
         if wanted == LabelKind.MASKS:
             boxes = _with_outlines(boxes, entry, frame)
     except UnreadableImage as error:
@@ -54,10 +70,16 @@ def check(entry: LabelledImage, found: Listing, wanted: LabelKind) -> CheckedIma
         return CheckedImage(entry, problems=[Problem("bad-labels", entry.label_file, detail)])
     size = decode.upright_size(stored, orientation)
     shares = np.array([box.corners for box in boxes]).reshape(-1, 4) / (frame * 2)
-    corners = (_upright(shares, turn) * (size * 2)).round(2).astype(np.float32)  # rounded, so that all formats agree
-    difficult, crowd = (np.array([getattr(box, flag) for box in boxes], bool) for flag in ("difficult", "crowd"))
+    corners = (
+        (_upright(shares, turn) * (size * 2)).round(2).astype(np.float32)
+    )  # rounded, so that all formats agree
+    difficult, crowd = (
+        np.array([getattr(box, flag) for box in boxes], bool) for flag in ("difficult", "crowd")
+    )
     outlines = tuple(box.outline if wanted == LabelKind.MASKS else None for box in boxes)
-    checked.objects = Objects(size, corners, np.empty(0), difficult, crowd, outlines, frame, turn, entry.id)
+    checked.objects = Objects(
+        size, corners, np.empty(0), difficult, crowd, outlines, frame, turn, entry.id
+    )
     checked.labels = [class_names.tidy(box.label) for box in boxes]
     return checked
 
@@ -73,7 +95,11 @@ def _frame(checked: CheckedImage, stored: Size, orientation: int) -> tuple[Size,
         fits = frame[0] * frame[1] <= decode.MAX_PIXELS
         if fits and abs(frame[0] * shape[1] / (frame[1] * shape[0]) - 1) <= ASPECT_TOLERANCE:
             if frame != size:
-                change = "turned upright with the image" if turn != 1 else f"scaled to its {size[0]}x{size[1]}"
+                change = (
+                    "turned upright with the image"
+                    if turn != 1
+                    else f"scaled to its {size[0]}x{size[1]}"
+                )
                 checked.problems.append(
                     Problem("repaired-box", entry.label_file, f"{said}, so the boxes were {change}")
                 )
@@ -82,7 +108,9 @@ def _frame(checked: CheckedImage, stored: Size, orientation: int) -> tuple[Size,
 
 
 def _in_pixels(box: Box, frame: Size) -> Box:
-    left, top, right, bottom = (share * side for share, side in zip(box.corners, frame * 2, strict=True))
+    left, top, right, bottom = (
+        share * side for share, side in zip(box.corners, frame * 2, strict=True)
+    )
     polygons = box.outline if isinstance(box.outline, list) else []
     outline = [(np.reshape(polygon, (-1, 2)) * frame).ravel().tolist() for polygon in polygons]
     return replace(box, corners=(left, top, right, bottom), outline=outline or None)
@@ -91,7 +119,9 @@ def _in_pixels(box: Box, frame: Size) -> Box:
 def _repaired(box: Box, frame: Size, checked: CheckedImage) -> Box | None:
     """The part of the box that is inside the image, or None if it is dropped."""
     if not all(map(math.isfinite, box.corners)) or not class_names.tidy(box.label):
-        raise UnusableLabels(f"an object of {checked.entry.image} has no name, or a coordinate that is not a number")
+        raise UnusableLabels(
+            f"an object of {checked.entry.image} has no name, or a coordinate that is not a number"
+        )
     (left, right), (top, bottom) = sorted(box.corners[::2]), sorted(box.corners[1::2])
     inside = (max(left, 0), max(top, 0), min(right, frame[0]), min(bottom, frame[1]))
     width, height = inside[2] - inside[0], inside[3] - inside[1]
@@ -122,13 +152,22 @@ def _with_outlines(boxes: list[Box], entry: LabelledImage, frame: Size) -> list[
     if entry.instances and boxes:
         size, around = masks.instances(entry.instances)
         if size != frame:
-            raise UnusableLabels(f"{entry.instances.name} is {size[0]}x{size[1]}, unlike {entry.image}")
+            raise UnusableLabels(
+                f"{entry.instances.name} is {size[0]}x{size[1]}, unlike {entry.image}"
+            )
         # Values are matched to boxes by where they are, since tools number them in different ways.
-        sides = (np.array(own, float).reshape(-1, 4) for own in ([box.corners for box in boxes], [*around.values()]))
-        overlaps = rle.iou(*(np.hstack([c[:, :2], c[:, 2:] - c[:, :2]]) for c in sides), [0] * len(around))
+        sides = (
+            np.array(own, float).reshape(-1, 4)
+            for own in ([box.corners for box in boxes], [*around.values()])
+        )
+        overlaps = rle.iou(
+            *(np.hstack([c[:, :2], c[:, 2:] - c[:, :2]]) for c in sides), [0] * len(around)
+        )
         while len(overlaps) and overlaps.max() >= SAME_INSTANCE:
             row, column = np.unravel_index(overlaps.argmax(), overlaps.shape)
-            boxes[row] = replace(boxes[row], outline=Instance(entry.instances, list(around)[column]))
+            boxes[row] = replace(
+                boxes[row], outline=Instance(entry.instances, list(around)[column])
+            )
             overlaps[row], overlaps[:, column] = 0, 0
     if bare := [box.label for box in boxes if box.outline is None]:
         raise UnusableLabels(f"in {entry.image}, a '{bare[0]}' has no usable mask")

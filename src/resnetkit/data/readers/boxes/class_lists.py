@@ -14,11 +14,15 @@ ENDINGS = ("classes.txt", ".names", "darknet.labels")
 def near(root: Path, label_files: Iterable[str], reporter: Reporter) -> dict[int, str] | None:
     """The names in the lists that lie beside the label files or in a folder above them, if there is any."""
     folders = set(map(Path, {paths.folder_of(name) for name in label_files}))
-    homes = sorted({root, *(root / home for folder in folders for home in [folder, *folder.parents])})
+    homes = sorted(
+        {root, *(root / home for folder in folders for home in [folder, *folder.parents])}
+    )
     files = [home / name for home in homes for name in paths.files(home, *ENDINGS)]
     lists = {tuple(documents.lines(file, reporter)) for file in files}
     if len(lists) > 1:
-        raise ResnetkitError(f"The lists of classes in {listing(files)} differ. Keep the right one.")
+        raise ResnetkitError(
+            f"The lists of classes in {listing(files)} differ. Keep the right one."
+        )
     return dict(enumerate(lists.pop())) if lists else None
 
 

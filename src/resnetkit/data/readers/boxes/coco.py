@@ -48,7 +48,11 @@ def read(path: Path, request: Request) -> Listing | None:
         _add(found, name, split, content, request.reporter)
     for name in names if instances else ():
         if name not in instances and paths.folder_of(name) == paths.folder_of(instances[0]):
-            found.report("ignored", name, "only the files named instances are read. To use it, give its path as DATA")
+            found.report(
+                "ignored",
+                name,
+                "only the files named instances are read. To use it, give its path as DATA",
+            )
     found.label_files = list(by_split.values())
     return found if by_split else None
 
@@ -59,9 +63,13 @@ def listed_images(path: Path) -> tuple[list[tuple[Path, int | str]], list[str]]:
     images = _validated(path, documents.read_json(path, "COCO"), _Images).images
     names = _locate(root, label_file, images)
     if not any(names):
-        raise ResnetkitError(f"None of the images that {path} lists is beside it, or in a folder near it.")
+        raise ResnetkitError(
+            f"None of the images that {path} lists is beside it, or in a folder near it."
+        )
     pairs = list(zip(images, names, strict=True))
-    return [(root / name, one.id) for one, name in pairs if name], [one.file_name for one, name in pairs if not name]
+    return [(root / name, one.id) for one, name in pairs if name], [
+        one.file_name for one, name in pairs if not name
+    ]
 
 
 def listed_categories(path: Path) -> dict[str, int]:
@@ -82,7 +90,9 @@ def _parse(path: Path, reporter: Reporter) -> _File | None:
     try:
         content = documents.parse_json(text, path)
     except UnusableLabels as fault:
-        raise ResnetkitError(f"{path} is not a whole COCO file: {fault}. Export it again.") from None
+        raise ResnetkitError(
+            f"{path} is not a whole COCO file: {fault}. Export it again."
+        ) from None
     if not (isinstance(content, dict) and {"images", "annotations"} <= content.keys()):
         return None
     first = content["annotations"][:1] if isinstance(content["annotations"], list) else []
@@ -95,22 +105,38 @@ def _validated(path: Path, content: object, kind: type[T]) -> T:
     try:
         return documents.validated(content, kind)
     except UnusableLabels as fault:
-        raise ResnetkitError(f"{path} is not a whole COCO file ({fault}). Export it again.") from None
+        raise ResnetkitError(
+            f"{path} is not a whole COCO file ({fault}). Export it again."
+        ) from None
 
 
-def _add(found: Listing, label_file: str, split: str | None, content: _File, reporter: Reporter) -> None:
+def _add(
+    found: Listing, label_file: str, split: str | None, content: _File, reporter: Reporter
+) -> None:
     path = found.root / label_file
-    for kind, ids in (("image", [i.id for i in content.images]), ("category", [c.id for c in content.categories])):
+    for kind, ids in (
+        ("image", [i.id for i in content.images]),
+        ("category", [c.id for c in content.categories]),
+    ):
         if twice := [key for key, count in Counter(ids).items() if count > 1]:
-            raise ResnetkitError(f"{path} uses the {kind} ids {listing(twice)} more than once. Give each its own.")
-    located = list(zip(content.images, _locate(found.root, label_file, content.images), strict=True))
-    coco_objects.add(found, label_file, split, located, content.categories, content.annotations, reporter)
+            raise ResnetkitError(
+                f"{path} uses the {kind} ids {listing(twice)} more than once. Give each its own."
+            )
+    located = list(
+        zip(content.images, _locate(found.root, label_file, content.images), strict=True)
+    )
+    coco_objects.add(
+        found, label_file, split, located, content.categories, content.annotations, reporter
+    )
 
 
 def _locate(root: Path, label_file: str, images: list[Image]) -> list[str | None]:
     """The file does not say where its images are. They are in the likely folder that has the most of them."""
     # A URL, as LVIS has, ends in the folder and the name that the image has in the download.
-    written = [paths.posix(image.file_name).parts[-2 if "://" in image.file_name else 0 :] for image in images]
+    written = [
+        paths.posix(image.file_name).parts[-2 if "://" in image.file_name else 0 :]
+        for image in images
+    ]
     names = [PurePosixPath(*parts).as_posix() for parts in written]
     home, split = paths.folder_of(label_file), paths.split_of_file(label_file)
     candidates = []
@@ -125,11 +151,20 @@ def _locate(root: Path, label_file: str, images: list[Image]) -> list[str | None
         candidates += [place, *inner, *nested]
     # Splits often number their images alike, so another split's folder must not stand in.
     named = {prefix: paths.split_in(*prefix.split("/")) for prefix in candidates}
-    likely = sorted((p for p in named if not split or named[p] in (split, None)), key=lambda p: named[p] != split)
+    likely = sorted(
+        (p for p in named if not split or named[p] in (split, None)),
+        key=lambda p: named[p] != split,
+    )
     sample = names[:: len(names) // 200 + 1]
     for spelling in (str, lambda name: name.rpartition("/")[2]):
-        hits = {prefix: sum(paths.is_file(root / (prefix + spelling(name))) for name in sample) for prefix in likely}
+        hits = {
+            prefix: sum(paths.is_file(root / (prefix + spelling(name))) for name in sample)
+            for prefix in likely
+        }
         if hits and hits[best := max(hits, key=hits.__getitem__)]:
-            return [path if paths.is_file(root / (path := best + spelling(name))) else None for name in names]
+            return [
+                path if paths.is_file(root / (path := best + spelling(name))) else None
+                for name in names
+            ]
     finder = ImageFinder(Listing(root, "COCO"))
     return [finder.find(name, label_file, split) for name in names]

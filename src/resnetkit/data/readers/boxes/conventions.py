@@ -15,7 +15,9 @@ SAMPLE = 500  # boxes
 OVERHANG = 0.02  # the share of a side by which a box may leave the image and still fit
 MOST_MISFITS = 0.25  # the share of boxes that may fail to fit under the right reading
 MOST_OTHER_AREAS = 0.1  # the share of boxes whose stated area may differ under the right reading
-CLEAR_MARGIN = 0.02  # the further share of boxes that must fail to fit before a reading is ruled out
+CLEAR_MARGIN = (
+    0.02  # the further share of boxes that must fail to fit before a reading is ruled out
+)
 
 
 class Convention(enum.Enum):
@@ -64,17 +66,27 @@ def degrees_per_unit(angles: Sequence[float]) -> float:
 def by_area(boxes: Sequence[Numbers]) -> list[Convention]:
     """The readings under which the boxes have their stated areas. None has, where those are the areas of masks."""
     sample = boxes[:: len(boxes) // SAMPLE + 1]
-    stated = [(box.values, box.area) for box in sample if isinstance(box.area, int | float) and 0 < box.area < 1e12]
+    stated = [
+        (box.values, box.area)
+        for box in sample
+        if isinstance(box.area, int | float) and 0 < box.area < 1e12
+    ]
 
     def differs(convention: Convention, values: Sequence[float], area: float) -> bool:
         left, top, right, bottom = convention.corners(values)
-        return not (left < right and math.isclose((right - left) * (bottom - top), area, rel_tol=0.01))
+        return not (
+            left < right and math.isclose((right - left) * (bottom - top), area, rel_tol=0.01)
+        )
 
     most = MOST_OTHER_AREAS * len(stated)
-    return [one for one in Convention if stated and sum(differs(one, *box) for box in stated) <= most]
+    return [
+        one for one in Convention if stated and sum(differs(one, *box) for box in stated) <= most
+    ]
 
 
-def plausible(found: Listing, boxes: Sequence[Numbers], candidates: Sequence[Convention]) -> list[Convention]:
+def plausible(
+    found: Listing, boxes: Sequence[Numbers], candidates: Sequence[Convention]
+) -> list[Convention]:
     """The `candidates`, in their order, that the stated areas and the sizes of the images do not rule out."""
     matching = by_area(boxes)
     candidates = [one for one in candidates if one in matching] or candidates
@@ -93,8 +105,12 @@ def plausible(found: Listing, boxes: Sequence[Numbers], candidates: Sequence[Con
 
 def undecided(subject: str, fitting: Sequence[Convention], remedy: str) -> ResnetkitError:
     if not fitting:
-        return ResnetkitError(f"{subject} do not fit inside their images under any usual reading. {remedy}")
-    return ResnetkitError(f"{subject} could be {'; or '.join(one.value for one in fitting)}. {remedy}")
+        return ResnetkitError(
+            f"{subject} do not fit inside their images under any usual reading. {remedy}"
+        )
+    return ResnetkitError(
+        f"{subject} could be {'; or '.join(one.value for one in fitting)}. {remedy}"
+    )
 
 
 def _fits(convention: Convention, box: Numbers, size: Size) -> bool:
@@ -105,4 +121,6 @@ def _fits(convention: Convention, box: Numbers, size: Size) -> bool:
         left, top, right, bottom = shapes.rectangle("", corners, box.degrees).corners
     except UnusableLabels:
         return False
-    return max(-left / size[0], -top / size[1], right / size[0] - 1, bottom / size[1] - 1) <= OVERHANG
+    return (
+        max(-left / size[0], -top / size[1], right / size[0] - 1, bottom / size[1] - 1) <= OVERHANG
+    )

@@ -31,7 +31,9 @@ class _Object:
 
 def read(path: Path, request: Request) -> Listing | None:
     root, names = paths.label_files(path, ".json")
-    starts = {name: start for name in names if (start := documents.head(root / name)).startswith(b"[")}
+    starts = {
+        name: start for name in names if (start := documents.head(root / name)).startswith(b"[")
+    }
     if not any(b'"coordinates"' in start and b'"label"' in start for start in starts.values()):
         return None
     contents = {
@@ -51,11 +53,18 @@ def read(path: Path, request: Request) -> Listing | None:
         for record in contents[name]:
             written = _image_name(record)
             if written is None:
-                raise ResnetkitError(f"{root / name} is not a whole {LAYOUT} file: an entry has no 'image'. Add it.")
+                raise ResnetkitError(
+                    f"{root / name} is not a whole {LAYOUT} file: an entry has no 'image'. Add it."
+                )
             if image := finder.require(written, name, split):
                 with found.reading(name, image):
-                    objects = documents.validated(record.get("annotations", record.get("annotation")), list[_Object])
-                    boxes = [(str(one.label), Numbers(image, list(vars(one.coordinates).values()))) for one in objects]
+                    objects = documents.validated(
+                        record.get("annotations", record.get("annotation")), list[_Object]
+                    )
+                    boxes = [
+                        (str(one.label), Numbers(image, list(vars(one.coordinates).values())))
+                        for one in objects
+                    ]
                     listed.append((LabelledImage(image, name, split, []), boxes))
     numbers = [box for _, boxes in listed for _, box in boxes]
     # Create ML can be told that x and y are a corner, and the file does not record that.
@@ -68,7 +77,9 @@ def read(path: Path, request: Request) -> Listing | None:
     normalised = conventions.are_shares(numbers)
     for entry, boxes in listed:
         own = [Box(label, convention.corners(box.values)) for label, box in boxes]
-        found.entries.append(LabelledImage(entry.image, entry.label_file, entry.split, own, normalised=normalised))
+        found.entries.append(
+            LabelledImage(entry.image, entry.label_file, entry.split, own, normalised=normalised)
+        )
     if path.is_dir():
         finder.report_unlisted()
     return found
@@ -82,4 +93,7 @@ def _image_name(record: Any) -> str | None:
 def _is_for_one_image(file: tuple[str, list[Any]]) -> bool:
     """labelImg writes a file for each image, named after it."""
     name, records = file
-    return len(records) == 1 and paths.posix(_image_name(records[0]) or "").stem == paths.posix(name).stem
+    return (
+        len(records) == 1
+        and paths.posix(_image_name(records[0]) or "").stem == paths.posix(name).stem
+    )

@@ -28,10 +28,14 @@ def read(path: Path, request: Request) -> Listing | None:
             try:
                 tops[name] = documents.read_xml(root / name)
             except UnusableLabels as fault:
-                raise ResnetkitError(f"{root / name} is not a whole CVAT file: {fault}. Export it again.") from None
+                raise ResnetkitError(
+                    f"{root / name} is not a whole CVAT file: {fault}. Export it again."
+                ) from None
     tags = {element.tag for top in tops.values() for element in top.iterfind("*/*[@label]")}
     has_tracks = any(top.find("track") is not None for top in tops.values())
-    if not any(top.tag == "annotations" for top in tops.values()) or (tags == {"tag"} and not has_tracks):
+    if not any(top.tag == "annotations" for top in tops.values()) or (
+        tags == {"tag"} and not has_tracks
+    ):
         return None  # tags alone are labels of whole images
     found.label_files, finder = list(tops), ImageFinder(found)
     for name, split in paths.splits_of_files(found, list(tops)).items():
@@ -40,21 +44,31 @@ def read(path: Path, request: Request) -> Listing | None:
             own_split = paths.split_in(subset) or split
             image = finder.find(f"images/{subset}/{written}", name, own_split) if subset else None
             if image := image or finder.require(written, name, own_split):
-                _add(found, LabelledImage(image, name, own_split, []), list(element), element.attrib)
+                _add(
+                    found, LabelledImage(image, name, own_split, []), list(element), element.attrib
+                )
         if tops[name].find("track") is not None:
             _add_tracks(found, finder, name, split, tops[name])
     return found
 
 
-def _add_tracks(found: Listing, finder: ImageFinder, name: str, split: str | None, top: Element) -> None:
+def _add_tracks(
+    found: Listing, finder: ImageFinder, name: str, split: str | None, top: Element
+) -> None:
     """CVAT writes a shape for every frame of a track, and saves the frames as frame_000000.PNG and so on."""
     visible: dict[tuple[str | None, int], list[Element]] = defaultdict(list)
-    gaps: list[tuple[str | None, int, int]] = []  # between two shapes of a track, with none listed for the frames
+    gaps: list[
+        tuple[str | None, int, int]
+    ] = []  # between two shapes of a track, with none listed for the frames
     for track in top.iterfind("track"):
         own_split = paths.split_in(track.get("subset", "")) or split
         if not all(re.fullmatch(r"\d{1,9}", shape.get("frame", "")) for shape in track):
-            raise ResnetkitError(f"In {found.root / name}, a track has a shape with no frame number. Export it again.")
-        ordered = sorted(((int(shape.attrib["frame"]), shape) for shape in track), key=lambda pair: pair[0])
+            raise ResnetkitError(
+                f"In {found.root / name}, a track has a shape with no frame number. Export it again."
+            )
+        ordered = sorted(
+            ((int(shape.attrib["frame"]), shape) for shape in track), key=lambda pair: pair[0]
+        )
         for (frame, shape), (following, _) in itertools.pairwise([*ordered, *ordered[-1:]]):
             if shape.get("outside") != "1":
                 shape.attrib |= {key: track.get(key, "") for key in ("label", "group_id")}
@@ -63,8 +77,12 @@ def _add_tracks(found: Listing, finder: ImageFinder, name: str, split: str | Non
     splits, frames = {key[0] for key in visible}, dict[tuple[str | None, int], str]()
     for image in finder.images:
         match = FRAME_NAME.fullmatch(paths.stem(image.rpartition("/")[2]))
-        if match and (not paths.split_of_folders(name) or image.startswith(name.split("/")[0] + "/")):
-            own_split = paths.split_of_folders(image) if paths.split_of_folders(image) in splits else split
+        if match and (
+            not paths.split_of_folders(name) or image.startswith(name.split("/")[0] + "/")
+        ):
+            own_split = (
+                paths.split_of_folders(image) if paths.split_of_folders(image) in splits else split
+            )
             if frames.setdefault((own_split, int(match[1])), image) != image:
                 raise ResnetkitError(
                     f"{found.root / name} has tracks, and {frames[own_split, int(match[1])]} and {image} have the same "
@@ -74,33 +92,50 @@ def _add_tracks(found: Listing, finder: ImageFinder, name: str, split: str | Non
         raise ResnetkitError(
             f"{found.root / name} is CVAT for video, and its frames are not beside it. Export it with 'Save images'."
         )
-    sides = {side: top.findtext(f"meta//original_size/{side}") or "" for side in ("width", "height")}
+    sides = {
+        side: top.findtext(f"meta//original_size/{side}") or "" for side in ("width", "height")
+    }
     for (own_split, frame), image in frames.items():
         if any(own_split == where and first < frame < last for where, first, last in gaps):
-            found.report("unlabelled", image, f"a track of {name} passes through it with no shape listed")
+            found.report(
+                "unlabelled", image, f"a track of {name} passes through it with no shape listed"
+            )
         else:
-            _add(found, LabelledImage(image, name, own_split, []), visible.get((own_split, frame), []), sides)
+            _add(
+                found,
+                LabelledImage(image, name, own_split, []),
+                visible.get((own_split, frame), []),
+                sides,
+            )
     for _, frame in visible.keys() - frames.keys():
         found.report("missing", f"frame_{frame:06}", f"it has shapes in {name}, but is not found")
 
 
-def _add(found: Listing, entry: LabelledImage, elements: list[Element], sides: dict[str, str]) -> None:
+def _add(
+    found: Listing, entry: LabelledImage, elements: list[Element], sides: dict[str, str]
+) -> None:
     with found.reading(entry.label_file, entry.image):
         width, height = (documents.number(sides.get(side) or "0") for side in ("width", "height"))
         size, grouped = found.size(entry.image, (width, height)), []
         for element in elements:
             if element.tag not in WITH_AREA:
-                found.unused(entry.label_file, f"<{element.tag}> elements, which are neither boxes nor masks")
+                found.unused(
+                    entry.label_file, f"<{element.tag}> elements, which are neither boxes nor masks"
+                )
                 continue
             attributes = {one.get("name", ""): one.text for one in element.iterfind("attribute")}
-            difficult, crowd = (documents.truth(attributes.pop(key, None), key) for key in ("difficult", "is_crowd"))
+            difficult, crowd = (
+                documents.truth(attributes.pop(key, None), key) for key in ("difficult", "is_crowd")
+            )
             for key in attributes:
                 found.unused(entry.label_file, f"the attribute '{key}'")
             box = replace(_box(element, size), difficult=difficult, crowd=crowd)
             # Grouped outlines are the visible parts of one object. Grouped boxes stay apart, as in CVAT's own exports.
             group = element.get("group_id")
             grouped.append((box, group if box.outline and group not in ("", "0") else None))
-        found.entries.append(replace(entry, boxes=shapes.join_groups(grouped, size), stated_size=size))
+        found.entries.append(
+            replace(entry, boxes=shapes.join_groups(grouped, size), stated_size=size)
+        )
 
 
 def _box(element: Element, size: Size) -> Box:
@@ -115,7 +150,9 @@ def _box(element: Element, size: Size) -> Box:
         x, y, radius_x, radius_y = numbers("cx", "cy", "rx", "ry")
         return shapes.ellipse(label, x, y, radius_x, radius_y, degrees)
     if element.tag == "polygon":
-        return shapes.polygon(label, [documents.number(cell) for cell in re.split("[,;]", element.get("points", ""))])
+        return shapes.polygon(
+            label, [documents.number(cell) for cell in re.split("[,;]", element.get("points", ""))]
+        )
     # A mask's runs go along the rows of its own box, and the first is of empty pixels.
     runs, place = (
         list(map(documents.number, element.get("rle", "").split(","))),
@@ -126,5 +163,7 @@ def _box(element: Element, size: Size) -> Box:
     column, row, width, height = map(int, place)
     if not 0 < sum(runs) == width * height <= (size[0] + 1) * (size[1] + 1):
         raise UnusableLabels("the runs of a mask do not fill its box")
-    pixels = np.repeat(np.arange(len(runs)) % 2 == 1, np.array(runs, np.int64)).reshape(height, width)
+    pixels = np.repeat(np.arange(len(runs)) % 2 == 1, np.array(runs, np.int64)).reshape(
+        height, width
+    )
     return shapes.bitmap(label, pixels, column, row, size)

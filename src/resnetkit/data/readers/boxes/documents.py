@@ -17,7 +17,10 @@ from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.readers import text
 
 HEAD_BYTES = 1 << 16
-TRUTHS = {**dict.fromkeys(("1", "true", "yes"), True), **dict.fromkeys(("", "0", "false", "no", "unspecified"), False)}
+TRUTHS = {
+    **dict.fromkeys(("1", "true", "yes"), True),
+    **dict.fromkeys(("", "0", "false", "no", "unspecified"), False),
+}
 
 T = TypeVar("T")
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
@@ -57,7 +60,9 @@ def read_json(path: Path, layout: str, reporter: Reporter | None = None) -> Any:
     try:
         return parse_json(text.read_text(path, reporter), path)
     except UnusableLabels as fault:
-        raise ResnetkitError(f"{path} is not a whole {layout} file: {fault}. Export it again.") from None
+        raise ResnetkitError(
+            f"{path} is not a whole {layout} file: {fault}. Export it again."
+        ) from None
 
 
 def json_lines(path: Path, kind: type[T], reporter: Reporter) -> Iterator[T]:
@@ -83,7 +88,9 @@ def read_xml(path: Path) -> ElementTree.Element:
         content = path.read_bytes().lstrip()
         # No labelling tool declares entities, and a few nested ones can expand to gigabytes.
         if b"<!ENTITY" in content.replace(b"\0", b""):
-            raise ResnetkitError(f"{path} declares XML entities, which a file of labels may not. Remove its DOCTYPE.")
+            raise ResnetkitError(
+                f"{path} declares XML entities, which a file of labels may not. Remove its DOCTYPE."
+            )
         top = ElementTree.fromstring(content)
     except (ElementTree.ParseError, LookupError, ValueError, OSError) as error:
         raise UnusableLabels(f"damaged XML ({error})") from None

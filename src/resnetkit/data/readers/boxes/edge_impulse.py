@@ -44,21 +44,35 @@ def read(path: Path, request: Request) -> Listing | None:
     finder = ImageFinder(found)
     for name in names:
         try:
-            content = documents.validated(documents.read_json(root / name, LAYOUT, request.reporter), _File)
+            content = documents.validated(
+                documents.read_json(root / name, LAYOUT, request.reporter), _File
+            )
         except UnusableLabels as fault:
-            raise ResnetkitError(f"{root / name} is not a whole {LAYOUT} file ({fault}). Export it again.") from None
-        by_name = [_Sample(image, "", boxes) for image, boxes in (content.boundingBoxes or {}).items()]
+            raise ResnetkitError(
+                f"{root / name} is not a whole {LAYOUT} file ({fault}). Export it again."
+            ) from None
+        by_name = [
+            _Sample(image, "", boxes) for image, boxes in (content.boundingBoxes or {}).items()
+        ]
         for sample in by_name + (content.files or []):
             split = paths.split_in(sample.category) or paths.split_of_folders(name)
             if image := finder.require(sample.path, name, split):
                 boxes = [
-                    Box(str(box.label), Convention.XYWH.corners((box.x, box.y, box.width, box.height)))
+                    Box(
+                        str(box.label),
+                        Convention.XYWH.corners((box.x, box.y, box.width, box.height)),
+                    )
                     for box in sample.boundingBoxes or []
                 ]
                 # An export lists each image in its split's folder, and again at the top.
-                if listed.setdefault(image, LabelledImage(image, name, split, boxes)).boxes != boxes:
+                if (
+                    listed.setdefault(image, LabelledImage(image, name, split, boxes)).boxes
+                    != boxes
+                ):
                     found.report(
-                        "ignored", name, f"its boxes for {image} differ from those in {listed[image].label_file}"
+                        "ignored",
+                        name,
+                        f"its boxes for {image} differ from those in {listed[image].label_file}",
                     )
     found.entries = list(listed.values())
     if path.is_dir():

@@ -38,7 +38,13 @@ class EmbeddedImages(ImageSource):
             content = json.loads(read_text(self._files.root / self._holders[name]))
             return io.BytesIO(base64.b64decode(content["imageData"]))
         except (ResnetkitError, ValueError, LookupError, TypeError) as error:
-            raise OSError(errno.EINVAL, f"the imageData in {self._holders[name]} is damaged") from error
+            raise OSError(
+                errno.EINVAL, f"the imageData in {self._holders[name]} is damaged"
+            ) from error
 
     def length(self, name: str) -> int:
-        return self.open(name).seek(0, io.SEEK_END) if name in self._holders else self._files.length(name)
+        return (
+            self.open(name).seek(0, io.SEEK_END)
+            if name in self._holders
+            else self._files.length(name)
+        )

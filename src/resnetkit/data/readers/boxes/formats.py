@@ -30,7 +30,20 @@ from resnetkit.data.readers.boxes import (
 from resnetkit.data.readers.boxes.listing import Listing
 from resnetkit.data.readers.claims import Claim, Reader, Request
 
-FORMATS = (voc, coco, yolo, labelme, cvat, label_studio, createml, tables, keras, hugging_face, azure, edge_impulse)
+FORMATS = (
+    voc,
+    coco,
+    yolo,
+    labelme,
+    cvat,
+    label_studio,
+    createml,
+    tables,
+    keras,
+    hugging_face,
+    azure,
+    edge_impulse,
+)
 
 
 def _reader(read: Callable[[Path, Request], Listing | None]) -> Reader:
@@ -49,7 +62,8 @@ def _reader(read: Callable[[Path, Request], Listing | None]) -> Reader:
             lambda: _to_dataset(path, found, request),
             found.choose_by or (None if others else first),
             has_objects=True,
-            rules_out_folders=found.rules_out_folders or any(paths.is_laid_out(entry.image) for entry in found.entries),
+            rules_out_folders=found.rules_out_folders
+            or any(paths.is_laid_out(entry.image) for entry in found.entries),
         )
 
     return claim
@@ -74,7 +88,13 @@ def _in_each_format(folder: Path, request: Request) -> list[Listing]:
 
 
 def _claim_siblings(path: Path, request: Request) -> Claim | None:
-    return siblings.claim(path, request, functools.cache(lambda folder: _in_each_format(folder, request)))
+    return siblings.claim(
+        path, request, functools.cache(lambda folder: _in_each_format(folder, request))
+    )
 
 
-READERS: tuple[Reader, ...] = (*(_reader(module.read) for module in FORMATS), pngs.claim, _claim_siblings)
+READERS: tuple[Reader, ...] = (
+    *(_reader(module.read) for module in FORMATS),
+    pngs.claim,
+    _claim_siblings,
+)

@@ -38,6 +38,14 @@ def header(path: Path, first_row: list[str]) -> list[str]:
 
 def _kinds(cells: list[str]) -> str:
     def kind(cell: str) -> str:
-        return "i" if is_image(cell) else "n" if re.fullmatch(NUMBER, cell.replace(",", ".")) else "t" if cell else "-"
+        return (
+            "i"
+            if is_image(cell)
+            else "n"
+            if re.fullmatch(NUMBER, cell.replace(",", "."))
+            else "t"
+            if cell
+            else "-"
+        )
 
     return "".join(map(kind, cells)).rstrip("-")

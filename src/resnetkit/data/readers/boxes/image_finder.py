@@ -64,7 +64,10 @@ class ImageFinder:
 
     @functools.cached_property
     def _splits_by_folder(self) -> dict[str, str | None]:
-        return {folder: paths.split_of_folders(folder) for folder in set(map(paths.folder_of, self.images))}
+        return {
+            folder: paths.split_of_folders(folder)
+            for folder in set(map(paths.folder_of, self.images))
+        }
 
     @functools.cached_property
     def _folder_names(self) -> set[str]:
@@ -82,15 +85,20 @@ class ImageFinder:
         if folders and folders[-1] in self._folder_names:
             candidates = [image for image in candidates if image.split("/")[-2:-1] == folders[-1:]]
         if split and split in self._splits_with_folders:
-            candidates = [i for i in candidates if self._splits_by_folder[paths.folder_of(i)] in (split, None)]
+            candidates = [
+                i for i in candidates if self._splits_by_folder[paths.folder_of(i)] in (split, None)
+            ]
         if len(candidates) < 2:
             return next(iter(candidates), None)
 
         def likelihood(image: str) -> tuple[int, bool, bool, bool]:
             own = image.split("/")[:-1]
             return (
-                sum(itertools.takewhile(bool, map(operator.eq, own[::-1], folders[::-1]))),  # shared last folders
-                self._splits_by_folder[paths.folder_of(image)] == (split or paths.split_of_file(label_file)),
+                sum(
+                    itertools.takewhile(bool, map(operator.eq, own[::-1], folders[::-1]))
+                ),  # shared last folders
+                self._splits_by_folder[paths.folder_of(image)]
+                == (split or paths.split_of_file(label_file)),
                 image.startswith(paths.folder_of(label_file)),
                 any(folder.lower() in paths.IMAGE_FOLDERS for folder in own),
             )

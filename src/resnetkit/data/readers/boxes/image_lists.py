@@ -10,7 +10,17 @@ from resnetkit.data.readers.boxes import documents, paths
 from resnetkit.data.readers.boxes.listing import Listing
 from resnetkit.data.readers.directories import entries, is_image
 
-FOLDER_WORDS = {"split", "splits", "list", "lists", "sets", "imagesets", "folds", "meta", "metadata"}
+FOLDER_WORDS = {
+    "split",
+    "splits",
+    "list",
+    "lists",
+    "sets",
+    "imagesets",
+    "folds",
+    "meta",
+    "metadata",
+}
 MOST_LISTS = 30  # more than this are files for single images
 SPLITS = ("train", "val", "test")
 
@@ -26,10 +36,16 @@ def apply(found: Listing) -> None:
         allowed = ("train", "val") if _is_trainval(name) else (_split_of(name),)
         if others := sum(given[image] not in allowed for image in images):
             found.report(
-                "ignored", name, f"{others:,} of its images are not in its split, as other lists or folders differ"
+                "ignored",
+                name,
+                f"{others:,} of its images are not in its split, as other lists or folders differ",
             )
         elif not divided and len(images) < len(given):
-            found.report("ignored", name, "no other list gives a second split, so the data is taken as not split")
+            found.report(
+                "ignored",
+                name,
+                "no other list gives a second split, so the data is taken as not split",
+            )
 
 
 def _split_of(name: str) -> str | None:
@@ -45,7 +61,10 @@ def _splits(found: Listing, lists: dict[str, set[str]]) -> dict[str, str]:
     by_split = defaultdict(list)
     for name, images in lists.items():
         by_split["trainval" if _is_trainval(name) else _split_of(name)].append(images)
-    if any(max(Counter(image for images in own for image in images).values()) > 1 for own in by_split.values()):
+    if any(
+        max(Counter(image for images in own for image in images).values()) > 1
+        for own in by_split.values()
+    ):
         return {}  # several divisions, as for cross-validation
     listed = {split: set[str]().union(*by_split[split]) for split in (*SPLITS, "trainval")}
     if not listed["train"]:
@@ -61,7 +80,9 @@ def _lists(found: Listing) -> dict[str, set[str]]:
     files = [name for name in _candidates(found) if name not in read]
     for name in files:
         if not _split_of(name):
-            found.report("ignored", name, "splits are read only from lists named like train.txt and val.txt")
+            found.report(
+                "ignored", name, "splits are read only from lists named like train.txt and val.txt"
+            )
     files = [name for name in files if _split_of(name)]
     by_ending, lists = defaultdict(list), {}
     for entry in found.entries if files else ():
@@ -69,7 +90,9 @@ def _lists(found: Listing) -> dict[str, set[str]]:
             by_ending[ending].append(entry.image)
     for name in files:
         with contextlib.suppress(ResnetkitError):  # it is not text
-            cells = (line.partition(",")[0].strip('"') for line in documents.lines(found.root / name))
+            cells = (
+                line.partition(",")[0].strip('"') for line in documents.lines(found.root / name)
+            )
             matches = [next(filter(None, map(by_ending.get, _endings(cell))), []) for cell in cells]
             lists[name] = {images[0] for images in matches if len(images) == 1}
     return {name: images for name, images in lists.items() if images}
@@ -79,12 +102,19 @@ def _candidates(found: Listing) -> list[str]:
     folders = [""]
     for name in entries(found.root)[0]:
         if FOLDER_WORDS.intersection(names.words(name)):
-            folders += [f"{name}/", *[f"{name}/{main}/" for main in [paths.child(found.root / name, ["main"])] if main]]
+            folders += [
+                f"{name}/",
+                *[f"{name}/{main}/" for main in [paths.child(found.root / name, ["main"])] if main],
+            ]
         elif name.lower() in (*paths.IMAGE_FOLDERS, *paths.LABEL_FOLDERS):
             folders.append(f"{name}/")
     candidates = []
     for folder in folders:
-        own = [name for name in paths.files(found.root / folder, ".txt", ".csv") if names.split_of(name)]
+        own = [
+            name
+            for name in paths.files(found.root / folder, ".txt", ".csv")
+            if names.split_of(name)
+        ]
         others = paths.files(found.root / folder, ".txt", ".csv", ".json")
         own += [name for name in others if paths.stem(name).lower() in ("split", "splits")]
         candidates += [folder + name for name in own if len(own) <= MOST_LISTS]
@@ -93,5 +123,10 @@ def _candidates(found: Listing) -> list[str]:
 
 def _endings(path: str) -> list[str]:
     """`images/a`, and then `a`, for `images/a.jpg`: a list may have stale folders, or none, and no suffix."""
-    parts = paths.posix(paths.stem(path) if is_image(path) else path).as_posix().lower().split("/")[-20:]
+    parts = (
+        paths.posix(paths.stem(path) if is_image(path) else path)
+        .as_posix()
+        .lower()
+        .split("/")[-20:]
+    )
     return ["/".join(parts[start:]) for start in range(len(parts))]

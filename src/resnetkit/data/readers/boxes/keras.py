@@ -21,7 +21,10 @@ def read(path: Path, request: Request) -> Listing | None:
     root, names = paths.label_files(path, ".txt")
     if len(names) > MOST_TEXT_FILES:
         names = [name for name in names if "annotation" in name.rpartition("/")[2].lower()]
-    candidates, names = names, [name for name in names if FIRST_BOX.search(documents.head(root / name))]
+    candidates, names = (
+        names,
+        [name for name in names if FIRST_BOX.search(documents.head(root / name))],
+    )
     if not names:
         return None
     found = Listing(root, "YOLO Keras", names)
@@ -32,7 +35,9 @@ def read(path: Path, request: Request) -> Listing | None:
             found.unnamed(name, "no _classes.txt is beside it, so the classes are numbers")
         for line in documents.lines(root / name, request.reporter):
             # A path may have spaces, so it ends at the first word that has the suffix of an image.
-            end = next((word.end() for word in re.finditer(r"\S+", line) if is_image(word[0])), len(line))
+            end = next(
+                (word.end() for word in re.finditer(r"\S+", line) if is_image(word[0])), len(line)
+            )
             if image := finder.require(line[:end], name, split):
                 with found.reading(name, image):
                     boxes = [_box(word, classes) for word in line[end:].split()]

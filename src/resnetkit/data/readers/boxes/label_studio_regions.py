@@ -39,7 +39,9 @@ class _Geometry:
 
 
 def has_geometry(value: object) -> bool:
-    return isinstance(value, dict) and ("points" in value or "rle" in value or {"x", "y"} <= value.keys())
+    return isinstance(value, dict) and (
+        "points" in value or "rle" in value or {"x", "y"} <= value.keys()
+    )
 
 
 def boxes(results: list[Result], size: Size, found: Listing, label_file: str) -> list[Box]:
@@ -56,8 +58,12 @@ def boxes(results: list[Result], size: Size, found: Listing, label_file: str) ->
     if not keys:
         found.unnamed(label_file)
         return [box]
-    given = [documents.validated(result.value.get(key, []), Labels) for result in results for key in keys]
-    labels = dict.fromkeys("/".join(one) if isinstance(one, list) else str(one) for own in given for one in own)
+    given = [
+        documents.validated(result.value.get(key, []), Labels) for result in results for key in keys
+    ]
+    labels = dict.fromkeys(
+        "/".join(one) if isinstance(one, list) else str(one) for own in given for one in own
+    )
     if not labels:
         raise UnusableLabels("a region has no label")
     return [replace(box, label=label) for label in labels]
@@ -68,16 +74,22 @@ def _shape(region: _Geometry, size: Size) -> Box | None:
     if region.rle is not None:
         return shapes.bitmap(UNNAMED_CLASS, _brush(region.rle, size), 0, 0, size)
     if region.points is not None:
-        return shapes.polygon(UNNAMED_CLASS, [value for x, y in region.points for value in (x * across, y * down)])
+        return shapes.polygon(
+            UNNAMED_CLASS, [value for x, y in region.points for value in (x * across, y * down)]
+        )
     if region.x is None or region.y is None:
         raise UnusableLabels("a region has no position")
     x, y = region.x * across, region.y * down
     if region.radiusX is not None and region.radiusY is not None:
-        return shapes.ellipse(UNNAMED_CLASS, x, y, region.radiusX * across, region.radiusY * down, degrees)
+        return shapes.ellipse(
+            UNNAMED_CLASS, x, y, region.radiusX * across, region.radiusY * down, degrees
+        )
     if region.width is None or region.height is None:
         return None
     # A rectangle turns about its first corner, and not about its centre.
-    return shapes.rectangle(UNNAMED_CLASS, (x, y, x + region.width * across, y + region.height * down), degrees, (x, y))
+    return shapes.rectangle(
+        UNNAMED_CLASS, (x, y, x + region.width * across, y + region.height * down), degrees, (x, y)
+    )
 
 
 def _brush(packed: list[int], size: Size) -> np.ndarray:

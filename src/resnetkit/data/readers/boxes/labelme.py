@@ -51,7 +51,10 @@ def read(path: Path, request: Request) -> Listing | None:
     root, names = paths.label_files(path, ".json")
     in_usual_places = any(_is_labelme(root / name) for name in names)
     if path.is_dir():
-        if not (in_usual_places or any(_is_labelme(root / name) for name in paths.first_in_subfolders(root, ".json"))):
+        if not (
+            in_usual_places
+            or any(_is_labelme(root / name) for name in paths.first_in_subfolders(root, ".json"))
+        ):
             return None
         names = [name for name in walk(root) if name.lower().endswith(".json")]
     elif not in_usual_places:
@@ -76,7 +79,9 @@ def read(path: Path, request: Request) -> Listing | None:
         found.source = None
     if not in_usual_places:
         labels = {classes.loose(box.label) for entry in found.entries for box in entry.boxes}
-        folders = {classes.loose(folder) for name in found.label_files for folder in name.split("/")[:-1]}
+        folders = {
+            classes.loose(folder) for name in found.label_files for folder in name.split("/")[:-1]
+        }
         found.rules_out_folders = bool(labels) and labels.isdisjoint(folders)
     return found
 
@@ -86,14 +91,18 @@ def _is_labelme(path: Path) -> bool:
     return start.startswith(b"{") and bool(KEYS.search(start)) and b'"annotations"' not in start
 
 
-def _image(found: Listing, finder: ImageFinder, name: str, content: _File, embedded: dict[str, str]) -> str | None:
+def _image(
+    found: Listing, finder: ImageFinder, name: str, content: _File, embedded: dict[str, str]
+) -> str | None:
     """The image of a JSON file that has none of its own name beside it."""
     written, own_name = content.imagePath or "", paths.stem(name.rpartition("/")[2])
     split = paths.split_of_folders(name)
     # With the image inside the file, another one that merely has the stale imagePath must not be taken.
     spellings = [written] if paths.stem(paths.posix(written).name) == own_name else []
     spellings += [own_name] if content.imageData else [own_name, written]
-    if image := next(filter(None, (finder.find(one, name, split) for one in spellings if one)), None):
+    if image := next(
+        filter(None, (finder.find(one, name, split) for one in spellings if one)), None
+    ):
         return image
     if not content.imageData:
         found.report("missing", name, f"its image '{written}' is not found")
@@ -113,9 +122,15 @@ def _add(found: Listing, name: str, image: str, content: _File) -> None:
         else:
             difficult = bool(shape.difficult or (shape.flags or {}).get("difficult"))
             grouped.append((replace(_box(shape, size), difficult=difficult), shape.group_id))
-    flags = tuple(flag for flag, is_set in (content.flags or {}).items() if is_set and flag not in RESERVED_LABELS)
+    flags = tuple(
+        flag
+        for flag, is_set in (content.flags or {}).items()
+        if is_set and flag not in RESERVED_LABELS
+    )
     split = paths.split_of_folders(name) or paths.split_of_folders(image)
-    found.entries.append(LabelledImage(image, name, split, shapes.join_groups(grouped, size), size, labels=flags))
+    found.entries.append(
+        LabelledImage(image, name, split, shapes.join_groups(grouped, size), size, labels=flags)
+    )
 
 
 def _box(shape: _Shape, size: Size) -> Box:
@@ -125,14 +140,19 @@ def _box(shape: _Shape, size: Size) -> Box:
         return shapes.polygon(label, coordinates)
     if kind == "rectangle" and len(points) == 2:  # drawn from any corner to the opposite one
         return Box(label, shapes.around(coordinates))
-    if kind in ("rectangle", "oriented_rectangle", "rotation", "quadrilateral") and len(points) == 4:
+    if (
+        kind in ("rectangle", "oriented_rectangle", "rotation", "quadrilateral")
+        and len(points) == 4
+    ):
         return shapes.quadrilateral(label, coordinates)
     if kind == "circle" and len(points) == 2:  # the centre, and a point on the rim
         return shapes.ellipse(label, *points[0], math.dist(*points), math.dist(*points))
     if kind == "mask" and len(points) == 2 and shape.mask:
         left, top, _, _ = shapes.around(coordinates)
         return shapes.bitmap(label, _pixels(shape.mask), int(left), int(top), size)
-    raise UnusableLabels(f"a shape of the type '{kind[:40]}' with {len(points)} points cannot be read")
+    raise UnusableLabels(
+        f"a shape of the type '{kind[:40]}' with {len(points)} points cannot be read"
+    )
 
 
 def _pixels(encoded: str) -> np.ndarray:

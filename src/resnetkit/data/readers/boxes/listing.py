@@ -54,8 +54,12 @@ class Listing:
     groups: dict[str, str] = field(default_factory=dict)  # by image
     predicted: list[str] = field(default_factory=list)  # the images whose boxes `predict` wrote
     source: ImageSource | None = None  # where the images are, if they are not files under `root`
-    choose_by: str | None = None  # the path under `root` that, given as DATA, selects these labels alone
-    rules_out_folders: bool = False  # whether the labels show that the folders around the images are not classes
+    choose_by: str | None = (
+        None  # the path under `root` that, given as DATA, selects these labels alone
+    )
+    rules_out_folders: bool = (
+        False  # whether the labels show that the folders around the images are not classes
+    )
     unnamed_classes: Problem | None = None
     _unused: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
@@ -67,15 +71,23 @@ class Listing:
         self._unused[what][label_file] += 1
 
     def unnamed(
-        self, label_file: str, detail: str = f"some objects have no class, so they are '{UNNAMED_CLASS}'"
+        self,
+        label_file: str,
+        detail: str = f"some objects have no class, so they are '{UNNAMED_CLASS}'",
     ) -> None:
         """Report, once for the whole data set, that classes have no names."""
-        self.unnamed_classes = self.unnamed_classes or Problem("unnamed-classes", label_file, detail)
+        self.unnamed_classes = self.unnamed_classes or Problem(
+            "unnamed-classes", label_file, detail
+        )
 
     def all_problems(self) -> list[Problem]:
         problems = self.problems + ([self.unnamed_classes] if self.unnamed_classes else [])
         for what, places in self._unused.items():
-            count = f" ({places.total():,} in {counted(len(places), 'file')})" if places.total() > 1 else ""
+            count = (
+                f" ({places.total():,} in {counted(len(places), 'file')})"
+                if places.total() > 1
+                else ""
+            )
             problems.append(Problem("ignored", next(iter(places)), f"not used: {what}{count}"))
         return problems
 

@@ -12,16 +12,25 @@ SAMPLE = 40  # PNGs
 SIDE = 128  # pixels, to which a mask is reduced before its regions are counted
 THIN = 0.1  # a value is a mere line if a smaller share of its pixels than this start a 2 x 2 block of it
 LARGE_PIECE = 0.2  # of the largest piece with the same value
-MOST_IN_PIECES = 0.3  # of the objects. Some real objects are cut in two by what stands in front of them.
+MOST_IN_PIECES = (
+    0.3  # of the objects. Some real objects are cut in two by what stands in front of them.
+)
 
 
 def refuse_soft_edges(values: np.ndarray) -> None:
     """Anti-aliasing, resizing and JPEG leave many values along each edge, and each would become an object."""
     corner = values[:-1, :-1]
-    solid = (corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:]) & (corner > 0)
+    solid = (
+        (corner == values[1:, :-1])
+        & (corner == values[:-1, 1:])
+        & (corner == values[1:, 1:])
+        & (corner > 0)
+    )
     present, areas = np.unique(values[values > 0], return_counts=True)
     solid_areas = dict(zip(*np.unique(corner[solid], return_counts=True), strict=True))
-    thin = sum(solid_areas.get(value, 0) < THIN * area for value, area in zip(present, areas, strict=True))
+    thin = sum(
+        solid_areas.get(value, 0) < THIN * area for value, area in zip(present, areas, strict=True)
+    )
     if thin >= max(2, len(present) / 2):
         raise UnusableLabels(
             f"it looks anti-aliased or resized: {thin} of its {len(present)} values lie only along edges. "
@@ -68,10 +77,17 @@ def _pieces(values: np.ndarray) -> list[int]:
         return run
 
     touching = (values[1:] == values[:-1]) & (values[1:] > 0)
-    for upper, lower in set(zip(runs[:-1][touching].tolist(), runs[1:][touching].tolist(), strict=True)):
+    for upper, lower in set(
+        zip(runs[:-1][touching].tolist(), runs[1:][touching].tolist(), strict=True)
+    ):
         parent[region(upper)] = region(lower)
     areas: dict[int, Counter[int]] = {}
-    for run, (value, length) in enumerate(zip(values[starts].tolist(), np.bincount(runs.ravel()), strict=True)):
+    for run, (value, length) in enumerate(
+        zip(values[starts].tolist(), np.bincount(runs.ravel()), strict=True)
+    ):
         if value > 0:
             areas.setdefault(value, Counter())[region(run)] += length
-    return [sum(area >= LARGE_PIECE * max(own.values()) for area in own.values()) for own in areas.values()]
+    return [
+        sum(area >= LARGE_PIECE * max(own.values()) for area in own.values())
+        for own in areas.values()
+    ]

@@ -18,10 +18,14 @@ def merged(root: Path, parts: list[tuple[str, Listing]], reporter: Reporter) -> 
     _refuse_if_unsafe(root, parts)
     found, unsplit = Listing(root, parts[0][1].layout), []
     by_name = _splits_by_name([prefix for prefix, _ in parts])
-    divided = any(by_name.values()) or any(entry.split for _, part in parts for entry in part.entries)
+    divided = any(by_name.values()) or any(
+        entry.split for _, part in parts for entry in part.entries
+    )
     for prefix, part in parts:
         own = {entry.split for entry in part.entries} - {None}
-        split = by_name[prefix] if len(own) < 2 else None  # some tools call all of any export `train`
+        split = (
+            by_name[prefix] if len(own) < 2 else None
+        )  # some tools call all of any export `train`
         if divided and not (split or own):
             split = "train"
             unsplit.append(prefix.rstrip("/"))
@@ -37,21 +41,31 @@ def merged(root: Path, parts: list[tuple[str, Listing]], reporter: Reporter) -> 
             for entry in part.entries
         ]
         found.predicted += [posixpath.normpath(prefix + image) for image in part.predicted]
-        found.problems += [replace(one, path=posixpath.normpath(prefix + one.path)) for one in part.all_problems()]
+        found.problems += [
+            replace(one, path=posixpath.normpath(prefix + one.path)) for one in part.all_problems()
+        ]
     ids = {pair for _, part in parts for pair in part.category_ids.items()}
     if len(ids) == len({name for name, _ in ids}) == len({key for _, key in ids}):
         found.category_ids = dict(sorted(ids))
     if unsplit:
-        reporter.note(f"Used for training, as they have no splits and the other folders do: {listing(unsplit)}.")
+        reporter.note(
+            f"Used for training, as they have no splits and the other folders do: {listing(unsplit)}."
+        )
     return found
 
 
 def _splits_by_name(prefixes: list[str]) -> dict[str, str | None]:
     """Names such as `cars_train` count only beside another split's, since `train_station` is no split."""
-    worded = {prefix: next(filter(None, map(names.split_of, prefix.split("/"))), None) for prefix in prefixes}
+    worded = {
+        prefix: next(filter(None, map(names.split_of, prefix.split("/"))), None)
+        for prefix in prefixes
+    }
     if {"train"} < set(filter(None, worded.values())):
         return worded
-    return {prefix: worded[prefix] if any(map(names.is_split_folder, prefix.split("/"))) else None for prefix in worded}
+    return {
+        prefix: worded[prefix] if any(map(names.is_split_folder, prefix.split("/"))) else None
+        for prefix in worded
+    }
 
 
 def _name_classes(root: Path, prefix: str, part: Listing, reporter: Reporter) -> None:

@@ -12,7 +12,9 @@ from resnetkit.data.readers.directories import entries
 
 IMAGE_FOLDERS = ("images", "jpegimages", "pngimages", "imgs", "img")
 LABEL_FOLDERS = ("annotations", "labels")
-UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio puts this before the name of each uploaded file
+UPLOAD_PREFIX = re.compile(
+    r"^[0-9a-f]{8}(-|__)"
+)  # Label Studio puts this before the name of each uploaded file
 FOLDERS_PROBED = 10
 
 
@@ -23,13 +25,19 @@ def child(folder: Path, names: Iterable[str]) -> str | None:
 
 
 def files(folder: Path, *suffixes: str) -> list[str]:
-    return [name for name in entries(folder)[1] if name.lower().endswith(suffixes) and not name.startswith("~$")]
+    return [
+        name
+        for name in entries(folder)[1]
+        if name.lower().endswith(suffixes) and not name.startswith("~$")
+    ]
 
 
 def split_in(*names: str) -> str | None:
     """The split in the first of `names` that mentions exactly one, as `instances_val2017.json` does."""
     for name in names:
-        meant = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+        meant = {
+            SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES
+        }
         if len(meant) == 1:
             return meant.pop()
     return None
@@ -79,7 +87,11 @@ def placed(label_file: Path) -> tuple[Path, str]:
 
 def first_in_subfolders(root: Path, suffix: str) -> list[str]:
     """One file with `suffix` from each of the first few folders: a cheap test before a search of the whole tree."""
-    folders = [f"{place}{name}/" for place in places(root) for name in entries(root / place)[0][:FOLDERS_PROBED]]
+    folders = [
+        f"{place}{name}/"
+        for place in places(root)
+        for name in entries(root / place)[0][:FOLDERS_PROBED]
+    ]
     if len(folders) < 2:  # a lone folder is a wrapper, and the data is read from inside it
         return []
     return [folder + name for folder in folders for name in files(root / folder, suffix)[:1]]
@@ -99,7 +111,9 @@ def splits_of_files(found: Listing, names: list[str]) -> dict[str, str | None]:
             "Put train, val or test in each name, or give the path of one as DATA."
         )
     for name in unsplit:
-        found.report("ignored", name, "its name gives no split, and the names of the other label files do")
+        found.report(
+            "ignored", name, "its name gives no split, and the names of the other label files do"
+        )
     return {name: split for name, split in splits.items() if split}
 
 

@@ -30,7 +30,9 @@ def claim(path: Path, request: Request) -> Claim | None:
         return None
     folders = {}
     for place in paths.places(path):
-        images, labels = (paths.child(path / place, names) for names in (paths.IMAGE_FOLDERS, MASK_FOLDERS))
+        images, labels = (
+            paths.child(path / place, names) for names in (paths.IMAGE_FOLDERS, MASK_FOLDERS)
+        )
         if images and labels and _pngs(path, f"{place}{labels}/"):
             folders[place] = (images, labels)
     if not folders:
@@ -47,7 +49,9 @@ def claim(path: Path, request: Request) -> Claim | None:
     )
     evidence = ", ".join(f"{place}{labels}/" for place, (_, labels) in folders.items())
     strength = Strength.STRUCTURE if has_rivals else Strength.LABEL_FILES
-    return Claim(LAYOUT, evidence, read, strength=strength, has_objects=True, rules_out_folders=True)
+    return Claim(
+        LAYOUT, evidence, read, strength=strength, has_objects=True, rules_out_folders=True
+    )
 
 
 def _pngs(root: Path, folder: str) -> dict[str, str]:
@@ -75,7 +79,9 @@ def _add_place(found: Listing, place: str, images: str, labels: str, reporter: R
                 classes = _classes(found, file, class_files.get(key), list(around), names)
             boxes = [Box(classes[value], corners) for value, corners in around.items()]
             split = lists.get(key) if lists else paths.split_in(place, *name.split("/")[:-1])
-            found.entries.append(LabelledImage(image, file, split, boxes, size, instances=root / file))
+            found.entries.append(
+                LabelledImage(image, file, split, boxes, size, instances=root / file)
+            )
             usable.append(root / file)
     if not class_files and (sign := mask_kinds.sign_of_classes(usable, has_class_list=bool(names))):
         detail = (
@@ -89,7 +95,9 @@ def _class_names(folder: Path, reporter: Reporter) -> dict[int | str, str]:
     """Names by a class PNG's index, from labelme's list; and also by `r,g,b`, from CVAT's lines of `name:r,g,b::`."""
     for file in paths.files(folder, "class_names.txt", "labelmap.txt", "classes.txt"):
         names: dict[int | str, str] = {}
-        for index, line in enumerate(line for line in documents.lines(folder / file, reporter) if line[0] != "#"):
+        for index, line in enumerate(
+            line for line in documents.lines(folder / file, reporter) if line[0] != "#"
+        ):
             if match := re.fullmatch(r"(.*?):(\d+,\d+,\d+)?:[^:]*:[^:]*", line):
                 names[match[2] or index] = line = match[1]
             names[index] = line
@@ -98,7 +106,11 @@ def _class_names(folder: Path, reporter: Reporter) -> dict[int | str, str]:
 
 
 def _classes(
-    found: Listing, file: str, class_file: str | None, values: list[int], names: dict[int | str, str]
+    found: Listing,
+    file: str,
+    class_file: str | None,
+    values: list[int],
+    names: dict[int | str, str],
 ) -> dict[int, str]:
     """Each object's class: the one that most of its pixels have in the class PNG."""
     if class_file is None:
@@ -112,7 +124,9 @@ def _classes(
     for value in values:
         present, counts = np.unique(class_values[instances == value], return_counts=True)
         number = int(present[counts.argmax()])
-        name = names.get(f"{number >> 16},{number >> 8 & 255},{number & 255}" if in_colour else number)
+        name = names.get(
+            f"{number >> 16},{number >> 8 & 255},{number & 255}" if in_colour else number
+        )
         if number == 0 or (names and name is None):
             raise UnusableLabels(f"an object has no listed class in {class_file}")
         classes[value] = name or str(number)

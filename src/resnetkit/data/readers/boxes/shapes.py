@@ -30,7 +30,9 @@ def centred(x: float, y: float, width: float, height: float) -> Corners:
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def rectangle(label: str, corners: Corners, degrees: float = 0, pivot: tuple[float, float] | None = None) -> Box:
+def rectangle(
+    label: str, corners: Corners, degrees: float = 0, pivot: tuple[float, float] | None = None
+) -> Box:
     """A rectangle that is turned about `pivot`, or else about its centre."""
     if degrees == 0:
         return Box(label, corners)
@@ -41,12 +43,17 @@ def rectangle(label: str, corners: Corners, degrees: float = 0, pivot: tuple[flo
     return Box(label, around(turned), rotated=degrees % 90 != 0)
 
 
-def ellipse(label: str, x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> Box:
+def ellipse(
+    label: str, x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0
+) -> Box:
     _require_numbers(x, y, radius_x, radius_y, degrees)
     angles = np.linspace(0, 2 * math.pi, ELLIPSE_VERTICES, endpoint=False)
     points = np.column_stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)])
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    width, height = 2 * math.hypot(radius_x * cos, radius_y * sin), 2 * math.hypot(radius_x * sin, radius_y * cos)
+    width, height = (
+        2 * math.hypot(radius_x * cos, radius_y * sin),
+        2 * math.hypot(radius_x * sin, radius_y * cos),
+    )
     return Box(label, centred(x, y, width, height), outline=[_turned(points, degrees, (x, y))])
 
 
@@ -81,7 +88,9 @@ def join_groups(shapes: Iterable[tuple[Box, Hashable]], size: Size) -> list[Box]
 def _joined(parts: list[Box], size: Size) -> Box:
     corners = around([value for part in parts for value in part.corners])
     outline = masks.union([part.outline for part in parts if part.outline], size)
-    return replace(parts[0], corners=corners, outline=outline, rotated=any(part.rotated for part in parts))
+    return replace(
+        parts[0], corners=corners, outline=outline, rotated=any(part.rotated for part in parts)
+    )
 
 
 def _turned(points: np.ndarray, degrees: float, pivot: tuple[float, float]) -> list[float]:

@@ -35,7 +35,9 @@ def claim(root: Path, request: Request, read: Read) -> Claim | None:
     wants_boxes = bool(request.wanted and request.wanted.has_objects)
     sample = folders if wants_boxes else folders[:: len(folders) // FOLDERS_PROBED + 1]
     errors: list[ResnetkitError] = []
-    usable = (part for part in _parts(root, sample, read, errors, FOLDERS_PROBED) if part[1].entries)
+    usable = (
+        part for part in _parts(root, sample, read, errors, FOLDERS_PROBED) if part[1].entries
+    )
     judged = list(itertools.islice(usable, PARTS_JUDGED))
     if not (judged or (errors and wants_boxes)) or _has_own_labels(root, read):
         return None
@@ -52,14 +54,26 @@ def claim(root: Path, request: Request, read: Read) -> Claim | None:
         return assembly.to_dataset(found, request)
 
     where = listing(dict.fromkeys(prefix.rstrip("/") for prefix, _ in judged), PARTS_JUDGED)
-    evidence = f"in the folders {where}" if len(folders) <= len(judged) else f"in folders such as {where}"
-    return Claim(judged[0][1].layout, evidence, read_all, has_objects=True, rules_out_folders=_are_exports(judged))
+    evidence = (
+        f"in the folders {where}" if len(folders) <= len(judged) else f"in folders such as {where}"
+    )
+    return Claim(
+        judged[0][1].layout,
+        evidence,
+        read_all,
+        has_objects=True,
+        rules_out_folders=_are_exports(judged),
+    )
 
 
 def report_unread(found: Listing, detail: str, matters: Callable[[Path], object]) -> None:
     """Name each sibling folder that `matters`, and that gave no image and no label file."""
     files = [*found.label_files, *(entry.image for entry in found.entries)]
-    used = {folder[: end.end()] for folder in set(map(paths.folder_of, files)) for end in re.finditer("/", folder)}
+    used = {
+        folder[: end.end()]
+        for folder in set(map(paths.folder_of, files))
+        for end in re.finditer("/", folder)
+    }
     for prefix in _folders(found.root, ""):
         with contextlib.suppress(ResnetkitError):
             if prefix not in used and matters(found.root / prefix):
@@ -83,10 +97,20 @@ def _folders(root: Path, prefix: str) -> list[str]:
     inner = entries(root / prefix)[0]
     splits = set(filter(names.is_split_folder, names.parts(inner)))
     found = [f"{prefix}{name}/" for name in inner if name not in splits]
-    found += [f"{prefix}{split}/{name}/" for split in sorted(splits) for name in entries(root / prefix / split)[0]]
-    if len(inner) == len(found) == 1 and not prefix:  # a lone folder is a wrapper, and the data is read from inside it
+    found += [
+        f"{prefix}{split}/{name}/"
+        for split in sorted(splits)
+        for name in entries(root / prefix / split)[0]
+    ]
+    if (
+        len(inner) == len(found) == 1 and not prefix
+    ):  # a lone folder is a wrapper, and the data is read from inside it
         return []
-    return [one for one in found if Path(one).name.lower() not in (*paths.IMAGE_FOLDERS, *paths.LABEL_FOLDERS)]
+    return [
+        one
+        for one in found
+        if Path(one).name.lower() not in (*paths.IMAGE_FOLDERS, *paths.LABEL_FOLDERS)
+    ]
 
 
 def _parts(
@@ -116,15 +140,24 @@ def _parts(
 def _are_exports(parts: list[Part]) -> bool:
     """Whether the folders are batches of one data set of boxes, and not classes whose images also have boxes."""
     folders = [Path(prefix).name for prefix, _ in parts]
-    labels = [{classes.loose(box.label) for entry in found.entries for box in entry.boxes} for _, found in parts]
+    labels = [
+        {classes.loose(box.label) for entry in found.entries for box in entry.boxes}
+        for _, found in parts
+    ]
     if any(classes.loose(folder) in own for folder, own in zip(folders, labels, strict=True)):
         return False
     if all(map(BATCH_NAME.fullmatch, folders)):
         return True
-    if len(parts) > 1 and all(len(own) == 1 for own in labels) and len(set.union(*labels)) == len(parts):
+    if (
+        len(parts) > 1
+        and all(len(own) == 1 for own in labels)
+        and len(set.union(*labels)) == len(parts)
+    ):
         return False  # each folder has one class, which no other has
     if len(parts) > 1 and len(set.intersection(*labels)) > 1:
         return True
     # Where no file names the classes, the folders may be all that does.
-    laid_out = all(any(paths.is_laid_out(entry.image) for entry in found.entries) for _, found in parts)
+    laid_out = all(
+        any(paths.is_laid_out(entry.image) for entry in found.entries) for _, found in parts
+    )
     return laid_out and not any(found.unnamed_classes for _, found in parts)

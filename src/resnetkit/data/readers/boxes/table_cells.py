@@ -21,14 +21,20 @@ def is_blank(cells: list[str], box: BoxColumns) -> bool:
 def are_within_100(sheet: Sheet, box: BoxColumns) -> bool:
     """Whether the table's coordinates could be percentages: they are not shares, and none is much over 100."""
     written = (cells[at].replace(",", ".") for _, cells in sheet.rows for at in box.positions)
-    return MAX_SHARE < max((float(cell) for cell in written if re.fullmatch(NUMBER, cell)), default=0) <= 101
+    return (
+        MAX_SHARE
+        < max((float(cell) for cell in written if re.fullmatch(NUMBER, cell)), default=0)
+        <= 101
+    )
 
 
 def boxes(cells: list[str], box: BoxColumns) -> list[list[float]]:
     """The numbers of each box in a row."""
     if len(box.positions) > 1:
         return [[documents.number(cells[at]) for at in box.positions]]
-    cell = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", cells[box.positions[0]])  # NumPy 2 prints np.float64(1.5)
+    cell = re.sub(
+        r"np\.\w+\(([^()]*)\)", r"\1", cells[box.positions[0]]
+    )  # NumPy 2 prints np.float64(1.5)
     return [_numbers(group) for group in INNERMOST_BRACKETS.findall(cell) or [cell]]
 
 
@@ -44,8 +50,13 @@ def labels(cell: str, count: int) -> list[str]:
 
 def _numbers(text: str) -> list[float]:
     if named := dict(NAMED_NUMBER.findall(text)):
-        if list(map(columns.key, named)) not in (["x", "y", "width", "height"], ["x", "y", "w", "h"]):
-            raise UnusableLabels("a box with named numbers must have x, y, width and height, and no others")
+        if list(map(columns.key, named)) not in (
+            ["x", "y", "width", "height"],
+            ["x", "y", "w", "h"],
+        ):
+            raise UnusableLabels(
+                "a box with named numbers must have x, y, width and height, and no others"
+            )
         return list(map(float, named.values()))
     values = [documents.number(word) for word in re.split(r"[\s,;]+", text.strip()) if word]
     if len(values) != 4:

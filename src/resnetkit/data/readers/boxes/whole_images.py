@@ -14,7 +14,9 @@ from resnetkit.data.sources.files import Files
 
 
 def are_labelled(found: Listing) -> bool:
-    return any(entry.labels for entry in found.entries) and not any(entry.boxes for entry in found.entries)
+    return any(entry.labels for entry in found.entries) and not any(
+        entry.boxes for entry in found.entries
+    )
 
 
 def claim(path: Path, found: Listing, evidence: str, request: Request) -> Claim:
@@ -24,7 +26,12 @@ def claim(path: Path, found: Listing, evidence: str, request: Request) -> Claim:
     in_class_folders = len(by_folder) > 1 and not any(map(paths.is_laid_out, by_folder))
     # Folders of species inside folders of kingdoms would be read as kingdoms.
     at_top = all(folder.count("/") <= 2 for folder in by_folder)
-    if path.is_dir() and in_class_folders and at_top and all(len(labels) == 1 for labels in by_folder.values()):
+    if (
+        path.is_dir()
+        and in_class_folders
+        and at_top
+        and all(len(labels) == 1 for labels in by_folder.values())
+    ):
         raise ResnetkitError(
             f"{found.root / found.label_files[0]} labels whole images, which are in a folder for each class already. "
             "Give the folder that holds those, or the path of a file that labels all the images."
@@ -34,11 +41,19 @@ def claim(path: Path, found: Listing, evidence: str, request: Request) -> Claim:
         splits = {entry.split for entry in found.entries}
         rest = "train" if len(splits) > 1 else UNSPLIT
         rows = (
-            labelled.Labelled(entry.image, list(map(classes.tidy, entry.labels)), entry.split or rest)
+            labelled.Labelled(
+                entry.image, list(map(classes.tidy, entry.labels)), entry.split or rest
+            )
             for entry in found.entries
         )
         source = found.source or Files(found.root)
         return labelled.assemble(found.root, rows, source, request.wanted, found.all_problems())
 
     choose_by = found.label_files[0] if len(found.label_files) == 1 else None
-    return Claim(f"{found.layout}, with labels of whole images", evidence, read, choose_by, rules_out_folders=True)
+    return Claim(
+        f"{found.layout}, with labels of whole images",
+        evidence,
+        read,
+        choose_by,
+        rules_out_folders=True,
+    )

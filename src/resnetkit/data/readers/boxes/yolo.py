@@ -32,24 +32,34 @@ def read(path: Path, request: Request) -> Listing | None:
     configs = [config for config in configs if config.path.suffix.lower() != ".data"] or configs
     if len(configs) > 1:
         names = listing(config.path.name for config in configs)
-        raise ResnetkitError(f"{root} has several YOLO files, {names}. Give the path of one as DATA.")
+        raise ResnetkitError(
+            f"{root} has several YOLO files, {names}. Give the path of one as DATA."
+        )
     if not configs and not path.is_dir():
         if files:
-            raise ResnetkitError(f"{path} is not a YOLO data file, which lists the classes under 'names'.")
+            raise ResnetkitError(
+                f"{path} is not a YOLO data file, which lists the classes under 'names'."
+            )
         return None
     found, config = Listing(root, "YOLO"), next(iter(configs), None)
     images = (_configured(found, config, reporter) if config else {}) or dict(_conventional(root))
-    if config and not images:  # it names only the classes, and the images are in folders of any name
+    if (
+        config and not images
+    ):  # it names only the classes, and the images are in folders of any name
         images = {name: paths.split_of_folders(name) for name in walk(root) if is_image(name)}
     labels = _label_files(root, images)
     if not config:
-        if not any(_has_rows(root / name) for name in list(filter(None, labels.values()))[:FILES_PROBED]):
+        if not any(
+            _has_rows(root / name) for name in list(filter(None, labels.values()))[:FILES_PROBED]
+        ):
             return None
         images = _with_lists(root, images, reporter)
         labels = _label_files(root, images)
     found.label_files = [config.path.name] if config else list(filter(None, labels.values()))
     # Class folders may have label files beside their images, but not a YOLO data file and folders of labels too.
-    apart = (paths.folder_of(file) != paths.folder_of(image) for image, file in labels.items() if file)
+    apart = (
+        paths.folder_of(file) != paths.folder_of(image) for image, file in labels.items() if file
+    )
     found.rules_out_folders = config is not None and any(apart)
     _add(found, images, labels, config, reporter)
     return found
@@ -60,7 +70,9 @@ def _configured(found: Listing, config: Config, reporter: Reporter) -> Splits:
     for split, place in config.places:
         listed = yolo_config.images(found.root, config.base, place, reporter)
         if listed is None and split == "train" and config.path.suffix.lower() != ".data":
-            raise ResnetkitError(f"{config.path} names '{place}' for {split}, and there is no such path. Correct it.")
+            raise ResnetkitError(
+                f"{config.path} names '{place}' for {split}, and there is no such path. Correct it."
+            )
         if listed is None:
             found.report("missing", f"{place}/", "listed, but not found")
         for name in listed or ():
@@ -76,7 +88,11 @@ def _configured(found: Listing, config: Config, reporter: Reporter) -> Splits:
 def _conventional(root: Path) -> Iterator[tuple[str, str | None]]:
     for place in paths.places(root):
         folder = paths.child(root / place, (*paths.IMAGE_FOLDERS, *DARKNET_FOLDERS))
-        names = walk(root, f"{place}{folder}/") if folder else (place + name for name in entries(root / place)[1])
+        names = (
+            walk(root, f"{place}{folder}/")
+            if folder
+            else (place + name for name in entries(root / place)[1])
+        )
         yield from ((name, paths.split_of_folders(name)) for name in names if is_image(name))
 
 
@@ -85,8 +101,14 @@ def _with_lists(root: Path, images: Splits, reporter: Reporter) -> Splits:
     listed: Splits = {}
     for name in sorted(paths.files(root, ".txt"), key=lambda name: paths.split_in(name) == "train"):
         if split := SPLIT_NAMES.get(paths.stem(name).lower()):
-            listed |= dict.fromkeys(filter(is_image, yolo_config.images(root, "", name, reporter) or ()), split)
-    return images | listed if len({split for name, split in listed.items() if name in images}) > 1 else images
+            listed |= dict.fromkeys(
+                filter(is_image, yolo_config.images(root, "", name, reporter) or ()), split
+            )
+    return (
+        images | listed
+        if len({split for name, split in listed.items() if name in images}) > 1
+        else images
+    )
 
 
 def _label_files(root: Path, images: Splits) -> dict[str, str | None]:
@@ -120,7 +142,11 @@ def _has_rows(path: Path) -> bool:
 
 
 def _add(
-    found: Listing, images: Splits, labels: dict[str, str | None], config: Config | None, reporter: Reporter
+    found: Listing,
+    images: Splits,
+    labels: dict[str, str | None],
+    config: Config | None,
+    reporter: Reporter,
 ) -> None:
     root, used = found.root, sorted(set(filter(None, labels.values())))
     names = config.names if config and config.names else class_lists.near(root, used, reporter)
@@ -138,6 +164,8 @@ def _add(
         else:
             found.report("unlabelled", image, "no image of its split has a label file")
     for home in sorted(set(map(paths.folder_of, used))):
-        for orphan in sorted({home + name for name in paths.files(root / home, ".txt")}.difference(used)):
+        for orphan in sorted(
+            {home + name for name in paths.files(root / home, ".txt")}.difference(used)
+        ):
             if _has_rows(root / orphan):
                 found.report("missing", orphan, "no image has its name")

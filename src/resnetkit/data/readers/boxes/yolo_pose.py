@@ -18,11 +18,17 @@ ROWS_SAMPLED = 300
 
 def infer(root: Path, rows: list[list[float]], has_config: bool) -> tuple[int, int] | None:
     """The kpt_shape of these rows, which are without their class number; or None if they are polygons."""
-    rows = [row for row in rows[:: len(rows) // ROWS_SAMPLED + 1] if all(abs(value) < 1e6 for value in row)]
+    rows = [
+        row
+        for row in rows[:: len(rows) // ROWS_SAMPLED + 1]
+        if all(abs(value) < 1e6 for value in row)
+    ]
     if not rows:
         return None
     length, count = Counter(map(len, rows)).most_common(1)[0]
-    if count < NEARLY_ALL * len(rows) or length > 4 + 3 * MAX_KEYPOINTS:  # every pose has the same length
+    if (
+        count < NEARLY_ALL * len(rows) or length > 4 + 3 * MAX_KEYPOINTS
+    ):  # every pose has the same length
         return None
     rows = [row for row in rows if len(row) == length]
 
@@ -30,9 +36,14 @@ def infer(root: Path, rows: list[list[float]], has_config: bool) -> tuple[int, i
         return sum(map(test, rows)) >= NEARLY_ALL * len(rows)
 
     has_flags = length % 3 == 1 and nearly_all(lambda row: set(row[6::3]) <= {0, 1, 2})
-    if has_flags and (any(2 in row[6::3] for row in rows) or nearly_all(partial(_is_pose, depth=3))):
+    if has_flags and (
+        any(2 in row[6::3] for row in rows) or nearly_all(partial(_is_pose, depth=3))
+    ):
         return (length - 4) // 3, 3
-    for depth in (2, 3):  # with a depth of 3, a prediction has a confidence in place of each visibility flag
+    for depth in (
+        2,
+        3,
+    ):  # with a depth of 3, a prediction has a confidence in place of each visibility flag
         keypoints = (length - 4) // depth
         if keypoints and (length - 4) % depth <= 1 and nearly_all(partial(_is_pose, depth=depth)):
             if nearly_all(is_parallelogram) or (length >= 10 and nearly_all(_is_convex)):
@@ -58,9 +69,14 @@ def is_parallelogram(row: list[float]) -> bool:
 def _is_pose(row: list[float], depth: int) -> bool:
     """Whether the first four numbers are a box inside the image that holds the points after them."""
     x, y, width, height = row[:4]
-    if min(width, height) <= 0 or max(width / 2 - x, height / 2 - y, x + width / 2 - 1, y + height / 2 - 1) > 0.02:
+    if (
+        min(width, height) <= 0
+        or max(width / 2 - x, height / 2 - y, x + width / 2 - 1, y + height / 2 - 1) > 0.02
+    ):
         return False
-    points = [point for point in zip(row[4::depth], row[5::depth], strict=False) if max(point) > 0]  # 0, 0 is absent
+    points = [
+        point for point in zip(row[4::depth], row[5::depth], strict=False) if max(point) > 0
+    ]  # 0, 0 is absent
     inside = [max(abs(px - x) / width, abs(py - y) / height) <= 0.5 + SLACK for px, py in points]
     return sum(inside) >= NEARLY_ALL * len(inside)
 

@@ -27,14 +27,23 @@ ReadPath = Callable[[Path, Request], Dataset]
 
 def containing(path: Path) -> Path | None:
     """The archive that `path` names, or leads into as `data.zip/labels.csv` does."""
-    return next((one for one in (path, *path.parents) if one.name.lower().endswith(SUFFIXES) and one.is_file()), None)
+    return next(
+        (
+            one
+            for one in (path, *path.parents)
+            if one.name.lower().endswith(SUFFIXES) and one.is_file()
+        ),
+        None,
+    )
 
 
 def read(path: Path, archive: Path, request: Request, read_path: ReadPath) -> Dataset:
     """The data at `path`, which is `archive` or a path inside it. `read_path` reads the unpacked copy."""
     scratch = Scratch([archive])
     folder = scratch.filled("unpacked", functools.partial(_unpack, archive, request.reporter))
-    copy = folder / "files" / archive.name  # under the archive's name, because readers show a folder's name
+    copy = (
+        folder / "files" / archive.name
+    )  # under the archive's name, because readers show a folder's name
 
     def shown(text: str) -> str:
         return text.replace(str(copy), str(archive))
@@ -48,11 +57,14 @@ def read(path: Path, archive: Path, request: Request, read_path: ReadPath) -> Da
     inner = Path(os.path.normpath(copy / path.relative_to(archive)))
     if not inner.is_relative_to(copy) or not (inner.exists() or containing(inner)):
         held = [name for names in entries(copy) for name in names]
-        raise ResnetkitError(f"{archive} has no {path.relative_to(archive)}. It holds {listing(held)}.")
+        raise ResnetkitError(
+            f"{archive} has no {path.relative_to(archive)}. It holds {listing(held)}."
+        )
     problems = read_json(folder / "problems.json", list[Problem])
     try:
         dataset = read_path(
-            _unwrapped(inner) if path == archive else inner, replace(request, reporter=Reporter(pass_on))
+            _unwrapped(inner) if path == archive else inner,
+            replace(request, reporter=Reporter(pass_on)),
         )
     except ResnetkitError as error:
         request.reporter.note_problems(problems)  # they may be the cause
@@ -60,7 +72,9 @@ def read(path: Path, archive: Path, request: Request, read_path: ReadPath) -> Da
         raise
     problems += [Problem(one.kind, shown(one.path), shown(one.detail)) for one in dataset.problems]
     splits = {
-        name: split if split.source.in_memory else replace(split, source=Unpacked(split.source, archive, scratch))
+        name: split
+        if split.source.in_memory
+        else replace(split, source=Unpacked(split.source, archive, scratch))
         for name, split in dataset.splits.items()
     }
     return replace(dataset, path=path, splits=splits, problems=problems)
@@ -72,7 +86,11 @@ def _unwrapped(folder: Path) -> Path:
     if len(inner) != 1 or files or inner[0].lower() in SPLIT_NAMES:
         return folder
     deeper, files = entries(folder / inner[0])
-    return folder if files and len(deeper) < 2 and all(map(is_image, files)) else _unwrapped(folder / inner[0])
+    return (
+        folder
+        if files and len(deeper) < 2 and all(map(is_image, files))
+        else _unwrapped(folder / inner[0])
+    )
 
 
 def _unpack(archive: Path, reporter: Reporter, folder: Path) -> None:
@@ -90,7 +108,11 @@ def claim_unread(path: Path, request: Request) -> Claim | None:
             return None
         message = f"{path} is a kind of archive that is not read; zip and tar are. Unpack it, and give the folder."
         return refusal("archive", path.name, message, Strength.SIGNATURE)
-    if not (packed := [name for name in entries(path)[1] if name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES)]):
+    if not (
+        packed := [
+            name for name in entries(path)[1] if name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES)
+        ]
+    ):
         return None
     example = min(packed, key=lambda name: ("train", None, "val", "test").index(split_of(name)))
     message = (

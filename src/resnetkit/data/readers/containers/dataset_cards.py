@@ -12,7 +12,15 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.readers.text import read_text
 
 MAX_DEPTH = 6
-LIST_KEYS = ("feature", "sequence", "list", "large_list", "struct", "dtype", "class_label")  # that wrap a column's type
+LIST_KEYS = (
+    "feature",
+    "sequence",
+    "list",
+    "large_list",
+    "struct",
+    "dtype",
+    "class_label",
+)  # that wrap a column's type
 FOLDERS_ABOVE = 2  # in which the README may be, when DATA is `data/` or a file in it
 
 ClassNames = dict[str, list[str]]  # by column; a field of a struct is "objects.category"
@@ -21,7 +29,9 @@ ClassNames = dict[str, list[str]]  # by column; a field of a struct is "objects.
 @dataclass(frozen=True)
 class DatasetCard:
     class_names: ClassNames = field(default_factory=dict)
-    splits: dict[str, str] = field(default_factory=dict)  # by file, for the files of the default configuration
+    splits: dict[str, str] = field(
+        default_factory=dict
+    )  # by file, for the files of the default configuration
 
 
 def class_names_in_metadata(path: Path, metadata: dict[bytes, bytes] | None) -> ClassNames:
@@ -29,14 +39,21 @@ def class_names_in_metadata(path: Path, metadata: dict[bytes, bytes] | None) -> 
         described = json.loads((metadata or {}).get(b"huggingface", b"{}"))
         return _class_names(described.get("info", described).get("features"), "", 0)
     except (ValueError, AttributeError, TypeError, KeyError, RecursionError) as error:
-        raise ResnetkitError(f"The description of the columns in {path} is damaged. Download it again.") from error
+        raise ResnetkitError(
+            f"The description of the columns in {path} is damaged. Download it again."
+        ) from error
 
 
 def read(root: Path, files: list[str]) -> DatasetCard:
     """The card of the repository that holds `files`, which are relative to `root`."""
     root = root.absolute()
     readme = next(
-        (path for top in [root, *root.parents][: FOLDERS_ABOVE + 1] if (path := top / "README.md").is_file()), None
+        (
+            path
+            for top in [root, *root.parents][: FOLDERS_ABOVE + 1]
+            if (path := top / "README.md").is_file()
+        ),
+        None,
     )
     parts = ("\n" + read_text(readme).lstrip()).split("\n---", 2) if readme else []
     if readme is None or len(parts) < 3 or parts[0]:
@@ -45,16 +62,31 @@ def read(root: Path, files: list[str]) -> DatasetCard:
         # Every scalar stays text, so that a class named `no` or `007` keeps its name.
         card = yaml.load(parts[1], _WithoutAliases)
         paths = {name: (root / name).relative_to(readme.parent).as_posix() for name in files}
-        by_config = {one.get("config_name"): _splits(one, paths) for one in _as_list(card.get("configs"))}
+        by_config = {
+            one.get("config_name"): _splits(one, paths) for one in _as_list(card.get("configs"))
+        }
         matching = [name for name, splits in by_config.items() if splits]
-        defaults = [one.get("config_name") for one in _as_list(card.get("configs")) if one.get("default") == "true"]
+        defaults = [
+            one.get("config_name")
+            for one in _as_list(card.get("configs"))
+            if one.get("default") == "true"
+        ]
         config = next((name for name in [*defaults, "default"] if name in matching), None)
         config = matching[0] if len(matching) == 1 else config
         described = _as_list(card.get("dataset_info"))
-        described = [one for one in described if len(described) == 1 or one.get("config_name") == config]
+        described = [
+            one for one in described if len(described) == 1 or one.get("config_name") == config
+        ]
         names = _class_names(described[0].get("features"), "", 0) if described else {}
         return DatasetCard(names, by_config.get(config, {}) if config else {})
-    except (yaml.YAMLError, ValueError, AttributeError, TypeError, KeyError, RecursionError) as error:
+    except (
+        yaml.YAMLError,
+        ValueError,
+        AttributeError,
+        TypeError,
+        KeyError,
+        RecursionError,
+    ) as error:
         if "dataset_info" not in parts[1] and "data_files" not in parts[1]:
             return DatasetCard()  # some other README
         raise ResnetkitError(
@@ -92,13 +124,17 @@ def _class_names(feature: Any, column: str, depth: int) -> ClassNames:
     if depth > MAX_DEPTH or not isinstance(feature, dict | list):
         return {}
     if isinstance(feature, list):
-        inner = [(one.get("name") if isinstance(one.get("name"), str) else "", one) for one in feature]
+        inner = [
+            (one.get("name") if isinstance(one.get("name"), str) else "", one) for one in feature
+        ]
     elif isinstance(names := feature.get("names"), list):
         return {column: [str(name) for name in names]}
     elif isinstance(names, dict) and all(key.isdigit() for key in names):
         return {column: [str(names[str(number)]) for number in range(len(names))]}
     else:
-        inner = [("" if key in LIST_KEYS and column else key, value) for key, value in feature.items()]
+        inner = [
+            ("" if key in LIST_KEYS and column else key, value) for key, value in feature.items()
+        ]
     found: ClassNames = {}
     for name, value in inner:
         found |= _class_names(value, ".".join(filter(None, [column, name])), depth + 1)

@@ -10,7 +10,12 @@ from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT
 from resnetkit.data.readers.directories import entries, is_image
 from resnetkit.data.readers.tables.headings import LIKELY_SPLIT, SPLIT
 
-SPLIT_WORDS = {**SPLIT_NAMES, "dev": "val", "eval": "test", "evaluation": "test"}  # as the Hugging Face hub has them
+SPLIT_WORDS = {
+    **SPLIT_NAMES,
+    "dev": "val",
+    "eval": "test",
+    "evaluation": "test",
+}  # as the Hugging Face hub has them
 MAX_DEPTH = 3
 # A repository may have a few pictures for its README. With more, the folder's images are the data.
 MAX_LOOSE_IMAGES = 20
@@ -39,7 +44,14 @@ def split_of(name: str) -> str | None:
         column, equals, _ = part.partition("=")
         if equals and column not in SPLIT | LIKELY_SPLIT:  # in label=train/, the word is a class
             continue
-        if len(meant := {SPLIT_WORDS[word] for word in re.findall("[a-z]+", part) if word in SPLIT_WORDS}) == 1:
+        if (
+            len(
+                meant := {
+                    SPLIT_WORDS[word] for word in re.findall("[a-z]+", part) if word in SPLIT_WORDS
+                }
+            )
+            == 1
+        ):
             return meant.pop()
     return None
 
@@ -51,7 +63,9 @@ def assign_splits(
     splits = {name: split_of(declared.get(name, "") if declared else name) for name in names}
     if any(splits.values()):
         problems += [
-            Problem("ignored", name, "not of the split train, val or test") for name in names if not splits[name]
+            Problem("ignored", name, "not of the split train, val or test")
+            for name in names
+            if not splits[name]
         ]
         used = {name: split for name, split in splits.items() if split}
     else:
@@ -61,13 +75,17 @@ def assign_splits(
     return used
 
 
-def with_stated_splits(by_file: list[str], stated: list[str | None], where: str, problems: list[Problem]) -> list[str]:
+def with_stated_splits(
+    by_file: list[str], stated: list[str | None], where: str, problems: list[Problem]
+) -> list[str]:
     """Each image's split, where images state their own. `where` is the file or folder to name in a problem."""
     # The hub calls everything `train` unless told otherwise, so the images' own splits say more than one such name.
     if len(set(by_file)) == 1 and all(stated):
         return [split or UNSPLIT for split in stated]
     if stated != by_file:
-        problems.append(Problem("ignored", where, "the images' own 'split' does not decide the splits"))
+        problems.append(
+            Problem("ignored", where, "the images' own 'split' does not decide the splits")
+        )
     return by_file
 
 
@@ -75,7 +93,11 @@ def _refuse_several_versions(root: Path, splits: dict[str, str]) -> None:
     """A repository often has the same images in several configurations, each in a folder of its own."""
     folders: dict[str, set[str]] = {}
     for name, split in splits.items():
-        parts = [part for part in PurePosixPath(name).parent.parts if not part.isdigit() and "=" not in part]
+        parts = [
+            part
+            for part in PurePosixPath(name).parent.parts
+            if not part.isdigit() and "=" not in part
+        ]
         folders.setdefault(split, set()).add("/".join(parts) or ".")
     for found in folders.values():
         if len(found) > 1:

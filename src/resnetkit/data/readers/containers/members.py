@@ -29,7 +29,9 @@ class Member:
     name: str  # as stored, so not to be trusted as a path
     kind: Kind
     size: int
-    chunks: Callable[[], Iterator[bytes]]  # the content, which can be read until the next member is asked for
+    chunks: Callable[
+        [], Iterator[bytes]
+    ]  # the content, which can be read until the next member is asked for
     percent: int  # of the archive that lies before it
     link: str = ""
     offset: int | None = None  # of the content, if it lies in the file as it is
@@ -41,12 +43,22 @@ class Member:
 
 def limit_count(path: Path, count: int) -> None:
     if count > MAX_MEMBERS:
-        raise ResnetkitError(f"{path} has more than {MAX_MEMBERS:,} members. Unpack it, and give the folder.")
+        raise ResnetkitError(
+            f"{path} has more than {MAX_MEMBERS:,} members. Unpack it, and give the folder."
+        )
 
 
 @contextlib.contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
-    faults = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
+    faults = (
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        ValueError,
+        RuntimeError,
+    )
     try:
         yield
     except PermissionError as error:

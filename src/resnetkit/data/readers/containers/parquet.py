@@ -35,15 +35,23 @@ def claim(path: Path, request: Request) -> Claim | None:
     splits = finding.assign_splits(root, names, problems, card.splits)
     files = {name: file for name in splits if (file := ParquetFile(root / name)).rows}
     if not 0 < (rows := sum(file.rows for file in files.values())) <= MAX_ROWS:
-        raise ResnetkitError(f"{path} has {rows:,} rows. A Parquet data set may have from 1 to {MAX_ROWS:,}.")
+        raise ResnetkitError(
+            f"{path} has {rows:,} rows. A Parquet data set may have from 1 to {MAX_ROWS:,}."
+        )
     request.used_files.update(root / name for name in (*files, *HUB_FILES))
     first = min(files, key=lambda name: splits[name] != "train")
     columns = parquet_columns.choose(files[first], card.class_names, request.wanted)
     if columns is None:
-        table = _read_paths(root / first, files, splits, files[first].class_names or card.class_names, request)
+        table = _read_paths(
+            root / first, files, splits, files[first].class_names or card.class_names, request
+        )
         table = replace(table, path=path, problems=problems + table.problems)
-        return Claim("Parquet table", first, lambda: table, first, has_objects=table.label_kind.has_objects)
-    read = functools.cache(functools.partial(_read, path, files, splits, columns, problems, request))
+        return Claim(
+            "Parquet table", first, lambda: table, first, has_objects=table.label_kind.has_objects
+        )
+    read = functools.cache(
+        functools.partial(_read, path, files, splits, columns, problems, request)
+    )
     evidence = f"{first} has images in its column '{columns.image}'"
     strength = Strength.LABEL_FILES if loose_images else Strength.SIGNATURE
     return Claim("Parquet", evidence, read, first, strength, has_objects=bool(columns.objects))
@@ -57,8 +65,12 @@ def _read(
     problems: list[Problem],
     request: Request,
 ) -> Dataset:
-    found = image_list.ImageList(class_names=columns.class_names, problems=problems + columns.problems)
-    others: dict[str, list[Any]] = {name: [] for name in [*columns.undecided, columns.objects, columns.group] if name}
+    found = image_list.ImageList(
+        class_names=columns.class_names, problems=problems + columns.problems
+    )
+    others: dict[str, list[Any]] = {
+        name: [] for name in [*columns.undecided, columns.objects, columns.group] if name
+    }
     stated_splits: list[str | None] = []
     all_named = True
     for done, (name, file) in enumerate(files.items(), 1):
@@ -66,14 +78,20 @@ def _read(
             stored = _stored_name(row, columns)
             all_named &= stored is not None
             where = f"In {file.path}, row {number}"
-            found.add(stored or f"{name}#{number}", splits[name], image_list.as_labels(row.get(columns.label), where))
+            found.add(
+                stored or f"{name}#{number}",
+                splits[name],
+                image_list.as_labels(row.get(columns.label), where),
+            )
             if columns.split:
                 stated_splits.append(finding.SPLIT_WORDS.get(str(row.get(columns.split)).lower()))
             for column, values in others.items():
                 values.append(row.get(column))
         request.reporter.advance("listing shards", done, len(files))
     if columns.split:
-        found.splits = finding.with_stated_splits(found.splits, stated_splits, path.name, found.problems)
+        found.splits = finding.with_stated_splits(
+            found.splits, stated_splits, path.name, found.problems
+        )
     found.labels = image_list.positions_of_ones(found.labels)
     found.make_names_unique()
     scratch = Scratch([file.path for file in files.values()])
@@ -82,14 +100,24 @@ def _read(
         for slot, file in enumerate(files.values())
     ]
     source = Packed(path, containers, found.names)
-    grouped = dict(zip(found.names, map(typed_tables.as_text, others.get(columns.group, ())), strict=False))
+    grouped = dict(
+        zip(found.names, map(typed_tables.as_text, others.get(columns.group, ())), strict=False)
+    )
     if columns.label:
-        return groups.assigned(image_list.assemble(path, found, source, request, by_class=all_named), grouped)
+        return groups.assigned(
+            image_list.assemble(path, found, source, request, by_class=all_named), grouped
+        )
     if columns.objects:
-        return groups.assigned(_with_boxes(path, found, others[columns.objects], source, request), grouped)
-    table = {"path": found.names, **others} | ({} if UNSPLIT in found.splits else {"split": found.splits})
+        return groups.assigned(
+            _with_boxes(path, found, others[columns.objects], source, request), grouped
+        )
+    table = {"path": found.names, **others} | (
+        {} if UNSPLIT in found.splits else {"split": found.splits}
+    )
     dataset = typed_tables.read(path, table, request, source)
-    request.reporter.note(f"No column is named 'label', so labels were looked for in {listing(columns.undecided)}.")
+    request.reporter.note(
+        f"No column is named 'label', so labels were looked for in {listing(columns.undecided)}."
+    )
     return replace(dataset, problems=found.problems + dataset.problems)
 
 
@@ -131,7 +159,9 @@ def _read_paths(
     if len(set(splits.values())) > 1:
         table["split"] = [splits[name] for name, file in files.items() for _ in range(file.rows)]
     if not any(isinstance(cell, str) for values in table.values() for cell in values[:100]):
-        raise ResnetkitError(f"No column of {origin} holds image files or their paths: it has {listing(headings)}.")
+        raise ResnetkitError(
+            f"No column of {origin} holds image files or their paths: it has {listing(headings)}."
+        )
     return typed_tables.read(origin, table, request)
 
 
@@ -140,4 +170,10 @@ def _shown(cell: Any, class_names: list[str]) -> Any:
         return [_shown(item, class_names) for item in cell]
     if class_names and isinstance(cell, int) and cell < len(class_names):
         return class_names[cell] if cell >= 0 else None
-    return cell.get("path") if isinstance(cell, dict) and "path" in cell else None if isinstance(cell, bytes) else cell
+    return (
+        cell.get("path")
+        if isinstance(cell, dict) and "path" in cell
+        else None
+        if isinstance(cell, bytes)
+        else cell
+    )

@@ -28,7 +28,9 @@ class ParquetFile:
         with self._opened() as file:
             schema, self.rows = file.schema_arrow, file.metadata.num_rows
         self.types: dict[str, Any] = {field.name: field.type for field in schema}
-        self.partitions = {column: value for column, value in _partitions(path).items() if column not in self.types}
+        self.partitions = {
+            column: value for column, value in _partitions(path).items() if column not in self.types
+        }
         self.types |= dict.fromkeys(self.partitions, pyarrow.string())
         self.class_names = dataset_cards.class_names_in_metadata(path, schema.metadata)
 
@@ -39,7 +41,11 @@ class ParquetFile:
 
     def bytes_columns(self) -> list[str]:
         """Those of plain bytes, and those with `bytes` and `path`, which is how the hub stores a file."""
-        return [name for name, kind in self.types.items() if str(kind) in BYTES_TYPES or "bytes" in self.fields(name)]
+        return [
+            name
+            for name, kind in self.types.items()
+            if str(kind) in BYTES_TYPES or "bytes" in self.fields(name)
+        ]
 
     def holds_images(self, column: str) -> bool:
         with contextlib.closing(self._batches([column], IMAGES_AT_ONCE)) as batches:  # type: ignore[type-var]
@@ -47,17 +53,25 @@ class ParquetFile:
 
     def images(self, column: str) -> Iterator[bytes]:
         """Each row's file. One that is absent is empty, and so is reported as unreadable."""
-        return (_content(row[column]) for batch in self._batches([column], IMAGES_AT_ONCE) for row in batch)
+        return (
+            _content(row[column])
+            for batch in self._batches([column], IMAGES_AT_ONCE)
+            for row in batch
+        )
 
     def read(self, columns: list[str]) -> Iterator[dict[str, Any]]:
         """Each row's values. A column such as `image.path` is read without the bytes beside it."""
         stored = [column for column in columns if column not in self.partitions]
-        return (row | self.partitions for batch in self._batches(stored, ROWS_AT_ONCE) for row in batch)
+        return (
+            row | self.partitions for batch in self._batches(stored, ROWS_AT_ONCE) for row in batch
+        )
 
     def _batches(self, columns: list[str], size: int) -> Iterator[list[dict[str, Any]]]:
         rows = 0
         with self._opened() as file:
-            for group in range(file.num_row_groups):  # asked for all at once, PyArrow keeps what it has read
+            for group in range(
+                file.num_row_groups
+            ):  # asked for all at once, PyArrow keeps what it has read
                 for batch in file.iter_batches(size, [group], columns, use_threads=False):
                     rows += len(batch)
                     yield batch.to_pylist()
@@ -72,13 +86,17 @@ class ParquetFile:
         try:
             with self.path.open("rb") as stream:
                 if stream.peek(32).startswith(b"version https://git-lfs"):
-                    raise ResnetkitError(f"{self.path} is a Git LFS pointer, not the data. Run git lfs pull.")
+                    raise ResnetkitError(
+                        f"{self.path} is a Git LFS pointer, not the data. Run git lfs pull."
+                    )
                 yield pyarrow.parquet.ParquetFile(
                     stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             reason = getattr(error, "strerror", None) or str(error).strip()[:200]
-            raise ResnetkitError(f"{self.path} cannot be read as Parquet ({reason}). Download it again.") from error
+            raise ResnetkitError(
+                f"{self.path} cannot be read as Parquet ({reason}). Download it again."
+            ) from error
 
 
 def _partitions(path: Path) -> dict[str, str | int | None]:
@@ -87,7 +105,9 @@ def _partitions(path: Path) -> dict[str, str | int | None]:
     for folder in itertools.takewhile(lambda folder: "=" in folder.name, path.absolute().parents):
         column, value = map(unquote, folder.name.split("=", 1))
         is_number = re.fullmatch(r"0|-?[1-9]\d{0,17}", value)
-        found[column] = int(value) if is_number else None if value == "__HIVE_DEFAULT_PARTITION__" else value
+        found[column] = (
+            int(value) if is_number else None if value == "__HIVE_DEFAULT_PARTITION__" else value
+        )
     return found
 
 

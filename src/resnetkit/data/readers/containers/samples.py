@@ -12,8 +12,26 @@ from resnetkit.data.readers.containers.members import Kind, Member
 from resnetkit.data.readers.directories import is_image
 from resnetkit.data.readers.text import to_text
 
-LABEL_SUFFIXES = {"cls": "cls", "cls2": "cls", "class": "cls", "label": "cls", "json": "json", "txt": "txt"}
-LABEL_KEYS = ("label", "labels", "cls", "class", "classes", "class_id", "category", "category_id", "target", "tags")
+LABEL_SUFFIXES = {
+    "cls": "cls",
+    "cls2": "cls",
+    "class": "cls",
+    "label": "cls",
+    "json": "json",
+    "txt": "txt",
+}
+LABEL_KEYS = (
+    "label",
+    "labels",
+    "cls",
+    "class",
+    "classes",
+    "class_id",
+    "category",
+    "category_id",
+    "target",
+    "tags",
+)
 NAME_KEYS = ("class_name", "classname", "label_name", "label_text", "category_name")
 BOX_KEYS = ("objects", "bbox", "bboxes", "boxes", "annotations", "shapes")
 MAX_LABEL_BYTES = 1 << 20
@@ -36,11 +54,15 @@ def samples(shard: Path, members: Iterable[Member]) -> list[Sample]:
     for position, member in enumerate(members):
         name = member.name.removeprefix("./")
         folder, _, file = name.rpartition("/")
-        is_label = file.rpartition(".")[2].lower() in LABEL_SUFFIXES and member.size <= MAX_LABEL_BYTES
+        is_label = (
+            file.rpartition(".")[2].lower() in LABEL_SUFFIXES and member.size <= MAX_LABEL_BYTES
+        )
         if member.kind is not Kind.FILE or file.startswith(".") or not (is_label or is_image(file)):
             continue
         key = f"{folder}/{file.partition('.')[0]}"
-        if key not in by_key or name in by_key[key][1]:  # a name that comes again starts another sample
+        if (
+            key not in by_key or name in by_key[key][1]
+        ):  # a name that comes again starts another sample
             groups.append(([], {}))
             by_key[key] = groups[-1]
         images, texts = by_key[key]
@@ -61,11 +83,15 @@ def _labelled(images: list[Sample], texts: dict[str, str]) -> list[Sample]:
     for stem, suffix, text in labels:
         by_stem.setdefault(stem, {})[LABEL_SUFFIXES[suffix.lower()]] = text
     stems = [image.image.rpartition(".")[0] for image in images]
-    if sum(stem in by_stem for stem in set(stems)) > 1:  # different photos, with dots in their names: cat.1, cat.2
+    if (
+        sum(stem in by_stem for stem in set(stems)) > 1
+    ):  # different photos, with dots in their names: cat.1, cat.2
         for image, stem in zip(images, stems, strict=True):
             image.texts = by_stem.get(stem, {})
         return images
-    main, *others = sorted(images, key=lambda image: image.image.count("."))  # 7.jpg comes before 7.mask.png
+    main, *others = sorted(
+        images, key=lambda image: image.image.count(".")
+    )  # 7.jpg comes before 7.mask.png
     main.other_images = [image.image for image in others]
     return _labelled([main], texts)
 
@@ -75,8 +101,14 @@ def fields(shard: Path, sample: Sample) -> dict[str, Any]:
     try:
         content = json.loads(sample.texts["json"]) if "json" in sample.texts else {}
     except (ValueError, RecursionError) as error:
-        raise ResnetkitError(f"In {shard}, the JSON beside {sample.image} is damaged ({error}).") from error
-    return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {"label": content}
+        raise ResnetkitError(
+            f"In {shard}, the JSON beside {sample.image} is damaged ({error})."
+        ) from error
+    return (
+        {key.lower(): value for key, value in content.items()}
+        if isinstance(content, dict)
+        else {"label": content}
+    )
 
 
 def label_and_name(sample: Sample, stated: dict[str, Any]) -> tuple[Any, str | None]:

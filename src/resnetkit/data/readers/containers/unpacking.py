@@ -18,7 +18,9 @@ FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 LEGACY_NAME = "its name is not UTF-8, and was read as code page 437. If it looks wrong, unpack the archive yourself"
 
 
-def unpack(archive: Path, members: Iterable[Member], folder: Path, reporter: Reporter) -> list[Problem]:
+def unpack(
+    archive: Path, members: Iterable[Member], folder: Path, reporter: Reporter
+) -> list[Problem]:
     problems: list[Problem] = []
     links: dict[str, str] = {}
     budget, misspelt = Budget(archive), None
@@ -35,7 +37,9 @@ def unpack(archive: Path, members: Iterable[Member], folder: Path, reporter: Rep
         elif not name.lower().startswith("__macosx/"):
             budget.spend(member.size)
             if _write(archive, member, folder, name):
-                problems.append(Problem("ignored", name, "in the archive twice, and only the later one is used"))
+                problems.append(
+                    Problem("ignored", name, "in the archive twice, and only the later one is used")
+                )
         if count % 256 == 0:
             reporter.advance(f"unpacking {archive.name}", member.percent, 100)
     for name, target in links.items():
@@ -47,7 +51,11 @@ def unpack(archive: Path, members: Iterable[Member], folder: Path, reporter: Rep
 def _parts(name: str) -> list[str] | None:
     """The parts of a path, or None if it could lead out of the folder on any operating system."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-    escapes = re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in parts or any(Path(part).drive for part in parts)
+    escapes = (
+        re.match(r"[/\\]|[A-Za-z]:[/\\]", name)
+        or ".." in parts
+        or any(Path(part).drive for part in parts)
+    )
     return None if escapes or "\0" in name else parts
 
 
@@ -58,7 +66,9 @@ def _safe_name(archive: Path, name: str) -> str:
             "Make the archive again with relative paths."
         )
     if len(parts) > MAX_DEPTH:
-        raise ResnetkitError(f"{archive} has folders nested more than {MAX_DEPTH} deep, which is over the limit.")
+        raise ResnetkitError(
+            f"{archive} has folders nested more than {MAX_DEPTH} deep, which is over the limit."
+        )
     return "/".join(parts)
 
 
@@ -77,7 +87,9 @@ def _write(archive: Path, member: Member, folder: Path, name: str) -> bool:
     except OSError as error:
         if error.errno in FULL_DISK:
             raise
-        raise ResnetkitError(f"Cannot unpack {name[:200]!r} from {archive}: {error.strerror}.") from error
+        raise ResnetkitError(
+            f"Cannot unpack {name[:200]!r} from {archive}: {error.strerror}."
+        ) from error
 
 
 def _copy_linked_file(folder: Path, name: str, target: str, budget: Budget) -> bool:

@@ -17,7 +17,11 @@ from resnetkit.data.readers.text import read_text
 from resnetkit.data.sources.packed import Container, InPlace, Packed, Spooled
 from resnetkit.data.sources.scratch import Scratch
 
-CLASS_FILES = ("classnames.txt", "classes.txt", "labels.txt")  # with a class's name on each line, in order
+CLASS_FILES = (
+    "classnames.txt",
+    "classes.txt",
+    "labels.txt",
+)  # with a class's name on each line, in order
 MEMBERS_TO_RECOGNISE = 1000
 MOST_NAMED_CLASSES = 50_000
 
@@ -32,7 +36,11 @@ def claim(path: Path, request: Request) -> Claim | None:
     read = functools.cache(functools.partial(_read, path, root, names, request))
     evidence = f"{first} has a label file beside each image"
     return Claim(
-        "WebDataset shards", evidence, read, first, Strength.LABEL_FILES if loose_images else Strength.SIGNATURE
+        "WebDataset shards",
+        evidence,
+        read,
+        first,
+        Strength.LABEL_FILES if loose_images else Strength.SIGNATURE,
     )
 
 
@@ -53,7 +61,9 @@ def is_shard(path: Path, strict: bool = True) -> bool:
 
 
 def _is_short(label: object) -> bool:
-    texts = [item for item in (label if isinstance(label, list) else [label]) if isinstance(item, str)]
+    texts = [
+        item for item in (label if isinstance(label, list) else [label]) if isinstance(item, str)
+    ]
     return all(len(text.split()) <= image_list.MOST_WORDS_IN_A_NAME for text in texts)
 
 
@@ -62,7 +72,9 @@ def _read(path: Path, root: Path, names: list[str], request: Request) -> Dataset
     splits = finding.assign_splits(root, names, found.problems)
     scratch = functools.cache(lambda: Scratch([root / name for name in splits]))
     containers: list[Container] = []
-    pairs: set[tuple[image_list.Labels, str | None]] = set()  # each label, with each text that may be its name
+    pairs: set[tuple[image_list.Labels, str | None]] = (
+        set()
+    )  # each label, with each text that may be its name
     stated_splits: list[object] = []
     for slot, (name, split) in enumerate(splits.items()):
         shard = root / name
@@ -70,9 +82,13 @@ def _read(path: Path, root: Path, names: list[str], request: Request) -> Dataset
         stated_splits += _record(shard, name, split, listed, found, pairs)
         if all(sample.offset is not None for sample in listed):
             offsets = array("q", (sample.offset or 0 for sample in listed))
-            containers.append(InPlace(shard, offsets, array("q", (sample.size for sample in listed))))
+            containers.append(
+                InPlace(shard, offsets, array("q", (sample.size for sample in listed)))
+            )
         else:
-            images = functools.partial(_images, shard, array("q", (sample.position for sample in listed)))
+            images = functools.partial(
+                _images, shard, array("q", (sample.position for sample in listed))
+            )
             containers.append(Spooled(shard, len(listed), images, scratch(), slot))
         request.reporter.advance("listing shards", slot + 1, len(splits))
     if UNSPLIT in found.splits:  # the members' own folders may name the splits
@@ -86,7 +102,9 @@ def _read(path: Path, root: Path, names: list[str], request: Request) -> Dataset
     if not found.class_names:
         _use_texts_as_names(found, pairs)
     found.make_names_unique()
-    return image_list.assemble(path, found, Packed(path, containers, found.names), request, by_class=True)
+    return image_list.assemble(
+        path, found, Packed(path, containers, found.names), request, by_class=True
+    )
 
 
 def _record(
@@ -122,23 +140,44 @@ def _record(
 
 def _images(shard: Path, positions: "array[int]") -> Iterator[bytes]:
     wanted = set(positions)
-    return (member.read() for position, member in enumerate(tar_files.members(shard)) if position in wanted)
+    return (
+        member.read()
+        for position, member in enumerate(tar_files.members(shard))
+        if position in wanted
+    )
 
 
 def _listed_classes(root: Path, request: Request) -> list[str]:
     """From a file beside the shards, or above them if they are in a split's folder."""
     folders = [root, root.resolve().parent] if finding.split_of(root.resolve().name) else [root]
-    file = next((folder / name for folder in folders for name in CLASS_FILES if (folder / name).is_file()), None)
+    file = next(
+        (folder / name for folder in folders for name in CLASS_FILES if (folder / name).is_file()),
+        None,
+    )
     request.used_files.update(filter(None, [file]))
-    return [line for line in read_text(file, request.reporter).splitlines() if line.strip()] if file else []
+    return (
+        [line for line in read_text(file, request.reporter).splitlines() if line.strip()]
+        if file
+        else []
+    )
 
 
-def _use_texts_as_names(found: image_list.ImageList, pairs: set[tuple[image_list.Labels, str | None]]) -> None:
+def _use_texts_as_names(
+    found: image_list.ImageList, pairs: set[tuple[image_list.Labels, str | None]]
+) -> None:
     """Texts beside numbered labels are the classes' names if the two match one to one. Otherwise they are captions."""
     names = {
-        labels: image_list.as_labels(text, "") for labels, text in pairs if text and labels != (image_list.NO_LABEL,)
+        labels: image_list.as_labels(text, "")
+        for labels, text in pairs
+        if text and labels != (image_list.NO_LABEL,)
     }
     labelled = {labels for labels in found.labels if labels not in ((), (image_list.NO_LABEL,))}
-    one_to_one = len(names) == len(set(names.values())) == sum(labels in labelled for labels, _ in pairs)
-    if one_to_one and set(names) == labelled and all(len(own) == 1 and isinstance(own[0], int) for own in names):
+    one_to_one = (
+        len(names) == len(set(names.values())) == sum(labels in labelled for labels, _ in pairs)
+    )
+    if (
+        one_to_one
+        and set(names) == labelled
+        and all(len(own) == 1 and isinstance(own[0], int) for own in names)
+    ):
         found.labels = [names.get(labels, labels) for labels in found.labels]

@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import IO
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data.readers.containers.members import CHUNK, Kind, Member, limit_count, naming_damage
+from resnetkit.data.readers.containers.members import (
+    CHUNK,
+    Kind,
+    Member,
+    limit_count,
+    naming_damage,
+)
 from resnetkit.data.sources.scratch import Budget
 
 ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -39,7 +45,9 @@ def members(path: Path) -> Generator[Member, None, None]:
         limit_count(path, len(entries))
         budget.expect(sum(entry.file_size for entry in entries))
         if any(entry.flag_bits & ZIP_ENCRYPTED for entry in entries):
-            raise ResnetkitError(f"{path} is encrypted. Unpack it with its password, and give the folder.")
+            raise ResnetkitError(
+                f"{path} is encrypted. Unpack it with its password, and give the folder."
+            )
         if any(entry.compress_type not in ZIP_METHODS for entry in entries):
             raise ResnetkitError(
                 f"{path} uses a compression method that is not read, such as Deflate64. Unpack it, and give the folder."
@@ -47,7 +55,9 @@ def members(path: Path) -> Generator[Member, None, None]:
         for position, entry in enumerate(entries):
             name, legacy = entry.filename, not entry.flag_bits & ZIP_UTF8
             if legacy:
-                with contextlib.suppress(UnicodeError):  # macOS and Linux write UTF-8 without setting the flag
+                with contextlib.suppress(
+                    UnicodeError
+                ):  # macOS and Linux write UTF-8 without setting the flag
                     name, legacy = name.encode("cp437").decode(), False
             name, content = name.replace("\\", "/"), functools.partial(chunks, entry)
             percent = 100 * position // len(entries)

@@ -51,20 +51,37 @@ def of_columns(what: str, images: Any, labels: Any) -> Examples:
 
 def of_dataset(what: str, data: Any, reporter: Reporter) -> Examples:
     """Anything with a length whose items are (image, label) pairs, or dictionaries with those."""
-    if is_instance(data, "torch.utils.data", "Subset") and _keeps(data, "torch.utils.data", "Subset"):
+    if is_instance(data, "torch.utils.data", "Subset") and _keeps(
+        data, "torch.utils.data", "Subset"
+    ):
         whole, rows = of_dataset(what, data.dataset, reporter), [int(row) for row in data.indices]
         if wrong := [row for row in rows if not -len(whole.labels) <= row < len(whole.labels)]:
-            raise ResnetkitError(f"{what} asks for item {wrong[0]} of a Dataset of {len(whole.labels):,}.")
-        return replace(whole, fetch=lambda row: whole.fetch(rows[row]), labels=[whole.labels[row] for row in rows])
+            raise ResnetkitError(
+                f"{what} asks for item {wrong[0]} of a Dataset of {len(whole.labels):,}."
+            )
+        return replace(
+            whole,
+            fetch=lambda row: whole.fetch(rows[row]),
+            labels=[whole.labels[row] for row in rows],
+        )
     if is_instance(data, "torch.utils.data", "ConcatDataset"):
         return _concatenated(what, [of_dataset(what, part, reporter) for part in data.datasets])
     if is_instance(data, "torchvision.datasets", "VisionDataset") and data.transform is not None:
-        reporter.note("The Dataset's transform is not used: the recipe resizes, augments and normalises the images.")
+        reporter.note(
+            "The Dataset's transform is not used: the recipe resizes, augments and normalises the images."
+        )
         data = copy.copy(data)
-        data.transform = (lambda image: image) if not type(data).__module__.startswith("torchvision.") else None
+        data.transform = (
+            (lambda image: image) if not type(data).__module__.startswith("torchvision.") else None
+        )
     class_names = _class_names(data)
-    if is_instance(data, "torchvision.datasets", "ImageFolder") and _keeps(data, "torchvision.datasets", "ImageFolder"):
-        paths, convert = [path for path, _ in data.samples], data.target_transform or (lambda label: label)
+    if is_instance(data, "torchvision.datasets", "ImageFolder") and _keeps(
+        data, "torchvision.datasets", "ImageFolder"
+    ):
+        paths, convert = (
+            [path for path, _ in data.samples],
+            data.target_transform or (lambda label: label),
+        )
         if data.loader.__module__ == "torchvision.datasets.folder":
             labels = [convert(label) for _, label in data.samples]
             return Examples(paths.__getitem__, labels, class_names, os.fspath(data.root))
@@ -81,7 +98,9 @@ def _keeps(data: Any, module: str, name: str) -> bool:
 
 def _concatenated(what: str, parts: list[Examples]) -> Examples:
     if len({tuple(part.class_names) for part in parts}) > 1:
-        raise ResnetkitError(f"The parts of {what} have different classes, so one number means several. Give pairs.")
+        raise ResnetkitError(
+            f"The parts of {what} have different classes, so one number means several. Give pairs."
+        )
     places = [(part, row) for part in parts for row in range(len(part.labels))]
     labels = [part.labels[row] for part, row in places]
     return Examples(lambda at: places[at][0].fetch(places[at][1]), labels, parts[0].class_names)
@@ -89,7 +108,9 @@ def _concatenated(what: str, parts: list[Examples]) -> Examples:
 
 def _class_names(data: Any) -> list[str]:
     """As torchvision's and Hugging Face's data sets give them."""
-    if getattr(data, "target_transform", None) is not None:  # the labels no longer count in `classes`
+    if (
+        getattr(data, "target_transform", None) is not None
+    ):  # the labels no longer count in `classes`
         return []
     if isinstance(features := getattr(data, "features", None), Mapping):
         feature = next((features[key] for key in LABEL_KEYS if key in features), None)
@@ -97,22 +118,36 @@ def _class_names(data: Any) -> list[str]:
     classes = getattr(data, "classes", None)
     if not isinstance(classes, list | tuple | np.ndarray):
         return []
-    return [str(name[0] if isinstance(name, tuple) else name) for name in classes]  # ImageNet's have synonyms
+    return [
+        str(name[0] if isinstance(name, tuple) else name) for name in classes
+    ]  # ImageNet's have synonyms
 
 
 def _image_and_label(what: str, data: Any, row: int) -> tuple[Any, Any]:
     try:
         item = data[row]
     except Exception as error:  # the caller's own code
-        raise ResnetkitError(f"Reading item {row} of {what} raised {type(error).__name__}: {error}") from error
+        raise ResnetkitError(
+            f"Reading item {row} of {what} raised {type(error).__name__}: {error}"
+        ) from error
     if isinstance(item, Mapping):
-        image, label = (next((key for key in keys if key in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS))
+        image, label = (
+            next((key for key in keys if key in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS)
+        )
         if image is None or label is None:
-            raise ResnetkitError(f"Item {row} of {what} has the keys {listing(item)}. It needs 'image' and 'label'.")
+            raise ResnetkitError(
+                f"Item {row} of {what} has the keys {listing(item)}. It needs 'image' and 'label'."
+            )
         item = item[image], item[label]
     if not isinstance(item, tuple | list) or len(item) != 2:
-        found = counted(len(item), "value") if isinstance(item, tuple | list) else f"of type {type(item).__name__}"
-        raise ResnetkitError(f"Item {row} of {what} is {found}, and each must be a pair of an image and its label.")
+        found = (
+            counted(len(item), "value")
+            if isinstance(item, tuple | list)
+            else f"of type {type(item).__name__}"
+        )
+        raise ResnetkitError(
+            f"Item {row} of {what} is {found}, and each must be a pair of an image and its label."
+        )
     return plain_image(item[0]), item[1]
 
 

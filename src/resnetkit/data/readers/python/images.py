@@ -32,17 +32,24 @@ class Images:
 
 
 def is_image(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike | bytes | Image.Image) or getattr(value, "ndim", 0) >= 2
+    return (
+        isinstance(value, str | os.PathLike | bytes | Image.Image) or getattr(value, "ndim", 0) >= 2
+    )
 
 
 def of_paths(paths: list[str], root: str | None = None) -> Images:
     """Named from the folder that holds them all, as they would be if that folder were DATA."""
     absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 - links keep their own names
     try:
-        top = os.path.commonpath([*map(os.path.dirname, absolute), *([Path(root).absolute()] if root else [])])
+        top = os.path.commonpath(
+            [*map(os.path.dirname, absolute), *([Path(root).absolute()] if root else [])]
+        )
     except ValueError:  # on different drives
         return Images(absolute, Files(Path()))
-    return Images([path[len(top) :].lstrip(os.sep).replace(os.sep, "/") for path in absolute], Files(Path(top)))
+    return Images(
+        [path[len(top) :].lstrip(os.sep).replace(os.sep, "/") for path in absolute],
+        Files(Path(top)),
+    )
 
 
 def of_objects(what: str, count: int, fetch: Callable[[int], Any], reporter: Reporter) -> Images:
@@ -69,7 +76,12 @@ def of_objects(what: str, count: int, fetch: Callable[[int], Any], reporter: Rep
             reporter.advance("reading", row + 1, count)
     source = PythonImages(names, fetch, _scale(what, low, high, whole_numbers))
     small = all(size and max(size) <= SMALL_SIDE for size in sizes)
-    return Images(names, (small and len(sizes) == 1 and _stacked(names, source)) or source, digest.digest(), small)
+    return Images(
+        names,
+        (small and len(sizes) == 1 and _stacked(names, source)) or source,
+        digest.digest(),
+        small,
+    )
 
 
 def _content(image: Image.Image) -> bytes:
@@ -101,7 +113,11 @@ def _scale(what: str, low: float, high: float, whole_numbers: bool) -> float:
         return 255
     if low >= 0 and high <= 255 + ROUNDING and (whole_numbers or high >= LEAST_MAXIMUM_OF_255):
         return 1
-    cause = "They look normalised, and resnetkit normalises images itself: leave out Normalize. " if low < 0 else ""
+    cause = (
+        "They look normalised, and resnetkit normalises images itself: leave out Normalize. "
+        if low < 0
+        else ""
+    )
     raise ResnetkitError(
         f"The images of {what} have values from {low:.3g} to {high:.3g}. {cause}Give uint8, or floats from 0 to 1."
     )
@@ -114,7 +130,9 @@ def _stacked(names: list[str], source: ImageSource) -> SmallImages | None:
             return None
         pixels = np.empty((len(names), *first.shape), np.uint8)
         for row, name in enumerate(names):
-            if (image := np.asarray(source.image(name))).shape != first.shape:  # its EXIF has turned it
+            if (
+                image := np.asarray(source.image(name))
+            ).shape != first.shape:  # its EXIF has turned it
                 return None
             pixels[row] = image
     except UnreadableImage:

@@ -34,22 +34,32 @@ def kind_of(data: object) -> str:
 
 def read(data: object, request: Request, open_path: OpenPath) -> Dataset:
     """The data set's `path` stands for its content, so that a run knows these images from others in the same form."""
-    dataset = _read_splits(data, request, open_path) if isinstance(data, Mapping) else _read_one(data, request)
+    dataset = (
+        _read_splits(data, request, open_path)
+        if isinstance(data, Mapping)
+        else _read_one(data, request)
+    )
     request.reporter.note(f"Layout: {dataset.layout} (given in Python).")
-    return replace(dataset, path=Path(f"<{kind_of(data)} {dataset.fingerprint()[:8]}>"), given_in_python=True)
+    return replace(
+        dataset, path=Path(f"<{kind_of(data)} {dataset.fingerprint()[:8]}>"), given_in_python=True
+    )
 
 
 def _read_splits(data: Mapping[Any, Any], request: Request, open_path: OpenPath) -> Dataset:
     named = {SPLIT_NAMES.get(str(key).lower()): value for key, value in data.items()}
     if not data or None in named or len(named) < len(data):
         keys = f"this one's are {listing(data)}" if data else "this one is empty"
-        raise ResnetkitError(f"The keys of a dict of splits are train, val and test, each at most once; {keys}.")
+        raise ResnetkitError(
+            f"The keys of a dict of splits are train, val and test, each at most once; {keys}."
+        )
     parts, problems = {}, []
     for split in filter(named.__contains__, ("train", "val", "test")):
         part = named[split]
         try:
             is_path = isinstance(part, str | os.PathLike)
-            parts[split] = open_path(os.fspath(part), request) if is_path else _read_one(part, request, split)
+            parts[split] = (
+                open_path(os.fspath(part), request) if is_path else _read_one(part, request, split)
+            )
         except image_list.NoLabels:
             if split == "train" or len(named) == 1:
                 raise
@@ -62,11 +72,19 @@ def _read_splits(data: Mapping[Any, Any], request: Request, open_path: OpenPath)
 def _read_one(data: Any, request: Request, split: str = "") -> Dataset:
     what = f"the {split} split" if split else "the data"
     if isinstance(data, zip) and not (data := list(data)):
-        raise ResnetkitError("The zip of images and labels is empty, or has been used up. Give list(zip(...)).")
-    if isinstance(data, tuple) and all(isinstance(part, tuple) and part and _is_batch(part[0]) for part in data or [0]):
-        raise ResnetkitError('Give several splits as a dict, such as {"train": (x, y), "test": (x_test, y_test)}.')
+        raise ResnetkitError(
+            "The zip of images and labels is empty, or has been used up. Give list(zip(...))."
+        )
+    if isinstance(data, tuple) and all(
+        isinstance(part, tuple) and part and _is_batch(part[0]) for part in data or [0]
+    ):
+        raise ResnetkitError(
+            'Give several splits as a dict, such as {"train": (x, y), "test": (x_test, y_test)}.'
+        )
     if examples.is_instance(data, "torch.utils.data", "DataLoader"):
-        raise ResnetkitError("DATA cannot be a DataLoader: resnetkit makes the batches itself. Give its .dataset.")
+        raise ResnetkitError(
+            "DATA cannot be a DataLoader: resnetkit makes the batches itself. Give its .dataset."
+        )
     if hasattr(data, "columns") and hasattr(data, "to_dict"):
         return replace(frames.read(what, data, request), layout="DataFrame")
     if _is_two_columns(data):
@@ -77,7 +95,9 @@ def _read_one(data: Any, request: Request, split: str = "") -> Dataset:
         raise ResnetkitError(f"DATA cannot be of type {type(data).__name__}. Give {FORMS}.")
     if not found.labels:
         raise ResnetkitError(f"There are no images in {what}.")
-    return replace(_assemble(what, Path(f"<{split or kind_of(data)}>"), found, request), layout=kind_of(data))
+    return replace(
+        _assemble(what, Path(f"<{split or kind_of(data)}>"), found, request), layout=kind_of(data)
+    )
 
 
 def _is_batch(value: object) -> bool:
@@ -87,7 +107,9 @@ def _is_batch(value: object) -> bool:
 
 
 def _is_sequence(data: object) -> bool:
-    if isinstance(data, str | bytes | bytearray | Mapping | type) or not hasattr(data, "__getitem__"):
+    if isinstance(data, str | bytes | bytearray | Mapping | type) or not hasattr(
+        data, "__getitem__"
+    ):
         return False
     return hasattr(data, "__len__") and getattr(data, "ndim", 1) > 0
 
@@ -97,15 +119,22 @@ def _is_two_columns(data: Any) -> bool:
     if not isinstance(data, list | tuple) or len(data) != 2 or not all(map(_is_sequence, data)):
         return False
     first = data[0]
-    return hasattr(first, "ndim") or (isinstance(first, list | tuple) and not examples.is_pair(first))
+    return hasattr(first, "ndim") or (
+        isinstance(first, list | tuple) and not examples.is_pair(first)
+    )
 
 
 def _assemble(what: str, path: Path, found: examples.Examples, request: Request) -> Dataset:
     count = len(found.labels)
     listed = image_list.ImageList(class_names=found.class_names)
-    labels = [image_list.as_labels(_value(label), f"Item {row} of {what}") for row, label in enumerate(found.labels)]
+    labels = [
+        image_list.as_labels(_value(label), f"Item {row} of {what}")
+        for row, label in enumerate(found.labels)
+    ]
     if is_files := all(isinstance(found.fetch(row), str | os.PathLike) for row in range(count)):
-        pictures = images.of_paths([os.fspath(found.fetch(row)) for row in range(count)], found.root)
+        pictures = images.of_paths(
+            [os.fspath(found.fetch(row)) for row in range(count)], found.root
+        )
     else:
         pictures = images.of_objects(what, count, found.fetch, request.reporter)
     labels = image_list.positions_of_ones(labels)
@@ -118,8 +147,14 @@ def _assemble(what: str, path: Path, found: examples.Examples, request: Request)
         else:
             listed.add(name, UNSPLIT, own)
     repeated = sum(len(set(own)) > 1 for own in by_name.values())
-    if not request.wanted and 0 < repeated <= SEVERAL_LABELS_FROM * count and all(len(own) < 2 for own in labels):
-        request = replace(request, wanted=LabelKind.ONE_CLASS)  # as in a table, a few repeats are slips
+    if (
+        not request.wanted
+        and 0 < repeated <= SEVERAL_LABELS_FROM * count
+        and all(len(own) < 2 for own in labels)
+    ):
+        request = replace(
+            request, wanted=LabelKind.ONE_CLASS
+        )  # as in a table, a few repeats are slips
     if not listed.names:
         raise ResnetkitError(f"None of the files in {what} exists. The first is {found.fetch(0)}.")
     dataset = image_list.assemble(path, listed, pictures.source, request, by_class=is_files)
@@ -138,4 +173,10 @@ def _value(label: Any, nested: bool = False) -> Any:
     if isinstance(label, list | tuple) and not nested:
         return [_value(item, nested=True) for item in label]
     label = to_numpy(label)
-    return None if type(label).__name__ == "NAType" else label.tolist() if hasattr(label, "tolist") else label
+    return (
+        None
+        if type(label).__name__ == "NAType"
+        else label.tolist()
+        if hasattr(label, "tolist")
+        else label
+    )

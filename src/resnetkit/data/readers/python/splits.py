@@ -17,11 +17,16 @@ def join(path: Path, parts: Mapping[str, Dataset], problems: list[Problem]) -> D
     splits, problems = {}, list(problems)
     for name, part in parts.items():
         if len(part.splits) > 1:
-            raise ResnetkitError(f"The data for '{name}' has splits of its own, {listing(part.splits)}. Give it alone.")
+            raise ResnetkitError(
+                f"The data for '{name}' has splits of its own, {listing(part.splits)}. Give it alone."
+            )
         (split,) = part.splits.values()
         prefix = name if split.names[0].startswith("#") else f"{name}/"
         splits[name] = _prefixed(split, prefix)
-        problems += [Problem(one.kind, f"{name}/{one.path}".replace("/#", "#"), one.detail) for one in part.problems]
+        problems += [
+            Problem(one.kind, f"{name}/{one.path}".replace("/#", "#"), one.detail)
+            for one in part.problems
+        ]
     return Dataset(
         path,
         next(iter(parts.values())).classes,
@@ -29,7 +34,9 @@ def join(path: Path, parts: Mapping[str, Dataset], problems: list[Problem]) -> D
         problems,
         mirrorable=all(part.mirrorable for part in parts.values()),
         small_images=all(part.small_images for part in parts.values()),
-        category_ids={name: number for part in parts.values() for name, number in part.category_ids.items()},
+        category_ids={
+            name: number for part in parts.values() for name, number in part.category_ids.items()
+        },
         layout=" and ".join(dict.fromkeys(part.layout for part in parts.values())),
         content_digest=b"".join(part.content_digest for part in parts.values()),
     )

@@ -16,7 +16,10 @@ from resnetkit.data.readers.tables import records
 from resnetkit.data.readers.text import read_text
 
 LISTS = (".csv", ".tsv", ".txt", ".lst")
-KEY, VALUE = " ", ""  # the columns of a JSON mapping have no headings, so blanks of different lengths stand for them
+KEY, VALUE = (
+    " ",
+    "",
+)  # the columns of a JSON mapping have no headings, so blanks of different lengths stand for them
 
 
 def as_sheet(path: Path, is_row: Callable[[list[str]], bool]) -> Sheet:
@@ -25,14 +28,21 @@ def as_sheet(path: Path, is_row: Callable[[list[str]], bool]) -> Sheet:
     with contextlib.suppress(ResnetkitError, OSError):
         if suffix in (*records.SUFFIXES, ".manifest"):
             return records.as_sheet(path, _in_mapping(path) or records.load(path, Reporter()))
-        if suffix in (*LISTS, *sheets.SUFFIXES) and (sheet := sheets.read_without_header(path, is_row, Reporter())):
+        if suffix in (*LISTS, *sheets.SUFFIXES) and (
+            sheet := sheets.read_without_header(path, is_row, Reporter())
+        ):
             return sheet
     with contextlib.suppress(ResnetkitError):
         if suffix in LISTS:
             lines = [line.strip().strip('"') for line in read_text(path).splitlines()]
-            rows = [[line] if is_image(line) else re.split(r"[\s,;|]+", line) for line in lines if line]
+            rows = [
+                [line] if is_image(line) else re.split(r"[\s,;|]+", line) for line in lines if line
+            ]
             width = len(rows[len(rows) // 2]) if rows else 0
-            return Sheet([""] * width, [(line, (row + [""] * width)[:width]) for line, row in enumerate(rows, 1)])
+            return Sheet(
+                [""] * width,
+                [(line, (row + [""] * width)[:width]) for line, row in enumerate(rows, 1)],
+            )
     return Sheet([], [])
 
 
@@ -42,12 +52,16 @@ def _in_mapping(path: Path) -> records.Records:
     if path.suffix.lower() == ".json":
         with contextlib.suppress(ValueError, RecursionError):
             content = json.loads(read_text(path))
-    if not isinstance(content, dict) or "categories" in content:  # COCO's design is left to the readers of boxes
+    if (
+        not isinstance(content, dict) or "categories" in content
+    ):  # COCO's design is left to the readers of boxes
         return []
     rows: list[dict[str, Any]] = []
     for key, value in content.items():
         for item in value if isinstance(value, list) and not is_image(key) else [value]:
-            if isinstance(item, list) and not is_image(key):  # a row of its own, such as a path and a class
+            if isinstance(item, list) and not is_image(
+                key
+            ):  # a row of its own, such as a path and a class
                 item = {KEY * place: cell for place, cell in enumerate(item[:10], 2)}
             rows.append({KEY: key} | (item if isinstance(item, dict) else {VALUE: item}))
     return list(enumerate(rows, 1))

@@ -32,7 +32,9 @@ def _endings(path: str) -> list[str]:
 def _by_ending(paths: Iterable[tuple[str, int]]) -> dict[str, int]:
     found: dict[str, int] = {}
     for path, value in paths:
-        for ending in _endings("/" + _key(path)):  # the longest starts with a slash, which marks it as a whole path
+        for ending in _endings(
+            "/" + _key(path)
+        ):  # the longest starts with a slash, which marks it as a whole path
             if found.setdefault(ending, value) != value:
                 found[ending] = SEVERAL
     return found
@@ -53,7 +55,9 @@ class Index:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self.names = [name for split in dataset.splits.values() for name in split.names]
-        self._shared_stems: dict[str, dict[str, int]] = {}  # the endings of images that only their folders tell apart
+        self._shared_stems: dict[
+            str, dict[str, int]
+        ] = {}  # the endings of images that only their folders tell apart
 
     @functools.cached_property
     def labels(self) -> list[int]:
@@ -69,8 +73,15 @@ class Index:
 
     @functools.cached_property
     def _folders(self) -> dict[str, int]:
-        own = {(name.rpartition("/")[0], label) for name, label in zip(self.names, self.labels, strict=True)}
-        ends = ((folder, match.start(), label) for folder, label in own for match in re.finditer("/|$", folder))
+        own = {
+            (name.rpartition("/")[0], label)
+            for name, label in zip(self.names, self.labels, strict=True)
+        }
+        ends = (
+            (folder, match.start(), label)
+            for folder, label in own
+            for match in re.finditer("/|$", folder)
+        )
         return _by_ending((folder[:end], label) for folder, end, label in ends)
 
     def image(self, folder: str, cell: str) -> int | None:
@@ -96,7 +107,9 @@ class Listed:
 
 def listed(path: Path, find: Callable[[str], int | None]) -> Listed | None:
     """The file as a table, if `find` knows at least half of the cells in one of its columns."""
-    sheet = as_sheet(path, lambda cells: len(cells) > 1 and any(find(cell) is not None for cell in cells))
+    sheet = as_sheet(
+        path, lambda cells: len(cells) > 1 and any(find(cell) is not None for cell in cells)
+    )
     sample = Sheet(sheet.header, sheet.rows[:: len(sheet.rows) // SAMPLED_ROWS + 1])
     scores = {}
     for column, heading in enumerate(sheet.header):
@@ -112,4 +125,6 @@ def listed(path: Path, find: Callable[[str], int | None]) -> Listed | None:
         return None
     column = max(scores, key=scores.__getitem__)
     pairs = [(row, value) for row in sheet.rows if (value := find(row[1][column])) is not None]
-    return Listed(Sheet(sheet.header, [row for row, _ in pairs]), column, [value for _, value in pairs])
+    return Listed(
+        Sheet(sheet.header, [row for row, _ in pairs]), column, [value for _, value in pairs]
+    )

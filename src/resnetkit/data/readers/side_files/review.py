@@ -19,7 +19,9 @@ from resnetkit.data.readers.tables.finding import MAX_FILES_OF_A_KIND
 MAX_BYTES = 10**8  # a larger file is named, and not looked into
 
 
-def review(root: Path, depth: int, dataset: Dataset, used: Collection[Path], reporter: Reporter) -> Dataset:
+def review(
+    root: Path, depth: int, dataset: Dataset, used: Collection[Path], reporter: Reporter
+) -> Dataset:
     """Looks at the files down to `depth` folders below `root`, except those that are `used`."""
     files, details = _unused(root, depth, used)
     if not files and not details:
@@ -33,7 +35,9 @@ def review(root: Path, depth: int, dataset: Dataset, used: Collection[Path], rep
             rival_labels.refuse(root, name, index)
             numbers = label_maps.read(root / name, set()) if label_maps.NAME.fullmatch(name) else {}
             if set(dataset.classes) <= set(map(str, numbers)):
-                details[name] = "it names the class numbers, but classes keep the names of their folders"
+                details[name] = (
+                    "it names the class numbers, but classes keep the names of their folders"
+                )
         if UNSPLIT in dataset.splits and (members := splits.stated_in(root, name, index)):
             stated[name] = members
     dataset, applied = splits.apply(dataset, stated)
@@ -47,7 +51,9 @@ def review(root: Path, depth: int, dataset: Dataset, used: Collection[Path], rep
         "with most of the images and none twice",
     )
     named = {*applied, *(problem.path for problem in problems)}
-    problems += [Problem("ignored", name, detail) for name, detail in details.items() if name not in named]
+    problems += [
+        Problem("ignored", name, detail) for name, detail in details.items() if name not in named
+    ]
     return replace(dataset, problems=problems)
 
 
@@ -59,12 +65,16 @@ def _unused(root: Path, depth: int, used: Collection[Path]) -> tuple[list[str], 
         for name in filter(names.may_hold_labels, files):
             if root / prefix / name not in used:
                 by_suffix[Path(name).suffix.lower()].append(name)
-        stems = {name.rpartition(".")[0] for name in files if is_image(name)} if by_suffix else set()
+        stems = (
+            {name.rpartition(".")[0] for name in files if is_image(name)} if by_suffix else set()
+        )
         for suffix, own in by_suffix.items():
             many = len(own) > MAX_FILES_OF_A_KIND
             many |= suffix == ".xml" and len(own) > 1
             run = [name for name in own if many or name.rpartition(".")[0] in stems]
             single += [prefix + name for name in own if not many and name not in run]
             if run:
-                runs[prefix + run[0]] = f"not used for labels or splits ({counted(len(run), f'{suffix} file')} here)"
+                runs[prefix + run[0]] = (
+                    f"not used for labels or splits ({counted(len(run), f'{suffix} file')} here)"
+                )
     return single, runs

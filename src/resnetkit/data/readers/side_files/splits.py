@@ -27,7 +27,9 @@ def stated_in(root: Path, name: str, index: Index) -> Members:
     members: Members = defaultdict(set)
     for column in range(len(table.sheet.header)):
         cells = columns.values(table.sheet, column)
-        splits = {cell: names.split_of(cell) or "" for cell in set(cells) if names.is_split_folder(cell)}
+        splits = {
+            cell: names.split_of(cell) or "" for cell in set(cells) if names.is_split_folder(cell)
+        }
         if len(splits) == len(set(cells)):
             for cell, position in zip(cells, table.found, strict=True):
                 members[splits[cell]].add(position)
@@ -66,5 +68,9 @@ def apply(dataset: Dataset, stated: dict[str, Members]) -> tuple[Dataset, list[s
     }
     problems = list(dataset.problems)
     if unlisted := [name for position, name in enumerate(whole.names) if position not in placed]:
-        problems.append(Problem("ignored", unlisted[0], f"in no split's list ({counted(len(unlisted), 'image')})"))
+        problems.append(
+            Problem(
+                "ignored", unlisted[0], f"in no split's list ({counted(len(unlisted), 'image')})"
+            )
+        )
     return replace(dataset, splits=splits, problems=problems), list(stated)

@@ -35,7 +35,9 @@ def _headed(sheet: Sheet, group: set[str]) -> list[int]:
 def _only(path: Path, sheet: Sheet, found: list[int], role: str) -> int | None:
     if len(found) > 1:
         names = listing(sheet.header[index] for index in found)
-        raise ResnetkitError(f"{path} has more than one {role} column: {names}. Rename all but one.")
+        raise ResnetkitError(
+            f"{path} has more than one {role} column: {names}. Rename all but one."
+        )
     return found[0] if found else None
 
 
@@ -46,7 +48,10 @@ def image_column(path: Path, sheet: Sheet, locator: Locator | None) -> int | Non
         return _only(path, sheet, likely[0], "image") if likely else None
     if likely and len(likely[0]) == 1 and locator.has_paths(path, values(sheet, likely[0][0])):
         return likely[0][0]
-    named = [set(filter(locator.could_name, set(values(sheet, index)))) for index in range(len(sheet.header))]
+    named = [
+        set(filter(locator.could_name, set(values(sheet, index))))
+        for index in range(len(sheet.header))
+    ]
     # Numbers name files by chance, as a row number or a class number does where the images are numbered.
     by_name = [index for index, own in enumerate(named) if not all(map(str.isdecimal, own))]
     by_name = [index for index in by_name if 2 * len(named[index]) > max(map(len, named))]
@@ -54,7 +59,9 @@ def image_column(path: Path, sheet: Sheet, locator: Locator | None) -> int | Non
         if found := [index for index in group if (index in by_name if by_name else named[index])]:
             return _only(path, sheet, found, "image")
     numbered = [index for index, own in enumerate(named) if 2 * len(own) > len(sheet.rows)]
-    found = by_name or [index for index in numbered if not headings.is_row_number(sheet.header[index])]
+    found = by_name or [
+        index for index in numbered if not headings.is_row_number(sheet.header[index])
+    ]
     if found:
         most = max(len(named[index]) for index in found)
         return _only(path, sheet, [index for index in found if len(named[index]) == most], "image")
@@ -63,7 +70,11 @@ def image_column(path: Path, sheet: Sheet, locator: Locator | None) -> int | Non
 
 def split_column(path: Path, sheet: Sheet) -> int | None:
     likely = _headed(sheet, headings.LIKELY_SPLIT)
-    likely = [index for index in likely if any(cell.lower() in SPLIT_NAMES for cell in values(sheet, index))]
+    likely = [
+        index
+        for index in likely
+        if any(cell.lower() in SPLIT_NAMES for cell in values(sheet, index))
+    ]
     return _only(path, sheet, _headed(sheet, headings.SPLIT) or likely, "split")
 
 
@@ -87,7 +98,9 @@ def split_in(path: Path, line: int, heading: str, cell: str) -> str:
     if key(heading) == "isvalid" and value in YES | NO:
         return "val" if value in YES else "train"
     if value not in SPLIT_NAMES:
-        raise ResnetkitError(f"{path}, line {line}: '{heading}' is '{cell}'. It must be train, val or test.")
+        raise ResnetkitError(
+            f"{path}, line {line}: '{heading}' is '{cell}'. It must be train, val or test."
+        )
     return SPLIT_NAMES[value]
 
 
@@ -96,13 +109,21 @@ def is_flag(cells: list[str]) -> bool:
     return distinct <= YES | NO or distinct <= {"1", "-1"}  # CelebA writes -1 for no
 
 
-def label_columns(path: Path, sheet: Sheet, taken: tuple[int | None, ...], wanted: LabelKind | None) -> LabelColumns:
-    free = [index for index, name in enumerate(sheet.header) if index not in taken and not headings.is_row_number(name)]
+def label_columns(
+    path: Path, sheet: Sheet, taken: tuple[int | None, ...], wanted: LabelKind | None
+) -> LabelColumns:
+    free = [
+        index
+        for index, name in enumerate(sheet.header)
+        if index not in taken and not headings.is_row_number(name)
+    ]
     # A second column with a heading such as `id` is no label, unless there is nothing else.
     others = [index for index in free if not headings.names_an_image(sheet.header[index])]
     if not others:  # in `Image,Id`, ids that repeat are the classes
         repeating = [index for index in free if len(set(values(sheet, index))) < len(sheet.rows)]
-        others = [index for index in free if key(sheet.header[index]) == "name" or index in repeating]
+        others = [
+            index for index in free if key(sheet.header[index]) == "name" or index in repeating
+        ]
     flags = [index for index in others if is_flag(values(sheet, index))]
     named = [index for index in _headed(sheet, headings.LABEL) if index in free]
     column = _only(path, sheet, _prefer_names(sheet, named), "label")
@@ -118,7 +139,9 @@ def label_columns(path: Path, sheet: Sheet, taken: tuple[int | None, ...], wante
         column = others[0]
     for group in headings.LIKELY_LABEL if flags != others else ():
         if column is None:
-            column = _only(path, sheet, [index for index in _headed(sheet, group) if index in others], "label")
+            column = _only(
+                path, sheet, [index for index in _headed(sheet, group) if index in others], "label"
+            )
     if column is not None:
         return LabelColumns(column, [], [index for index in others if index != column])
     for index in others:
@@ -135,8 +158,14 @@ def label_columns(path: Path, sheet: Sheet, taken: tuple[int | None, ...], wante
                 f"(line {line} has '{cells[index][:60]}'). Name the label column 'label', or keep only 0/1 columns."
             )
     if not flags or len({tidy(sheet.header[index]) for index in flags}) < len(flags):
-        raise ResnetkitError(f"{path} needs a column named 'label', or one 0/1 column for each class.")
-    return LabelColumns(None, flags, [index for index in free if index not in flags and is_flag(values(sheet, index))])
+        raise ResnetkitError(
+            f"{path} needs a column named 'label', or one 0/1 column for each class."
+        )
+    return LabelColumns(
+        None,
+        flags,
+        [index for index in free if index not in flags and is_flag(values(sheet, index))],
+    )
 
 
 def _prefer_names(sheet: Sheet, found: list[int]) -> list[int]:
@@ -144,6 +173,8 @@ def _prefer_names(sheet: Sheet, found: list[int]) -> list[int]:
     if len(found) == 2:
         first, second = (values(sheet, index) for index in found)
         worded = [index for index in found if not all(map(str.isdecimal, values(sheet, index)))]
-        if len(worded) == 1 and len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second)):
+        if len(worded) == 1 and len(set(zip(first, second, strict=True))) == len(set(first)) == len(
+            set(second)
+        ):
             return worded
     return found

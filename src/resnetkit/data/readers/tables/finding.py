@@ -22,7 +22,11 @@ def claim(path: Path, request: Request) -> Claim | None:
         return None
     root = path if path.is_dir() else path.parent
     locator, problems = Locator(root), list[Problem]()
-    tables = _in_folder(root, locator, request, problems) if path.is_dir() else _in_file(path, locator, request)
+    tables = (
+        _in_folder(root, locator, request, problems)
+        if path.is_dir()
+        else _in_file(path, locator, request)
+    )
     if not tables:
         return None
     dataset = from_tables(tables[0].path if len(tables) == 1 else path, tables, request, locator)
@@ -42,12 +46,16 @@ def _in_file(path: Path, locator: Locator, request: Request) -> list[Table]:
     if path.suffix.lower() not in SUFFIXES:
         return []
     if names.SUBMISSION.search(path.name):
-        raise ResnetkitError(f"{path} is an example submission, whose labels are made up. Give the training table.")
+        raise ResnetkitError(
+            f"{path} is an example submission, whose labels are made up. Give the training table."
+        )
     table = open_table(path, locator, request)
     return [table] if table else []
 
 
-def _in_folder(root: Path, locator: Locator, request: Request, problems: list[Problem]) -> list[Table]:
+def _in_folder(
+    root: Path, locator: Locator, request: Request, problems: list[Problem]
+) -> list[Table]:
     tables, failures = [], []
     for path, split in _candidates(root):
         try:
@@ -61,15 +69,27 @@ def _in_folder(root: Path, locator: Locator, request: Request, problems: list[Pr
             continue
         if table:
             tables.append(replace(table, split=split))
-        elif split != UNSPLIT and (path.suffix.lower() in sheets.SUFFIXES or path.stem.lower() in SPLIT_NAMES):
-            problems.append(Problem("ignored", _name(path, root), "it does not list images with their labels"))
+        elif split != UNSPLIT and (
+            path.suffix.lower() in sheets.SUFFIXES or path.stem.lower() in SPLIT_NAMES
+        ):
+            problems.append(
+                Problem("ignored", _name(path, root), "it does not list images with their labels")
+            )
     # Other tables in a download describe its classes, or images that are not here.
     located = [table for table in tables if _lists_images(table, locator)]
     located = [table for table in located if not _names_classes(table.path)] or located
     # If no table's images are here, one that has a label column is read all the same, to report them as missing.
-    with_labels = [table for table in tables if headings.LABEL.intersection(map(headings.key, table.sheet.header))]
-    spreadsheets = [table for table in located or with_labels if table.path.suffix.lower() in sheets.SUFFIXES]
-    chosen = _one_for_each_split(root, spreadsheets or located)  # the same labels may come in several formats
+    with_labels = [
+        table
+        for table in tables
+        if headings.LABEL.intersection(map(headings.key, table.sheet.header))
+    ]
+    spreadsheets = [
+        table for table in located or with_labels if table.path.suffix.lower() in sheets.SUFFIXES
+    ]
+    chosen = _one_for_each_split(
+        root, spreadsheets or located
+    )  # the same labels may come in several formats
     for path, split, failure in failures:
         could_be_part = path.parent == root or split != UNSPLIT
         if not chosen or (could_be_part and path.suffix.lower() == chosen[0].path.suffix.lower()):
@@ -84,11 +104,19 @@ def _in_folder(root: Path, locator: Locator, request: Request, problems: list[Pr
 
 def _has_only_splits(table: Table) -> bool:
     header = table.sheet.header
-    others = [at for at, name in enumerate(header) if at != table.image_column and not headings.is_row_number(name)]
+    others = [
+        at
+        for at, name in enumerate(header)
+        if at != table.image_column and not headings.is_row_number(name)
+    ]
     if len(others) != 1:
         return False
     splits = {SPLIT_NAMES.get(cell.lower()) for cell in columns.values(table.sheet, others[0])}
-    return headings.key(header[others[0]]) in headings.SPLIT or {"train"} < splits <= {"train", "val", "test"}
+    return headings.key(header[others[0]]) in headings.SPLIT or {"train"} < splits <= {
+        "train",
+        "val",
+        "test",
+    }
 
 
 def _lists_images(table: Table, locator: Locator) -> bool:
@@ -122,8 +150,12 @@ def _split_of_file(name: str) -> str:
 
 
 def _one_for_each_split(root: Path, tables: list[Table]) -> list[Table]:
-    if all(table.split != "train" for table in tables):  # then labels.csv, beside test.csv, is the training table
-        tables = [replace(table, split="train") if table.split == UNSPLIT else table for table in tables]
+    if all(
+        table.split != "train" for table in tables
+    ):  # then labels.csv, beside test.csv, is the training table
+        tables = [
+            replace(table, split="train") if table.split == UNSPLIT else table for table in tables
+        ]
     chosen = []
     for split in ("train", "val", "test"):
         own = [table for table in tables if table.split == split]
@@ -131,6 +163,8 @@ def _one_for_each_split(root: Path, tables: list[Table]) -> list[Table]:
         own = [table for table in own if table.path.stem.lower() in SPLIT_NAMES] or own
         if len(own) > 1:
             files = listing(_name(table.path, root) for table in own)
-            raise ResnetkitError(f"{root} has more than one source of labels: {files}. Give the path of one of them.")
+            raise ResnetkitError(
+                f"{root} has more than one source of labels: {files}. Give the path of one of them."
+            )
         chosen += own
     return [replace(chosen[0], split=UNSPLIT)] if len(chosen) == 1 else chosen

@@ -16,7 +16,9 @@ from resnetkit.data.readers.labelled import Labelled
 from resnetkit.data.readers.names import parts, split_of
 from resnetkit.data.readers.text import read_text
 
-NAME = re.compile(r"(?!.*submission).*(map|label|class|categor|name|synset).*\.(json|csv|tsv|txt)", re.IGNORECASE)
+NAME = re.compile(
+    r"(?!.*submission).*(map|label|class|categor|name|synset).*\.(json|csv|tsv|txt)", re.IGNORECASE
+)
 NUMBER = re.compile(r"\d{1,9}")
 NUMBER_FIRST = re.compile(r'"?(\d{1,9})"?\s*[,;:\t ]\s*"?(.*?)"?')
 NUMBER_LAST = re.compile(r'"?(.*?)"?\s*[,;:\t]\s*"?(\d{1,9})"?')
@@ -24,18 +26,28 @@ MAX_BYTES = 10**7
 
 
 def find(
-    folders: Iterable[Path], tables: set[Path], labels: set[str], request: Request, problems: list[Problem]
+    folders: Iterable[Path],
+    tables: set[Path],
+    labels: set[str],
+    request: Request,
+    problems: list[Problem],
 ) -> dict[str, str]:
     """The name of each of `labels`, or nothing if they are not numbers or no file in `folders` names them all."""
     if not labels or not all(map(NUMBER.fullmatch, labels)):
         return {}
     numbers = set(map(int, labels))
     maps = {}
-    for path in (folder / name for folder in folders for name in entries(folder)[1] if NAME.fullmatch(name)):
+    for path in (
+        folder / name for folder in folders for name in entries(folder)[1] if NAME.fullmatch(name)
+    ):
         if path in tables or not (names := read(path, numbers)):
             continue
         if unnamed := sorted(numbers - set(names)):
-            problems.append(Problem("ignored", path.name, f"it has no name for the class numbers {listing(unnamed)}"))
+            problems.append(
+                Problem(
+                    "ignored", path.name, f"it has no name for the class numbers {listing(unnamed)}"
+                )
+            )
         else:
             maps[path] = {label: names[int(label)] for label in labels}
     if not maps:
@@ -52,10 +64,20 @@ def find(
 
 def named_by_folders(rows: list[Labelled]) -> list[Labelled]:
     """In lists such as `cat/1.jpg 0`, each class number belongs to one folder, whose name is the class's."""
-    pairs = {(label, tidy(Path(row.name).parent.name)) for row in rows if row.found for label in row.labels}
+    pairs = {
+        (label, tidy(Path(row.name).parent.name))
+        for row in rows
+        if row.found
+        for label in row.labels
+    }
     names = dict(pairs)
     one_to_one = len(pairs) == len(names) == len(set(names.values())) > 1
-    if not one_to_one or not all(map(NUMBER.fullmatch, names)) or parts(set(names.values())) or "" in names.values():
+    if (
+        not one_to_one
+        or not all(map(NUMBER.fullmatch, names))
+        or parts(set(names.values()))
+        or "" in names.values()
+    ):
         return rows
     return [replace(row, labels=[names.get(label, label) for label in row.labels]) for row in rows]
 
@@ -65,10 +87,16 @@ def read(path: Path, used: set[int]) -> dict[int, str]:
     with contextlib.suppress(ResnetkitError, OSError, ValueError, RecursionError):
         if not split_of(path.name) and path.stat().st_size <= MAX_BYTES:
             text = read_text(path)
-            pairs = _in_json(json.loads(text), used) if path.suffix.lower() == ".json" else _in_lines(text, used)
+            pairs = (
+                _in_json(json.loads(text), used)
+                if path.suffix.lower() == ".json"
+                else _in_lines(text, used)
+            )
             names = {int(number): tidy(name) for number, name in pairs}
             distinct = len(set(names.values())) == len(pairs)
-            if distinct and all(name and not is_image(name) and not name.isdecimal() for name in names.values()):
+            if distinct and all(
+                name and not is_image(name) and not name.isdecimal() for name in names.values()
+            ):
                 return names
     return {}
 
@@ -76,9 +104,15 @@ def read(path: Path, used: set[int]) -> dict[int, str]:
 def _in_json(content: object, used: set[int]) -> list[tuple[str, str]]:
     if isinstance(content, list) and all(isinstance(name, str) for name in content):
         return _counted(content, used)
-    if isinstance(content, dict) and all(isinstance(value, str | int) for value in content.values()):
+    if isinstance(content, dict) and all(
+        isinstance(value, str | int) for value in content.values()
+    ):
         pairs = [(str(key), str(value)) for key, value in content.items()]
-        return pairs if all(NUMBER.fullmatch(key) for key, _ in pairs) else [(value, key) for key, value in pairs]
+        return (
+            pairs
+            if all(NUMBER.fullmatch(key) for key, _ in pairs)
+            else [(value, key) for key, value in pairs]
+        )
     return []
 
 

@@ -62,25 +62,36 @@ class Locator:
 
     def has_paths(self, table: Path, cells: list[str]) -> bool:
         """Whether the first cells are paths from the table's folder, which saves searching for the images."""
-        return bool(self._under(os.path.relpath(table.parent, self.root), list(map(normalised, cells[:20]))))
+        return bool(
+            self._under(os.path.relpath(table.parent, self.root), list(map(normalised, cells[:20])))
+        )
 
-    def locate(self, table: Path, names: Collection[str], split: str | None = None) -> dict[str, str]:
+    def locate(
+        self, table: Path, names: Collection[str], split: str | None = None
+    ) -> dict[str, str]:
         """The path of each of the normalised `names` that has a file. `split` settles names that two splits share."""
         prefix = Path(os.path.relpath(table.parent, self.root)).as_posix()
         for base in dict.fromkeys((prefix, ".")):
             if found := self._under(base, names):
                 return found | self._spelt_otherwise(base, names, found)
         # `predict --csv` writes paths from the working folder, and a table in labels/ may start from the folder above.
-        outside = [os.path.relpath(base, self.root.resolve()) for base in (self.root.resolve().parent, Path.cwd())]
+        outside = [
+            os.path.relpath(base, self.root.resolve())
+            for base in (self.root.resolve().parent, Path.cwd())
+        ]
         for base in outside if any("/" in name for name in names) else ():
             if found := self._under(base, names):
                 return found
         for same in SPELLINGS:
             if found := self._search(table, names, split, same):
                 return found
-        return self._under(outside[1], list(filter(is_image, names))) or self._beside_root(table, names, split)
+        return self._under(outside[1], list(filter(is_image, names))) or self._beside_root(
+            table, names, split
+        )
 
-    def _beside_root(self, table: Path, names: Collection[str], split: str | None) -> dict[str, str]:
+    def _beside_root(
+        self, table: Path, names: Collection[str], split: str | None
+    ) -> dict[str, str]:
         """A table in labels/ that is given as DATA has its images in a folder next to that one."""
         root = self.root.resolve()
         if self._index or ANNOTATION_WORDS.isdisjoint(words(root.name)):
@@ -92,9 +103,13 @@ class Locator:
         base, root = Path(base).as_posix(), str(self.root)
         paths = {name: posixpath.normpath(posixpath.join(base, name)) for name in names}
         # Unlike Path.is_file, this answers False for a cell that is too long to be a name.
-        return {name: path for name, path in paths.items() if os.path.isfile(os.path.join(root, path))}  # noqa: PTH113, PTH118
+        return {
+            name: path for name, path in paths.items() if os.path.isfile(os.path.join(root, path))
+        }  # noqa: PTH113, PTH118
 
-    def _spelt_otherwise(self, base: str, names: Collection[str], found: dict[str, str]) -> dict[str, str]:
+    def _spelt_otherwise(
+        self, base: str, names: Collection[str], found: dict[str, str]
+    ) -> dict[str, str]:
         """The other names' files, as a Mac would find them: in any letter case, and however accents are stored."""
         taken, others = set(found.values()), {}
         for name in itertools.filterfalse(found.__contains__, names):
@@ -106,15 +121,25 @@ class Locator:
         return others
 
     def _search(
-        self, table: Path, names: Collection[str], split: str | None, same: Callable[[str, str], bool]
+        self,
+        table: Path,
+        names: Collection[str],
+        split: str | None,
+        same: Callable[[str, str], bool],
     ) -> dict[str, str]:
         options = {}
         for name in names:
             last = name.rpartition("/")[2]
-            paths = [path for path in self._index.get(_key(name), ()) if same(last, path.rpartition("/")[2])]
+            paths = [
+                path
+                for path in self._index.get(_key(name), ())
+                if same(last, path.rpartition("/")[2])
+            ]
             options[name] = _by_folders(name, paths)
         if not any(options.values()):  # paths from another computer, whose folders tell nothing
-            options = {name: self._index.get(_key(name), []) for name in names if FOREIGN_PATH.match(name)}
+            options = {
+                name: self._index.get(_key(name), []) for name in names if FOREIGN_PATH.match(name)
+            }
         if split and any(len(paths) > 1 and _in_split(paths, split) for paths in options.values()):
             # The splits number their images alike, so an image that is missing here must not be taken from another.
             options = {name: _in_split(paths, split) for name, paths in options.items()}
@@ -122,7 +147,9 @@ class Locator:
         first: dict[str, str] = {}
         for name, path in found.items():
             if _stem(other := first.setdefault(path, name)) != _stem(name):
-                raise ResnetkitError(f"In {table}, both '{other}' and '{name}' could be {path}. Correct the paths.")
+                raise ResnetkitError(
+                    f"In {table}, both '{other}' and '{name}' could be {path}. Correct the paths."
+                )
         return found
 
 
@@ -142,12 +169,18 @@ def _in_split(paths: list[str], split: str) -> list[str]:
 
 def _one(table: Path, name: str, paths: list[str]) -> str:
     preferences: tuple[Callable[[str], bool], ...] = (
-        lambda path: name.rpartition("/")[2] in (path.rpartition("/")[2], _stem(path.rpartition("/")[2])),
-        lambda path: not any(map(is_annotation_folder, path.split("/")[:-1])),  # a mask has its image's name
+        lambda path: (
+            name.rpartition("/")[2] in (path.rpartition("/")[2], _stem(path.rpartition("/")[2]))
+        ),
+        lambda path: (
+            not any(map(is_annotation_folder, path.split("/")[:-1]))
+        ),  # a mask has its image's name
         lambda path: path.count("/") <= 1 and not any(map(split_of, path.split("/")[:-1])),
     )
     for preferred in preferences if len(paths) > 1 else ():
         paths = list(filter(preferred, paths)) or paths
     if len(paths) > 1:
-        raise ResnetkitError(f"In {table}, '{name}' could be {listing(paths)}. List each image's path.")
+        raise ResnetkitError(
+            f"In {table}, '{name}' could be {listing(paths)}. List each image's path."
+        )
     return paths[0]

@@ -11,13 +11,29 @@ from resnetkit.data.readers.directories import is_image
 from resnetkit.data.readers.names import words
 from resnetkit.data.readers.tables import headings
 
-NUMBER = re.compile(r"[-+]?[$€£¥]? ?(?:\d[\d,.' ]*|\.\d+)(?:[eE][-+]?\d+)? ?(?:[$€£¥%]|°[CF]?|[kmc]?[gm]|EUR|USD)?")
+NUMBER = re.compile(
+    r"[-+]?[$€£¥]? ?(?:\d[\d,.' ]*|\.\d+)(?:[eE][-+]?\d+)? ?(?:[$€£¥%]|°[CF]?|[kmc]?[gm]|EUR|USD)?"
+)
 WHOLE = re.compile(r"-?\d{1,18}(?:\.0+)?")
-QUANTITY_WORDS = {"price", "cost", "age", "weight", "height", "length", "score", "count", "angle", "amount", "area"}
+QUANTITY_WORDS = {
+    "price",
+    "cost",
+    "age",
+    "weight",
+    "height",
+    "length",
+    "score",
+    "count",
+    "angle",
+    "amount",
+    "area",
+}
 NOT_A_VALUE = {"", "na", "n/a", "nan", "null", "none", "-", "?"}
 
 
-def refuse(path: Path, heading: str, cells: list[str], wanted: LabelKind | None, problems: list[Problem]) -> None:
+def refuse(
+    path: Path, heading: str, cells: list[str], wanted: LabelKind | None, problems: list[Problem]
+) -> None:
     """Raises if the column is not one of classes. Where that is only likely, a stated task makes it a problem."""
     counts = Counter(cell for cell in cells if cell.lower() not in NOT_A_VALUE)
     if not counts:
@@ -40,7 +56,9 @@ def refuse(path: Path, heading: str, cells: list[str], wanted: LabelKind | None,
             f"{where} {found}. These labels look like {doubt}, and resnetkit predicts classes. Group them into a few "
             "classes, in a column named 'label'; or if each value is a class, pass --task classify."
         )
-    problems.append(Problem("similar-classes", path.name, f"'{heading}' {found}, which look like {doubt}"))
+    problems.append(
+        Problem("similar-classes", path.name, f"'{heading}' {found}, which look like {doubt}")
+    )
 
 
 def _are_quantities(heading: str, counts: Counter[str]) -> bool:

@@ -21,7 +21,9 @@ LAYOUTS = {ROBOFLOW_TABLE: "Roboflow classes"} | dict.fromkeys(
     ("metadata.csv", "metadata.jsonl"), "Hugging Face imagefolder"
 )
 # A line of a list, as Caffe and MMPreTrain use: a path, which may have spaces, or an id; then a label.
-LISTED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|\S+) +(\S.*)", re.IGNORECASE)
+LISTED = re.compile(
+    rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|\S+) +(\S.*)", re.IGNORECASE
+)
 
 
 def open_table(path: Path, locator: Locator, request: Request) -> Table | None:
@@ -35,25 +37,35 @@ def open_table(path: Path, locator: Locator, request: Request) -> Table | None:
         from_studio = exports.is_studio_json(listed)
         sheet = exports.studio_json(path, listed) if from_studio else records.as_sheet(path, listed)
     else:
-        sheet = sheets.read(path, headings.is_header, reporter) or _by_its_values(path, locator, reporter)
+        sheet = sheets.read(path, headings.is_header, reporter) or _by_its_values(
+            path, locator, reporter
+        )
     if sheet is None or not sheet.header or headings.is_for_boxes(sheet, request.wanted):
         return None
     if "encodedpixels" in map(headings.key, sheet.header):
-        raise ResnetkitError(f"{path} holds Kaggle's run-length masks, which are not read. Convert them to COCO.")
+        raise ResnetkitError(
+            f"{path} holds Kaggle's run-length masks, which are not read. Convert them to COCO."
+        )
     is_predicted = predictions.has_their_columns(sheet.header)
     if from_studio or exports.is_studio_table(sheet):
         sheet, layout = exports.studio_table(sheet, locator, reporter), "Label Studio choices"
     elif exports.is_predictions(sheet):
         sheet, layout = exports.predictions(sheet), "table of predictions"
     column = columns.image_column(path, sheet, locator)
-    return None if column is None else Table(path, sheet, column, layout=layout, is_predicted=is_predicted)
+    return (
+        None
+        if column is None
+        else Table(path, sheet, column, layout=layout, is_predicted=is_predicted)
+    )
 
 
 def _by_its_values(path: Path, locator: Locator, reporter: Reporter) -> Sheet | None:
     """A table whose headings are unknown, or that has none. Its rows are known by a cell that names an image."""
 
     def is_row(cells: list[str]) -> bool:
-        return len(cells) > 1 and any(locator.could_name(cell) and " " not in cell.rpartition(".")[2] for cell in cells)
+        return len(cells) > 1 and any(
+            locator.could_name(cell) and " " not in cell.rpartition(".")[2] for cell in cells
+        )
 
     sheet = _listed(path, reporter) if path.suffix.lower() == ".txt" else None
     sheet = sheet or sheets.read_without_header(path, is_row, reporter)
@@ -73,7 +85,11 @@ def _listed(path: Path, reporter: Reporter) -> Sheet | None:
     rows = []
     for line, text in enumerate(read_text(path, reporter).splitlines(), 1):
         if (text := text.strip()) and not text.startswith("#"):
-            if is_image(text) or not (match := LISTED.fullmatch(text)) or re.search("[,;\t]", match[1]):
+            if (
+                is_image(text)
+                or not (match := LISTED.fullmatch(text))
+                or re.search("[,;\t]", match[1])
+            ):
                 return None
             rows.append((line, [match[1], match[2]]))
     if rows and headings.is_header(rows[0][1]):
@@ -85,12 +101,20 @@ def _with_header(sheet: Sheet, locator: Locator) -> Sheet | None:
     """With no header, only an image, a label and perhaps a split can be told apart."""
     cells = [columns.values(sheet, index) for index in range(len(sheet.header))]
     named = [len(set(filter(locator.could_name, set(own)))) for own in cells]
-    header = ["split" if all(cell.lower() in SPLIT_NAMES for cell in own) else "label" for own in cells]
+    header = [
+        "split" if all(cell.lower() in SPLIT_NAMES for cell in own) else "label" for own in cells
+    ]
     files = [index for index, own in enumerate(cells) if named[index] and all(map(is_image, own))]
     header[files[0] if files else named.index(max(named))] = "image"
     if sorted(header) not in (["image", "label"], ["image", "label", "split"]):
         return None
     labels = cells[header.index("label")]
     # Rows of coordinates, and a file that only numbers its images, have no labels.
-    numbers_them = len(labels) > 10 and len(set(labels)) == len(labels) and all(map(str.isdecimal, labels))
-    return None if numbers_them or any(map(headings.has_coordinates, labels)) else Sheet(header, sheet.rows)
+    numbers_them = (
+        len(labels) > 10 and len(set(labels)) == len(labels) and all(map(str.isdecimal, labels))
+    )
+    return (
+        None
+        if numbers_them or any(map(headings.has_coordinates, labels))
+        else Sheet(header, sheet.rows)
+    )

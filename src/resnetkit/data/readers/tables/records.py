@@ -26,7 +26,9 @@ def load(path: Path, reporter: Reporter) -> Records:
     try:
         if path.suffix.lower() == ".json":
             with path.open("rb") as file:
-                if not START.match(file.read(1024).replace(b"\0", b"")):  # UTF-16 has a zero byte in each letter
+                if not START.match(
+                    file.read(1024).replace(b"\0", b"")
+                ):  # UTF-16 has a zero byte in each letter
                     return []
             content = json.loads(read_text(path, reporter), parse_float=str)
             if isinstance(content, dict):
@@ -39,7 +41,9 @@ def load(path: Path, reporter: Reporter) -> Records:
                     records.append((line, json.loads(text, parse_float=str)))
     except (ValueError, RecursionError) as error:
         where = f"{path}, line {line}" if line else path
-        raise ResnetkitError(f"{where}: this is not valid JSON ({error}). Correct it, or export it again.") from error
+        raise ResnetkitError(
+            f"{where}: this is not valid JSON ({error}). Correct it, or export it again."
+        ) from error
     return records if all(isinstance(record, dict) for _, record in records) else []
 
 
@@ -56,10 +60,17 @@ def _from_mapping(content: dict[str, Any]) -> list[dict[str, Any]]:
 def as_sheet(path: Path, records: Records) -> Sheet:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     if len(header) > MAX_COLUMNS:
-        raise ResnetkitError(f"{path} has {len(header):,} different keys; the limit is {MAX_COLUMNS:,}.")
+        raise ResnetkitError(
+            f"{path} has {len(header):,} different keys; the limit is {MAX_COLUMNS:,}."
+        )
     # Some writers give one label as text and several as a list.
-    lists = {key for _, record in records for key, value in record.items() if isinstance(value, list)}
-    return Sheet(header, [(line, [_cell(row.get(key), key in lists) for key in header]) for line, row in records])
+    lists = {
+        key for _, record in records for key, value in record.items() if isinstance(value, list)
+    }
+    return Sheet(
+        header,
+        [(line, [_cell(row.get(key), key in lists) for key in header]) for line, row in records],
+    )
 
 
 def _cell(value: object, as_list: bool) -> str:

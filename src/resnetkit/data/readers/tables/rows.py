@@ -34,21 +34,29 @@ class Table:
     is_predicted: bool = False
 
 
-def from_rows(origin: Path, sheet: Sheet, request: Request, source: ImageSource | None = None) -> Dataset:
+def from_rows(
+    origin: Path, sheet: Sheet, request: Request, source: ImageSource | None = None
+) -> Dataset:
     """The data set that one table describes. `origin` names it in messages, and need not exist.
 
     With a `source`, the image column holds that source's names. Without one, it holds paths from `origin`'s folder.
     """
     locator = None if source else Locator(origin.parent)
     if headings.is_for_boxes(sheet, request.wanted):
-        raise ResnetkitError(f"{origin} has columns of boxes, so it does not give labels of whole images.")
+        raise ResnetkitError(
+            f"{origin} has columns of boxes, so it does not give labels of whole images."
+        )
     if (column := columns.image_column(origin, sheet, locator)) is None:
-        raise ResnetkitError(f"{origin} has no column of images among {listing(sheet.header)}. Name one 'image'.")
+        raise ResnetkitError(
+            f"{origin} has no column of images among {listing(sheet.header)}. Name one 'image'."
+        )
     table = Table(origin, sheet, column, is_predicted=predictions.has_their_columns(sheet.header))
     return from_tables(origin, [table], request, source or Locator(origin.parent))
 
 
-def from_tables(origin: Path, tables: Sequence[Table], request: Request, images: ImageSource | Locator) -> Dataset:
+def from_tables(
+    origin: Path, tables: Sequence[Table], request: Request, images: ImageSource | Locator
+) -> Dataset:
     """The first table decides which columns hold labels. A later one without them is a split with no labels."""
     problems: list[Problem] = []
     chosen = [(tables[0], _label_columns(tables[0], request))]
@@ -84,34 +92,49 @@ def from_tables(origin: Path, tables: Sequence[Table], request: Request, images:
     dataset = labelled.assemble(origin, rows, source, request.wanted, problems)
     dataset = groups.assigned(dataset, {row.name: row.group for row in rows if row.group})
     return replace(
-        predictions.marked(dataset, predicted), class_numbers={name: number for number, name in names.items()}
+        predictions.marked(dataset, predicted),
+        class_numbers={name: number for number, name in names.items()},
     )
 
 
 def _label_columns(table: Table, request: Request) -> LabelColumns:
     header = table.sheet.header
     others = [index for index in range(len(header)) if index != table.image_column]
-    if table.path.name == ROBOFLOW_TABLE and all(columns.is_flag(columns.values(table.sheet, at)) for at in others):
+    if table.path.name == ROBOFLOW_TABLE and all(
+        columns.is_flag(columns.values(table.sheet, at)) for at in others
+    ):
         # Every other column is a class, whatever it is called, except Roboflow's own for images that have none.
-        return LabelColumns(None, [index for index in others if header[index].lower() not in UNLABELLED], [])
+        return LabelColumns(
+            None, [index for index in others if header[index].lower() not in UNLABELLED], []
+        )
     taken = (table.image_column, columns.split_column(table.path, table.sheet))
     group = columns.group_column(table.path, table.sheet, taken)
     return columns.label_columns(table.path, table.sheet, (*taken, group), request.wanted)
 
 
-def _matching_columns(table: Table, first: Table, like: LabelColumns, request: Request) -> LabelColumns | None:
+def _matching_columns(
+    table: Table, first: Table, like: LabelColumns, request: Request
+) -> LabelColumns | None:
     keys = [headings.key(heading) for heading in table.sheet.header]
     if like.column is None:
-        shared = {headings.key(first.sheet.header[index]) for index in like.flags}.intersection(keys)
+        shared = {headings.key(first.sheet.header[index]) for index in like.flags}.intersection(
+            keys
+        )
         own = _label_columns(table, request) if shared else None
-        return own if own is None or own.column is None else LabelColumns(None, [own.column], own.unused)
+        return (
+            own
+            if own is None or own.column is None
+            else LabelColumns(None, [own.column], own.unused)
+        )
     if (heading := headings.key(first.sheet.header[like.column])) in keys:
         return LabelColumns(keys.index(heading), [], [])
     named = [index for index, key in enumerate(keys) if key in headings.LABEL]
     return LabelColumns(named[0], [], []) if len(named) == 1 else None
 
 
-def _labels(chosen: list[tuple[Table, LabelColumns]], request: Request, problems: list[Problem]) -> list[list[str]]:
+def _labels(
+    chosen: list[tuple[Table, LabelColumns]], request: Request, problems: list[Problem]
+) -> list[list[str]]:
     """The labels of every row of every table, in order. All the tables' cells are interpreted in the same way."""
     first, own = chosen[0]
     header = first.sheet.header
@@ -125,14 +148,29 @@ def _labels(chosen: list[tuple[Table, LabelColumns]], request: Request, problems
         problems.append(Problem("ignored", first.path.name, detail))
     if own.column is None:
         return [
-            [tidy(table.sheet.header[index]) for index in at.flags if row[index].lower() in columns.YES]
+            [
+                tidy(table.sheet.header[index])
+                for index in at.flags
+                if row[index].lower() in columns.YES
+            ]
             for table, at in chosen
             for _, row in table.sheet.rows
         ]
-    texts = [cell for table, at in chosen if at.column is not None for cell in columns.values(table.sheet, at.column)]
+    texts = [
+        cell
+        for table, at in chosen
+        if at.column is not None
+        for cell in columns.values(table.sheet, at.column)
+    ]
     labels = cells.labels(first.path, header[own.column], texts, request, problems)
     if all(len(row) < 2 for row in labels):
-        not_classes.refuse(first.path, header[own.column], ["".join(row) for row in labels], request.wanted, problems)
+        not_classes.refuse(
+            first.path,
+            header[own.column],
+            ["".join(row) for row in labels],
+            request.wanted,
+            problems,
+        )
     return labels
 
 
@@ -148,7 +186,9 @@ def _rows(
             problems.append(Problem("missing", f"{path.name}:{line}", "the row names no image"))
             continue
         if "\n" in name + "".join(listed):
-            raise ResnetkitError(f"{path}, line {line}: a name runs over several lines. Look for a stray quote.")
+            raise ResnetkitError(
+                f"{path}, line {line}: a name runs over several lines. Look for a stray quote."
+            )
         split = table.split
         if split_column is not None:
             split = columns.split_in(path, line, sheet.header[split_column], row[split_column])
@@ -160,9 +200,14 @@ def _rows(
     for one in rows:
         by_split[one.split].append(one.name)
     files = {
-        split: locator.locate(path, dict.fromkeys(names), split_of(path.stem) if split == UNSPLIT else split)
+        split: locator.locate(
+            path, dict.fromkeys(names), split_of(path.stem) if split == UNSPLIT else split
+        )
         for split, names in by_split.items()
     }
     return [
-        replace(one, name=files[one.split].get(one.name, one.name), found=one.name in files[one.split]) for one in rows
+        replace(
+            one, name=files[one.split].get(one.name, one.name), found=one.name in files[one.split]
+        )
+        for one in rows
     ]
