@@ -19,7 +19,7 @@ from resnetkit.labelling.embedding import Embedding, Vectors
 from resnetkit.labelling.head import NO_LABEL, Head
 from resnetkit.labelling.network import FrozenNetwork
 from resnetkit.labelling.ordering import Masks, Ordering
-from resnetkit.tasks.models import load_classifier_for_features
+from resnetkit.workflows.models import load_classifier_for_features
 
 RANDOM, TARGET = 300, 220
 COUNTS = np.array([60, 120, *range(160, RANDOM + 1, 10)])

@@ -23,7 +23,7 @@ from resnetkit.labelling.cache import Cache
 from resnetkit.labelling.decisions import locked_folder
 from resnetkit.labelling.network import FrozenNetwork
 from resnetkit.labelling.photos import Photos
-from resnetkit.tasks.models import load_classifier_for_features
+from resnetkit.workflows.models import load_classifier_for_features
 
 CLASSES = 20
 

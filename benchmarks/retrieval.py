@@ -21,8 +21,8 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.data.transforms.preprocess import fit
 from resnetkit.retrieval import encodings, store
 from resnetkit.retrieval.indexing import descriptors_of
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights import catalogue
+from resnetkit.workflows.models import classifier_of
 
 COPIES, VECTORS = 300, 100_000
 REDUCTIONS = {"none": (0, False), "plain": (512, False), "whitened": (128, True)}

@@ -10,8 +10,8 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.results import Object
-from resnetkit.tasks.models import load_model
 from resnetkit.weights import file
+from resnetkit.workflows.models import load_model
 
 NAMES = ["blob", "gem"]
 CATEGORY_IDS = {"gem": 0, "unused": 7, "blob": 90}

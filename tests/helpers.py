@@ -18,7 +18,8 @@ from resnetkit.cli.commands import app
 from resnetkit.config import architectures
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.config.hardware import Hardware
-from resnetkit.config.recipes import Situation
+from resnetkit.config.reading import ReadOptions
+from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.readers.layouts import open_dataset
@@ -94,7 +95,7 @@ def on_cpu(precision="fp32", backend="torch"):
 
 def recipe_for(name, model, images=50_000, side=32, **given):
     """A classifier's recipe on a CPU, for data like CIFAR-10 unless told otherwise."""
-    situation = Situation(architectures.parse(model), images, side, side, True, False, 0)
+    situation = RecipeContext(architectures.parse(model), images, side, side, True, False, 0)
     return recipes.resolve({"name": name, "model": model, **given}, situation)
 
 
@@ -110,7 +111,7 @@ def labelled(names, labels):
 
 def read(data, task=None, **options):
     """Each split's names with their labels as text."""
-    dataset = open_dataset(data, Reporter(), LABELS.get(task), **options)
+    dataset = open_dataset(data, Reporter(), LABELS.get(task), ReadOptions(**options))
     classes = np.array(dataset.classes)
     return {
         name: {

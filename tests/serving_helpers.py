@@ -15,7 +15,7 @@ from helpers import picture
 from resnetkit.config.hardware import Hardware
 from resnetkit.serving import app, batching, guards
 from resnetkit.serving.access import Access
-from resnetkit.tasks.loading import open_predictor
+from resnetkit.workflows.loading import open_predictor
 
 NAMES = ("<img src=x onerror=alert(1)>", "b", "c")
 TOKEN = {"Authorization": "Bearer secret"}

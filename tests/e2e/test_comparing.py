@@ -11,9 +11,9 @@ from helpers import FIXTURES, TINY, as_json, class_folders, held_out, picture, r
 from scipy import stats
 
 import resnetkit
-from resnetkit.tasks import significance
 from resnetkit.tasks.classification.metrics import average_precision
 from resnetkit.weights import file
+from resnetkit.workflows import significance
 
 
 @pytest.fixture(scope="module")

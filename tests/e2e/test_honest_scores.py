@@ -29,9 +29,9 @@ from PIL import Image
 
 import resnetkit
 from resnetkit.core.progress import Reporter
-from resnetkit.tasks import scoring
 from resnetkit.tasks.classification import cross_validation
 from resnetkit.weights import file
+from resnetkit.workflows import scoring
 
 START = "cifar-resnet20"  # packaged, and trained on none of these images
 

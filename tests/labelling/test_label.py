@@ -24,7 +24,7 @@ from resnetkit.labelling import photos as listing
 from resnetkit.labelling.cache import Cache
 from resnetkit.labelling.network import FrozenNetwork
 from resnetkit.labelling.table import Table, class_name
-from resnetkit.tasks.models import load_classifier
+from resnetkit.workflows.models import load_classifier
 
 PORT = ("--port", 0, "--backend", "torch")
 

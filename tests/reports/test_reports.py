@@ -22,8 +22,8 @@ from resnetkit.reports import render
 from resnetkit.results import Findings, Match, Mistake, Pictured
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.several_labels import SeveralLabels
-from resnetkit.tasks.models import load_model
 from resnetkit.weights import file
+from resnetkit.workflows.models import load_model
 
 pytestmark = pytest.mark.pages
 NAMES = ("<script>document.title='ran'</script>", "=1+1", r"$\frac{$ 猫")

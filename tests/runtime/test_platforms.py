@@ -16,7 +16,7 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core import locks
 from resnetkit.retrieval import store
 from resnetkit.runtime import accelerators, group, memory
-from resnetkit.tasks import loading
+from resnetkit.workflows import loading
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from weights_helpers import assert_same_logits, assert_same_scores, convert, ran
 import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.models.attention_pool import AttentionPool
-from resnetkit.tasks.models import load_classifier_for_features
+from resnetkit.workflows.models import load_classifier_for_features
 
 IMAGES = torch.randn(
     2, 3, 64, 32, generator=torch.Generator().manual_seed(0)

@@ -36,8 +36,8 @@ from resnetkit import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.tasks.detection.resizing import whole_pixels
-from resnetkit.tasks.models import load_classifier_for_features, load_model
 from resnetkit.weights import adoption, checkpoint, published, rcnn, rcnn_layers
+from resnetkit.workflows.models import load_classifier_for_features, load_model
 
 WIDTH, SIZE = 8, 70
 IMAGE = picture(0, 0, (171, 93))  # it is resized, to sides that are not multiples of 32

@@ -11,8 +11,8 @@ from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
 from resnetkit.reports import render
 from resnetkit.results import Evaluation
-from resnetkit.tasks import loading, scoring
 from resnetkit.tasks.predictor import CENTER, TestOptions
+from resnetkit.workflows import loading, scoring
 
 
 def eval(

@@ -14,9 +14,10 @@ from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import Data, Split
 from resnetkit.results import ExportResult
 from resnetkit.results.runs import plan_of_model
-from resnetkit.tasks import continuing, scoring
-from resnetkit.tasks.models import load_model
+from resnetkit.tasks import continuing
 from resnetkit.weights.header import is_export
+from resnetkit.workflows import scoring
+from resnetkit.workflows.models import load_model
 
 
 def export(

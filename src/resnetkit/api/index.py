@@ -11,7 +11,7 @@ from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.results import IndexResult
 from resnetkit.retrieval import updating
 from resnetkit.retrieval.store import IndexFolder
-from resnetkit.tasks.models import load_classifier_for_features
+from resnetkit.workflows.models import load_classifier_for_features
 
 
 def index(

@@ -3,7 +3,7 @@
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.results import KnownNames, ModelInfo
-from resnetkit.tasks import describing
+from resnetkit.workflows import describing
 
 
 def info(

@@ -3,8 +3,8 @@
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
-from resnetkit.tasks import loading
-from resnetkit.tasks.predicting import LoadedModel
+from resnetkit.workflows import loading
+from resnetkit.workflows.predicting import LoadedModel
 
 
 def load(

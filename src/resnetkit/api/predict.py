@@ -9,9 +9,9 @@ from resnetkit.core.files import PathLike, as_list
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.readers import directories
 from resnetkit.results import PredictResult
-from resnetkit.tasks import loading, predicting
 from resnetkit.tasks.outputs import PredictionJob
 from resnetkit.tasks.predictor import CENTER, TestOptions, check_limits
+from resnetkit.workflows import loading, predicting
 
 
 def predict(

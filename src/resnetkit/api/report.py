@@ -44,7 +44,7 @@ def report(
     )
     reporter, result = Reporter(progress), ReportResult(out="")
     if data is not None or len(folders) > 1:
-        from resnetkit.tasks import comparing  # which needs torch
+        from resnetkit.workflows import comparing  # which needs torch
 
         try:
             result = comparing.compare(folders, data, label_separator, group, hardware, reporter)

@@ -6,8 +6,8 @@ from resnetkit.core.files import PathLike
 from resnetkit.core.host import return_freed_memory
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.results import Served
-from resnetkit.tasks import loading
 from resnetkit.weights.header import is_export
+from resnetkit.workflows import loading
 
 
 def serve(

@@ -11,7 +11,8 @@ from resnetkit.core.progress import ProgressCallback
 from resnetkit.data.dataset import Data
 from resnetkit.reports import render
 from resnetkit.results import TrainResult
-from resnetkit.tasks import registry, running
+from resnetkit.tasks import registry
+from resnetkit.workflows import training
 
 
 def train(
@@ -57,7 +58,7 @@ def train(
     if "name" in given:
         choose("recipe", given["name"], registry.recipe_names())
     hardware = Hardware.checked(device, precision, threads, backend)
-    request = running.TrainRequest(
+    request = training.TrainRequest(
         data, given, hardware, out, task, label_separator, resume, tensorboard=tensorboard
     )
-    return running.train(request, render.run_page, progress)
+    return training.train(request, render.run_page, progress)

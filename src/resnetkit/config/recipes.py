@@ -74,7 +74,7 @@ class ExecutionSettings(Frozen):
 
 
 @dataclass(frozen=True)
-class Situation:
+class RecipeContext:
     """What a recipe's defaults may depend on."""
 
     architecture: Architecture
@@ -141,13 +141,13 @@ class Recipe(Frozen):
         }
 
     @classmethod
-    def resolved(cls, defaults: Settings, given: Settings, situation: Situation) -> Self:
+    def resolved(cls, defaults: Settings, given: Settings, context: RecipeContext) -> Self:
         """A named recipe's `defaults`, overridden by what the user has `given`, with the length in steps."""
-        settings: Settings = defaults | ({} if situation.mirrorable else {"mirror": "none"})
+        settings: Settings = defaults | ({} if context.mirrorable else {"mirror": "none"})
         settings |= ({"epochs": None} if "steps" in given else {}) | given
         if settings.get("epochs"):
-            batch_size = min(settings["batch_size"], situation.images)
-            settings["steps"] = math.ceil(settings["epochs"] * situation.images / batch_size)
+            batch_size = min(settings["batch_size"], context.images)
+            settings["steps"] = math.ceil(settings["epochs"] * context.images / batch_size)
         return cls.from_flat(settings)
 
     def epochs(self, images: int) -> float:

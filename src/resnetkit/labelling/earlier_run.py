@@ -35,7 +35,7 @@ def read(
     run = run_of_model(model)
     if not run.finished:
         return EarlierRun()
-    plan, errors = run.plan(), run.outcome().result.label_errors or []
+    plan, errors = run.plan(), run.results().result.label_errors or []
     if not classes:
         reporter.note(
             f"Only the features of {model} are used: the page gives one of up to {MAX_CLASSES} classes."

@@ -17,8 +17,8 @@ from resnetkit.models.heads import IntermediateHead
 from resnetkit.runtime import Runtime, own_randomness
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import centres
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights import file
+from resnetkit.workflows.models import classifier_of
 
 
 class FrozenNetwork:

@@ -18,8 +18,8 @@ from resnetkit.labelling.table import Table
 from resnetkit.results import LabelResult
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
-from resnetkit.tasks.models import load_classifier_for_features
 from resnetkit.web.listening import listen
+from resnetkit.workflows.models import load_classifier_for_features
 
 HOST = "127.0.0.1"
 

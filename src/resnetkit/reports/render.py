@@ -17,7 +17,7 @@ from resnetkit.data.transforms.embedding import SIDE, embedded, thumbnail
 from resnetkit.reports import plots
 from resnetkit.reports.study_plots import Plot
 from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult, TrainResult
-from resnetkit.results.runs import Outcome, Plan, Run
+from resnetkit.results.runs import Run, StoredPlan, StoredResults
 from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
 
@@ -70,13 +70,13 @@ _templates.filters |= {
 @dataclass(frozen=True)
 class RunRecord:
     name: str
-    plan: Plan
-    outcome: Outcome
+    plan: StoredPlan
+    outcome: StoredResults
     history: list[Metric]
 
     @classmethod
     def read(cls, run: Run) -> "RunRecord":
-        return cls(str(run.folder), run.plan(), run.outcome(), run.metrics())
+        return cls(str(run.folder), run.plan(), run.results(), run.metrics())
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def evaluation_page(
     )
 
 
-def run_page(name: str, plan: Plan, outcome: Outcome, history: list[Metric]) -> bytes:
+def run_page(name: str, plan: StoredPlan, outcome: StoredResults, history: list[Metric]) -> bytes:
     return evaluation_page(
         name, outcome.result, outcome.findings, RunRecord(name, plan, outcome, history)
     )

@@ -81,7 +81,7 @@ class Division:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StoredPlan:
     manifest: Manifest
     settings: Settings  # the recipe, flat
     held_out: list[str]  # the training images that became the validation split
@@ -92,7 +92,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StoredResults:
     result: TrainResult
     findings: Findings
 
@@ -144,7 +144,7 @@ class Run:
             f"Another process is training in {self.folder}. Wait for it, or stop it.",
         )
 
-    def save_plan(self, plan: Plan) -> None:
+    def save_plan(self, plan: StoredPlan) -> None:
         write_json(self._recipe, plan.settings)
         write_json(self._held_out, plan.held_out)
         write_json(self._trained_on, plan.trained_on)
@@ -165,7 +165,7 @@ class Run:
             path.unlink()
         self.drop_state()
 
-    def plan(self) -> Plan:
+    def plan(self) -> StoredPlan:
         if not self.started:
             raise ResnetkitError(
                 f"{self.folder} is not a run folder. Give a folder that `resnet train` wrote. "
@@ -175,7 +175,7 @@ class Run:
         if stored.format != 1:
             stored.require(FORMAT, "run", self.folder)
         manifest, settings = read_json(self._manifest, Manifest), read_json(self._recipe, Settings)
-        plan = Plan(
+        plan = StoredPlan(
             manifest,
             settings,
             read_json(self._held_out, list[str]),
@@ -195,22 +195,22 @@ class Run:
     def metrics(self) -> list[Metric]:
         return read_json(self._metrics, list[Metric], lines=True)
 
-    def save_outcome(self, outcome: Outcome) -> None:
+    def save_results(self, outcome: StoredResults) -> None:
         write_json(self._outcome, outcome)
 
-    def outcome(self) -> Outcome:
+    def results(self) -> StoredResults:
         if not self.finished:
             raise ResnetkitError(
                 f"{self.folder} has not finished. Run its `resnet train` command again with --resume."
             )
-        stored = read_json(self._outcome, Outcome)
+        stored = read_json(self._outcome, StoredResults)
         task = (
             stored.result.task or self.plan().manifest.task
         )  # the first release stored it in run.json alone
         result = dataclasses.replace(
             stored.result, task=task, run=str(self.folder), report=str(self.report)
         )
-        return Outcome(result, stored.findings)
+        return StoredResults(result, stored.findings)
 
     def drop_state(self) -> None:
         shutil.rmtree(self.state, ignore_errors=True)
@@ -221,13 +221,13 @@ def run_of_model(model: PathLike) -> Run:
     return Run(Path(model).parent if Path(model).name == MODEL_FILE else model)
 
 
-def plan_of_model(model: PathLike) -> Plan | None:
+def plan_of_model(model: PathLike) -> StoredPlan | None:
     """The plan of the run that made `model`, if the model is still in its run folder."""
     run = run_of_model(model)
     return run.plan() if run.started else None
 
 
-def _upgraded(plan: Plan) -> Plan:
+def _upgraded(plan: StoredPlan) -> StoredPlan:
     """Return a plan of format 1 in today's terms. It has whole hashes, and these detectors began at random."""
     began_at_random = plan.settings["model"] in ("cifar-resnet56", "cifar-plain20", "cifar-plain56")
     settings = plan.settings | ({"pretrained": False} if began_at_random else {})

@@ -10,8 +10,8 @@ from resnetkit.results import Match
 from resnetkit.retrieval.indexing import descriptors_of
 from resnetkit.retrieval.store import IndexFolder, nearest
 from resnetkit.runtime import Runtime
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights import file
+from resnetkit.workflows.models import classifier_of
 
 
 @dataclass(frozen=True)

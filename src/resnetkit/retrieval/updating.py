@@ -12,8 +12,8 @@ from resnetkit.retrieval.encodings import ENCODINGS
 from resnetkit.retrieval.indexing import MOST_FITTED, Indexer
 from resnetkit.retrieval.store import Contents, Header, IndexFolder
 from resnetkit.runtime import Runtime
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights import file
+from resnetkit.workflows.models import classifier_of
 
 DEFAULT_ENCODING = "pooled"
 MAX_IMAGES = 2_000_000

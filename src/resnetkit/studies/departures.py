@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from resnetkit.config import architectures
-from resnetkit.config.recipes import Situation
+from resnetkit.config.recipes import RecipeContext
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset
 from resnetkit.results.runs import Run
@@ -32,8 +32,8 @@ def from_the_paper(runs: Sequence[Run], dataset: Dataset, repeats: int) -> tuple
     images = len(dataset.splits.get("train") or ()) or dataset.size
     lengths, changed, families = set(), set(), set()
     for run in runs:
-        plan, spec = run.plan(), architectures.parse(run.outcome().result.architecture)
-        situation = Situation(
+        plan, spec = run.plan(), architectures.parse(run.results().result.architecture)
+        situation = RecipeContext(
             spec, images - len(plan.held_out), None, None, dataset.mirrorable, False, 0
         )
         recipe, paper = (

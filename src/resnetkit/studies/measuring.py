@@ -19,8 +19,8 @@ from resnetkit.tasks import registry
 from resnetkit.tasks.classification import scratch
 from resnetkit.tasks.classification.context import NETWORK_PHASE
 from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.models import classifier_of, load_classifier
 from resnetkit.tasks.splits import divide
+from resnetkit.workflows.models import classifier_of, load_classifier
 
 LAST_SHARE = 0.1  # of the steps, over which the final training error is taken
 LEARNT_BELOW = (
@@ -39,7 +39,7 @@ def measure(
         "initial_gradients": [],
     }
     for run in runs:
-        plan, result, model = run.plan(), run.outcome().result, load_classifier(run.model, reporter)
+        plan, result, model = run.plan(), run.results().result, load_classifier(run.model, reporter)
         task, recipe = registry.named(model.card.task), ClassifierRecipe.from_flat(plan.settings)
         images = divide(dataset, plan.held_out if study != "responses" else [])
         name, scored = images.final
@@ -129,7 +129,7 @@ def grouped(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = {}
     for run in {run.folder.resolve(): run for run in runs}.values():
         run.plan()  # refuses what is not a run folder
-        groups.setdefault(run.outcome().result.architecture, []).append(run)
+        groups.setdefault(run.results().result.architecture, []).append(run)
     for name, group in groups.items():
         if (
             len(

@@ -14,8 +14,8 @@ from resnetkit.models.network import Network
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification.losses import CRITERIA
 from resnetkit.tasks.classification.predictor import centres
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights.file import Model
+from resnetkit.workflows.models import classifier_of
 
 SMALL_IMAGES, PHOTOS = (
     (512, 128),

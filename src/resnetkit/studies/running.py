@@ -21,8 +21,9 @@ from resnetkit.studies import measuring, packaged
 from resnetkit.studies.concluding import conclude
 from resnetkit.studies.experiments import EXPERIMENTS
 from resnetkit.studies.folder import StudyFolder
-from resnetkit.tasks import registry, running
-from resnetkit.tasks.models import require_classification
+from resnetkit.tasks import registry
+from resnetkit.workflows import training
+from resnetkit.workflows.models import require_classification
 
 MAX_SEEDS = 100
 
@@ -144,8 +145,8 @@ def _train(
     )  # JSON has turned its tuples into lists
     out = folder.run(model, seed).folder
     try:
-        running.train(
-            running.TrainRequest(data, given, hardware, out, resume=True, expects_run=False),
+        training.train(
+            training.TrainRequest(data, given, hardware, out, resume=True, expects_run=False),
             render.run_page,
             relay,
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 from resnetkit.backends import choosing, compiling
 from resnetkit.config import architectures, training_record
-from resnetkit.config.recipes import Recipe, Settings, Situation
+from resnetkit.config.recipes import Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.version import VERSION
 from resnetkit.data import groups, splitting
@@ -18,7 +18,7 @@ from resnetkit.data.checks import inspection
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.thumbnails import Thumbnails
-from resnetkit.results.runs import Manifest, Plan
+from resnetkit.results.runs import Manifest, StoredPlan
 from resnetkit.tasks import continuing, dividing, mirroring, registry
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import Splits
@@ -39,12 +39,12 @@ class Planner:
     label_separator: str | None
     started: float  # when the command began, by `time.perf_counter`
 
-    def new(self, given: Settings) -> tuple[Plan, Checked]:
+    def new(self, given: Settings) -> tuple[StoredPlan, Checked]:
         trainer, dataset, runtime = self.trainer, self.trainer.dataset, self.trainer.runtime
         name, model = trainer.choose(given)
         named = {"name": name, "model": model}
         trainer.load_models(given | named)
-        situation = Situation(
+        situation = RecipeContext(
             architecture=self._architecture(model),
             images=len(training_split(dataset)),
             side=None,
@@ -103,11 +103,13 @@ class Planner:
             training_record.digest(file_hashes[name]) for name in train.names if name in file_hashes
         }
         manifest = self._manifest(recipe, checked, file_hashes, compiled_before=None)
-        return Plan(
+        return StoredPlan(
             manifest, registry.stored_settings(recipe), held_out, sorted(learnt), division
         ), checked
 
-    def resumed(self, stored: Plan, given: Settings, finished: bool) -> tuple[Plan, Checked]:
+    def resumed(
+        self, stored: StoredPlan, given: Settings, finished: bool
+    ) -> tuple[StoredPlan, Checked]:
         """The stored plan on this hardware, provided that the data, the settings and the weights are the same."""
         before, dataset = stored.manifest, self.trainer.dataset
         if dataset.fingerprint() != before.listing:
@@ -188,7 +190,7 @@ class Planner:
         return pair is None
 
     def _for_minutes(
-        self, usual: Recipe, given: Settings, situation: Situation, splits: Splits
+        self, usual: Recipe, given: Settings, situation: RecipeContext, splits: Splits
     ) -> Recipe:
         """The recipe that the trainer chooses for the time. What the user has `given` stands."""
         trainer, loaded = self.trainer, usual.model
@@ -223,7 +225,7 @@ class Planner:
         )
         return planned
 
-    def _with_weights(self, situation: Situation, model: str) -> Situation:
+    def _with_weights(self, situation: RecipeContext, model: str) -> RecipeContext:
         """`model` is the one that the trainer has loaded."""
         scale = _filter_scale(self.trainer.start) if self.trainer.start else 0
         return replace(situation, architecture=self._architecture(model), filter_scale=scale)
@@ -312,7 +314,7 @@ def _validation_share(given: Settings, dataset: Dataset, needed: bool) -> float:
 
 
 def _has_same_images(
-    stored: Plan, now: Manifest, dataset: Dataset, file_hashes: dict[str, str]
+    stored: StoredPlan, now: Manifest, dataset: Dataset, file_hashes: dict[str, str]
 ) -> bool:
     """Return whether the images' bytes are those that a run began with. Format 1 knows only its training images'."""
     if stored.manifest.contents:

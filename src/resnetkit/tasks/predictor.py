@@ -62,7 +62,7 @@ class TorchModel:
 Member: TypeAlias = TorchModel | Export  # one model of an ensemble, which most often has no other
 
 
-class Images(Protocol):
+class IndexedImages(Protocol):
     """Images by position: a split's, or a caller's."""
 
     @property
@@ -94,7 +94,7 @@ class Predictor(abc.ABC, Generic[P, O]):
         self.threads, self.prefetch = members[0].threads, members[0].prefetch
 
     @abc.abstractmethod
-    def prepare(self, images: Images, index: int) -> P:
+    def prepare(self, images: IndexedImages, index: int) -> P:
         """Decode and resize one image. It runs on a worker thread, and may raise `UnreadableImage`."""
 
     @abc.abstractmethod
@@ -109,7 +109,7 @@ class Predictor(abc.ABC, Generic[P, O]):
         """Notes for the user about these answers."""
         return []
 
-    def load(self, images: Images, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
+    def load(self, images: IndexedImages, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
         """Prepare the images at the positions in `batches`, on threads."""
 
         def attempt(index: int) -> P | UnreadableImage:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from resnetkit.config.card import Card
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Recipe
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
@@ -41,7 +42,7 @@ class Task(abc.ABC):
     def open_for_scoring(self, data: Data, separator: str | None, reporter: Reporter) -> Dataset:
         from resnetkit.data.readers.layouts import open_dataset
 
-        return open_dataset(data, reporter, self.label_kind, separator)
+        return open_dataset(data, reporter, self.label_kind, ReadOptions(label_separator=separator))
 
     # Models
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from pydantic.fields import FieldInfo
 
 from resnetkit.config.card import Card
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
@@ -15,7 +16,7 @@ from resnetkit.tasks.protocol import Task
 from resnetkit.weights.header import damaged_card
 
 if TYPE_CHECKING:
-    from resnetkit.results.runs import Plan
+    from resnetkit.results.runs import StoredPlan
 
 # Data that is opened with no task gets the first one here that takes its kind of labels.
 TASKS: dict[str, Task] = {
@@ -45,7 +46,9 @@ def open_data(
     from resnetkit.data.readers.layouts import open_dataset
 
     task = named(name) if name else None
-    dataset = open_dataset(data, reporter, task.label_kind if task else None, separator)
+    dataset = open_dataset(
+        data, reporter, task.label_kind if task else None, ReadOptions(label_separator=separator)
+    )
     return task or next(
         task for task in TASKS.values() if task.label_kind is dataset.label_kind
     ), dataset
@@ -84,5 +87,5 @@ def stored_settings(recipe: Recipe) -> Settings:
     return defaults | recipe.flat()
 
 
-def recipe_of(plan: "Plan") -> Recipe:
+def recipe_of(plan: "StoredPlan") -> Recipe:
     return named(plan.manifest.task).recipe_type.from_flat(plan.settings)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.config.recipes import Recipe, Settings, Situation
+from resnetkit.config.recipes import Recipe, RecipeContext, Settings
 from resnetkit.core.errors import counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, Split
@@ -61,7 +61,7 @@ class Trainer(abc.ABC, Generic[R]):
         """Set `start` and `other_models`. `settings` holds at least the recipe's name and the model."""
 
     @abc.abstractmethod
-    def recipe(self, given: Settings, situation: Situation) -> R:
+    def recipe(self, given: Settings, situation: RecipeContext) -> R:
         """The named recipe's defaults, overridden by what was `given`."""
 
     def needs_validation(self, recipe: R) -> bool:

@@ -12,7 +12,7 @@ from torchvision.ops import box_convert, box_iou
 
 from resnetkit.config import architectures
 from resnetkit.config.card import Card, Detection, Preprocessing
-from resnetkit.config.recipes import Situation
+from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
 from resnetkit.data.readers.layouts import open_dataset
@@ -104,7 +104,9 @@ def test_boxes_and_masks_stay_on_their_objects_in_windows(tmp_path):
     split = open_dataset(
         coco(tmp_path / "data", scenes(8, 0)), Reporter(), LABELS["segment"]
     ).splits["train"]
-    situation = Situation(architectures.parse("resnet18"), len(split), None, None, True, False, 0)
+    situation = RecipeContext(
+        architectures.parse("resnet18"), len(split), None, None, True, False, 0
+    )
     given = {
         "name": "finetune",
         "model": "resnet18",

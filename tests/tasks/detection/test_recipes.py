@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from resnetkit.config import architectures
-from resnetkit.config.recipes import Situation
+from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.tasks.detection import recipes
 
@@ -16,7 +16,9 @@ def fitted(image, sides, labels=None, gpu=False, start=None, **given):
     shapes = recipes.Shapes(
         False, np.tile(image, (count, 1)), np.arange(count), sides, labels, sides / 2
     )
-    situation = Situation(architectures.parse("resnet18"), count, None, None, True, gpu, 0, 0.02)
+    situation = RecipeContext(
+        architectures.parse("resnet18"), count, None, None, True, gpu, 0, 0.02
+    )
     return recipes.resolve(
         {"name": "finetune", "model": "resnet18", **given}, situation, shapes, start
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, listing, suggestion
 from resnetkit.core.progress import Reporter
 from resnetkit.data import merging
@@ -70,10 +71,10 @@ def open_dataset(
     data: Data,
     reporter: Reporter,
     wanted: LabelKind | None = None,
-    label_separator: str | None = None,
+    options: ReadOptions = ReadOptions(),
 ) -> Dataset:
     """With no `wanted` kind of labels, the data decides."""
-    request = Request(wanted, label_separator, reporter)
+    request = Request(wanted, options.label_separator, reporter)
     if paths := _paths(data):
         return merging.without_left_out(_joined(paths, request), reporter)
     return conform(python.read(data, request, _open_path), wanted)

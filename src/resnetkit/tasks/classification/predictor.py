@@ -14,7 +14,7 @@ from resnetkit.results import Prediction
 from resnetkit.tasks.classification import views
 from resnetkit.tasks.classification.scheme import BatchOutputs, LabelScheme
 from resnetkit.tasks.classification.views import DENSE, PROTOCOLS
-from resnetkit.tasks.predictor import CENTER, Batch, Images, Member, Predictor, class_columns
+from resnetkit.tasks.predictor import CENTER, Batch, IndexedImages, Member, Predictor, class_columns
 
 if TYPE_CHECKING:
     from resnetkit.tasks.classification.engine import Engine
@@ -120,7 +120,7 @@ class Classifier(Predictor[Prepared, Classified]):
         """The first model's inner layers. An export does not show its own."""
         return None if isinstance(first := self.runners[0], ExportedClassifier) else first
 
-    def prepare(self, images: Images, index: int) -> Prepared:
+    def prepare(self, images: IndexedImages, index: int) -> Prepared:
         image, preprocessings = (
             images.image(index, self.short_side),
             [one.card.preprocessing for one in self.runners],
@@ -130,7 +130,9 @@ class Classifier(Predictor[Prepared, Classified]):
         )
         return Prepared(fit(image, preprocessings[0]), others)
 
-    def load(self, images: Images, batches: Sequence[Sequence[int]]) -> Iterator[Batch[Prepared]]:
+    def load(
+        self, images: IndexedImages, batches: Sequence[Sequence[int]]
+    ) -> Iterator[Batch[Prepared]]:
         if self.single and fits_already(pixels := images.pixels, self.card.preprocessing):
             assert pixels is not None
             return (

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from resnetkit.config.architectures import CLIP_NAMES, Architecture
-from resnetkit.config.recipes import RELATIVE_LR, Settings, Situation
+from resnetkit.config.recipes import RELATIVE_LR, RecipeContext, Settings
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 
 FAST_BATCH = 250
@@ -13,8 +13,8 @@ TUNING_KEYS = {"epochs", "steps", "minutes", "lr", "batch_size", "frozen_stages"
 IMAGENET_SCALE = 500_000  # images
 
 
-def _paper(situation: Situation, given: Settings) -> Settings:
-    architecture = situation.architecture
+def _paper(context: RecipeContext, given: Settings) -> Settings:
+    architecture = context.architecture
     if architecture.small_images:  # section 4.2
         return {
             **{
@@ -24,7 +24,7 @@ def _paper(situation: Situation, given: Settings) -> Settings:
                 "schedule": "cuts",
                 "augment": "shift",
             },
-            "size": situation.fixed_size or 32,
+            "size": context.fixed_size or 32,
             "warmup_until_error": 0.8 if architecture.depth >= 110 else None,
         }
     return {  # section 3.4, whose 600,000 steps are 120 epochs of ImageNet
@@ -38,7 +38,7 @@ def _paper(situation: Situation, given: Settings) -> Settings:
         },
         **{"size": 224, "resize": "crop", "augment": "scale-jitter", "colour_noise": 0.1},
         "micro_batch": None
-        if situation.device_memory > 40e9
+        if context.device_memory > 40e9
         else 32,  # each of the authors' GPUs held 32
         **_without_norms(architecture),
     }
@@ -51,7 +51,7 @@ def _without_norms(architecture: Architecture) -> Settings:
     )
 
 
-def _modern(situation: Situation, given: Settings) -> Settings:
+def _modern(context: RecipeContext, given: Settings) -> Settings:
     """torchvision's second ImageNet recipe with stochastic depth. Less data takes smaller batches and more decay."""
     settings: Settings = {
         **{"epochs": 300, "batch_size": 128, "lr": 0.1, "weight_decay": 5e-4, "decay_norms": False},
@@ -78,8 +78,8 @@ def _modern(situation: Situation, given: Settings) -> Settings:
             "erasing": 0,
             "stochastic_depth": 0,
         }
-    if situation.architecture.small_images:
-        return settings | {"size": situation.fixed_size or 32, "augment": "shift"}
+    if context.architecture.small_images:
+        return settings | {"size": context.fixed_size or 32, "augment": "shift"}
     settings |= {
         "size": 176,
         "test_size": 224,
@@ -88,7 +88,7 @@ def _modern(situation: Situation, given: Settings) -> Settings:
         "min_area": 0.35,
         "batch_size": 32,
     }
-    if situation.images >= IMAGENET_SCALE:
+    if context.images >= IMAGENET_SCALE:
         settings |= {
             "epochs": 600,
             "batch_size": 1024,
@@ -96,14 +96,14 @@ def _modern(situation: Situation, given: Settings) -> Settings:
             "weight_decay": 2e-5,
             "warmup": 5 / 600,
         }
-        settings |= {"min_area": 0.08, "micro_batch": 128 if situation.device_memory > 15e9 else 32}
-    return settings | _without_norms(situation.architecture)
+        settings |= {"min_area": 0.08, "micro_batch": 128 if context.device_memory > 15e9 else 32}
+    return settings | _without_norms(context.architecture)
 
 
-def _fast(situation: Situation, given: Settings) -> Settings:
+def _fast(context: RecipeContext, given: Settings) -> Settings:
     return {
         **{
-            "epochs": max(5, 30_000 // situation.images),
+            "epochs": max(5, 30_000 // context.images),
             "batch_size": FAST_BATCH,
             "evaluations": 0,
         },
@@ -121,14 +121,14 @@ def _fast(situation: Situation, given: Settings) -> Settings:
             "mirror": "alternate",
             "label_smoothing": 0.2,
         },
-        "size": situation.fixed_size or 32,
-        "mirror_test": situation.mirrorable,
+        "size": context.fixed_size or 32,
+        "mirror_test": context.mirrorable,
     }
 
 
-def _finetune(situation: Situation, given: Settings) -> Settings:
-    clip = situation.architecture.name in CLIP_NAMES
-    epochs = max(6 if situation.accelerated else 2, min(20, 1600 // situation.images))
+def _finetune(context: RecipeContext, given: Settings) -> Settings:
+    clip = context.architecture.name in CLIP_NAMES
+    epochs = max(6 if context.accelerated else 2, min(20, 1600 // context.images))
     settings: Settings = {
         **{
             "batch_size": 16,
@@ -145,25 +145,25 @@ def _finetune(situation: Situation, given: Settings) -> Settings:
             "evaluations": 0,
         },
         # Adam's step size ignores the size of the weights, which differs tenfold between published models.
-        "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * situation.filter_scale:.2g}")
+        "lr": float(f"{(CLIP_RELATIVE_LR if clip else RELATIVE_LR) * context.filter_scale:.2g}")
         or 1e-4,
         "intermediate_head": True,
         "head_whitening": 3,
         # Cross-validating the tuning too takes a tuning for each fold, so that is done only if tuning is asked for.
         "heads_only": bool(given.get("folds")) and TUNING_KEYS.isdisjoint(given),
         "epochs": epochs / 2
-        if clip and not situation.accelerated
+        if clip and not context.accelerated
         else epochs,  # one of CLIP's takes twice as long
     }
-    if situation.architecture.small_images:
+    if context.architecture.small_images:
         return settings | {
-            "size": situation.fixed_size,
+            "size": context.fixed_size,
             "augment": "shift",
             "shift": 2,
             "epochs": 10,
         }
     if (
-        situation.side and situation.side <= TINY_SIDE
+        context.side and context.side <= TINY_SIDE
     ):  # at a fifth of the pixels, every stage is affordable
         return settings | {"size": 96, "min_area": 0.9}
     return settings | {
@@ -172,11 +172,11 @@ def _finetune(situation: Situation, given: Settings) -> Settings:
         else 192,  # CLIP's mean features shift with the size, so it trains at the size of testing
         "test_size": 224,
         "head_size": 224,
-        "frozen_stages": 0 if situation.accelerated else 3,
+        "frozen_stages": 0 if context.accelerated else 3,
     }
 
 
-RECIPES: dict[str, Callable[[Situation, Settings], Settings]] = {
+RECIPES: dict[str, Callable[[RecipeContext, Settings], Settings]] = {
     "paper": _paper,
     "finetune": _finetune,
     "fast": _fast,
@@ -197,9 +197,9 @@ def default_network(name: str, given: Settings, images: int, small_images: bool)
     )  # the narrow one levels off by then
 
 
-def resolve(given: Settings, situation: Situation) -> ClassifierRecipe:
+def resolve(given: Settings, context: RecipeContext) -> ClassifierRecipe:
     """The defaults of the recipe that `given` names, overridden by the rest of `given`."""
-    defaults = RECIPES[given["name"]](situation, given)
+    defaults = RECIPES[given["name"]](context, given)
     if "size" in given:
         defaults |= {"test_size": None, "head_size": None}
-    return ClassifierRecipe.resolved(defaults, given, situation)
+    return ClassifierRecipe.resolved(defaults, given, context)

@@ -16,8 +16,8 @@ from resnetkit.data.dataset import Split
 from resnetkit.runtime import Runtime, own_randomness
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.whitening import standardising_scale
-from resnetkit.tasks.models import classifier_of
 from resnetkit.weights.file import Model
+from resnetkit.workflows.models import classifier_of
 
 TRIAL_IMAGES, TRIAL_CLASSES, TRIAL_SIZE = 240, 20, 128
 PENALTIES = (0.03, 0.1, 0.3, 1, 3)  # for features of unit length

@@ -16,10 +16,10 @@ from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
 from resnetkit.tasks.classification.predictor import runner
-from resnetkit.tasks.loading import open_member
-from resnetkit.tasks.models import require_classifier
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.weights import file
+from resnetkit.workflows.loading import open_member
+from resnetkit.workflows.models import require_classifier
 
 
 class Teacher:

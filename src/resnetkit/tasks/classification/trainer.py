@@ -2,7 +2,7 @@
 
 from resnetkit.backends.compiling import repays_compiling
 from resnetkit.config.architectures import Architecture
-from resnetkit.config.recipes import Settings, Situation
+from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
@@ -25,13 +25,13 @@ from resnetkit.tasks.classification.context import Context
 from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.teacher import Teacher
-from resnetkit.tasks.models import load_classifier_for_features
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import Budget, Pace, timed_steps
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer
 from resnetkit.training.job import Job
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
+from resnetkit.workflows.models import load_classifier_for_features
 
 # The most images for which ResNet-50 is the default on a CPU. Beyond, ResNet-18 takes under half the time.
 RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
@@ -84,7 +84,7 @@ class ClassifierTrainer(Trainer[ClassifierRecipe]):
                 [name for name, count in zip(classes, counts, strict=True) if count]
             )
 
-    def recipe(self, given: Settings, situation: Situation) -> ClassifierRecipe:
+    def recipe(self, given: Settings, situation: RecipeContext) -> ClassifierRecipe:
         recipe = recipes.resolve(given, situation)
         if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
             raise ResnetkitError(

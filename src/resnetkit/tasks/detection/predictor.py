@@ -16,7 +16,7 @@ from resnetkit.results import Object, Prediction
 from resnetkit.tasks.detection.found import Found
 from resnetkit.tasks.detection.resizing import Picture, Size, whole_pixels
 from resnetkit.tasks.detection.tiling import OFF, Tiler
-from resnetkit.tasks.predictor import Images, Member, Predictor
+from resnetkit.tasks.predictor import IndexedImages, Member, Predictor
 
 SINGLE_SCALE, MULTI_SCALE = "single-scale", "multi-scale"
 SCALES = tuple(
@@ -56,7 +56,7 @@ class ObjectPredictor(Predictor[Picture, Detections]):
     def detect(self, picture: Picture, true_classes: Sequence[int] = ()) -> Detections:
         """Only a localizer uses `true_classes`, for the scores that assume the class is known."""
 
-    def prepare(self, images: Images, index: int) -> Picture:
+    def prepare(self, images: IndexedImages, index: int) -> Picture:
         decode = functools.partial(images.image, index)
         return Picture(decode(self.short_side), images.original_size(index), decode)
 
@@ -132,7 +132,7 @@ class DetectorPredictor(ObjectPredictor):
     def find(self, picture: Picture) -> Found:
         """One pass over all of `picture`. The boxes are in its original's pixels, best first."""
 
-    def prepare(self, images: Images, index: int) -> Picture:
+    def prepare(self, images: IndexedImages, index: int) -> Picture:
         self.tiler.check((picture := super().prepare(images, index)).size)
         return picture
 

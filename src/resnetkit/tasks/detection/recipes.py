@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings
-from resnetkit.config.recipes import RELATIVE_LR, Settings, Situation
+from resnetkit.config.recipes import RELATIVE_LR, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.detection.settings import BoxRecipe
@@ -92,7 +92,7 @@ class Shapes:
         return np.sqrt(self.sides.prod(1)) * self.scales(size, long_side)[self.owners]
 
 
-def _paper(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
+def _paper(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
     """Appendices A and C, with what they inherit from Faster R-CNN. Lengths scale with the image size."""
     size = given.get("size", 256 if shapes.localizes else 600)
     long_side = round(size * 1000 / 600)
@@ -132,8 +132,8 @@ def _paper(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
     }
 
 
-def _finetune(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
-    gpu = situation.accelerated
+def _finetune(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
+    gpu = context.accelerated
     size = given.get("size") or _fitted_size(shapes, gpu)
     aspect = np.quantile(shapes.images.max(1) / shapes.images.min(1), 0.95)
     long_side = given.get("long_side") or min(LONGEST_SIDE, math.ceil(size * max(aspect, 5 / 3)))
@@ -143,7 +143,7 @@ def _finetune(situation: Situation, shapes: Shapes, given: Settings) -> Settings
     ).clip(0.05, 20)
     most = int(np.bincount(shapes.owners).max())
     settings: Settings = {
-        "epochs": max(12 if gpu else 4, min(60, round(USUAL_IMAGES / situation.images))),
+        "epochs": max(12 if gpu else 4, min(60, round(USUAL_IMAGES / context.images))),
         "batch_size": 8 if gpu else 4,
         **{
             "optimizer": "adamw",
@@ -152,7 +152,7 @@ def _finetune(situation: Situation, shapes: Shapes, given: Settings) -> Settings
             "schedule": "linear",
             "warmup": 0.1,
         },
-        "backbone_rate": _backbone_rate(situation, HEAD_LR),
+        "backbone_rate": _backbone_rate(context, HEAD_LR),
         **{"size": size, "long_side": long_side, "jitter": 0.25, "evaluations": 0},
         "anchor_sizes": tuple(
             np.geomspace(low, max(high, 2 * low), 2 * given.get("levels", 3)).round(1).tolist()
@@ -193,19 +193,19 @@ def _windows(shapes: Shapes, size: int, long_side: int, gpu: bool, given: Settin
     return {"window": window, "crops": given.get("crops", round(crops))}
 
 
-def _backbone_rate(situation: Situation, lr: float) -> float:
+def _backbone_rate(context: RecipeContext, lr: float) -> float:
     """Adam's step size ignores the size of the weights, which differs tenfold between published models."""
-    return float(f"{min(1, RELATIVE_LR * situation.filter_scale / lr):.2g}") or 1
+    return float(f"{min(1, RELATIVE_LR * context.filter_scale / lr):.2g}") or 1
 
 
-def _inherited(start: DetectorSettings, situation: Situation, given: Settings) -> Settings:
+def _inherited(start: DetectorSettings, context: RecipeContext, given: Settings) -> Settings:
     """The settings under which every layer of `start` keeps its shape and its meaning."""
     keys = {"channels", "region_size", "context", *PYRAMID_OPTIONS}
     if given.get("levels", start.levels) == start.levels:
         keys |= {"anchor_sizes", "anchor_ratios"}
     rates: Settings = {
         "lr": TRAINED_HEAD_LR,
-        "backbone_rate": _backbone_rate(situation, TRAINED_HEAD_LR),
+        "backbone_rate": _backbone_rate(context, TRAINED_HEAD_LR),
     }
     if (
         start.conventions == "torchvision"
@@ -231,15 +231,15 @@ def _fitted_size(shapes: Shapes, gpu: bool) -> int:
     return max(64, min(LARGEST_SIZE[gpu], 32 * math.ceil(wanted / 32)))
 
 
-RECIPES: dict[str, Callable[[Situation, Shapes, Settings], Settings]] = {
+RECIPES: dict[str, Callable[[RecipeContext, Shapes, Settings], Settings]] = {
     "finetune": _finetune,
     "paper": _paper,
 }
 
 
-def _tiling(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
+def _tiling(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
     """The settings for training on crops; none if the images are trained on whole."""
-    gpu, roots = situation.accelerated, np.sqrt(shapes.sides.prod(1))
+    gpu, roots = context.accelerated, np.sqrt(shapes.sides.prod(1))
     largest = max(given.get("size", 0), LARGEST_SIZE[gpu])
     if not (tile := given.get("tile")):
         if "tile" in given or given["name"] == "paper" or shapes.localizes:
@@ -262,7 +262,7 @@ def _tiling(situation: Situation, shapes: Shapes, given: Settings) -> Settings:
     # An epoch covers each image about once, unless the fewest epochs would then exceed the usual length of a run.
     crops = min(
         np.mean(shapes.images.prod(1)) / tile**2,
-        (10 if gpu else 1) * USUAL_IMAGES / 4 / situation.images,
+        (10 if gpu else 1) * USUAL_IMAGES / 4 / context.images,
     )
     return {
         "size": max(64, size),
@@ -281,16 +281,16 @@ def _small(roots: np.ndarray, labels: np.ndarray) -> float:
 
 
 def resolve(
-    given: Settings, situation: Situation, shapes: Shapes, start: DetectorSettings | None = None
+    given: Settings, context: RecipeContext, shapes: Shapes, start: DetectorSettings | None = None
 ) -> BoxRecipe:
     """The defaults of the recipe that `given` names, overridden by the rest of `given`.
 
     `start` describes the detector that the run starts from. If it has options that the recipe lacks, they are kept.
     """
-    name, pretrained = given["name"], bool(situation.filter_scale)
-    if situation.architecture.stem == "whitening":
+    name, pretrained = given["name"], bool(context.filter_scale)
+    if context.architecture.stem == "whitening":
         raise ResnetkitError(
-            f"{situation.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
+            f"{context.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
         )
     if given.get("optimizer") == "muon":
         raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
@@ -302,23 +302,23 @@ def resolve(
         raise ResnetkitError(
             "design is pyramid or conv4. For the per-class RPN, give --task localize."
         )
-    given = _tiling(situation, shapes, given) | given
+    given = _tiling(context, shapes, given) | given
     if given.get("tile"):
-        shapes, situation = (
+        shapes, context = (
             shapes.in_tiles(given["tile"]),
-            replace(situation, images=situation.images * given["crops"]),
+            replace(context, images=context.images * given["crops"]),
         )
     defaults: Settings = {
         **{"design": "per-class", "frozen_norms": pretrained, "frozen_stages": int(pretrained)},
         "max_objects": min(5000, max(100, 2 * int(np.bincount(shapes.owners).max()))),
-        **RECIPES[name](situation, shapes, given),
+        **RECIPES[name](context, shapes, given),
     }
     if name == "paper" and given.get("design") == "pyramid":
         defaults["anchor_sizes"] = defaults["anchor_sizes"][-3:]
     if start and (defaults | given)["design"] == start.design == "pyramid":
         suits = name == "finetune" and _alike(start.anchor_sizes, defaults["anchor_sizes"])
-        defaults |= _inherited(start, situation, given) if suits or start.pyramid_options else {}
-    if situation.architecture.unit == "vgg" and (defaults | given)["design"] == "conv4":
+        defaults |= _inherited(start, context, given) if suits or start.pyramid_options else {}
+    if context.architecture.unit == "vgg" and (defaults | given)["design"] == "conv4":
         defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
     elif start and start.design == "pyramid" and name == "finetune":
         defaults["channels"] = start.channels
@@ -329,7 +329,7 @@ def resolve(
             "tile and window are two ways to crop, and this run has a tile. Also set tile=none."
         )
     if window:
-        situation = replace(situation, images=situation.images * (defaults | given).get("crops", 1))
+        context = replace(context, images=context.images * (defaults | given).get("crops", 1))
         # A batch of crops has enough images for BatchNorm. A trained detector's heads rely on the statistics it has.
         defaults["frozen_norms"] &= start is not None
     elif given.get("crops", 1) > 1 and not given.get("tile"):
@@ -337,11 +337,11 @@ def resolve(
             "crops counts the crops of each image, and these are trained on whole. Also set tile or window."
         )
     recipe, stages = (
-        BoxRecipe.resolved(defaults, given, situation),
-        len(situation.architecture.blocks),
+        BoxRecipe.resolved(defaults, given, context),
+        len(context.architecture.blocks),
     )
     if recipe.detector.design == "pyramid" and recipe.detector.pyramid_stages > stages:
         raise ResnetkitError(
-            f"{situation.architecture.name} has {stages} stages, so its pyramid takes levels={stages}."
+            f"{context.architecture.name} has {stages} stages, so its pyramid takes levels={stages}."
         )
     return recipe

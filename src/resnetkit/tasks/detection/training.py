@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from resnetkit.config.card import Card, Detection, Preprocessing
-from resnetkit.config.recipes import Settings, Situation
+from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.core.short_paths import ShortPaths
@@ -29,7 +29,6 @@ from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.tasks.detection.tile_batches import TileBatches
 from resnetkit.tasks.detection.window_batches import WindowBatches
 from resnetkit.tasks.evaluation import PerImage
-from resnetkit.tasks.models import load_for_boxes
 from resnetkit.tasks.predictor import TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import Splits, divide
@@ -40,6 +39,7 @@ from resnetkit.training.job import Job
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
+from resnetkit.workflows.models import load_for_boxes
 
 RUNS_FOR_RESNET50 = (
     3  # it is under three times slower, so it then still gets the usual number of steps
@@ -81,7 +81,7 @@ class BoxTrainer(Trainer[BoxRecipe]):
                 "a long run."
             )
 
-    def recipe(self, given: Settings, situation: Situation) -> BoxRecipe:
+    def recipe(self, given: Settings, situation: RecipeContext) -> BoxRecipe:
         train = self._trainable(divide(self.dataset, [], given.get("classes")).train)
         start = self.start.card.detection if self.start else None
         return recipes.resolve(given, situation, recipes.Shapes.of(train, self.localizes), start)

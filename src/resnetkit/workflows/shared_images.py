@@ -17,14 +17,14 @@ from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
 from resnetkit.data.readers.directories import leaving_out
 from resnetkit.data.splitting import relabel
-from resnetkit.results.runs import Plan
-from resnetkit.tasks import scoring
+from resnetkit.results.runs import StoredPlan
+from resnetkit.workflows import scoring
 
 
 @dataclass(frozen=True)
 class Entrant:
     name: str  # of the run's folder
-    plan: Plan
+    plan: StoredPlan
     card: Card
     problems: list[Problem]  # that it found in its data
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from resnetkit.config.card import Card
-from resnetkit.config.recipes import Situation
+from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.errors import Interrupted, ResnetkitError, listing
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import as_problems
@@ -19,19 +19,20 @@ from resnetkit.data import splitting
 from resnetkit.data.checks import inspection
 from resnetkit.data.dataset import UNSPLIT, Data, Split
 from resnetkit.results import ConvertResult
-from resnetkit.results.runs import Plan, Run, plan_of_model
+from resnetkit.results.runs import Run, StoredPlan, plan_of_model
 from resnetkit.runtime import Runtime
-from resnetkit.tasks import continuing, dividing, scoring
+from resnetkit.tasks import continuing, dividing
 from resnetkit.tasks.classification import calibration, cross_validation, head_phase, recipes
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context, HeadLogits
 from resnetkit.tasks.classification.evaluator import logits_of
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.models import classifier_of
 from resnetkit.tasks.splits import Splits, divide
 from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
+from resnetkit.workflows import scoring
+from resnetkit.workflows.models import classifier_of
 
 HEAD_SETTINGS = (
     "seed",
@@ -127,12 +128,12 @@ def _without_extras(original: Model) -> Model:
     return Model(card, network)
 
 
-def _recipe(card: Card, plan: Plan | None) -> ClassifierRecipe:
+def _recipe(card: Card, plan: StoredPlan | None) -> ClassifierRecipe:
     """The recipe `finetune`, of which only the settings for heads are used."""
     settings = {"name": FINETUNE, "model": card.architecture}
     if plan and plan.settings["name"] == FINETUNE:
         settings |= {key: plan.settings[key] for key in HEAD_SETTINGS if key in plan.settings}
-    situation = Situation(
+    situation = RecipeContext(
         architecture=card.spec,
         images=1,
         side=None,
@@ -144,7 +145,7 @@ def _recipe(card: Card, plan: Plan | None) -> ClassifierRecipe:
     return recipes.resolve(settings, situation)
 
 
-def _data_of_run(plan: Plan | None, source: PathLike) -> list[str]:
+def _data_of_run(plan: StoredPlan | None, source: PathLike) -> list[str]:
     remedy = "--single-head fits a last layer to labelled images. Give them with --data."
     if plan is None:
         raise ResnetkitError(f"{source} is not a run folder, so its data is not known. {remedy}")

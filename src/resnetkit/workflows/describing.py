@@ -9,8 +9,9 @@ from resnetkit.core import extras
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.results import KnownNames, Layer, ModelInfo
-from resnetkit.tasks import loading, registry
+from resnetkit.tasks import registry
 from resnetkit.weights.header import is_export
+from resnetkit.workflows import loading
 
 
 def known_names() -> KnownNames:

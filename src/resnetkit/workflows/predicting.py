@@ -15,9 +15,10 @@ from resnetkit.data.readers import directories
 from resnetkit.data.readers.predictions import seal
 from resnetkit.data.video import is_video
 from resnetkit.results import Prediction, PredictResult
-from resnetkit.tasks import registry, streaming
+from resnetkit.tasks import registry
 from resnetkit.tasks.outputs import PredictionJob, Writer
 from resnetkit.tasks.predictor import Member, Predictor, TestOptions, TorchModel, check_limits
+from resnetkit.workflows import streaming
 
 TOP = 5  # how many classes a prediction ranks by default
 Listed = tuple[Path, int | str | None]  # an image, and its id if a COCO file listed it

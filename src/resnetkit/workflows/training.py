@@ -22,7 +22,7 @@ from resnetkit.data.dataset import Data
 from resnetkit.data.readers.layouts import short_name
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results import Metric, TrainResult
-from resnetkit.results.runs import Manifest, Outcome, Plan, Run, default_folder
+from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, default_folder
 from resnetkit.runtime import Runtime, own_randomness, start, suits
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks import dividing, registry
@@ -35,7 +35,7 @@ from resnetkit.training.job import Job
 from resnetkit.weights import file
 
 ReportRenderer = Callable[
-    [str, Plan, Outcome, list[Metric]], bytes
+    [str, StoredPlan, StoredResults, list[Metric]], bytes
 ]  # from a run's name and records to its page
 
 
@@ -68,7 +68,7 @@ def train(
                 lambda: os.fspath(request.out or default_folder(name, request.resume)), str
             )
         )
-        stored = group.decide(lambda: _stored_plan(run, request.resume), Plan | None)
+        stored = group.decide(lambda: _stored_plan(run, request.resume), StoredPlan | None)
         if stored:
             if not request.out:
                 reporter.note(
@@ -100,10 +100,10 @@ def train(
                 if events and request.tensorboard:
                     group.lead(lambda: events.add(run.metrics()))
         group.lead(run.drop_state)
-        return group.decide(lambda: run.outcome().result, TrainResult)
+        return group.decide(lambda: run.results().result, TrainResult)
 
 
-def _stored_plan(run: Run, resume: bool) -> Plan | None:
+def _stored_plan(run: Run, resume: bool) -> StoredPlan | None:
     run.refuse_if_used(resume)
     return run.plan() if run.started else None
 
@@ -149,11 +149,11 @@ def _as_before(
 def _plan(
     request: TrainRequest,
     run: Run,
-    stored: Plan | None,
+    stored: StoredPlan | None,
     runtime: Runtime,
     reporter: Reporter,
     started: float,
-) -> tuple[Trainer[Any], Plan, Checked]:
+) -> tuple[Trainer[Any], StoredPlan, Checked]:
     task, dataset = registry.open_data(
         request.data, request.task, request.label_separator, reporter
     )
@@ -176,7 +176,7 @@ def _plan(
     own, checked = (
         planner.resumed(stored, request.given, finished) if stored else planner.new(request.given)
     )
-    plan = runtime.group.decide(lambda: own, Plan)
+    plan = runtime.group.decide(lambda: own, StoredPlan)
     if plan.manifest.fingerprint != checked.fingerprint:
         raise ResnetkitError(
             f"{dataset.path} differs between the machines. Give each the same copy."
@@ -184,7 +184,9 @@ def _plan(
     return planner.trainer, plan, checked
 
 
-def _claim(run: Run, plan: Plan, stored: Plan | None, locks: contextlib.ExitStack) -> bool:
+def _claim(
+    run: Run, plan: StoredPlan, stored: StoredPlan | None, locks: contextlib.ExitStack
+) -> bool:
     """Lock the folder until `locks` closes, and save the plan. Returns whether there is anything left to train."""
     locks.enter_context(run.locked())
     if run.started and not stored:
@@ -195,7 +197,7 @@ def _claim(run: Run, plan: Plan, stored: Plan | None, locks: contextlib.ExitStac
 
 
 def _note_start(
-    run: Run, request: TrainRequest, stored: Plan | None, plan: Plan, reporter: Reporter
+    run: Run, request: TrainRequest, stored: StoredPlan | None, plan: StoredPlan, reporter: Reporter
 ) -> None:
     if stored:
         for name in ("device", "hardware", "precision", "processes", "threads", "backend"):
@@ -208,7 +210,7 @@ def _note_start(
 
 
 def _announce(
-    trainer: Trainer[Any], plan: Plan, checked: Checked, splits: Splits, job: Job[Any]
+    trainer: Trainer[Any], plan: StoredPlan, checked: Checked, splits: Splits, job: Job[Any]
 ) -> list[Problem]:
     """Say what is wrong with the data and what will be trained. Returns the problems."""
     recipe, note = job.recipe, job.reporter.note
@@ -252,7 +254,7 @@ def _note_score_without_lookalikes(
 @explaining_out_of_memory()
 def _fit(
     trainer: Trainer[Any],
-    plan: Plan,
+    plan: StoredPlan,
     checked: Checked,
     job: Job[Any],
     render: ReportRenderer,
@@ -303,11 +305,12 @@ def _fit(
         card = fitted.model.card.changed(trained_on=training_record.packed(plan.trained_on))
         file.save(replace(fitted.model, card=card), run.model)
         write_atomically(
-            run.report, render(run.folder.name, plan, Outcome(result, fitted.findings), job.history)
+            run.report,
+            render(run.folder.name, plan, StoredResults(result, fitted.findings), job.history),
         )
         timed = replace(result, seconds=job.seconds_before + time.perf_counter() - started)
-        run.save_outcome(
-            Outcome(timed, fitted.findings)
+        run.save_results(
+            StoredResults(timed, fitted.findings)
         )  # last, because it marks the run as finished
 
     job.runtime.group.lead(save)

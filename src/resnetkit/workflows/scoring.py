@@ -16,7 +16,7 @@ from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Data, Dataset, LabelKin
 from resnetkit.data.readers import predictions
 from resnetkit.data.splitting import by_class_numbers, relabel
 from resnetkit.results import Evaluation, Findings
-from resnetkit.results.runs import Plan, plan_of_model, run_of_model
+from resnetkit.results.runs import StoredPlan, plan_of_model, run_of_model
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks import continuing, registry
 from resnetkit.tasks.predictor import Predictor
@@ -90,7 +90,7 @@ def score(
     return Scored(result, lambda: evaluator.findings(per_image), dataset.path)
 
 
-def finds_twins(plan: Plan | None) -> bool:
+def finds_twins(plan: StoredPlan | None) -> bool:
     """Return whether twins count as one when a model is scored. They do unless its run had `twins=false`."""
     return plan is None or plan.settings.get("twins", True)
 
@@ -114,7 +114,7 @@ def with_twins(split: Split, workers: int, group: ProcessGroup, reporter: Report
 
 def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
     run = run_of_model(model)
-    if run.finished and (result := run.outcome().result).cross_fitted:
+    if run.finished and (result := run.results().result).cross_fitted:
         honest = registry.named(result.task).score_text(result)
         reporter.note(
             f"These images chose a few of the model's settings. Cross-fitted, the run reported {honest}."
@@ -174,7 +174,7 @@ def unseen_splits(
 
 
 def open_data(
-    plan: Plan | None,
+    plan: StoredPlan | None,
     card: Card,
     data: Data,
     separator: str | None,
@@ -192,11 +192,11 @@ def open_data(
     return groups.by_pattern(dataset, pattern, reporter, must_match=bool(group_pattern))
 
 
-def is_own_data(plan: Plan, dataset: Dataset) -> bool:
+def is_own_data(plan: StoredPlan, dataset: Dataset) -> bool:
     return plan.manifest.data == dataset.location or plan.manifest.listing == dataset.fingerprint()
 
 
-def splits_of(dataset: Dataset, plan: Plan | None, reporter: Reporter) -> dict[str, Split]:
+def splits_of(dataset: Dataset, plan: StoredPlan | None, reporter: Reporter) -> dict[str, Split]:
     """The splits in the order in which they are preferred for scoring.
 
     If the run held out a validation split from this very data, that split is among them. No split has predicted labels.

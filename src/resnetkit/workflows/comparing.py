@@ -17,9 +17,10 @@ from resnetkit.data.dataset import Data
 from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, ReportResult
 from resnetkit.results.runs import Run
-from resnetkit.tasks import loading, registry, scoring, shared_images, significance
+from resnetkit.tasks import registry
 from resnetkit.tasks.evaluation import Evaluator, PerImage
 from resnetkit.tasks.protocol import Task
+from resnetkit.workflows import loading, scoring, shared_images, significance
 
 
 def compare(
@@ -45,7 +46,7 @@ def compare(
             names,
             plans,
             cards,
-            (run.outcome().result.problems for run in runs),
+            (run.results().result.problems for run in runs),
         )
     )
     shared = shared_images.choose(entrants, data, separator, group_pattern, reporter)

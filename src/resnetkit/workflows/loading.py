@@ -35,7 +35,7 @@ def open_member(
     extras.require_full_install(f"{model} is not an .onnx export, so it")
     from resnetkit import runtime
     from resnetkit.backends import choosing
-    from resnetkit.tasks.models import load_model
+    from resnetkit.workflows.models import load_model
 
     member = TorchModel(
         runtime=runtime.start(hardware, reporter), model=load_model(model, reporter, backbone)
