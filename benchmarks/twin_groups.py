@@ -38,7 +38,7 @@ def main():
     for path in options.sets:
         pooled = merging.with_validation_in_training(open_dataset(path, Reporter())).splits["train"]
         first_twin, milliseconds = timed_search(pooled)
-        units, contents = splitting.units(pooled, first_twin), hashes.of(pooled)
+        units, contents = splitting.units(pooled, first_twin), hashes.of_split(pooled)
         sizes = np.bincount(units)
         held = [
             splitting.hold_out(pooled, 0.2, first_twin, seed, contents).mean() for seed in range(10)

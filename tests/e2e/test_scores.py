@@ -59,7 +59,7 @@ def product_of(name):
 
 
 def groups_in(data):
-    return groups.of(open_dataset(data, Reporter()))
+    return groups.by_image(open_dataset(data, Reporter()))
 
 
 def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained):

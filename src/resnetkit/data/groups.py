@@ -63,7 +63,7 @@ def _one_spelling(group: str) -> str:
     return (number[1].lstrip("0") or "0") if number else tidy(group.lower())
 
 
-def of(dataset: Dataset) -> dict[str, str]:
+def by_image(dataset: Dataset) -> dict[str, str]:
     splits = dataset.splits.values()
     return {
         name: split.groups[name]
@@ -101,7 +101,9 @@ def by_pattern(
         reporter.note(
             f"The group pattern '{pattern}' misses {counted(len(unmatched), 'image')}, as {unmatched[0]}."
         )
-    return assigned(dataset, of(dataset) | {name: group for name, group in found.items() if group})
+    return assigned(
+        dataset, by_image(dataset) | {name: group for name, group in found.items() if group}
+    )
 
 
 def _places(split: Split, name: str) -> list[str]:
@@ -113,7 +115,7 @@ def _places(split: Split, name: str) -> list[str]:
 
 def note_sizes(dataset: Dataset, reporter: Reporter) -> None:
     """The largest group shows a pattern that matches too much or too little, and a cell such as N/A."""
-    if not (sizes := Counter(of(dataset).values())):
+    if not (sizes := Counter(by_image(dataset).values())):
         return
     ((largest, size),) = sizes.most_common(1)
     if size == 1:
@@ -126,13 +128,13 @@ def note_sizes(dataset: Dataset, reporter: Reporter) -> None:
 
 def count(dataset: Dataset) -> int | None:
     """None if the data has no groups. Otherwise an image that stands alone counts as one."""
-    groups = of(dataset)
+    groups = by_image(dataset)
     return len(set(groups.values())) + dataset.size - len(groups) if groups else None
 
 
 def digest(dataset: Dataset) -> str:
     """Empty if the data has no groups."""
-    groups = sorted(of(dataset).items())
+    groups = sorted(by_image(dataset).items())
     return hashlib.sha256(ascii(groups).encode()).hexdigest() if groups else ""
 
 

@@ -18,7 +18,7 @@ CHANCES = 8  # uniform numbers for each use of an image
 @dataclass(frozen=True)
 class Draw:
     indices: np.ndarray  # int64 (n,)
-    chances: np.ndarray  # float32 (n, CHANCES)
+    uniforms: np.ndarray  # float32 (n, CHANCES)
     mirrored: np.ndarray  # bool (n,)
 
 
@@ -44,13 +44,13 @@ class Sampler:
     def _shuffle(self, epoch: int) -> Draw:
         generator = np.random.default_rng([self.seed, 1, epoch])
         indices = generator.permutation(self.images)
-        chances = generator.random((self.images, CHANCES), dtype=np.float32)
+        uniforms = generator.random((self.images, CHANCES), dtype=np.float32)
         if self.mirror == "alternate":  # two epochs in a row never show an image the same way round
             first = np.random.default_rng([self.seed, 2]).integers(2, size=self.images)
-            return Draw(indices, chances, (first[indices] + epoch) % 2 == 1)
+            return Draw(indices, uniforms, (first[indices] + epoch) % 2 == 1)
         return Draw(
             indices,
-            chances,
+            uniforms,
             generator.random(self.images) < (0.5 if self.mirror == "random" else 0),
         )
 
@@ -68,7 +68,7 @@ class Sampler:
             )
         )
 
-    def more_chances(self, step: int) -> np.ndarray:
+    def extra_uniforms(self, step: int) -> np.ndarray:
         """float32 (n, CHANCES) beside those of `draw`, for the recipes that need them."""
         return np.random.default_rng([self.seed, 3, step]).random(
             (self.batch_size, CHANCES), np.float32

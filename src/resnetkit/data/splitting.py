@@ -12,7 +12,7 @@ import numpy as np
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, LabelKind, Split
 
-USUAL_SHARE, USUAL_FOLDS = 0.2, 5  # of a validation split, and of cross-validation
+VALIDATION_FRACTION, DEFAULT_FOLDS = 0.2, 5  # of a validation split, and of cross-validation
 FEWEST_TO_SPARE = (
     4  # a class with fewer images trains on them all, unless its share comes to a whole image
 )
@@ -36,7 +36,7 @@ def connected(count: int, links: Iterable[Sequence[int]]) -> np.ndarray:
     return np.unique([root(at) for at in range(count)], return_inverse=True)[1]
 
 
-def joined(*twins: Mapping[str, str]) -> dict[str, str]:
+def merge_twins(*twins: Mapping[str, str]) -> dict[str, str]:
     """Return several maps from an image to its first twin as one, in which a twin's twins are twins too."""
     pairs = [pair for mapping in twins for pair in mapping.items()]
     names = sorted({name for pair in pairs for name in pair})
@@ -151,7 +151,7 @@ def hold_out(
         most,
         np.maximum(total - 1, 0),
     ):  # the second is for data whose every group is too large
-        lacking = having(split, taken < wanted) & ~held
+        lacking = has_any_class(split, taken < wanted) & ~held
         for _, own in drawn if lacking.any() else ():
             if (
                 lacking[own].any()
@@ -169,7 +169,7 @@ def hold_out(
     return held
 
 
-def having(split: Split, classes: np.ndarray) -> np.ndarray:
+def has_any_class(split: Split, classes: np.ndarray) -> np.ndarray:
     """A mask of the images that have any class of the mask `classes`."""
     return (
         classes[split.labels]

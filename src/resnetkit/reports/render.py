@@ -13,7 +13,7 @@ from resnetkit.core.problems import by_kind
 from resnetkit.core.progress import duration
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.core.version import VERSION
-from resnetkit.data.transforms.embedding import SIDE, embedded, thumbnail
+from resnetkit.data.pictures import SIDE, base64_jpeg, thumbnail
 from resnetkit.reports import plots
 from resnetkit.reports.study_plots import Plot
 from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult, TrainResult
@@ -196,7 +196,7 @@ def search_page(
     return _render(
         "search.html",
         title=f"Images like {ShortPaths().path(query_name)}",
-        query=embedded(ImageOps.contain(query, (SIDE, SIDE))),
+        query=base64_jpeg(ImageOps.contain(query, (SIDE, SIDE))),
         matches=pictured,
         total=len(matches),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from resnetkit.data.inputs import ImageInputs
-from resnetkit.data.transforms.embedding import embedded
+from resnetkit.data.pictures import base64_jpeg
 
 LONG_SIDE = 960
 
@@ -21,4 +21,4 @@ def preview(images: ImageInputs, index: int) -> Preview:
     )  # a large JPEG is decoded at a fraction of its size
     picture.thumbnail((LONG_SIDE, LONG_SIDE))
     picture.info.clear()
-    return Preview(embedded(picture), *images.original_size(index))
+    return Preview(base64_jpeg(picture), *images.original_size(index))

@@ -56,7 +56,7 @@ def decide(
         near = runtime.group.decide(
             lambda: _near_twins(dataset, runtime.threads, reporter), dict[str, str]
         )
-        first_twin = splitting.joined(copies, near)
+        first_twin = splitting.merge_twins(copies, near)
 
     train = training_split(dataset)
     units = splitting.units(train, first_twin)
@@ -128,7 +128,7 @@ def _copies(duplicates: Mapping[str, str], file_hashes: Mapping[str, str]) -> di
     for name, file_hash in file_hashes.items():
         if first_with.setdefault(file_hash, name) != name:
             equal[name] = first_with[file_hash]
-    return splitting.joined(duplicates, equal)
+    return splitting.merge_twins(duplicates, equal)
 
 
 def _related(split: Split, others: Sequence[Split], copies: Mapping[str, str]) -> np.ndarray:

@@ -17,7 +17,7 @@ from resnetkit.data import groups, splitting
 from resnetkit.data.checks import inspection
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset, Split
-from resnetkit.data.sources.thumbnails import Thumbnails
+from resnetkit.data.sources.caches import Thumbnails
 from resnetkit.results.runs import Manifest, StoredPlan
 from resnetkit.tasks import continuing, dividing, mirroring, registry
 from resnetkit.tasks.protocol import Task
@@ -136,7 +136,7 @@ class Planner:
                 "models. Put it back as it was, or start a new run with another --out."
             )
         division = replace(
-            stored.division, twins=splitting.joined(stored.division.twins, checked.duplicates)
+            stored.division, twins=splitting.merge_twins(stored.division.twins, checked.duplicates)
         )
         return replace(
             stored, manifest=manifest, settings=registry.stored_settings(recipe), division=division
@@ -309,7 +309,9 @@ def _validation_share(given: Settings, dataset: Dataset, needed: bool) -> float:
                 "This data has a validation split of its own, so leave out --set validation."
             )
         return 0
-    usual = min(splitting.USUAL_SHARE, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable)))
+    usual = min(
+        splitting.VALIDATION_FRACTION, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable))
+    )
     return given.get("validation", usual if needed or "test" not in dataset.splits else 0)
 
 
@@ -328,13 +330,16 @@ def _folds_in_place_of(held_out: list[str], whole: Split, classes: int) -> int |
     """Return a number of folds, if the held-out images lack the classes of much of the data and folds would not."""
     scorable = whole.scorable
     is_unvalidated = whole.where(whole.among(held_out)).counts(classes) == 0
-    if not len(scorable) or splitting.having(whole, is_unvalidated).mean() < MOST_UNVALIDATED:
+    if (
+        not len(scorable)
+        or splitting.has_any_class(whole, is_unvalidated).mean() < MOST_UNVALIDATED
+    ):
         return None
     fewest_groups = int(
         splitting.groups_with_each_class(scorable, classes)[whole.counts(classes) > 0].min()
     )
     # With no more folds than that, each has every class, and no class is short of images where it is scored.
-    return min(splitting.USUAL_FOLDS, fewest_groups) if fewest_groups >= 2 else None
+    return min(splitting.DEFAULT_FOLDS, fewest_groups) if fewest_groups >= 2 else None
 
 
 def _refuse_too_many_folds(train: Split, folds: int) -> None:

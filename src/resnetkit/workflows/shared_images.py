@@ -156,7 +156,7 @@ def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray
     names = {
         name for where in used if where in dataset.splits for name in dataset.splits[where].names
     }
-    names, group_of = names - set(plan.held_out), groups.of(dataset)
+    names, group_of = names - set(plan.held_out), groups.by_image(dataset)
     related = {group_of[name] for name in names & group_of.keys()}
     return seen | np.array(
         [name in names or group_of.get(name) in related for name in images.names], dtype=bool

@@ -182,7 +182,7 @@ def _open_splits(
         if is_checked
         else inspection.check_listing(dataset)
     )
-    fraction = splitting.USUAL_SHARE if len(by_name) == 1 else 0
+    fraction = splitting.VALIDATION_FRACTION if len(by_name) == 1 else 0
     learnt = continuing.learnt_by(source, card)
     file_hashes = dividing.read_hashes(checked.dataset, recipe)
     held_out, division = dividing.decide(

@@ -25,7 +25,7 @@ from torchvision.transforms.autoaugment import _apply_op
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
-from resnetkit.data.transforms import distortions
+from resnetkit.data.transforms import augment
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.tasks.classification import losses, mixing
 from resnetkit.tasks.classification.engine import Engine
@@ -52,14 +52,14 @@ def test_the_rate_warms_up_and_falls_by_a_cosine():
 @pytest.mark.parametrize("level", [0, 10, 30])
 def test_trivial_augment_equals_torchvisions(level):
     image = picture(0, 0, (64, 64))
-    space = TrivialAugmentWide()._augmentation_space(distortions.LEVELS)
-    assert len(space) == len(distortions.OPERATIONS)
+    space = TrivialAugmentWide()._augmentation_space(augment.LEVELS)
+    assert len(space) == len(augment.OPERATIONS)
     for number, (name, (strengths, _)) in enumerate(space.items()):
         strength = float(strengths[level]) if strengths.ndim else 0
         expected = np.asarray(
             _apply_op(image, name, strength, InterpolationMode.NEAREST, None), dtype=int
         )
-        found = distortions.trivial(
+        found = augment.trivial_augment(
             np.asarray(image), [(number + 0.5) / len(space), (level + 0.5) / 31, 0.9]
         )
         assert (np.abs(found - expected) > 1).mean() < 0.02, (
@@ -68,7 +68,7 @@ def test_trivial_augment_equals_torchvisions(level):
 
 
 def test_erasing_blanks_one_box_in_its_share_of_the_images():
-    masks = distortions.erased(
+    masks = augment.erasing_mask(
         torch.rand(2000, 5, generator=torch.Generator().manual_seed(0)), 0.25, 64
     )[:, 0]
     areas = masks.float().mean((1, 2))

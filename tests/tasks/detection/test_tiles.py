@@ -16,7 +16,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import decode, masks
 from resnetkit.data.objects import Objects
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.data.sources import regions
+from resnetkit.data.sources import caches
 from resnetkit.tasks.detection import tile_batches, tiles
 from resnetkit.tasks.detection.found import Found, areas, intersections
 
@@ -145,12 +145,12 @@ def test_boxes_and_masks_stay_on_their_objects_in_crops(tmp_path):
 
 @pytest.mark.parametrize(("room", "decodings"), [(10**6, 2), (0, 4)])
 def test_regions_are_the_same_with_or_without_room_to_keep_them(monkeypatch, room, decodings):
-    monkeypatch.setattr(regions, "MAX_BYTES", room)
+    monkeypatch.setattr(caches, "MAX_REGION_BYTES", room)
     images, decoded = (
         np.random.default_rng(0).integers(256, size=(2, 20, 30, 3), dtype=np.uint8),
         [],
     )
-    cache = regions.RegionCache(
+    cache = caches.RegionCache(
         lambda index: decoded.append(index) or Image.fromarray(images[index])
     )
     for index in (0, 1, 0, 1):

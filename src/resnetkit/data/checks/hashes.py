@@ -29,7 +29,7 @@ def file_hash(source: ImageSource, name: str, lengths: Collection[str] | None = 
         return ""
 
 
-def of(split: Split) -> list[str]:
+def of_split(split: Split) -> list[str]:
     return [file_hash(split.source, name) for name in split.names]
 
 
@@ -37,7 +37,9 @@ def by_name(dataset: Dataset) -> dict[str, str]:
     """Return the hash of every image that can be read."""
     file_hashes: dict[str, str] = {}
     for split in dataset.splits.values():
-        file_hashes |= {name: own for name, own in zip(split.names, of(split), strict=True) if own}
+        file_hashes |= {
+            name: own for name, own in zip(split.names, of_split(split), strict=True) if own
+        }
     return file_hashes
 
 

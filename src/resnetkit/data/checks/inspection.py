@@ -15,7 +15,7 @@ from resnetkit.data.checks.comparison import DETAIL, same_picture
 from resnetkit.data.checks.duplicates import SIGNATURE_BYTES, group, signature
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
 from resnetkit.data.decode import FIRST_FRAME_ONLY, brightest_of_16_bits, has_several_frames
-from resnetkit.data.sources.thumbnails import Cached, Thumbnails
+from resnetkit.data.sources.caches import Cached, Thumbnails
 from resnetkit.data.workers import chunks, map_batches
 
 TINY_CLASS = 10

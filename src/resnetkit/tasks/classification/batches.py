@@ -15,7 +15,7 @@ from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.data.dataset import Split
 from resnetkit.data.sampling import Draw, Sampler
 from resnetkit.data.sources.memory import Memory
-from resnetkit.data.transforms import augment, distortions
+from resnetkit.data.transforms import augment
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.transforms.preprocess import GREY, fit, fits_already
 from resnetkit.data.workers import chunks, map_batches
@@ -110,14 +110,14 @@ class Batches:
         for step, (draw, inputs, readable) in zip(steps, source(steps), strict=True):
             if recipe.augmentation.colour_noise:
                 noise = (
-                    send(augment.colour_noise(draw.chances, recipe.augmentation.colour_noise))
+                    send(augment.colour_noise(draw.uniforms, recipe.augmentation.colour_noise))
                     / self.normalize.std[0]
                 )
                 inputs += noise[:, :, None, None]
             if recipe.augmentation.erasing:
-                chances = send(self.sampler.more_chances(step)[:, 3:])
+                chances = send(self.sampler.extra_uniforms(step)[:, augment.ERASING])
                 inputs = inputs.masked_fill_(
-                    distortions.erased(chances, recipe.augmentation.erasing, recipe.data.size), 0
+                    augment.erasing_mask(chances, recipe.augmentation.erasing, recipe.data.size), 0
                 )
             if recipe.input.start_size and step < recipe.input.start_share * recipe.schedule.steps:
                 inputs = F.interpolate(
@@ -140,13 +140,15 @@ class Batches:
             pixels = self.pixels.index_select(0, indices)
             if self.recipe.augmentation.trivial_augment:
                 distorted = map(
-                    distortions.trivial, pixels.numpy(), self.sampler.more_chances(step).tolist()
+                    augment.trivial_augment,
+                    pixels.numpy(),
+                    self.sampler.extra_uniforms(step).tolist(),
                 )
                 pixels = torch.from_numpy(np.stack(list(distorted)))
             images = self.normalize(send(pixels))
             inputs = augment.shift(
                 images,
-                send(draw.chances),
+                send(draw.uniforms),
                 send(draw.mirrored),
                 self.recipe.augmentation.shift,
                 reflect,
@@ -166,13 +168,13 @@ class Batches:
                 self.unreadable[self.split.names[index]] = error.reason
                 return blank
             return (
-                distortions.trivial(window, more_chances)
+                augment.trivial_augment(window, more_chances)
                 if recipe.augmentation.trivial_augment
                 else window
             )
 
         parts = (
-            (*vars(self.sampler.draw(step)).values(), self.sampler.more_chances(step))
+            (*vars(self.sampler.draw(step)).values(), self.sampler.extra_uniforms(step))
             for step in steps
         )
         uses = (zip(*(part.tolist() for part in of_step), strict=True) for of_step in parts)

@@ -23,7 +23,7 @@ from resnetkit.tasks.classification.whitening import Whitening, standardising_sc
 from resnetkit.training import loop
 from resnetkit.training.step import StaticObjective
 
-FOLDS = splitting.USUAL_FOLDS
+FOLDS = splitting.DEFAULT_FOLDS
 MOST_CLASSES_FOR_FOLDS = 2000
 EPOCHS, BATCH_SIZE = 10, 512
 FEWEST_STEPS = {

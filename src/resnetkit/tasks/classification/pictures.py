@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.data.dataset import LabelKind, Split
-from resnetkit.data.transforms.embedding import SIDE, embedded
+from resnetkit.data.pictures import SIDE, base64_jpeg
 from resnetkit.results import Pictured
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.scheme import RankedMistake
@@ -38,9 +38,9 @@ def illustrate(
         for prepared in batch.prepared:  # none if the image has become unreadable
             picture = resized(prepared.centre, SIDE)
             heated = (
-                embedded(overlay(picture, engine.activation_map(prepared.centre, at_issue)))
+                base64_jpeg(overlay(picture, engine.activation_map(prepared.centre, at_issue)))
                 if engine
                 else None
             )
-            pictured.append(Pictured(mistake, embedded(picture), heated, disputed))
+            pictured.append(Pictured(mistake, base64_jpeg(picture), heated, disputed))
     return pictured

@@ -109,7 +109,8 @@ def loaded(
     """For each step from `start` on, what `load` makes of this process's draws, divided into micro-batches."""
     draws = map(sampler.draw, range(start, job.recipe.schedule.steps))
     uses = (
-        zip(d.indices.tolist(), d.chances.tolist(), d.mirrored.tolist(), strict=True) for d in draws
+        zip(d.indices.tolist(), d.uniforms.tolist(), d.mirrored.tolist(), strict=True)
+        for d in draws
     )
     count = sampler.micro_batch_count(job.recipe.data.micro_batch)
     for batch in map_batches(lambda use: load(*use), uses, job.workers, job.runtime.prefetch):

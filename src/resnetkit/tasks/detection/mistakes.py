@@ -8,7 +8,7 @@ import numpy as np
 
 from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.dataset import Split
-from resnetkit.data.transforms.embedding import embedded
+from resnetkit.data.pictures import base64_jpeg
 from resnetkit.results import Mistake, Object, Pictured
 from resnetkit.tasks.detection import drawing, voc_ap
 from resnetkit.tasks.detection.found import areas
@@ -112,5 +112,5 @@ def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[Pictured
             picture = drawing.close_up(split.image(image, short_side), objects, box, colour)
         except UnreadableImage:
             continue
-        pictured.append(Pictured(mistake, embedded(picture)))
+        pictured.append(Pictured(mistake, base64_jpeg(picture)))
     return pictured

@@ -9,7 +9,7 @@ from resnetkit.config.card import Card
 from resnetkit.data import masks
 from resnetkit.data.dataset import Split
 from resnetkit.data.objects import Objects
-from resnetkit.data.sources.regions import RegionCache
+from resnetkit.data.sources.caches import RegionCache
 from resnetkit.data.transforms.preprocess import FILTERS
 from resnetkit.tasks.detection.batches import IGNORED, LEAST_SIDE, LEAST_VISIBLE, Batches, Window
 from resnetkit.tasks.detection.found import areas, intersections

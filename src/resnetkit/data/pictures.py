@@ -12,7 +12,7 @@ from resnetkit.data.decode import decode
 SIDE = 160  # pixels
 
 
-def embedded(picture: Image.Image) -> str:
+def base64_jpeg(picture: Image.Image) -> str:
     """JPEG, in base64."""
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=80)
@@ -21,6 +21,6 @@ def embedded(picture: Image.Image) -> str:
 
 def thumbnail(path: Path) -> str | None:
     try:
-        return embedded(ImageOps.pad(decode(path, SIDE), (SIDE, SIDE), color="white"))
+        return base64_jpeg(ImageOps.pad(decode(path, SIDE), (SIDE, SIDE), color="white"))
     except UnreadableImage:
         return None
