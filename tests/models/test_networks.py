@@ -12,7 +12,7 @@ from resnetkit.config import architectures
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.layers import ZeroPadding
-from resnetkit.models.network import Network, outline
+from resnetkit.models.network import Network, meta_network
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.weights.file import Model
 
@@ -54,7 +54,9 @@ def test_sizes_equal_the_tables(name, parameters, macs):
 
 
 def test_option_c_has_13_more_projections_than_b():
-    b, c = (outline(architectures.parse(f"resnet34-{option}"), 2).state_dict() for option in "bc")
+    b, c = (
+        meta_network(architectures.parse(f"resnet34-{option}"), 2).state_dict() for option in "bc"
+    )
     assert sum(key.endswith("shortcut.conv.weight") for key in set(c) - set(b)) == 13
 
 

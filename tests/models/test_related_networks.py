@@ -13,7 +13,7 @@ from torch import nn
 
 import resnetkit
 from resnetkit.config import architectures
-from resnetkit.models.network import Network, outline
+from resnetkit.models.network import Network, meta_network
 from resnetkit.tasks.classification.memory import recomputes
 
 
@@ -32,7 +32,7 @@ def test_timm_has_as_many_preactivation_parameters(depth):
         reference = timm.create_model(f"resnetv2_{depth}")
     counts = [
         sum(p.numel() for p in net.parameters())
-        for net in (outline(architectures.parse(f"preact{depth}"), 1000), reference)
+        for net in (meta_network(architectures.parse(f"preact{depth}"), 1000), reference)
     ]
     assert counts[0] == counts[1]
 
@@ -69,7 +69,7 @@ def test_preactivation_logits_equal_timms():
 @torch.no_grad()
 def test_vgg_logits_equal_torchvisions():
     torch.manual_seed(0)
-    ours = outline(architectures.parse("vgg16"), 5).eval()
+    ours = meta_network(architectures.parse("vgg16"), 5).eval()
     with torch.device("meta"):
         theirs = torchvision.models.vgg16(num_classes=5).eval()
     pool = torch.randn(1_000_003)  # tiled, since drawing 134 million numbers takes seconds

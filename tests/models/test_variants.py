@@ -7,7 +7,7 @@ from helpers import as_json, refusal
 
 import resnetkit
 from resnetkit.config import architectures
-from resnetkit.models.network import outline
+from resnetkit.models.network import meta_network
 
 
 def sorted_shapes(network):
@@ -18,7 +18,7 @@ def sorted_shapes(network):
 def test_timm_has_the_same_tensors_under_that_name(name):
     with torch.device("meta"):
         reference = timm.create_model(name, num_classes=1000)
-    assert sorted_shapes(outline(architectures.parse(name), 1000)) == sorted_shapes(reference)
+    assert sorted_shapes(meta_network(architectures.parse(name), 1000)) == sorted_shapes(reference)
 
 
 @pytest.mark.parametrize(

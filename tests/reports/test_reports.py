@@ -19,7 +19,7 @@ from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data.pictures import base64_jpeg
 from resnetkit.reports import render
-from resnetkit.results import Findings, Match, Mistake, Pictured
+from resnetkit.results import Findings, Match, Mistake, PicturedMistake
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.several_labels import SeveralLabels
 from resnetkit.weights import file
@@ -152,7 +152,7 @@ def test_long_names_and_counts_of_one_or_two_on_a_phone(browser, scheme):
         unknown_classes={"other": 1},
         problems=[Problem("missing", "a.jpg", "gone")],
     )
-    pictured = Pictured(Mistake("a.jpg", *names[:2], 0.9), base64_jpeg(picture(0, 0)))
+    pictured = PicturedMistake(Mistake("a.jpg", *names[:2], 0.9), base64_jpeg(picture(0, 0)))
     Path("page.html").write_bytes(render.evaluation_page("few", result, Findings([], [pictured])))
     text = show(browser, "page.html", PHONE).inner_text("body")
     assert all(

@@ -82,7 +82,7 @@ def convert(
         )  # this and the next refuse before any time is spent
         writable(target)
         started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
-        with runtime.own_randomness(), started.applied():
+        with runtime.forked_rng(), started.applied():
             model, result = fit_single_head(model, file, data, label_separator, started, reporter)
     elif single_head:
         reporter.note(f"{library.name} can hold this model as it is, so nothing was fitted.")

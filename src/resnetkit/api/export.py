@@ -57,7 +57,7 @@ def export(
         splits = dataset.splits
     on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
     with (
-        runtime.own_randomness(),
+        runtime.forked_rng(),
         on_cpu.applied(),
     ):  # the exporter saves and restores torch's generator
         exporter = Exporter(source, on_cpu, reporter)

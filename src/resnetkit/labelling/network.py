@@ -14,7 +14,7 @@ from resnetkit.data.inputs import ImageInputs
 from resnetkit.data.workers import chunks
 from resnetkit.labelling.decisions import MAX_CLASSES
 from resnetkit.models.heads import IntermediateHead
-from resnetkit.runtime import Runtime, own_randomness
+from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import centres
 from resnetkit.weights import file
@@ -41,7 +41,7 @@ class FrozenNetwork:
         self.digest, self.temperature = file.digest(model), card.temperature
         self._scoring_heads = len(network.heads)
         if network.intermediate is None:  # the engine pools the earlier stages only for such a head
-            with own_randomness():
+            with forked_rng():
                 network.intermediate = IntermediateHead(network.channels, 1)
         self._earlier_width = 2 * sum(network.channels[-2:-1])
         self.width = network.head.fc.in_features + self._earlier_width

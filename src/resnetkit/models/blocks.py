@@ -36,7 +36,7 @@ class ResidualBlock(nn.Module):
             y = y * F.dropout(y.new_ones(len(y), 1, 1, 1), self.drop)
         return y
 
-    def silence(self) -> None:
+    def zero_init(self) -> None:
         """Start as the shortcut alone, by zeroing the last weight: BatchNorm's scale, where there is one."""
         nn.init.zeros_(
             [

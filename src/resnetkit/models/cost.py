@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.models.network import outline
+from resnetkit.models.network import meta_network
 from resnetkit.models.stages import Stage
 from resnetkit.results import Layer
 
@@ -17,7 +17,7 @@ def measure(
     spec: Architecture, classes: int, size: int, intermediate_head: bool = False
 ) -> list[Layer]:
     """One row each for the stem, the stages and the head. Runs on shapes alone, so depth costs no memory."""
-    network = outline(spec, classes, intermediate_head).eval()
+    network = meta_network(spec, classes, intermediate_head).eval()
     x = torch.empty(1, 3, size, size, device="meta")
     rows = []
     for name, part in [

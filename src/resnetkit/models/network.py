@@ -108,6 +108,6 @@ def shapes_only() -> Iterator[None]:
         yield
 
 
-def outline(spec: Architecture, classes: int, intermediate_head: bool = False) -> Network:
+def meta_network(spec: Architecture, classes: int, intermediate_head: bool = False) -> Network:
     with shapes_only():
         return Network(spec, classes, intermediate_head)

@@ -27,7 +27,7 @@ from resnetkit.results.evaluation import (
     Findings,
     Mistake,
     OperatingPoint,
-    Pictured,
+    PicturedMistake,
     Result,
 )
 from resnetkit.results.metrics import Metric
@@ -54,7 +54,7 @@ __all__ = [
     "ModelInfo",
     "Object",
     "OperatingPoint",
-    "Pictured",
+    "PicturedMistake",
     "PredictResult",
     "Prediction",
     "ReportResult",

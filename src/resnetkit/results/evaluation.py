@@ -103,7 +103,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Pictured:
+class PicturedMistake:
     doubt: Mistake  # results.json stores it under this key
     picture: str  # JPEG in base64
     activation_map: str | None = None
@@ -117,15 +117,15 @@ class Findings:
     """What a report shows beyond the evaluation. It is stored, so that a report needs neither model nor data."""
 
     coverage: list[Coverage]
-    mistakes: list[Pictured]
-    label_errors: list[Pictured] = field(default_factory=list)
+    mistakes: list[PicturedMistake]
+    label_errors: list[PicturedMistake] = field(default_factory=list)
     advice: str | None = None  # whether more time or more data would help
     curves: list[Curve] = field(default_factory=list)  # for boxes, like the rest
     operating_points: list[OperatingPoint] = field(default_factory=list)
-    misses: list[Pictured] = field(
+    misses: list[PicturedMistake] = field(
         default_factory=list
     )  # here an empty label stands for the background
-    false_alarms: list[Pictured] = field(default_factory=list)
+    false_alarms: list[PicturedMistake] = field(default_factory=list)
     # How many there are in all, pictured or not. None if they were not counted.
     mistake_count: int | None = None
     miss_count: int | None = None

@@ -1,6 +1,14 @@
-"""Where and how tensors are computed: the device, the precision, the threads and the process group."""
+"""Where and how tensors are computed: the device, precision, threads and process group."""
 
-from resnetkit.runtime.device import Runtime, has_bf16, start, suits
-from resnetkit.runtime.randomness import own_randomness
+from resnetkit.runtime.device import Runtime, has_bf16, start, supports_precision
+from resnetkit.runtime.global_state import forked_rng, seeded, torch_defaults
 
-__all__ = ["Runtime", "has_bf16", "own_randomness", "start", "suits"]
+__all__ = [
+    "Runtime",
+    "forked_rng",
+    "has_bf16",
+    "seeded",
+    "start",
+    "supports_precision",
+    "torch_defaults",
+]

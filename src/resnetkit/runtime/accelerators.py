@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime.global_state import torch_defaults
 
 
 class Accelerator(abc.ABC):

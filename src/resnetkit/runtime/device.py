@@ -15,7 +15,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.runtime.accelerators import ACCELERATORS, Accelerator
 from resnetkit.runtime.choosing import choose_device
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime.global_state import torch_defaults
 from resnetkit.runtime.group import ProcessGroup, join
 from resnetkit.runtime.memory import explaining_out_of_memory
 
@@ -107,7 +107,7 @@ def has_bf16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def suits(precision: str, device: torch.device) -> bool:
+def supports_precision(precision: str, device: torch.device) -> bool:
     """Whether a run that began in `precision` should go on in it."""
     return {"fp32": True, "bf16": has_bf16(device), "fp16": device.type != "cpu"}[precision]
 

@@ -37,7 +37,7 @@ class ProcessGroup:
             dist.all_reduce(tensor)
         return tensor
 
-    def share_buffers(self, module: torch.nn.Module) -> None:
+    def broadcast_buffers(self, module: torch.nn.Module) -> None:
         """Each process has its own BatchNorm statistics. Give every process the leader's."""
         if self.size > 1:
             for buffer in module.buffers():

@@ -16,7 +16,9 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     )
 
 
-def halving(compute: Callable[[Tensor], list[Tensor]], batch: Tensor) -> list[Tensor]:
+def run_in_halves_if_needed(
+    compute: Callable[[Tensor], list[Tensor]], batch: Tensor
+) -> list[Tensor]:
     """`compute` of `batch`, or of its halves if the whole does not fit. Results have a row for each image."""
     try:
         return compute(batch)
@@ -25,7 +27,9 @@ def halving(compute: Callable[[Tensor], list[Tensor]], batch: Tensor) -> list[Te
             raise
     return [
         torch.cat(parts)
-        for parts in zip(*(halving(compute, half) for half in batch.chunk(2)), strict=True)
+        for parts in zip(
+            *(run_in_halves_if_needed(compute, half) for half in batch.chunk(2)), strict=True
+        )
     ]
 
 

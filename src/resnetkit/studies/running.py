@@ -15,7 +15,7 @@ from resnetkit.data.dataset import Data, Dataset
 from resnetkit.reports import render
 from resnetkit.results.runs import Run, default_folder
 from resnetkit.results.studies import StudyResult
-from resnetkit.runtime import own_randomness, start
+from resnetkit.runtime import forked_rng, start
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.studies import measuring, packaged
 from resnetkit.studies.concluding import conclude
@@ -121,7 +121,7 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
                 reporter,
             )
     alone = replace(runtime, group=ProcessGroup())
-    with own_randomness(runtime.device), alone.applied():
+    with forked_rng(runtime.device), alone.applied():
         return group.decide(
             lambda: conclude(name, repeats, dataset, folder.path, alone, reporter), StudyResult
         )

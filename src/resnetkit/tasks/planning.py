@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resnetkit.backends import choosing, compiling
+from resnetkit.backends import choosing
 from resnetkit.config import architectures, training_record
 from resnetkit.config.recipes import Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, counted
@@ -272,7 +272,7 @@ class Planner:
             trainer.reporter.note(
                 "On the native back end the network trains uncompiled. To compile, add --backend torch."
             )
-        if compiled and not (compiled := compiling.can_compile(runtime)):
+        if compiled and not (compiled := choosing.can_compile(runtime)):
             trainer.reporter.note(
                 "There is no compiler here that PyTorch can use, so the network trains uncompiled."
             )

@@ -16,8 +16,8 @@ from resnetkit.results import Metric
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
 from resnetkit.training.checkpoints import Checkpoints
-from resnetkit.training.events import EventLog
 from resnetkit.training.forecast import Forecast
+from resnetkit.training.tensorboard import TensorBoardLog
 
 R = TypeVar("R", bound=Recipe, covariant=True)
 
@@ -35,7 +35,7 @@ class Job(Generic[R]):
         )
         self.checkpoints = Checkpoints(run, runtime)
         self.forecast = Forecast(reporter)
-        self.events: EventLog | None = (
+        self.events: TensorBoardLog | None = (
             None  # with `--tensorboard`. Only the first process writes to it.
         )
         self.history: list[Metric] = []

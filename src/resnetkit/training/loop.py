@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from resnetkit.config.recipes import OptimizerSettings, Recipe, ScheduleSettings
 from resnetkit.core.errors import Interrupted, ResnetkitError
 from resnetkit.results import Metric
-from resnetkit.runtime import own_randomness
+from resnetkit.runtime import forked_rng
 from resnetkit.training import optimizers
 from resnetkit.training.checkpoints import State
 from resnetkit.training.job import Job
@@ -89,7 +89,7 @@ class _Loop:
         if 0 < state.step < self.steps:
             job.reporter.note(f"Going on from step {state.step:,} of {self.steps:,}.")
         job.reporter.advance(phase.name, state.step, self.steps)
-        with job.deferring_signals(), own_randomness(job.runtime.device), torch.enable_grad():
+        with job.deferring_signals(), forked_rng(job.runtime.device), torch.enable_grad():
             for micro_batches in phase.batches(state.step):
                 factor = self.schedule.factor(state.step, events)
                 job.runtime.seed_step(job.recipe.seed, state.step)
@@ -147,7 +147,7 @@ class _Loop:
             error,
         )
         if phase.evaluate and state.step in self.evaluate_at:
-            self.job.runtime.group.share_buffers(self.phase.objective)
+            self.job.runtime.group.broadcast_buffers(self.phase.objective)
             split, error = phase.evaluate()
             metric = replace(metric, split=split, error=error)
         state.history.append(replace(metric, event=self.schedule.event([*state.history, metric])))
@@ -155,7 +155,7 @@ class _Loop:
         return state.history[-1].event
 
     def save(self) -> None:
-        self.job.runtime.group.share_buffers(self.phase.objective)
+        self.job.runtime.group.broadcast_buffers(self.phase.objective)
         # BatchNorm's statistics can overflow while the loss, which does not use them, stays finite.
         if not torch.stack(
             [value.isfinite().all() for value in self.phase.objective.state_dict().values()]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from resnetkit.core.progress import Reporter
-from resnetkit.runtime import Runtime, own_randomness
+from resnetkit.runtime import Runtime, forked_rng
 
 # The arguments of one call of an objective. The first is the network's input. Each has a row for every image, or else
 # is a single number: the micro-batch's share of the batch.
@@ -92,7 +92,7 @@ def activation_bytes(objective: nn.Module, micro_batch: MicroBatch, runtime: Run
     buffers = [(buffer, buffer.clone()) for buffer in objective.buffers()]
     counting = torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing)
     try:
-        with own_randomness(runtime.device), runtime.autocast(), counting:
+        with forked_rng(runtime.device), runtime.autocast(), counting:
             objective(*micro_batch)
     finally:
         for buffer, before in buffers:

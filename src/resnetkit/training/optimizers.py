@@ -1,7 +1,8 @@
 """The optimizers that a recipe can name."""
 
+import copy
 import functools
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from resnetkit.backends import choosing
 from resnetkit.config.recipes import OptimizerSettings
 from resnetkit.runtime import Runtime
+
+M = TypeVar("M", bound=nn.Module)
 
 # Beside Muon, the other parameters take Nesterov SGD. The rates are for a loss summed over the batch, at Muon's rate
 # of MUON_LR, and scale with it (Jordan 2024, arXiv 2404.00498).
@@ -145,3 +148,26 @@ def _sgd(groups: list[dict[str, Any]], runtime: Runtime, **settings: Any) -> tor
         for parameter in (parameter for group in groups for parameter in group["params"]):
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+class WeightAverage(nn.Module, Generic[M]):
+    """Keeps in `mean` an exponential moving average of `source`, with BatchNorm's statistics.
+
+    Made a child of an objective, it is saved in that objective's checkpoints.
+    """
+
+    def __init__(self, source: M, steps: float) -> None:
+        """`steps` is the mean age of the weights in the average."""
+        super().__init__()
+        self.mean = copy.deepcopy(source).requires_grad_(False)
+        self.steps = max(1, steps)
+        self._averages = _float_tensors(self.mean)
+        self._sources = _float_tensors(source)
+
+    def update(self, done: int) -> None:
+        """Take in the weights after step number `done`. At first all steps count equally."""
+        torch._foreach_lerp_(self._averages, self._sources, 1 / min(done, self.steps))
+
+
+def _float_tensors(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]

@@ -14,10 +14,9 @@ from resnetkit.core.progress import Reporter
 from resnetkit.models.stages import Stage
 from resnetkit.runtime import Runtime
 from resnetkit.runtime.accelerators import cudnn_option
-from resnetkit.runtime.memory import halving, is_out_of_memory
+from resnetkit.runtime.memory import is_out_of_memory, run_in_halves_if_needed
 from resnetkit.training.graphs import GraphedPasses
-from resnetkit.training.micro_batches import MemoryLimit
-from resnetkit.training.micro_batches import MicroBatch as MicroBatch
+from resnetkit.training.micro_batches import MemoryLimit, MicroBatch
 
 BatchStream = Callable[
     [int], Iterator[Sequence[MicroBatch]]
@@ -145,6 +144,8 @@ def through_frozen_prefix(prefix: nn.Module, batches: BatchStream, runtime: Runt
 
     def stream(start: int) -> Iterator[list[MicroBatch]]:
         for micro_batches in batches(start):
-            yield [(*halving(passed, inputs), *rest) for inputs, *rest in micro_batches]
+            yield [
+                (*run_in_halves_if_needed(passed, inputs), *rest) for inputs, *rest in micro_batches
+            ]
 
     return stream

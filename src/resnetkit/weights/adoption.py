@@ -10,7 +10,7 @@ from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers.layouts import MAX_CLASSES
-from resnetkit.models.network import outline
+from resnetkit.models.network import meta_network
 from resnetkit.weights import file, identification, key_names, last_layer, selection
 from resnetkit.weights.backbones import Backbone
 from resnetkit.weights.checkpoint import Checkpoint
@@ -78,7 +78,7 @@ def extract(
             f"{checkpoint.source} is for grey images. Its first layer now takes RGB, and makes that grey."
         )
     spec = spec or identification.identify(backbone, checkpoint, reporter)
-    features = outline(replace(spec, blocks=(1,) * len(spec.blocks)), 1).head.fc.in_features
+    features = meta_network(replace(spec, blocks=(1,) * len(spec.blocks)), 1).head.fc.in_features
     no_rows = {"fc.weight": torch.zeros(0, features), "fc.bias": torch.zeros(0)}
     weights = Weights(
         checkpoint.source, spec, backbone.tensors | no_rows, grey, backbone.ours, backbone.prefix
@@ -156,7 +156,8 @@ def as_model(
     if multilabel or weights.outputs == 1:
         card = card.changed(task=SIGMOID_TASK, thresholds=(0.5,) * len(classes))
     names = {
-        key: key_names.translate(key, key_names.OURS) for key in outline(card.spec, 1).state_dict()
+        key: key_names.translate(key, key_names.OURS)
+        for key in meta_network(card.spec, 1).state_dict()
     }
     return file.Model(
         card,

@@ -8,7 +8,7 @@ from resnetkit.config import architectures
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime import torch_defaults
 from resnetkit.weights import (
     adoption,
     checkpoint,

@@ -16,7 +16,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import from_json, to_json, write_atomically
 from resnetkit.models.feature_summary import FeatureSummary
-from resnetkit.models.network import Network, outline, shapes_only
+from resnetkit.models.network import Network, meta_network, shapes_only
 from resnetkit.weights.header import HEADER_KEY, damaged_card, header, read_card
 
 FORMAT = 1
@@ -139,7 +139,7 @@ def assemble(
     card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None
 ) -> Network:
     """The card's network holding exactly `tensors`. `names` maps each of our keys to the key that `tensors` use."""
-    return filled(outline(card.spec, len(card.classes)), card, tensors, source, names)
+    return filled(meta_network(card.spec, len(card.classes)), card, tensors, source, names)
 
 
 def filled(

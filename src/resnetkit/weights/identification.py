@@ -11,7 +11,7 @@ from resnetkit.config import architectures
 from resnetkit.config.architectures import Architecture
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.progress import Reporter
-from resnetkit.models.network import outline
+from resnetkit.models.network import meta_network
 from resnetkit.weights import key_names
 from resnetkit.weights.backbones import Backbone
 from resnetkit.weights.checkpoint import Checkpoint
@@ -102,7 +102,7 @@ def _block_counts(backbone: Backbone) -> tuple[int, ...]:
 
 def _differences(backbone: Backbone, spec: Architecture) -> int:
     """How many weights differ in name or shape, in the stem and in the first two blocks of each stage."""
-    short = outline(
+    short = meta_network(
         replace(spec, blocks=tuple(min(count, 2) for count in spec.blocks)), 1
     ).state_dict()
     expected = {

@@ -8,8 +8,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
-from resnetkit.runtime import Runtime
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime import Runtime, torch_defaults
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.task import Classification

@@ -23,15 +23,15 @@ from resnetkit.data.readers.layouts import short_name
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results import Metric, TrainResult
 from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, default_folder
-from resnetkit.runtime import Runtime, own_randomness, start, suits
+from resnetkit.runtime import Runtime, forked_rng, start, supports_precision
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks import dividing, registry
 from resnetkit.tasks.planning import Planner
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import scored_images
 from resnetkit.tasks.trainer import Fitted, Trainer
-from resnetkit.training.events import EventLog
 from resnetkit.training.job import Job
+from resnetkit.training.tensorboard import TensorBoardLog
 from resnetkit.weights import file
 
 ReportRenderer = Callable[
@@ -56,7 +56,7 @@ def train(
     request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None
 ) -> TrainResult:
     with (
-        own_randomness()
+        forked_rng()
     ):  # which also makes a second thread wait, before it has read any of torch's settings
         started, reporter = time.perf_counter(), Reporter(progress)
         runtime = start(request.hardware, reporter, distributed=True, training=True)
@@ -108,12 +108,14 @@ def _stored_plan(run: Run, resume: bool) -> StoredPlan | None:
     return run.plan() if run.started else None
 
 
-def _event_log(request: TrainRequest, run: Run, stack: contextlib.ExitStack) -> EventLog | None:
+def _event_log(
+    request: TrainRequest, run: Run, stack: contextlib.ExitStack
+) -> TensorBoardLog | None:
     """A resumed run that has event files goes on writing them."""
     if not (request.tensorboard or (run.events.is_dir() and not run.finished)):
         return None
     extras.require("tensorboard", "--tensorboard")
-    return stack.enter_context(contextlib.closing(EventLog(run.events)))
+    return stack.enter_context(contextlib.closing(TensorBoardLog(run.events)))
 
 
 def _as_before(
@@ -126,7 +128,7 @@ def _as_before(
             "Resume without --task, or start a new run with another --out."
         )
     asked = request.hardware
-    if asked.precision == AUTO and suits(before.precision, runtime.device):
+    if asked.precision == AUTO and supports_precision(before.precision, runtime.device):
         runtime = replace(runtime, precision=before.precision)
     if (
         asked.threads is None

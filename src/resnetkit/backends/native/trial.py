@@ -17,9 +17,7 @@ from resnetkit.backends.protocol import Backend
 from resnetkit.config import architectures
 from resnetkit.models.blocks import Block
 from resnetkit.models.layers import BlockConfig
-from resnetkit.runtime import Runtime
-from resnetkit.runtime.defaults import torch_defaults
-from resnetkit.runtime.randomness import seeded
+from resnetkit.runtime import Runtime, seeded, torch_defaults
 
 # The instructions and precisions at which the kernels are known to be faster.
 MEASURED = {("avx2", "fp32"), ("avx512", "fp32"), ("avx512", "bf16")}

@@ -26,7 +26,7 @@ from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.splitting import connected
 from resnetkit.data.workers import chunks, map_batches
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime import torch_defaults
 
 STAGE = "finding near twins"
 MOST_IMAGES = 200_000

@@ -21,7 +21,7 @@ from resnetkit.data.transforms.preprocess import GREY, fit, fits_already
 from resnetkit.data.workers import chunks, map_batches
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.training.job import Job
-from resnetkit.training.step import MicroBatch
+from resnetkit.training.micro_batches import MicroBatch
 
 MAX_BYTES_IN_MEMORY = 8 << 30
 

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from resnetkit.backends import choosing
 from resnetkit.data.transforms.normalize import Normalize
-from resnetkit.runtime import Runtime
-from resnetkit.runtime.defaults import torch_defaults
-from resnetkit.runtime.memory import explaining_out_of_memory, halving
+from resnetkit.runtime import Runtime, torch_defaults
+from resnetkit.runtime.memory import explaining_out_of_memory, run_in_halves_if_needed
 from resnetkit.tasks.classification.scheme import BatchOutputs
 from resnetkit.weights.file import Model
 
@@ -57,7 +56,7 @@ class Engine:
     def maps(self, pixels: np.ndarray | Tensor) -> Tensor:
         """The last stage's output (N, channels, h, w), on the device."""
         with self.runtime.applied():
-            return halving(
+            return run_in_halves_if_needed(
                 lambda some: list(collections.deque(self._outputs(some), 1)),
                 self.runtime.send(pixels),
             )[0]
@@ -65,12 +64,14 @@ class Engine:
     def features(self, pixels: np.ndarray) -> list[Tensor]:
         """What each head's linear layer takes, averaged with the mirror image's if the card says so."""
         with self.runtime.applied():
-            pooled = halving(self._pooled, sent := self.runtime.send(pixels))
+            pooled = run_in_halves_if_needed(self._pooled, sent := self.runtime.send(pixels))
             if not self.card.preprocessing.mirror:
                 return pooled
             return [
                 (own + other) / 2
-                for own, other in zip(pooled, halving(self._pooled, sent.flip(2)), strict=True)
+                for own, other in zip(
+                    pooled, run_in_halves_if_needed(self._pooled, sent.flip(2)), strict=True
+                )
             ]
 
     def _pooled(self, pixels: Tensor) -> list[Tensor]:

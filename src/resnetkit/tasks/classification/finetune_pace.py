@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from resnetkit.runtime import own_randomness
+from resnetkit.runtime import forked_rng
 from resnetkit.tasks.classification import head_phase, network_phase, unfamiliar
 from resnetkit.tasks.classification.batches import load_into_memory
 from resnetkit.tasks.classification.context import Context
@@ -31,7 +31,7 @@ def measure(start: Model, context: Context, timed_steps: int) -> Pace:
         context.new_card(start.card.architecture, preprocessing, ""), copy.deepcopy(start.network)
     )
     width = model.network.head.fc.in_features
-    with own_randomness(context.job.runtime.device):
+    with forked_rng(context.job.runtime.device):
         model.network.new_heads(len(splits.classes), intermediate=False)
         setup, image = _prediction(model, context, max(1, timed_steps // 2))
         step = 0.0 if recipe.head.only else _step(model, context, timed_steps)

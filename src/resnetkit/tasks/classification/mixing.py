@@ -7,7 +7,7 @@ import torch
 
 from resnetkit.tasks.classification.losses import Criterion
 from resnetkit.tasks.classification.settings import AugmentationSettings
-from resnetkit.training.step import MicroBatch
+from resnetkit.training.micro_batches import MicroBatch
 
 
 def mixed(

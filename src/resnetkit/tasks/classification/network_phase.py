@@ -20,9 +20,10 @@ from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
 from resnetkit.tasks.classification.losses import Objective
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.training import loop
-from resnetkit.training.averaging import Average
 from resnetkit.training.job import Job
-from resnetkit.training.step import BatchStream, MicroBatch, through_frozen_prefix
+from resnetkit.training.micro_batches import MicroBatch
+from resnetkit.training.optimizers import WeightAverage
+from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights.file import Model
 
 
@@ -67,7 +68,7 @@ def train(model: Model, split: Split, context: Context) -> float:
     job, recipe, (phase, batches) = context.job, context.job.recipe, prepare(model, split, context)
     kept = network = model.network
     if recipe.network.averaging:
-        phase.objective.average = average = Average(
+        phase.objective.average = average = WeightAverage(
             network, recipe.network.averaging * recipe.schedule.steps
         )
         phase, kept = replace(phase, after_step=average.update), average.mean
@@ -140,4 +141,4 @@ def _average_norms(network: nn.Module, batches: Batches, job: Job[ClassifierReci
             with job.runtime.autocast():
                 forward(inputs)
         job.reporter.advance("averaging BatchNorm", done, count)
-    job.runtime.group.share_buffers(network)
+    job.runtime.group.broadcast_buffers(network)

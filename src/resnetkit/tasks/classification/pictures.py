@@ -5,7 +5,7 @@ from PIL import Image
 
 from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.pictures import SIDE, base64_jpeg
-from resnetkit.results import Pictured
+from resnetkit.results import PicturedMistake
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.scheme import RankedMistake
 
@@ -28,7 +28,7 @@ def overlay(picture: Image.Image, activation: np.ndarray) -> Image.Image:
 
 def illustrate(
     classifier: Classifier, split: Split, mistakes: list[RankedMistake], maps: bool
-) -> list[Pictured]:
+) -> list[PicturedMistake]:
     pictured, engine = [], classifier.engine if maps else None
     batches = classifier.load(split, [[index] for index, _, _ in mistakes])
     for (_, at_issue, mistake), batch in zip(mistakes, batches, strict=True):
@@ -42,5 +42,5 @@ def illustrate(
                 if engine
                 else None
             )
-            pictured.append(Pictured(mistake, base64_jpeg(picture), heated, disputed))
+            pictured.append(PicturedMistake(mistake, base64_jpeg(picture), heated, disputed))
     return pictured

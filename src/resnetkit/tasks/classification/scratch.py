@@ -10,7 +10,7 @@ from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.network import Network
 from resnetkit.models.stems import WhiteningStem
-from resnetkit.runtime.randomness import seeded
+from resnetkit.runtime import seeded
 from resnetkit.tasks.classification import network_phase, probing
 from resnetkit.tasks.classification.batches import load_into_memory
 from resnetkit.tasks.classification.context import NETWORK_PHASE, Candidate, Context, Trained
@@ -25,7 +25,7 @@ def initial_network(recipe: ClassifierRecipe, classes: int) -> Network:
     with seeded(recipe.seed):
         network = Network(architectures.parse(recipe.model), classes)
     for block in network.residual_blocks() if recipe.network.zero_last_norm else ():
-        block.silence()
+        block.zero_init()
     return network
 
 

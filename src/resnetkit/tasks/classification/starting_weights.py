@@ -13,7 +13,7 @@ from torch import Tensor
 
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
-from resnetkit.runtime import Runtime, own_randomness
+from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.whitening import standardising_scale
 from resnetkit.weights.file import Model
@@ -86,7 +86,7 @@ def _features(
 ) -> tuple[Split, list[Tensor]]:
     """The readable images, with the last stage's features and with those of all stages."""
     network = copy.deepcopy(start.network)
-    with own_randomness(runtime.device):
+    with forked_rng(runtime.device):
         network.new_heads(1, intermediate=True)
     preprocessing = start.card.preprocessing.changed(
         size=TRIAL_SIZE, resize="squash", scale_to=None

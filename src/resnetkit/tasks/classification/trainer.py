@@ -1,6 +1,6 @@
 """A classifier's choices before the first step: its recipe, its network, its starting weights and its teacher."""
 
-from resnetkit.backends.compiling import repays_compiling
+from resnetkit.backends.choosing import repays_compiling
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose

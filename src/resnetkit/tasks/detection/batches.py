@@ -20,7 +20,7 @@ from resnetkit.data.workers import map_batches
 from resnetkit.tasks.detection.resizing import whole_size
 from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.training.job import Job
-from resnetkit.training.step import MicroBatch
+from resnetkit.training.micro_batches import MicroBatch
 
 ABSENT, IGNORED = (
     -1,

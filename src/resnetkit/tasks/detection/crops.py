@@ -20,7 +20,7 @@ from resnetkit.tasks.detection.resizing import Picture, whole
 from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.training.job import Job
-from resnetkit.training.step import MicroBatch
+from resnetkit.training.micro_batches import MicroBatch
 from resnetkit.weights.file import Model
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.dataset import Split
 from resnetkit.data.pictures import base64_jpeg
-from resnetkit.results import Mistake, Object, Pictured
+from resnetkit.results import Mistake, Object, PicturedMistake
 from resnetkit.tasks.detection import drawing, voc_ap
 from resnetkit.tasks.detection.found import areas
 from resnetkit.tasks.detection.rankings import taking_turns
@@ -21,7 +21,7 @@ Case = tuple[
 
 
 class Gallery(NamedTuple):
-    pictured: list[Pictured]
+    pictured: list[PicturedMistake]
     total: int  # of the mistakes, pictured or not
 
 
@@ -101,7 +101,7 @@ def false_alarms(
     return Gallery(_pictured(split, cases, drawing.WRONG), len(rows))
 
 
-def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[Pictured]:
+def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[PicturedMistake]:
     pictured = []
     for image, box, mistake in cases:
         objects, side = split.objects[mistake.path], max(32, box[2] - box[0], box[3] - box[1])
@@ -112,5 +112,5 @@ def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[Pictured
             picture = drawing.close_up(split.image(image, short_side), objects, box, colour)
         except UnreadableImage:
             continue
-        pictured.append(Pictured(mistake, base64_jpeg(picture)))
+        pictured.append(PicturedMistake(mistake, base64_jpeg(picture)))
     return pictured

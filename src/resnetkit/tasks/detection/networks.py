@@ -12,7 +12,7 @@ from resnetkit.backends import choosing
 from resnetkit.config.card import Card
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.detection.backbone import Backbone
-from resnetkit.runtime.defaults import torch_defaults
+from resnetkit.runtime import torch_defaults
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks.detection.resizing import Picture, whole_pixels
 from resnetkit.tasks.predictor import TorchModel, class_columns

@@ -16,8 +16,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.models.detection.backbone import Backbone
-from resnetkit.runtime import Runtime
-from resnetkit.runtime.randomness import seeded
+from resnetkit.runtime import Runtime, seeded
 from resnetkit.tasks import continuing
 from resnetkit.tasks.detection import losses, quality_loss, recipes, starting
 from resnetkit.tasks.detection.batches import Batches, largest_short_side

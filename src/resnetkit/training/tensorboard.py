@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 
-class EventLog:
+class TensorBoardLog:
     """Starts from nothing, like metrics.jsonl: a resumed run replays its history, without the steps that were lost."""
 
     def __init__(self, folder: Path) -> None:
