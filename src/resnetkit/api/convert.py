@@ -7,14 +7,13 @@ from pathlib import Path
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError, choose
-from resnetkit.core.files import PathLike, unused, writable
+from resnetkit.core.files import PathLike, removing_new_folders_on_failure, unused, writable
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
 from resnetkit.results import ConvertResult
 from resnetkit.weights import conversion, writers
 from resnetkit.weights import file as model_file
 from resnetkit.weights.options import Options
-from resnetkit.weights.saving import removing_new_folders_on_failure
 from resnetkit.workflows.models import load_classifier
 from resnetkit.workflows.single_head import fit_single_head
 

@@ -43,6 +43,19 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def removing_new_folders_on_failure(path: Path) -> Iterator[None]:
+    """If the block fails, remove the folders above `path` that it made and left empty."""
+    new_folders = [folder for folder in path.absolute().parents if not os.path.lexists(folder)]
+    try:
+        yield
+    except BaseException:
+        for folder in new_folders:  # the innermost comes first
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
 class GrowingFile:
     """A new file that is whole after every `append`. It starts with `head` and ends with `tail`."""
 
