@@ -107,8 +107,8 @@ def test_exports_give_the_full_installs_answers(small):
         ],
         ["predict", DETECTOR, "new", "--tiles", "64"],
         ["predict", DETECTOR, "draft/annotations/instances_default.json"],
-        ["info", CLASSIFIER],
-        ["info", DETECTOR],
+        ["info", str(FIXTURES / "export-layers-1.onnx")],
+        ["info", str(FIXTURES / "export-5.onnx")],
     ]
     written, *outcomes = run_each(
         small, [["predict", DETECTOR, "new", *outputs], *([*one, "--json"] for one in commands)]
@@ -119,6 +119,17 @@ def test_exports_give_the_full_installs_answers(small):
         assert (status, lines if command[0] == "predict" else lines[0]) == (0, as_json(*command)), (
             errors
         )
+
+
+@pytest.mark.parametrize("export", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
+def test_an_export_without_a_table_of_layers_is_described_without_it(small, export):
+    as_data, as_text = run_each(small, [["info", export, "--json"], ["info", export]])
+    described = json.loads(as_data[1])
+    assert "Export its model again" in described["notes"][0]
+    uncounted = {"parameters": None, "macs": None, "layers": [], "notes": described["notes"]}
+    assert described == as_json("info", export) | uncounted
+    assert as_text[0] == 0
+    assert described["architecture"] in as_text[1]
 
 
 def test_whatever_needs_more_says_how_to_get_it(small):

@@ -1,13 +1,11 @@
 """Weights without a usable last layer: a start for `train` and `index`, and refused by commands that need classes."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
 import torchvision
 from helpers import FIXTURES, as_json, picture, refusal, save
-from safetensors import safe_open
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 from weights_helpers import IMAGES, convert, linear, randomised, under
@@ -111,14 +109,6 @@ def test_commands_that_need_classes_refuse_a_backbone(photos):
         assert "is a backbone, with no last layer" in refusal(*command)
     described = as_json("info", model)
     assert (described["architecture"], described["classes"]) == ("cifar-resnet8", [])
-
-
-def test_only_a_backbone_is_written_in_format_2():
-    def version(content):
-        with safe_open(convert(content)[0], "pt") as opened:
-            return json.loads(opened.metadata()["resnetkit"])["format"]
-
-    assert (version(NETWORK.state_dict()), version(BACKBONE)) == (1, 2)
 
 
 def test_train_starts_from_a_checkpoint_as_from_its_conversion(photos):

@@ -19,7 +19,8 @@ from weights_helpers import assert_same_logits, convert, randomised
 
 import resnetkit
 from resnetkit import ResnetkitError
-from resnetkit.weights import checkpoint, pickles
+from resnetkit.core import pickles
+from resnetkit.weights import checkpoint
 
 NETWORK = randomised(resnetkit.network("cifar-resnet8-b", 3))
 FILE = Path("file.pth")
@@ -96,7 +97,7 @@ def test_views_and_types_are_read_as_torch_reads_them(archive):
         _use_new_zipfile_serialization=archive,
     )
     torch.testing.assert_close(
-        checkpoint.read(FILE).tensors, tensors | {"tagged": values}, atol=0, rtol=0
+        checkpoint.read_checkpoint(FILE).tensors, tensors | {"tagged": values}, atol=0, rtol=0
     )
 
 
@@ -114,7 +115,7 @@ def test_a_damaged_file_gives_an_error_and_never_a_traceback(archive):
     def damage(position, junk):
         FILE.write_bytes(content[:position])
         with pytest.raises(ResnetkitError, match=r"cut short|neither"):
-            checkpoint.read(FILE)
+            checkpoint.read_checkpoint(FILE)
         FILE.write_bytes(content[:position] + junk + content[position + len(junk) :])
         with pytest.raises(ResnetkitError):
             resnetkit.convert(FILE, out="model.safetensors")

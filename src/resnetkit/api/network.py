@@ -1,8 +1,8 @@
 """`network`."""
 
 from resnetkit.config import architectures
+from resnetkit.config.card import MAX_CLASSES
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data.readers.layouts import MAX_CLASSES
 from resnetkit.models.network import Network
 
 

@@ -11,9 +11,8 @@ from resnetkit.core import extras, host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import Versioned, from_json
 from resnetkit.results import Layer
-from resnetkit.weights.header import HEADER_KEY, read_card
+from resnetkit.weights.header import HEADER_KEY, read_export_card
 
-FORMAT = 1
 LAYERS_KEY, LAYERS_FORMAT = "resnetkit.layers", 1
 ONLY_FATAL_ERRORS = 4
 
@@ -60,7 +59,7 @@ class Export:
             raise ResnetkitError(
                 f"{source} has no card, so `resnet export` did not write it. Export the model again."
             )
-        self.card = read_card(metadata[HEADER_KEY], source, "export", FORMAT)
+        self.card = read_export_card(metadata[HEADER_KEY], source)
         self._layers = metadata.get(LAYERS_KEY)
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self.shapes: dict[str, list[Any]] = {

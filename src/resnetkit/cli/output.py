@@ -184,9 +184,12 @@ def _check(result: results.CheckResult) -> Iterator[str]:
 
 @as_text.register
 def _model(result: results.ModelInfo) -> Iterator[str]:
-    cost = f"{result.parameters:,} parameters, {result.macs:,} multiply-adds"
-    yield f"{result.architecture}: {result.depth} layers, {cost}"
-    yield f"{'':8}{'output':>16}{'parameters':>14}{'multiply-adds':>18}"
+    if result.layers:
+        cost = f"{result.parameters:,} parameters, {result.macs:,} multiply-adds"
+        yield f"{result.architecture}: {result.depth} layers, {cost}"
+        yield f"{'':8}{'output':>16}{'parameters':>14}{'multiply-adds':>18}"
+    else:
+        yield f"{result.architecture}: {result.depth} layers"
     for layer in result.layers:
         yield f"{layer.name:8}{'x'.join(map(str, layer.shape)):>16}{layer.parameters:>14,}{layer.macs:>18,}"
     if result.classes and result.preprocessing:

@@ -22,6 +22,7 @@ PYRAMID_OPTIONS = (
     *("levels", "pool_by_level", "rpn_convs", "box_convs", "box_linears"),
     *("mask_convs", "class_masks", "box_voting", "conventions"),
 )
+MAX_CLASSES = 50_000
 MIN_TILE = 32
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -9,7 +9,7 @@ import onnx
 import torch
 
 from resnetkit.backends.eager import folded
-from resnetkit.backends.onnx import FORMAT, LAYERS_FORMAT, LAYERS_KEY, LayerTable
+from resnetkit.backends.onnx import LAYERS_FORMAT, LAYERS_KEY, LayerTable
 from resnetkit.config.card import Card
 from resnetkit.core import host
 from resnetkit.core.errors import ResnetkitError
@@ -17,7 +17,7 @@ from resnetkit.core.files import to_json
 from resnetkit.core.version import VERSION
 from resnetkit.results import Layer
 from resnetkit.tasks.exportable import Exportable
-from resnetkit.weights.header import HEADER_KEY, header
+from resnetkit.weights.header import HEADER_KEY, write_header
 
 OPSET = 18
 MAX_BYTES = 2 * 10**9  # protobuf cannot hold 2 GiB
@@ -70,5 +70,5 @@ def trace(exportable: Exportable) -> onnx.ModelProto:
 def serialise(proto: onnx.ModelProto, card: Card, layers: list[Layer]) -> bytes:
     proto.producer_name, proto.producer_version = "resnetkit", VERSION
     table = to_json(LayerTable(LAYERS_FORMAT, layers))
-    onnx.helper.set_model_props(proto, {HEADER_KEY: header(card, FORMAT), LAYERS_KEY: table})
+    onnx.helper.set_model_props(proto, {HEADER_KEY: write_header(card), LAYERS_KEY: table})
     return proto.SerializeToString()

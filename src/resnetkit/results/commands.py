@@ -64,8 +64,9 @@ class Layer:
 class ModelInfo(Result):
     architecture: str
     depth: int
-    parameters: int
-    macs: int
+    # Without torch, an export that stores no table of layers has no counts and no layers.
+    parameters: int | None
+    macs: int | None
     layers: list[Layer]
     classes: list[str] | None = field(
         repr=False

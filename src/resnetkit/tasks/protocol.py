@@ -57,10 +57,6 @@ class Task(abc.ABC):
         """The parameters and multiply-adds of each part of the network, for `info`."""
         raise ResnetkitError(f"A model for the task {self.name} has no table of layers.")
 
-    def cost_of_early_export(self, card: Card) -> list[Layer]:
-        """The same without torch, for an export from before they stored the table."""
-        return self.cost(card)
-
     # Training, predicting and scoring
 
     @abc.abstractmethod

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.config.card import Card, Preprocessing
+from resnetkit.config.card import MAX_CLASSES, Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import MAX_CLASSES
 from resnetkit.models.network import meta_network
 from resnetkit.weights import file, identification, key_names, last_layer, selection
 from resnetkit.weights.backbones import Backbone

@@ -113,7 +113,7 @@ def _extract(
     path: Path, options: Options, classes: int | None, reporter: Reporter
 ) -> tuple[checkpoint.Checkpoint, Weights]:
     spec = None if options.arch is None else architectures.parse(options.arch)
-    content = checkpoint.read(path)
+    content = checkpoint.read_checkpoint(path)
     weights = adoption.extract(content, reporter, spec, options.prefix, classes)
     if not weights.our_names:
         identification.check_stride(weights.spec, content)

@@ -17,12 +17,8 @@ from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import from_json, to_json, write_atomically
 from resnetkit.models.feature_summary import FeatureSummary
 from resnetkit.models.network import Network, meta_network, shapes_only
-from resnetkit.weights.header import HEADER_KEY, damaged_card, header, read_card
+from resnetkit.weights.header import HEADER_KEY, damaged_card, read_card, write_header
 
-FORMAT = 1
-BACKBONE_FORMAT = (
-    2  # only for a model without classes, so that older releases go on reading all others
-)
 MEAN_IMAGE, SUMMARY = "mean_image", "summary."
 T = TypeVar("T")
 N = TypeVar("N", bound=nn.Module, default=Network)
@@ -60,9 +56,7 @@ def serialise(model: Model[Any]) -> bytes:
         tensors[MEAN_IMAGE] = model.mean_image
     if model.summary:
         tensors |= model.summary.state_dict(prefix=SUMMARY)
-    return to_bytes(
-        tensors, {HEADER_KEY: header(model.card, FORMAT if model.card.classes else BACKBONE_FORMAT)}
-    )
+    return to_bytes(tensors, {HEADER_KEY: write_header(model.card)})
 
 
 def save(model: Model[Any], path: Path) -> None:
@@ -110,7 +104,7 @@ def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
         raise ResnetkitError(
             f"{path} was not written by resnetkit. Pass it through `resnet convert` first."
         )
-    card = read_card(metadata[HEADER_KEY], path, "model", FORMAT, BACKBONE_FORMAT)
+    card = read_card(metadata[HEADER_KEY], path)
     with shapes_only():
         empty = build(card, path)
     mean_image, size = None, card.preprocessing.size

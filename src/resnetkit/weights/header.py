@@ -1,78 +1,79 @@
-"""The card as a model file or an export stores it. This imports no torch, so that an export can do without."""
+"""The header of a model file or an export: JSON with the version of the format, and the card.
+
+This imports no torch, so that an export can be opened without it.
+"""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from resnetkit.config.card import PYRAMID_OPTIONS, Card
+from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, suggestion
 from resnetkit.core.files import PathLike, Versioned, explain, from_json
 
-HEADER_KEY = "resnetkit"
-OMITTED_IF_EMPTY = ("detection",)
-# The fields that each later format adds, by the part of the card that holds them ("" for the card itself). A field that
-# has its default is not written, and a card that needs none of them keeps an earlier format, which older releases read.
-EXTENSIONS: dict[int, dict[str, tuple[str, ...]]] = {
-    3: {
-        "": ("intermediate_head",),
-        "detection": (
-            "min_score",
-            "tile",
-            "image_sides",
-            "unused_scores",
-            "torchvision_transform",
-            *PYRAMID_OPTIONS,
-        ),
-    },
-    4: {"": ("unfamiliar_above",), "detection": ("rpn_scores",)},
-    5: {"": ("trained_on",)},
-}
+HEADER_KEY = "resnetkit"  # in the metadata of a safetensors or an ONNX file
+FORMAT = 5
 
 
-def is_export(model: PathLike) -> bool:
-    return Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir()
+def write_header(card: Card) -> str:
+    """Return the header that stores `card` in the current format."""
+    return json.dumps({"format": FORMAT, "card": card.model_dump()})
 
 
-def no_such_model(model: PathLike) -> ResnetkitError:
-    text, folder = os.fspath(model), Path(model).parent
-    siblings = map(str, folder.iterdir()) if folder.is_dir() else ()
-    return ResnetkitError(
-        f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}"
-    )
+def upgrade(header: dict[str, Any]) -> dict[str, Any]:
+    """Return a header of an earlier format in the current one.
+
+    Model files and exports have the same formats, and only this function knows the earlier ones:
+
+    1. The first.
+    2. Allows a card without classes, for a backbone.
+    3. Adds `intermediate_head`; and in `detection`, a pyramid's options, `min_score`, `tile`,
+       `image_sides`, `unused_scores` and `torchvision_transform`.
+    4. Adds `unfamiliar_above` and `detection.rpn_scores`.
+    5. Adds `trained_on`.
+
+    Each added field has a default that means what its absence meant, so no card needs rewriting
+    yet. A format that renames a field, or changes its default, adds its step here.
+    """
+    return header | {"format": FORMAT}
 
 
-def header(card: Card, version: int) -> str:
-    """`version` is the format of a card that needs none of `EXTENSIONS`."""
-    stored = card.model_dump(
-        exclude={name for name in OMITTED_IF_EMPTY if getattr(card, name) is None}
-    )
-    for later, parts in EXTENSIONS.items():
-        for name, fields in parts.items():
-            part: Any = getattr(card, name) if name else card
-            for field in fields if part else ():
-                if getattr(part, field) == type(part).model_fields[field].default:
-                    del (stored[name] if name else stored)[field]
-                else:
-                    version = later
-    return json.dumps({"format": version, "card": stored})
-
-
-def read_card(
-    text: str, source: object, kind: str, version: int, backbone_version: int | None = None
-) -> Card:
-    """`backbone_version` is the format of a card without classes, if this kind of file can have one."""
+def read_card(text: str, source: object, kind: str = "model") -> Card:
+    """Return the card in a header of any format. `source` and `kind` name the file in messages."""
     try:
-        stored = from_json(text, Versioned)
-        if stored.format not in (version, backbone_version, *EXTENSIONS):
-            stored.require(max(EXTENSIONS), kind, source)
-        card = Card.model_validate(json.loads(text)["card"])
-        if stored.format != backbone_version and not card.classes:
-            raise ValueError("it has no classes")
-        return card
+        header = json.loads(text)
+        if from_json(text, Versioned).format in range(1, FORMAT):
+            header = upgrade(header)
+        Versioned(header["format"]).require(FORMAT, kind, source)
+        return Card.model_validate(header["card"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged_card(source, explain(error)) from error
 
 
+def read_export_card(text: str, source: object) -> Card:
+    """Return the card in an export's header. Unlike a model file, an export is never a backbone."""
+    card = read_card(text, source, "export")
+    if not card.classes:
+        raise damaged_card(source, "it has no classes")
+    return card
+
+
+def is_export(model: PathLike) -> bool:
+    """Return whether `model` names an export, which commands know by its suffix."""
+    path = Path(model)
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
 def damaged_card(source: object, reason: str) -> ResnetkitError:
     return ResnetkitError(f"{source} has a damaged card ({reason}). Copy it again.")
+
+
+def no_such_model(model: PathLike) -> ResnetkitError:
+    """Return the error for a path that does not exist, which offers the nearest name beside it."""
+    text = os.fspath(model)
+    folder = Path(model).parent
+    siblings = map(str, folder.iterdir()) if folder.is_dir() else ()
+    return ResnetkitError(
+        f"There is no model file or run folder named '{text}'.{suggestion(text, siblings)}"
+    )

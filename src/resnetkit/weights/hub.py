@@ -50,7 +50,7 @@ def load(repository: str | Path, reporter: Reporter, spec: Architecture | None =
             )
         else:
             raise ValueError("it is not a ResNet from timm or transformers")
-        content = checkpoint.read(fetch(WEIGHTS), str(repository))
+        content = checkpoint.read_checkpoint(fetch(WEIGHTS), str(repository))
         weights = adoption.extract(
             content, reporter, spec or described.spec, classes=len(described.classes) or None
         )

@@ -8,12 +8,11 @@ from pydantic import ValidationError
 from torch import Tensor
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_V2_Weights
 
-from resnetkit.config.card import Card, Detection
+from resnetkit.config.card import MAX_CLASSES, Card, Detection
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.files import explain
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
-from resnetkit.data.readers.layouts import MAX_CLASSES
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.network import shapes_only
 from resnetkit.weights import adoption, file, published

@@ -28,13 +28,13 @@ def known_names() -> KnownNames:
 
 
 def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
-    card, layers = _of_export(model) if is_export(model) else _of_network(model, reporter)
+    card, layers = (_of_export if is_export(model) else _of_network)(model, reporter)
     spec = card.spec if card else architectures.parse(os.fspath(model))
     return ModelInfo(
         architecture=spec.name,
         depth=spec.depth,
-        parameters=sum(layer.parameters for layer in layers),
-        macs=sum(layer.macs for layer in layers),
+        parameters=sum(layer.parameters for layer in layers) if layers else None,
+        macs=sum(layer.macs for layer in layers) if layers else None,
         layers=layers,
         classes=list(card.classes) if card else None,
         task=card.task if card else None,
@@ -45,11 +45,18 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
     )
 
 
-def _of_export(model: PathLike) -> tuple[Card, list[Layer]]:
+def _of_export(model: PathLike, reporter: Reporter) -> tuple[Card, list[Layer]]:
     export = loading.open_export(model, threads=1)
-    return export.card, export.layers() or registry.named(export.card.task).cost_of_early_export(
-        export.card
+    layers = export.layers()
+    if layers:
+        return export.card, layers
+    if extras.is_full_install():
+        return export.card, registry.named(export.card.task).cost(export.card)
+    reporter.note(
+        f"{model} does not store its table of layers, and counting them takes PyTorch. "
+        "Export its model again, or run `resnet info` in the full install."
     )
+    return export.card, []
 
 
 def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[Layer]]:

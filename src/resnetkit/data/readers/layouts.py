@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from resnetkit.config.card import MAX_CLASSES
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, listing, suggestion
 from resnetkit.core.progress import Reporter
@@ -59,7 +60,6 @@ READERS: tuple[Reader, ...] = (
     unread.claim,
     archives.claim_unread,
 )
-MAX_CLASSES = 50_000
 LINK_DEPTH = 2  # links are checked in the data's folder, in its splits and in their classes
 
 

@@ -9,7 +9,6 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Layer, Prediction, Score
-from resnetkit.tasks.classification import arithmetic
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.outputs import ActivationMaps, Embeddings, LabelTable
 from resnetkit.tasks.classification.predictor import Classifier
@@ -60,9 +59,6 @@ class Classification(Task):
         return cost.measure(
             card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head
         )
-
-    def cost_of_early_export(self, card: Card) -> list[Layer]:
-        return arithmetic.layers(card)
 
     def trainer(
         self, dataset: Dataset, runtime: "Runtime", reporter: Reporter

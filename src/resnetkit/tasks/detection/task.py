@@ -11,7 +11,7 @@ from resnetkit.core.errors import NoMasks, ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Data, Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Layer, Prediction
-from resnetkit.tasks.detection import arithmetic, datasets, tiling
+from resnetkit.tasks.detection import datasets, tiling
 from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable
 from resnetkit.tasks.detection.predictor import (
     MIN_SCORE,
@@ -92,9 +92,6 @@ class Detect(BoxTask):
         from resnetkit.models.detection.detector import Detector
 
         return Detector(card, self.masks)
-
-    def cost_of_early_export(self, card: Card) -> list[Layer]:
-        return arithmetic.layers(card, self.masks)
 
     def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "BoxTrainer":
         from resnetkit.tasks.detection.training import DetectorTrainer
