@@ -52,7 +52,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
         f"{HARDWARE} progress stream",
     ),
     "label": ("photos", "out model port", f"{HARDWARE} progress"),
-    "check": ("data", "task label_separator group", "threads progress"),
+    "check": ("data", "task items report label_separator group", "threads progress"),
     "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
     "study": (
         "name data",
@@ -83,7 +83,7 @@ KEYS = {
     "unfamiliar",
     results.OperatingPoint: "min_score precision recall",
     results.Object: "label score box mask",
-    results.CheckResult: "images classes task splits problems notes groups",
+    results.CheckResult: "images classes task splits problems notes groups report",
     results.ModelInfo: "architecture depth parameters macs layers classes task preprocessing origin detection notes",
     results.KnownNames: "architectures weights recipes data notes",
     results.Written: "out notes",

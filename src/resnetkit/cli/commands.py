@@ -241,7 +241,16 @@ def label(
 
 @command("resnet check photos/")
 def check(
-    data: Data, task: Task = None, label_separator: Separator = None, group: Group = None
+    data: Data,
+    task: Task = None,
+    items: Annotated[
+        str | None, Option(metavar="FILE", help="Write what was read, as a JSON line an image.")
+    ] = None,
+    report: Annotated[
+        str | None, Option(metavar="FILE", help="Write a page with samples of each class.")
+    ] = None,
+    label_separator: Separator = None,
+    group: Group = None,
 ) -> None:
     """Find problems in data before training on it."""
 

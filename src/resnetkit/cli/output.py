@@ -180,6 +180,8 @@ def _check(result: results.CheckResult) -> Iterator[str]:
         if len(problems) > PROBLEMS_OF_A_KIND:
             yield "  --json lists the rest."
     yield "It can be trained on as it is." if result.problems else "No problems found."
+    if result.report:
+        yield f"Report: {result.report}"
 
 
 @as_text.register

@@ -22,6 +22,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 UNSPLIT = "all"
+SMALL_SIDES = range(16, 65)
 # What a caller gives as DATA: a path, a name, a list of those, or one of the objects in `readers/python`.
 Data = object
 
@@ -120,6 +121,12 @@ class Split:
         wanted = set(names)
         return np.array([name in wanted for name in self.names], dtype=bool)
 
+    def labels_of(self, index: int) -> list[int]:
+        """Return the classes that one image has."""
+        if self.label_kind is LabelKind.ONE_CLASS:
+            return [int(self.labels[index])]
+        return np.flatnonzero(self.labels[index]).tolist()
+
     def counts(self, classes: int) -> np.ndarray:
         """The number of images that have each class."""
         if self.label_kind is LabelKind.ONE_CLASS:
@@ -162,6 +169,19 @@ class Dataset:
     @property
     def size(self) -> int:
         return sum(len(split) for split in self.splits.values())
+
+    @property
+    def small_square_side(self) -> int | None:
+        """The side of the training images, if they are small squares of one size in memory."""
+        split = self.splits.get("train") or next(iter(self.splits.values()))
+        if split.pixels is None:
+            return None
+        height, width = split.pixels.shape[1:3]
+        return width if height == width and width in SMALL_SIDES else None
+
+    def counts(self) -> np.ndarray:
+        """Return the number of images that have each class, in all splits together."""
+        return np.sum([split.counts(len(self.classes)) for split in self.splits.values()], 0)
 
     def fingerprint(self, contents: bytes = b"") -> str:
         """Changes with any class, name, label or pixel in memory, but not when the whole folder moves.

@@ -1,6 +1,5 @@
 """The charts, each as an SVG data URL. Inside an <img>, nothing in an SVG can run or load."""
 
-import base64
 import contextlib
 import io
 import re
@@ -16,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from resnetkit.reports.templating import svg_url
 from resnetkit.results import Confusion, Coverage, Curve, Metric
 
 MAIN_PHASE = "network"
@@ -49,10 +49,6 @@ def as_svg(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def as_url(svg: bytes) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-
-
 def _short(name: str, length: int = 22) -> str:
     name = re.sub(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]", "?", name)  # XML cannot hold these
     return name if len(name) <= length else name[: length - 1] + "…"
@@ -82,7 +78,7 @@ def loss_curves(histories: Mapping[str, Sequence[Metric]]) -> str:
         )
     axes.set(xlabel="epoch", title="Training loss", ylim=(0, None))
     axes.grid(alpha=0.25)
-    return as_url(as_svg(figure))
+    return svg_url(as_svg(figure))
 
 
 @styled()
@@ -112,7 +108,7 @@ def error_curves(histories: Mapping[str, Sequence[Metric]], error_name: str) -> 
     axes.set(xlabel="epoch", title=error_name, ylim=(0, None))
     as_percent(axes)
     axes.legend(lines, names)
-    return as_url(as_svg(figure))
+    return svg_url(as_svg(figure))
 
 
 def _main_phase(history: Sequence[Metric]) -> list[Metric]:
@@ -132,7 +128,7 @@ def coverage(points: Sequence[Coverage]) -> str:
     axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= 1 + 1e-9])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     as_percent(axes)
-    return as_url(as_svg(figure))
+    return svg_url(as_svg(figure))
 
 
 @styled()
@@ -149,7 +145,7 @@ def precision_recall(all_curves: Sequence[Curve]) -> str:
     axes.legend(
         lines, [*(_short(curve.label) for curve in shown), "(mean of all)"], loc="lower left"
     )
-    return as_url(as_svg(figure))
+    return svg_url(as_svg(figure))
 
 
 def matrix_classes(cells: Sequence[Confusion], order: Sequence[str]) -> list[str]:
@@ -192,4 +188,4 @@ def confusion(cells: Sequence[Confusion], classes: Sequence[str]) -> str:
     )
     axes.set_yticks(np.arange(len(classes)) + 0.5, map(_short, classes))
     axes.set(xlabel="predicted", ylabel="labelled", aspect="equal", ylim=(len(classes), 0))
-    return as_url(as_svg(figure))
+    return svg_url(as_svg(figure))

@@ -5,66 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL import Image, ImageOps
 
-from resnetkit.core.errors import counted
+from resnetkit.core.errors import UnreadableImage
 from resnetkit.core.problems import by_kind
-from resnetkit.core.progress import duration
 from resnetkit.core.short_paths import ShortPaths
-from resnetkit.core.version import VERSION
-from resnetkit.data.pictures import SIDE, base64_jpeg, thumbnail
+from resnetkit.data.decode import decode
+from resnetkit.data.pictures import SIDE, base64_jpeg
 from resnetkit.reports import plots
 from resnetkit.reports.study_plots import Plot
+from resnetkit.reports.templating import PATTERN_SETTINGS, environment, fill
 from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult, TrainResult
 from resnetkit.results.runs import Run, StoredPlan, StoredResults
 from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
 
 MOST_PICTURED_MATCHES = 200
-PATTERN_SETTINGS = (
-    "group",
-)  # regular expressions, which may start with a slash without being paths
-
-
-def _percent(share: float | None, digits: int = 1) -> str:
-    return "\N{EN DASH}" if share is None else f"{share:.{digits}%}"
-
-
-@jinja2.pass_context
-def _short_path(context: jinja2.runtime.Context, value: object) -> str:
-    return context["short"].path(str(value))
-
-
-@jinja2.pass_context
-def _setting(context: jinja2.runtime.Context, value: object, key: str) -> str:
-    if value is None:
-        return "none"
-    return str(value) if key in PATTERN_SETTINGS else _short_path(context, value)
-
-
-@jinja2.pass_context
-def _short_text(context: jinja2.runtime.Context, text: str) -> str:
-    return context["short"].text(text)
-
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("resnetkit.reports"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters |= {
-    "percent": _percent,
-    "grouped": lambda number: f"{number:,.0f}",
-    "counted": counted,
-    "duration": duration,
-    "short_path": _short_path,
-    "short_text": _short_text,
-    "setting": _setting,
-    "svg_url": plots.as_url,
-}
 
 
 @dataclass(frozen=True)
@@ -100,8 +56,8 @@ def evaluation_page(
     short = ShortPaths(
         [*_image_paths(result, findings), *result.ensemble, *(run.paths if run else [])]
     )
-    return _render(
-        _templates.from_string(source),
+    return fill(
+        environment.from_string(source),
         short=short,
         title=short.path(title),
         task=task,
@@ -147,7 +103,7 @@ def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
         for result in [run.outcome.result]
     }
     short = ShortPaths(path for run in runs for path in run.paths)
-    return _render(
+    return fill(
         "comparison.html",
         short=short,
         title=f"{len(runs)} runs compared" if len(runs) > 1 else short.path(runs[0].name),
@@ -173,7 +129,7 @@ def study_page(
     drawn: Sequence[Plot],
     footnotes: Sequence[str],
 ) -> bytes:
-    return _render(
+    return fill(
         "study.html",
         title=question,
         opening=opening,
@@ -192,8 +148,8 @@ def search_page(
     pictured = []
     for match in matches[:MOST_PICTURED_MATCHES]:
         path = Path(match.path)
-        pictured.append((path.relative_to(folder).as_posix(), match.score, thumbnail(path)))
-    return _render(
+        pictured.append((path.relative_to(folder).as_posix(), match.score, _thumbnail(path)))
+    return fill(
         "search.html",
         title=f"Images like {ShortPaths().path(query_name)}",
         query=base64_jpeg(ImageOps.contain(query, (SIDE, SIDE))),
@@ -224,9 +180,8 @@ def _curves(runs: list[RunRecord], short: ShortPaths) -> dict[str, str]:
     }
 
 
-def _render(template: str | jinja2.Template, **values: Any) -> bytes:
-    return (
-        _templates.get_template(template)
-        .render(version=VERSION, **values)
-        .encode(errors="backslashreplace")
-    )
+def _thumbnail(path: Path) -> str | None:
+    try:
+        return base64_jpeg(ImageOps.pad(decode(path, SIDE), (SIDE, SIDE), color="white"))
+    except UnreadableImage:
+        return None

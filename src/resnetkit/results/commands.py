@@ -16,6 +16,7 @@ class CheckResult(Result):
     splits: dict[str, int]
     groups: int | None = None
     problems: list[Problem]
+    report: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

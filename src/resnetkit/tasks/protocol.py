@@ -14,6 +14,7 @@ from resnetkit.config.recipes import Recipe
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Data, Dataset, LabelKind
+from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Layer, Prediction
 from resnetkit.tasks.outputs import PredictionTable, WriterFactory
 from resnetkit.tasks.predictor import Member, Predictor, TestOptions
@@ -43,6 +44,13 @@ class Task(abc.ABC):
         from resnetkit.data.readers.layouts import open_dataset
 
         return open_dataset(data, reporter, self.label_kind, ReadOptions(label_separator=separator))
+
+    def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
+        """Return what draws images as the default recipe gives them to the network, without torch.
+
+        `short_side` is that of the typical image, as the check measured it.
+        """
+        return InputPreview()
 
     # Models
 

@@ -12,6 +12,7 @@ from resnetkit.results import Evaluation, Findings, Layer, Prediction, Score
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.outputs import ActivationMaps, Embeddings, LabelTable
 from resnetkit.tasks.classification.predictor import Classifier
+from resnetkit.tasks.classification.preview import ClassifierPreview
 from resnetkit.tasks.classification.recipes import RECIPES
 from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
@@ -47,6 +48,9 @@ class Classification(Task):
             raise ValueError("its task does not fit its other parts")
         if card.spec.stem == "whitening" and card.preprocessing.size < 16:
             raise ValueError("its architecture needs images of 16 px or more")
+
+    def preview(self, dataset: Dataset, short_side: int | None) -> ClassifierPreview:
+        return ClassifierPreview(dataset, short_side)
 
     def network(self, card: Card) -> "Network":
         from resnetkit.models.network import Network

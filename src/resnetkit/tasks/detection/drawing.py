@@ -23,7 +23,9 @@ MISSED, WRONG, LABELLED = "#ffd000", "#ff2020", "#00c060"
 GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
 
 
-def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str]) -> Image.Image:
+def drawn(
+    image: Image.Image, objects: Sequence[Object], classes: Sequence[str], scores: bool = True
+) -> Image.Image:
     """A copy of `image` with the masks, frames and tags of `objects`, which come best first."""
     picture = image.copy()
     if not objects:
@@ -43,7 +45,7 @@ def drawn(image: Image.Image, objects: Sequence[Object], classes: Sequence[str])
                 colour, (left, top, right, bottom), Image.fromarray(inside.astype(np.uint8) * 110)
             )
         pen.rectangle(_frame(detection.box, line, image.size), outline=colour, width=line)
-    _draw_tags(pen, objects, classes, TagPlaces(image.size, boxes, line))
+    _draw_tags(pen, objects, classes, TagPlaces(image.size, boxes, line), scores)
     return picture
 
 
@@ -59,7 +61,11 @@ def _frame(box: Sequence[float], line: int, size: Size) -> list[float]:
 
 
 def _draw_tags(
-    pen: ImageDraw.ImageDraw, objects: Sequence[Object], classes: Sequence[str], places: TagPlaces
+    pen: ImageDraw.ImageDraw,
+    objects: Sequence[Object],
+    classes: Sequence[str],
+    places: TagPlaces,
+    scores: bool,
 ) -> None:
     """Tag each object that has room for it. A class with no tag at all is named and counted in the margin."""
     font = _font(max(9, 6 * places.line))
@@ -78,7 +84,7 @@ def _draw_tags(
 
     for index, detection in enumerate(objects[:MOST_TAGS]):
         if draw(
-            f"{detection.label} {detection.score:.0%}",
+            f"{detection.label} {detection.score:.0%}" if scores else detection.label,
             detection.label,
             functools.partial(places.beside, index),
         ):

@@ -10,6 +10,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import NoMasks, ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Data, Dataset, LabelKind
+from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Layer, Prediction
 from resnetkit.tasks.detection import datasets, tiling
 from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable
@@ -21,6 +22,7 @@ from resnetkit.tasks.detection.predictor import (
     ObjectPredictor,
     as_counts,
 )
+from resnetkit.tasks.detection.preview import box_preview
 from resnetkit.tasks.detection.recipes import RECIPES
 from resnetkit.tasks.detection.settings import BoxRecipe
 from resnetkit.tasks.predictor import CENTER, Member, TestOptions, TorchModel
@@ -60,6 +62,9 @@ class BoxTask(Task):
             raise ValueError("its pyramid has more levels than its architecture has stages")
         if len(card.detection.category_ids or card.classes) != len(card.classes):
             raise ValueError("it needs one category id for each class")
+
+    def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
+        return box_preview(dataset, localizes="per-class" in self.designs)
 
     def cost(self, card: Card) -> list[Layer]:
         from resnetkit.tasks.detection import cost
