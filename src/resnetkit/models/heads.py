@@ -94,7 +94,8 @@ class IntermediateHead(nn.Module):
         self.stages = len(channels) - 1
         self.fc = nn.Linear(2 * sum(channels[:-1]), classes)
 
-    def pool(self, maps: Tensor) -> Tensor:
+    @staticmethod
+    def pool(maps: Tensor) -> Tensor:
         """One stage's part of the layer's input: the means, then the maxima."""
         means = F.avg_pool2d(maps, maps.shape[2:]).flatten(
             1

@@ -18,7 +18,7 @@ from resnetkit.data.dataset import Split
 from resnetkit.data.workers import chunks
 from resnetkit.results import Evaluation, Findings
 from resnetkit.runtime.group import ProcessGroup
-from resnetkit.tasks.predictor import Batch, Predictor
+from resnetkit.tasks.predictor import Batch, ImageLoader, Predictor
 
 SCORING, VALIDATING = (
     "scoring",
@@ -72,7 +72,7 @@ class PerImage(Generic[R]):
 
 def run_over(
     split: Split,
-    predictor: Predictor[P, Any],
+    predictor: ImageLoader[P],
     process: Callable[[Batch[P]], Sequence[R]],
     codec: Codec[R],
     group: ProcessGroup,

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from resnetkit.weights.file import Model
 
 CENTER = "center"
+# Pixels in a batch. A CPU is fastest when the maps stay in its cache.
+CPU_PIXELS = 8 * 224 * 224
+ACCELERATOR_PIXELS = 64 * 224 * 224
 P = TypeVar("P")  # an image, prepared for the network
 O = TypeVar("O")  # the network's output for one image  # noqa: E741
 
@@ -86,28 +89,22 @@ class Predicted(Generic[P, O]):
     output: O
 
 
-class Predictor(abc.ABC, Generic[P, O]):
-    batch_size = 16
+def images_per_batch(size: int, accelerated: bool, multiple: int = 1) -> int:
+    """Return the batch size for square images. A back end may ask for a `multiple` of the usual."""
+    pixels = ACCELERATOR_PIXELS if accelerated else CPU_PIXELS
+    return max(1, pixels * multiple // size**2)
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.card, self.member_cards = members[0].card, [member.card for member in members]
-        self.threads, self.prefetch = members[0].threads, members[0].prefetch
+
+class ImageLoader(abc.ABC, Generic[P]):
+    """Prepares batches of images for a network."""
+
+    batch_size = 16
+    threads: int
+    prefetch: int
 
     @abc.abstractmethod
     def prepare(self, images: IndexedImages, index: int) -> P:
         """Decode and resize one image. It runs on a worker thread, and may raise `UnreadableImage`."""
-
-    @abc.abstractmethod
-    def run(self, prepared: Sequence[P]) -> Sequence[O]:
-        """An output for each image of a batch."""
-
-    @abc.abstractmethod
-    def answer(self, path: str | None, output: O, top: int, min_score: float | None) -> Prediction:
-        """A `min_score` of None stands for the task's default."""
-
-    def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
-        """Notes for the user about these answers."""
-        return []
 
     def load(self, images: IndexedImages, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
         """Prepare the images at the positions in `batches`, on threads."""
@@ -129,6 +126,24 @@ class Predictor(abc.ABC, Generic[P, O]):
             }
             prepared = [outcome for outcome in outcomes if not isinstance(outcome, UnreadableImage)]
             yield Batch([index for index in indices if index not in failures], prepared, failures)
+
+
+class Predictor(ImageLoader[P], Generic[P, O]):
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.card, self.member_cards = members[0].card, [member.card for member in members]
+        self.threads, self.prefetch = members[0].threads, members[0].prefetch
+
+    @abc.abstractmethod
+    def run(self, prepared: Sequence[P]) -> Sequence[O]:
+        """An output for each image of a batch."""
+
+    @abc.abstractmethod
+    def answer(self, path: str | None, output: O, top: int, min_score: float | None) -> Prediction:
+        """A `min_score` of None stands for the task's default."""
+
+    def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
+        """Notes for the user about these answers."""
+        return []
 
     def stream(self, images: ImageInputs) -> Iterator[Predicted[P, O] | str]:
         """Each image's output in order, or why it cannot be read."""
