@@ -13,17 +13,20 @@ import uvicorn
 from helpers import picture
 
 from resnetkit.config.hardware import Hardware
-from resnetkit.serving import app, batching, guards
 from resnetkit.serving.access import Access
+from resnetkit.serving.batching import RequestBatcher
+from resnetkit.serving.server import build_app
+from resnetkit.serving.uploads import UploadLimits, UploadReceiver
 from resnetkit.workflows.loading import open_predictor
 
 NAMES = ("<img src=x onerror=alert(1)>", "b", "c")
 TOKEN = {"Authorization": "Bearer secret"}
-LIMITS = guards.Limits(request_bytes=200_000, files=4, pixels=1_000_000, queue=12, upload_seconds=1)
+LIMITS = UploadLimits(request_bytes=200_000, files=4, pixels=1_000_000, queue=12, upload_seconds=1)
 
 
 def encoded(image, kind, **options):
-    image.save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -36,12 +39,12 @@ def files(*contents):
 
 
 def batcher_of(model):
-    return batching.Batcher(open_predictor([model], Hardware("cpu", "fp32"), None))
+    return RequestBatcher(open_predictor([model], Hardware("cpu", "fp32"), None))
 
 
 @contextlib.contextmanager
 def serving(batcher, limits=LIMITS, token="secret", port=0):
-    routes = app.build(batcher, guards.Guards(limits, Access(token)))
+    routes = build_app(batcher, UploadReceiver(limits), Access(token))
     server = uvicorn.Server(uvicorn.Config(routes, log_level="error"))
     with socket.create_server(("127.0.0.1", port)) as listener, ThreadPoolExecutor(1) as pool:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -57,14 +60,22 @@ def serving(batcher, limits=LIMITS, token="secret", port=0):
 
 @contextlib.contextmanager
 def held(batcher):
-    """No batch finishes in here. It gives an event that is set once one has started."""
-    started, go, run = threading.Event(), threading.Event(), batcher._run
-    batcher._run = lambda batch: started.set() or (go.wait(60) and run(batch))
-    try:
-        yield started
-    finally:
-        go.set()
-        del batcher._run
+    """Let no batch finish in this block. Yield an event that is set once one has started."""
+    started = threading.Event()
+    released = threading.Event()
+    stream = batcher.predictor.stream
+
+    def stream_once_released(images):
+        started.set()
+        assert released.wait(60)
+        return stream(images)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batcher.predictor, "stream", stream_once_released)
+        try:
+            yield started
+        finally:
+            released.set()
 
 
 def wait_for(client, queued):

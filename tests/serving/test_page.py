@@ -18,13 +18,16 @@ from resnetkit.tasks.detection.predictor import Detections
 
 DETECTOR = FIXTURES / "detector-1.onnx"
 PHOTO, OBJECTS = scene(1002)[0].resize((400, 320)), scene(1002)[1]
-CORNERS = "all => all.map(one => one.getBoundingClientRect()).map(at => [at.left, at.top, at.right, at.bottom])"
+CORNERS = """elements => elements
+    .map(element => element.getBoundingClientRect())
+    .map(box => [box.left, box.top, box.right, box.bottom])"""
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def batcher(tmp_path_factory):
-    model_file(path := tmp_path_factory.mktemp("served") / "model.safetensors", classes=NAMES)
+    path = tmp_path_factory.mktemp("served") / "model.safetensors"
+    model_file(path, classes=NAMES)
     return batcher_of(path)
 
 

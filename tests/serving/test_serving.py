@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 from box_helpers import scene
 from helpers import FIXTURES, finished, model_file, picture, python, refusal, save
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -30,6 +30,8 @@ from resnetkit.results import Prediction
 from resnetkit.serving import metrics
 
 PATIENT = replace(LIMITS, upload_seconds=120)
+FORM_START = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.jpg"\r\n\r\n'
+FORM_END = b"\r\n--x--\r\n"
 
 
 def png_header(width, height):
@@ -41,7 +43,8 @@ def png_header(width, height):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    model_file(path := tmp_path_factory.mktemp("served") / "model.safetensors", classes=NAMES)
+    path = tmp_path_factory.mktemp("served") / "model.safetensors"
+    model_file(path, classes=NAMES)
     return path
 
 
@@ -66,19 +69,21 @@ def scraped(client):
 
 @contextlib.contextmanager
 def half_sent(client, held_back=20):
-    """A request whose last bytes are held back. It gives a function that sends them and returns the answer."""
-    body = (
-        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
-        + jpeg()
-        + b"\r\n--x--\r\n"
-    )
+    """Send all but a request's end. Yield a function that sends that and reads the reply."""
+    body = FORM_START + jpeg() + FORM_END
+    cut = len(body) - held_back
     head = (
         "POST /predict HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\nConnection: close\r\n"
     )
     head += f"Content-Type: multipart/form-data; boundary=x\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
-        connection.sendall(head.encode() + body[: (cut := len(body) - held_back)])
-        yield lambda rest=body[cut:]: (connection.sendall(rest), connection.recv(65536))[1]
+
+        def finish(rest=body[cut:]):
+            connection.sendall(rest)
+            return connection.recv(65536)
+
+        connection.sendall(head.encode() + body[:cut])
+        yield finish
 
 
 def test_several_files_get_the_answers_of_predict(client, model, tmp_path):
@@ -147,10 +152,7 @@ def test_health_answers_a_head_request(client):
 
 
 def test_the_limit_on_bytes_holds_without_a_stated_length(client):
-    parts = [
-        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n',
-        *[bytes(50_000)] * 5,
-    ]
+    parts = [FORM_START, *[bytes(50_000)] * 5]
     headers = {"Content-Type": "multipart/form-data; boundary=x"}
     assert client.post("/predict", content=iter(parts), headers=headers).status_code == 413
 
@@ -163,23 +165,27 @@ def test_a_stalled_or_abandoned_upload_gives_its_place_back(client):
     wait_for(client, 0)
 
 
-@given(
-    st.integers(0, 250),
-    st.integers(0, 30),
-    st.binary(max_size=6),
-    st.sampled_from(["", "; charset=x", "; charset=utf-16"]),
-)
-def test_a_damaged_body_is_never_a_fault_of_the_server(client, start, length, junk, charset):
-    whole = (
-        b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.jpg"\r\n\r\n'
-        + jpeg()
-        + b"\r\n--x--\r\n"
+def test_a_damaged_body_is_never_a_fault_of_the_server(client):
+    whole = FORM_START + jpeg() + FORM_END
+    statuses = set()
+
+    @given(
+        start=st.integers(0, 250),
+        length=st.integers(0, 30),
+        junk=st.binary(max_size=6),
+        charset=st.sampled_from(["", "; charset=x", "; charset=utf-16"]),
     )
-    headers = {"Content-Type": f"multipart/form-data; boundary=x{charset}"}
-    answer = client.post(
-        "/predict", content=whole[:start] + junk + whole[start + length :], headers=headers
-    )
-    assert answer.status_code in (200, 400, 413, 415)
+    @example(start=whole.index(b"a.jpg"), length=1, junk=b"\xff", charset="")  # only the name
+    def post_damaged(start, length, junk, charset):
+        body = whole[:start] + junk + whole[start + length :]
+        headers = {"Content-Type": f"multipart/form-data; boundary=x{charset}"}
+        status = client.post("/predict", content=body, headers=headers).status_code
+        assert status in (200, 400, 413, 415)
+        if body != whole:
+            statuses.add(status)
+
+    post_damaged()
+    assert statuses >= {200, 400, 415}  # harmless damage is answered, and the rest is refused
 
 
 def test_openapi_describes_the_upload_and_the_answer(client):
@@ -299,7 +305,7 @@ def test_metrics_count_unfamiliar_photos():
 
 
 def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_CLASSES", 2)
+    monkeypatch.setattr(metrics, "MAX_CLASS_SERIES", 2)
     names, batcher = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"], batcher_of(model)
     remaining = iter(names)
     monkeypatch.setattr(

@@ -31,12 +31,11 @@ def serve(
     extras.require("serve", "resnet serve")
     from resnetkit.serving import server
     from resnetkit.serving.access import Access
+    from resnetkit.serving.uploads import UploadLimits
 
-    access, limits, reporter = (
-        Access.requested(token, open_to_all),
-        server.limits_for(queue),
-        Reporter(progress),
-    )
+    access = Access.from_options(token, open_to_all)
+    limits = UploadLimits.for_queue(queue)
+    reporter = Reporter(progress)
     if is_export(model):
         return_freed_memory()
     predictor = loading.open_predictor(

@@ -14,8 +14,7 @@ from resnetkit.core.files import explain, from_json
 from resnetkit.labelling.decisions import Change, Conflict
 from resnetkit.labelling.session import Session, View
 from resnetkit.web import guards
-from resnetkit.web.apps import json_response, new_app
-from resnetkit.web.bodies import bounded
+from resnetkit.web.server import json_response, new_app
 
 MOST_BYTES, MOST_SECONDS = 1_000_000, 30  # of a request's body
 SIDES = {"small": 480, "large": 1600}
@@ -61,7 +60,7 @@ B = TypeVar("B", bound=Body)
 
 
 def build(session: Session) -> FastAPI:
-    app = new_app(openapi_url=None, dependencies=[Depends(guards.own_page_with_json_only)])
+    app = new_app(dependencies=[Depends(guards.require_same_origin), Depends(guards.require_json)])
     decisions = session.decisions
     page = {
         file.name: file.read_bytes()
@@ -123,11 +122,11 @@ def build(session: Session) -> FastAPI:
         try:
             return Response(
                 session.photos.picture(name, SIDES[size]),
-                headers=guards.HEADERS,
+                headers=guards.PRIVATE_HEADERS,
                 media_type="image/jpeg",
             )
         except UnreadableImage as error:
-            raise HTTPException(404, f"{name}: {error.reason}.", guards.HEADERS) from error
+            raise HTTPException(404, f"{name}: {error.reason}.", guards.PRIVATE_HEADERS) from error
 
     @app.get("/")
     @app.get("/{name}")
@@ -135,7 +134,9 @@ def build(session: Session) -> FastAPI:
         if name not in page:
             raise HTTPException(404, "There is no such page.")
         return Response(
-            page[name], headers=guards.HEADERS, media_type=MEDIA_TYPES[name.rpartition(".")[2]]
+            page[name],
+            headers=guards.PRIVATE_HEADERS,
+            media_type=MEDIA_TYPES[name.rpartition(".")[2]],
         )
 
     return app
@@ -148,13 +149,17 @@ def _route(
 
     async def route(request: Request) -> Response:
         try:
-            body = from_json(await bounded(request, MOST_BYTES, MOST_SECONDS).body(), kind)
+            body = from_json(
+                await guards.with_body_limits(request, MOST_BYTES, MOST_SECONDS).body(), kind
+            )
         except (ValueError, RecursionError) as error:
             raise HTTPException(422, f"{explain(error)}.") from error
         if body.table not in (None, table):
             raise HTTPException(410, "The server now writes another table. Reload the page.")
         try:
-            return json_response(await run_in_threadpool(answer, body), headers=guards.HEADERS)
+            return json_response(
+                await run_in_threadpool(answer, body), headers=guards.PRIVATE_HEADERS
+            )
         except ResnetkitError as error:
             raise HTTPException(409 if isinstance(error, Conflict) else 400, str(error)) from error
 

@@ -18,7 +18,7 @@ from resnetkit.labelling.table import Table
 from resnetkit.results import LabelResult
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
-from resnetkit.web.listening import listen
+from resnetkit.web.server import listen
 from resnetkit.workflows.models import load_classifier_for_features
 
 HOST = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""Images from many requests, gathered into batches for one model."""
+"""Answering the images of many requests with one model, in shared batches."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -8,85 +8,125 @@ from typing import Any
 
 from resnetkit.data.decode import Upload
 from resnetkit.data.inputs import ImageInputs
+from resnetkit.data.pictures import base64_jpeg
 from resnetkit.results import Prediction
-from resnetkit.serving.previews import Preview, preview
 from resnetkit.tasks.predictor import Predictor
 
-Answered = tuple[Prediction, Preview | None]
+PREVIEW_SIDE = 960
 
 
 @dataclass(frozen=True)
-class Options:
+class AnswerOptions:
     top: int
     min_score: float | None
     preview: bool
 
 
 @dataclass(frozen=True)
-class _Waiting:
+class Preview:
+    """An upload as a browser can show it: upright, and a JPEG whatever the file's format."""
+
+    jpeg: str  # in base64
+    width: int  # of the upright original, whose pixels the boxes are in
+    height: int
+
+
+@dataclass(frozen=True)
+class ImageAnswer:
+    prediction: Prediction
+    preview: Preview | None
+
+
+@dataclass(frozen=True)
+class _QueuedImage:
     upload: Upload
-    options: Options
-    # Unlike asyncio's, this kind cannot be cancelled once it runs. So a file is never closed while it is being read.
-    future: Future[Answered] = field(default_factory=Future)
+    options: AnswerOptions
+    # Unlike an asyncio future, this cannot be cancelled once it runs. So a request never closes a
+    # file that the model's thread is reading.
+    answer: Future[ImageAnswer] = field(default_factory=Future)
 
 
-class Batcher:
-    """Whatever arrives while one batch runs makes up the next, so a lone request never waits for others."""
+class RequestBatcher:
+    """Runs whatever arrived during one batch as the next, so a lone request never waits."""
 
     def __init__(self, predictor: Predictor[Any, Any]) -> None:
         self.predictor = predictor
-        self.queue: asyncio.Queue[_Waiting] = asyncio.Queue()
-        self.images = self.batches = 0
+        self.images = 0  # run so far
+        self.batches = 0
+        self._queue: asyncio.Queue[_QueuedImage] = asyncio.Queue()
 
     async def predict(
-        self, uploads: list[Upload], options: Options, departure: Coroutine[None, None, None]
-    ) -> list[Answered] | None:
-        """If `departure` returns first, the images that still wait are dropped, and there is no answer."""
-        waiting = [_Waiting(upload, options) for upload in uploads]
-        for one in waiting:
-            self.queue.put_nowait(one)
-        watcher = asyncio.create_task(departure)
-        watcher.add_done_callback(lambda _: [one.future.cancel() for one in waiting])
-        try:
-            await asyncio.gather(
-                *(asyncio.wrap_future(one.future) for one in waiting), return_exceptions=True
-            )
-            return None if watcher.done() else [one.future.result() for one in waiting]
-        finally:
-            watcher.cancel()
+        self, uploads: list[Upload], options: AnswerOptions, disconnect: Coroutine[None, None, None]
+    ) -> list[ImageAnswer] | None:
+        """Queue the uploads, and return an answer for each.
 
-    async def work(self) -> None:
-        with ThreadPoolExecutor(
-            1
-        ) as thread:  # always the same thread, since torch starts a pool for each
+        If `disconnect` finishes first, drop the images that still wait, and return None.
+        """
+        images = [_QueuedImage(upload, options) for upload in uploads]
+        for image in images:
+            self._queue.put_nowait(image)
+
+        def drop_waiting_images(_: object) -> None:
+            for image in images:
+                image.answer.cancel()
+
+        disconnected = asyncio.create_task(disconnect)
+        disconnected.add_done_callback(drop_waiting_images)
+        try:
+            answers = [asyncio.wrap_future(image.answer) for image in images]
+            await asyncio.gather(*answers, return_exceptions=True)
+            if disconnected.done():
+                return None
+            return [image.answer.result() for image in images]
+        finally:
+            disconnected.cancel()
+
+    async def run_forever(self) -> None:
+        """Answer the queued images until this task is cancelled."""
+        # Always the same thread, since torch starts a thread pool for each thread that calls it.
+        with ThreadPoolExecutor(1) as model_thread:
             while True:
                 batch = await self._next_batch()
-                job = asyncio.wrap_future(thread.submit(self._run, batch))
+                job = asyncio.wrap_future(model_thread.submit(self._answer, batch))
                 await asyncio.wait([job])
-                self.images, self.batches = self.images + len(batch), self.batches + 1
-                for at, one in enumerate(batch):
-                    error = job.exception()
-                    one.future.set_exception(error) if error else one.future.set_result(
-                        job.result()[at]
-                    )
+                self.images += len(batch)
+                self.batches += 1
+                error = job.exception()
+                for index, image in enumerate(batch):
+                    if error:
+                        image.answer.set_exception(error)
+                    else:
+                        image.answer.set_result(job.result()[index])
 
-    async def _next_batch(self) -> list[_Waiting]:
-        batch: list[_Waiting] = []
-        while not batch or (len(batch) < self.predictor.batch_size and not self.queue.empty()):
-            if (one := await self.queue.get()).future.set_running_or_notify_cancel():
-                batch.append(one)
+    async def _next_batch(self) -> list[_QueuedImage]:
+        """Wait for one image that is still wanted, and add those that are queued behind it."""
+        batch: list[_QueuedImage] = []
+        while len(batch) < self.predictor.batch_size:
+            if batch and self._queue.empty():
+                break
+            image = await self._queue.get()
+            if image.answer.set_running_or_notify_cancel():
+                batch.append(image)
         return batch
 
-    def _run(self, batch: list[_Waiting]) -> list[Answered]:
-        images, answers = ImageInputs([one.upload for one in batch]), []
-        for at, (one, outcome) in enumerate(zip(batch, self.predictor.stream(images), strict=True)):
-            prediction = self.predictor.prediction(
-                one.upload.name, outcome, one.options.top, one.options.min_score
-            )
-            answers.append(
-                (
-                    prediction,
-                    preview(images, at) if one.options.preview and not prediction.error else None,
-                )
-            )
+    def _answer(self, batch: list[_QueuedImage]) -> list[ImageAnswer]:
+        inputs = ImageInputs([image.upload for image in batch])
+        answers = []
+        for index, outcome in enumerate(self.predictor.stream(inputs)):
+            name = batch[index].upload.name
+            options = batch[index].options
+            prediction = self.predictor.prediction(name, outcome, options.top, options.min_score)
+            preview = None
+            if options.preview and not prediction.error:
+                preview = _preview(inputs, index)
+            answers.append(ImageAnswer(prediction, preview))
         return answers
+
+
+def _preview(inputs: ImageInputs, index: int) -> Preview:
+    # Asking for a short side lets a large JPEG be decoded at a fraction of its size.
+    picture = inputs.image(index, PREVIEW_SIDE // 4)
+    picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+    picture.info.clear()
+    width, height = inputs.original_size(index)
+    return Preview(base64_jpeg(picture), width, height)
