@@ -11,7 +11,7 @@ from pathlib import Path
 from resnetkit.core.files import read_json, to_json, write_atomically
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import StudyResult
-from resnetkit.studies import claims, departures, packaged
+from resnetkit.studies import concluding, plain_words
 from resnetkit.weights import catalogue, file
 
 
@@ -21,8 +21,8 @@ def main() -> None:
     )
     parser.add_argument("study", type=Path)
     study = parser.parse_args().study
-    result = read_json(study / f"{packaged.STUDY}.json", StudyResult)
-    if result.conclusion.removesuffix(f" {departures.ONE_SEED}") != claims.conclusion(
+    result = read_json(study / f"{concluding.PACKAGED_STUDY}.json", StudyResult)
+    if result.conclusion.removesuffix(f" {concluding.ONE_SEED}") != plain_words.conclusion(
         result.claims, []
     ):
         parser.error(f"Only the paper's own experiment is packaged. {result.conclusion}")
@@ -47,7 +47,9 @@ def main() -> None:
                 )
             )
         )
-    write_atomically(packaged.MEASUREMENTS, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
+    write_atomically(
+        concluding.PACKAGED_MEASUREMENTS, ("[\n" + ",\n".join(lines) + "\n]\n").encode()
+    )
 
 
 def same_tensors(first: file.Model, second: file.Model) -> bool:

@@ -31,7 +31,7 @@ from resnetkit.data.transforms.preprocess import fit
 from resnetkit.models import blocks, heads, stems
 from resnetkit.results import Written
 from resnetkit.results.runs import Run
-from resnetkit.studies import experiments, published
+from resnetkit.studies import experiments
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification import recipes as classifier_recipes
 from resnetkit.tasks.classification.settings import ClassifierRecipe, LossSettings
@@ -151,7 +151,6 @@ def test_a_study(photos, monkeypatch):
         experiments.EXPERIMENTS["activation"], names=lambda depth, small: [f"cifar-highway{depth}"]
     )
     monkeypatch.setitem(experiments.EXPERIMENTS, "gates", own)
-    monkeypatch.setitem(published.SHOWN, "gates", {"The paper has no such figure.": {}})
     result = resnetkit.study("gates", photos, depths=[8], steps=2, batch_size=8)
     assert [entry.model for entry in result.results] == ["cifar-highway8"]
 

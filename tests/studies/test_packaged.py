@@ -1,4 +1,4 @@
-"""The full CIFAR-10 runs in the package: the command that draws them, and that they belong to the packaged weights."""
+"""The full CIFAR-10 runs in the package: drawing them, and that they fit the packaged weights."""
 
 import html
 import json
@@ -10,9 +10,9 @@ from helpers import as_json, finished, python, refusal, resnet
 import resnetkit
 from resnetkit.core.files import read_json
 from resnetkit.results.studies import NetworkResult
-from resnetkit.studies import packaged
+from resnetkit.studies import concluding
 
-RUNS = read_json(packaged.MEASUREMENTS, list[NetworkResult])
+RUNS = read_json(concluding.PACKAGED_MEASUREMENTS, list[NetworkResult])
 each_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.model)
 
 
@@ -46,7 +46,8 @@ def test_the_figures_need_no_data_and_no_download(tmp_path):
     assert (
         "cifar-resnet56 misses the paper's error, with 7.58% against 6.97%." in result["conclusion"]
     )
-    assert ["read back from a plot" in text for text in (page, result["notes"][0])] == [True, True]
+    assert "read back from a plot" in page
+    assert "read back from a plot" in result["notes"][0]
     assert "need not hold for each layer" in page
     assert len(result["claims"]) == 9
     assert all(f"{claim['claim']}<td><b>{claim['verdict']}" in page for claim in result["claims"])
@@ -54,10 +55,10 @@ def test_the_figures_need_no_data_and_no_download(tmp_path):
 
 
 def test_the_verdicts_follow_the_measurements(monkeypatch, tmp_path):
-    entries = json.loads(packaged.MEASUREMENTS.read_text(encoding="utf-8"))
+    entries = json.loads(concluding.PACKAGED_MEASUREMENTS.read_text(encoding="utf-8"))
     entries[2]["train_error"], entries[3]["error"] = 0, 0.072
-    monkeypatch.setattr(packaged, "MEASUREMENTS", tmp_path / "changed.json")
-    packaged.MEASUREMENTS.write_text(json.dumps(entries), encoding="utf-8")
+    monkeypatch.setattr(concluding, "PACKAGED_MEASUREMENTS", tmp_path / "changed.json")
+    concluding.PACKAGED_MEASUREMENTS.write_text(json.dumps(entries), encoding="utf-8")
     printed = resnet("study", "figures").stdout
     assert "disagrees: cifar-plain20 has a lower training error than cifar-plain56" in printed
     assert "misses the paper" not in printed
@@ -66,8 +67,10 @@ def test_the_verdicts_follow_the_measurements(monkeypatch, tmp_path):
 
 @each_run
 def test_the_responses_are_those_of_the_packaged_weights(run):
-    """BatchNorm gives each channel its shift as a mean and its scale as a deviation. That is exact only on the images
-    of training, which are padded and cropped."""
+    """BatchNorm gives each channel its shift as a mean and its scale as a deviation.
+
+    That is exact only on the images of training, which are padded and cropped.
+    """
     module = resnetkit.load(run.model).module
     norms = [layer.norm for layer in module.modules() if hasattr(layer, "conv")]
     expected = [

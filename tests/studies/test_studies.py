@@ -1,4 +1,4 @@
-"""`study` through the command, its measurements against plain PyTorch, and its verdicts against made-up figures."""
+"""`study`: the command, its measurements against plain PyTorch, its verdicts on made-up figures."""
 
 import base64
 import dataclasses
@@ -18,7 +18,7 @@ import resnetkit
 from resnetkit.api.demo import SAMPLE
 from resnetkit.config import architectures
 from resnetkit.results.studies import NetworkResult, Trial
-from resnetkit.studies import claims, concluding, departures, published
+from resnetkit.studies import claims, concluding, plain_words, published
 from resnetkit.studies.experiments import EXPERIMENTS
 
 SHORT = {"steps": 4, "batch_size": 8, "set": {"evaluations": 2, "size": 16}, "precision": "fp32"}
@@ -125,13 +125,16 @@ def test_going_on_keeps_the_seeds_and_highway_networks_and_unlike_runs_get_no_ve
         data,
         run=[first.results[0].trials[0].run, degradation.results[1].trials[0].run],
     )
-    assert (
-        [claim.verdict for claim in mixed.claims],
-        "differ in data, steps" in mixed.conclusion,
-    ) == (
-        ["unclear"],
-        True,
-    )
+    assert [claim.verdict for claim in mixed.claims] == ["unclear"]
+    assert "differ in data, steps" in mixed.conclusion
+
+
+def test_going_on_keeps_the_highway_networks_of_the_imagenet_family(data):
+    options = {"depths": [18], "out": "study", "resume": True}
+    first = resnetkit.study("degradation", data, highway=True, steps=1, set={"size": 32}, **options)
+    again = resnetkit.study("degradation", data, **options)
+    assert [entry.model for entry in again.results] == ["plain18", "resnet18-a", "highway18"]
+    assert again.results == first.results
 
 
 def test_responses_of_runs_that_exist(data, degradation):
@@ -142,7 +145,8 @@ def test_responses_of_runs_that_exist(data, degradation):
     model = resnetkit.load(runs[3])
     stem = model.module.stem.layer(inputs_of(model, data / "test"))
     block = model.module.stages[0][0].layers
-    expected = [stem, inner := block[0](stem.relu()), block[1](inner.relu())]
+    inner = block[0](stem.relu())
+    expected = [stem, inner, block[1](inner.relu())]
     assert result["results"][1]["responses"][:3] == pytest.approx(
         [x.std(correction=0).item() for x in expected], 1e-4
     )
@@ -232,7 +236,7 @@ def made_up(model, *errors):
     known |= {
         "error": np.mean(errors),
         "train_error": np.mean(errors),
-        "paper_error": published.error(model)[0],
+        "paper_error": published.error_of(model)[0],
     }
     return NetworkResult(
         **{field.name: known.get(field.name) for field in dataclasses.fields(NetworkResult)}
@@ -249,32 +253,33 @@ def made_up(model, *errors):
     ],
 )
 def test_the_conclusion_follows_the_figures(deep, verdict, words):
-    found = list(
+    judged = list(
         EXPERIMENTS["degradation"].claims(
             [made_up("cifar-plain20", 0.1), made_up("cifar-plain56", *deep)]
         )
     )
-    assert [claim.verdict for claim in found] == [verdict] * 2
-    assert words in claims.conclusion(found, [])
+    assert [claim.verdict for claim in judged] == [verdict] * 2
+    assert words in plain_words.conclusion(judged, [])
 
 
 @pytest.mark.parametrize("study", ["degradation", "shortcuts", "activation"])
 def test_the_papers_own_figures_contradict_none_of_its_claims(study):
-    for errors in published.SHOWN[study].values():
-        found = list(
+    for errors in EXPERIMENTS[study].quotes.values():
+        judged = list(
             EXPERIMENTS[study].claims(
                 [made_up(model, error / 100) for model, error in errors.items()]
             )
         )
-        assert found
-        assert "disagrees" not in [claim.verdict for claim in found]
+        assert judged
+        assert "disagrees" not in [claim.verdict for claim in judged]
 
 
 @pytest.mark.parametrize(
     ("norms", "verdict"), [([1, 1, 1], "agrees"), ([1e-6, 1e-3, 1], "disagrees")]
 )
 def test_vanishing_gradients_would_be_noticed(norms, verdict):
-    assert claims.gradients_last(made_up("cifar-plain56", 0.5), "", norms).verdict == verdict
+    claim = claims.gradients_do_not_vanish(made_up("cifar-plain56", 0.5), "", norms)
+    assert claim.verdict == verdict
 
 
 def test_there_is_no_verdict_on_networks_that_have_not_learnt():
@@ -293,7 +298,8 @@ def test_a_missed_error_is_named_only_when_the_experiment_is_the_papers(
 ):
     options = {"depths": [20], "out": tmp_path / "study", **SHORT}
     assert "misses the paper" not in resnetkit.study("degradation", data, **options).conclusion
-    monkeypatch.setattr(concluding, "from_the_paper", lambda *_: (False, [departures.ONE_SEED]))
+    none = concluding.Departures(shortened=False, sentences=[])
+    monkeypatch.setattr(concluding, "departures_from_the_paper", lambda runs, dataset: none)
     result = resnetkit.study("degradation", data, resume=True, **options)
     error = next(entry.error for entry in result.results if entry.model == "cifar-resnet20")
     assert (
@@ -304,4 +310,4 @@ def test_a_missed_error_is_named_only_when_the_experiment_is_the_papers(
 
 def test_failing_to_learn_where_another_network_succeeds_is_a_result():
     stuck = dataclasses.replace(made_up("cifar-plain110", 0.88), learnt=False)
-    assert claims.lower("error", made_up("cifar-resnet110", 0.07), stuck).verdict == "agrees"
+    assert claims.is_lower("error", made_up("cifar-resnet110", 0.07), stuck).verdict == "agrees"

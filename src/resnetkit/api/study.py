@@ -37,16 +37,17 @@ def study(
 
     Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
     """
-    given = settings.parse(
-        {"epochs": epochs, "steps": steps, "batch_size": batch_size}, set, registry.setting_fields()
+    flags = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
+    request = running.StudyRequest(
+        name=name.lower(),
+        data=data,
+        settings=settings.parse(flags, set, registry.setting_fields()),
+        hardware=Hardware.checked(device, precision, threads, backend),
+        out=out,
+        depths=depths,
+        highway=highway,
+        seeds=seeds,
+        existing_runs=[Run(folder) for folder in as_list(run)],
+        resume=resume,
     )
-    hardware, existing = (
-        Hardware.checked(device, precision, threads, backend),
-        list(map(Run, as_list(run))),
-    )
-    return running.run(
-        running.StudyRequest(
-            name.lower(), data, given, hardware, out, depths, highway, seeds, existing, resume
-        ),
-        progress,
-    )
+    return running.run(request, progress)

@@ -1,1 +1,5 @@
-"""The paper's experiments: which networks each trains, what it measures, and whether the paper's claims hold."""
+"""The paper's experiments, run again by `resnet study`.
+
+`experiments.py` defines each study. `running.py` trains its networks, `measuring.py` takes their
+figures, `claims.py` judges the paper's claims by those, and `concluding.py` writes the result.
+"""

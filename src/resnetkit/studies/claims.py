@@ -1,89 +1,103 @@
-"""From the figures of a study's networks to a verdict on each of the paper's claims."""
+"""Judging a claim of the paper by the figures of a study's networks."""
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
-from resnetkit.core.errors import counted
 from resnetkit.results.studies import Claim, NetworkResult, Verdict
 
-VANISHED = 0.01  # gradients have vanished if the first third of the layers has under this share of the last third's
-MEASURES = {"train_error": "training error", "error": "held-out error", "response": "mean response"}
+Measure = Literal["train_error", "error", "response"]  # fields of `NetworkResult` and `Trial`
+MEASURE_NAMES = {
+    "train_error": "training error",
+    "error": "held-out error",
+    "response": "mean response",
+}
+STANDARD_ERRORS = 2  # a smaller gap than this decides nothing
+# Gradients have vanished if those of the early layers are under this fraction of the late ones.
+VANISHED_FRACTION = 0.01
 
 
-def lower(measure: str, low: NetworkResult, high: NetworkResult) -> Claim:
-    """The claim that `low` is under `high`. A gap of under two standard errors decides nothing, and nor do two
-    networks that are both still near chance. One that fails to learn where the other succeeds is a real result."""
-    first, second = (getattr(entry, measure) for entry in (low, high))
-    noise = 2 * math.hypot(_standard_error(measure, low), _standard_error(measure, high))
-    verdict: Verdict = (
-        "unclear" if abs(second - first) <= noise else "agrees" if first < second else "disagrees"
-    )
-    shown = "{:.3f}" if measure == "response" else "{:.2%}"
-    evidence = f"{shown.format(first)} against {shown.format(second)}"
+def is_lower(measure: Measure, low: NetworkResult, high: NetworkResult) -> Claim:
+    """Judge the claim that `low` has a lower `measure` than `high`.
+
+    Two networks that are both still near chance decide nothing. But one that fails to learn where
+    the other succeeds is a real result.
+    """
+    low_value = getattr(low, measure)
+    high_value = getattr(high, measure)
+    style = ".3f" if measure == "response" else ".2%"
+    evidence = f"{low_value:{style}} against {high_value:{style}}"
+    noise = math.hypot(_standard_error(measure, low), _standard_error(measure, high))
+    verdict: Verdict
     if not (low.learnt or high.learnt):
-        verdict, evidence = "unclear", f"{evidence}, but neither has learnt much more than guessing"
+        verdict = "unclear"
+        evidence += ", but neither has learnt much more than guessing"
+    elif abs(high_value - low_value) <= STANDARD_ERRORS * noise:
+        verdict = "unclear"
+    elif low_value < high_value:
+        verdict = "agrees"
+    else:
+        verdict = "disagrees"
     return Claim(statement(measure, low, high), verdict, evidence)
 
 
-def statement(measure: str, low: NetworkResult, high: NetworkResult) -> str:
-    """The words of the claim that `low` is under `high`."""
-    return f"{low.model} has a lower {MEASURES[measure]} than {high.model}"
+def statement(measure: Measure, low: NetworkResult, high: NetworkResult) -> str:
+    """Return the words of the claim that `is_lower` judges."""
+    return f"{low.model} has a lower {MEASURE_NAMES[measure]} than {high.model}"
 
 
-def _standard_error(measure: str, entry: NetworkResult) -> float:
-    """Between the seeds, and for an error no less than that of counting so many images."""
-    values = [getattr(trial, measure) for trial in entry.trials]
-    between = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
-    if measure == "response":
-        return between
-    mean, trial = statistics.fmean(values), entry.trials[0]
-    images = trial.images if measure == "error" else trial.train_images * len(values)
-    return max(between, math.sqrt(mean * (1 - mean) / images))
-
-
-def gaps_to_the_paper(entries: Sequence[NetworkResult]) -> Iterator[str]:
-    """A sentence for each error that is over two standard errors from the paper's. The claims only rank networks."""
-    for entry in entries:
-        if entry.paper_error and abs(entry.error - entry.paper_error) > 2 * _standard_error(
-            "error", entry
-        ):
-            outcome = "misses" if entry.error > entry.paper_error else "beats"
-            yield f"{entry.model} {outcome} the paper's error, with {entry.error:.2%} against {entry.paper_error:.2%}."
-
-
-def gradients_last(
-    entry: NetworkResult, when: str, norms: Sequence[float], any_learnt: bool = True
+def gradients_do_not_vanish(
+    network: NetworkResult, when: str, norms: Sequence[float], any_learnt: bool = True
 ) -> Claim:
+    """Judge that claim by each layer's gradient norm. `any_learnt` is of the whole study."""
     third = max(1, len(norms) // 3)
-    early, late = statistics.median(norms[:third]), statistics.median(norms[-third:])
-    evidence = f"the median norm is {early:.2g} in the first third of its layers and {late:.2g} in the last"
-    verdict: Verdict = "agrees" if early > VANISHED * late else "disagrees"
+    early = statistics.median(norms[:third])
+    late = statistics.median(norms[-third:])
+    evidence = (
+        f"the median norm is {early:.2g} in the first third of its layers "
+        f"and {late:.2g} in the last"
+    )
+    verdict: Verdict
     if not any_learnt:
-        verdict, evidence = (
-            "unclear",
-            f"{evidence}, but no network of the study has learnt much more than guessing",
-        )
-    return Claim(f"The gradients of {entry.model} do not vanish {when}", verdict, evidence)
-
-
-def conclusion(claims: Sequence[Claim], departures: Sequence[str]) -> str:
-    counts = Counter(claim.verdict for claim in claims)
-    if not claims:
-        sentences = ["These networks test none of the paper's claims."]
-    elif counts["unclear"] == len(claims):
-        sentences = ["These runs neither support nor contradict the paper."]
+        verdict = "unclear"
+        evidence += ", but no network of the study has learnt much more than guessing"
+    elif early > VANISHED_FRACTION * late:
+        verdict = "agrees"
     else:
-        sentences = [
-            f"The results agree with the paper on {counts['agrees']} of {counted(len(claims), 'claim')}."
-        ]
-    if against := [
-        f"{claim.claim} ({claim.evidence})" for claim in claims if claim.verdict == "disagrees"
-    ]:
-        sentences.append(f"They contradict {len(against)}: that {'; and that '.join(against)}.")
-    if counts["unclear"]:
-        sentences.append(
-            f"The measurements cannot tell whether the paper is right on {counted(counts['unclear'], 'claim')}."
-        )
-    return " ".join([*sentences, *departures])
+        verdict = "disagrees"
+    return Claim(f"The gradients of {network.model} do not vanish {when}", verdict, evidence)
+
+
+def gaps_to_the_paper(networks: Sequence[NetworkResult]) -> list[str]:
+    """Return a sentence for each error that clearly differs from the paper's.
+
+    The claims would not show this, since they only rank the networks.
+    """
+    sentences = []
+    for network in networks:
+        if not network.paper_error:
+            continue
+        gap = network.error - network.paper_error
+        if abs(gap) > STANDARD_ERRORS * _standard_error("error", network):
+            outcome = "misses" if gap > 0 else "beats"
+            sentences.append(
+                f"{network.model} {outcome} the paper's error, "
+                f"with {network.error:.2%} against {network.paper_error:.2%}."
+            )
+    return sentences
+
+
+def _standard_error(measure: Measure, network: NetworkResult) -> float:
+    """Return the standard error between the seeds, or of counting the images if that is larger."""
+    values = [getattr(trial, measure) for trial in network.trials]
+    between_seeds = 0.0
+    if len(values) > 1:
+        between_seeds = statistics.stdev(values) / math.sqrt(len(values))
+    if measure == "response":
+        return between_seeds
+    # Every seed is scored on the same held-out images, but trains on batches of its own.
+    trial = network.trials[0]
+    images = trial.images if measure == "error" else trial.train_images * len(values)
+    error = statistics.fmean(values)
+    return max(between_seeds, math.sqrt(error * (1 - error) / images))

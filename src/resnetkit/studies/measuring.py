@@ -1,147 +1,270 @@
-"""From finished runs to a study's figures."""
+"""The figures of one network of a study, from its finished runs.
 
-import itertools
+They are its errors and curves, and for some studies each layer's response or gradient norm.
+"""
+
+import copy
+import math
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.config.architectures import Architecture
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.splitting import relabel
+from resnetkit.data.transforms.normalize import Normalize
+from resnetkit.models.layers import ConvNorm
+from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, Point, Trial
 from resnetkit.runtime import Runtime
-from resnetkit.studies import probes, published
+from resnetkit.studies import published
+from resnetkit.studies.experiments import Experiment
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification import scratch
 from resnetkit.tasks.classification.context import NETWORK_PHASE
+from resnetkit.tasks.classification.losses import CRITERIA
+from resnetkit.tasks.classification.predictor import centres
 from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.splits import divide
+from resnetkit.tasks.splits import Splits, divide
+from resnetkit.weights.file import Model
 from resnetkit.workflows.models import classifier_of, load_classifier
 
-LAST_SHARE = 0.1  # of the steps, over which the final training error is taken
-LEARNT_BELOW = (
-    0.8  # a network has learnt if its training error is under this share of the error of guessing
-)
+FINAL_FRACTION = 0.1  # of the steps, over which the final training error is taken
+# A network has learnt if its training error is under this fraction of the error of guessing.
+LEARNT_FRACTION = 0.8
+# Responses and gradients are measured on a sample of this many images, in batches of this size.
+SMALL_IMAGE_SAMPLE, SMALL_IMAGE_BATCH = 512, 128
+PHOTO_SAMPLE, PHOTO_BATCH = 128, 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MeasuredRun:
+    trial: Trial
+    curve: list[Point]
+    evaluation: Evaluation
+    architecture: Architecture
+    steps: int
+    parameters: int
+    guessing_error: float
+    responses: list[float] | None  # these three go by layer, if the study measures them
+    gradients: list[float] | None
+    initial_gradients: list[float] | None
 
 
 def measure(
-    study: str, runs: Sequence[Run], dataset: Dataset, runtime: Runtime, reporter: Reporter
+    experiment: Experiment,
+    runs: Sequence[Run],
+    dataset: Dataset,
+    runtime: Runtime,
+    reporter: Reporter,
 ) -> NetworkResult:
-    """One network's figures, as means over its runs."""
-    trials, curves = [], []
-    layers: dict[str, list[list[float]]] = {
-        "responses": [],
-        "gradients": [],
-        "initial_gradients": [],
-    }
-    for run in runs:
-        plan, result, model = run.plan(), run.results().result, load_classifier(run.model, reporter)
-        task, recipe = registry.named(model.card.task), ClassifierRecipe.from_flat(plan.settings)
-        images = divide(dataset, plan.held_out if study != "responses" else [])
-        name, scored = images.final
-        if study in ("responses", "figures"):
-            layers["responses"].append(probes.responses(model, scored, runtime))
-        if study == "gradients":
-            train, _ = relabel(images.train, images.classes, model.card.classes)
-            initial = replace(
-                model, network=scratch.initial_network(recipe, len(model.card.classes))
-            )
-            layers["gradients"].append(probes.gradients(model, train, runtime))
-            layers["initial_gradients"].append(probes.gradients(initial, train, runtime))
-        elif (
-            study != "responses" and not model.card.spec.small_images
-        ):  # Tables 2 and 3 compare ten-crop errors
-            evaluator = task.evaluator(classifier_of(model, runtime, "ten-crop"))
-            per_image = evaluator.run(
-                name,
-                relabel(scored, images.classes, model.card.classes)[0],
-                runtime.group,
-                reporter,
-            )
-            result = replace(result, **vars(evaluator.summarise(name, per_image)))
-        history = [line for line in run.metrics() if line.phase == NETWORK_PHASE]
-        curves.append([Point(line.step, line.train_error, line.error) for line in history])
-        train_error, steps = _final_training_error(curves[-1])
-        response = statistics.fmean(layers["responses"][-1]) if layers["responses"] else None
-        seen = steps * min(recipe.data.batch_size, len(images.train))
-        error = 1 - task.score(result)
-        trials.append(
-            Trial(str(run.folder), recipe.seed, train_error, seen, error, result.images, response)
-        )
-    spec, mean_train_error = (
-        model.card.spec,
-        statistics.fmean(trial.train_error for trial in trials),
-    )
-    paper_error, paper_source = published.error(spec.name)
+    """Return one network's figures, as means over `runs`, which differ only in the seed."""
+    measured = [_measure_run(experiment, run, dataset, runtime, reporter) for run in runs]
+    trials = [run.trial for run in measured]
+    last = measured[-1]  # for what all the runs have in common
+    architecture = last.architecture
+    train_error = statistics.fmean(trial.train_error for trial in trials)
+    paper_error, paper_source = published.error_of(architecture.name)
     return NetworkResult(
-        model=spec.name,
-        kind=spec.kind,
-        depth=spec.depth,
-        parameters=sum(parameter.numel() for parameter in model.network.parameters()),
-        steps=recipe.schedule.steps,
-        split=result.split,
-        protocol=result.protocol,
-        train_error=mean_train_error,
-        learnt=mean_train_error <= LEARNT_BELOW * _guessing_error(images.train),
+        model=architecture.name,
+        kind=architecture.kind,
+        depth=architecture.depth,
+        parameters=last.parameters,
+        steps=last.steps,
+        split=last.evaluation.split,
+        protocol=last.evaluation.protocol,
+        train_error=train_error,
+        learnt=train_error <= LEARNT_FRACTION * last.guessing_error,
         error=statistics.fmean(trial.error for trial in trials),
-        response=_mean(trial.response for trial in trials),
+        response=_mean_of_known(trial.response for trial in trials),
         paper_error=paper_error,
         paper_source=paper_source,
         trials=trials,
-        curve=[
-            Point(
-                at[0].step, statistics.fmean(p.train_error for p in at), _mean(p.error for p in at)
-            )
-            for at in zip(*curves, strict=False)  # seeds can hold out a few images more or fewer
-        ],
-        **{key: np.mean(values, 0).tolist() if values else None for key, values in layers.items()},
+        curve=_mean_curve([run.curve for run in measured]),
+        responses=_mean_by_layer(run.responses for run in measured),
+        gradients=_mean_by_layer(run.gradients for run in measured),
+        initial_gradients=_mean_by_layer(run.initial_gradients for run in measured),
     )
 
 
+def _measure_run(
+    experiment: Experiment, run: Run, dataset: Dataset, runtime: Runtime, reporter: Reporter
+) -> _MeasuredRun:
+    plan = run.plan()
+    recipe = ClassifierRecipe.from_flat(plan.settings)
+    model = load_classifier(run.model, reporter)
+    # A run that the user supplied may have been trained on other data, and held out other images.
+    splits = divide(dataset, [] if experiment.takes_runs else plan.held_out)
+
+    responses = gradients = initial_gradients = None
+    if experiment.measures_responses:
+        _, scored_split = splits.final
+        responses = layer_responses(model, scored_split, runtime)
+    if experiment.measures_gradients:
+        train_split, _ = relabel(splits.train, splits.classes, model.card.classes)
+        untrained = replace(model, network=scratch.initial_network(recipe, len(model.card.classes)))
+        gradients = gradient_norms(model, train_split, runtime)
+        initial_gradients = gradient_norms(untrained, train_split, runtime)
+
+    evaluation: Evaluation = run.results().result
+    if experiment.ten_crop and not model.card.spec.small_images:
+        evaluation = _ten_crop_evaluation(model, splits, runtime, reporter)
+    history = [line for line in run.metrics() if line.phase == NETWORK_PHASE]
+    curve = [Point(line.step, line.train_error, line.error) for line in history]
+    train_error, final_steps = _final_training_error(curve)
+    trial = Trial(
+        run=str(run.folder),
+        seed=recipe.seed,
+        train_error=train_error,
+        train_images=final_steps * min(recipe.data.batch_size, len(splits.train)),
+        error=1 - registry.named(model.card.task).score(evaluation),
+        images=evaluation.images,
+        response=statistics.fmean(responses) if responses else None,
+    )
+    return _MeasuredRun(
+        trial=trial,
+        curve=curve,
+        evaluation=evaluation,
+        architecture=model.card.spec,
+        steps=recipe.schedule.steps,
+        parameters=sum(parameter.numel() for parameter in model.network.parameters()),
+        guessing_error=_guessing_error(splits.train),
+        responses=responses,
+        gradients=gradients,
+        initial_gradients=initial_gradients,
+    )
+
+
+# Errors
+
+
+def _ten_crop_evaluation(
+    model: Model, splits: Splits, runtime: Runtime, reporter: Reporter
+) -> Evaluation:
+    name, split = splits.final
+    split, _ = relabel(split, splits.classes, model.card.classes)
+    task = registry.named(model.card.task)
+    evaluator = task.evaluator(classifier_of(model, runtime, "ten-crop"))
+    return evaluator.summarise(name, evaluator.run(name, split, runtime.group, reporter))
+
+
+def _final_training_error(curve: Sequence[Point]) -> tuple[float, int]:
+    """Return the mean training error near the end of a curve, and how many steps that covers.
+
+    It is the error on augmented batches, as in the paper's curves.
+    """
+    errors = []
+    steps = []  # that each of those errors covers
+    previous_step = 0
+    for point in curve:
+        if point.step > (1 - FINAL_FRACTION) * curve[-1].step:
+            errors.append(point.train_error)
+            steps.append(point.step - previous_step)
+        previous_step = point.step
+    return statistics.fmean(errors, steps), sum(steps)
+
+
 def _guessing_error(split: Split) -> float:
-    """The error of always answering with the commonest label."""
-    return 1 - int(np.unique(split.labels, axis=0, return_counts=True)[1].max()) / len(split)
+    """Return the error of always answering with the commonest label."""
+    _, counts = np.unique(split.labels, axis=0, return_counts=True)
+    return 1 - int(counts.max()) / len(split)
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+# Layers
+
+
+@torch.no_grad()
+def layer_responses(model: Model, split: Split, runtime: Runtime) -> list[float]:
+    """Return the standard deviation of each 3x3 layer's output, as in Figure 7.
+
+    The output is taken after BatchNorm, and before ReLU or the sum. The deviation runs over images,
+    channels and positions together.
+    """
+    network = runtime.place(copy.deepcopy(model.network)).eval()
+    # For each layer, a row for each batch: the mean, the mean square and the number of images.
+    moments: dict[nn.Module, list[tuple[float, float, int]]] = {}
+
+    def record(layer: nn.Module, inputs: object, output: Tensor) -> None:
+        variance, mean = torch.var_mean(output, correction=0)
+        moments[layer].append((float(mean), float(variance + mean**2), len(output)))
+
+    for layer in _main_path(network):
+        if layer.conv.kernel_size == (3, 3):
+            moments[layer] = []
+            layer.register_forward_hook(record)
+    for inputs, _ in _sample_batches(model, split, runtime):
+        network(inputs)
+
+    deviations = []
+    for batches in moments.values():
+        rows = np.array(batches)
+        mean, mean_square = np.average(rows[:, :2], axis=0, weights=rows[:, 2])
+        deviations.append(math.sqrt(max(0, mean_square - mean**2)))
+    return deviations
+
+
+def gradient_norms(model: Model, split: Split, runtime: Runtime) -> list[float]:
+    """Return the norm of the loss's gradient for each convolution, as a training step sees it."""
+    network = runtime.place(copy.deepcopy(model.network)).train()
+    network.recompute()
+    weights = [layer.conv.weight for layer in _main_path(network)]
+    norms = []  # (batches, layers)
+    for inputs, labels in _sample_batches(model, split, runtime):
+        loss = CRITERIA[model.card.task].loss(network(inputs), labels, 0).mean()
+        norms.append([float(gradient.norm()) for gradient in torch.autograd.grad(loss, weights)])
+    return np.mean(norms, 0).tolist()
+
+
+def _main_path(network: nn.Module) -> list[ConvNorm]:
+    """Return the convolutions in order, without those of the shortcuts."""
+    return [
+        layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, ConvNorm) and "shortcut" not in name
+    ]
+
+
+def _sample_batches(
+    model: Model, split: Split, runtime: Runtime
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the inputs and labels of one fixed sample of `split`, without augmentation."""
+    if model.card.spec.small_images:
+        sample_size, batch_size = SMALL_IMAGE_SAMPLE, SMALL_IMAGE_BATCH
+    else:
+        sample_size, batch_size = PHOTO_SAMPLE, PHOTO_BATCH
+    sample = np.random.default_rng(0).permutation(len(split))[:sample_size]
+    parts = np.array_split(sample, math.ceil(len(sample) / batch_size))
+    normalize = Normalize(model.card.preprocessing, model.mean_image)
+    for batch in classifier_of(model, runtime).load(split, [part.tolist() for part in parts]):
+        if batch.indices:
+            inputs = normalize(torch.from_numpy(centres(batch.prepared)))
+            yield runtime.send(inputs), runtime.send(split.labels[batch.indices])
+
+
+# Means over the runs
+
+
+def _mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 
 
-def _final_training_error(curve: Sequence[Point]) -> tuple[float, int]:
-    """On augmented batches, like the paper's curves; and the number of steps that it covers."""
-    spans = itertools.pairwise([0, *(point.step for point in curve)])
-    last = [
-        (point.train_error, end - start)
-        for point, (start, end) in zip(curve, spans, strict=True)
-        if end > (1 - LAST_SHARE) * curve[-1].step
-    ]
-    errors, steps = zip(*last, strict=True)
-    return statistics.fmean(errors, steps), sum(steps)
+def _mean_by_layer(runs: Iterable[list[float] | None]) -> list[float] | None:
+    known = [layers for layers in runs if layers is not None]
+    return np.mean(known, 0).tolist() if known else None
 
 
-def grouped(runs: Sequence[Run]) -> list[list[Run]]:
-    """Runs of one architecture are repeats of each other, provided that they differ only in the seed."""
-    groups: dict[str, list[Run]] = {}
-    for run in {run.folder.resolve(): run for run in runs}.values():
-        run.plan()  # refuses what is not a run folder
-        groups.setdefault(run.results().result.architecture, []).append(run)
-    for name, group in groups.items():
-        if (
-            len(
-                {
-                    str(registry.recipe_of(run.plan()).model_dump(exclude={"seed", "execution"}))
-                    for run in group
-                }
-            )
-            > 1
-        ):
-            raise ResnetkitError(
-                f"{listing(run.folder for run in group)} are all {name}, but differ in more than the seed, so they "
-                "cannot be averaged. Give one of them."
-            )
-    return list(groups.values())
+def _mean_curve(curves: Sequence[Sequence[Point]]) -> list[Point]:
+    mean_curve = []
+    # Seeds can hold out a few images more or fewer, so their curves can differ in length.
+    for points in zip(*curves, strict=False):
+        train_error = statistics.fmean(point.train_error for point in points)
+        error = _mean_of_known(point.error for point in points)
+        mean_curve.append(Point(points[0].step, train_error, error))
+    return mean_curve

@@ -1,60 +1,92 @@
-"""A study's result and its terms, for a reader who has not read the paper."""
+"""A study's result in sentences, for a reader who has not read the paper.
 
-from resnetkit.results.studies import NetworkResult, StudyResult
-from resnetkit.studies import claims
-from resnetkit.studies.experiments import extremes
+The command line prints these too, so this module imports no torch.
+"""
 
-STUDIES_OF_DEPTH = ("figures", "degradation")
-KINDS = {"plain": "plain", "resnet": "residual"}
-TERMS = {
-    "plain": "A plain network is a stack of layers, each of which sees only the output of the one before.",
-    "resnet": "A residual network (ResNet) is a stack of layers with shortcuts: each small block of layers adds its "
-    "output to its input, so it has only to learn a correction.",
+from collections import Counter
+from collections.abc import Sequence
+
+from resnetkit.core.errors import counted
+from resnetkit.results.studies import Claim, NetworkResult, StudyResult
+from resnetkit.studies.claims import Measure, statement
+from resnetkit.studies.experiments import EXPERIMENTS, shallowest_and_deepest
+
+KIND_NAMES = {"plain": "plain", "resnet": "residual"}
+DEFINITIONS = {
+    "plain": (
+        "A plain network is a stack of layers, each of which sees only the output of the one "
+        "before."
+    ),
+    "resnet": (
+        "A residual network (ResNet) is a stack of layers with shortcuts: each small block of "
+        "layers adds its output to its input, so it has only to learn a correction."
+    ),
     "highway": "A highway network has shortcuts with gates, which learn how much to let through.",
-    "preact": "A pre-activation network is a residual one that has BatchNorm and ReLU before each layer, not after it.",
+    "preact": (
+        "A pre-activation network is a residual one that has BatchNorm and ReLU before each "
+        "layer, not after it."
+    ),
 }
 
 
 def opening(result: StudyResult) -> list[str]:
-    """The paragraphs that come first: what depth did, if the study is about that, and what its networks are."""
-    kinds = {entry.kind for entry in result.results}
-    terms = [definition for kind, definition in TERMS.items() if kind in kinds]
+    """Return the first paragraphs: what depth did, if that is the question, and the terms."""
     effects = []
-    if result.study in STUDIES_OF_DEPTH:
-        for kind in KINDS:
-            for shallow, deep in extremes(kind, result.results):
-                effects.append(_effect_of_depth(result, shallow, deep))
-    return [" ".join(sentences) for sentences in (effects, terms) if sentences]
+    if EXPERIMENTS[result.study].is_about_depth:
+        for kind in KIND_NAMES:
+            extremes = shallowest_and_deepest(kind, result.results)
+            if extremes:
+                effects.append(_effect_of_depth(result.claims, *extremes))
+    kinds = {network.kind for network in result.results}
+    definitions = [definition for kind, definition in DEFINITIONS.items() if kind in kinds]
+    return [" ".join(sentences) for sentences in (effects, definitions) if sentences]
 
 
-def _effect_of_depth(result: StudyResult, shallow: NetworkResult, deep: NetworkResult) -> str:
-    network = f"the {KINDS[deep.kind]} network"
-    on_training = _change(result, "train_error", shallow, deep)
-    on_unseen = _change(result, "error", shallow, deep)
-    if on_training is None and on_unseen is None:
-        verdict = f"These runs cannot tell what more layers do to {network}"
-    elif on_training == on_unseen:
-        verdict = (
-            f"More layers made {network} {on_unseen}, both on its training images and on new ones"
-        )
-    elif on_unseen is None:
-        verdict = f"More layers made {network} {on_training} on its training images, but not clearly so on new ones"
+def conclusion(claims: Sequence[Claim], caveats: Sequence[str]) -> str:
+    """Return a paragraph that sums up the verdicts, and ends with the sentences in `caveats`."""
+    verdicts = Counter(claim.verdict for claim in claims)
+    if not claims:
+        sentences = ["These networks test none of the paper's claims."]
+    elif verdicts["unclear"] == len(claims):
+        sentences = ["These runs neither support nor contradict the paper."]
     else:
-        verdict = f"More layers made {network} {on_unseen} on new images, but not clearly so on its training images"
+        total = counted(len(claims), "claim")
+        sentences = [f"The results agree with the paper on {verdicts['agrees']} of {total}."]
+    if verdicts["disagrees"]:
+        contradicted = "; and that ".join(
+            f"{claim.claim} ({claim.evidence})" for claim in claims if claim.verdict == "disagrees"
+        )
+        sentences.append(f"They contradict {verdicts['disagrees']}: that {contradicted}.")
+    if verdicts["unclear"]:
+        unclear = counted(verdicts["unclear"], "claim")
+        sentences.append(f"The measurements cannot tell whether the paper is right on {unclear}.")
+    return " ".join([*sentences, *caveats])
+
+
+def _effect_of_depth(claims: Sequence[Claim], shallow: NetworkResult, deep: NetworkResult) -> str:
+    network = f"the {KIND_NAMES[deep.kind]} network"
+    made = f"More layers made {network}"
+    on_training = _better_or_worse(claims, "train_error", shallow, deep)
+    on_unseen = _better_or_worse(claims, "error", shallow, deep)
+    if on_training is None and on_unseen is None:
+        effect = f"These runs cannot tell what more layers do to {network}"
+    elif on_training == on_unseen:
+        effect = f"{made} {on_unseen}, both on its training images and on new ones"
+    elif on_unseen is None:
+        effect = f"{made} {on_training} on its training images, but not clearly so on new ones"
+    else:
+        effect = f"{made} {on_unseen} on new images, but not clearly so on its training images"
     return (
-        f"{verdict}: with {deep.depth} layers it got {deep.error:.1%} of the new images wrong, "
+        f"{effect}: with {deep.depth} layers it got {deep.error:.1%} of the new images wrong, "
         f"and with {shallow.depth} layers {shallow.error:.1%}."
     )
 
 
-def _change(
-    result: StudyResult, measure: str, shallow: NetworkResult, deep: NetworkResult
+def _better_or_worse(
+    claims: Sequence[Claim], measure: Measure, shallow: NetworkResult, deep: NetworkResult
 ) -> str | None:
-    """Whether the deeper network is "better" or "worse". None unless the study has judged that."""
-    statements = {
-        claims.statement(measure, shallow, deep),
-        claims.statement(measure, deep, shallow),
-    }
-    if not any(claim.claim in statements and claim.verdict != "unclear" for claim in result.claims):
+    """Return what the deeper network is, or None unless a claim has a clear verdict on that."""
+    either_way = {statement(measure, shallow, deep), statement(measure, deep, shallow)}
+    if not any(claim.claim in either_way and claim.verdict != "unclear" for claim in claims):
         return None
     return "better" if getattr(deep, measure) < getattr(shallow, measure) else "worse"
