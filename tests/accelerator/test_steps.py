@@ -16,7 +16,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.models.network import Network
 from resnetkit.tasks.classification.losses import CrossEntropy, Objective
 from resnetkit.training import optimizers
-from resnetkit.training.checkpoints import State
+from resnetkit.training.checkpoints import PhaseState
 from resnetkit.training.micro_batches import activation_bytes
 from resnetkit.training.step import TrainingStep
 from resnetkit.weights.file import unpack_json
@@ -126,7 +126,7 @@ def test_muon_learns_in_fp16_and_a_resumed_run_keeps_its_loss_scale(few, card):
     def scaling(step, **given):
         with pytest.raises(Crash):
             resnetkit.train(few, **options, **given, progress=stop_at("network", step))
-        return unpack_json(load_file("run/resume/network.safetensors")["state"], State).loss_scaling
+        return unpack_json(load_file("run/resume/network.safetensors")["state"], PhaseState).loss_scaling
 
     first, second = scaling(8, precision="fp16"), scaling(12)
     assert (second["scale"], second["_growth_tracker"]) == (

@@ -177,7 +177,7 @@ def test_a_stem_a_block_and_a_head(tmp_path, photos, monkeypatch):
         unit="damped",
         head="corner",
     )
-    monkeypatch.setattr(architectures.variants, "parse", {"own": own}.get)
+    monkeypatch.setitem(architectures.FIXED_NAMES, "own", own)
     run = resnetkit.train(
         photos, model="own", recipe="paper", epochs=1, batch_size=32, set={"size": 32}
     ).run

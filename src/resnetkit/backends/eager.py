@@ -7,7 +7,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from resnetkit.backends.recognising import is_conv_norm, is_exactly
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.models.stages import Stage
+from resnetkit.models.network import Stage
 from resnetkit.runtime import Runtime
 
 

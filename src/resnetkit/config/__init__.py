@@ -1,1 +1,1 @@
-"""Validated descriptions: an architecture, a model's card and the sections of a recipe. None imports torch."""
+"""Validated descriptions of an architecture, a model's card and a recipe. No torch."""

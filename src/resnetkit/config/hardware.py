@@ -7,17 +7,15 @@ from typing import Self
 from resnetkit.core.errors import ResnetkitError, choose
 
 AUTO = "auto"
-DEVICES, PRECISIONS, BACKENDS = (
-    ("cuda", "mps", "cpu"),
-    ("fp32", "bf16", "fp16"),
-    ("native", "torch"),
-)
+DEVICES = ("cuda", "mps", "cpu")
+PRECISIONS = ("fp32", "bf16", "fp16")
+BACKENDS = ("native", "torch")
 MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """`runtime.start` decides whatever is left at AUTO or None."""
+    """The user's choices. `runtime.start` decides whatever is left at AUTO or None."""
 
     device: str = AUTO
     precision: str = AUTO
@@ -32,9 +30,10 @@ class Hardware:
         threads: int | None,
         backend: str | None = None,
     ) -> Self:
-        device, precision, backend = (
-            (name or AUTO).lower() for name in (device, precision, backend)
-        )
+        """Return the options of a public function, refusing any that are unknown."""
+        device = (device or AUTO).lower()
+        precision = (precision or AUTO).lower()
+        backend = (backend or AUTO).lower()
         choose("device", device.partition(":")[0], [AUTO, *DEVICES])
         choose("precision", precision, [AUTO, *PRECISIONS])
         choose("back end", backend, [AUTO, *BACKENDS])
@@ -45,8 +44,8 @@ class Hardware:
     @property
     def workers(self) -> int:
         """The number of threads for work that does not go through torch."""
-        return self.threads or (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
+        if self.threads:
+            return self.threads
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1

@@ -1,1 +1,1 @@
-"""What every other package uses: errors, files, progress and optional dependencies. None of it imports torch."""
+"""What every other package uses: errors, files, progress and optional dependencies. No torch."""

@@ -1,4 +1,4 @@
-"""The exceptions that callers are meant to catch."""
+"""The exceptions that callers are meant to catch, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -18,11 +18,11 @@ class UnreadableImage(ResnetkitError):
 
 
 class TooManyPixels(UnreadableImage):
-    """Refused by its header, before it could take the memory."""
+    """An image's header gives a size over the limit, so it was not decoded."""
 
 
 class NoMasks(ResnetkitError):
-    """The data has boxes alone."""
+    """Masks were asked for, and the data has only boxes."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -30,7 +30,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing if none is near."""
+    """Return " Did you mean 'x'?" for the nearest known name, or "" if none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
@@ -45,14 +45,17 @@ def choose(kind: str, name: str, known: Sequence[str]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + (
-        "" if number == 1 else "es" if noun.endswith(("s", "x", "ch")) else "s"
-    )
+    """Return the number with its noun, as in "1 box" or "1,200 boxes"."""
+    if number == 1:
+        return f"1 {noun}"
+    plural_ending = "es" if noun.endswith(("s", "x", "ch")) else "s"
+    return f"{number:,} {noun}{plural_ending}"
 
 
 def listing(names: Iterable[object], limit: int = 5) -> str:
-    """The first few names, for a message."""
+    """Return the first `limit` names in quotes, and how many more there are."""
     quoted = [f"'{name}'" for name in names]
-    return ", ".join(quoted[:limit]) + (
-        f" and {len(quoted) - limit:,} more" if len(quoted) > limit else ""
-    )
+    text = ", ".join(quoted[:limit])
+    if len(quoted) > limit:
+        text += f" and {len(quoted) - limit:,} more"
+    return text

@@ -1,10 +1,11 @@
-"""Optional dependencies."""
+"""Checks for optional dependencies, whose refusals say what to install."""
 
 import importlib.util
 from collections.abc import Sequence
 
 from resnetkit.core.errors import ResnetkitError
 
+# The modules that each extra in pyproject.toml installs.
 MODULES = {
     "heic": ("pi_heif",),
     "ilsvrc": ("scipy",),
@@ -28,30 +29,34 @@ FULL_INSTALL = (
 
 
 def installed(extra: str) -> bool:
-    return _found(MODULES[extra])
+    """Return whether every module of the extra is installed."""
+    return _importable(MODULES[extra])
 
 
 def is_full_install() -> bool:
-    return _found(FULL_INSTALL)
+    """Return whether this install has PyTorch and the other packages that training needs."""
+    return _importable(FULL_INSTALL)
 
 
 def require(extra: str, what: object, modules: Sequence[str] | None = None) -> None:
-    """`modules` are the part of the extra that is needed, if not all of it."""
-    if not _found(modules or MODULES[extra]):
-        project = "./deploy" if extra == "video" and not is_full_install() else "."
-        raise ResnetkitError(
-            f'{what} needs the {extra} extra. In the resnetkit checkout, run pip install "{project}[{extra}]"; '
-            f'or with the wheel, pip install "WHEEL[{extra}]".'
-        )
+    """Refuse `what` unless the extra is installed, or at least the given `modules` of it."""
+    if _importable(modules or MODULES[extra]):
+        return
+    project = "./deploy" if extra == "video" and not is_full_install() else "."
+    raise ResnetkitError(
+        f"{what} needs the {extra} extra. In the resnetkit checkout, run "
+        f'pip install "{project}[{extra}]"; or with the wheel, pip install "WHEEL[{extra}]".'
+    )
 
 
 def require_full_install(what: object) -> None:
+    """Refuse `what` in the small install, which has no PyTorch."""
     if not is_full_install():
         raise ResnetkitError(
-            f"{what} needs the full install, with PyTorch. This one only runs predict, serve and info on .onnx "
-            'exports. In the resnetkit checkout, run pip install ".[all]".'
+            f"{what} needs the full install, with PyTorch. This one only runs predict, serve and "
+            'info on .onnx exports. In the resnetkit checkout, run pip install ".[all]".'
         )
 
 
-def _found(modules: Sequence[str]) -> bool:
+def _importable(modules: Sequence[str]) -> bool:
     return all(map(importlib.util.find_spec, modules))

@@ -1,4 +1,7 @@
-"""Writing files so that a crash leaves the old content or the new, and nothing is overwritten by accident."""
+"""Safe writing of files, and JSON to and from typed values.
+
+A crash leaves a file's old content or its new, and nothing is overwritten by accident.
+"""
 
 import contextlib
 import functools
@@ -21,6 +24,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a refusal that names `path`."""
     try:
         yield
     except OSError as error:
@@ -30,6 +34,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write `content` under a temporary name, sync it and rename it to `path`."""
     temporary = path.with_name(path.name + ".partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,22 +62,30 @@ def removing_new_folders_on_failure(path: Path) -> Iterator[None]:
 
 
 class GrowingFile:
-    """A new file that is whole after every `append`. It starts with `head` and ends with `tail`."""
+    """A new file that is valid after every `append`: it starts with `head` and ends with `tail`."""
 
     def __init__(self, path: Path, head: bytes, tail: bytes = b"") -> None:
-        self.path, self.head, self.tail = path, head, tail
-        self.length: int | None = None  # without the tail. The first `append` makes the file.
+        self.path = path
+        self.head = head
+        self.tail = tail
+        self.length: int | None = None  # without the tail; None until the file is created
 
     def append(self, content: bytes) -> None:
+        """Insert `content` before the tail. The first call creates the file."""
         with writing(self.path):
             if self.length is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.touch(exist_ok=False)
-                self.length, content = 0, self.head + content
+                self.length = 0
+                content = self.head + content
             try:
                 self._write_end(content)
-            except OSError:  # a full disk takes part of the content
-                self._write_end(b"") if self.length else self.path.unlink()
+            except OSError:
+                # A full disk takes part of the content, so go back to the last valid state.
+                if self.length:
+                    self._write_end(b"")
+                else:
+                    self.path.unlink()
                 raise
         self.length += len(content)
 
@@ -84,7 +97,7 @@ class GrowingFile:
 
 
 def writable(path: Path) -> Path:
-    """`path`, provided that the nearest folder above it takes a new file. Nothing is left there."""
+    """Return `path`, after checking that the nearest existing folder above it takes a new file."""
     with writing(path):
         folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
         with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as trial:
@@ -93,20 +106,24 @@ def writable(path: Path) -> Path:
 
 
 def as_list(paths: PathLike | Sequence[PathLike] | None) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+    """Return no path, one path or several as a list."""
+    if isinstance(paths, str | os.PathLike):
+        return [paths]
+    return list(paths or ())
 
 
 def unused(path: PathLike) -> Path:
-    """`path`, provided that nothing is there yet."""
-    if os.path.lexists(Path(path)):
+    """Return `path`, after checking that nothing is there yet."""
+    path = Path(path)
+    if os.path.lexists(path):
         raise ResnetkitError(
-            f"{Path(path)} already exists, and is never overwritten. Choose another name."
+            f"{path} already exists, and is never overwritten. Choose another name."
         )
-    return Path(path)
+    return path
 
 
 def occupied(folder: Path) -> bool:
-    """Whether anything but an empty folder is there."""
+    """Return whether anything but an empty folder is at this path."""
     with writing(folder):
         return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 
@@ -118,29 +135,40 @@ class Versioned:
     format: int
 
     def require(self, version: int, kind: str, source: object) -> None:
+        """Refuse `source` unless its format is `version`. `kind` names the format."""
         if self.format != version:
             raise ResnetkitError(
-                f"{source} has {kind} format {self.format}, and this release reads {version}. Upgrade."
+                f"{source} has {kind} format {self.format}, and this release reads {version}. "
+                "Upgrade."
             )
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Written by the standard library, which unlike pydantic can escape file names that are not valid Unicode."""
+    """Return `value`, which may hold dataclasses and pydantic models, as JSON.
+
+    The standard library writes the text, since pydantic cannot escape a file name that is not
+    valid Unicode.
+    """
     return json.dumps(_adapter(type(value)).dump_python(value), indent=indent)
 
 
 def from_json(text: str | bytes, kind: type[T]) -> T:
+    """Parse JSON and validate it as a value of the type `kind`."""
     return _adapter(kind).validate_python(json.loads(text))
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write `value` to `path` as indented JSON, atomically."""
     write_atomically(path, to_json(value, indent=1).encode() + b"\n")
 
 
 def read_json(path: Path, kind: type[T], lines: bool = False) -> T:
+    """Read a value of the type `kind`. With `lines`, it is a list with an item on each line."""
     try:
         content = path.read_bytes()
-        return from_json(b"[%b]" % b",".join(content.splitlines()) if lines else content, kind)
+        if lines:
+            content = b"[" + b",".join(content.splitlines()) + b"]"
+        return from_json(content, kind)
     except OSError as error:
         raise ResnetkitError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -150,7 +178,7 @@ def read_json(path: Path, kind: type[T], lines: bool = False) -> T:
 
 
 def explain(error: Exception) -> str:
-    """One line for a parsing or validation error."""
+    """Return a parsing or validation error as one line."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]

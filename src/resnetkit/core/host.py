@@ -1,4 +1,7 @@
-"""The process that resnetkit runs in. A library call leaves it as it was; only the command line tunes its own."""
+"""Settings of the whole process: telemetry, glibc's allocator and the garbage collector.
+
+A library call leaves the caller's process as it was. Only the command line tunes its own.
+"""
 
 import atexit
 import contextlib
@@ -9,18 +12,24 @@ import platform
 import threading
 from collections.abc import Iterator
 
-# ONNX Runtime and the Hugging Face client report to their makers unless these are set when they load.
+# ONNX Runtime and the Hugging Face client send telemetry unless these are set when they load.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
-LARGE_BLOCK, DEFAULT_MMAP_MAX = 2**20, 2**16
+
+# The options of mallopt, as glibc's malloc.h numbers them.
+M_TRIM_THRESHOLD = -1  # free bytes at the top of the heap beyond which it is shrunk
+M_MMAP_THRESHOLD = -3  # the size from which a block gets a mapping of its own
+M_MMAP_MAX = -4  # the most such mappings
+DEFAULT_MMAP_MAX = 2**16
+NEVER_TRIM = 2**31 - 1
+MEBIBYTE = 2**20
 
 _environment_lock = threading.RLock()
-_own_process = False
+_process_is_ours = False
 
 
 @contextlib.contextmanager
 def without_telemetry() -> Iterator[None]:
-    """Libraries that load in here send nothing. The environment is put back afterwards."""
+    """Turn telemetry off for libraries that load in the block, then restore the environment."""
     with _environment_lock:
         added = {name: value for name, value in NO_TELEMETRY.items() if name not in os.environ}
         os.environ.update(added)
@@ -32,53 +41,61 @@ def without_telemetry() -> Iterator[None]:
 
 
 def tune_own_process() -> None:
-    """For a process that does nothing else, since none of this can be undone.
+    """Tune a process that runs nothing but resnetkit. This cannot be undone.
 
-    glibc returns each large tensor to the kernel when it is freed, and the next step pays for page faults to get the
-    memory back. So it is told to keep freed memory. And Python is spared its last search for garbage, which takes a
-    second once torch is loaded.
+    glibc is told to keep freed memory. Otherwise it returns each large tensor to the kernel, and
+    the next step pays for page faults to get it back. Python also skips its garbage collection at
+    exit, which takes a second once torch is loaded.
     """
-    global _own_process
-    _own_process = True
+    global _process_is_ours
+    _process_is_ours = True
     os.environ.update(NO_TELEMETRY | dict(os.environ))
     atexit.register(gc.freeze)
-    _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1})
+    _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: NEVER_TRIM})
 
 
 def return_freed_memory() -> None:
-    """The opposite tuning, for an export's server. ONNX Runtime reuses its own memory, so what glibc kept would be the
-    copies made in loading the model, and the largest upload ever. A process that is not our own is left alone."""
-    if _own_process:
+    """Make glibc return freed memory promptly again, if `tune_own_process` stopped that.
+
+    This is for serving an export. ONNX Runtime reuses its own memory, so glibc would only keep
+    the copies made in loading the model, and the largest upload so far.
+    """
+    if _process_is_ours:
         _tune_malloc(
             {
                 M_MMAP_MAX: DEFAULT_MMAP_MAX,
-                M_MMAP_THRESHOLD: LARGE_BLOCK,
-                M_TRIM_THRESHOLD: 4 * LARGE_BLOCK,
+                M_MMAP_THRESHOLD: MEBIBYTE,
+                M_TRIM_THRESHOLD: 4 * MEBIBYTE,
             }
         )
 
 
 def trim_heap() -> None:
     """Give the pages of the heap's free blocks back to the system. This changes no setting."""
-    if glibc := _glibc():
+    glibc = _glibc()
+    if glibc:
         glibc.malloc_trim(0)
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Modules last as long as the process, so in our own the garbage collector is spared searching through them."""
-    if _own_process:
+    """Pause garbage collection during heavy imports, if the process is ours.
+
+    Modules last as long as the process, so what the block creates is left out of later collections.
+    """
+    if _process_is_ours:
         gc.disable()
     try:
         yield
     finally:
-        if _own_process:
+        if _process_is_ours:
             gc.freeze()
             gc.enable()
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-    if glibc := _glibc():
+    glibc = _glibc()
+    if glibc:
         for option, value in options.items():
             glibc.mallopt(option, value)
 

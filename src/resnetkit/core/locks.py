@@ -1,4 +1,4 @@
-"""Keeping a second process out of a folder."""
+"""Keeping a second process out of a folder. Only the full install has filelock."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from resnetkit.core.files import writing
 
 @contextlib.contextmanager
 def locked(path: Path, folder: Path, refusal: str) -> Iterator[None]:
-    """The lock file at `path` stays afterwards, as the mark that `folder` is ours."""
+    """Hold the lock file at `path` for a block, or raise `refusal` if another process has it.
+
+    The file stays afterwards, as the mark that resnetkit made `folder`.
+    """
     lock = FileLock(path, blocking=False)
     with writing(folder):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A fault in the user's data that a command reports, and goes on past."""
+"""Faults in the user's data that a command reports without stopping."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ class Problem:
 
 
 def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
+    """Group problems by their kind, in the order of first appearance."""
     grouped: dict[str, list[Problem]] = {}
     for problem in problems:
         grouped.setdefault(problem.kind, []).append(problem)
@@ -19,4 +20,5 @@ def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
 
 
 def as_problems(unreadable: dict[str, str]) -> list[Problem]:
+    """Turn a mapping from unreadable images to their reasons into problems, sorted by name."""
     return [Problem("unreadable", name, reason) for name, reason in sorted(unreadable.items())]

@@ -8,7 +8,10 @@ from resnetkit.core.problems import Problem, by_kind
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total` units of `stage` are finished; or, when `stage` is empty, `text` is a note for the user."""
+    """One event: `done` of the `total` units of `stage` are finished.
+
+    If `stage` is empty, the event is a note for the user, in `text`.
+    """
 
     stage: str
     done: int
@@ -27,24 +30,27 @@ class Reporter:
         self.notes: list[str] = []
 
     def note(self, text: str) -> None:
+        """Tell the user something, unless they have been told it already."""
         if text not in self.notes:
             self.notes.append(text)
             self.advance("", 0, 0, text)
 
     def note_problems(self, problems: Iterable[Problem]) -> None:
-        """The first of each kind, and how many more there are."""
+        """Note the first problem of each kind, and how many more there are."""
         for kind, (first, *others) in by_kind(problems).items():
-            self.note(
-                f"{kind}: {first.path}: {first.detail}"
-                + (f" (and {len(others):,} more)." if others else ".")
-            )
+            more = f" (and {len(others):,} more)" if others else ""
+            self.note(f"{kind}: {first.path}: {first.detail}{more}.")
 
     def advance(self, stage: str, done: int, total: int, text: str = "") -> None:
+        """Report that `done` of the `total` units of `stage` are finished."""
         if self.callback:
             self.callback(Progress(stage, done, total, text))
 
 
 def duration(seconds: float) -> str:
+    """Return a rough length of time, as in "40 s", "12 min" or "2.5 h"."""
     if seconds < 90:
         return f"{max(1, round(seconds))} s"
-    return f"{round(seconds / 60)} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{round(seconds / 60)} min"
+    return f"{seconds / 3600:.1f} h"

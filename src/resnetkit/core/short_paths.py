@@ -1,4 +1,4 @@
-"""Absolute paths cut down to their ends, so that what users share does not show their machine's folders."""
+"""Shortening absolute paths, so that a report that users share does not show their folders."""
 
 import os
 import re
@@ -7,18 +7,19 @@ from collections.abc import Iterable
 
 ROOT = r"(?:/|[A-Za-z]:[/\\]|\\\\)"  # on POSIX, of a Windows drive, or of a Windows share
 SEPARATORS = re.compile(r"[/\\]+")
-WORD_START = r"(?<![^\s'\"(\[=])"
+WORD_START = r"(?<![^\s'\"(\[=])"  # at the start, or after a space, a quote, a bracket or =
+# The folders of an absolute path in a sentence, up to the first that has a space in its name.
 FOLDERS = re.compile(WORD_START + ROOT + r"(?:[^\s/\\]+[/\\]+)+(?=\S)")
 NEXT_FOLDER = re.compile(r"[^/\\\n]+[/\\]+(?=\S)")
 
 
 def is_absolute(path: str) -> bool:
-    """Whether it is absolute on any system. A run folder may come from another one."""
+    """Return whether `path` is absolute on any system, since a run may come from another one."""
     return re.match(ROOT, path) is not None
 
 
 class ShortPaths:
-    """Shortens each absolute path to its last part, with as many folders as tell it from the other `paths`.
+    """Shortens each absolute path to the shortest ending that tells it from the other `paths`.
 
     Relative paths stay as the user gave them.
     """
@@ -27,21 +28,21 @@ class ShortPaths:
         self._endings = _distinct_endings(set(paths))
 
     def path(self, path: str) -> str:
-        """The short form of one path."""
+        """Return the short form of one path."""
         if not is_absolute(path):
             return path
         return self._endings.get(path) or _ending(path, 1)
 
     def text(self, text: str) -> str:
-        """A sentence, with the short form of every absolute path in it."""
-        for path in sorted(filter(text.__contains__, self._endings), key=len, reverse=True):
+        """Return a sentence with every absolute path in it shortened."""
+        mentioned = [path for path in self._endings if path in text]
+        for path in sorted(mentioned, key=len, reverse=True):
             replacement = self._endings[path].replace("\\", r"\\")
             text = re.sub(WORD_START + re.escape(path) + r"(?![\w-])", replacement, text)
+        # Any other path keeps its last part. Cutting from the end keeps earlier positions valid.
         for folders in reversed(list(FOLDERS.finditer(text))):
-            text = (
-                text[: folders.start()]
-                + text[_end_of_folders(text, folders.start(), folders.end()) :]
-            )
+            start, end = folders.span()
+            text = text[:start] + text[_end_of_folders(text, start, end) :]
         return text
 
 
@@ -50,7 +51,7 @@ def _ending(path: str, parts: int) -> str:
 
 
 def _distinct_endings(paths: set[str]) -> dict[str, str]:
-    """For each absolute path, the shortest ending that no other path has."""
+    """Return, for each absolute path, the shortest ending that no other path has."""
     endings: dict[str, str] = {}
     pending = set(filter(is_absolute, paths))
     parts = 0
@@ -67,12 +68,16 @@ def _distinct_endings(paths: set[str]) -> dict[str, str]:
 
 
 def _end_of_folders(text: str, start: int, end: int) -> int:
-    """Extend `end` over folders with spaces in their names. Only the disk can tell those from the next words."""
+    """Return `end`, moved past any further folders that have spaces in their names.
+
+    Only the disk can tell such a name from the next words of the sentence.
+    """
     while True:
         folder = NEXT_FOLDER.match(text, end)
         if folder is None:
             return end
         has_space = " " in folder[0]
-        if has_space and not os.path.isdir(text[start : folder.end()]):  # noqa: PTH112 - no error for a bad name
+        # Unlike Path.is_dir, this raises no error for an impossible name.
+        if has_space and not os.path.isdir(text[start : folder.end()]):  # noqa: PTH112
             return end
         end = folder.end()

@@ -1,30 +1,41 @@
-"""Ctrl-C, held back while something is half written."""
+"""Holding back Ctrl-C and SIGTERM while something is half done."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handling(
+    handler: Callable[[int, object], None], signals: Iterable[signal.Signals] = STOP_SIGNALS
+) -> Iterator[None]:
+    """Send `signals` to `handler` during a block. Outside the main thread this does nothing."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in signals:
+                previous = signal.signal(number, handler)  # None if it was set outside Python
+                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that would raise KeyboardInterrupt does so when the block ends. A second one does not wait."""
-    held: list[int] = []
+    """Delay a KeyboardInterrupt until the block ends. A second signal does not wait."""
+    interrupted = False
 
-    def hold(number: int, frame: object) -> None:
-        if held:
+    def postpone(number: int, frame: object) -> None:
+        nonlocal interrupted
+        if interrupted:
             raise KeyboardInterrupt
-        held.append(number)
+        interrupted = True
 
-    with contextlib.ExitStack() as stack:
-        for number in (
-            (signal.SIGINT, signal.SIGTERM)
-            if threading.current_thread() is threading.main_thread()
-            else ()
-        ):
-            if signal.getsignal(number) is signal.default_int_handler:
-                stack.callback(signal.signal, number, signal.default_int_handler)
-                signal.signal(number, hold)
+    interrupting = [
+        number for number in STOP_SIGNALS if signal.getsignal(number) is signal.default_int_handler
+    ]
+    with handling(postpone, interrupting):
         yield
-    if held:
+    if interrupted:
         raise KeyboardInterrupt

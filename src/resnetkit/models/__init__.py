@@ -1,1 +1,1 @@
-"""The one network definition: a spec becomes a stem, named stages and a head."""
+"""The networks as PyTorch modules. `network.Network` builds any `Architecture`."""

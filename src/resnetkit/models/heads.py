@@ -1,6 +1,9 @@
-"""Heads, and the layers that some networks put between the last stage and the head."""
+"""Heads, and the layers that some networks put between the last stage and the head.
 
-from collections.abc import Callable, Sequence
+Shapes: N images, C channels, h x w cells of the last maps.
+"""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +11,14 @@ from torch import Tensor, nn
 
 from resnetkit.config import architectures
 from resnetkit.models.attention_pool import AttentionPool
-from resnetkit.models.blocks import norm_relu, vgg_pool
+from resnetkit.models.blocks import vgg_pool
 
 
 class VggHidden(nn.Module):
     """VGG's fc6 and fc7 as convolutions, which slide over an image of more than 224 px."""
 
-    side, outputs = 7, 4096
+    side = 7
+    outputs = 4096
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -35,21 +39,26 @@ class VggHidden(nn.Module):
 
 
 class AverageHead(nn.Module):
-    """Global average pooling and the fully connected layer, always in fp32 so that close scores stay distinct."""
+    """Global average pooling and the linear layer. The other heads change only the pooling.
+
+    It always works in fp32, so that close scores stay distinct.
+    """
 
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
         self.new_last_layer(inputs, classes)
 
     def new_last_layer(self, inputs: int, classes: int) -> None:
+        """Put an untrained linear layer in `fc`."""
         self.fc = nn.Linear(inputs, classes)
         nn.init.zeros_(self.fc.bias)
 
     def pool(self, maps: Tensor) -> Tensor:
+        """Return the features (N, C) of maps (N, C, h, w)."""
         return maps.float().mean((2, 3))
 
     def evidence(self, maps: Tensor, weight: Tensor) -> Tensor:
-        """(h, w), for one image's maps: each cell's part in the logit that `weight` gives."""
+        """Return (h, w): what each cell of one image's maps adds to the logit of `weight`."""
         return torch.einsum("chw,c->hw", maps, weight)
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -70,6 +79,8 @@ class MaxHead(AverageHead):
 
 
 class AttentionHead(AverageHead):
+    """CLIP's attention pooling, which has weights of its own."""
+
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__(inputs, classes)
         self.attention = AttentionPool(inputs)
@@ -82,10 +93,11 @@ class AttentionHead(AverageHead):
 
 
 class IntermediateHead(nn.Module):
-    """A second linear layer, on the mean and the maximum of each stage but the last (after Head2Toe, arXiv 2201.03529).
+    """A second linear layer, on the mean and the maximum of each stage but the last.
 
-    The last stage of a pretrained network keeps what tells its own classes apart. Earlier ones still have the textures
-    and small marks that other data may turn on.
+    The last stage of a pretrained network keeps what tells its own classes apart. Earlier ones
+    still have the textures and small marks that other data may depend on (after Head2Toe, arXiv
+    2201.03529).
     """
 
     def __init__(self, channels: Sequence[int], classes: int) -> None:
@@ -96,19 +108,12 @@ class IntermediateHead(nn.Module):
 
     @staticmethod
     def pool(maps: Tensor) -> Tensor:
-        """One stage's part of the layer's input: the means, then the maxima."""
-        means = F.avg_pool2d(maps, maps.shape[2:]).flatten(
-            1
-        )  # in bf16, several times as fast as `mean`
+        """Return one stage's part of the layer's input, (N, 2C): the means, then the maxima."""
+        # In bf16, several times as fast as `mean`.
+        means = F.avg_pool2d(maps, maps.shape[2:]).flatten(1)
         return torch.cat([means, maps.amax((2, 3))], 1).float()
 
 
-# Some networks have one more stage before the head. Each entry has its name, and a function that takes its input
-# channels and returns the module and its output channels.
-TAILS: dict[architectures.Unit, tuple[str, Callable[[int], tuple[nn.Module, int]]]] = {
-    "preact": ("norm", lambda channels: (norm_relu(channels), channels)),
-    "vgg": ("fc6_7", lambda channels: (VggHidden(channels), VggHidden.outputs)),
-}
 HEADS: dict[architectures.Head, type[AverageHead]] = {
     "average": AverageHead,
     "max": MaxHead,

@@ -1,4 +1,7 @@
-"""What blocks are made of: a convolution with its BatchNorm, branches of them, and shortcuts."""
+"""What blocks are made of: a convolution with its BatchNorm, branches of them, and shortcuts.
+
+Every module here takes and returns maps (N, C, H, W).
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,10 @@ from resnetkit.config import architectures
 
 
 class ConvNorm(nn.Module):
-    """A convolution with the BatchNorm that the paper puts after every one. Other networks leave some out."""
+    """A convolution and its BatchNorm, with He's initialisation.
+
+    Some networks leave the BatchNorm out, or put a `pool` between the two.
+    """
 
     def __init__(
         self,
@@ -36,7 +42,10 @@ class ConvNorm(nn.Module):
 
 
 class ZeroPadding(nn.Module):
-    """Option A where the shape changes: subsample, and put half of the new zero channels on each side."""
+    """The paper's option A where the shape changes: subsample, and add channels of zeros.
+
+    Half of the `extra` channels go on each side.
+    """
 
     def __init__(self, extra: int, stride: int) -> None:
         super().__init__()
@@ -44,18 +53,18 @@ class ZeroPadding(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        # Padding with the channels last keeps that memory layout, so the sum that follows needs no reordering.
+        # Padding in (N, H, W, C) keeps the channels-last layout that the following sum wants.
         pixels = x.permute(0, 2, 3, 1)[:, :: self.stride, :: self.stride]
         return F.pad(pixels, self.padding).permute(0, 3, 1, 2)
 
 
 def average_pool(stride: int) -> nn.AvgPool2d:
-    """Gives the size that a padded convolution of this stride would."""
+    """Return a pooling whose output has the size of a padded convolution's at this stride."""
     return nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
 
 
 class PooledProjection(nn.Module):
-    """ResNet-D's shortcut: average pooling takes the stride, so that no input is skipped (arXiv 1812.01187)."""
+    """ResNet-D's shortcut: pooling takes the stride, so no input is skipped (arXiv 1812.01187)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -67,7 +76,7 @@ class PooledProjection(nn.Module):
 
 
 class SqueezeExcitation(nn.Module):
-    """Scales each channel by a gate that is computed from the means of all channels (arXiv 1709.01507)."""
+    """Scales each channel by a gate computed from the means of all channels (arXiv 1709.01507)."""
 
     reduction = 16
 
@@ -78,7 +87,9 @@ class SqueezeExcitation(nn.Module):
         self.expand = nn.Conv2d(hidden, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.expand(self.reduce(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
+        means = x.mean((2, 3), keepdim=True)
+        gate = self.expand(self.reduce(means).relu()).sigmoid()
+        return x * gate
 
 
 @dataclass(frozen=True)
@@ -96,31 +107,30 @@ class BlockConfig:
         return self.spec.branch_channels(self.width)[-1]
 
     def branch(self, last_norm: bool = True) -> list[ConvNorm]:
-        layers: list[ConvNorm] = []
-        inputs, plan = self.inputs, architectures.BRANCHES[self.spec.branch]
-        for (kernel, _, strided), outputs in zip(
-            plan, self.spec.branch_channels(self.width), strict=True
-        ):
-            stride = self.stride if strided else 1
-            norm = last_norm or len(layers) < len(plan) - 1
-            layers.append(
-                ConvNorm(
-                    inputs,
-                    outputs,
-                    kernel,
-                    stride,
-                    norm,
-                    groups=self.spec.groups if kernel > 1 else 1,
-                )
+        """Build the branch's layers. Without `last_norm`, the last has no BatchNorm."""
+        convs = architectures.BRANCHES[self.spec.branch]
+        channels = [self.inputs, *self.spec.branch_channels(self.width)]
+        layers = []
+        for index, conv in enumerate(convs):
+            is_last = index == len(convs) - 1
+            layer = ConvNorm(
+                inputs=channels[index],
+                outputs=channels[index + 1],
+                kernel=conv.kernel,
+                stride=self.stride if conv.strided else 1,
+                norm=last_norm or not is_last,
+                groups=self.spec.groups if conv.kernel > 1 else 1,
             )
-            inputs = outputs
+            layers.append(layer)
         return layers
 
     def shortcut(self, norm: bool = True) -> nn.Module | None:
+        """Build the block's shortcut, if it has one. `norm` gives a projection its BatchNorm."""
         option = self.spec.shortcut
         if option == "none":
             return None
-        if option != "c" and self.inputs == self.outputs and self.stride == 1:
+        keeps_shape = self.inputs == self.outputs and self.stride == 1
+        if keeps_shape and option != "c":  # option C projects in every block
             return nn.Identity()
         if option == "a":
             return ZeroPadding(self.outputs - self.inputs, self.stride)

@@ -1,4 +1,7 @@
-"""Stems: the layers before the first stage. Each reports its own channels and stride."""
+"""Stems: the layers before the first stage.
+
+Each has the attributes `outputs` and `stride`, for its channels and its total downsampling.
+"""
 
 from collections.abc import Callable
 
@@ -10,11 +13,16 @@ from resnetkit.config import architectures
 from resnetkit.models.blocks import vgg_layer, vgg_pool
 from resnetkit.models.layers import ConvNorm, average_pool
 
+WHITENING_EPSILON = 5e-4  # added to each variance, so that noise is not amplified
+
 
 class Stem(nn.Module):
+    """The paper's stem: one convolution, followed by max pooling in the ImageNet networks."""
+
     def __init__(self, outputs: int, kernel: int, stride: int, pool: nn.MaxPool2d | None) -> None:
         super().__init__()
-        self.outputs, self.stride = outputs, stride * (2 if pool else 1)
+        self.outputs = outputs
+        self.stride = 2 * stride if pool else stride
         self.layer = ConvNorm(3, outputs, kernel, stride)
         self.pool = pool or nn.Identity()
 
@@ -24,7 +32,7 @@ class Stem(nn.Module):
 
 
 class DeepStem(nn.Module):
-    """Three 3x3 convolutions in place of the 7x7 one, as in ResNet-C and ResNet-D (arXiv 1812.01187)."""
+    """Three 3x3 convolutions in place of the 7x7 one, as in ResNet-C and -D (arXiv 1812.01187)."""
 
     stride = 4
 
@@ -44,7 +52,7 @@ class DeepStem(nn.Module):
 
 
 class AveragedStem(DeepStem):
-    """CLIP's, which ends in average pooling."""
+    """CLIP's stem, which ends in average pooling."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__(outputs // 2, outputs // 2, outputs)
@@ -57,18 +65,23 @@ class AveragedStem(DeepStem):
 
 
 class WhiteningStem(nn.Module):
-    """A fixed 2x2 convolution that decorrelates patches. Each filter comes with both signs, so GELU loses nothing."""
+    """A fixed 2x2 convolution that decorrelates patches, for the `fast` recipe.
 
-    outputs, stride = 24, 1
+    Each filter comes with both signs, so that GELU loses nothing.
+    """
+
+    outputs = 24  # two signs of each of a patch's 3 * 2 * 2 directions
+    stride = 1
 
     def __init__(self) -> None:
         super().__init__()
         self.conv = nn.Conv2d(3, self.outputs, 2, bias=False).requires_grad_(False)
 
     def fit(self, images: Tensor) -> None:
+        """Set the filters to whiten the 2x2 patches of normalised images (N, 3, H, W)."""
         patches = F.unfold(images.float(), 2).transpose(1, 2).flatten(0, 1).cpu()
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-        filters = (directions / (variances + 5e-4).sqrt()).T.reshape(-1, 3, 2, 2)
+        filters = (directions / (variances + WHITENING_EPSILON).sqrt()).T.reshape(-1, 3, 2, 2)
         self.conv.weight.copy_(torch.cat([filters, -filters]))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,7 +89,10 @@ class WhiteningStem(nn.Module):
 
 
 class VggStem(nn.Sequential):
-    outputs, stride = 64, 2
+    """VGG's first two convolutions and their pooling."""
+
+    outputs = 64
+    stride = 2
 
     def __init__(self) -> None:
         super().__init__(

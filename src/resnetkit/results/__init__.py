@@ -1,4 +1,7 @@
-"""What the public functions return and what runs store. Field names are the keys that `--json` prints."""
+"""What the public functions return and what runs store.
+
+Field names are the keys that `--json` prints, so they cannot change.
+"""
 
 from resnetkit.results.commands import (
     CheckResult,
@@ -25,12 +28,12 @@ from resnetkit.results.evaluation import (
     Curve,
     Evaluation,
     Findings,
+    Metric,
     Mistake,
     OperatingPoint,
     PicturedMistake,
     Result,
 )
-from resnetkit.results.metrics import Metric
 from resnetkit.results.predictions import Object, Prediction, Score
 
 __all__ = [

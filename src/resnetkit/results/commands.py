@@ -1,4 +1,4 @@
-"""What each of the other commands returns."""
+"""What each public function returns. `eval` and `study` have modules of their own."""
 
 from dataclasses import dataclass, field
 
@@ -30,16 +30,13 @@ class TrainResult(Evaluation):
     device: str
     precision: str
     backend: str = "torch"
-    stages: dict[str, float] = field(
-        default_factory=dict
-    )  # each fine-tuning stage's validation score
-    stage: str = "network"  # the one that was kept
-    label_errors: list[Mistake] | None = field(
-        default=None, repr=False
-    )  # None if they were not looked for
-    estimated_label_errors: int | None = (
-        None  # how many training labels are wrong. The list stops there.
-    )
+    # Each fine-tuning stage's validation score.
+    stages: dict[str, float] = field(default_factory=dict)
+    stage: str = "network"  # the stage whose model was saved
+    # None if they were not looked for.
+    label_errors: list[Mistake] | None = field(default=None, repr=False)
+    # How many training labels are wrong. The list stops there.
+    estimated_label_errors: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +52,8 @@ class DemoResult(TrainResult):
 
 @dataclass(frozen=True)
 class Layer:
+    """One row of `info`'s table: the stem, a stage or a head, with its output's shape."""
+
     name: str
     shape: list[int]
     parameters: int
@@ -63,15 +62,16 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo(Result):
+    """What `info MODEL` returns."""
+
     architecture: str
     depth: int
     # Without torch, an export that stores no table of layers has no counts and no layers.
     parameters: int | None
     macs: int | None
     layers: list[Layer]
-    classes: list[str] | None = field(
-        repr=False
-    )  # None, like what follows, for an architecture without weights
+    # None, like what follows, for an architecture without weights.
+    classes: list[str] | None = field(repr=False)
     task: str | None
     preprocessing: Preprocessing | None
     origin: str | None
@@ -80,6 +80,8 @@ class ModelInfo(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class KnownNames(Result):
+    """What `info` returns without a model."""
+
     architectures: list[str]
     weights: dict[str, str]
     recipes: list[str]
@@ -88,16 +90,17 @@ class KnownNames(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Written(Result):
+    """The result of a command that writes one file or folder."""
+
     out: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertResult(Written):
-    """The fields are set with `--single-head`. An accuracy is top-1, or mAP with several labels an image."""
+    """The fields are set only with `--single-head`. An accuracy is top-1, or multi-label mAP."""
 
-    agreement: float | None = (
-        None  # the share of the images that get the same best label as from the source
-    )
+    # The fraction of the images that get the same best label as from the source.
+    agreement: float | None = None
     images: int | None = None  # on which it was compared with its source
     split: str | None = None
     accuracy: float | None = None
@@ -109,16 +112,15 @@ class ReportResult(Written):
     verdict: str | None = None  # in a sentence; None if the runs were not scored on the same images
     better: str | None = None  # the run that beats every other, if one does
     p_value: float | None = None  # the largest, of the best run against each of the others
-    evaluations: list[Evaluation] = field(
-        default_factory=list, repr=False
-    )  # one for each run, on those images
+    # One for each run, on those images.
+    evaluations: list[Evaluation] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportResult(Written):
     bytes: int = 0
     images: int  # on which it was compared with its source
-    agreement: float  # the share of them with the same best label
+    agreement: float  # the fraction of them with the same best label
     max_difference: float  # in any score
     # The rest is for int8. An accuracy is top-1, or mAP with several labels an image.
     split: str | None = None
@@ -130,6 +132,8 @@ class ExportResult(Written):
 
 @dataclass(frozen=True, kw_only=True)
 class Served(Result):
+    """What `serve` returns once it is stopped."""
+
     url: str
     images: int
     batches: int

@@ -1,4 +1,4 @@
-"""A model's scores on a split, and what a report shows beside them."""
+"""A model's scores on a split, its training curves, and what a report shows beside them."""
 
 from dataclasses import dataclass, field
 
@@ -7,12 +7,14 @@ from resnetkit.core.problems import Problem
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The base of everything that a public function returns."""
+
     notes: list[str] = field(default_factory=list)  # what the command chose or warns of
 
 
 @dataclass(frozen=True)
 class ClassScore:
-    """A figure is None where it would divide by zero."""
+    """One class's scores. A figure is None where it would divide by zero."""
 
     label: str
     images: int
@@ -26,6 +28,8 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Confusion:
+    """One cell of the confusion matrix."""
+
     label: str
     predicted: str
     images: int
@@ -33,6 +37,8 @@ class Confusion:
 
 @dataclass(frozen=True)
 class OperatingPoint:
+    """A detector's precision and recall when it keeps the objects from `min_score` up."""
+
     min_score: float
     precision: float | None
     recall: float | None
@@ -40,14 +46,15 @@ class OperatingPoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Result):
-    """Each task fills in its own scores, and leaves the others None."""
+    """A model's scores on one split. Each task fills in its own, and leaves the others None."""
 
     task: str = ""
     split: str
     images: int
     groups: int | None = None  # that those images are in, if the data has groups
     folds: int | None = None  # if each image was scored out of fold
-    # These images chose something about the model, but each was scored by the others' choice.
+    # Whether these images were also used to choose something, such as a threshold. Each was then
+    # scored with the choice made from the other folds.
     cross_fitted: bool = False
     top1: float | None = None
     top5: float | None = None
@@ -59,9 +66,8 @@ class Evaluation(Result):
     voc_all_point: float | None = None
     mask_map: float | None = None
     mask_map50: float | None = None
-    operating_point: OperatingPoint | None = (
-        None  # of a detector, over all classes at its own minimum score
-    )
+    # Of a detector, over all classes at its own minimum score.
+    operating_point: OperatingPoint | None = None
     top5_error: float | None = None  # of a localizer, as are the next two
     true_class_error: float | None = None
     rpn_error: float | None = None
@@ -71,9 +77,8 @@ class Evaluation(Result):
     protocol: str = "center"
     ensemble: list[str] = field(default_factory=list)  # the models beside the first
     per_class: list[ClassScore] = field(default_factory=list, repr=False)
-    confusion: list[Confusion] = field(
-        default_factory=list, repr=False
-    )  # only the cells that are not zero
+    # Only the cells that are not zero.
+    confusion: list[Confusion] = field(default_factory=list, repr=False)
     unknown_classes: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list, repr=False)
     report: str | None = None
@@ -81,7 +86,7 @@ class Evaluation(Result):
 
 @dataclass(frozen=True)
 class Mistake:
-    """An image on which the model and the label disagree, with the model's answer and its score."""
+    """An image on which the model and the label disagree, with the model's answer and score."""
 
     path: str
     label: str
@@ -91,42 +96,63 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Coverage:
+    """How a classifier does when it answers only from `min_score` up."""
+
     min_score: float
-    answered: float  # share of the images
+    answered: float  # the fraction of the images
     accuracy: float  # among those
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One class's precision-recall curve."""
+
     label: str
     precisions: list[float]  # at IoU 0.5, for recalls from 0 to 1 in even steps
 
 
 @dataclass(frozen=True)
 class PicturedMistake:
+    """A mistake with the picture that a report shows for it."""
+
     doubt: Mistake  # results.json stores it under this key
     picture: str  # JPEG in base64
     activation_map: str | None = None
-    disputed: str | None = (
-        None  # with several labels an image: the class that the mistake's score belongs to
-    )
+    # With several labels an image: the class that the mistake's score belongs to.
+    disputed: str | None = None
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a report shows beyond the evaluation. It is stored, so that a report needs neither model nor data."""
+    """What a report shows beyond the scores, stored so that it needs neither model nor data."""
 
     coverage: list[Coverage]
     mistakes: list[PicturedMistake]
     label_errors: list[PicturedMistake] = field(default_factory=list)
     advice: str | None = None  # whether more time or more data would help
-    curves: list[Curve] = field(default_factory=list)  # for boxes, like the rest
+    # The next four are for tasks on boxes.
+    curves: list[Curve] = field(default_factory=list)
     operating_points: list[OperatingPoint] = field(default_factory=list)
-    misses: list[PicturedMistake] = field(
-        default_factory=list
-    )  # here an empty label stands for the background
+    # Here an empty label stands for the background.
+    misses: list[PicturedMistake] = field(default_factory=list)
     false_alarms: list[PicturedMistake] = field(default_factory=list)
     # How many there are in all, pictured or not. None if they were not counted.
     mistake_count: int | None = None
     miss_count: int | None = None
     false_alarm_count: int | None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One line of metrics.jsonl. The training figures are means since the line before."""
+
+    phase: str
+    step: int
+    epoch: float
+    seconds: float  # spent on training steps in this phase so far
+    lr: float
+    loss: float
+    train_error: float
+    split: str | None = None
+    error: float | None = None  # on `split`: 1 - top1, or 1 - map
+    event: str | None = None  # a change of rate that a measurement set off at this step

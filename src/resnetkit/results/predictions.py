@@ -24,9 +24,8 @@ class Prediction:
     label: str | None = None  # None under the minimum score, and for a file that cannot be read
     score: float | None = None
     top: list[Score] = field(default_factory=list)
-    labels: list[Score] | None = (
-        None  # for several labels an image: those that reach their thresholds
-    )
+    # For several labels an image: those that reach their thresholds.
+    labels: list[Score] | None = None
     activation_map: str | None = None
     error: str | None = None
     objects: list[Object] | None = None  # from a model for boxes, best first
@@ -35,6 +34,5 @@ class Prediction:
     tiles: int | None = None  # how many the objects are from, if the image was not seen whole
     frame: int | None = None  # of the video at `path`, from 0
     seconds: float | None = None  # since that video's first frame
-    unfamiliar: bool | None = (
-        None  # whether it is unlike the training images; None if the model cannot tell
-    )
+    # Whether it is unlike the training images; None if the model cannot tell.
+    unfamiliar: bool | None = None

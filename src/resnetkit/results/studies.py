@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from resnetkit.results import Result
+from resnetkit.results.evaluation import Result
 
 Verdict = Literal["agrees", "disagrees", "unclear"]
 
 
 @dataclass(frozen=True)
 class Claim:
+    """One of the paper's claims, and whether the study's measurements bear it out."""
+
     claim: str
     verdict: Verdict
     evidence: str
@@ -17,6 +19,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Point:
+    """A point on a network's training curve."""
+
     step: int
     train_error: float
     error: float | None

@@ -1,4 +1,4 @@
-"""The device, precision and threads that a call computes with."""
+"""`Runtime`, the device, precision and threads of a call, and how `start` chooses them."""
 
 import contextlib
 import os
@@ -14,7 +14,6 @@ from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.runtime.accelerators import ACCELERATORS, Accelerator
-from resnetkit.runtime.choosing import choose_device
 from resnetkit.runtime.global_state import torch_defaults
 from resnetkit.runtime.group import ProcessGroup, join
 from resnetkit.runtime.memory import explaining_out_of_memory
@@ -26,6 +25,8 @@ M = TypeVar("M", bound=torch.nn.Module)
 
 @dataclass(frozen=True)
 class Runtime:
+    """The hardware that a call computes on, with nothing left to decide but the back end."""
+
     device: torch.device
     precision: str
     threads: int
@@ -46,70 +47,58 @@ class Runtime:
 
     @property
     def prefetch(self) -> int:
-        """How many batches to decode ahead. On a CPU that would only take cores from the network."""
+        """How many batches to decode ahead. On a CPU that would take cores from the network."""
         return PREFETCHED_BATCHES if self.accelerated else 0
 
     @property
     def hardware(self) -> str:
+        """The name of the processor or the GPU."""
         if self.accelerator:
             return self.accelerator.description(self.device)
         return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
 
     @property
     def device_memory(self) -> int:
+        """The accelerator's memory in bytes, or 0 on a CPU."""
         return self.accelerator.memory(self.device) if self.accelerator else 0
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put torch's process-wide settings in force, and give the caller's own back afterwards."""
+        """Put torch's process-wide settings in force for a block, then restore the caller's."""
         with torch_defaults(), explaining_out_of_memory(), contextlib.ExitStack() as stack:
-            if (threads := torch.get_num_threads()) != self.threads:
-                stack.callback(torch.set_num_threads, threads)
+            callers_threads = torch.get_num_threads()
+            if callers_threads != self.threads:
+                stack.callback(torch.set_num_threads, callers_threads)
                 torch.set_num_threads(self.threads)
             if self.accelerator:
                 stack.enter_context(self.accelerator.applied(self.device, self.precision))
             yield
 
     def autocast(self) -> torch.autocast:
-        # Inside a caller's autocast, PyTorch would go on using its bf16 copies of the weights from an earlier step.
+        """Return the context in which a forward pass runs at this precision."""
+        # Inside a caller's autocast, PyTorch would reuse an earlier step's casts of the weights.
         torch.clear_autocast_cache()
         mixed = self.precision != "fp32"
         return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
 
     def seed_step(self, seed: int, step: int) -> None:
         """Seed torch for one step of one process, so that a resumed run draws the same numbers."""
-        value = (
-            hash((seed, step, self.group.rank)) % 2**63
-        )  # Python hashes integers alike in every process
-        torch.default_generator.manual_seed(value)
+        # Python hashes a tuple of integers alike in every process.
+        step_seed = hash((seed, step, self.group.rank)) % 2**63
+        torch.default_generator.manual_seed(step_seed)
         if self.accelerator:
-            self.accelerator.module.manual_seed(value)
+            self.accelerator.module.manual_seed(step_seed)
 
     def place(self, module: M, dtype: torch.dtype | None = None) -> M:
         """Move `module` to the device, in the channels-last memory layout."""
         return module.to(self.device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def send(self, values: Any) -> Tensor:
-        """An array or tensor on the device."""
+        """Return an array or a tensor as a tensor on the device."""
         tensor = torch.as_tensor(values)
-        return (
-            self.accelerator.send(tensor, self.device)
-            if self.accelerator
-            else tensor.to(self.device)
-        )
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware has bf16 instructions. oneDNN also offers bf16 where it emulates it, slower than fp32."""
-    if accelerator := ACCELERATORS.get(device.type):
-        return accelerator.fastest_precision(device) == "bf16"
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def supports_precision(precision: str, device: torch.device) -> bool:
-    """Whether a run that began in `precision` should go on in it."""
-    return {"fp32": True, "bf16": has_bf16(device), "fp16": device.type != "cpu"}[precision]
+        if self.accelerator:
+            return self.accelerator.send(tensor, self.device)
+        return tensor.to(self.device)
 
 
 def start(
@@ -118,21 +107,104 @@ def start(
     distributed: bool = False,
     training: bool = False,
 ) -> Runtime:
-    """Decide what `hardware` leaves open. With `distributed`, join the other processes that torchrun started."""
+    """Decide what `hardware` leaves open, and return the runtime.
+
+    With `distributed`, this process joins any others that torchrun started. With `training`, an
+    accelerator must also compute gradients correctly to be chosen.
+    """
     distributed = distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    device = choose_device(hardware.device, distributed, training, reporter or Reporter())
-    precision = _precision(hardware.precision, device)
-    group = join(device) if distributed else ProcessGroup()
+    device = _choose_device(hardware.device, distributed, training, reporter or Reporter())
     return Runtime(
-        device, precision, hardware.threads or torch.get_num_threads(), hardware.backend, group
+        device=device,
+        precision=_choose_precision(hardware.precision, device),
+        threads=hardware.threads or torch.get_num_threads(),
+        backend=hardware.backend,
+        group=join(device) if distributed else ProcessGroup(),
     )
 
 
-def _precision(asked: str, device: torch.device) -> str:
-    if accelerator := ACCELERATORS.get(device.type):
-        return accelerator.fastest_precision(device) if asked == AUTO else asked
-    if asked == "fp16":
+def has_bf16(device: torch.device) -> bool:
+    """Return whether the hardware has bf16 instructions. Emulated bf16 is slower than fp32."""
+    accelerator = ACCELERATORS.get(device.type)
+    if accelerator:
+        return accelerator.fastest_precision(device) == "bf16"
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def supports_precision(precision: str, device: torch.device) -> bool:
+    """Return whether a run that began in `precision` should go on in it on `device`."""
+    if precision == "bf16":
+        return has_bf16(device)
+    if precision == "fp16":
+        return device.type != "cpu"
+    return True
+
+
+def _choose_precision(requested: str, device: torch.device) -> str:
+    accelerator = ACCELERATORS.get(device.type)
+    if requested == "fp16" and not accelerator:
         raise ResnetkitError(
-            "fp16 is for GPUs, and this runs on the CPU. Leave out --precision, or give bf16 or fp32."
+            "fp16 is for GPUs, and this runs on the CPU. "
+            "Leave out --precision, or give bf16 or fp32."
         )
-    return asked if asked != AUTO else "bf16" if has_bf16(device) else "fp32"
+    if requested != AUTO:
+        return requested
+    if accelerator:
+        return accelerator.fastest_precision(device)
+    return "bf16" if has_bf16(device) else "fp32"
+
+
+def _choose_device(
+    requested: str, distributed: bool, training: bool, reporter: Reporter
+) -> torch.device:
+    """Return a working device for `--device`.
+
+    `auto` skips an accelerator that does not work, with a note. One that was asked for by name is
+    refused instead. So is one under torchrun, where the other processes' devices might work.
+    """
+    kind, _, number = requested.partition(":")
+    for accelerator in _accelerators_to_try(kind, distributed):
+        device = _device_of(accelerator, number, distributed)
+        obstacle = accelerator.obstacle(device, training)
+        if not obstacle:
+            return device
+        fault = f"{device} cannot be used: {obstacle}. {accelerator.remedy}"
+        if distributed or kind != AUTO:
+            raise ResnetkitError(f"{fault} Or give --device cpu.")
+        reporter.note(f"This runs on the CPU, because {fault}")
+    if number not in ("", "0"):
+        raise _no_such_device("cpu", number)
+    return torch.device("cpu")
+
+
+def _accelerators_to_try(kind: str, distributed: bool) -> Iterator[Accelerator]:
+    for accelerator in ACCELERATORS.values():
+        is_allowed = accelerator.supports_torchrun or not distributed
+        is_automatic = kind == AUTO and is_allowed and accelerator.module.device_count() > 0
+        if is_automatic or kind == accelerator.name:
+            yield accelerator
+
+
+def _device_of(accelerator: Accelerator, number: str, distributed: bool) -> torch.device:
+    """Return the device with this number. Under torchrun the default is the local rank."""
+    if distributed and not accelerator.supports_torchrun:
+        raise ResnetkitError(
+            f"Several processes cannot share {accelerator.name}. Start one, or give --device cpu."
+        )
+    if distributed and number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise ResnetkitError(
+            f"--device {accelerator.name}:{number} would put every process on one GPU. "
+            f"Give --device {accelerator.name}, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    default_number = os.environ.get("LOCAL_RANK", "0") if distributed else "0"
+    number = number or default_number
+    if not number.isdecimal() or int(number) >= accelerator.module.device_count():
+        raise _no_such_device(accelerator.name, number)
+    return accelerator.device(int(number))
+
+
+def _no_such_device(kind: str, number: str) -> ResnetkitError:
+    return ResnetkitError(
+        f"There is no device '{kind}:{number}' here. Leave out --device, or give --device cpu."
+    )

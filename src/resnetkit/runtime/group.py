@@ -15,20 +15,26 @@ from torch import Tensor
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import from_json, to_json
 
-SUCCEEDED, REFUSED = b"+", b"-"
+# The first byte of what `lead` broadcasts.
+SUCCEEDED = b"+"
+REFUSED = b"-"
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """By default, one process alone."""
+    """This process's place among the others. By default it is alone.
+
+    Every process must call the same methods in the same order.
+    """
 
     rank: int = 0
     size: int = 1
 
     @property
     def leader(self) -> bool:
-        """Only this process touches the run folder, so several machines need no shared disk."""
+        """Whether this is the first process, the only one that touches the run folder."""
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -38,42 +44,49 @@ class ProcessGroup:
         return tensor
 
     def broadcast_buffers(self, module: torch.nn.Module) -> None:
-        """Each process has its own BatchNorm statistics. Give every process the leader's."""
+        """Give every process the leader's BatchNorm statistics, in place of its own."""
         if self.size > 1:
             for buffer in module.buffers():
                 dist.broadcast(buffer, 0)
 
     def gather(self, content: bytes) -> list[bytes]:
-        """Every process's `content`, in the order of their ranks."""
+        """Return every process's `content`, in the order of their ranks."""
         return [self._broadcast(content, rank) for rank in range(self.size)]
 
     def merged(self, entries: dict[str, str]) -> dict[str, str]:
-        """The union of every process's `entries`, sorted by key."""
-        parts = self.gather(json.dumps(entries).encode())
-        return dict(sorted(item for part in parts for item in json.loads(part).items()))
+        """Return the union of every process's `entries`, sorted by key."""
+        pairs: list[tuple[str, str]] = []
+        for part in self.gather(json.dumps(entries).encode()):
+            pairs += json.loads(part).items()
+        return dict(sorted(pairs))
 
     def lead(self, work: Callable[[], bytes | None]) -> bytes:
-        """Do `work` in the leader alone. Every process gets its bytes, or raises its error."""
+        """Do `work` in the leader alone. Every process returns its bytes, or raises its refusal."""
         if self.size == 1:
             return work() or b""
-        try:
-            answer = SUCCEEDED + (work() or b"") if self.leader else SUCCEEDED
-        except ResnetkitError as error:
-            answer = REFUSED + str(error).encode(errors="backslashreplace")
-        answer = self._broadcast(answer, 0)
-        if answer.startswith(REFUSED):
-            raise ResnetkitError(answer[1:].decode())
-        return answer[1:]
+        message = b""
+        if self.leader:
+            try:
+                message = SUCCEEDED + (work() or b"")
+            except ResnetkitError as error:
+                message = REFUSED + str(error).encode(errors="backslashreplace")
+        message = self._broadcast(message, source=0)
+        status, content = message[:1], message[1:]
+        if status == REFUSED:
+            raise ResnetkitError(content.decode())
+        return content
 
     def decide(self, work: Callable[[], T], kind: Any) -> T:
-        """Like `lead`, for work that returns a value of the type `kind`."""
+        """Do `work` in the leader alone, and return its value, of the type `kind`, everywhere."""
         return from_json(self.lead(lambda: to_json(work()).encode()), kind)
 
     def _broadcast(self, content: bytes, source: int) -> bytes:
+        """Return the `content` of the process whose rank is `source`."""
         if self.size == 1:
             return content
-        length = int(self.sum(torch.tensor(len(content) if self.rank == source else 0)))
-        buffer = bytearray(content if self.rank == source else length)
+        is_source = self.rank == source
+        length = int(self.sum(torch.tensor(len(content) if is_source else 0)))
+        buffer = bytearray(content) if is_source else bytearray(length)
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
         return bytes(buffer)
 
@@ -81,17 +94,15 @@ class ProcessGroup:
 def join(device: torch.device) -> ProcessGroup:
     """Join torchrun's processes, unless the calling program has done so.
 
-    The group is destroyed before the interpreter ends. If anything still held it then, its threads would live on, and
-    abort the process when they free a tensor.
+    The group is destroyed before the interpreter ends. If anything still referred to it then, its
+    threads would live on, and abort the process when they free a tensor.
     """
     if not dist.is_initialized():
-        importlib.import_module(
-            "torch.distributed.nn"
-        )  # imported later, it would hold the group in default arguments
-        nccl = (
-            device.type == "cuda" and dist.is_nccl_available()
-        )  # Windows has none, and Gloo also takes CUDA tensors
-        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        # If this were first imported later, its default arguments would refer to the group.
+        importlib.import_module("torch.distributed.nn")
+        # Windows has no NCCL, and Gloo takes CUDA tensors too.
+        use_nccl = device.type == "cuda" and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if use_nccl else "gloo")
         atexit.register(dist.destroy_process_group)
         atexit.register(gc.collect)
     return ProcessGroup(dist.get_rank(), dist.get_world_size())

@@ -1,4 +1,4 @@
-"""Running out of a device's memory."""
+"""Recognising, surviving and explaining a device that runs out of memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,31 +10,31 @@ from resnetkit.core.errors import ResnetkitError
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Apple's back end has no exception type for it."""
-    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith(
-        "MPS backend out of memory"
-    )
+    """Return whether `error` says that a device is full. MPS has no exception type for that."""
+    from_mps = str(error).startswith("MPS backend out of memory")
+    return from_mps or isinstance(error, torch.OutOfMemoryError)
 
 
 def run_in_halves_if_needed(
     compute: Callable[[Tensor], list[Tensor]], batch: Tensor
 ) -> list[Tensor]:
-    """`compute` of `batch`, or of its halves if the whole does not fit. Results have a row for each image."""
+    """Return `compute(batch)`, halving the batch until it fits the device's memory.
+
+    Each of the results must have a row for each image.
+    """
     try:
         return compute(batch)
     except RuntimeError as error:
         if len(batch) == 1 or not is_out_of_memory(error):
             raise
-    return [
-        torch.cat(parts)
-        for parts in zip(
-            *(run_in_halves_if_needed(compute, half) for half in batch.chunk(2)), strict=True
-        )
-    ]
+    # This is outside the handler, where the traceback would keep the failed pass's tensors alive.
+    first, second = (run_in_halves_if_needed(compute, half) for half in batch.chunk(2))
+    return [torch.cat(pair) for pair in zip(first, second, strict=True)]
 
 
 @contextlib.contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
+    """Turn running out of device memory inside the block into a refusal with remedies."""
     try:
         yield
     except RuntimeError as error:

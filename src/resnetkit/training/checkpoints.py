@@ -1,11 +1,17 @@
-"""Resume state: one safetensors file for each phase, replaced atomically. Nothing in it is pickled."""
+"""Resume state: one safetensors file for each phase, replaced atomically. Nothing is pickled.
+
+A phase's file holds `module/<key>` for each weight and buffer, `optimizer/<parameter>/<slot>` for
+the optimizers' state, and the `PhaseState` as JSON under `state`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import write_atomically
@@ -18,101 +24,110 @@ Tensors = dict[str, Tensor]
 
 
 @dataclass
-class State:
-    """How far a phase has come."""
+class PhaseState:
+    """How far a phase has come. The field names are part of the checkpoint format."""
 
     step: int = 0
-    window: list[tuple[float, float]] = field(
-        default_factory=list
-    )  # loss and error of each step not yet logged
+    # The loss and the error of each step that is not logged yet.
+    window: list[tuple[float, float]] = field(default_factory=list)
     history: list[Metric] = field(default_factory=list)
-    seconds: float = 0  # in all the steps
-    steady_seconds: float = 0  # in `steady_steps`, which leave out the first few after each start
+    seconds: float = 0  # spent on all the steps
+    # The steady steps leave out the first few after each start, which include warming up.
+    steady_seconds: float = 0
     steady_steps: int = 0
-    unreadable: dict[str, str] = field(default_factory=dict)
-    loss_scaling: dict[str, int | float] = field(
-        default_factory=dict
-    )  # in fp16, the state of torch's GradScaler
+    unreadable: dict[str, str] = field(default_factory=dict)  # image names, with the reasons
+    loss_scaling: dict[str, int | float] = field(default_factory=dict)  # GradScaler's, in fp16
 
     @property
     def steps_per_second(self) -> float:
-        return 1 / self.step_seconds_since(State())
+        return 1 / self.step_seconds_since(PhaseState())
 
-    def step_seconds_since(self, earlier: "State") -> float:
-        """The mean time of the steady steps since then, or of all the steps if none was steady."""
-        if steady := self.steady_steps - earlier.steady_steps:
-            return (self.steady_seconds - earlier.steady_seconds) / steady
+    def step_seconds_since(self, earlier: "PhaseState") -> float:
+        """Return the mean time of a step since `earlier`, from the steady ones if there are any."""
+        steady_steps = self.steady_steps - earlier.steady_steps
+        if steady_steps:
+            return (self.steady_seconds - earlier.steady_seconds) / steady_steps
         return (self.seconds - earlier.seconds) / (self.step - earlier.step)
 
 
 class Checkpoints:
+    """Named files of tensors in a run's resume folder.
+
+    Only the leading process touches the disk, so every process must make the same calls.
+    """
+
     def __init__(self, run: Run, runtime: Runtime) -> None:
-        self.run, self.runtime = run, runtime
+        self.run = run
+        self.group = runtime.group
 
     def write(self, name: str, tensors: Tensors) -> None:
-        self.runtime.group.lead(
-            lambda: write_atomically(self.run.state / f"{name}.safetensors", to_bytes(tensors))
-        )
+        self.group.lead(lambda: write_atomically(self._path(name), to_bytes(tensors)))
 
     def has(self, name: str) -> bool:
-        return self.runtime.group.decide((self.run.state / f"{name}.safetensors").exists, bool)
+        return self.group.decide(self._path(name).exists, bool)
 
     def read(self, name: str) -> Tensors | None:
-        path = self.run.state / f"{name}.safetensors"
-        content = self.runtime.group.lead(
-            lambda: b"." + path.read_bytes() if path.exists() else None
-        )
+        """Return the tensors stored under `name`, or None if there are none."""
+        if not self.has(name):
+            return None
+        path = self._path(name)
         try:
-            return safetensors.torch.load(content[1:]) if content else None
+            return safetensors.torch.load(self.group.lead(path.read_bytes))
         except safetensors.SafetensorError as error:
             raise ResnetkitError(
                 f"{path} is damaged ({error}). Restore it, or delete it to redo that part."
             ) from error
 
     def remember(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
-        """The result of `compute`, which a resumed run does not repeat."""
-        if (tensors := self.read(name)) is None:
-            self.write(name, tensors := compute())
+        """Return the result of `compute`, and store it so that a resumed run does not repeat it."""
+        tensors = self.read(name)
+        if tensors is None:
+            tensors = compute()
+            self.write(name, tensors)
         return tensors
 
     def save(
-        self,
-        name: str,
-        module: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        state: State,
+        self, name: str, module: nn.Module, optimizers: Sequence[Optimizer], state: PhaseState
     ) -> None:
+        """Write the checkpoint of the phase `name`."""
         tensors = {f"module/{key}": value for key, value in module.state_dict().items()}
-        for key, parameter in module.named_parameters():
+        for parameter_name, parameter in module.named_parameters():
             for optimizer in optimizers:
-                tensors |= {
-                    f"optimizer/{key}/{slot}": v
-                    for slot, v in optimizer.state.get(parameter, {}).items()
-                }
-        self.write(name, tensors | {"state": pack_json(state)})
+                for slot, value in optimizer.state.get(parameter, {}).items():
+                    tensors[f"optimizer/{parameter_name}/{slot}"] = value
+        tensors["state"] = pack_json(state)
+        self.write(name, tensors)
 
-    def restore(
-        self, name: str, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]
-    ) -> State:
-        if (tensors := self.read(name)) is None:
-            return State()
+    def restore(self, name: str, module: nn.Module, optimizers: Sequence[Optimizer]) -> PhaseState:
+        """Load a phase's checkpoint, if it has one, and return how far the phase has come."""
+        tensors = self.read(name)
+        if tensors is None:
+            return PhaseState()
         module.load_state_dict({key: tensors[f"module/{key}"] for key in module.state_dict()})
-        parameters = dict(module.named_parameters())
-        owners = {
-            p: optimizer
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for p in group["params"]
-        }
-        for key, value in tensors.items():
-            if key.startswith("optimizer/"):
-                _, owner, slot = key.split("/")
-                parameter = parameters[owner]
-                # Fused optimizers read raw memory, so each slot needs its parameter's layout. Files do not keep that.
-                like = (
-                    torch.empty_like(parameter)
-                    if value.ndim
-                    else torch.empty_like(value, device=parameter.device)
-                )
-                owners[parameter].state[parameter][slot] = like.copy_(value)
-        return unpack_json(tensors["state"], State)
+        _restore_optimizers(tensors, module, optimizers)
+        return unpack_json(tensors["state"], PhaseState)
+
+    def _path(self, name: str) -> Path:
+        return self.run.state / f"{name}.safetensors"
+
+
+def _restore_optimizers(
+    tensors: Tensors, module: nn.Module, optimizers: Sequence[Optimizer]
+) -> None:
+    optimizer_of: dict[Tensor, Optimizer] = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            optimizer_of.update(dict.fromkeys(group["params"], optimizer))
+
+    parameters = dict(module.named_parameters())
+    for key, value in tensors.items():
+        if not key.startswith("optimizer/"):
+            continue
+        _, parameter_name, slot = key.split("/")
+        parameter = parameters[parameter_name]
+        if value.ndim:
+            # Fused optimizers read raw memory, so a slot needs its parameter's memory layout.
+            restored = torch.empty_like(parameter)
+        else:  # a count of steps
+            restored = torch.empty_like(value, device=parameter.device)
+        optimizer_of[parameter].state[parameter][slot] = restored.copy_(value)

@@ -14,7 +14,7 @@ from resnetkit.core.errors import Interrupted, ResnetkitError
 from resnetkit.results import Metric
 from resnetkit.runtime import forked_rng
 from resnetkit.training import optimizers
-from resnetkit.training.checkpoints import State
+from resnetkit.training.checkpoints import PhaseState
 from resnetkit.training.job import Job
 from resnetkit.training.schedules import Schedule
 from resnetkit.training.step import BatchStream, TrainingStep
@@ -44,7 +44,7 @@ class Phase:
     )
 
 
-def train(phase: Phase, job: Job[Recipe]) -> State:
+def train(phase: Phase, job: Job[Recipe]) -> PhaseState:
     """Take `phase` from its checkpoint, if it has one, to its last step."""
     return _Loop(phase, job).run()
 
@@ -78,7 +78,7 @@ class _Loop:
             self.step_once.scaler.load_state_dict(self.state.loss_scaling)
         self.clock = time.perf_counter()
 
-    def run(self) -> State:
+    def run(self) -> PhaseState:
         phase, job, state = self.phase, self.job, self.state
         at_start = replace(state)  # the steps before may have run on other hardware
         steady_from = state.step + UNSTEADY_STEPS

@@ -12,27 +12,30 @@ if TYPE_CHECKING:
 
 
 class TensorBoardLog:
-    """Starts from nothing, like metrics.jsonl: a resumed run replays its history, without the steps that were lost."""
+    """Writes metrics to `folder`, with separate curves for each phase.
+
+    Like metrics.jsonl, it starts empty: a resumed run writes its history again, without the steps
+    that were lost after the last checkpoint.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._writer: SummaryWriter | None = (
-            None  # made at the first point, so that a refused run leaves no folder
-        )
-        self._written: set[tuple[str, int]] = set()
+        self._writer: SummaryWriter | None = None
+        self._written: set[tuple[str, int]] = set()  # tags and steps
 
     def add(self, metrics: Iterable[Metric]) -> None:
-        """Write the figures of `metrics` that are not written yet. Each phase has curves of its own."""
+        """Write the figures of `metrics` that are not written yet."""
         with writing(self.folder):
             for metric in metrics:
-                figures = {"loss": metric.loss, "train_error": metric.train_error, "lr": metric.lr}
-                for name, value in (figures | {f"{metric.split}_error": metric.error}).items():
-                    if (
-                        value is not None
-                        and (point := (f"{metric.phase}/{name}", metric.step)) not in self._written
-                    ):
-                        self._written.add(point)
-                        self._opened().add_scalar(point[0], value, metric.step)
+                figures = {
+                    "loss": metric.loss,
+                    "train_error": metric.train_error,
+                    "lr": metric.lr,
+                    f"{metric.split}_error": metric.error,
+                }
+                for name, value in figures.items():
+                    if value is not None:
+                        self._add_point(f"{metric.phase}/{name}", metric.step, value)
             if self._writer:
                 self._writer.flush()
 
@@ -41,11 +44,17 @@ class TensorBoardLog:
             with writing(self.folder):
                 self._writer.close()
 
-    def _opened(self) -> "SummaryWriter":
-        if not self._writer:
-            from torch.utils.tensorboard import SummaryWriter
+    def _add_point(self, tag: str, step: int, value: float) -> None:
+        if (tag, step) in self._written:
+            return
+        if self._writer is None:  # opened this late so that a refused run leaves no folder
+            self._writer = self._new_writer()
+        self._writer.add_scalar(tag, value, step)
+        self._written.add((tag, step))
 
-            for earlier in self.folder.glob("events.out.tfevents.*"):
-                earlier.unlink()
-            self._writer = SummaryWriter(str(self.folder))
-        return self._writer
+    def _new_writer(self) -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter
+
+        for earlier_file in self.folder.glob("events.out.tfevents.*"):
+            earlier_file.unlink()
+        return SummaryWriter(str(self.folder))

@@ -16,7 +16,7 @@ from resnetkit.backends.native.pointwise import gelu
 from resnetkit.backends.native.pooling import max_pool
 from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
-from resnetkit.models.stages import Stage
+from resnetkit.models.network import Stage
 from resnetkit.models.stems import AveragedStem, Stem, WhiteningStem
 
 
