@@ -14,24 +14,24 @@ import numpy as np
 
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.progress import Reporter
 from resnetkit.results.runs import Run
-from resnetkit.tasks import dividing, registry
 from resnetkit.tasks.classification import blending, finetune, probing
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context
-from resnetkit.tasks.planning import Planner
+from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.training.job import Job
+from resnetkit.workflows import reading
+from resnetkit.workflows.training import RunModelLoader
 
 
 def first_phase(photos, model, run, on):
     """The training labels, and a function from other labels to the positions that are listed as errors."""
-    task, dataset = registry.open_data(photos, None, None, Reporter())
-    trainer = task.trainer(dataset, on, Reporter())
-    plan, checked = Planner(task, trainer, None, time.perf_counter()).new(
-        {"model": model} if model else {}
-    )
-    recipe, start = registry.recipe_of(plan), trainer.start
-    splits = trainer.splits(dividing.applied(checked.dataset, plan.division), plan.held_out, recipe)
+    task, dataset = reading.open_data(photos, None, ReadOptions(), Reporter())
+    overrides, loader = {"model": model} if model else {}, RunModelLoader(on, Reporter())
+    setup = TrainingSetup(dataset, overrides, None, loader, on, Reporter(), time.perf_counter())
+    plan = task.torch_side().trainer(setup).plan()
+    recipe, start, splits = plan.recipe, plan.start, plan.splits
 
     def listed(labels):
         for checkpoint in run.state.glob("*"):

@@ -28,6 +28,7 @@ from helpers import (
 from PIL import Image
 
 import resnetkit
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.progress import Reporter
 from resnetkit.tasks.classification import cross_validation
 from resnetkit.weights import file
@@ -266,7 +267,7 @@ def test_twins_are_found_beside_named_groups(tmp_path):
 def test_a_run_is_measured_on_what_it_held_out_with_or_without_a_record(photos, check_limit):
     result = resnetkit.train(photos, **TINY, steps=1, set={"check_limit": check_limit})
     card = file.load(Path(result.run, "model.safetensors")).card
-    assert scoring.open_splits(result.run, card, photos, None, Reporter())[1][
+    assert scoring.open_splits(result.run, card, photos, ReadOptions(), Reporter())[1][
         "val"
     ].names == held_out(result.run)
     assert resnetkit.eval(result.run, photos).problems == []

@@ -19,12 +19,13 @@ from resnetkit.config.recipes import Recipe
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.sampling import Sampler
 from resnetkit.results import Evaluation, Prediction
-from resnetkit.tasks import registry
+from resnetkit.tasks import planning, registry
 from resnetkit.tasks.evaluation import Evaluator
 from resnetkit.tasks.evaluation import as_json as json_codec
 from resnetkit.tasks.predictor import Predictor, TorchModel
-from resnetkit.tasks.protocol import Task
-from resnetkit.tasks.trainer import Fitted, Trainer
+from resnetkit.tasks.protocol import Task, TorchSide
+from resnetkit.tasks.splits import divide
+from resnetkit.tasks.trainer import Fitted, Trainer, TrainingPlan
 from resnetkit.training import loop
 from resnetkit.weights.file import Model
 
@@ -79,26 +80,32 @@ class SpotEvaluator(Evaluator):
         )
 
 
+def resolve(settings, context, start):
+    defaults = {"steps": 40, "batch_size": 16, "lr": 0.5, "schedule": "cosine", "size": 16}
+    return SpotRecipe.resolved(defaults, settings, context)
+
+
 class SpotTrainer(Trainer):
-    def choose(self, given):
-        return (
-            "colour",
-            "cifar-resnet8",
-        )  # a card must name an architecture, though this task builds its own network
+    def plan(self):
+        if self.setup.resumed:
+            recipe = planning.resumed_recipe(self.setup, SpotRecipe)
+            data = planning.resumed_data(self.setup, recipe)
+        else:
+            # A card must name an architecture, though this task builds its own network.
+            draft = planning.first_draft(self.setup, resolve, "colour", "cifar-resnet8")
+            data = planning.check_and_divide(self.setup, draft)
+            recipe = planning.adapt_to_data(self.setup, draft, data).recipe
+        return TrainingPlan(recipe=recipe, data=data, splits=divide(data.dataset, data.held_out))
 
-    def recipe(self, given, situation):
-        defaults = {"steps": 40, "batch_size": 16, "lr": 0.5, "schedule": "cosine", "size": 16}
-        return SpotRecipe.resolved(defaults, given, situation)
-
-    def fit(self, splits, job):
-        recipe, train = job.recipe, splits.train
+    def fit(self, plan, job):
+        recipe, splits, train = plan.recipe, plan.splits, plan.splits.train
         card = Card(
             architecture=recipe.model,
             classes=splits.classes,
             preprocessing=Preprocessing(size=16),
             task="spot",
         )
-        model = Model(card, Spot().network(card))
+        model = Model(card, SpotTorchSide().network(card))
         for parameter in model.network.parameters():
             nn.init.zeros_(parameter)
         colours = torch.from_numpy(np.stack([mean_colour(train, at) for at in range(len(train))]))
@@ -130,20 +137,25 @@ class SpotTrainer(Trainer):
         )
 
 
-class Spot(Task):
-    name, label_kind, recipe_type, recipes = "spot", LabelKind.ONE_CLASS, SpotRecipe, ("colour",)
-
+class SpotTorchSide(TorchSide):
     def network(self, card):
         return nn.Linear(3, 1)
 
-    def trainer(self, dataset, runtime, reporter):
-        return SpotTrainer(dataset, runtime, reporter)
-
-    def predictor(self, members, options):
-        return SpotPredictor(members)
+    def trainer(self, setup):
+        return SpotTrainer(setup)
 
     def evaluator(self, predictor):
         return SpotEvaluator(predictor)
+
+
+class Spot(Task):
+    name, label_kind, recipe_type, recipes = "spot", LabelKind.ONE_CLASS, SpotRecipe, ("colour",)
+
+    def torch_side(self):
+        return SpotTorchSide()
+
+    def predictor(self, members, options):
+        return SpotPredictor(members)
 
     def score(self, result):
         return result.top1

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.files import PathLike, unused, writable, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
@@ -12,7 +13,7 @@ from resnetkit.data.checks.inspection import check_files, training_split
 from resnetkit.data.dataset import Data, Dataset
 from resnetkit.reports.items import json_lines
 from resnetkit.results import CheckResult
-from resnetkit.tasks import registry
+from resnetkit.workflows import reading
 
 
 def check(
@@ -21,6 +22,9 @@ def check(
     task: str | None = None,
     items: PathLike | None = None,
     report: PathLike | None = None,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
     threads: int | None = None,
@@ -32,13 +36,14 @@ def check(
     names a new page for samples of each class, as the network gets them. Both are also written
     for data that is then refused.
     """
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     items_file, report_file = _new_file(items), _new_file(report)
     if items_file and report_file and items_file.resolve() == report_file.resolve():
         raise ResnetkitError(f"--items and --report both name {report_file}. Give two files.")
     reporter = Reporter(progress)
     workers = Hardware.checked(None, None, threads).workers
 
-    chosen_task, dataset = registry.open_data(data, task, label_separator, reporter)
+    chosen_task, dataset = reading.open_data(data, task, read_options, reporter)
     checked = check_files(groups.by_pattern(dataset, group, reporter), workers, reporter)
     dataset = checked.dataset
     groups.note_sizes(dataset, reporter)

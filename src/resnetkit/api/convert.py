@@ -6,6 +6,7 @@ from pathlib import Path
 
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.files import PathLike, removing_new_folders_on_failure, unused, writable
 from resnetkit.core.progress import ProgressCallback, Reporter
@@ -36,6 +37,9 @@ def convert(
     long_side: int | None = None,
     single_head: bool = False,
     data: Data = None,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     device: str | None = None,
     precision: str | None = None,
@@ -44,6 +48,7 @@ def convert(
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
     """Turn another library's checkpoint into a model file; or, `to` timm or torchvision, a model into their form."""
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     target, reporter = unused(out), Reporter(progress)
     options = Options(
         arch=arch,
@@ -63,9 +68,10 @@ def convert(
         raise ResnetkitError(
             "--single-head is for writing a model for another library. Give --to timm or torchvision."
         )
-    if not single_head and (data is not None or label_separator is not None):
+    if not single_head and (data is not None or read_options != ReadOptions()):
         raise ResnetkitError(
-            "--data and --label-separator are for --single-head. Add that, or leave them out."
+            "--data, and the flags that say how to read it, are for --single-head. "
+            "Add that, or leave them out."
         )
     if not library:
         converted = conversion.convert(Path(file), options, reporter)
@@ -82,7 +88,7 @@ def convert(
         writable(target)
         started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
         with runtime.forked_rng(), started.applied():
-            model, result = fit_single_head(model, file, data, label_separator, started, reporter)
+            model, result = fit_single_head(model, file, data, read_options, started, reporter)
     elif single_head:
         reporter.note(f"{library.name} can hold this model as it is, so nothing was fitted.")
         result = replace(result, agreement=1.0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from resnetkit import runtime
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
@@ -25,6 +26,9 @@ def eval(
     refine: bool = False,
     tiles: int | str = AUTO,
     report: PathLike | None = None,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
     device: str | None = None,
@@ -34,6 +38,7 @@ def eval(
     progress: ProgressCallback | None = None,
 ) -> Evaluation:
     """Score `model` on the test split of `data`, else on its validation split, else on all of it."""
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     page, hardware = (
         None if report is None else unused(report),
         Hardware.checked(device, precision, threads, backend),
@@ -45,9 +50,7 @@ def eval(
     predictor = loading.open_predictor(
         models, hardware, reporter, TestOptions(protocol, refine, tiles)
     )
-    scored = scoring.score(
-        predictor, models, data, split, label_separator, processes, reporter, group
-    )
+    scored = scoring.score(predictor, models, data, split, read_options, processes, reporter, group)
     if page is None:
         return scored.result
     result, title = (

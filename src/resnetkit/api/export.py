@@ -6,6 +6,7 @@ from resnetkit import runtime
 from resnetkit.config import training_record
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, unused, write_atomically
@@ -16,7 +17,7 @@ from resnetkit.results import ExportResult
 from resnetkit.results.runs import plan_of_model
 from resnetkit.tasks import continuing
 from resnetkit.weights.header import is_export
-from resnetkit.workflows import scoring
+from resnetkit.workflows import reading, scoring
 from resnetkit.workflows.models import load_model
 
 
@@ -26,11 +27,15 @@ def export(
     out: PathLike,
     int8: bool = False,
     data: Data = None,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> ExportResult:
     """Write `model` as one ONNX file, once that is seen to give the model's answers."""
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     extras.require("export", "resnet export")
     from resnetkit.exporting.exporter import Exporter
 
@@ -49,10 +54,10 @@ def export(
     )  # an earlier release kept this in the run folder alone
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
     if int8:
-        splits = _splits_for_int8(model, source.card, data, label_separator, reporter)
+        splits = _splits_for_int8(model, source.card, data, read_options, reporter)
     elif data is not None:  # any images will do, to compare the export with its model
-        dataset = scoring.open_data(
-            plan_of_model(model), source.card, data, label_separator, reporter, None
+        dataset = reading.open_for_model(
+            source.card, plan_of_model(model), data, read_options, reporter
         )
         splits = dataset.splits
     on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
@@ -67,10 +72,10 @@ def export(
 
 
 def _splits_for_int8(
-    model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter
+    model: PathLike, card: Card, data: Data, read_options: ReadOptions, reporter: Reporter
 ) -> dict[str, Split]:
     """Return the images to calibrate and measure on. Those that the model has learnt cannot show what int8 loses."""
-    dataset, splits = scoring.open_splits(model, card, data, separator, reporter)
+    dataset, splits = scoring.open_splits(model, card, data, read_options, reporter)
     if (
         list(splits) == ["train"]
         and hashes.among(splits["train"], training_record.unpacked(card.trained_on)).any()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
@@ -21,6 +22,9 @@ def report(
     *,
     out: PathLike | None = None,
     data: Data | None = None,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
     device: str | None = None,
@@ -34,6 +38,7 @@ def report(
     They are scored on `data`, or else on the validation images that they share. If those or the models are gone, the
     page is still written, with no verdict.
     """
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     if not (folders := list(map(run_of_model, as_list(runs)))):
         raise ResnetkitError("Give at least one run folder.")
     defaults = (Path(f"report-{number}.html") for number in itertools.count(1))
@@ -47,7 +52,7 @@ def report(
         from resnetkit.workflows import comparing  # which needs torch
 
         try:
-            result = comparing.compare(folders, data, label_separator, group, hardware, reporter)
+            result = comparing.compare(folders, data, read_options, group, hardware, reporter)
         except ResnetkitError as error:
             if data is not None:
                 raise

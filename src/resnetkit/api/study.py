@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.files import PathLike, as_list
 from resnetkit.core.progress import ProgressCallback
 from resnetkit.data.dataset import Data
@@ -27,6 +28,10 @@ def study(
     set: Mapping[str, object] | Sequence[str] | None = None,
     run: PathLike | Sequence[PathLike] | None = None,
     resume: bool = False,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
+    label_separator: str | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -49,5 +54,6 @@ def study(
         seeds=seeds,
         existing_runs=[Run(folder) for folder in as_list(run)],
         resume=resume,
+        read_options=ReadOptions.parse(layout, label_column, box_columns, label_separator),
     )
     return running.run(request, progress)

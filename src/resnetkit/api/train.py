@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import choose
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import ProgressCallback
 from resnetkit.data.dataset import Data
-from resnetkit.reports import render
 from resnetkit.results import TrainResult
 from resnetkit.tasks import registry
 from resnetkit.workflows import training
@@ -31,6 +31,9 @@ def train(
     teacher: PathLike | None = None,
     set: Mapping[str, object] | Sequence[str] | None = None,
     resume: bool = False,
+    layout: str | None = None,
+    label_column: Columns = None,
+    box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
     folds: int | None = None,
@@ -45,6 +48,7 @@ def train(
 
     `data` may be a list of paths. For an image that is in two of them, the later label stands.
     """
+    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
     flags |= {
         "batch_size": batch_size,
@@ -59,6 +63,6 @@ def train(
         choose("recipe", given["name"], registry.recipe_names())
     hardware = Hardware.checked(device, precision, threads, backend)
     request = training.TrainRequest(
-        data, given, hardware, out, task, label_separator, resume, tensorboard=tensorboard
+        data, given, hardware, out, task, read_options, resume, tensorboard=tensorboard
     )
-    return training.train(request, render.run_page, progress)
+    return training.train(request, progress)

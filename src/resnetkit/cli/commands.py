@@ -36,6 +36,16 @@ Task = Annotated[
         help="classify, multilabel, detect, segment or localize. By default the data decides.",
     ),
 ]
+Layout = Annotated[
+    str | None, Option(metavar="NAME", help="The format of DATA. By default its files decide.")
+]
+LabelColumn = Annotated[
+    str | None, Option(metavar="A,B", help="The column or columns of a table that hold the labels.")
+]
+BoxColumns = Annotated[
+    str | None,
+    Option(metavar="NAMES", help="What each cell of a box's row is, such as x1,y1,x2,y2,label."),
+]
 Separator = Annotated[
     str | None,
     Option(metavar="CHARACTER", help="Split a table's label cell into several labels at this."),
@@ -126,6 +136,9 @@ def train(
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also write the curves as TensorBoard's files.")
     ] = False,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
     group: Group = None,
     folds: Annotated[
@@ -150,6 +163,9 @@ def eval(
     refine: Refine = False,
     tiles: Tiles = None,
     report: Annotated[str | None, Option(metavar="FILE", help="Also write a report page.")] = None,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
     group: Group = None,
 ) -> None:
@@ -249,6 +265,9 @@ def check(
     report: Annotated[
         str | None, Option(metavar="FILE", help="Write a page with samples of each class.")
     ] = None,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
     group: Group = None,
 ) -> None:
@@ -269,6 +288,9 @@ def report(
             help="Score the runs on this. By default, the validation images they share.",
         ),
     ] = None,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
     group: Group = None,
 ) -> None:
@@ -318,6 +340,10 @@ def study(
     resume: Annotated[
         bool, Option("--resume", help="Resume in a used study folder, reusing its runs.")
     ] = False,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
+    label_separator: Separator = None,
 ) -> None:
     """Draw the paper's figures, or rerun an experiment."""
 
@@ -332,6 +358,9 @@ def export(
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Labelled images to check the export on.")
     ] = None,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
 ) -> None:
     """Write a model as one verified ONNX file."""
@@ -466,6 +495,9 @@ def convert(
             "--data", metavar="DATA", help="The images for --single-head. By default the run's."
         ),
     ] = None,
+    layout: Layout = None,
+    label_column: LabelColumn = None,
+    box_columns: BoxColumns = None,
     label_separator: Separator = None,
 ) -> None:
     """Convert weights from or to other libraries."""

@@ -13,7 +13,7 @@ from resnetkit.exporting import graph, quantising
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import registry
-from resnetkit.tasks.exportable import sample
+from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
 KEPT_SHARE = 0.99  # of the model's accuracy, for an export in int8: MLPerf's rule
@@ -26,8 +26,8 @@ class Exporter:
         self.card, self.threads, self.reporter = model.card, runtime.threads, reporter
         task = registry.named(model.card.task)
         self.exportable, self.layers = (
-            task.exportable(model, runtime, reporter),
-            task.cost(model.card),
+            task.torch_side().exportable(model, runtime, reporter),
+            task.torch_side().cost(model.card),
         )
 
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
@@ -95,7 +95,7 @@ def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
     others: dict[str, Split] = {
         key: splits[key] for key in ("val", "test") if key in splits and key != name
     }
-    chosen = sample(
+    chosen = fixed_sample(
         pool, CALIBRATION_IMAGES if "val" in others else min(CALIBRATION_IMAGES, len(pool) // 2)
     )
     if "val" not in others:
@@ -106,7 +106,7 @@ def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
             "Give more images."
         )
     return pool.where(chosen), {
-        key: split.where(sample(split, MOST_MEASURED)) for key, split in others.items()
+        key: split.where(fixed_sample(split, MOST_MEASURED)) for key, split in others.items()
     }
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.config import training_record
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import (
@@ -53,7 +54,14 @@ class Manifest:
     )  # the places of any DATA after the first
     groups: str = ""  # a digest of the images' groups, if they have any
     contents: str = ""  # a digest of every image's bytes, if they were read
+    layout: str | None = None
+    label_columns: tuple[str, ...] = ()
+    box_columns: tuple[str, ...] = ()
     format: int = FORMAT
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.layout, self.label_columns, self.box_columns, self.label_separator)
 
     @property
     def all_data(self) -> list[str]:

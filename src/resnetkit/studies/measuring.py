@@ -150,7 +150,7 @@ def _ten_crop_evaluation(
     name, split = splits.final
     split, _ = relabel(split, splits.classes, model.card.classes)
     task = registry.named(model.card.task)
-    evaluator = task.evaluator(classifier_of(model, runtime, "ten-crop"))
+    evaluator = task.torch_side().evaluator(classifier_of(model, runtime, "ten-crop"))
     return evaluator.summarise(name, evaluator.run(name, split, runtime.group, reporter))
 
 

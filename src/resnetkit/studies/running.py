@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from resnetkit.config import architectures
 from resnetkit.config import settings as setting_parser
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import Interrupted, ResnetkitError, choose, listing
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Progress, ProgressCallback, Reporter
 from resnetkit.data.dataset import Data, Dataset
-from resnetkit.reports import render
 from resnetkit.results.runs import Run, default_folder
 from resnetkit.results.studies import StudyResult
 from resnetkit.runtime import forked_rng, start
@@ -21,7 +21,7 @@ from resnetkit.studies.concluding import PACKAGED_STUDY, conclude, conclude_from
 from resnetkit.studies.experiments import EXPERIMENTS, Experiment
 from resnetkit.studies.folder import StudyFolder
 from resnetkit.tasks import registry
-from resnetkit.workflows import training
+from resnetkit.workflows import reading, training
 from resnetkit.workflows.models import require_classification
 
 MAX_SEEDS = 100
@@ -42,6 +42,7 @@ class StudyRequest:
     seeds: int | None
     existing_runs: list[Run]  # to measure in place of new ones
     resume: bool
+    read_options: ReadOptions
 
     @property
     def experiment(self) -> Experiment:
@@ -113,7 +114,7 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     settings = group.decide(
         lambda: folder.settings_for_runs(request.settings, request.resume), Settings
     )
-    task, dataset = registry.open_data(request.data, None, None, reporter)
+    task, dataset = reading.open_data(request.data, None, request.read_options, reporter)
     require_classification(
         task,
         f"Studies compare classifiers, and {dataset.path} has boxes. "
@@ -134,7 +135,7 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     for seed in range(seeds):
         for model in reversed(models):
             run_settings = {"model": model, "seed": seed, "name": "paper", **settings}
-            _train(request.data, request.hardware, folder, run_settings, reporter)
+            _train(request, folder, run_settings, reporter)
 
     leader_alone = replace(runtime, group=ProcessGroup())
 
@@ -203,7 +204,7 @@ def _recipe_without_seed(run: Run) -> dict[str, object]:
 
 
 def _train(
-    data: Data, hardware: Hardware, folder: StudyFolder, settings: Settings, reporter: Reporter
+    study: StudyRequest, folder: StudyFolder, settings: Settings, reporter: Reporter
 ) -> None:
     """Train one run, or finish it, with its progress shown under its name."""
     model, seed = settings["model"], settings["seed"]
@@ -218,9 +219,17 @@ def _train(
     # The settings came from the leader as JSON, which turned their tuples into lists.
     settings = setting_parser.parse({}, settings, registry.setting_fields())
     out = folder.run(model, seed).folder
-    request = training.TrainRequest(data, settings, hardware, out, resume=True, expects_run=False)
+    request = training.TrainRequest(
+        study.data,
+        settings,
+        study.hardware,
+        out,
+        read_options=study.read_options,
+        resume=True,
+        expects_run=False,
+    )
     try:
-        training.train(request, render.run_page, relay)
+        training.train(request, relay)
     except KeyboardInterrupt:
         raise Interrupted(
             f"Stopped in {folder.path}. Add --resume to the same command to go on."

@@ -59,11 +59,6 @@ class Exportable(abc.ABC):
         raise ResnetkitError("--int8 is for classifiers, and this model is not one. Leave it out.")
 
 
-def sample(split: Split, count: int) -> np.ndarray:
-    """A mask of at most `count` images, which is the same every time."""
-    return np.random.default_rng(0).permutation(len(split)) < count
-
-
 def blotches(size: int) -> np.ndarray:
     """uint8 (N, size, size, 3): made-up pictures with colour and shape, for when there is no data to check on."""
     coarse = torch.rand(CHECKED_IMAGES // 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))

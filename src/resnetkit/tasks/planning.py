@@ -1,344 +1,241 @@
-"""Everything that `train` decides before the first step: recipe, weights, validation split and compilation."""
+"""The steps that a `Trainer.plan` is made of. Each task calls those that it needs.
 
-import hashlib
-import importlib.metadata
-import platform
+A recipe's defaults depend on the data, and checking the data needs the recipe's image size. So a
+new run starts from a `Draft`, which is revised as more becomes known:
+
+    draft = first_draft(...)                # from the listing and the starting weights
+    data = check_and_divide(...)            # decodes the images, and holds some out
+    draft = adapt_to_data(...)              # now the defaults can follow the images
+
+A resumed run has `resumed_recipe` and `resumed_data` in their place.
+"""
+
+import functools
 import statistics
-import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
-from resnetkit.backends import choosing
-from resnetkit.config import architectures, training_record
+from resnetkit.config import architectures
 from resnetkit.config.recipes import Recipe, RecipeContext, Settings
-from resnetkit.core.errors import ResnetkitError, counted
-from resnetkit.core.version import VERSION
-from resnetkit.data import groups, splitting
+from resnetkit.core.errors import ResnetkitError
+from resnetkit.data import splitting
 from resnetkit.data.checks import inspection
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.caches import Thumbnails
-from resnetkit.results.runs import Manifest, StoredPlan
-from resnetkit.tasks import continuing, dividing, mirroring, registry
-from resnetkit.tasks.protocol import Task
-from resnetkit.tasks.splits import Splits
-from resnetkit.tasks.timing import Budget
-from resnetkit.tasks.trainer import Trainer
-from resnetkit.weights import catalogue, file
+from resnetkit.results.runs import StoredPlan
+from resnetkit.tasks import continuing, mirroring, splits
+from resnetkit.tasks.splits import DividedData
+from resnetkit.tasks.trainer import FINETUNE, TrainingSetup
+from resnetkit.weights import catalogue
+from resnetkit.weights.file import Model
 
-MAX_HELD_OUT = 20_000
+R = TypeVar("R", bound=Recipe)
+
+MAX_HELD_OUT = 20_000  # images in a validation split that is made here
 MOST_UNVALIDATED = 0.2  # the fraction of the images whose classes a validation split may lack
 MAX_THUMBNAIL_BYTES = 10 << 30
 SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
+SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
+NO_FOLDS = (
+    "--folds fits heads to a pretrained network's features, so it is for classifiers and "
+    "--recipe finetune."
+)
 
 
 @dataclass(frozen=True)
-class Planner:
-    task: Task
-    trainer: Trainer[Any]
-    label_separator: str | None
-    started: float  # when the command began, by `time.perf_counter`
+class Draft(Generic[R]):
+    """A new run's recipe while it is being decided. Each revision is a new `Draft`."""
 
-    def new(self, given: Settings) -> tuple[StoredPlan, Checked]:
-        trainer, dataset, runtime = self.trainer, self.trainer.dataset, self.trainer.runtime
-        name, model = trainer.choose(given)
-        named = {"name": name, "model": model}
-        trainer.load_models(given | named)
-        situation = RecipeContext(
-            architecture=self._architecture(model),
-            images=len(training_split(dataset)),
-            side=None,
-            fixed_size=trainer.start.card.preprocessing.size
-            if trainer.start
-            else _square_side(dataset),
-            mirrorable=dataset.mirrorable and given.get("mirror") != "none",
-            accelerated=runtime.accelerated,
-            device_memory=runtime.device_memory,
-            filter_scale=_filter_scale(trainer.start) if trainer.start else 0,
+    # The task's function from settings, a context and the starting weights to a whole recipe.
+    resolve: Callable[[Settings, RecipeContext, Model[Any] | None], R]
+    choices: Settings  # the trainer's: the recipe's name, the model, and any for `--minutes`
+    overrides: Settings  # the user's, and those that planning has settled; they beat `choices`
+    context: RecipeContext
+    start: Model[Any] | None
+
+    @functools.cached_property
+    def recipe(self) -> R:
+        return self.resolve(self.choices | self.overrides, self.context, self.start)
+
+    def keeping(self, settings: Settings) -> Self:
+        """Return this draft with `settings` as though the user gave them, unless they differ."""
+        return replace(self, overrides=settings | self.overrides)
+
+    def with_weights(self, model: str, start: Model[Any] | None) -> Self:
+        """Return this draft for another `model`, whose weights are `start`."""
+        context = replace(
+            self.context,
+            architecture=architecture_of(model, start),
+            filter_scale=_filter_scale(start),
         )
-        # The check needs to know the image size, and the defaults need what the check finds. So a draft comes first.
-        draft = trainer.recipe(given | named, situation)
-        if kept := self._kept_from_start(draft, given):
-            given = kept | given
-            draft = trainer.recipe(given | named, situation)
-        if draft.data.folds and (obstacle := trainer.folds_obstacle(draft)):
-            raise ResnetkitError(obstacle)
-        share = (
-            0
-            if draft.data.folds
-            else _validation_share(given, dataset, trainer.needs_validation(draft))
-        )
-
-        checked = self._check(draft)
-        file_hashes, learnt = (
-            dividing.read_hashes(checked.dataset, draft),
-            trainer.learnt_before(draft),
-        )
-        held_out, division = dividing.decide(
-            checked, file_hashes, learnt, share, draft, runtime, trainer.reporter
-        )
-        divided = dividing.applied(checked.dataset, division)
-        whole, given = training_split(divided), given | {"validation": share}
-        if folds := self._folds(draft, share, held_out, whole):
-            given, held_out = given | {"folds": folds}, []
-        train = whole.where(~whole.among(held_out))
-
-        situation = replace(situation, images=len(train), side=checked.short_side)
-        if "mirror" not in given:
-            situation = replace(
-                situation, mirrorable=self._flips_keep_labels(train, checked.short_side, draft.seed)
-            )
-        if given.get("model") is None:
-            named["model"] = trainer.reconsider_weights(draft, train, checked.short_side)
-            situation = self._with_weights(situation, named["model"])
-        recipe = trainer.recipe(given | named, situation)
-        if recipe.schedule.minutes:
-            recipe = self._for_minutes(
-                recipe, given, situation, trainer.splits(divided, held_out, recipe)
-            )
-        trainer.remark(
-            recipe, self._architecture(recipe.model), bool(held_out or recipe.data.folds)
-        )
-        learnt |= {
-            training_record.digest(file_hashes[name]) for name in train.names if name in file_hashes
-        }
-        manifest = self._manifest(recipe, checked, file_hashes, compiled_before=None)
-        return StoredPlan(
-            manifest, registry.stored_settings(recipe), held_out, sorted(learnt), division
-        ), checked
-
-    def resumed(
-        self, stored: StoredPlan, given: Settings, finished: bool
-    ) -> tuple[StoredPlan, Checked]:
-        """The stored plan on this hardware, provided that the data, the settings and the weights are the same."""
-        before, dataset = stored.manifest, self.trainer.dataset
-        if dataset.fingerprint() != before.listing:
-            raise _changed(dataset)
-        recipe = registry.recipe_of(stored).resumed(given)
-        if groups.digest(dataset) != before.groups:
-            raise _changed(dataset)
-        self.trainer.load_models(recipe.flat())
-        checked = self._check(recipe)
-        if checked.fingerprint != before.fingerprint:
-            raise _changed(dataset)
-        file_hashes = dividing.read_hashes(checked.dataset, recipe) if before.read_files else {}
-        manifest = self._manifest(recipe, checked, file_hashes, before.compiled)
-        if not _has_same_images(stored, manifest, checked.dataset, file_hashes):
-            raise _changed(dataset)
-        replaced = [
-            model
-            for model, digest in before.weights.items()
-            if manifest.weights.get(model) != digest
-        ]
-        if replaced and not finished:
-            raise ResnetkitError(
-                f"{replaced[0]} no longer holds the weights that this run was started with, so going on would mix two "
-                "models. Put it back as it was, or start a new run with another --out."
-            )
-        division = replace(
-            stored.division, twins=splitting.merge_twins(stored.division.twins, checked.duplicates)
-        )
-        return replace(
-            stored, manifest=manifest, settings=registry.stored_settings(recipe), division=division
-        ), checked
-
-    def _kept_from_start(self, draft: Recipe, given: Settings) -> Settings:
-        """Return the settings that a run keeps from the user's own model. It may not lose that model's classes."""
-        start, dataset = self.trainer.start, self.trainer.dataset
-        if (
-            not start
-            or catalogue.is_architecture(draft.model)
-            or not continuing.is_users_own(start.card)
-        ):
-            return {}
-        is_same_family = bool(start.card.detection) == self.task.label_kind.has_objects
-        if is_same_family and not (draft.data.forget_classes or given.get("classes")):
-            continuing.refuse_forgetting(
-                draft.model, start.card, self.trainer.splits(dataset, [], draft).classes
-            )
-        return self.trainer.kept_settings(draft)
-
-    def _folds(self, draft: Recipe, share: float, held_out: list[str], whole: Split) -> int | None:
-        """Return the number of folds: those asked for, or as many as suit data that cannot spare a validation split."""
-        trainer = self.trainer
-        if draft.data.folds:
-            _refuse_too_many_folds(whole, draft.data.folds)
-            return draft.data.folds
-        if not share or "test" in trainer.dataset.splits or trainer.folds_obstacle(draft):
-            return None
-        folds = _folds_in_place_of(held_out, whole, len(trainer.dataset.classes))
-        if folds:
-            trainer.reporter.note(
-                "There are too few images of some classes to hold out, so all are cross-validated."
-            )
-        return folds
-
-    def _flips_keep_labels(self, train: Split, short_side: int | None, seed: int) -> bool:
-        runtime, reporter = self.trainer.runtime, self.trainer.reporter
-        if not self.trainer.dataset.mirrorable:
-            reporter.note(
-                "These may be digits or letters, so they are not mirrored. --set mirror=random overrides that."
-            )
-            return False
-        pair = runtime.group.decide(
-            lambda: mirroring.mirrored_classes(train, short_side, seed, runtime, reporter),
-            tuple[int, int] | None,
-        )
-        if pair:
-            first, second = ([*self.trainer.dataset.classes, "no label"][label] for label in pair)
-            reporter.note(f"A mirror turns '{first}' into '{second}', so images are not flipped.")
-        return pair is None
-
-    def _for_minutes(
-        self, usual: Recipe, given: Settings, situation: RecipeContext, splits: Splits
-    ) -> Recipe:
-        """The recipe that the trainer chooses for the time. What the user has `given` stands."""
-        trainer, loaded = self.trainer, usual.model
-        choosing.choose(
-            trainer.runtime, trainer.reporter
-        )  # which may compile kernels, and so must not be timed
-        deadline = self.started + 60 * (usual.schedule.minutes or 0)
-
-        def recipe(chosen: Settings) -> Recipe:
-            nonlocal loaded
-            settings = {"name": usual.name, "model": usual.model} | chosen | given
-            if settings["model"] != loaded:
-                trainer.load_models(settings)
-                loaded = settings["model"]
-            return trainer.recipe(settings, self._with_weights(situation, loaded))
-
-        def seconds_left() -> float:
-            return trainer.runtime.group.decide(lambda: deadline - time.perf_counter(), float)
-
-        planned = recipe(
-            trainer.plan_minutes(Budget(given, splits, recipe, seconds_left, trainer.reporter))
-        )
-        epochs = planned.epochs(len(splits.train))
-        frozen = (
-            f", with {counted(planned.freezing.stages, 'stage')} frozen"
-            if planned.freezing.stages
-            else ""
-        )
-        trainer.reporter.note(
-            f"For --minutes {usual.schedule.minutes:g} on this machine, the plan is {epochs:.1f} epochs of "
-            f"{planned.model} at {planned.data.size} px{frozen}."
-        )
-        return planned
-
-    def _with_weights(self, situation: RecipeContext, model: str) -> RecipeContext:
-        """`model` is the one that the trainer has loaded."""
-        scale = _filter_scale(self.trainer.start) if self.trainer.start else 0
-        return replace(situation, architecture=self._architecture(model), filter_scale=scale)
-
-    def _architecture(self, model: str) -> architectures.Architecture:
-        return self.trainer.start.card.spec if self.trainer.start else architectures.parse(model)
-
-    def _check(self, recipe: Recipe) -> Checked:
-        dataset, reporter, limit = (
-            self.trainer.dataset,
-            self.trainer.reporter,
-            recipe.data.check_limit,
-        )
-        if dataset.in_memory:
-            return inspection.check_listing(dataset)
-        if dataset.size > limit:
-            reporter.note(
-                f"With over {limit:,} files, only the listing is checked. `resnet check` decodes them all."
-            )
-            return inspection.check_listing(dataset)
-        # The side must not depend on what the check finds, or a resumed run would see other pixels.
-        needed = self.trainer.thumbnail_side(recipe)
-        side = max(needed or 0, SMALLEST_THUMBNAIL)
-        thumbnails = (
-            Thumbnails(side)
-            if needed and dataset.size * side * side * 4 <= MAX_THUMBNAIL_BYTES
-            else None
-        )
-        return inspection.check_files(dataset, self.trainer.runtime.threads, reporter, thumbnails)
-
-    def _manifest(
-        self,
-        recipe: Recipe,
-        checked: Checked,
-        file_hashes: dict[str, str],
-        compiled_before: bool | None,
-    ) -> Manifest:
-        trainer, runtime = self.trainer, self.trainer.runtime
-        backend = choosing.choose(runtime, trainer.reporter)
-        compiled = backend.compilable and trainer.compiles(
-            recipe, self._architecture(recipe.model), compiled_before
-        )
-        if recipe.flat().get("compile") and not backend.compilable:
-            trainer.reporter.note(
-                "On the native back end the network trains uncompiled. To compile, add --backend torch."
-            )
-        if compiled and not (compiled := choosing.can_compile(runtime)):
-            trainer.reporter.note(
-                "There is no compiler here that PyTorch can use, so the network trains uncompiled."
-            )
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "pillow")}
-        return Manifest(
-            data=trainer.dataset.location,
-            listing=trainer.dataset.fingerprint(),
-            fingerprint=checked.fingerprint,
-            task=self.task.name,
-            label_separator=self.label_separator,
-            device=str(runtime.device),
-            precision=runtime.precision,
-            threads=runtime.threads,
-            processes=runtime.group.size,
-            compiled=compiled,
-            hardware=runtime.hardware,
-            versions={"resnetkit": VERSION, "python": platform.python_version(), **versions},
-            backend=backend.name,
-            weights=trainer.other_models
-            | ({recipe.model: file.digest(trainer.start)} if trainer.start else {}),
-            groups=groups.digest(trainer.dataset),
-            contents=hashlib.sha256(" ".join(file_hashes.values()).encode()).hexdigest()
-            if file_hashes
-            else "",
-            later_data=[str(path.resolve()) for path in trainer.dataset.later_paths],
-        )
+        return replace(self, choices=self.choices | {"model": model}, context=context, start=start)
 
 
-def _validation_share(given: Settings, dataset: Dataset, needed: bool) -> float:
-    """The share of the training images to hold out."""
+def architecture_of(model: str, start: Model[Any] | None) -> architectures.Architecture:
+    """Return the architecture of the starting weights, or else the one that `model` names."""
+    return start.card.spec if start else architectures.parse(model)
+
+
+# A new run
+
+
+def first_draft(
+    setup: TrainingSetup,
+    resolve: Callable[[Settings, RecipeContext, Model[Any] | None], R],
+    recipe_name: str,
+    model: str,
+    start: Model[Any] | None = None,
+) -> Draft[R]:
+    """Return the draft that follows from what is known before any image is decoded."""
+    dataset, runtime = setup.dataset, setup.runtime
+    context = RecipeContext(
+        architecture=architecture_of(model, start),
+        images=len(training_split(dataset)),
+        side=None,
+        fixed_size=start.card.preprocessing.size if start else _small_square_side(dataset),
+        mirrorable=dataset.mirrorable and setup.overrides.get("mirror") != "none",
+        accelerated=runtime.accelerated,
+        device_memory=runtime.device_memory,
+        filter_scale=_filter_scale(start),
+    )
+    return Draft(resolve, {"name": recipe_name, "model": model}, setup.overrides, context, start)
+
+
+def continues_users_model(draft: Draft[Any]) -> bool:
+    """Return whether the run starts from a model that `train` made, and not published weights."""
+    if draft.start is None or catalogue.is_architecture(draft.recipe.model):
+        return False
+    return continuing.is_users_own(draft.start.card)
+
+
+def refuse_forgetting(setup: TrainingSetup, draft: Draft[Any]) -> None:
+    """Stop a run that goes on from the user's model, if it would lose classes unasked."""
+    assert draft.start
+    is_same_family = bool(draft.start.card.detection) == setup.dataset.label_kind.has_objects
+    if is_same_family and not draft.recipe.data.forget_classes:
+        classes = splits.divide(setup.dataset, []).classes
+        continuing.refuse_forgetting(draft.recipe.model, draft.start.card, classes)
+
+
+def check_and_divide(
+    setup: TrainingSetup,
+    draft: Draft[Any],
+    *,
+    thumbnail_side: int | None = None,
+    folds_refusal: str | None = NO_FOLDS,
+    also_learnt: Collection[str] = (),
+) -> DividedData:
+    """Check the images, and decide which are trained on and which are scored.
+
+    `thumbnail_side` is the largest short side at which training reads a photo, if shrunken copies
+    would help. `folds_refusal` says why the trainer cannot cross-validate, or is None if it can.
+    `also_learnt` has the digests of images that are known to a model other than the starting one.
+    """
+    recipe: Recipe = draft.recipe
+    if recipe.data.folds and folds_refusal:
+        raise ResnetkitError(folds_refusal)
+    fraction = _validation_fraction(setup, recipe)
+    checked = _check_images(setup, recipe, thumbnail_side)
+    learnt = set(also_learnt)
+    if draft.start:
+        learnt |= continuing.learnt_by(recipe.model, draft.start.card)
+    data = splits.decide(checked, learnt, fraction, recipe, setup.runtime, setup.reporter)
+
+    if recipe.data.folds:
+        _refuse_too_many_folds(training_split(data.dataset), recipe.data.folds)
+        return replace(data, folds=recipe.data.folds)
+    may_cross_validate = fraction and not folds_refusal and "test" not in setup.dataset.splits
+    folds = _folds_in_place_of_validation(data) if may_cross_validate else None
+    if not folds:
+        return data
+    setup.reporter.note(
+        "There are too few images of some classes to hold out, so all are cross-validated."
+    )
+    return replace(data, held_out=[], folds=folds)
+
+
+def adapt_to_data(setup: TrainingSetup, draft: Draft[R], data: DividedData) -> Draft[R]:
+    """Return `draft` for the images as they were found: their number, size and symmetry."""
+    overrides = draft.overrides | {"validation": data.validation_fraction}
+    if data.folds:
+        overrides["folds"] = data.folds
+    context = replace(draft.context, images=len(data.train), side=data.checked.short_side)
+    if "mirror" not in overrides:
+        context = replace(context, mirrorable=_flips_keep_labels(setup, data, draft.recipe.seed))
+    return replace(draft, overrides=overrides, context=context)
+
+
+def _filter_scale(start: Model[Any] | None) -> float:
+    """Return the typical size of a weight in the pretrained filters, or 0 if there are none."""
+    if start is None:
+        return 0
+    filters = [weight for weight in start.network.parameters() if weight.ndim == 4]
+    return statistics.median(float(weight.detach().std()) for weight in filters)
+
+
+def _small_square_side(dataset: Dataset) -> int | None:
+    """Return the side of the images, if they are one array of small squares, as CIFAR's are."""
+    pixels = training_split(dataset).pixels
+    if pixels is None:
+        return None
+    height, width = pixels.shape[1:3]
+    return height if height == width and height in SMALL_SIDES else None
+
+
+def _validation_fraction(setup: TrainingSetup, recipe: Recipe) -> float:
+    """Return the fraction of the training images to hold out."""
+    dataset = setup.dataset
+    if recipe.data.folds:
+        return 0
     if "val" in dataset.splits:
-        if given.get("validation"):
+        if setup.overrides.get("validation"):
             raise ResnetkitError(
                 "This data has a validation split of its own, so leave out --set validation."
             )
         return 0
-    usual = min(
-        splitting.VALIDATION_FRACTION, MAX_HELD_OUT / max(1, len(training_split(dataset).scorable))
-    )
-    return given.get("validation", usual if needed or "test" not in dataset.splits else 0)
+    if "validation" in setup.overrides:
+        return setup.overrides["validation"]
+    # A test split may give the score, but must not be used to make choices.
+    chooses_by_score = recipe.name == FINETUNE or recipe.schedule.kind == "plateau"
+    if "test" in dataset.splits and not chooses_by_score:
+        return 0
+    scorable = len(training_split(dataset).scorable)
+    return min(splitting.VALIDATION_FRACTION, MAX_HELD_OUT / max(1, scorable))
 
 
-def _has_same_images(
-    stored: StoredPlan, now: Manifest, dataset: Dataset, file_hashes: dict[str, str]
-) -> bool:
-    """Return whether the images' bytes are those that a run began with. Format 1 knows only its training images'."""
-    if stored.manifest.contents:
-        return now.contents == stored.manifest.contents
-    trained = set(training_split(dataset).names) - set(stored.held_out)
-    digests = {training_record.digest(file_hashes[name]) for name in trained & file_hashes.keys()}
-    return digests <= set(stored.trained_on)
+def _check_images(setup: TrainingSetup, recipe: Recipe, thumbnail_side: int | None) -> Checked:
+    """Decode every file, unless there are too many, and keep thumbnails if there is room."""
+    dataset, limit = setup.dataset, recipe.data.check_limit
+    if dataset.in_memory:
+        return inspection.check_listing(dataset)
+    if dataset.size > limit:
+        setup.reporter.note(
+            f"With over {limit:,} files, only the listing is checked. "
+            "`resnet check` decodes them all."
+        )
+        return inspection.check_listing(dataset)
+    thumbnails = None
+    if thumbnail_side:
+        # The side must not depend on what the check finds, or a resumed run would see other pixels.
+        side = max(thumbnail_side, SMALLEST_THUMBNAIL)
+        if dataset.size * side * side * 4 <= MAX_THUMBNAIL_BYTES:
+            thumbnails = Thumbnails(side)
+    return inspection.check_files(dataset, setup.runtime.threads, setup.reporter, thumbnails)
 
 
-def _folds_in_place_of(held_out: list[str], whole: Split, classes: int) -> int | None:
-    """Return a number of folds, if the held-out images lack the classes of much of the data and folds would not."""
-    scorable = whole.scorable
-    is_unvalidated = whole.where(whole.among(held_out)).counts(classes) == 0
-    if (
-        not len(scorable)
-        or splitting.has_any_class(whole, is_unvalidated).mean() < MOST_UNVALIDATED
-    ):
+def _folds_in_place_of_validation(data: DividedData) -> int | None:
+    """Return a number of folds, if they would score classes that the held-out images lack."""
+    whole, class_count = training_split(data.dataset), len(data.dataset.classes)
+    if not len(whole.scorable):
         return None
-    fewest_groups = int(
-        splitting.groups_with_each_class(scorable, classes)[whole.counts(classes) > 0].min()
-    )
-    # With no more folds than that, each has every class, and no class is short of images where it is scored.
+    is_unvalidated = whole.where(whole.among(data.held_out)).counts(class_count) == 0
+    if splitting.has_any_class(whole, is_unvalidated).mean() < MOST_UNVALIDATED:
+        return None
+    groups_by_class = splitting.groups_with_each_class(whole.scorable, class_count)
+    fewest_groups = int(groups_by_class[whole.counts(class_count) > 0].min())
+    # With no more folds than that, each fold has every class.
     return min(splitting.DEFAULT_FOLDS, fewest_groups) if fewest_groups >= 2 else None
 
 
@@ -346,32 +243,83 @@ def _refuse_too_many_folds(train: Split, folds: int) -> None:
     scorable = train.scorable
     if not len(scorable):
         raise ResnetkitError(
-            "--folds has no image to score: each has a predicted label, or the model or the teacher has learnt it. "
-            "Add new labelled images, or leave out --folds."
+            "--folds has no image to score: each has a predicted label, or the model or the "
+            "teacher has learnt it. Add new labelled images, or leave out --folds."
         )
-    if (most := scorable.group_numbers.max() + 1) < folds:
+    group_count = scorable.group_numbers.max() + 1
+    if group_count < folds:
         raise ResnetkitError(
-            f"--folds {folds} needs as many groups or different images. This data has {most}."
+            f"--folds {folds} needs as many groups or different images. "
+            f"This data has {group_count}."
         )
 
 
-def _filter_scale(model: file.Model[Any]) -> float:
-    return statistics.median(
-        float(p.detach().std()) for p in model.network.parameters() if p.ndim == 4
+def _flips_keep_labels(setup: TrainingSetup, data: DividedData, seed: int) -> bool:
+    """Return whether an image's mirror image has its label, and tell the user if not."""
+    runtime, reporter = setup.runtime, setup.reporter
+    if not setup.dataset.mirrorable:
+        reporter.note(
+            "These may be digits or letters, so they are not mirrored. "
+            "--set mirror=random overrides that."
+        )
+        return False
+    side = data.checked.short_side
+    pair = runtime.group.decide(
+        lambda: mirroring.mirrored_classes(data.train, side, seed, runtime, reporter),
+        tuple[int, int] | None,
     )
-
-
-def _square_side(dataset: Dataset) -> int | None:
-    pixels = training_split(dataset).pixels
-    return (
-        pixels.shape[1]
-        if pixels is not None and 16 <= pixels.shape[1] == pixels.shape[2] <= 64
-        else None
+    if pair is None:
+        return True
+    names = [*setup.dataset.classes, "no label"]  # the class -1 stands for images with no label
+    reporter.note(
+        f"A mirror turns '{names[pair[0]]}' into '{names[pair[1]]}', so images are not flipped."
     )
+    return False
 
 
-def _changed(dataset: Dataset) -> ResnetkitError:
+# A resumed run
+
+
+def resumed_recipe(setup: TrainingSetup, recipe_type: type[R]) -> R:
+    """Return the recipe that the run was started with, unless the user now contradicts it."""
+    assert setup.resumed
+    return recipe_type.from_flat(setup.resumed.settings).resumed(setup.overrides)
+
+
+def resumed_data(
+    setup: TrainingSetup, recipe: Recipe, *, thumbnail_side: int | None = None
+) -> DividedData:
+    """Return the data as the run divided it, provided that its images have not changed."""
+    stored = setup.resumed
+    assert stored
+    checked = _check_images(setup, recipe, thumbnail_side)
+    if checked.fingerprint != stored.manifest.fingerprint:
+        raise data_changed(setup.dataset)
+    twins = splitting.merge_twins(stored.division.twins, checked.duplicates)
+    data = DividedData(
+        checked,
+        splits.read_hashes(checked.dataset, recipe) if stored.manifest.read_files else {},
+        stored.held_out,
+        replace(stored.division, twins=twins),
+        set(stored.trained_on),
+        recipe.data.validation,
+        recipe.data.folds,
+    )
+    if not _has_same_bytes(data, stored):
+        raise data_changed(setup.dataset)
+    return data
+
+
+def data_changed(dataset: Dataset) -> ResnetkitError:
+    """Return the error for a run that is resumed on other data than it began with."""
     return ResnetkitError(
-        f"{dataset.path} is not the data that this run was started on: images, labels or groups differ. "
-        "Put the data back as it was, or start a new run with another --out."
+        f"{dataset.path} is not the data that this run was started on: images, labels or groups "
+        "differ. Put the data back as it was, or start a new run with another --out."
     )
+
+
+def _has_same_bytes(data: DividedData, stored: StoredPlan) -> bool:
+    if stored.manifest.contents:
+        return data.contents == stored.manifest.contents
+    # A run with no digest of all its images still has one of each image that it trained on.
+    return data.trained_on <= set(stored.trained_on)

@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING
 from pydantic.fields import FieldInfo
 
 from resnetkit.config.card import Card
-from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError, choose
-from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Data, Dataset
+from resnetkit.data.dataset import LabelKind
 from resnetkit.tasks.classification.task import Classify, Multilabel
 from resnetkit.tasks.detection.task import Detect, Localize, Segment
 from resnetkit.tasks.protocol import Task
@@ -39,19 +37,9 @@ def of_card(card: Card, source: object) -> Task:
     return TASKS[card.task]
 
 
-def open_data(
-    data: Data, name: str | None, separator: str | None, reporter: Reporter
-) -> tuple[Task, Dataset]:
-    """With no task's `name`, the data decides."""
-    from resnetkit.data.readers.layouts import open_dataset
-
-    task = named(name) if name else None
-    dataset = open_dataset(
-        data, reporter, task.label_kind if task else None, ReadOptions(label_separator=separator)
-    )
-    return task or next(
-        task for task in TASKS.values() if task.label_kind is dataset.label_kind
-    ), dataset
+def for_labels(label_kind: LabelKind) -> Task:
+    """Return the task for data that has this kind of labels, if the user names none."""
+    return next(task for task in TASKS.values() if task.label_kind is label_kind)
 
 
 def recipe_names() -> list[str]:

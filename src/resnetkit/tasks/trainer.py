@@ -1,123 +1,111 @@
-"""A task's part in one run: its choices before the first step, and its phases."""
+"""A task's part in one run. Its `Trainer` makes a `TrainingPlan`, and then fits a model by it."""
 
 import abc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from resnetkit.config.architectures import Architecture
-from resnetkit.config.recipes import Recipe, RecipeContext, Settings
+from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import counted
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Dataset, Split
+from resnetkit.data.dataset import Dataset
 from resnetkit.results import Evaluation, Findings, Mistake
+from resnetkit.results.runs import StoredPlan
 from resnetkit.runtime import Runtime
-from resnetkit.tasks import continuing
-from resnetkit.tasks.splits import Splits, divide
-from resnetkit.tasks.timing import Budget, rehearse
+from resnetkit.tasks.predictor import Member
+from resnetkit.tasks.splits import DividedData, Splits
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
-FINETUNE = "finetune"
+FINETUNE = "finetune"  # the recipe that starts from trained weights, in every task
 R = TypeVar("R", bound=Recipe)
+
+
+class ModelLoader(Protocol):
+    """Loads the models that a run learns from, which may be of another task than the run's."""
+
+    def starting_weights(self, model: str) -> Model[Any]:
+        """Return a model of any task, a backbone, or what converts of another library's file."""
+
+    def starting_classifier(self, model: str) -> Model:
+        """Return a classifier or a backbone, and refuse any other model."""
+
+    def teacher(self, model: str) -> Member:
+        """Return a classifier or its export, ready to run on the run's hardware."""
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """What a trainer is given."""
+
+    dataset: Dataset  # as it was listed: not yet checked or divided
+    overrides: Settings  # the settings that the user gave, which stand whatever the defaults
+    resumed: StoredPlan | None  # the plan that the run was started with, if it is being resumed
+    loader: ModelLoader
+    runtime: Runtime
+    reporter: Reporter
+    started: float  # when the command began, by `time.perf_counter`
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPlan(Generic[R]):
+    """Everything that is decided before the first step. A task may add fields in a subclass."""
+
+    recipe: R
+    data: DividedData
+    splits: Splits
+    start: Model[Any] | None = None  # the weights to start from; None for random ones
+    # The digest of any other model that the run reads, by the name that the recipe gives it.
+    other_models: dict[str, str] = field(default_factory=dict)
+    wants_compiling: bool = False  # whether to use torch.compile, where the back end allows
+
+    def length_in_words(self) -> str:
+        """Return how much the run trains, for the note at its start."""
+        batch_size = min(self.recipe.data.batch_size, len(self.splits.train))
+        return f"{counted(self.recipe.schedule.steps, 'step')} with a batch of {batch_size}"
 
 
 @dataclass(frozen=True)
 class Fitted:
+    """A trained model, with its score and whatever else the run found out."""
+
     model: Model[Any]
     evaluation: Evaluation
     findings: Findings
     images_per_second: float
-    stages: dict[str, float] = field(
-        default_factory=dict
-    )  # the validation score of each candidate model
+    stages: dict[str, float] = field(default_factory=dict)  # each candidate's validation score
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
     steps: int | None = None  # if they are not the recipe's
-    # From some of the scored images to the figures of the others, if there are any.
-    evaluate_without: Callable[[Collection[str]], Evaluation | None] = lambda images: None
+    # Given some of the scored images, it returns the figures of the others, if there are any.
+    evaluate_without: Callable[[Collection[str]], Evaluation | None] | None = None
 
 
 def no_score(task: str) -> tuple[Evaluation, Findings]:
-    """Return the figures of a run that has no image to score, not even among those that it trained on."""
+    """Return the figures of a run that has no image to score, not even a training image."""
     return Evaluation(task=task, split="train", images=0), Findings(coverage=[], mistakes=[])
 
 
-class Trainer(abc.ABC, Generic[R]):
-    """`tasks.planning` calls these methods in the order in which they stand here, and `tasks.running` the last two."""
+P = TypeVar("P", bound=TrainingPlan[Any])
 
-    def __init__(self, dataset: Dataset, runtime: Runtime, reporter: Reporter) -> None:
-        self.dataset, self.runtime, self.reporter = dataset, runtime, reporter
-        self.start: Model[Any] | None = None  # the weights to start from, if any
-        # The other models that the run reads, by how the recipe names them, with their digests.
-        self.other_models: dict[str, str] = {}
 
-    @abc.abstractmethod
-    def choose(self, given: Settings) -> tuple[str, str]:
-        """The recipe's name and the model: those that were `given`, or the defaults for this data and hardware."""
+class Trainer(abc.ABC, Generic[P]):
+    """Trains one run. `workflows.training` calls `plan`, stores the plan, and calls `fit`."""
 
-    def load_models(self, settings: Settings) -> None:
-        """Set `start` and `other_models`. `settings` holds at least the recipe's name and the model."""
+    def __init__(self, setup: TrainingSetup) -> None:
+        self.setup = setup
+        self.dataset = setup.dataset
+        self.runtime = setup.runtime
+        self.reporter = setup.reporter
 
     @abc.abstractmethod
-    def recipe(self, given: Settings, situation: RecipeContext) -> R:
-        """The named recipe's defaults, overridden by what was `given`."""
+    def plan(self) -> P:
+        """Choose the recipe, the starting weights and the splits, by the steps in `tasks.planning`.
 
-    def needs_validation(self, recipe: R) -> bool:
-        """Whether the run makes choices by a score, for which a test split must not be used."""
-        return recipe.name == FINETUNE or recipe.schedule.kind == "plateau"
-
-    def folds_obstacle(self, recipe: R) -> str | None:
-        """Why `fit` cannot cross-validate this recipe, or None if it can."""
-        return "--folds fits heads to a pretrained network's features, so it is for classifiers and --recipe finetune."
-
-    def kept_settings(self, recipe: R) -> Settings:
-        """What the run keeps of `start`, which is a model that the user trained, where `recipe` would differ."""
-        return {}
-
-    def learnt_before(self, recipe: R) -> set[str]:
-        """The digests of the images that the models which this run learns from have learnt."""
-        return continuing.learnt_by(recipe.model, self.start.card) if self.start else set()
-
-    def thumbnail_side(self, recipe: R) -> int | None:
-        """The largest short side at which training reads a photo; None if keeping shrunken copies would not help."""
-        return None
-
-    def reconsider_weights(self, recipe: R, train: Split, side: int | None) -> str:
-        """The model to start from, now that the images can be tried. It is asked only if none was given.
-
-        `side` is the typical image's short side. A trainer that changes the model also sets `start`.
+        If `setup.resumed` is set, those were chosen before, and are only restored.
         """
-        return recipe.model
-
-    def plan_minutes(self, budget: Budget[R]) -> Settings:
-        """For `--minutes`: the settings that make the best of the time. Unless overridden, only the length changes."""
-        return self.steps_to_fill(budget, {})
-
-    def steps_to_fill(self, budget: Budget[R], chosen: Settings) -> Settings:
-        """`chosen`, with as many steps as a rehearsal shows that there is time for."""
-        if (
-            budget.recipe(chosen).schedule.kind != "plateau"
-        ):  # otherwise the scores on the way only draw the curves
-            chosen = chosen | {"evaluations": 0}
-        pace = rehearse(self.fit, budget.splits, budget.recipe(chosen), self.runtime)
-        return chosen | budget.filled(pace)
-
-    def remark(self, recipe: R, architecture: Architecture, holds_out: bool) -> None:
-        """Warn of whatever is doubtful in a new run's plan."""
-
-    def compiles(self, recipe: R, architecture: Architecture, before: bool | None) -> bool:
-        """Whether the step should go through torch.compile. `before` is what a resumed run did until now."""
-        return False
-
-    def length_in_words(self, recipe: R, images: int) -> str:
-        """How much a run on so many images trains, for the note at its start."""
-        return f"{counted(recipe.schedule.steps, 'step')} with a batch of {min(recipe.data.batch_size, images)}"
-
-    def splits(self, dataset: Dataset, validation: Sequence[str], recipe: R) -> Splits:
-        return divide(dataset, validation)
 
     @abc.abstractmethod
-    def fit(self, splits: Splits, job: Job[R]) -> Fitted:
-        """Run the phases through `training.loop.train`, and score the model."""
+    def fit(self, plan: P, job: Job[Any]) -> Fitted:
+        """Run the plan's phases through `training.loop.train`, and score the model."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
@@ -26,7 +27,7 @@ from resnetkit.workflows import loading, scoring, shared_images, significance
 def compare(
     runs: Sequence[Run],
     data: Data | None,
-    separator: str | None,
+    read_options: ReadOptions,
     group_pattern: str | None,
     hardware: Hardware,
     reporter: Reporter,
@@ -37,7 +38,8 @@ def compare(
         raise ResnetkitError(f"Runs of the tasks {' and '.join(tasks)} have no score in common.")
     task, processes = registry.named(tasks[0]), runtime.start(hardware).group
     evaluators = [
-        task.evaluator(loading.open_predictor([name], hardware, reporter)) for name in names
+        task.torch_side().evaluator(loading.open_predictor([name], hardware, reporter))
+        for name in names
     ]
     cards = [evaluator.predictor.card for evaluator in evaluators]
     entrants = list(
@@ -49,7 +51,7 @@ def compare(
             (run.results().result.problems for run in runs),
         )
     )
-    shared = shared_images.choose(entrants, data, separator, group_pattern, reporter)
+    shared = shared_images.choose(entrants, data, read_options, group_pattern, reporter)
     images, answers = shared.split, []
     if any(map(scoring.finds_twins, plans)):
         images = scoring.caching_miniatures(images)

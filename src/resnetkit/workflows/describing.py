@@ -51,7 +51,7 @@ def _of_export(model: PathLike, reporter: Reporter) -> tuple[Card, list[Layer]]:
     if layers:
         return export.card, layers
     if extras.is_full_install():
-        return export.card, registry.named(export.card.task).cost(export.card)
+        return export.card, registry.named(export.card.task).torch_side().cost(export.card)
     reporter.note(
         f"{model} does not store its table of layers, and counting them takes PyTorch. "
         "Export its model again, or run `resnet info` in the full install."
@@ -68,7 +68,7 @@ def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[
     names_weights = not catalogue.is_architecture(model) or catalogue.is_published(model)
     if names_weights or catalogue.source(model) == catalogue.IN_PACKAGE:
         card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
-        return card, registry.named(card.task).cost(card)
+        return card, registry.named(card.task).torch_side().cost(card)
     if repository := catalogue.source(model):
         reporter.note(
             f"This is the architecture alone. `resnet info {repository}` describes its pretrained weights."

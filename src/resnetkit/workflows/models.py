@@ -25,7 +25,7 @@ def load_model(model: PathLike, reporter: Reporter, backbone: bool = False) -> M
 
 
 @torch_defaults()
-def load_for_boxes(model: PathLike, reporter: Reporter) -> Model[Any]:
+def load_starting_weights(model: PathLike, reporter: Reporter) -> Model[Any]:
     """Any model or backbone. Of another library's checkpoint, the whole detector if it converts, else the backbone."""
     return catalogue.load_for_features(model, reporter, _network, detector=True)
 
@@ -65,4 +65,4 @@ def classifier_of(model: Model, runtime: Runtime, protocol: str = CENTER) -> Cla
 
 
 def _network(card: Card, source: object) -> nn.Module:
-    return registry.of_card(card, source).network(card)
+    return registry.of_card(card, source).torch_side().network(card)

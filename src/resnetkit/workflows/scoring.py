@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from resnetkit.config.card import Card
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
@@ -14,12 +15,13 @@ from resnetkit.data import groups
 from resnetkit.data.checks import hashes, twins
 from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Data, Dataset, LabelKind, Split
 from resnetkit.data.readers import predictions
-from resnetkit.data.splitting import by_class_numbers, relabel
+from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, Findings
 from resnetkit.results.runs import StoredPlan, plan_of_model, run_of_model
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks import continuing, registry
 from resnetkit.tasks.predictor import Predictor
+from resnetkit.workflows import reading
 
 MOST_SEARCHED = 20_000  # scored images, among which twins are looked for
 
@@ -36,7 +38,7 @@ def score(
     models: Sequence[PathLike],
     data: Data,
     split: str | None,
-    separator: str | None,
+    read_options: ReadOptions,
     group: ProcessGroup,
     reporter: Reporter,
     group_pattern: str | None = None,
@@ -44,7 +46,9 @@ def score(
     """`models` are where the predictor's members came from."""
     task = registry.named(predictor.card.task)
     plan = plan_of_model(models[0])
-    dataset = open_data(plan, predictor.card, data, separator, reporter, group_pattern)
+    dataset = reading.open_for_model(
+        predictor.card, plan, data, read_options, reporter, group_pattern
+    )
     learnt = set[str]().union(*map(continuing.learnt_by, models, predictor.member_cards))
     asked = split and SPLIT_NAMES.get(split.lower(), split.lower())
     listed = splits_of(dataset, plan, reporter)
@@ -65,7 +69,10 @@ def score(
     if unknown:
         lost = counted(sum(unknown.values()), "label")
         reporter.note(f"The model lacks {listing(unknown)}, which leaves {lost} unscored.")
-    evaluator, is_own = task.evaluator(predictor), plan is not None and is_own_data(plan, dataset)
+    evaluator, is_own = (
+        task.torch_side().evaluator(predictor),
+        plan is not None and reading.is_runs_data(dataset, plan),
+    )
     # Only accuracy has an interval, which twins would make too narrow.
     has_interval = task.label_kind is LabelKind.ONE_CLASS and name != "train"
     if has_interval and not is_own and finds_twins(plan):
@@ -122,14 +129,14 @@ def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:
 
 
 def open_splits(
-    model: PathLike, card: Card, data: Data, separator: str | None, reporter: Reporter
+    model: PathLike, card: Card, data: Data, read_options: ReadOptions, reporter: Reporter
 ) -> tuple[Dataset, dict[str, Split]]:
     """Open DATA to fit something to a model and then measure it: its `unseen_splits`, under the model's classes.
 
     If data with no splits has images that the model has learnt, those are `train` and the others `val`.
     """
     plan = plan_of_model(model)
-    dataset = open_data(plan, card, data, separator, reporter, None)
+    dataset = reading.open_for_model(card, plan, data, read_options, reporter)
     dataset, splits = unseen_splits(
         dataset, splits_of(dataset, plan, reporter), continuing.learnt_by(model, card), reporter
     )
@@ -173,29 +180,6 @@ def unseen_splits(
     }
 
 
-def open_data(
-    plan: StoredPlan | None,
-    card: Card,
-    data: Data,
-    separator: str | None,
-    reporter: Reporter,
-    group_pattern: str | None,
-) -> Dataset:
-    """With the label separator and the group pattern of the model's run, unless others are given."""
-    separator = separator or (plan.manifest.label_separator if plan else None)
-    dataset = registry.named(card.task).open_for_scoring(data, separator, reporter)
-    if set(card.classes).isdisjoint(dataset.classes) and set(card.classes) & set(
-        dataset.class_numbers.values()
-    ):
-        dataset = by_class_numbers(dataset)
-    pattern = group_pattern or (plan.settings.get("group") if plan else None)
-    return groups.by_pattern(dataset, pattern, reporter, must_match=bool(group_pattern))
-
-
-def is_own_data(plan: StoredPlan, dataset: Dataset) -> bool:
-    return plan.manifest.data == dataset.location or plan.manifest.listing == dataset.fingerprint()
-
-
 def splits_of(dataset: Dataset, plan: StoredPlan | None, reporter: Reporter) -> dict[str, Split]:
     """The splits in the order in which they are preferred for scoring.
 
@@ -207,7 +191,13 @@ def splits_of(dataset: Dataset, plan: StoredPlan | None, reporter: Reporter) -> 
             f"These labels came from `predict`, so they cannot score a model. {predictions.REMEDY}"
         )
     whole = splits.get("train") or splits.get(UNSPLIT)
-    if plan and plan.held_out and whole and "val" not in splits and is_own_data(plan, dataset):
+    if (
+        plan
+        and plan.held_out
+        and whole
+        and "val" not in splits
+        and reading.is_runs_data(dataset, plan)
+    ):
         held = whole.among(plan.held_out)
         if held.any():
             splits |= {"val": whole.where(held), "train": whole.where(~held)}

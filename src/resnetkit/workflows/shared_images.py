@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from resnetkit.config.card import Card
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
@@ -18,7 +19,7 @@ from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
 from resnetkit.data.readers.directories import leaving_out
 from resnetkit.data.splitting import relabel
 from resnetkit.results.runs import StoredPlan
-from resnetkit.workflows import scoring
+from resnetkit.workflows import reading, scoring
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class SharedImages:
 def choose(
     entrants: Sequence[Entrant],
     data: Data | None,
-    separator: str | None,
+    read_options: ReadOptions,
     pattern: str | None,
     reporter: Reporter,
 ) -> SharedImages:
@@ -59,8 +60,8 @@ def choose(
     def opened(entrant: Entrant, notes: Reporter) -> tuple[Dataset, str, Split]:
         given = entrant.own_data if data is None else data
         with leaving_out(tables if data is None else ()):
-            dataset = scoring.open_data(
-                entrant.plan, entrant.card, given, separator, notes, pattern
+            dataset = reading.open_for_model(
+                entrant.card, entrant.plan, given, read_options, notes, pattern
             )
         for other in entrants if pattern is None else ():
             dataset = groups.by_pattern(
@@ -70,7 +71,7 @@ def choose(
             UNSPLIT in dataset.splits
         ):  # one run may have trained on the twins of an image that another held out
             for other in entrants:
-                if scoring.is_own_data(other.plan, dataset):
+                if reading.is_runs_data(dataset, other.plan):
                     whole = groups.with_twins(dataset.splits[UNSPLIT], other.plan.division.twins)
                     dataset = replace(dataset, splits={UNSPLIT: whole})
         name, split = next(
@@ -100,7 +101,7 @@ def choose(
     unverified = [
         one.name
         for one in entrants
-        if not (one.plan.manifest.read_files or scoring.is_own_data(one.plan, dataset))
+        if not (one.plan.manifest.read_files or reading.is_runs_data(dataset, one.plan))
     ]
     return SharedImages(name, relabel(images, dataset.classes, classes)[0], classes, unverified)
 
@@ -145,7 +146,7 @@ def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray
     seen = hashes.among(images, plan.trained_on) | hashes.in_groups_of(
         images, dataset.splits.values(), plan.trained_on
     )
-    is_own = scoring.is_own_data(plan, dataset)
+    is_own = reading.is_runs_data(dataset, plan)
     if (
         is_own and not plan.division.left_out
     ):  # it trained on the resized copies that its check found

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from resnetkit.config.card import Card
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.errors import Interrupted, ResnetkitError, listing
 from resnetkit.core.files import PathLike
@@ -21,13 +22,13 @@ from resnetkit.data.dataset import UNSPLIT, Data, Split
 from resnetkit.results import ConvertResult
 from resnetkit.results.runs import Run, StoredPlan, plan_of_model
 from resnetkit.runtime import Runtime
-from resnetkit.tasks import continuing, dividing
+from resnetkit.tasks import continuing
 from resnetkit.tasks.classification import calibration, cross_validation, head_phase, recipes
 from resnetkit.tasks.classification.context import HEAD_PHASE, Context, HeadLogits
 from resnetkit.tasks.classification.evaluator import logits_of
 from resnetkit.tasks.classification.features import features_of, side_by_side
 from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.splits import Splits, divide
+from resnetkit.tasks.splits import Splits, decide, divide
 from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
@@ -47,7 +48,7 @@ def fit_single_head(
     original: Model,
     source: PathLike,
     data: Data,
-    separator: str | None,
+    read_options: ReadOptions,
     runtime: Runtime,
     reporter: Reporter,
 ) -> tuple[Model, ConvertResult]:
@@ -58,7 +59,7 @@ def fit_single_head(
     plan = plan_of_model(source)
     recipe = _recipe(original.card, plan)
     data = _data_of_run(plan, source) if data is None else data
-    splits = _open_splits(original.card, source, data, separator, recipe, runtime, reporter)
+    splits = _open_splits(original.card, source, data, read_options, recipe, runtime, reporter)
     model = _without_extras(original)
     classifier = classifier_of(model, runtime)
     scheme = classifier.scheme
@@ -160,13 +161,13 @@ def _open_splits(
     card: Card,
     source: PathLike,
     data: Data,
-    separator: str | None,
+    read_options: ReadOptions,
     recipe: ClassifierRecipe,
     runtime: Runtime,
     reporter: Reporter,
 ) -> Splits:
     """The images to fit to, and held-out ones that neither the original nor the new layer has learnt from."""
-    dataset, by_name = scoring.open_splits(source, card, data, separator, reporter)
+    dataset, by_name = scoring.open_splits(source, card, data, read_options, reporter)
     train = by_name.get("train") or by_name.get(UNSPLIT)
     counts = train.counts(len(card.classes)) if train else np.zeros(len(card.classes))
     if train is None or not counts.all():
@@ -184,11 +185,8 @@ def _open_splits(
     )
     fraction = splitting.VALIDATION_FRACTION if len(by_name) == 1 else 0
     learnt = continuing.learnt_by(source, card)
-    file_hashes = dividing.read_hashes(checked.dataset, recipe)
-    held_out, division = dividing.decide(
-        checked, file_hashes, learnt, fraction, recipe, runtime, reporter
-    )
-    splits = divide(dividing.applied(checked.dataset, division), held_out)
+    divided = decide(checked, learnt, fraction, recipe, runtime, reporter)
+    splits = divide(divided.dataset, divided.held_out)
     if not splits.held_out:
         raise ResnetkitError(
             f"{dataset.path} has no images to spare that the model was not trained on, so the new last layer "

@@ -1,318 +1,443 @@
-"""One run, from claiming its folder to its finished model and report."""
+"""One run, from claiming its folder to its finished model and report.
+
+`train` opens the data, has the task's `Trainer` make a plan, stores that plan in the run folder,
+has the trainer fit a model by it, and saves the results. Under torchrun every process does all of
+this, and only the first one touches the folder.
+"""
 
 import contextlib
+import importlib.metadata
 import os
+import platform
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from resnetkit.backends import choosing
 from resnetkit.config import training_record
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike, write_atomically
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.core.version import VERSION
 from resnetkit.data import groups, merging
-from resnetkit.data.checks.inspection import Checked
-from resnetkit.data.dataset import Data
+from resnetkit.data.dataset import Data, Dataset
 from resnetkit.data.readers.layouts import short_name
-from resnetkit.data.splitting import by_class_numbers
-from resnetkit.results import Metric, TrainResult
+from resnetkit.reports import render
+from resnetkit.results import TrainResult
 from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, default_folder
 from resnetkit.runtime import Runtime, forked_rng, start, supports_precision
 from resnetkit.runtime.memory import explaining_out_of_memory
-from resnetkit.tasks import dividing, registry
-from resnetkit.tasks.planning import Planner
-from resnetkit.tasks.splits import Splits
-from resnetkit.tasks.timing import scored_images
-from resnetkit.tasks.trainer import Fitted, Trainer
+from resnetkit.tasks import planning, registry, splits, timing
+from resnetkit.tasks.predictor import Member
+from resnetkit.tasks.protocol import Task
+from resnetkit.tasks.trainer import Fitted, Trainer, TrainingPlan, TrainingSetup
 from resnetkit.training.job import Job
 from resnetkit.training.tensorboard import TensorBoardLog
 from resnetkit.weights import file
+from resnetkit.workflows import loading, models, reading
 
-ReportRenderer = Callable[
-    [str, StoredPlan, StoredResults, list[Metric]], bytes
-]  # from a run's name and records to its page
+# The fields of a `Manifest` that affect rounding, and so are noted if a resumed run changes them.
+ROUNDING_FIELDS = ("device", "hardware", "precision", "processes", "threads", "backend")
 
 
 @dataclass(frozen=True)
 class TrainRequest:
+    """What the user asked `train` for."""
+
     data: Data
-    given: Settings
+    overrides: Settings  # the recipe's settings that were given
     hardware: Hardware
     out: PathLike | None = None
     task: str | None = None
-    label_separator: str | None = None
+    read_options: ReadOptions = ReadOptions()
     resume: bool = False
     expects_run: bool = True  # whether to say so if `resume` finds nothing to go on with
     tensorboard: bool = False
 
 
-def train(
-    request: TrainRequest, render: ReportRenderer, progress: ProgressCallback | None
-) -> TrainResult:
-    with (
-        forked_rng()
-    ):  # which also makes a second thread wait, before it has read any of torch's settings
+def train(request: TrainRequest, progress: ProgressCallback | None) -> TrainResult:
+    """Carry out a run, or what is left of it, and return its result."""
+    # This also makes a second thread wait, before it has read any of torch's settings.
+    with forked_rng():
         started, reporter = time.perf_counter(), Reporter(progress)
         runtime = start(request.hardware, reporter, distributed=True, training=True)
         group = runtime.group
-        reporter.callback = progress if group.leader else None
-        name = short_name(request.data)
-        run = Run(
-            group.decide(
-                lambda: os.fspath(request.out or default_folder(name, request.resume)), str
+        if not group.leader:
+            reporter.callback = None
+        run = Run(group.decide(lambda: _folder_for(request), str))
+        resumed = group.decide(lambda: _plan_to_resume(run, request, reporter), StoredPlan | None)
+        if resumed:
+            request = _request_as_before(request, resumed.manifest)
+            runtime = _runtime_as_before(runtime, request.hardware, resumed.manifest)
+        elif request.overrides.get("compile") and runtime.backend == AUTO:
+            runtime = replace(runtime, backend="torch")  # torch.compile is part of that back end
+
+        with runtime.applied(), contextlib.ExitStack() as open_files:
+            task, dataset = _open_data(request, resumed, reporter)
+            loader = RunModelLoader(runtime, reporter)
+            setup = TrainingSetup(
+                dataset, request.overrides, resumed, loader, runtime, reporter, started
             )
-        )
-        stored = group.decide(lambda: _stored_plan(run, request.resume), StoredPlan | None)
-        if stored:
-            if not request.out:
-                reporter.note(
-                    f"--resume takes {run.folder}, the latest run of this data. --out names another."
-                )
-            request, runtime = _as_before(request, runtime, stored.manifest)
-        elif (
-            request.given.get("compile") and runtime.backend == AUTO
-        ):  # torch.compile is part of that back end
-            runtime = replace(runtime, backend="torch")
-        with runtime.applied(), contextlib.ExitStack() as locks:
-            events = _event_log(request, run, locks)
-            trainer, plan, checked = _plan(request, run, stored, runtime, reporter, started)
-            if group.decide(lambda: _claim(run, plan, stored, locks), bool):
-                _note_start(run, request, stored, plan, reporter)
-                job = Job(run, registry.recipe_of(plan), runtime, reporter, plan.manifest.compiled)
-                job.events = events
-                try:
-                    _fit(trainer, plan, checked, job, render, started)
-                except ResnetkitError:
-                    if (
-                        group.leader and not stored
-                    ):  # a run that refuses its own settings could never be resumed
-                        locks.close()  # Windows cannot delete a file that is open
-                        run.withdraw_plan()
-                    raise
-            else:
-                reporter.note(f"{run.folder} has finished already. This is its result.")
-                if events and request.tensorboard:
-                    group.lead(lambda: events.add(run.metrics()))
+            _plan_and_fit(task, setup, request, run, open_files)
         group.lead(run.drop_state)
         return group.decide(lambda: run.results().result, TrainResult)
 
 
-def _stored_plan(run: Run, resume: bool) -> StoredPlan | None:
-    run.refuse_if_used(resume)
-    return run.plan() if run.started else None
+def _plan_and_fit(
+    task: Task,
+    setup: TrainingSetup,
+    request: TrainRequest,
+    run: Run,
+    open_files: contextlib.ExitStack,
+) -> None:
+    """Plan the run, and unless it has finished already, train it and save its results."""
+    group, reporter = setup.runtime.group, setup.reporter
+    events = _event_log(request, run, open_files)
+    trainer = task.torch_side().trainer(setup)
+    plan = trainer.plan()
+
+    record = _record_of(plan, task, setup, request.read_options)
+    stored = group.decide(lambda: record, StoredPlan)  # the first process's plan stands
+    if stored.manifest.fingerprint != record.manifest.fingerprint:
+        raise ResnetkitError(
+            f"{setup.dataset.path} differs between the machines. Give each the same copy."
+        )
+    plan = replace(plan, recipe=registry.recipe_of(stored))
+    if setup.resumed and not group.decide(lambda: run.finished, bool):
+        _refuse_replaced_weights(setup.resumed.manifest, record.manifest)
+
+    if not group.decide(lambda: _claim(run, stored, setup, open_files), bool):
+        reporter.note(f"{run.folder} has finished already. This is its result.")
+        if events and request.tensorboard:
+            group.lead(lambda: events.add(run.metrics()))
+        return
+    if setup.resumed:
+        _note_other_hardware(setup.resumed.manifest, stored.manifest, reporter)
+    elif request.resume and request.expects_run:
+        reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
+
+    job = Job(run, plan.recipe, setup.runtime, reporter, stored.manifest.compiled)
+    job.events = events
+    try:
+        _fit_and_save(trainer, plan, stored, job)
+    except ResnetkitError:
+        if group.leader and not setup.resumed:  # a run that refuses its own plan cannot be resumed
+            open_files.close()  # Windows cannot delete a file that is open
+            run.withdraw_plan()
+        raise
+
+
+# The run folder
+
+
+def _folder_for(request: TrainRequest) -> str:
+    return os.fspath(request.out or default_folder(short_name(request.data), request.resume))
+
+
+def _plan_to_resume(run: Run, request: TrainRequest, reporter: Reporter) -> StoredPlan | None:
+    """Return the folder's plan, or None for a new run. Refuse a folder that may not be used."""
+    run.refuse_if_used(request.resume)
+    if not run.started:
+        return None
+    if not request.out:
+        reporter.note(
+            f"--resume takes {run.folder}, the latest run of this data. --out names another."
+        )
+    return run.plan()
+
+
+def _claim(
+    run: Run, plan: StoredPlan, setup: TrainingSetup, open_files: contextlib.ExitStack
+) -> bool:
+    """Lock the folder until `open_files` closes. If the run is unfinished, save its plan.
+
+    Returns whether there is anything left to train.
+    """
+    open_files.enter_context(run.locked())
+    if run.started and not setup.resumed:
+        raise ResnetkitError(f"Another process has just taken {run.folder}. Choose another --out.")
+    if run.finished:
+        return False
+    run.save_plan(plan)
+    return True
 
 
 def _event_log(
-    request: TrainRequest, run: Run, stack: contextlib.ExitStack
+    request: TrainRequest, run: Run, open_files: contextlib.ExitStack
 ) -> TensorBoardLog | None:
-    """A resumed run that has event files goes on writing them."""
-    if not (request.tensorboard or (run.events.is_dir() and not run.finished)):
+    """Open TensorBoard's event files if asked to, or if an unfinished run has been writing them."""
+    has_unfinished_log = run.events.is_dir() and not run.finished
+    if not (request.tensorboard or has_unfinished_log):
         return None
     extras.require("tensorboard", "--tensorboard")
-    return stack.enter_context(contextlib.closing(TensorBoardLog(run.events)))
+    return open_files.enter_context(contextlib.closing(TensorBoardLog(run.events)))
 
 
-def _as_before(
-    request: TrainRequest, runtime: Runtime, before: Manifest
-) -> tuple[TrainRequest, Runtime]:
-    """A resumed run keeps its task. It keeps what affects rounding too, unless the user or the hardware says no."""
+# Resuming
+
+
+def _request_as_before(request: TrainRequest, before: Manifest) -> TrainRequest:
+    """Return `request` with the run's task, and with its way of reading the data."""
     if request.task and registry.named(request.task).name != before.task:
         raise ResnetkitError(
             f"This run was started with the task {before.task}, not {request.task}. "
             "Resume without --task, or start a new run with another --out."
         )
-    asked = request.hardware
+    read_options = request.read_options.over(before.read_options)
+    return replace(request, task=before.task, read_options=read_options)
+
+
+def _runtime_as_before(runtime: Runtime, asked: Hardware, before: Manifest) -> Runtime:
+    """Return `runtime` with what affected the run's rounding, where user and hardware allow."""
     if asked.precision == AUTO and supports_precision(before.precision, runtime.device):
         runtime = replace(runtime, precision=before.precision)
-    if (
-        asked.threads is None
-        and before.threads < runtime.threads
-        and before.hardware == runtime.hardware
-    ):
-        runtime = replace(runtime, threads=before.threads)
-    had_choice = before.device == "cpu"  # a GPU has only the one back end
-    if (
-        asked.backend == AUTO
-        and had_choice
-        and (before.backend == "torch" or not choosing.native_obstacle(runtime))
-    ):
-        runtime = replace(runtime, backend=before.backend)
-    return replace(
-        request, task=before.task, label_separator=request.label_separator or before.label_separator
-    ), runtime
+    if asked.threads is None and before.hardware == runtime.hardware:
+        runtime = replace(runtime, threads=min(before.threads, runtime.threads))
+    if asked.backend == AUTO and before.device == "cpu":  # a GPU has only the one back end
+        is_available = before.backend == "torch" or not choosing.native_obstacle(runtime)
+        if is_available:
+            runtime = replace(runtime, backend=before.backend)
+    return runtime
 
 
-def _plan(
-    request: TrainRequest,
-    run: Run,
-    stored: StoredPlan | None,
-    runtime: Runtime,
-    reporter: Reporter,
-    started: float,
-) -> tuple[Trainer[Any], StoredPlan, Checked]:
-    task, dataset = registry.open_data(
-        request.data, request.task, request.label_separator, reporter
-    )
-    if stored and dataset.class_numbers and dataset.fingerprint() != stored.manifest.listing:
-        dataset = by_class_numbers(dataset)
-    if stored and not stored.manifest.groups:  # the first release did not read a column of groups
-        dataset = groups.assigned(dataset, {})
-    settings = stored.settings if stored else request.given
+def _refuse_replaced_weights(before: Manifest, now: Manifest) -> None:
+    for model, digest in before.weights.items():
+        if now.weights.get(model) != digest:
+            raise ResnetkitError(
+                f"{model} no longer holds the weights that this run was started with, so going on "
+                "would mix two models. Put it back as it was, or start a new run with another "
+                "--out."
+            )
+
+
+def _note_other_hardware(before: Manifest, now: Manifest, reporter: Reporter) -> None:
+    for name in ROUNDING_FIELDS:
+        old, new = getattr(before, name), getattr(now, name)
+        if old != new:
+            reporter.note(
+                f"The run goes on with {name} {new} in place of {old}, so rounding differs."
+            )
+
+
+# Planning
+
+
+@dataclass(frozen=True)
+class RunModelLoader:
+    """The `ModelLoader` that trainers are given."""
+
+    runtime: Runtime
+    reporter: Reporter
+
+    def starting_weights(self, model: str) -> file.Model[Any]:
+        return models.load_starting_weights(model, self.reporter)
+
+    def starting_classifier(self, model: str) -> file.Model:
+        return models.load_classifier_for_features(model, self.reporter)
+
+    def teacher(self, model: str) -> Member:
+        runtime = self.runtime
+        hardware = Hardware(
+            str(runtime.device), runtime.precision, runtime.threads, runtime.backend
+        )
+        member = loading.open_member(model, hardware, self.reporter)
+        models.require_classifier(member.card, model)
+        return member
+
+
+def _open_data(
+    request: TrainRequest, resumed: StoredPlan | None, reporter: Reporter
+) -> tuple[Task, Dataset]:
+    """Return the run's task, and its data with the groups and the splits that its settings ask."""
+    task, dataset = reading.open_data(request.data, request.task, request.read_options, reporter)
+    settings = resumed.settings if resumed else request.overrides
     dataset = groups.by_pattern(dataset, settings.get("group"), reporter)
     if settings.get("folds") and "val" in dataset.splits:
         reporter.note(
-            "With --folds, the validation images are cross-validated and trained on with the others."
+            "With --folds, the validation images are cross-validated and trained on with the "
+            "others."
         )
         dataset = merging.with_validation_in_training(dataset)
-    registry.refuse_foreign_settings(task, request.given)
-    planner = Planner(
-        task, task.trainer(dataset, runtime, reporter), request.label_separator, started
+    registry.refuse_foreign_settings(task, request.overrides)
+    if resumed:
+        has_same_listing = dataset.fingerprint() == resumed.manifest.listing
+        if not has_same_listing or groups.digest(dataset) != resumed.manifest.groups:
+            raise planning.data_changed(dataset)
+    return task, dataset
+
+
+def _record_of(
+    plan: TrainingPlan[Any], task: Task, setup: TrainingSetup, read_options: ReadOptions
+) -> StoredPlan:
+    """Return what the run folder keeps of `plan`, and of the hardware that it runs on."""
+    dataset, runtime, data = setup.dataset, setup.runtime, plan.data
+    backend = choosing.choose(runtime, setup.reporter)
+    weights = dict(plan.other_models)
+    if plan.start:
+        weights[plan.recipe.model] = file.digest(plan.start)
+    versions = {"resnetkit": VERSION, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in ("torch", "pillow")}
+    manifest = Manifest(
+        data=dataset.location,
+        later_data=[str(path.resolve()) for path in dataset.later_paths],
+        **vars(read_options),
+        listing=dataset.fingerprint(),
+        fingerprint=data.checked.fingerprint,
+        groups=groups.digest(dataset),
+        contents=data.contents,
+        task=task.name,
+        weights=weights,
+        device=str(runtime.device),
+        precision=runtime.precision,
+        threads=runtime.threads,
+        processes=runtime.group.size,
+        hardware=runtime.hardware,
+        backend=backend.name,
+        compiled=_compiles(plan, backend.compilable, setup),
+        versions=versions,
     )
-    finished = runtime.group.decide(lambda: run.finished, bool)
-    own, checked = (
-        planner.resumed(stored, request.given, finished) if stored else planner.new(request.given)
-    )
-    plan = runtime.group.decide(lambda: own, StoredPlan)
-    if plan.manifest.fingerprint != checked.fingerprint:
-        raise ResnetkitError(
-            f"{dataset.path} differs between the machines. Give each the same copy."
+    settings = registry.stored_settings(plan.recipe)
+    return StoredPlan(manifest, settings, data.held_out, sorted(data.trained_on), data.division)
+
+
+def _compiles(plan: TrainingPlan[Any], is_compilable: bool, setup: TrainingSetup) -> bool:
+    """Return whether the step goes through torch.compile, and tell the user if it cannot."""
+    if not is_compilable:
+        if plan.recipe.flat().get("compile"):
+            setup.reporter.note(
+                "On the native back end the network trains uncompiled. "
+                "To compile, add --backend torch."
+            )
+        return False
+    if plan.wants_compiling and not choosing.can_compile(setup.runtime):
+        setup.reporter.note(
+            "There is no compiler here that PyTorch can use, so the network trains uncompiled."
         )
-    return planner.trainer, plan, checked
+        return False
+    return plan.wants_compiling
 
 
-def _claim(
-    run: Run, plan: StoredPlan, stored: StoredPlan | None, locks: contextlib.ExitStack
-) -> bool:
-    """Lock the folder until `locks` closes, and save the plan. Returns whether there is anything left to train."""
-    locks.enter_context(run.locked())
-    if run.started and not stored:
-        raise ResnetkitError(f"Another process has just taken {run.folder}. Choose another --out.")
-    if not run.finished:
-        run.save_plan(plan)
-    return not run.finished
-
-
-def _note_start(
-    run: Run, request: TrainRequest, stored: StoredPlan | None, plan: StoredPlan, reporter: Reporter
-) -> None:
-    if stored:
-        for name in ("device", "hardware", "precision", "processes", "threads", "backend"):
-            if (old := getattr(stored.manifest, name)) != (new := getattr(plan.manifest, name)):
-                reporter.note(
-                    f"The run goes on with {name} {new} in place of {old}, so rounding differs."
-                )
-    elif request.resume and request.expects_run:
-        reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
-
-
-def _announce(
-    trainer: Trainer[Any], plan: StoredPlan, checked: Checked, splits: Splits, job: Job[Any]
-) -> list[Problem]:
-    """Say what is wrong with the data and what will be trained. Returns the problems."""
-    recipe, note = job.recipe, job.reporter.note
-    problems = checked.dataset.problems + dividing.lookalikes(checked.dataset, plan.division)
-    job.reporter.note_problems(problems)
-    if count := groups.count(checked.dataset):
-        note(
-            f"The images are in {counted(count, 'group')}. No split that is made here divides a group."
-        )
-        groups.note_sizes(checked.dataset, job.reporter)
-    if left_out := plan.division.left_out:
-        note(
-            f"Left out {counted(len(left_out), 'training image')}, such as {left_out[0]}: each is a copy of a scored "
-            "image, or in a group with one."
-        )
-    if plan.held_out:
-        note(
-            f"Holding out {counted(len(plan.held_out), 'image')} for validation, as validation.json lists."
-        )
-    note(
-        f"Training {recipe.model} from {'its trained' if trainer.start else 'random'} weights "
-        f"by the recipe {recipe.name}, on {counted(len(splits.train), 'image')} of "
-        f"{counted(len(splits.classes), 'class')} ({listing(splits.classes, 3)}): "
-        f"{trainer.length_in_words(recipe, len(splits.train))}, on {job.runtime.device} in {job.runtime.precision}."
-    )
-    return problems
-
-
-def _note_score_without_lookalikes(
-    fitted: Fitted, problems: list[Problem], reporter: Reporter
-) -> None:
-    lookalikes = [problem.path for problem in problems if problem.kind == "lookalike"]
-    others = fitted.evaluate_without(lookalikes) if lookalikes else None
-    if others and others.images < fitted.evaluation.images:
-        score = registry.named(fitted.evaluation.task).score_text(others)
-        reporter.note(
-            f"On the {counted(others.images, 'scored image')} with no twin in training, the model has {score}."
-        )
+# Fitting
 
 
 @explaining_out_of_memory()
-def _fit(
-    trainer: Trainer[Any],
-    plan: StoredPlan,
-    checked: Checked,
-    job: Job[Any],
-    render: ReportRenderer,
-    started: float,
+def _fit_and_save(
+    trainer: Trainer[Any], plan: TrainingPlan[Any], stored: StoredPlan, job: Job[Any]
 ) -> None:
-    run, reporter = job.run, job.reporter
-    splits = trainer.splits(
-        dividing.applied(checked.dataset, plan.division), plan.held_out, job.recipe
-    )
-    problems = _announce(trainer, plan, checked, splits, job)
-    job.forecast.started, job.forecast.scored_images = started, scored_images(splits, job.recipe)
-    fitted = trainer.fit(splits, job)
-    reporter.note_problems(late := as_problems(job.unreadable))
-    if fitted.evaluation.split == "train" and (
-        job.recipe.data.validation or plan.division.unscored
-    ):
-        reporter.note(
-            "No image could be held out, so there is no score for new images. That takes labelled images that the "
-            "model has not learnt, from several products, patients or scenes."
+    """Train by the plan, and write the model, the report and the results into the run folder."""
+    run, reporter, started = job.run, job.reporter, trainer.setup.started
+    problems = plan.data.checked.dataset.problems + splits.lookalikes(plan.data)
+    reporter.note_problems(problems)
+    _announce(plan, job)
+    job.forecast.started = started
+    job.forecast.scored_images = timing.scored_images(plan.splits, plan.recipe)
+
+    fitted = trainer.fit(plan, job)
+
+    late_problems = as_problems(job.unreadable)
+    reporter.note_problems(late_problems)
+    _note_limits_of_score(fitted, plan, problems, reporter)
+    result = _result(fitted, plan, stored.manifest, job, problems + late_problems)
+
+    def results_so_far() -> StoredResults:
+        seconds = job.seconds_before + time.perf_counter() - started
+        return StoredResults(replace(result, seconds=seconds), fitted.findings)
+
+    def save() -> None:
+        card = fitted.model.card.changed(trained_on=training_record.packed(stored.trained_on))
+        file.save(replace(fitted.model, card=card), run.model)
+        page = render.run_page(run.folder.name, stored, results_so_far(), job.history)
+        write_atomically(run.report, page)
+        run.save_results(results_so_far())  # last, because it marks the run as finished
+
+    job.runtime.group.lead(save)
+
+
+def _announce(plan: TrainingPlan[Any], job: Job[Any]) -> None:
+    """Tell the user how the data was divided, and what will be trained."""
+    recipe, data, note = plan.recipe, plan.data, job.reporter.note
+    group_count = groups.count(data.checked.dataset)
+    if group_count:
+        note(
+            f"The images are in {counted(group_count, 'group')}. "
+            "No split that is made here divides a group."
         )
-    _note_score_without_lookalikes(fitted, problems, reporter)
-    unknown = splits.unknown.get(fitted.evaluation.split, {})
+        groups.note_sizes(data.checked.dataset, job.reporter)
+    left_out = data.division.left_out
+    if left_out:
+        note(
+            f"Left out {counted(len(left_out), 'training image')}, such as {left_out[0]}: each is "
+            "a copy of a scored image, or in a group with one."
+        )
+    if data.held_out:
+        note(
+            f"Holding out {counted(len(data.held_out), 'image')} for validation, "
+            "as validation.json lists."
+        )
+    weights = "its trained" if plan.start else "random"
+    images, classes = counted(len(plan.splits.train), "image"), plan.splits.classes
+    note(
+        f"Training {recipe.model} from {weights} weights by the recipe {recipe.name}, "
+        f"on {images} of {counted(len(classes), 'class')} ({listing(classes, 3)}): "
+        f"{plan.length_in_words()}, on {job.runtime.device} in {job.runtime.precision}."
+    )
+
+
+def _note_limits_of_score(
+    fitted: Fitted, plan: TrainingPlan[Any], problems: list[Problem], reporter: Reporter
+) -> None:
+    """Say if no new image was scored, and what the score is without twins of training images."""
+    meant_to_hold_out = plan.recipe.data.validation or plan.data.division.unscored
+    if fitted.evaluation.split == "train" and meant_to_hold_out:
+        reporter.note(
+            "No image could be held out, so there is no score for new images. That takes labelled "
+            "images that the model has not learnt, from several products, patients or scenes."
+        )
+    lookalikes = [problem.path for problem in problems if problem.kind == "lookalike"]
+    if not (lookalikes and fitted.evaluate_without):
+        return
+    others = fitted.evaluate_without(lookalikes)
+    if others and others.images < fitted.evaluation.images:
+        score = registry.named(fitted.evaluation.task).score_text(others)
+        reporter.note(
+            f"On the {counted(others.images, 'scored image')} with no twin in training, "
+            f"the model has {score}."
+        )
+
+
+def _result(
+    fitted: Fitted,
+    plan: TrainingPlan[Any],
+    manifest: Manifest,
+    job: Job[Any],
+    problems: list[Problem],
+) -> TrainResult:
+    """Return the run's result, but for its `seconds`, which are still passing."""
     evaluation = replace(
         fitted.evaluation,
-        problems=problems + late,
-        unknown_classes=unknown,
-        notes=reporter.notes,
-        report=str(run.report),
+        problems=problems,
+        unknown_classes=plan.splits.unknown.get(fitted.evaluation.split, {}),
+        notes=job.reporter.notes,
+        report=str(job.run.report),
     )
-    result = TrainResult(
+    return TrainResult(
         **vars(evaluation),
-        run=str(run.folder),
+        run=str(job.run.folder),
         architecture=fitted.model.card.architecture,
-        recipe=job.recipe.name,
-        steps=job.recipe.schedule.steps if fitted.steps is None else fitted.steps,
-        seconds=job.seconds_before + time.perf_counter() - started,
+        recipe=plan.recipe.name,
+        steps=plan.recipe.schedule.steps if fitted.steps is None else fitted.steps,
+        seconds=0,
         images_per_second=fitted.images_per_second,
-        device=plan.manifest.device,
-        precision=plan.manifest.precision,
-        backend=plan.manifest.backend,
+        device=manifest.device,
+        precision=manifest.precision,
+        backend=manifest.backend,
         stages=fitted.stages,
         stage=fitted.stage,
         label_errors=fitted.label_errors,
         estimated_label_errors=fitted.estimated_label_errors,
     )
-
-    def save() -> None:
-        card = fitted.model.card.changed(trained_on=training_record.packed(plan.trained_on))
-        file.save(replace(fitted.model, card=card), run.model)
-        write_atomically(
-            run.report,
-            render(run.folder.name, plan, StoredResults(result, fitted.findings), job.history),
-        )
-        timed = replace(result, seconds=job.seconds_before + time.perf_counter() - started)
-        run.save_results(
-            StoredResults(timed, fitted.findings)
-        )  # last, because it marks the run as finished
-
-    job.runtime.group.lead(save)

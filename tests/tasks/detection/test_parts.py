@@ -52,7 +52,7 @@ def card(architecture="cifar-resnet8", task="detect", size=48, **changes):
 
 
 def build(card):
-    return registry.named(card.task).network(card)
+    return registry.named(card.task).torch_side().network(card)
 
 
 def truth(*boxes, difficult=(), crowd=()):

@@ -11,7 +11,7 @@ import numpy as np
 from resnetkit.data import splitting
 from resnetkit.tasks.classification import blending, probing
 from resnetkit.tasks.classification.context import Candidate, Context, HeadLogits
-from resnetkit.tasks.exportable import sample
+from resnetkit.tasks.splits import fixed_sample
 
 SPLIT = "folds"  # the name of the scored split under `--folds`
 ENOUGH_VALIDATION = 100  # images
@@ -22,7 +22,7 @@ def calibration_sample(out_of_fold: HeadLogits, context: Context) -> HeadLogits 
     """Return a sample of the images, or None. Those of a class that their heads never saw tell nothing."""
     split = out_of_fold.split
     is_lone = splitting.groups_with_each_class(split, len(context.splits.classes)) < 2
-    chosen = sample(split, MOST_SAMPLED) & ~splitting.has_any_class(split, is_lone)
+    chosen = fixed_sample(split, MOST_SAMPLED) & ~splitting.has_any_class(split, is_lone)
     return out_of_fold.where(chosen) if chosen.any() else None
 
 

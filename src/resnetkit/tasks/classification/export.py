@@ -33,9 +33,9 @@ from resnetkit.tasks.exportable import (
     Int8Checks,
     Signature,
     blotches,
-    sample,
 )
 from resnetkit.tasks.predictor import Batch, TorchModel
+from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
 TOLERANCE = 1e-3  # in any score, and in any logit or distance as a share of the largest
@@ -93,7 +93,7 @@ class ClassifierExport(Exportable, Int8Checks):
     def verify(self, export: Export, split: Split | None) -> ExportResult:
         exported = Classifier(self.scheme, [export])
         pixels = (
-            self.inputs(split.where(sample(split, CHECKED_IMAGES)))
+            self.inputs(split.where(fixed_sample(split, CHECKED_IMAGES)))
             if split
             else blotches(self.card.preprocessing.size)
         )

@@ -39,7 +39,7 @@ def train(start: Model, context: Context) -> Trained:
         start, recipe.input.test_size, context
     )  # which may refuse the size, so before any work is done
     job.forecast.announce(
-        finetune_pace.measure(start, context, timed_steps=1).seconds(recipe.schedule.steps)
+        finetune_pace.finetuning(start, context, timed_steps=1).seconds(recipe.schedule.steps)
     )
     started = time.perf_counter()
     cross_validated = probing.fit_heads(probe, context)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from resnetkit.config.architectures import CLIP_NAMES, Architecture
 from resnetkit.config.recipes import Settings
 from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.timing import Budget, Pace
+from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.weights import catalogue
 
 
@@ -30,26 +30,28 @@ WORTH_SAMPLING = 0.75  # a larger sample would not repay measuring again
 
 
 def choose(
-    budget: Budget[ClassifierRecipe],
+    budget: TimeBudget[ClassifierRecipe],
     architecture: Architecture,
-    measure: Callable[[ClassifierRecipe], Pace],
+    measure: Callable[[Settings], TimeEstimate],
 ) -> Settings:
     """`architecture` is that of the default weights, or of those that were given."""
     usual, images = budget.recipe({}), len(budget.splits.train)
-    pace = measure(usual)
+    pace = measure({})
 
-    def epochs(recipe: ClassifierRecipe, own: Pace) -> float:
-        return own.steps(budget.seconds_left()) * min(recipe.data.batch_size, images) / images
+    def epochs(recipe: ClassifierRecipe, own: TimeEstimate) -> float:
+        return (
+            own.steps_within(budget.seconds_left()) * min(recipe.data.batch_size, images) / images
+        )
 
     def settings(level: Level) -> Settings:
         sizes = {"size": level.size, "test_size": level.test_size, "head_size": level.test_size}
         frozen = {"frozen_stages": min(level.frozen_stages, usual.freezing.stages)}
-        return frozen if SIZE_KEYS & budget.given.keys() else frozen | sizes
+        return frozen if SIZE_KEYS & budget.overrides.keys() else frozen | sizes
 
     chosen: Settings = {}
     clip = architecture.name in CLIP_NAMES
     if (
-        usual.input.test_size or SIZE_KEYS & budget.given.keys()
+        usual.input.test_size or SIZE_KEYS & budget.overrides.keys()
     ):  # tiny images have one size, and nothing frozen
         for level in CLIP_LEVELS if clip else LEVELS:
             recipe = budget.recipe(settings(level))
@@ -66,31 +68,38 @@ def choose(
             chosen = settings(Level(side, side, QUICKEST.frozen_stages, 0))
         elif not clip and epochs(usual, pace) < 1:
             chosen = settings(QUICKEST)
-    if not clip and epochs(usual, pace) < 1 and "model" not in budget.given:
+    if not clip and epochs(usual, pace) < 1 and "model" not in budget.overrides:
         chosen |= {"model": catalogue.WEIGHTS["resnet18"]}
-    if (recipe := budget.recipe(chosen)) != usual:
-        pace = measure(recipe)
+    recipe = budget.recipe(chosen)
+    if recipe != usual:
+        pace = measure(chosen)
     # CLIP gains more from its heads than from a short tuning, so they may take more of the time.
     for_heads = budget.seconds_left() * (0.8 if clip else 0.5)
     affordable = max(
-        FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.rest)
+        FEWEST_HEAD_IMAGES, round(min(images, recipe.head.images) * for_heads / pace.fixed)
     )
     if affordable < WORTH_SAMPLING * min(images, recipe.head.images):
         chosen |= {"head_images": affordable}
-        pace = measure(budget.recipe(chosen))
-    return chosen | budget.filled(pace)
+        pace = measure(chosen)
+    return chosen | {"steps": budget.steps_for(pace)}
 
 
-def _side_for_heads(side: int, pace: Pace, seconds: float) -> int:
+def _side_for_heads(side: int, pace: TimeEstimate, seconds: float) -> int:
     """The largest side, up to `side`, at which everything but the tuning fits the time."""
     while side > QUICKEST.size and pace.seconds(0) > seconds:
-        pace, side = Pace(pace.step, pace.rest * (1 - SIDE_STEP / side) ** 2), side - SIDE_STEP
+        pace, side = (
+            TimeEstimate(pace.per_step, pace.fixed * (1 - SIDE_STEP / side) ** 2),
+            side - SIDE_STEP,
+        )
     return side
 
 
 def _scaled(
-    pace: Pace, measured: ClassifierRecipe, other: ClassifierRecipe, architecture: Architecture
-) -> Pace:
+    pace: TimeEstimate,
+    measured: ClassifierRecipe,
+    other: ClassifierRecipe,
+    architecture: Architecture,
+) -> TimeEstimate:
     """A guess at `other`'s pace, from that of a recipe for the same network."""
     blocks = architecture.blocks
 
@@ -104,4 +113,6 @@ def _scaled(
             1 + recipe.refits_intermediate_head(len(blocks))
         )
 
-    return Pace(pace.step * step(other) / step(measured), pace.rest * rest(other) / rest(measured))
+    return TimeEstimate(
+        pace.per_step * step(other) / step(measured), pace.fixed * rest(other) / rest(measured)
+    )

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, LabelKind
-from resnetkit.results import Evaluation, Findings, Layer, Prediction, Score
+from resnetkit.results import Evaluation, Findings, Prediction, Score
 from resnetkit.tasks.classification.one_label import OneLabel
 from resnetkit.tasks.classification.outputs import ActivationMaps, Embeddings, LabelTable
 from resnetkit.tasks.classification.predictor import Classifier
@@ -19,15 +18,7 @@ from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.several_labels import SeveralLabels
 from resnetkit.tasks.classification.sorting import SortedCopies
 from resnetkit.tasks.predictor import Member, TestOptions
-from resnetkit.tasks.protocol import Task
-
-if TYPE_CHECKING:
-    from resnetkit.models.network import Network
-    from resnetkit.runtime import Runtime
-    from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
-    from resnetkit.tasks.classification.export import ClassifierExport
-    from resnetkit.tasks.classification.trainer import ClassifierTrainer
-    from resnetkit.weights.file import Model
+from resnetkit.tasks.protocol import Task, TorchSide
 
 MIX_UPS_SHOWN = 10
 
@@ -43,6 +34,11 @@ class Classification(Task):
         "embeddings": Embeddings,
     }  # noqa: RUF012
 
+    def torch_side(self) -> TorchSide:
+        from resnetkit.tasks.classification.torch_side import ClassifierTorchSide
+
+        return ClassifierTorchSide(self.scheme)
+
     def check_card(self, card: Card) -> None:
         if card.detection or card.preprocessing.resize == "whole":
             raise ValueError("its task does not fit its other parts")
@@ -51,25 +47,6 @@ class Classification(Task):
 
     def preview(self, dataset: Dataset, short_side: int | None) -> ClassifierPreview:
         return ClassifierPreview(dataset, short_side)
-
-    def network(self, card: Card) -> "Network":
-        from resnetkit.models.network import Network
-
-        return Network(card.spec, len(card.classes), card.intermediate_head)
-
-    def cost(self, card: Card) -> list[Layer]:
-        from resnetkit.models import cost
-
-        return cost.measure(
-            card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head
-        )
-
-    def trainer(
-        self, dataset: Dataset, runtime: "Runtime", reporter: Reporter
-    ) -> "ClassifierTrainer":
-        from resnetkit.tasks.classification.trainer import ClassifierTrainer
-
-        return ClassifierTrainer(self.scheme, dataset, runtime, reporter)
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> Classifier:
         if options.refine:
@@ -81,18 +58,6 @@ class Classification(Task):
                 "--tiles is for detectors, and this model is a classifier. Leave it out."
             )
         return Classifier(self.scheme, members, options.protocol)
-
-    def evaluator(self, predictor: Classifier) -> "ClassifierEvaluator":
-        from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
-
-        return ClassifierEvaluator(predictor)
-
-    def exportable(
-        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
-    ) -> "ClassifierExport":
-        from resnetkit.tasks.classification.export import ClassifierExport
-
-        return ClassifierExport(self.scheme, model, runtime, reporter)
 
     def score(self, result: Evaluation) -> float:
         return self.scheme.score(result)

@@ -8,27 +8,18 @@ from pathlib import Path
 import torch.nn.functional as F
 from torch import Tensor
 
-from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
 from resnetkit.tasks.classification.predictor import runner
-from resnetkit.tasks.predictor import TorchModel
+from resnetkit.tasks.predictor import Member, TorchModel
 from resnetkit.weights import file
-from resnetkit.workflows.loading import open_member
-from resnetkit.workflows.models import require_classifier
 
 
 class Teacher:
-    def __init__(self, model: str, task: str, runtime: Runtime, reporter: Reporter) -> None:
-        hardware = Hardware(
-            str(runtime.device), runtime.precision, runtime.threads, runtime.backend
-        )
-        member = open_member(model, hardware, reporter)
-        require_classifier(member.card, model)
+    def __init__(self, model: str, member: Member, task: str, runtime: Runtime) -> None:
         if member.card.task != task:
             raise ResnetkitError(
                 f"The teacher's task is {member.card.task}, and this data's is {task}. Give another teacher."

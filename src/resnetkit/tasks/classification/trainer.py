@@ -1,14 +1,15 @@
 """A classifier's choices before the first step: its recipe, its network, its starting weights and its teacher."""
 
+from dataclasses import dataclass
+
 from resnetkit.backends.choosing import repays_compiling
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
-from resnetkit.data.dataset import Dataset, Split
 from resnetkit.results.runs import Run
-from resnetkit.runtime import Runtime
+from resnetkit.tasks import planning, timing
 from resnetkit.tasks.classification import (
     final_evaluation,
     finetune,
@@ -25,185 +26,244 @@ from resnetkit.tasks.classification.context import Context
 from resnetkit.tasks.classification.scheme import LabelScheme
 from resnetkit.tasks.classification.settings import ClassifierRecipe
 from resnetkit.tasks.classification.teacher import Teacher
-from resnetkit.tasks.splits import Splits
-from resnetkit.tasks.timing import Budget, Pace, timed_steps
-from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer
+from resnetkit.tasks.splits import DividedData, Splits, divide
+from resnetkit.tasks.timing import TimeBudget, TimeEstimate
+from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup
 from resnetkit.training.job import Job
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
-from resnetkit.workflows.models import load_classifier_for_features
 
 # The most images for which ResNet-50 is the default on a CPU. Beyond, ResNet-18 takes under half the time.
 RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
 
+ClassifierDraft = planning.Draft[ClassifierRecipe]
 
-class ClassifierTrainer(Trainer[ClassifierRecipe]):
-    def __init__(
-        self, scheme: LabelScheme, dataset: Dataset, runtime: Runtime, reporter: Reporter
-    ) -> None:
-        super().__init__(dataset, runtime, reporter)
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
+    teacher: Teacher | None
+
+    def length_in_words(self) -> str:
+        if self.recipe.head.only:
+            return "new heads on the frozen network"
+        return super().length_in_words()
+
+
+class ClassifierTrainer(Trainer[ClassifierPlan]):
+    def __init__(self, scheme: LabelScheme, setup: TrainingSetup) -> None:
+        super().__init__(setup)
         self.scheme = scheme
-        self.teacher: Teacher | None = None
 
-    def choose(self, given: Settings) -> tuple[str, str]:
-        model, small, images = (
-            given.get("model"),
-            self.dataset.small_images,
-            len(training_split(self.dataset)),
+    def plan(self) -> ClassifierPlan:
+        setup = self.setup
+        if setup.resumed:
+            recipe = planning.resumed_recipe(setup, ClassifierRecipe)
+            start = self._load_start(recipe.name, recipe.model)
+            teacher = self._load_teacher(recipe.loss.teacher)
+            data = planning.resumed_data(setup, recipe, thumbnail_side=_thumbnail_side(recipe))
+            return self._plan_of(recipe, data, start, teacher)
+
+        name, model = self._recipe_and_model()
+        start = self._load_start(name, model)
+        teacher = self._load_teacher(setup.overrides.get("teacher"))
+        draft = planning.first_draft(setup, _resolve, name, model, start)
+        if planning.continues_users_model(draft):
+            planning.refuse_forgetting(setup, draft)
+            draft = draft.keeping(_size_of_start(draft))
+        data = planning.check_and_divide(
+            setup,
+            draft,
+            thumbnail_side=_thumbnail_side(draft.recipe),
+            folds_refusal=self._folds_refusal(name),
+            also_learnt=teacher.learnt if teacher else (),
         )
+        draft = planning.adapt_to_data(setup, draft, data)
+        if draft.start and "model" not in setup.overrides:
+            draft = self._with_best_weights(draft, data)
+        if draft.recipe.schedule.minutes:
+            draft = self._for_minutes(draft, divide(data.dataset, data.held_out), teacher)
+        self._warn(draft, data, teacher)
+        return self._plan_of(draft.recipe, data, draft.start, teacher)
+
+    def fit(self, plan: ClassifierPlan, job: Job[ClassifierRecipe]) -> Fitted:
+        context = Context(self.scheme, plan.splits, job, plan.teacher)
+        trained = finetune.train(plan.start, context) if plan.start else scratch.train(context)
+        return final_evaluation.finish(trained, context)
+
+    def _plan_of(
+        self,
+        recipe: ClassifierRecipe,
+        data: DividedData,
+        start: Model | None,
+        teacher: Teacher | None,
+    ) -> ClassifierPlan:
+        return ClassifierPlan(
+            recipe=recipe,
+            data=data,
+            splits=divide(data.dataset, data.held_out),
+            start=start,
+            teacher=teacher,
+            other_models={str(recipe.loss.teacher): teacher.digest} if teacher else {},
+            wants_compiling=self._compiles(recipe, planning.architecture_of(recipe.model, start)),
+        )
+
+    def _recipe_and_model(self) -> tuple[str, str]:
+        """Return the recipe's name and the model: as given, or the defaults for this data."""
+        overrides, is_small = self.setup.overrides, self.dataset.small_images
+        model, images = overrides.get("model"), len(training_split(self.dataset))
         names_weights = model is not None and not catalogue.is_architecture(model)
-        from_scratch = (
-            "modern"
-            if given.get("teacher")
-            else "fast"
-            if given.get("minutes") and not model
-            else "paper"
-        )
-        name = given.get("name") or (from_scratch if small and not names_weights else FINETUNE)
+        if overrides.get("name"):
+            name = overrides["name"]
+        elif names_weights or not is_small:
+            name = FINETUNE
+        elif overrides.get("teacher"):
+            name = "modern"
+        elif overrides.get("minutes") and not model:
+            name = "fast"
+        else:
+            name = "paper"
         choose("recipe", name, list(recipes.RECIPES))
         if names_weights and name != FINETUNE:
             raise ResnetkitError(
-                f"The recipe {name} starts from random weights, so --model must be an architecture such as resnet18. "
-                f"To go on from {model}, give --recipe finetune."
+                f"The recipe {name} starts from random weights, so --model must be an architecture "
+                f"such as resnet18. To go on from {model}, give --recipe finetune."
             )
         if model is None and name == FINETUNE:
             large = self.runtime.accelerated or images <= RESNET50_UP_TO[self.runtime.precision]
             model = catalogue.WEIGHTS["resnet50" if large else "resnet18"]
-        return name, model or recipes.default_network(name, given, images, small)
+        return name, model or recipes.default_network(name, overrides, images, is_small)
 
-    def load_models(self, settings: Settings) -> None:
-        if settings["name"] == FINETUNE:
-            self.start = load_classifier_for_features(settings["model"], self.reporter)
-        if (teacher := settings.get("teacher")) is not None:
-            self.reporter.note(f"The teacher is {teacher}.")
-            self.teacher = Teacher(teacher, self.scheme.task, self.runtime, self.reporter)
-            self.other_models[teacher] = self.teacher.digest
-            classes = self.dataset.classes
-            counts = training_split(self.dataset).counts(len(classes))
-            self.teacher.columns(
-                [name for name, count in zip(classes, counts, strict=True) if count]
-            )
+    def _load_start(self, recipe_name: str, model: str) -> Model | None:
+        return self.setup.loader.starting_classifier(model) if recipe_name == FINETUNE else None
 
-    def recipe(self, given: Settings, situation: RecipeContext) -> ClassifierRecipe:
-        recipe = recipes.resolve(given, situation)
-        if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
-            raise ResnetkitError(
-                "heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan."
-            )
-        return recipe
+    def _load_teacher(self, model: str | None) -> Teacher | None:
+        if model is None:
+            return None
+        self.reporter.note(f"The teacher is {model}.")
+        teacher = Teacher(model, self.setup.loader.teacher(model), self.scheme.task, self.runtime)
+        classes = self.dataset.classes
+        counts = training_split(self.dataset).counts(len(classes))
+        teacher.columns([name for name, count in zip(classes, counts, strict=True) if count])
+        return teacher
 
-    def folds_obstacle(self, recipe: ClassifierRecipe) -> str | None:
-        if recipe.name != FINETUNE:
-            return super().folds_obstacle(recipe)
-        if (classes := len(self.dataset.classes)) > head_phase.MOST_CLASSES_FOR_FOLDS:
-            return f"--folds takes up to {head_phase.MOST_CLASSES_FOR_FOLDS:,} classes, not {classes:,}."
-        return None
+    def _folds_refusal(self, recipe_name: str) -> str | None:
+        if recipe_name != FINETUNE:
+            return planning.NO_FOLDS
+        classes, most = len(self.dataset.classes), head_phase.MOST_CLASSES_FOR_FOLDS
+        return f"--folds takes up to {most:,} classes, not {classes:,}." if classes > most else None
 
-    def kept_settings(self, recipe: ClassifierRecipe) -> Settings:
-        assert self.start
-        size = self.start.card.preprocessing.size
-        return {} if size == (recipe.input.test_size or recipe.data.size) else {"size": size}
-
-    def learnt_before(self, recipe: ClassifierRecipe) -> set[str]:
-        learnt = super().learnt_before(recipe)
-        return learnt | self.teacher.learnt if self.teacher else learnt
-
-    def thumbnail_side(self, recipe: ClassifierRecipe) -> int | None:
-        if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
-            recipe = recipe.changed(
-                data=recipe.data.changed(size=max(recipe.data.size, finetune_plan.LEVELS[-1].size))
-            )
-        return None if recipe.augmentation.kind == "shift" else largest_short_side(recipe)
-
-    def reconsider_weights(self, recipe: ClassifierRecipe, train: Split, side: int | None) -> str:
-        if not self.start:
-            return recipe.model
-        model, reason = recipe.model, f"for {len(train):,} images on this hardware"
+    def _with_best_weights(self, draft: ClassifierDraft, data: DividedData) -> ClassifierDraft:
+        """Return `draft` with CLIP's weights, unless the default ones clearly do better."""
+        assert draft.start
+        model, side = draft.recipe.model, data.checked.short_side
+        reason = f"for {len(data.train):,} images on this hardware"
         if model == catalogue.WEIGHTS["resnet50"] and not (side and side <= recipes.TINY_SIDE):
             other = catalogue.WEIGHTS["resnet50_clip"]
-            if not (clip := self._if_available(other)):
+            clip = self._if_available(other)
+            if not clip:
                 reason = f"because {other}, which is often more accurate, could not be fetched"
             elif starting_weights.clearly_better(
-                self.start, clip, train, recipe.seed, self.runtime, self.reporter
+                draft.start, clip, data.train, draft.recipe.seed, self.runtime, self.reporter
             ):
                 reason = f"because on a sample of these images they did clearly better than {other}"
             else:
-                self.start, model, reason = (
-                    clip,
-                    other,
-                    f"after trying {model} too, which had no clear lead here",
-                )
+                reason = f"after trying {model} too, which had no clear lead here"
+                model, draft = other, draft.with_weights(other, clip)
         self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
-        return model
+        return draft
 
     def _if_available(self, weights: str) -> Model | None:
-        """None unless every process can load them."""
+        """Return the weights, or None unless every process can load them."""
         try:
-            model = load_classifier_for_features(weights, self.reporter)
+            model = self.setup.loader.starting_classifier(weights)
         except ResnetkitError:
             model = None
-        return (
-            None
-            if b"failed" in self.runtime.group.gather(b"loaded" if model else b"failed")
-            else model
+        outcomes = self.runtime.group.gather(b"loaded" if model else b"failed")
+        return None if b"failed" in outcomes else model
+
+    def _for_minutes(
+        self, draft: ClassifierDraft, splits: Splits, teacher: Teacher | None
+    ) -> ClassifierDraft:
+        """Return the draft that makes the best of `--minutes`."""
+        usual = draft.recipe
+        budget = TimeBudget(
+            self.setup, draft, splits, lambda model: self._load_start(usual.name, model)
         )
 
-    def plan_minutes(self, budget: Budget[ClassifierRecipe]) -> Settings:
-        def measure(recipe: ClassifierRecipe) -> Pace:
-            assert self.start
-            job = Job(
-                Run(""), recipe, self.runtime, Reporter(), compiled=False
-            )  # which writes nothing
-            context = Context(self.scheme, budget.splits, job, self.teacher)
-            return finetune_pace.measure(self.start, context, timed_steps(recipe) // 2)
+        def estimate(tried: ClassifierDraft) -> TimeEstimate:
+            steps = timing.timed_steps(tried.recipe)
+            job = Job(Run(""), tried.recipe, self.runtime, Reporter(), compiled=False)
+            context = Context(self.scheme, splits, job, teacher)
+            if tried.start:
+                return finetune_pace.finetuning(tried.start, context, steps // 2)
+            return finetune_pace.from_scratch(context, steps)
 
-        if self.start:
-            return finetune_plan.choose(budget, self.start.card.spec, measure)
-        chosen, usual = self.steps_to_fill(budget, {}), budget.recipe({})
+        if draft.start:
+            return budget.settle(
+                finetune_plan.choose(
+                    budget, draft.start.card.spec, lambda choices: estimate(budget.draft(choices))
+                )
+            )
+        choices = budget.fill({}, estimate)
         # A long run suits a wider network, which takes about half as many steps in the time.
-        length = {"steps": chosen["steps"] // 2, "batch_size": usual.data.batch_size}
-        model = recipes.default_network(usual.name, length, 0, self.dataset.small_images)
-        if "model" in budget.given or model == usual.model:
-            return chosen
-        return self.steps_to_fill(budget, {"model": model})
+        length = {"steps": choices["steps"] // 2, "batch_size": usual.data.batch_size}
+        wider = recipes.default_network(usual.name, length, 0, self.dataset.small_images)
+        if "model" not in draft.overrides and wider != usual.model:
+            choices = budget.fill({"model": wider}, estimate)
+        return budget.settle(choices)
 
-    def remark(self, recipe: ClassifierRecipe, architecture: Architecture, holds_out: bool) -> None:
-        dataset, note = self.dataset, self.reporter.note
-        cards = [model.card for model in (self.start, self.teacher) if model]
-        # Published weights have no record of their images, so a leak can only be suspected, from the classes.
+    def _warn(self, draft: ClassifierDraft, data: DividedData, teacher: Teacher | None) -> None:
+        """Warn of whatever is doubtful in a new run's plan."""
+        dataset, recipe, note = self.dataset, draft.recipe, self.reporter.note
+        cards = [model.card for model in (draft.start, teacher) if model]
+        # Published weights have no record of their images, so only the classes can hint at a leak.
         suspects = [set(card.classes) for card in cards if not card.trained_on]
-        if dataset.in_memory and holds_out and set(dataset.classes) in suspects:
+        if dataset.in_memory and (data.held_out or data.folds) and set(dataset.classes) in suspects:
             note(
-                "If the model or the teacher was trained on this data, that flatters the validation score."
+                "If the model or the teacher was trained on this data, that flatters the "
+                "validation score."
             )
-        if dataset.small_images and recipe.name != FINETUNE and not architecture.small_images:
+        is_for_photos = not draft.context.architecture.small_images
+        if dataset.small_images and recipe.name != FINETUNE and is_for_photos:
             note(
-                f"{recipe.model} scales every image up to {recipe.data.size} px. The cifar- networks suit small images."
+                f"{recipe.model} scales every image up to {recipe.data.size} px. "
+                "The cifar- networks suit small images."
             )
 
-    def compiles(
-        self, recipe: ClassifierRecipe, architecture: Architecture, before: bool | None
-    ) -> bool:
-        # Under torch.compile, activation checkpointing would update BatchNorm's running statistics twice.
+    def _compiles(self, recipe: ClassifierRecipe, architecture: Architecture) -> bool:
+        # Compiled, activation checkpointing would update BatchNorm's running statistics twice.
         if memory.recomputes(recipe, architecture, self.runtime):
             return False
-        if (
-            decided := before if recipe.execution.compile is None else recipe.execution.compile
-        ) is not None:
-            return decided
+        if recipe.execution.compile is not None:
+            return recipe.execution.compile
+        if self.setup.resumed:
+            return self.setup.resumed.manifest.compiled
         if recipe.schedule.minutes:  # the plan was measured without it
             return False
         pixels = recipe.schedule.steps * recipe.data.batch_size * recipe.data.size**2
         return repays_compiling(pixels, architecture.depth, self.runtime)
 
-    def length_in_words(self, recipe: ClassifierRecipe, images: int) -> str:
-        return (
-            "new heads on the frozen network"
-            if recipe.head.only
-            else super().length_in_words(recipe, images)
-        )
 
-    def fit(self, splits: Splits, job: Job[ClassifierRecipe]) -> Fitted:
-        context = Context(self.scheme, splits, job, self.teacher)
-        trained = finetune.train(self.start, context) if self.start else scratch.train(context)
-        return final_evaluation.finish(trained, context)
+def _resolve(settings: Settings, context: RecipeContext, start: Model | None) -> ClassifierRecipe:
+    recipe = recipes.resolve(settings, context)
+    if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
+        raise ResnetkitError(
+            "heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan."
+        )
+    return recipe
+
+
+def _size_of_start(draft: ClassifierDraft) -> Settings:
+    """Return the setting that keeps the image size of the user's model, if that is needed."""
+    assert draft.start
+    size, recipe = draft.start.card.preprocessing.size, draft.recipe
+    return {} if size == (recipe.input.test_size or recipe.data.size) else {"size": size}
+
+
+def _thumbnail_side(recipe: ClassifierRecipe) -> int | None:
+    if recipe.augmentation.kind == "shift":
+        return None
+    if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
+        size = max(recipe.data.size, finetune_plan.LEVELS[-1].size)
+        recipe = recipe.changed(data=recipe.data.changed(size=size))
+    return largest_short_side(recipe)

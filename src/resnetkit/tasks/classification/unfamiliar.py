@@ -16,7 +16,7 @@ from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.features import features_of
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.evaluation import SUMMARISING
-from resnetkit.tasks.exportable import sample
+from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
 FALSE_ALARMS = 0.03  # the share of familiar images that the threshold is meant to mark
@@ -38,7 +38,7 @@ def summarised(model: Model, classifier: Classifier, phase: str, context: Contex
         )
         return model
     summary, distances = (
-        FeatureSummary.fitted(features[sample(split, MOST_SUMMARISED)]),
+        FeatureSummary.fitted(features[fixed_sample(split, MOST_SUMMARISED)]),
         torch.empty(0),
     )
     if validation := context.splits.held_out.get("val"):
@@ -74,7 +74,7 @@ def _features(
     def rows(engine: Engine, pixels: np.ndarray) -> Tensor:
         return engine.features(pixels)[0].nan_to_num()
 
-    job, split = context.job, split.where(sample(split, count))
+    job, split = context.job, split.where(fixed_sample(split, count))
     found = features_of(split, classifier, rows, job.runtime.group, job.reporter, SUMMARISING)
     job.unreadable |= found.unreadable
     return found.split, found.values
@@ -82,7 +82,7 @@ def _features(
 
 def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
     """Training images' distances, each from a summary that was fitted without that image's fold."""
-    chosen = sample(split, MOST_CROSS_VALIDATED)
+    chosen = fixed_sample(split, MOST_CROSS_VALIDATED)
     folds = splitting.folds(split.where(chosen), FOLDS, context.job.recipe.seed)
     if not folds.any():  # all are of one group, or copies of one picture
         folds = np.arange(len(folds)) % FOLDS

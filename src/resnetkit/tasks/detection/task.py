@@ -1,7 +1,7 @@
 """The tasks `detect`, `segment` and `localize`."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +9,9 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card
 from resnetkit.core.errors import NoMasks, ResnetkitError, choose
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Data, Dataset, LabelKind
+from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.pictures import InputPreview
-from resnetkit.results import Evaluation, Findings, Layer, Prediction
+from resnetkit.results import Evaluation, Findings, Prediction
 from resnetkit.tasks.detection import datasets, tiling
 from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable
 from resnetkit.tasks.detection.predictor import (
@@ -29,13 +29,7 @@ from resnetkit.tasks.predictor import CENTER, Member, TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
 
 if TYPE_CHECKING:
-    from torch import nn
-
-    from resnetkit.runtime import Runtime
-    from resnetkit.tasks.detection.evaluator import BoxEvaluator
-    from resnetkit.tasks.detection.training import BoxTrainer
-    from resnetkit.tasks.exportable import Exportable
-    from resnetkit.weights.file import Model
+    from resnetkit.tasks.detection.torch_side import BoxTorchSide
 
 
 class BoxTask(Task):
@@ -48,6 +42,11 @@ class BoxTask(Task):
         "dataset": datasets.writer,
     }  # noqa: RUF012
     designs: Sequence[str]
+
+    def torch_side(self) -> "BoxTorchSide":
+        from resnetkit.tasks.detection.torch_side import DetectorTorchSide, LocalizerTorchSide
+
+        return LocalizerTorchSide(self) if "per-class" in self.designs else DetectorTorchSide(self)
 
     def check_card(self, card: Card) -> None:
         if card.detection is None or card.preprocessing.resize != "whole":
@@ -65,11 +64,6 @@ class BoxTask(Task):
 
     def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
         return box_preview(dataset, localizes="per-class" in self.designs)
-
-    def cost(self, card: Card) -> list[Layer]:
-        from resnetkit.tasks.detection import cost
-
-        return cost.measure(card, self.network)
 
     def describe(self, prediction: Prediction, ranked: bool) -> Iterator[str]:
         yield f"{prediction.path}: {as_counts(prediction.counts or {}) or 'no objects'}"
@@ -93,16 +87,6 @@ class Detect(BoxTask):
     name, designs, masks = "detect", ("pyramid", "conv4"), False
     error_title = "Regions with a wrong class (training); 1 - mAP"
 
-    def network(self, card: Card) -> "nn.Module":
-        from resnetkit.models.detection.detector import Detector
-
-        return Detector(card, self.masks)
-
-    def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "BoxTrainer":
-        from resnetkit.tasks.detection.training import DetectorTrainer
-
-        return DetectorTrainer(self, dataset, runtime, reporter)
-
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
         protocol, tiles = _protocol(options), tiling.parse(options.tiles)
         if isinstance(members[0], Export) and (len(members), protocol, options.refine) == (
@@ -112,21 +96,7 @@ class Detect(BoxTask):
         ):
             return ExportedDetector(members[0], self.masks, tiles)
         models = _torch_models(members)  # which refuses an export before torch is imported
-        from resnetkit.tasks.detection.inference import Detectors
-
-        return Detectors(models, tiles, protocol, options.refine)
-
-    def evaluator(self, predictor: ObjectPredictor) -> "BoxEvaluator":
-        from resnetkit.tasks.detection.evaluator import BoxEvaluator
-
-        return BoxEvaluator(predictor)
-
-    def exportable(
-        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
-    ) -> "Exportable":
-        from resnetkit.tasks.detection.export import DetectorExport
-
-        return DetectorExport(model, self.masks)
+        return self.torch_side().predictor(models, protocol, tiles, options.refine)
 
     def score(self, result: Evaluation) -> float:
         return result.map or 0
@@ -155,27 +125,17 @@ class Segment(Detect):
     name, label_kind, masks = "segment", LabelKind.MASKS, True
     outputs = Detect.outputs | {"dataset": functools.partial(datasets.writer, default="coco")}
 
-    def open_for_scoring(self, data: Data, separator: str | None, reporter: Reporter) -> Dataset:
+    def open_for_scoring(self, read: Callable[[LabelKind], Dataset], reporter: Reporter) -> Dataset:
         try:
-            return super().open_for_scoring(data, separator, reporter)
+            return read(LabelKind.MASKS)
         except NoMasks:
-            dataset = Detect().open_for_scoring(data, separator, reporter)
+            dataset = read(LabelKind.BOXES)
             reporter.note(f"{dataset.path} has no masks, so only the boxes are scored.")
             return dataset
 
 
 class Localize(BoxTask):
     name, designs = "localize", ("per-class",)
-
-    def network(self, card: Card) -> "nn.Module":
-        from resnetkit.models.detection.localizer import Localizer
-
-        return Localizer(card)
-
-    def trainer(self, dataset: Dataset, runtime: "Runtime", reporter: Reporter) -> "BoxTrainer":
-        from resnetkit.tasks.detection.training import LocalizerTrainer
-
-        return LocalizerTrainer(self, dataset, runtime, reporter)
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
         if options.refine:
@@ -186,19 +146,8 @@ class Localize(BoxTask):
             raise ResnetkitError(
                 "A localizer looks for the main object of the whole image. Leave out --tiles."
             )
-        from resnetkit.tasks.detection.localization import Localizers
-
-        return Localizers(_torch_models(members), _protocol(options))
-
-    def evaluator(self, predictor: ObjectPredictor) -> "BoxEvaluator":
-        from resnetkit.tasks.detection.evaluator import LocalizerEvaluator
-
-        return LocalizerEvaluator(predictor)
-
-    def exportable(
-        self, model: "Model[Any]", runtime: "Runtime", reporter: Reporter
-    ) -> "Exportable":
-        raise ResnetkitError("Localizers do not export. `resnet serve` runs them.")
+        models = _torch_models(members)
+        return self.torch_side().predictor(models, _protocol(options), "off", refine=False)
 
     def score(self, result: Evaluation) -> float:
         return 1 - (result.top5_error or 0)

@@ -2,7 +2,9 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +16,11 @@ from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.core.short_paths import ShortPaths
-from resnetkit.data.dataset import Dataset, Split
+from resnetkit.data.dataset import Split
 from resnetkit.models.detection.backbone import Backbone
-from resnetkit.runtime import Runtime, seeded
-from resnetkit.tasks import continuing
+from resnetkit.results.runs import Run
+from resnetkit.runtime import seeded
+from resnetkit.tasks import continuing, planning, timing
 from resnetkit.tasks.detection import losses, quality_loss, recipes, starting
 from resnetkit.tasks.detection.batches import Batches, largest_short_side
 from resnetkit.tasks.detection.crops import Crops
@@ -30,82 +33,134 @@ from resnetkit.tasks.detection.window_batches import WindowBatches
 from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.predictor import TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
-from resnetkit.tasks.splits import Splits, divide
-from resnetkit.tasks.timing import Budget
-from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, no_score
+from resnetkit.tasks.splits import DividedData, Splits, divide
+from resnetkit.tasks.timing import TimeBudget, TimeEstimate
+from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
 from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
-from resnetkit.workflows.models import load_for_boxes
 
 RUNS_FOR_RESNET50 = (
     3  # it is under three times slower, so it then still gets the usual number of steps
 )
 
 
-class BoxTrainer(Trainer[BoxRecipe]):
+BoxPlan = TrainingPlan[BoxRecipe]
+BoxDraft = planning.Draft[BoxRecipe]
+
+
+class BoxTrainer(Trainer[BoxPlan]):
     """Its steps differ in shape, so it never compiles them."""
 
     localizes = False
 
-    def __init__(self, task: Task, dataset: Dataset, runtime: Runtime, reporter: Reporter) -> None:
-        super().__init__(dataset, runtime, reporter)
+    def __init__(self, task: Task, setup: TrainingSetup) -> None:
+        super().__init__(setup)
         self.task = task
 
-    def choose(self, given: Settings) -> tuple[str, str]:
-        name = choose("recipe for boxes", given.get("name", FINETUNE), list(recipes.RECIPES))
-        if (model := given.get("model")) is None:
+    def plan(self) -> BoxPlan:
+        setup = self.setup
+        if setup.resumed:
+            recipe = planning.resumed_recipe(setup, BoxRecipe)
+            start = self._load_start(recipe.model, recipe.flat())
+            data = planning.resumed_data(setup, recipe, thumbnail_side=_thumbnail_side(recipe))
+            return BoxPlan(recipe=recipe, data=data, splits=self._splits(data, recipe), start=start)
+
+        name, model = self._recipe_and_model()
+        start = self._load_start(model, setup.overrides)
+        draft = planning.first_draft(setup, self._resolve, name, model, start)
+        if planning.continues_users_model(draft):
+            if not setup.overrides.get("classes"):
+                planning.refuse_forgetting(setup, draft)
+            draft = draft.keeping(self._sizes_of_start(draft))
+        data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
+        draft = planning.adapt_to_data(setup, draft, data)
+        splits = self._splits(data, draft.recipe)
+        if draft.recipe.schedule.minutes:
+            budget = TimeBudget(
+                setup, draft, splits, lambda other: self._load_start(other, setup.overrides)
+            )
+            draft = budget.settle(self._choices_for_minutes(budget))
+        return BoxPlan(recipe=draft.recipe, data=data, splits=splits, start=draft.start)
+
+    def _recipe_and_model(self) -> tuple[str, str]:
+        overrides = self.setup.overrides
+        name = choose("recipe for boxes", overrides.get("name", FINETUNE), list(recipes.RECIPES))
+        model = overrides.get("model")
+        if model is None:
             model = "resnet50" if self.runtime.accelerated or name == "paper" else "resnet18"
-            if given.get("pretrained", True):
+            if overrides.get("pretrained", True):
                 model = catalogue.WEIGHTS[model]
                 self.reporter.note(
                     f"Chose the weights {model} as the backbone. --model chooses others."
                 )
         return name, model
 
-    def load_models(self, settings: Settings) -> None:
-        model = settings["model"]
+    def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
         if not settings.get("pretrained", True):
             if not catalogue.is_architecture(model):
                 raise ResnetkitError(
-                    f"With pretrained=false, --model is an architecture such as resnet18, not {model}."
+                    "With pretrained=false, --model is an architecture such as resnet18, "
+                    f"not {model}."
                 )
-        elif catalogue.has_backbone(model):
-            self.start = load_for_boxes(model, self.reporter)
-        else:
-            self.reporter.note(
-                f"There are no pretrained weights for {model} as a backbone, so it starts from random ones and needs "
-                "a long run."
-            )
+            return None
+        if catalogue.has_backbone(model):
+            return self.setup.loader.starting_weights(model)
+        self.reporter.note(
+            f"There are no pretrained weights for {model} as a backbone, so it starts from random "
+            "ones and needs a long run."
+        )
+        return None
 
-    def recipe(self, given: Settings, situation: RecipeContext) -> BoxRecipe:
-        train = self._trainable(divide(self.dataset, [], given.get("classes")).train)
-        start = self.start.card.detection if self.start else None
-        return recipes.resolve(given, situation, recipes.Shapes.of(train, self.localizes), start)
+    def _resolve(
+        self, settings: Settings, context: RecipeContext, start: Model[Any] | None
+    ) -> BoxRecipe:
+        train = self._trainable(divide(self.dataset, [], settings.get("classes")).train)
+        shapes = recipes.Shapes.of(train, self.localizes)
+        return recipes.resolve(settings, context, shapes, start.card.detection if start else None)
 
-    def thumbnail_side(self, recipe: BoxRecipe) -> int | None:
-        return None if recipe.detector.tile else largest_short_side(recipe)
-
-    def kept_settings(self, recipe: BoxRecipe) -> Settings:
-        """A detector of the same classes keeps its size. For other objects, the size is fitted to those."""
-        assert self.start
-        card = self.start.card
+    def _sizes_of_start(self, draft: BoxDraft) -> Settings:
+        """A detector of the same classes keeps its size. For others, it is fitted to those."""
+        assert draft.start
+        card = draft.start.card
         if card.task != self.task.name or not continuing.shares_classes(card, self.dataset.classes):
             return {}
         assert card.detection
         sizes: Settings = {"size": card.preprocessing.size, "long_side": card.detection.long_side}
-        return sizes if card.detection.tile is None and recipe.detector.tile is None else {}
+        return sizes if card.detection.tile is None and draft.recipe.detector.tile is None else {}
 
-    def splits(self, dataset: Dataset, validation: Sequence[str], recipe: BoxRecipe) -> Splits:
-        splits = divide(dataset, validation, recipe.training.classes)
+    def _splits(self, data: DividedData, recipe: BoxRecipe) -> Splits:
+        splits = divide(data.dataset, data.held_out, recipe.training.classes)
         with_objects = {
             name: split.uncached() for name, split in splits.held_out.items() if split.labels.any()
         }
         return replace(splits, train=self._trainable(splits.train), held_out=with_objects)
 
-    def fit(self, splits: Splits, job: Job[BoxRecipe]) -> Fitted:
+    def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
+        return budget.fill({}, functools.partial(self._estimate, budget.splits))
+
+    def _estimate(self, splits: Splits, draft: BoxDraft) -> TimeEstimate:
+        """Return the time of the draft's run, by rates that a throwaway model shows."""
+        recipe = draft.recipe
+        job = timing.trial_job(recipe, self.runtime, timing.timed_steps(recipe))
+        model = self._initial_model(splits, recipe, draft.start)
+        training = self._estimate_phases(model, splits.train, job)
+        model.network.eval()
+        scored = splits.final[1] if len(splits.final[1]) else splits.train
+        per_image = timing.seconds_per_image(self._evaluator(model).predictor, scored, batches=1)
+        scoring = timing.scored_images(splits, recipe) * per_image / self.runtime.group.size
+        return TimeEstimate(training.per_step, training.fixed + scoring)
+
+    @abc.abstractmethod
+    def _estimate_phases(
+        self, model: Model[Any], train: Split, job: Job[BoxRecipe]
+    ) -> TimeEstimate:
+        """Return the time of `_run_phases`, measured through a `timing.trial_job`."""
+
+    def fit(self, plan: BoxPlan, job: Job[BoxRecipe]) -> Fitted:
+        splits = plan.splits
         size, tile = job.recipe.data.size, job.recipe.detector.tile
         if tile:
             self.reporter.note(
@@ -116,7 +171,7 @@ class BoxTrainer(Trainer[BoxRecipe]):
             self.reporter.note(
                 f"The task is {self.task.name}, on images scaled to a short side of {size} px."
             )
-        model = self._initial_model(splits, job.recipe)
+        model = self._initial_model(splits, job.recipe, plan.start)
         rate = self._run_phases(model, splits, job)
         model.network.eval()
         evaluator, (name, split) = self._evaluator(model), splits.final
@@ -146,7 +201,7 @@ class BoxTrainer(Trainer[BoxRecipe]):
         return train
 
     def _evaluator(self, model: Model[Any]) -> BoxEvaluator:
-        evaluator = self.task.evaluator(
+        evaluator = self.task.torch_side().evaluator(
             self.task.predictor([TorchModel(model, self.runtime)], TestOptions())
         )
         assert isinstance(evaluator, BoxEvaluator)
@@ -174,8 +229,10 @@ class BoxTrainer(Trainer[BoxRecipe]):
             model, card=model.card.changed(detection=model.card.detection.changed(min_score=score))
         )
 
-    def _initial_model(self, splits: Splits, recipe: BoxRecipe) -> Model[Any]:
-        start, classes, category_ids = self.start, splits.classes, self.dataset.category_ids
+    def _initial_model(
+        self, splits: Splits, recipe: BoxRecipe, start: Model[Any] | None
+    ) -> Model[Any]:
+        classes, category_ids = splits.classes, self.dataset.category_ids
         statistics = start.card.preprocessing.model_dump(include={"mean", "std"}) if start else {}
         if start and start.mean_image is not None:
             statistics["mean"] = tuple(start.mean_image.mean((0, 1)).tolist())
@@ -193,7 +250,7 @@ class BoxTrainer(Trainer[BoxRecipe]):
             detection=Detection(**dict(recipe.detector), category_ids=ids, image_sides=sides),
         )
         with seeded(recipe.seed):
-            network = self.task.network(card)
+            network = self.task.torch_side().network(card)
         if recipe.training.box_loss == "quality":
             nn.init.constant_(
                 network.get_parameter("rpn.cls_logits.bias"), quality_loss.FIRST_LOGIT
@@ -207,45 +264,32 @@ class BoxTrainer(Trainer[BoxRecipe]):
 
 
 class DetectorTrainer(BoxTrainer):
-    def plan_minutes(self, budget: Budget[BoxRecipe]) -> Settings:
+    def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
         """Time for several usual runs of the default ResNet-18 goes to ResNet-50."""
-        usual, plan = budget.recipe({}), self.steps_to_fill(budget, {})
-        free = "model" not in budget.given and usual.model == catalogue.WEIGHTS["resnet18"]
-        if free and plan["steps"] >= RUNS_FOR_RESNET50 * usual.schedule.steps:
-            return self.steps_to_fill(budget, {"model": catalogue.WEIGHTS["resnet50"]})
-        return plan
+        usual, choices = budget.recipe({}), super()._choices_for_minutes(budget)
+        free = "model" not in budget.overrides and usual.model == catalogue.WEIGHTS["resnet18"]
+        if free and choices["steps"] >= RUNS_FOR_RESNET50 * usual.schedule.steps:
+            larger = {"model": catalogue.WEIGHTS["resnet50"]}
+            return budget.fill(larger, functools.partial(self._estimate, budget.splits))
+        return choices
+
+    def _estimate_phases(
+        self, model: Model[Any], train: Split, job: Job[BoxRecipe]
+    ) -> TimeEstimate:
+        phase = _detector_phase(model, timing.trial_images(train, job), job)
+        return TimeEstimate(timing.seconds_per_step(phase, job), 0)
 
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
         def evaluate() -> tuple[str, float]:
             assert splits.monitored
             evaluator, (name, split) = self._evaluator(model), splits.monitored
-            return name, 1 - self.task.score(
-                evaluator.evaluate(name, evaluator.run(name, split, self.runtime.group, Reporter()))
-            )
+            per_image = evaluator.run(name, split, self.runtime.group, Reporter())
+            return name, 1 - self.task.score(evaluator.evaluate(name, per_image))
 
-        network, settings = model.network, job.recipe.training
-        kind = (
-            TileBatches
-            if job.recipe.detector.tile
-            else WindowBatches
-            if settings.window
-            else Batches
-        )
-        loss = quality_loss.QualityLoss if settings.box_loss == "quality" else losses.DetectorLoss
-        batches = kind(splits.train, model.card, job)
-        phase = _phase(
-            "network",
-            network.body,
-            lambda frozen: loss(network, settings.regions, frozen),
-            batches,
-            job,
-        )
-        return (
-            loop.train(
-                replace(phase, evaluate=evaluate) if splits.monitored else phase, job
-            ).steps_per_second
-            * batches.batch_size
-        )
+        phase = _detector_phase(model, splits.train, job)
+        if splits.monitored:
+            phase = replace(phase, evaluate=evaluate)
+        return loop.train(phase, job).steps_per_second * phase.batch_size
 
 
 class LocalizerTrainer(BoxTrainer):
@@ -254,24 +298,55 @@ class LocalizerTrainer(BoxTrainer):
     def _trainable(self, train: Split) -> Split:
         return train.where(train.labels.sum(1) > 0)
 
+    def _estimate_phases(
+        self, model: Model[Any], train: Split, job: Job[BoxRecipe]
+    ) -> TimeEstimate:
+        sample = timing.trial_images(train, job)
+        rpn_step = timing.seconds_per_step(_rpn_phase(model, sample, job), job)
+        with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:  # for the proposals
+            job = Job(Run(folder), job.recipe, job.runtime, job.reporter, compiled=False)
+            started = time.perf_counter()
+            phase = _rcnn_phase(model, sample, job)
+            per_image = (time.perf_counter() - started) / len(sample)
+        return TimeEstimate(rpn_step + timing.seconds_per_step(phase, job), len(train) * per_image)
+
     def _run_phases(self, model: Model[Any], splits: Splits, job: Job[BoxRecipe]) -> float:
-        rpn, rcnn, batches = (
-            model.network.rpn,
-            model.network.rcnn,
-            Batches(splits.train, model.card, job),
-        )
-        state = loop.train(
-            _phase(
-                "network", rpn.body, lambda frozen: losses.ClassRpnLoss(rpn, frozen), batches, job
-            ),
-            job,
-        )
-        crops = Crops(model, splits.train, job)
-        loop.train(
-            _phase("r-cnn", rcnn.body, lambda frozen: losses.RcnnLoss(rcnn, frozen), crops, job),
-            job,
-        )
-        return state.steps_per_second * batches.batch_size
+        phase = _rpn_phase(model, splits.train, job)
+        state = loop.train(phase, job)
+        loop.train(_rcnn_phase(model, splits.train, job), job)
+        return state.steps_per_second * phase.batch_size
+
+
+def _detector_phase(model: Model[Any], train: Split, job: Job[BoxRecipe]) -> loop.Phase:
+    network, settings = model.network, job.recipe.training
+    kind = (
+        TileBatches if job.recipe.detector.tile else WindowBatches if settings.window else Batches
+    )
+    loss = quality_loss.QualityLoss if settings.box_loss == "quality" else losses.DetectorLoss
+    batches = kind(train, model.card, job)
+    return _phase(
+        "network",
+        network.body,
+        lambda frozen: loss(network, settings.regions, frozen),
+        batches,
+        job,
+    )
+
+
+def _rpn_phase(model: Model[Any], train: Split, job: Job[BoxRecipe]) -> loop.Phase:
+    rpn, batches = model.network.rpn, Batches(train, model.card, job)
+    return _phase(
+        "network", rpn.body, lambda frozen: losses.ClassRpnLoss(rpn, frozen), batches, job
+    )
+
+
+def _rcnn_phase(model: Model[Any], train: Split, job: Job[BoxRecipe]) -> loop.Phase:
+    rcnn, crops = model.network.rcnn, Crops(model, train, job)
+    return _phase("r-cnn", rcnn.body, lambda frozen: losses.RcnnLoss(rcnn, frozen), crops, job)
+
+
+def _thumbnail_side(recipe: BoxRecipe) -> int | None:
+    return None if recipe.detector.tile else largest_short_side(recipe)
 
 
 def _image_sides(train: Split, recipe: BoxRecipe) -> tuple[float, float]:
