@@ -37,13 +37,13 @@ HARDWARE = "device precision threads backend"
 SURFACE = {  # positional arguments, keywords that are also flags, and the other keywords
     "train": (
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume label_separator group folds "
+        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume layout label_column box_columns label_separator group folds "
         "tensorboard",
         f"{HARDWARE} progress",
     ),
     "eval": (
         "model data",
-        "split protocol ensemble refine tiles report label_separator group",
+        "split protocol ensemble refine tiles report layout label_column box_columns label_separator group",
         f"{HARDWARE} progress",
     ),
     "predict": (
@@ -52,14 +52,26 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
         f"{HARDWARE} progress stream",
     ),
     "label": ("photos", "out model port", f"{HARDWARE} progress"),
-    "check": ("data", "task items report label_separator group", "threads progress"),
-    "report": ("runs", "out data label_separator group", f"{HARDWARE} progress"),
+    "check": (
+        "data",
+        "task items report layout label_column box_columns label_separator group",
+        "threads progress",
+    ),
+    "report": (
+        "runs",
+        "out data layout label_column box_columns label_separator group",
+        f"{HARDWARE} progress",
+    ),
     "study": (
         "name data",
         "out depths highway seeds epochs steps batch_size set run resume",
         f"{HARDWARE} progress",
     ),
-    "export": ("model", "out int8 data label_separator", "threads progress"),
+    "export": (
+        "model",
+        "out int8 data layout label_column box_columns label_separator",
+        "threads progress",
+    ),
     "serve": ("model", "host port token open_to_all queue", f"{HARDWARE} progress"),
     "index": ("model folder", "out encoding dimensions whiten", f"{HARDWARE} progress"),
     "search": ("index image", "top report", f"{HARDWARE} progress"),
@@ -67,7 +79,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     "convert": (
         "file",
         "out arch classes mean std to multilabel size resize scale_to interpolation prefix long_side single_head data "
-        "label_separator",
+        "layout label_column box_columns label_separator",
         f"{HARDWARE} progress",
     ),
     "demo": ("", "out", f"{HARDWARE} progress"),

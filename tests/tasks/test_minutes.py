@@ -23,6 +23,7 @@ from helpers import (
 import resnetkit
 from resnetkit.config import architectures
 from resnetkit.results import Metric
+from resnetkit.tasks import timing
 from resnetkit.tasks.classification import advice, finetune_plan
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
@@ -104,12 +105,12 @@ def test_time_for_several_runs_buys_a_detector_a_larger_backbone(
     """The usual run has 60 steps, and each takes a second."""
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "cifar-resnet8")
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", "cifar-resnet14")
-    monkeypatch.setitem(globals(), "STEP_SECONDS", 1)
+    monkeypatch.setattr(timing, "seconds_per_step", lambda *_: 1)
     with pytest.raises(Crash):
         data = coco(tmp_path / "data", scenes(4, 2))
         resnetkit.train(data, minutes=minutes, out="run", progress=stop_at("network", 0), **given)
     recipe = json.loads(Path("run/recipe.json").read_text())
-    assert (recipe["model"], recipe["steps"]) == (model, pytest.approx(60 * minutes, abs=16))
+    assert (recipe["model"], recipe["steps"]) == (model, pytest.approx(60 * minutes, abs=6))
 
 
 def test_too_little_time_is_said_and_the_run_still_ends(photos, clock):

@@ -71,9 +71,8 @@ def _read(card: Card, data: Data, options: ReadOptions, reporter: Reporter) -> D
 
 def _is_at_runs_paths(data: Data, manifest: Manifest) -> bool:
     sources = data if isinstance(data, list | tuple) else [data]
-    if not all(isinstance(source, str | os.PathLike) for source in sources):
-        return False
-    return [str(Path(source).resolve()) for source in sources] == manifest.all_data
+    paths = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    return [str(path.resolve()) for path in paths] == manifest.all_data
 
 
 def _read_other_data(
