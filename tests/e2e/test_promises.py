@@ -64,7 +64,7 @@ SURFACE = {  # positional arguments, keywords that are also flags, and the other
     ),
     "study": (
         "name data",
-        "out depths highway seeds epochs steps batch_size set run resume",
+        "out depths highway seeds epochs steps batch_size set run resume layout label_column box_columns label_separator",
         f"{HARDWARE} progress",
     ),
     "export": (
@@ -312,7 +312,7 @@ def test_the_seal_of_format_1_marks_predictions():
     assert "came from `predict`" in refusal("eval", FIXTURES / "run-2", FIXTURES / "sorted-1")
 
 
-def test_a_run_that_knows_classes_by_number_resumes_and_is_scored_beside_a_label_map(tmp_path):
+def test_a_run_that_knows_classes_by_number_is_scored_beside_a_label_map(tmp_path):
     """The first release did not read label maps."""
     images = class_folders(tmp_path / "data", {"x": 15, "y": 15}).glob("*/*")
     table = tmp_path / "train.csv"
@@ -325,6 +325,6 @@ def test_a_run_that_knows_classes_by_number_resumes_and_is_scored_beside_a_label
         resnetkit.train(table, **options, out="run", progress=stop_at("network", 3))
     Path("label_map.json").write_text('{"0": "rust", "1": "blight"}')
     assert resnetkit.check(table).classes == ["blight", "rust"]
-    resnetkit.train(table, out="run", resume=True)
+    assert "not the data that this run" in refusal("train", table, "--out", "run", "--resume")
     assert weights("run") == weights(unbroken.run)
     assert resnetkit.eval("run", table).confusion == unbroken.confusion
