@@ -1,1 +1,5 @@
-"""How a network runs. `protocol.Backend` is the interface, and `choosing.choose` picks one for the hardware."""
+"""How a network runs. `protocol.Backend` is the interface, and `choosing.choose` picks one.
+
+`eager` is plain PyTorch, `onednn` adds oneDNN's fused operators, and `native` has our own kernels.
+`onnx` is no `Backend`: it runs an export, which is a whole graph and not a module.
+"""

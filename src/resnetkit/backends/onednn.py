@@ -1,7 +1,7 @@
-"""For x86 processors: in prediction, oneDNN does each convolution, its sum and its ReLU in one pass over memory.
+"""Faster prediction on x86: oneDNN does a convolution, its sum and its ReLU in one pass.
 
-These are the operators that `torch.compile` emits for a frozen network. Calling them directly needs no compiler. They
-are private to PyTorch, so they are tried once before they are relied on.
+These are the operators that `torch.compile` emits for a frozen network, but calling them directly
+needs no compiler. They are private to PyTorch, so they are tried once before they are relied on.
 """
 
 import functools
@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.backends.eager import Eager
-from resnetkit.backends.recognising import is_exactly, is_papers_block
+from resnetkit.backends.replacing import is_conv_norm, is_exactly, is_identity, is_papers_block
 from resnetkit.models.blocks import Block
-from resnetkit.models.layers import ConvNorm
+from resnetkit.models.layers import ConvNorm, ZeroPadding
 from resnetkit.runtime import Runtime, has_bf16
 
 
 class OneDnn(Eager):
+    """Trains as `Eager` does, and predicts with the paper's blocks fused."""
+
     def for_inference(self, layers: nn.Module) -> nn.Module:
         layers = super().for_inference(layers)
         for name, block in list(layers.named_modules()):
@@ -29,40 +31,42 @@ class OneDnn(Eager):
 
 
 def available(runtime: Runtime) -> bool:
-    x86 = not runtime.accelerated and platform.machine().lower() in ("x86_64", "amd64")
-    in_hardware = runtime.precision == "fp32" or has_bf16(runtime.device)
-    return (
-        x86
-        and in_hardware
-        and torch.backends.mkldnn.is_available()
-        and _operators_work(runtime.dtype)
-    )
+    """Return whether the fused operators work here, without emulating the precision."""
+    if runtime.accelerated or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    if runtime.precision != "fp32" and not has_bf16(runtime.device):
+        return False
+    return torch.backends.mkldnn.is_available() and _operators_work(runtime.dtype)
 
 
 def is_fusable(block: nn.Module) -> TypeGuard[Block]:
-    """Whether `block` is the paper's, with nothing left in its layers but the convolutions."""
-    layers = (layer for layer in block.modules() if isinstance(layer, ConvNorm))
-    return is_papers_block(block) and all(
-        is_exactly(layer.pool, nn.Identity) and is_exactly(layer.norm, nn.Identity)
-        for layer in layers
-    )
+    """Return whether `block` is the paper's, with one of its shortcuts and BatchNorm folded."""
+    if not is_papers_block(block) or not all(map(_is_bare_conv, block.layers)):
+        return False
+    shortcut = block.shortcut
+    has_no_weights = shortcut is None or is_identity(shortcut) or is_exactly(shortcut, ZeroPadding)
+    return has_no_weights or _is_bare_conv(shortcut)
+
+
+def _is_bare_conv(layer: object) -> bool:
+    return is_conv_norm(layer) and is_identity(layer.pool) and is_identity(layer.norm)
 
 
 @functools.cache
 @torch.no_grad()
 def _operators_work(dtype: torch.dtype) -> bool:
-    """Whether this release of PyTorch has the private operators, and they compute what they did."""
+    """Return whether this release of PyTorch has the private operators, and they are correct."""
+    # The values are small integers, so that the results are exact.
     conv = nn.Conv2d(2, 2, 3, padding=1, bias=False, device="meta")
     conv.weight = nn.Parameter(torch.arange(36, dtype=dtype).view(2, 2, 3, 3) % 3 - 1)
-    x = (torch.arange(32, dtype=dtype).view(1, 2, 4, 4) % 5 - 2).contiguous(
-        memory_format=torch.channels_last
-    )
-    expected = F.conv2d(x, conv.weight, padding=1)  # of small integers, so it is exact
+    x = torch.arange(32, dtype=dtype).view(1, 2, 4, 4) % 5 - 2
+    x = x.contiguous(memory_format=torch.channels_last)
+    expected = F.conv2d(x, conv.weight, padding=1)
     try:
         packed = _PackedConv(conv)
-        return packed(x).equal(expected.relu()) and packed(x, plus=x.clone()).equal(
-            (expected + x).relu()
-        )
+        alone = packed(x)
+        with_addend = packed(x, addend=x.clone())
+        return alone.equal(expected.relu()) and with_addend.equal((expected + x).relu())
     except (AttributeError, RuntimeError, TypeError):
         return False
 
@@ -76,32 +80,30 @@ class _PackedConv(nn.Module):
         self.weight: Tensor = conv.weight.data
         self.bias = conv.bias
 
-    def forward(self, x: Tensor, relu: bool = True, plus: Tensor | None = None) -> Tensor:
-        """Given `plus`, the result is ReLU(conv(x) + plus), written over `plus`."""
+    def forward(self, x: Tensor, relu: bool = True, addend: Tensor | None = None) -> Tensor:
+        """Return ReLU(conv(x) + addend), written over `addend`. Without one, ReLU is optional."""
         operators = torch.ops.mkldnn
         if not self.weight.is_mkldnn:
             self.weight = operators._reorder_convolution_weight(
                 self.weight, *self.geometry, x.shape
             )
         arguments = (x, self.weight, self.bias, *self.geometry)
-        if plus is None:
+        if addend is None:
             return operators._convolution_pointwise(*arguments, "relu" if relu else "none", [], "")
         return operators._convolution_pointwise_.binary(
-            plus, *arguments, "add", None, "relu", [], None
+            addend, *arguments, "add", None, "relu", [], None
         )
 
 
 class FusedBlock(nn.Module):
-    """Stands in for a block whose BatchNorms are folded. It may write over its input."""
+    """Stands in for a block that `is_fusable`. It may write over its input."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
         self.layers = nn.ModuleList(_PackedConv(layer.conv) for layer in block.layers)  # type: ignore[arg-type]
-        self.shortcut = (
-            _PackedConv(block.shortcut.conv)
-            if isinstance(block.shortcut, ConvNorm)
-            else block.shortcut
-        )
+        self.shortcut = block.shortcut
+        if isinstance(block.shortcut, ConvNorm):
+            self.shortcut = _PackedConv(block.shortcut.conv)
 
     def forward(self, x: Tensor) -> Tensor:
         *inner, last = self.layers
@@ -110,9 +112,6 @@ class FusedBlock(nn.Module):
             y = layer(y)
         if self.shortcut is None:
             return last(y)
-        return last(
-            y,
-            plus=self.shortcut(x, relu=False)
-            if isinstance(self.shortcut, _PackedConv)
-            else self.shortcut(x),
-        )
+        if isinstance(self.shortcut, _PackedConv):
+            return last(y, addend=self.shortcut(x, relu=False))
+        return last(y, addend=self.shortcut(x))

@@ -33,7 +33,7 @@ AVX512_LOGIC = (
     "-DPANEL_VECTORS=4",
     "-Wno-psabi",
 )  # its vectors and panels, on any processor
-AVX512_BF16, NEON_BF16 = (("-DBF16", *library.BF16_FLAGS[name][1]) for name in ("avx512", "neon"))
+AVX512_BF16, NEON_BF16 = (("-DBF16", *library.BF16_EXTENSIONS[name].flags) for name in ("avx512", "neon"))
 SANITIZERS = ("-O1", "-fsanitize=address")
 
 pytestmark = pytest.mark.skipif(
@@ -132,7 +132,7 @@ def test_another_build_computes_the_same(program, flags, emulator, lanes, monkey
         assert remote.lanes == lanes
         monkeypatch.setattr(library, "load", lambda dtype: remote)
         monkeypatch.setattr(
-            library.Library, "lanes", lanes
+            library.KernelLibrary, "lanes", lanes
         )  # channels are padded for this build, not the processor's
         torch.set_num_threads(2)
         for seed in range(2 * len(CONVOLUTIONS)):

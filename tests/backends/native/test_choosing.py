@@ -33,7 +33,7 @@ def unmeasured(monkeypatch, tmp_path):
     monkeypatch.setattr(trial, "MEASURED", set())
     monkeypatch.setattr(trial, "_verdicts", {})
     monkeypatch.setattr(
-        trial, "WORKLOADS", [(*workload[:3], 2, 6, workload[5]) for workload in trial.WORKLOADS]
+        trial, "WORKLOADS", [workload._replace(images=2, side=6) for workload in trial.WORKLOADS]
     )
     monkeypatch.setenv("RESNETKIT_KERNEL_CACHE", str(tmp_path))
 

@@ -1,4 +1,12 @@
-"""Convolution, forward and backward, with the parts of BatchNorm that fit into its passes over memory."""
+"""Convolution, forward and backward, with the parts of BatchNorm that fit into its passes.
+
+    maps     (N, C, H, W), with the channels last in memory
+    affine   (2, C): a shift and a scale for each channel, from the previous layer's BatchNorm
+    sums     (2, C), in float64: of each channel's values and of their squares, for BatchNorm
+    vector   `library.lanes()` channels, which one instruction works on
+
+kernels/convolution.h explains how one kernel serves both passes.
+"""
 
 import functools
 import math
@@ -21,11 +29,13 @@ from resnetkit.backends.native.jobs import (
     gradient_source,
 )
 
-FEWEST_WINOGRAD_INPUTS = 8  # with fewer channels, the transforms cost more than they save
+MIN_WINOGRAD_INPUTS = 8  # with fewer channels, the transforms cost more than they save
 TILE_SIDES = {Method.WINOGRAD_3: 3, Method.WINOGRAD_4: 4, Method.WINOGRAD_5: 5}
 
 
 class Geometry(NamedTuple):
+    """How a square filter moves over the maps, and which method computes it."""
+
     side: int
     stride: int
     padding: int
@@ -35,79 +45,76 @@ class Geometry(NamedTuple):
     @staticmethod
     def of(conv: nn.Conv2d) -> "Geometry":
         side, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-        suits = side == 3 and (stride == 1 or (stride, padding) == (2, 1))
-        return Geometry(side, stride, padding, suits and conv.in_channels >= FEWEST_WINOGRAD_INPUTS)
+        has_transforms = side == 3 and (stride == 1 or (stride == 2 and padding == 1))
+        winograd = has_transforms and conv.in_channels >= MIN_WINOGRAD_INPUTS
+        return Geometry(side, stride, padding, winograd)
+
+    @staticmethod
+    def before_pooling(conv: nn.Conv2d) -> "Geometry":
+        """Return the geometry of a `PooledBlock`'s first layer, with that block's own padding."""
+        return Geometry.of(conv)._replace(padding=1, even=True)
 
     @property
     def has_input_gradient(self) -> bool:
-        """The others are stems, whose inputs are images."""
+        """Whether the kernels can compute it. They cannot for stems, whose inputs are images."""
         return self.winograd or self.side == 1
 
     def output_shape(self, inputs: Shape, channels: int) -> Shape:
-        height, width = (
-            (size + 2 * self.padding - self.side) // self.stride + 1 for size in inputs[1:3]
-        )
+        height = (inputs.height + 2 * self.padding - self.side) // self.stride + 1
+        width = (inputs.width + 2 * self.padding - self.side) // self.stride + 1
         if self.even:
-            height, width = height - height % 2, width - width % 2
+            height -= height % 2
+            width -= width % 2
         if min(height, width) < 1:
             raise RuntimeError(
                 f"Maps of {inputs.height} x {inputs.width} are too small for this layer."
             )
         return Shape(inputs.images, height, width, channels)
 
-    def method(self, output: Shape, source: Source) -> Method:
+    def forward_job(self, inputs: Shape, output: Shape, source: Source) -> Convolution:
+        """Return the job of the forward pass, without its filters or its destination."""
+        method = self._method(output, source)
+        return Convolution(method, inputs, output, self.side, self.stride, self.padding, source)
+
+    def backward_job(self, inputs: Shape, output: Shape, gradient: Source) -> Convolution:
+        """Return the job that convolves the output's gradient into the input's.
+
+        With 1x1 filters, the stride must be 1.
+        """
+        if self.winograd and self.stride == 2:
+            method, padding = Method.STRIDED_TRANSPOSED, 0
+        else:
+            method, padding = self._method(inputs, gradient), self.side - 1 - self.padding
+        return Convolution(
+            method, output, inputs, self.side, stride=1, padding=padding, input=gradient
+        )
+
+    def _method(self, output: Shape, source: Source) -> Method:
         if not self.winograd:
             return Method.DIRECT
+        if self.stride == 2:
+            return Method.STRIDED
         assert source.data is not None
-        return (
-            Method.STRIDED
-            if self.stride == 2
-            else _cheapest_tiles(output.height, output.width, source.data.dtype)
-        )
-
-    def forward(self, inputs: Shape, output: Shape, source: Source) -> Convolution:
-        return Convolution(
-            self.method(output, source),
-            inputs,
-            output,
-            self.side,
-            self.stride,
-            self.padding,
-            source,
-        )
-
-    def backward(self, inputs: Shape, output: Shape, gradient: Source) -> Convolution:
-        """The convolution from the output's gradient to the input's. With 1x1 filters, the stride must be 1."""
-        if self.winograd and self.stride == 2:
-            return Convolution(Method.STRIDED_TRANSPOSED, output, inputs, self.side, 1, 0, gradient)
-        return Convolution(
-            self.method(inputs, gradient),
-            output,
-            inputs,
-            self.side,
-            1,
-            self.side - 1 - self.padding,
-            gradient,
-        )
+        return _cheapest_tiles(output.height, output.width, source.data.dtype)
 
 
 @functools.lru_cache(maxsize=1024)
 def _cheapest_tiles(height: int, width: int, dtype: torch.dtype) -> Method:
-    """The tiles that cover an output with the fewest multiplications."""
+    """Return the Winograd method whose tiles cover an output with the fewest multiplications."""
 
     def multiplications(method: Method) -> int:
         side = TILE_SIDES[method]
         return math.ceil(height / side) * math.ceil(width / side) * (side + 2) ** 2
 
-    # F(5x5) magnifies rounding errors 17 times, which is too much for bf16. The others magnify them 5 or 6 times.
-    allowed = (
-        method for method in TILE_SIDES if dtype == torch.float32 or method != Method.WINOGRAD_5
-    )
-    return min(allowed, key=multiplications)
+    methods = list(TILE_SIDES)
+    if dtype != torch.float32:
+        # It magnifies rounding errors 17 times, too much for bf16. The others do so 5 or 6 times.
+        methods.remove(Method.WINOGRAD_5)
+    return min(methods, key=multiplications)
 
 
 def check_maps(x: Tensor, channels: int) -> None:
-    """The kernels trust the shapes that they are given."""
+    """Raise an error unless `x` is a batch of such maps. The kernels trust their shapes."""
     if x.ndim != 4 or x.shape[1] != channels or not x.is_cpu:
         raise RuntimeError(
             f"Expected maps of {channels} channels on the CPU, not {x.shape} on {x.device}."
@@ -119,11 +126,12 @@ def subsampled(maps: Tensor, stride: int) -> Tensor:
 
 
 def padded(tensor: Tensor, dimension: int) -> Tensor:
-    """With zeros at the end of a dimension of channels, so that it fills whole vectors."""
+    """Return `tensor` with zeros appended to a dimension of channels, to fill whole vectors."""
     missing = -tensor.shape[dimension] % library.lanes()
-    return (
-        F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dimension) + (0, missing)) if missing else tensor
-    )
+    if not missing:
+        return tensor
+    later_dimensions = tensor.ndim - 1 - dimension  # F.pad lists the last dimension first
+    return F.pad(tensor, (0, 0) * later_dimensions + (0, missing))
 
 
 def _working_dtype() -> torch.dtype:
@@ -133,8 +141,10 @@ def _working_dtype() -> torch.dtype:
 
 class Convolved(NamedTuple):
     output: Tensor
-    sums: Tensor | None  # (2, channels): of the output and of its square
-    shortcut: Tensor  # the input at `shortcut_stride`. Its gradient joins the convolution's without a pass of its own.
+    sums: Tensor | None
+    # The input, subsampled by `shortcut_stride`. If a block's shortcut starts from this, its
+    # gradient is added to the convolution's in the same pass over memory.
+    shortcut: Tensor
 
 
 def convolve(
@@ -146,25 +156,31 @@ def convolve(
     shortcut_stride: int = 1,
     keep_padding: bool = False,
 ) -> Convolved:
-    """conv(x), or given an `affine` of (shift, scale), conv(ReLU(shift + scale * x)). Differentiable.
+    """Compute conv(x), or with an `affine`, conv(ReLU(shift + scale * x)). Differentiable.
 
-    Under autocast it works in bf16, as `conv` would. With `affine` or `sums`, the channels that they are for must fill
-    whole vectors, and `sums` allows no bias. With `keep_padding`, zeros fill the output's last vector of channels.
+    Under autocast it works in bf16, as `conv` would. With `affine` the input's channels must fill
+    whole vectors. With `sums` the output's must, and `conv` may have no bias. With `keep_padding`,
+    the output keeps the channels of zeros that fill its last vector.
     """
     check_maps(x, conv.in_channels)
     inputs = as_maps(padded(x, 1) if geometry.has_input_gradient else x, _working_dtype())
-    x = inputs if inputs.shape == x.shape else x
-    weight, bias = padded(conv.weight, 0), None if conv.bias is None else padded(conv.bias, 0)
+    was_padded = inputs.shape != x.shape
+    weight = padded(conv.weight, 0)
+    bias = None if conv.bias is None else padded(conv.bias, 0)
     if geometry.has_input_gradient:
         weight = padded(weight, 1)
-    output, moments, shortcut = _Convolve.apply(
+
+    output, output_sums, shortcut = _Convolve.apply(
         inputs, affine, weight, bias, geometry, sums, shortcut_stride
     )
     if output.shape[1] != conv.out_channels and not keep_padding:
         output = as_maps(output[:, : conv.out_channels])
-    if inputs is not x or affine is not None or not x.requires_grad:
+    # In these cases the kernel cannot add the shortcut's gradient, so autograd does.
+    if was_padded:
         shortcut = subsampled(x, shortcut_stride)
-    return Convolved(output, moments, shortcut)
+    elif affine is not None or not inputs.requires_grad:
+        shortcut = subsampled(inputs, shortcut_stride)
+    return Convolved(output, output_sums, shortcut)
 
 
 class _Convolve(torch.autograd.Function):
@@ -176,18 +192,23 @@ class _Convolve(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         geometry: Geometry,
-        sums: bool,
+        wants_sums: bool,
         shortcut_stride: int,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        shape = geometry.output_shape(Shape.of(x), len(weight))
-        y, moments = shape.empty(x.dtype), shape.empty_sums() if sums else None
-        job = geometry.forward(Shape.of(x), shape, Source(x, affine))
-        job = job._replace(filters=Filters.of(weight), output=Output(y, bias, sums=moments))
+        input_shape = Shape.of(x)
+        output_shape = geometry.output_shape(input_shape, len(weight))
+        y = output_shape.empty(x.dtype)
+        sums = output_shape.empty_sums() if wants_sums else None
+        job = geometry.forward_job(input_shape, output_shape, Source(x, affine))
+        job = job._replace(filters=Filters.of(weight), output=Output(y, bias, sums=sums))
         library.load(x.dtype).call("convolve", job)
-        ctx.geometry, ctx.shape, ctx.shortcut_stride = geometry, shape, shortcut_stride
-        ctx.save_for_backward(x, affine, weight, y if sums else None)
+
+        ctx.geometry = geometry
+        ctx.output_shape = output_shape
+        ctx.shortcut_stride = shortcut_stride
+        ctx.save_for_backward(x, affine, weight, y if wants_sums else None)
         ctx.set_materialize_grads(False)
-        return y, moments, as_maps(subsampled(x, shortcut_stride))
+        return y, sums, as_maps(subsampled(x, shortcut_stride))
 
     @staticmethod
     @once_differentiable
@@ -199,83 +220,77 @@ class _Convolve(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         x, affine, weight, y = ctx.saved_tensors
         wants_x, wants_affine, wants_weight, wants_bias = ctx.needs_input_grad[:4]
-        gradient = gradient_source(
-            ctx.shape.empty(x.dtype).zero_() if y_gradient is None else y_gradient, y, sums_gradient
-        )
+        if y_gradient is None:
+            y_gradient = ctx.output_shape.empty(x.dtype).zero_()
+        gradient = gradient_source(y_gradient, y, sums_gradient)
         weight_gradient = torch.empty_like(weight) if wants_weight else None
+        backward = _Backward(ctx.output_shape, gradient, affine, weight, weight_gradient)
+
         x_gradient = affine_gradient = None
-        if wants_x or wants_affine:
-            in_kernel = ctx.shortcut_stride == 1
-            x_gradient, affine_gradient = _input_gradient(
-                ctx.geometry,
-                ctx.shape,
-                gradient,
-                x,
-                affine,
-                weight,
-                weight_gradient,
-                shortcut_gradient if in_kernel else None,
-            )
-            if shortcut_gradient is not None and not in_kernel:
-                subsampled(x_gradient, ctx.shortcut_stride).add_(shortcut_gradient)
-        elif weight_gradient is not None:
-            job = ctx.geometry.forward(Shape.of(x), ctx.shape, Source(x, affine))
-            library.load(x.dtype).call(
-                "convolve",
-                job._replace(partner=gradient, filter_gradient=Filters.of(weight_gradient)),
-            )
-        bias_gradient = _channel_sums(gradient) if wants_bias else None
+        if not (wants_x or wants_affine):
+            backward.for_weight_alone(ctx.geometry, x)
+        elif ctx.shortcut_stride == 1 or shortcut_gradient is None:
+            x_gradient, affine_gradient = backward.for_input(ctx.geometry, x, shortcut_gradient)
+        else:  # the kernel adds only a gradient of the input's own size
+            x_gradient, affine_gradient = backward.for_input(ctx.geometry, x, None)
+            subsampled(x_gradient, ctx.shortcut_stride).add_(shortcut_gradient)
+
+        bias_gradient = None
+        if wants_bias:  # a layer with a bias has no sums, so y's gradient is the whole of it
+            assert gradient.data is not None and gradient.affine is None
+            bias_gradient = gradient.data.sum((0, 2, 3), dtype=torch.float32)
         return x_gradient, affine_gradient, weight_gradient, bias_gradient, None, None, None
 
 
-def _input_gradient(
-    geometry: Geometry,
-    shape: Shape,
-    gradient: Source,
-    x: Tensor,
-    affine: Tensor | None,
-    weight: Tensor,
-    weight_gradient: Tensor | None,
-    shortcut_gradient: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `x` and `affine`. The same pass fills `weight_gradient`, if there is one."""
-    if (
-        geometry.side == 1 and geometry.stride > 1
-    ):  # the filter skips pixels, whose gradient is zero
-        read = as_maps(subsampled(x, geometry.stride))
-        dense, affine_gradient = _input_gradient(
-            geometry._replace(stride=1),
-            shape,
-            gradient,
-            read,
-            affine,
-            weight,
-            weight_gradient,
-            None,
-        )
-        x_gradient = torch.zeros_like(x) if shortcut_gradient is None else shortcut_gradient.clone()
-        subsampled(x_gradient, geometry.stride).add_(dense)
-        return x_gradient, affine_gradient
-    inputs = Shape.of(x)
-    x_gradient = inputs.empty(x.dtype)
-    if affine is None:
-        output = Output(
-            x_gradient, addend=None if shortcut_gradient is None else as_maps(shortcut_gradient)
-        )
-    else:
-        output = Output(x_gradient, gate=x, gate_affine=affine, sums=inputs.empty_sums())
-    job = geometry.backward(inputs, shape, gradient)._replace(
-        filters=Filters.backward(weight), output=output
-    )
-    if weight_gradient is not None:
+class _Backward(NamedTuple):
+    """One backward pass. Either method also fills `weight_gradient`, unless that is None."""
+
+    output_shape: Shape
+    output_gradient: Source
+    affine: Tensor | None
+    weight: Tensor
+    weight_gradient: Tensor | None
+
+    def for_weight_alone(self, geometry: Geometry, x: Tensor) -> None:
+        if self.weight_gradient is None:
+            return
+        job = geometry.forward_job(Shape.of(x), self.output_shape, Source(x, self.affine))
         job = job._replace(
-            partner=Source(x, affine), filter_gradient=Filters.backward(weight_gradient)
+            cotangent=self.output_gradient, filter_gradient=Filters.of(self.weight_gradient)
         )
-    library.load(x.dtype).call("convolve", job)
-    return x_gradient, output.sums
+        library.load(x.dtype).call("convolve", job)
 
+    def for_input(
+        self, geometry: Geometry, x: Tensor, shortcut_gradient: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the gradient of `x`, with `shortcut_gradient` added, and that of the affine."""
+        if geometry.side == 1 and geometry.stride > 1:
+            return self._for_strided_1x1(geometry, x, shortcut_gradient)
+        input_shape = Shape.of(x)
+        x_gradient = input_shape.empty(x.dtype)
+        if self.affine is None:
+            addend = None if shortcut_gradient is None else as_maps(shortcut_gradient)
+            output = Output(x_gradient, addend=addend)
+        else:
+            affine_gradient = input_shape.empty_sums()
+            output = Output(x_gradient, gate=x, gate_affine=self.affine, sums=affine_gradient)
 
-def _channel_sums(gradient: Source) -> Tensor:
-    """The bias's gradient. No layer with a bias asks for the sums of its output, so the source is plain."""
-    assert gradient.data is not None and gradient.affine is None
-    return gradient.data.sum((0, 2, 3), dtype=torch.float32)
+        job = geometry.backward_job(input_shape, self.output_shape, self.output_gradient)
+        job = job._replace(filters=Filters.backward(self.weight), output=output)
+        if self.weight_gradient is not None:
+            job = job._replace(
+                cotangent=Source(x, self.affine),
+                filter_gradient=Filters.backward(self.weight_gradient),
+            )
+        library.load(x.dtype).call("convolve", job)
+        return x_gradient, output.sums
+
+    def _for_strided_1x1(
+        self, geometry: Geometry, x: Tensor, shortcut_gradient: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Such a filter skips pixels, so work on those that it reads, at a stride of 1."""
+        pixels_read = as_maps(subsampled(x, geometry.stride))
+        gradient, affine_gradient = self.for_input(geometry._replace(stride=1), pixels_read, None)
+        x_gradient = torch.zeros_like(x) if shortcut_gradient is None else shortcut_gradient.clone()
+        subsampled(x_gradient, geometry.stride).add_(gradient)
+        return x_gradient, affine_gradient

@@ -1,6 +1,7 @@
-"""The modules that stand in for a network's own once its BatchNorms are folded. They only run forward.
+"""The forward-only modules that stand in for a network's own once BatchNorm is folded.
 
-Filters are packed once. A convolution adds its bias and the shortcut, and applies ReLU, before it writes.
+Filters are packed into the kernels' layout once. A convolution adds its bias and the shortcut, and
+applies ReLU, before it writes.
 """
 
 import math
@@ -9,11 +10,13 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from resnetkit.backends.native import library, recognition
+from resnetkit.backends.native import library, supported
 from resnetkit.backends.native.convolution import Geometry, check_maps, padded
 from resnetkit.backends.native.jobs import Filters, Output, Packing, Shape, Source, as_maps
 from resnetkit.backends.native.pointwise import gelu
 from resnetkit.backends.native.pooling import max_pool
+from resnetkit.backends.native.supported import is_folded
+from resnetkit.backends.replacing import shallow_copy, with_replacements
 from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
 from resnetkit.models.network import Stage
@@ -21,11 +24,12 @@ from resnetkit.models.stems import AveragedStem, Stem, WhiteningStem
 
 
 def for_inference(folded: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """Computes what `folded` does in evaluation mode, on maps of type `dtype`. `folded` is left as it is.
+    """Return a module that computes what `folded` does, on maps of `dtype`.
 
-    Its weights are in fp32, and those of the parts that stay with PyTorch are for the caller to convert.
+    `folded` has fp32 weights, and is left as it is. The caller must convert the parts that stay
+    with PyTorch to `dtype`.
     """
-    return recognition.with_replacements(folded, lambda module: _replacement(module, dtype))
+    return with_replacements(folded, lambda module: _replacement(module, dtype))
 
 
 def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
@@ -33,67 +37,66 @@ def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
         return PackedBlock(module, dtype, owns_input=False)
     if type(module) is Stage:
         return _packed_stage(module, dtype)
-    if recognition.is_pooled_block(module, _is_folded):
+    if supported.is_pooled_block(module, is_folded):
         return PackedPooledBlock(module, dtype)
-    if recognition.is_stem(module, _is_folded):
+    if supported.is_stem(module, is_folded):
         return PackedStem(module, dtype)
-    if recognition.is_averaged_stem(module, _is_folded):
+    if supported.is_averaged_stem(module, is_folded):
         return PackedAveragedStem(module, dtype)
-    if recognition.is_whitening_stem(module):
+    if supported.is_whitening_stem(module):
         return PackedWhiteningStem(module, dtype)
-    if recognition.is_faster_alone(module):
+    if supported.is_faster_alone(module):
         return PackedConv(module, dtype)
-    if recognition.is_layer(module) and _is_folded(module):
-        layer = recognition.twin(
-            module, ConvNorm
-        )  # a pre-activation block tells a projection by this type
+    if supported.is_layer(module) and is_folded(module):
+        # It stays a ConvNorm, by which type a pre-activation block tells a projection.
+        layer = shallow_copy(module, ConvNorm)
         layer.add_module("conv", PackedConv(module.conv, dtype))
         return layer
     return None
 
 
 def _packed_stage(stage: Stage, dtype: torch.dtype) -> Stage | None:
-    """If every block is ours, nothing else sees the maps between them."""
+    """Pack a stage if all its blocks allow it. Nothing else then sees the maps between them."""
     blocks = [block for block in stage if _is_packable(block)]
     if len(blocks) < len(stage):
         return None
-    packed = recognition.twin(stage, Stage)
+    packed = shallow_copy(stage, Stage)
     for index, block in enumerate(blocks):
         packed[index] = PackedBlock(block, dtype, owns_input=index > 0)
     return packed
 
 
 def _is_packable(module: nn.Module) -> TypeGuard[Block | AntiAliasedBlock]:
-    return recognition.is_block(module, _is_folded) or recognition.is_anti_aliased_block(
-        module, _is_folded
-    )
+    if supported.is_block(module, is_folded):
+        return True
+    return supported.is_anti_aliased_block(module, is_folded)
 
 
-def _is_folded(layer: ConvNorm) -> bool:
-    return isinstance(layer.norm, nn.Identity)
-
-
-def _packed(weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+def _pack_filters(weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    """Return `weight` in the layout that kernels/filters.h describes."""
     kernels = library.load(dtype)
-    result = weight.new_empty(
-        math.ceil(len(weight) / kernels.panel), weight[0].numel(), kernels.panel
-    )
-    kernels.call("pack_filters", Packing(Filters.of(weight), result, geometry.winograd))
-    return result
+    panels = math.ceil(len(weight) / kernels.panel)
+    packed = weight.new_empty(panels, weight[0].numel(), kernels.panel)
+    kernels.call("pack_filters", Packing(Filters.of(weight), packed, geometry.winograd))
+    return packed
 
 
 class PackedConv(nn.Module):
+    """A convolution with packed filters, which can add a shortcut and apply ReLU as it writes."""
+
     def __init__(
         self, conv: nn.Conv2d, dtype: torch.dtype, geometry: Geometry | None = None
     ) -> None:
         super().__init__()
-        self.geometry, self.dtype = geometry or Geometry.of(conv), dtype
-        self.inputs, self.outputs = conv.in_channels, conv.out_channels
+        self.geometry = geometry or Geometry.of(conv)
+        self.dtype = dtype
+        self.inputs = conv.in_channels
+        self.outputs = conv.out_channels
         weight = padded(conv.weight.detach(), 0)
+        if self.geometry.winograd:
+            weight = padded(weight, 1)
         self.padded_outputs = len(weight)
-        self.packed = _packed(
-            padded(weight, 1) if self.geometry.winograd else weight, self.geometry, dtype
-        )
+        self.packed = _pack_filters(weight, self.geometry, dtype)
         self.bias = None if conv.bias is None else padded(conv.bias.detach(), 0).contiguous()
 
     def forward(
@@ -104,25 +107,28 @@ class PackedConv(nn.Module):
         in_place: bool = False,
         keep_padding: bool = False,
     ) -> Tensor:
-        """ReLU(conv(x) + addend). With `in_place`, the result may be written over `addend`.
+        """Return conv(x) + addend, or with `relu`, ReLU of that.
 
-        With `keep_padding`, zeros fill the output's last vector of channels.
+        With `in_place`, the result may be written over `addend`. With `keep_padding`, it keeps the
+        channels of zeros that fill its last vector.
         """
         check_maps(x, self.inputs)
         x = as_maps(padded(x, 1) if self.geometry.winograd else x, self.dtype)
-        shape = self.geometry.output_shape(Shape.of(x), self.padded_outputs)
-        if addend is not None and Shape.of(addend := as_maps(addend, x.dtype)) != shape:
-            raise RuntimeError(f"A shortcut of {addend.shape} does not fit its branch.")
-        y = addend if in_place and addend is not None else shape.empty(x.dtype)
-        output = Output(y, self.bias, addend, relu)
-        if shape.images:
-            job = self.geometry.forward(Shape.of(x), shape, Source(x))
-            library.load(x.dtype).call("convolve", job._replace(packed=self.packed, output=output))
-        return (
-            y
-            if keep_padding or self.padded_outputs == self.outputs
-            else as_maps(y[:, : self.outputs])
-        )
+        input_shape = Shape.of(x)
+        output_shape = self.geometry.output_shape(input_shape, self.padded_outputs)
+        if addend is not None:
+            addend = as_maps(addend, x.dtype)
+            if Shape.of(addend) != output_shape:
+                raise RuntimeError(f"A shortcut of {addend.shape} does not fit its branch.")
+
+        y = addend if in_place and addend is not None else output_shape.empty(x.dtype)
+        if output_shape.images:
+            job = self.geometry.forward_job(input_shape, output_shape, Source(x))
+            job = job._replace(packed=self.packed, output=Output(y, self.bias, addend, relu))
+            library.load(x.dtype).call("convolve", job)
+        if keep_padding or self.padded_outputs == self.outputs:
+            return y
+        return as_maps(y[:, : self.outputs])
 
 
 def _packed_layers(layers: nn.ModuleList, dtype: torch.dtype) -> nn.ModuleList:
@@ -139,13 +145,16 @@ class PackedStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.conv(x, relu=True)
-        return max_pool(y, 3)[0] if self.pooled else y
+        if self.pooled:
+            y, _ = max_pool(y, side=3)
+        return y
 
 
 class PackedAveragedStem(nn.Module):
     def __init__(self, stem: AveragedStem, dtype: torch.dtype) -> None:
         super().__init__()
-        self.layers, self.pool = _packed_layers(stem.layers, dtype), stem.pool
+        self.layers = _packed_layers(stem.layers, dtype)
+        self.pool = stem.pool
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
@@ -159,20 +168,19 @@ class PackedWhiteningStem(nn.Module):
         self.conv = PackedConv(stem.conv, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return gelu(self.conv(x, keep_padding=True))[
-            :, : self.conv.outputs
-        ]  # GELU takes whole vectors
+        y = gelu(self.conv(x, keep_padding=True))  # GELU takes whole vectors
+        return y[:, : self.conv.outputs]
 
 
 class PackedBlock(nn.Module):
     def __init__(
         self, block: Block | AntiAliasedBlock, dtype: torch.dtype, owns_input: bool
     ) -> None:
-        """A block that `owns_input` may write over it, which saves fetching other memory to write to."""
+        """A block that `owns_input` may write over it, which saves fetching other memory."""
         super().__init__()
-        self.in_place = owns_input or (
-            block.shortcut is not None and recognition.is_layer(block.shortcut)
-        )
+        # A projection's output is a new tensor, so that can always be written over.
+        has_projection = block.shortcut is not None and supported.is_layer(block.shortcut)
+        self.in_place = owns_input or has_projection
         self.layers = _packed_layers(block.layers, dtype)
         self.pool = block.pool if isinstance(block, AntiAliasedBlock) else None
         self.shortcut = None if block.shortcut is None else for_inference(block.shortcut, dtype)
@@ -182,18 +190,21 @@ class PackedBlock(nn.Module):
         y = x
         for layer in inner:
             y = layer(y, relu=True)
-        y = y if self.pool is None else self.pool(y)
+        if self.pool is not None:
+            y = self.pool(y)
         shortcut = None if self.shortcut is None else self.shortcut(x)
-        return last(y, relu=True, addend=shortcut, in_place=self.in_place and y is not x)
+        in_place = self.in_place and y is not x  # a convolution cannot overwrite its own input
+        return last(y, relu=True, addend=shortcut, in_place=in_place)
 
 
 class PackedPooledBlock(nn.Module):
     def __init__(self, block: PooledBlock, dtype: torch.dtype) -> None:
         super().__init__()
         widen = block.widen.conv
-        self.widen = PackedConv(widen, dtype, Geometry.of(widen)._replace(padding=1, even=True))
+        self.widen = PackedConv(widen, dtype, Geometry.before_pooling(widen))
         self.residual = PackedConv(block.residual.conv, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = gelu(max_pool(self.widen(x), 2)[0])
-        return gelu(self.residual(x), x)
+        pooled, _ = max_pool(self.widen(x), side=2)
+        x = gelu(pooled)
+        return gelu(self.residual(x), addend=x)

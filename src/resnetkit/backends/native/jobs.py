@@ -1,6 +1,7 @@
-"""What each kernel is given. Every class mirrors the C++ struct of its name, whose comments say what the fields mean.
+"""The kernels' arguments. Each class mirrors the C++ struct of its name, which explains it.
 
-Each field there is a pointer, a 64-bit integer or a double, so a job crosses over as a flat array of words.
+Every field there is a pointer, a 64-bit integer or a double, so a job crosses over as a flat array
+of words. The order of the fields must match.
 """
 
 import struct
@@ -41,6 +42,7 @@ class Shape(NamedTuple):
         return Shape(images, height, width, channels)
 
     def empty(self, dtype: torch.dtype) -> Tensor:
+        """Return uninitialised maps (N, C, H, W) of this shape, with the channels last."""
         images, height, width, channels = self
         strides = (height * width * channels, 1, width * channels, channels)
         return torch.empty_strided(
@@ -54,7 +56,7 @@ class Shape(NamedTuple):
 class Source(NamedTuple):
     data: Tensor | None = None
     affine: Tensor | None = None
-    other: Tensor | None = None
+    forward_output: Tensor | None = None
 
 
 class Filters(NamedTuple):
@@ -63,7 +65,7 @@ class Filters(NamedTuple):
     inputs: int = 0
     side: int = 0
     strides: tuple[int, ...] = (0, 0, 0, 0)
-    turned: bool = False
+    rotated: bool = False
 
     @staticmethod
     def of(weight: Tensor) -> "Filters":
@@ -72,8 +74,8 @@ class Filters(NamedTuple):
 
     @staticmethod
     def backward(weight: Tensor) -> "Filters":
-        """The filters that take a convolution's output gradient to its input gradient."""
-        return Filters.of(weight.transpose(0, 1))._replace(turned=True)
+        """Return the filters that take a convolution's output gradient to its input gradient."""
+        return Filters.of(weight.transpose(0, 1))._replace(rotated=True)
 
 
 class Packing(NamedTuple):
@@ -103,15 +105,21 @@ class Convolution(NamedTuple):
     filters: Filters = Filters()
     packed: Tensor | None = None
     output: Output = Output()
-    partner: Source = Source()
+    cotangent: Source = Source()
     filter_gradient: Filters = Filters()
 
 
-class BatchNorm(NamedTuple):
+class BatchNormSettings(NamedTuple):
+    """The first four fields of C++'s BatchNorm."""
+
     channels: int
-    values: int  # `count` in C++
+    pixels: int  # `count` in C++
     eps: float
     momentum: float
+
+
+class BatchNorm(NamedTuple):
+    settings: BatchNormSettings
     sums: Tensor | None
     weight: Tensor
     bias: Tensor | None
@@ -144,14 +152,14 @@ class Pooling(NamedTuple):
     input: Tensor | None = None
     scale: Tensor | None = None
     output: Tensor | None = None
-    winners: Tensor | None = None
+    argmax: Tensor | None = None
     sums: Tensor | None = None
     output_gradient: Source = Source()
     input_gradient: Tensor | None = None
 
 
 def words(job: tuple[Any, ...], address_of: Callable[[Tensor], int] = Tensor.data_ptr) -> list[int]:
-    """The job as C++ lays it out. None is a null pointer."""
+    """Return the job as C++ lays it out, in 64-bit words. None is a null pointer."""
     result: list[int] = []
     for field in job:
         if field is None:
@@ -168,18 +176,22 @@ def words(job: tuple[Any, ...], address_of: Callable[[Tensor], int] = Tensor.dat
 
 
 def as_maps(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """In the one layout that the kernels read, and by default in fp32 unless it is in bf16. Copies only if it must."""
-    dtype = dtype or (torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32)
+    """Return `tensor` with its channels last, as the kernels read it. Copies only if it must.
+
+    By default bf16 stays as it is, and any other type becomes fp32.
+    """
+    if dtype is None:
+        dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32
     return tensor.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 def gradient_source(
     gradient: Tensor, values: Tensor | None, sums_gradient: Tensor | None
 ) -> Source:
-    """The whole gradient of `values`, where a kernel returned both them and their sums.
+    """Return the whole gradient of `values`, which a kernel returned together with their sums.
 
-    The sums are sum(v) and sum(v^2) for each channel, so each v receives sums_gradient[0] + 2 v sums_gradient[1].
-    Autograd has given `gradient` the type of `values`.
+    The sums are sum(v) and sum(v^2) for each channel. So besides `gradient`, which has the type of
+    `values`, each v receives sums_gradient[0] + 2 v sums_gradient[1].
     """
     if sums_gradient is None:
         return Source(as_maps(gradient))

@@ -4,8 +4,7 @@ import ctypes
 import os
 import threading
 from array import array
-from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -18,36 +17,78 @@ INSTRUCTION_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"),
     "neon": (),
 }
-# What each adds to multiply in bf16, by torch's name for that ability. Without them the arithmetic is emulated.
-BF16_FLAGS = {
-    "avx512": ("avx512_bf16", ("-mavx512bw", "-mavx512bf16")),
-    "neon": ("bf16", ("-march=armv8.2-a+bf16",)),
+
+
+class Bf16Extension(NamedTuple):
+    """The instructions that multiply in bf16. Without them, that arithmetic is emulated."""
+
+    capability: str  # as `torch.cpu.get_capabilities` names it
+    flags: tuple[str, ...]
+
+
+BF16_EXTENSIONS = {
+    "avx512": Bf16Extension("avx512_bf16", ("-mavx512bw", "-mavx512bf16")),
+    "neon": Bf16Extension("bf16", ("-march=armv8.2-a+bf16",)),
 }
-_loading = threading.Lock()
-_outcomes: dict[torch.dtype, "Library | Unavailable"] = {}
 
 
-class Library:
-    lanes: ClassVar[int] = 0  # the same for every library on one processor; 0 until one is loaded
+class KernelLibrary:
+    """The kernels as compiled for one type of maps."""
 
-    def __init__(self, compiled: ctypes.CDLL, launch: int) -> None:
+    # The floats in a vector. It is the same for every type, and 0 until a library is loaded.
+    lanes: ClassVar[int] = 0
+
+    def __init__(self, compiled: ctypes.CDLL, openmp_launcher: int) -> None:
         self.compiled = compiled
-        Library.lanes = compiled.vector_lanes()
-        self.panel: int = compiled.panel_channels()
-        self.launch = launch
+        self.openmp_launcher = openmp_launcher
+        self.panel: int = compiled.panel_channels()  # the output channels computed together
+        KernelLibrary.lanes = compiled.vector_lanes()
 
     def call(self, kernel: str, job: tuple[object, ...]) -> None:
-        """Run on as many threads as torch uses. Other Python threads go on meanwhile."""
-        team, words = (
-            array("q", (self.launch, torch.get_num_threads())),
-            array("q", jobs.words(job)),
-        )
-        if getattr(self.compiled, kernel)(team.tobytes(), words.tobytes()):
+        """Run a kernel on as many threads as torch uses. Other Python threads go on meanwhile."""
+        team = array("q", (self.openmp_launcher, torch.get_num_threads()))  # C++'s Team
+        words = array("q", jobs.words(job))
+        failed = getattr(self.compiled, kernel)(team.tobytes(), words.tobytes())
+        if failed:
             raise MemoryError("The native kernels could not allocate their working memory.")
 
 
+_loading_lock = threading.Lock()
+_outcomes: dict[torch.dtype, KernelLibrary | Unavailable] = {}
+
+
+def prepare(dtype: torch.dtype, progress: compiler.CompileCallback | None = None) -> KernelLibrary:
+    """Return the library for maps of `dtype`, compiling it if need be, or raise Unavailable.
+
+    Either outcome is remembered, so a process runs the compiler at most once for each type.
+    """
+    with _loading_lock:
+        if dtype not in _outcomes:
+            try:
+                flags = flags_for(dtype)
+                launcher = _openmp_launcher()
+                _outcomes[dtype] = KernelLibrary(compiler.open_library(flags, progress), launcher)
+            except Unavailable as obstacle:
+                _outcomes[dtype] = obstacle
+    outcome = _outcomes[dtype]
+    if isinstance(outcome, Unavailable):
+        raise type(outcome)(*outcome.args)  # a new one, so that tracebacks do not pile up
+    return outcome
+
+
+def load(dtype: torch.dtype) -> KernelLibrary:
+    """Return what `prepare` does, without its lock once loaded. Every layer calls this."""
+    outcome = _outcomes.get(dtype)
+    return outcome if isinstance(outcome, KernelLibrary) else prepare(dtype)
+
+
+def lanes() -> int:
+    """Return the length of a vector. The kernels take channels in multiples of it."""
+    return KernelLibrary.lanes or prepare(torch.float32).lanes
+
+
 def instructions() -> str:
-    """The key of INSTRUCTION_FLAGS that suits this processor."""
+    """Return the key of INSTRUCTION_FLAGS for this processor, or raise Unavailable."""
     capability = torch.backends.cpu.get_cpu_capability().lower()
     if os.name == "posix" and capability in INSTRUCTION_FLAGS:
         return capability
@@ -57,48 +98,18 @@ def instructions() -> str:
 
 
 def flags_for(dtype: torch.dtype) -> tuple[str, ...]:
-    """The kernels are compiled once for each type of maps."""
+    """Return the compiler's flags for this processor and this type of maps."""
     flags: tuple[str, ...] = INSTRUCTION_FLAGS[instructions()]
     if dtype == torch.float32:
         return flags
-    return (*flags, "-DBF16", *(BF16_FLAGS[instructions()][1] if multiplies_bf16() else ()))
-
-
-def multiplies_bf16() -> bool:
-    return instructions() in BF16_FLAGS and bool(
-        torch.cpu.get_capabilities().get(BF16_FLAGS[instructions()][0])
-    )
-
-
-def prepare(dtype: torch.dtype, progress: Callable[[int], None] = lambda done: None) -> Library:
-    """Raises Unavailable. Either outcome is kept, so a process runs the compiler once at most for each type.
-
-    If it has to compile, `progress` is called with 0 before and with 1 after.
-    """
-    with _loading:
-        if dtype not in _outcomes:
-            try:
-                flags, launch = flags_for(dtype), _openmp_launcher()
-                _outcomes[dtype] = Library(compiler.open_library(flags, progress), launch)
-            except Unavailable as obstacle:
-                _outcomes[dtype] = obstacle
-    if isinstance(outcome := _outcomes[dtype], Unavailable):
-        raise type(outcome)(*outcome.args)
-    return outcome
-
-
-def load(dtype: torch.dtype) -> Library:
-    """The same library, by a way that is quick enough for every layer to take."""
-    return outcome if isinstance(outcome := _outcomes.get(dtype), Library) else prepare(dtype)
-
-
-def lanes() -> int:
-    """The kernels take channels in multiples of this, whatever the type."""
-    return Library.lanes or prepare(torch.float32).lanes
+    extension = BF16_EXTENSIONS.get(instructions())
+    if extension and torch.cpu.get_capabilities().get(extension.capability):
+        return (*flags, "-DBF16", *extension.flags)
+    return (*flags, "-DBF16")
 
 
 def _openmp_launcher() -> int:
-    """The address of the function that starts a parallel region in torch's OpenMP runtime. See kernels/threads.h."""
+    """Return the address of GOMP_parallel in torch's OpenMP runtime. See kernels/threads.h."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError) as error:

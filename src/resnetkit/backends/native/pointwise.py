@@ -1,4 +1,4 @@
-"""BatchNorm's shift and scale, the shortcut's sum and the activation, as one differentiable operation."""
+"""BatchNorm's shift and scale, the shortcut's sum and the activation, as one operation."""
 
 from typing import Any
 
@@ -13,21 +13,20 @@ from resnetkit.backends.native.jobs import Activation, Pointwise, Shape, as_maps
 def activate(
     x: Tensor, affine: Tensor, activation: Activation, addend: Tensor | None = None
 ) -> Tensor:
-    """With z = shift + scale * x: z + addend, ReLU(z + addend) or GELU(z) + addend. `affine` is (shift, scale)."""
+    """Return z + addend, ReLU(z + addend) or GELU(z) + addend. Differentiable.
+
+    Here z = shift + scale * x, and `affine` is (2, channels): the shift and the scale.
+    """
     x = as_maps(x)
-    return _Activate.apply(
-        x, affine, None if addend is None else as_maps(addend.expand_as(x), x.dtype), activation
-    )
+    if addend is not None:
+        addend = as_maps(addend.expand_as(x), x.dtype)
+    return _Activate.apply(x, affine, addend, activation)
 
 
 def gelu(x: Tensor, addend: Tensor | None = None) -> Tensor:
-    """GELU(x) + addend."""
-    return activate(
-        x,
-        x.new_tensor([[0.0], [1.0]], dtype=torch.float32).repeat(1, x.shape[1]),
-        Activation.GELU,
-        addend,
-    )
+    """Return GELU(x) + addend."""
+    identity_affine = x.new_tensor([[0.0], [1.0]], dtype=torch.float32).repeat(1, x.shape[1])
+    return activate(x, identity_affine, Activation.GELU, addend)
 
 
 class _Activate(torch.autograd.Function):
@@ -37,14 +36,13 @@ class _Activate(torch.autograd.Function):
     ) -> Tensor:
         shape = Shape.of(x)
         output = shape.empty(x.dtype)
-        library.load(x.dtype).call(
-            "pointwise", Pointwise(shape, activation, x, affine, addend, output)
-        )
-        ctx.activation, ctx.has_addend = activation, addend is not None
-        # Without an addend, the backward pass finds where ReLU was active from x, and reads one tensor fewer.
-        ctx.save_for_backward(
-            x, affine, output if ctx.has_addend and activation == Activation.RELU else None
-        )
+        job = Pointwise(shape, activation, x, affine, addend, output)
+        library.load(x.dtype).call("pointwise", job)
+        ctx.activation = activation
+        ctx.has_addend = addend is not None
+        # Only a ReLU of the sum needs the output to tell where it was active. Otherwise x tells.
+        addend_is_activated = ctx.has_addend and activation == Activation.RELU
+        ctx.save_for_backward(x, affine, output if addend_is_activated else None)
         return output
 
     @staticmethod
@@ -64,10 +62,7 @@ class _Activate(torch.autograd.Function):
             affine_gradient=shape.empty_sums(),
         )
         library.load(x.dtype).call("pointwise", job)
-        addend_gradient = gradient if output is None else job.addend_gradient
-        return (
-            job.input_gradient,
-            job.affine_gradient,
-            addend_gradient if ctx.has_addend else None,
-            None,
-        )
+        addend_gradient = job.addend_gradient
+        if ctx.has_addend and output is None:  # the addend went straight into the output
+            addend_gradient = gradient
+        return job.input_gradient, job.affine_gradient, addend_gradient, None

@@ -13,9 +13,10 @@ from resnetkit.backends.native.jobs import Pooling, Shape, as_maps, gradient_sou
 def max_pool(
     x: Tensor, side: int, scale: Tensor | None = None, sums: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """The pooled maps, and if asked, the sums of each channel's values and of their squares. Differentiable.
+    """Return the pooled maps and, if asked, their sums for BatchNorm. Differentiable.
 
-    Channels with a negative `scale` are pooled to their minimum, so that scaling can wait until after the pooling.
+    Channels with a negative `scale` are pooled to their minimum, so that scaling can wait until
+    after the pooling.
     """
     return _MaxPool.apply(as_maps(x), side, scale, sums)
 
@@ -23,30 +24,33 @@ def max_pool(
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, side: int, scale: Tensor | None, sums: bool
+        ctx: Any, x: Tensor, side: int, scale: Tensor | None, wants_sums: bool
     ) -> tuple[Tensor, Tensor | None]:
-        inputs, padding = Shape.of(x), (side - 1) // 2
-        height, width = ((size + 2 * padding - side) // 2 + 1 for size in inputs[1:3])
-        shape = inputs._replace(height=height, width=width)
-        output, moments = shape.empty(x.dtype), shape.empty_sums() if sums else None
-        winners = shape.empty(x.dtype) if ctx.needs_input_grad[0] else None
-        ctx.job = Pooling(inputs, shape, side)
-        library.load(x.dtype).call(
-            "max_pool", Pooling(inputs, shape, side, x, scale, output, winners, moments)
+        input_shape = Shape.of(x)
+        padding = (side - 1) // 2
+        output_shape = input_shape._replace(
+            height=(input_shape.height + 2 * padding - side) // 2 + 1,
+            width=(input_shape.width + 2 * padding - side) // 2 + 1,
         )
-        ctx.save_for_backward(winners, output if sums else None)
-        return output, moments
+        output = output_shape.empty(x.dtype)
+        sums = output_shape.empty_sums() if wants_sums else None
+        argmax = output_shape.empty(x.dtype) if ctx.needs_input_grad[0] else None
+        job = Pooling(input_shape, output_shape, side, x, scale, output, argmax, sums)
+        library.load(x.dtype).call("max_pool", job)
+        ctx.job = Pooling(input_shape, output_shape, side)
+        ctx.save_for_backward(argmax, output if wants_sums else None)
+        return output, sums
 
     @staticmethod
     @once_differentiable
     def backward(
         ctx: Any, gradient: Tensor, sums_gradient: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        winners, output = ctx.saved_tensors
-        source, x_gradient = (
-            gradient_source(gradient, output, sums_gradient),
-            ctx.job.input_shape.empty(winners.dtype),
+        argmax, output = ctx.saved_tensors
+        job = ctx.job._replace(
+            argmax=argmax,
+            output_gradient=gradient_source(gradient, output, sums_gradient),
+            input_gradient=ctx.job.input_shape.empty(argmax.dtype),
         )
-        job = ctx.job._replace(winners=winners, output_gradient=source, input_gradient=x_gradient)
-        library.load(winners.dtype).call("max_pool", job)
-        return x_gradient, None, None, None
+        library.load(argmax.dtype).call("max_pool", job)
+        return job.input_gradient, None, None, None

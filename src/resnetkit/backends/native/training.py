@@ -1,8 +1,11 @@
-"""The modules that stand in for the network's own in training.
+"""The modules that stand in for a network's own in training.
 
-Each is a subclass with the original's parameters and buffers, and hands an input that the kernels cannot take to the
-original's `forward`. Inside a block, BatchNorm and ReLU are never written to memory: the next convolution applies them
-as it reads.
+Each is a subclass that shares the original's parameters and buffers, and passes any input that the
+kernels cannot take to the original's `forward`.
+
+A layer's output is kept as `maps`, before BatchNorm, and an `affine` (2, channels) with BatchNorm's
+shift and scale. The next kernel applies those, and ReLU, as it reads. So inside a block, the
+normalised maps are never written to memory.
 """
 
 from typing import NamedTuple
@@ -10,59 +13,63 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from resnetkit.backends.native import recognition
+from resnetkit.backends.native import supported
 from resnetkit.backends.native.batch_norm import affine_of
 from resnetkit.backends.native.convolution import Geometry, convolve
 from resnetkit.backends.native.jobs import Activation
 from resnetkit.backends.native.pointwise import activate, gelu
 from resnetkit.backends.native.pooling import max_pool
-from resnetkit.backends.native.recognition import accepts, twin
-from resnetkit.backends.recognising import is_exactly
+from resnetkit.backends.native.supported import accepts, has_batch_norm
+from resnetkit.backends.replacing import is_exactly, shallow_copy, with_replacements
 from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock, ResidualBlock
 from resnetkit.models.layers import ConvNorm, ZeroPadding
 from resnetkit.models.stems import Stem, WhiteningStem
 
 
 def for_training(module: nn.Module) -> nn.Module:
-    """Computes what `module` does, with its parameters and buffers. `module` is left as it is."""
-    return recognition.with_replacements(module, _replacement)
+    """Return a module that computes what `module` does, sharing its parameters and buffers."""
+    return with_replacements(module, _replacement)
 
 
 def _replacement(module: nn.Module) -> nn.Module | None:
-    if recognition.is_block(module, _is_normalised):
-        block = twin(module, NativeBlock)
+    if supported.is_block(module, has_batch_norm):
+        block = shallow_copy(module, NativeBlock)
         block.subsampling, block.after_subsampling = _split_shortcut(module.shortcut)
         return block
-    if recognition.is_anti_aliased_block(module, _is_normalised):
-        anti_aliased = twin(module, NativeAntiAliasedBlock)
+    if supported.is_anti_aliased_block(module, has_batch_norm):
+        anti_aliased = shallow_copy(module, NativeAntiAliasedBlock)
         anti_aliased.shortcut = for_training(module.shortcut)
         return anti_aliased
-    if recognition.is_pooled_block(module, _is_normalised):
-        return twin(module, NativePooledBlock)
-    if recognition.is_stem(module, _is_normalised):
-        return twin(module, NativeStem)
-    if recognition.is_whitening_stem(module):
-        return twin(module, NativeWhiteningStem)
-    if recognition.is_layer(module) and _is_normalised(module):
-        return twin(module, NativeConvNorm)
-    return twin(module, NativeConv) if recognition.is_faster_alone(module) else None
+    if supported.is_pooled_block(module, has_batch_norm):
+        return shallow_copy(module, NativePooledBlock)
+    if supported.is_stem(module, has_batch_norm):
+        return shallow_copy(module, NativeStem)
+    if supported.is_whitening_stem(module):
+        return shallow_copy(module, NativeWhiteningStem)
+    if supported.is_layer(module) and has_batch_norm(module):
+        return shallow_copy(module, NativeConvNorm)
+    if supported.is_faster_alone(module):
+        return shallow_copy(module, NativeConv)
+    return None
 
 
 def _split_shortcut(shortcut: nn.Module | None) -> tuple[int, nn.Module | None]:
-    """A stride, and what the shortcut does to an input that has been subsampled by it."""
+    """Return a shortcut's stride, and what it does to an input already subsampled by that."""
     if shortcut is None:
         return 1, None
     if is_exactly(shortcut, ZeroPadding):
         return shortcut.stride, _PadChannels(shortcut.padding)
-    if recognition.is_layer(shortcut) and shortcut.conv.kernel_size == (1, 1):
-        projection = twin(shortcut, ConvNorm)
-        projection.conv = twin(shortcut.conv, nn.Conv2d)
+    if supported.is_layer(shortcut) and shortcut.conv.kernel_size == (1, 1):
+        projection = shallow_copy(shortcut, ConvNorm)
+        projection.conv = shallow_copy(shortcut.conv, nn.Conv2d)
         projection.conv.stride = (1, 1)
         return shortcut.conv.stride[0], for_training(projection)
     return 1, for_training(shortcut)
 
 
 class _PadChannels(nn.Module):
+    """What is left of `ZeroPadding` once its input has been subsampled."""
+
     def __init__(self, padding: tuple[int, int]) -> None:
         super().__init__()
         self.padding = padding
@@ -71,41 +78,38 @@ class _PadChannels(nn.Module):
         return F.pad(x.permute(0, 2, 3, 1), self.padding).permute(0, 3, 1, 2)
 
 
-def _is_normalised(layer: ConvNorm) -> bool:
-    return isinstance(layer.norm, nn.BatchNorm2d) and layer.conv.bias is None
-
-
-class _Pending(NamedTuple):
-    """A layer's output, shift + scale * maps, before anything has computed it."""
+class _LayerOutput(NamedTuple):
+    """A layer's output, shift + scale * maps, which nothing has computed yet."""
 
     maps: Tensor
     affine: Tensor
-    shortcut: Tensor  # as in Convolved
+    shortcut: Tensor  # the layer's input; see `Convolved`
 
 
-def _begin(
+def _run_layer(
     layer: nn.Module, x: Tensor, affine: Tensor | None = None, shortcut_stride: int = 1
-) -> _Pending:
-    """`layer` on x, or given an `affine`, on ReLU(shift + scale * x)."""
+) -> _LayerOutput:
+    """Run `layer` on x, or with an `affine`, on ReLU(shift + scale * x)."""
     assert isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d)
-    maps, sums, x = convolve(
-        x, layer.conv, Geometry.of(layer.conv), affine, layer.norm.training, shortcut_stride
+    conv, norm = layer.conv, layer.norm
+    maps, sums, shortcut = convolve(
+        x, conv, Geometry.of(conv), affine, sums=norm.training, shortcut_stride=shortcut_stride
     )
-    return _Pending(maps, affine_of(layer.norm, maps, sums), x)
+    return _LayerOutput(maps, affine_of(norm, maps, sums), shortcut)
 
 
 class NativeConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            convolve(x, self, Geometry.of(self)).output if accepts(self, x) else super().forward(x)
-        )
+        if not accepts(self, x):
+            return super().forward(x)
+        return convolve(x, self, Geometry.of(self)).output
 
 
 class NativeConvNorm(ConvNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.conv, x):
             return super().forward(x)
-        maps, affine, _ = _begin(self, x)
+        maps, affine, _ = _run_layer(self, x)
         return activate(maps, affine, Activation.IDENTITY)
 
 
@@ -113,9 +117,10 @@ class NativeStem(Stem):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.layer.conv, x):
             return super().forward(x)
-        maps, affine, _ = _begin(self.layer, x)
+        maps, affine, _ = _run_layer(self.layer, x)
         if isinstance(self.pool, nn.MaxPool2d):
-            maps, _ = max_pool(maps, 3, scale=affine.detach()[1])
+            scale = affine.detach()[1]
+            maps, _ = max_pool(maps, side=3, scale=scale)
         return activate(maps, affine, Activation.RELU)
 
 
@@ -123,9 +128,8 @@ class NativeWhiteningStem(WhiteningStem):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.conv, x):
             return super().forward(x)
-        return gelu(convolve(x, self.conv, Geometry.of(self.conv), keep_padding=True).output)[
-            :, : self.conv.out_channels
-        ]
+        maps = convolve(x, self.conv, Geometry.of(self.conv), keep_padding=True).output
+        return gelu(maps)[:, : self.conv.out_channels]  # GELU takes whole vectors
 
 
 class NativeBlock(Block):
@@ -137,11 +141,11 @@ class NativeBlock(Block):
         assert isinstance(first, ConvNorm)
         if not accepts(first.conv, x):
             return super().forward(x)
-        maps, affine, x = _begin(first, x, shortcut_stride=self.subsampling)
+        maps, affine, x = _run_layer(first, x, shortcut_stride=self.subsampling)
         for layer in rest:
-            maps, affine, _ = _begin(layer, maps, affine)
+            maps, affine, _ = _run_layer(layer, maps, affine)
         shortcut = None if self.after_subsampling is None else self.after_subsampling(x)
-        return _joined(self, maps, affine, shortcut)
+        return _add_shortcut(self, maps, affine, shortcut)
 
 
 class NativeAntiAliasedBlock(AntiAliasedBlock):
@@ -150,22 +154,24 @@ class NativeAntiAliasedBlock(AntiAliasedBlock):
         assert isinstance(first, ConvNorm)
         if not accepts(first.conv, x):
             return super().forward(x)
-        maps, affine, x = _begin(first, x)
+        maps, affine, x = _run_layer(first, x)
         for layer in inner:
-            maps, affine, _ = _begin(layer, maps, affine)
-        maps, affine, _ = _begin(last, self.pool(activate(maps, affine, Activation.RELU)))
-        return _joined(self, maps, affine, self.shortcut(x))
+            maps, affine, _ = _run_layer(layer, maps, affine)
+        maps, affine, _ = _run_layer(last, self.pool(activate(maps, affine, Activation.RELU)))
+        return _add_shortcut(self, maps, affine, self.shortcut(x))
 
 
-def _joined(block: ResidualBlock, maps: Tensor, affine: Tensor, shortcut: Tensor | None) -> Tensor:
-    """ReLU of the branch's pending output plus the shortcut."""
+def _add_shortcut(
+    block: ResidualBlock, maps: Tensor, affine: Tensor, shortcut: Tensor | None
+) -> Tensor:
+    """Return ReLU(shift + scale * maps + shortcut), with the block's stochastic depth."""
     if not (block.drop and block.training):
         return activate(maps, affine, Activation.RELU, shortcut)
-    kept = F.dropout(
-        maps.new_ones(len(maps), 1, 1, 1), block.drop
-    )  # stochastic depth, drawn as the block draws it
+    survival = block.survival_mask(maps)
     branch = activate(maps, affine, Activation.IDENTITY)
-    return (branch * kept if shortcut is None else shortcut.addcmul(branch, kept)).relu_()
+    if shortcut is None:
+        return (branch * survival).relu_()
+    return shortcut.addcmul(branch, survival).relu_()
 
 
 class NativePooledBlock(PooledBlock):
@@ -174,9 +180,8 @@ class NativePooledBlock(PooledBlock):
         assert isinstance(norm, nn.BatchNorm2d)
         if not accepts(conv, x):
             return super().forward(x)
-        widened = convolve(x, conv, Geometry.of(conv)._replace(padding=1, even=True)).output
-        maps, sums = max_pool(widened, 2, sums=norm.training)
-        maps, affine, x = _begin(
-            self.residual, activate(maps, affine_of(norm, maps, sums), Activation.GELU)
-        )
-        return activate(maps, affine, Activation.GELU, x)
+        widened = convolve(x, conv, Geometry.before_pooling(conv)).output
+        pooled, sums = max_pool(widened, side=2, sums=norm.training)
+        activated = activate(pooled, affine_of(norm, pooled, sums), Activation.GELU)
+        maps, affine, shortcut = _run_layer(self.residual, activated)
+        return activate(maps, affine, Activation.GELU, addend=shortcut)

@@ -1,6 +1,7 @@
-"""Checks and times the kernels beside PyTorch, on kinds of processor for which we have no measurement of our own.
+"""Checks and times the kernels beside PyTorch, on processors that we have not measured.
 
-It takes a few seconds. The verdict is kept with the compiled library, so that every later run chooses alike.
+The trial takes a few seconds. Its verdict is kept with the compiled library, so that every later
+run chooses alike.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,84 +21,112 @@ from resnetkit.models.blocks import Block
 from resnetkit.models.layers import BlockConfig
 from resnetkit.runtime import Runtime, seeded, torch_defaults
 
-# The instructions and precisions at which the kernels are known to be faster.
-MEASURED = {("avx2", "fp32"), ("avx512", "fp32"), ("avx512", "bf16")}
-# A block from a network, by its input channels and width; the images and their side; and whether it trains.
+
+class Workload(NamedTuple):
+    """One block of a network, and the batch that it is timed on."""
+
+    model: str
+    inputs: int  # channels
+    width: int
+    images: int
+    side: int  # of the maps
+    training: bool
+
+
 WORKLOADS = (
-    ("cifar-resnet20", 16, 16, 64, 32, True),
-    ("resnet18", 128, 128, 16, 28, True),
-    ("resnet50", 512, 128, 8, 28, False),
+    Workload("cifar-resnet20", inputs=16, width=16, images=64, side=32, training=True),
+    Workload("resnet18", inputs=128, width=128, images=16, side=28, training=True),
+    Workload("resnet50", inputs=512, width=128, images=8, side=28, training=False),
 )
+# The instructions and precisions at which the kernels are known to be faster, and need no trial.
+MEASURED = {("avx2", "fp32"), ("avx512", "fp32"), ("avx512", "bf16")}
 ROUNDS = 5
-WINNING_RATIO = 0.9  # of the kernels' time to PyTorch's. A near tie is left to PyTorch.
-TOLERANCES = {
-    "fp32": 1e-2,
-    "bf16": 0.3,
-}  # of a gradient's length. Rounding switches a few ReLUs on or off.
+WINNING_RATIO = 0.9  # of the kernels' time to PyTorch's; a near tie is left to PyTorch
+# Relative to the result's length. They are loose because rounding switches a few ReLUs on or off.
+TOLERANCES = {"fp32": 1e-2, "bf16": 0.3}
 
 _verdicts: dict[str, bool] = {}
 
 
-def is_faster(native: Backend, other: Backend, runtime: Runtime) -> bool:
-    has_amx = torch.cpu.get_capabilities().get(
-        "amx_bf16"
-    )  # oneDNN's products are then several times faster than ours
-    if (library.instructions(), runtime.precision) in MEASURED and not (
-        has_amx and runtime.precision == "bf16"
-    ):
+def is_faster(native: Backend, pytorch: Backend, runtime: Runtime) -> bool:
+    """Return whether the kernels beat `pytorch` here, running the trial if that is not known."""
+    # With AMX, oneDNN's bf16 products are several times as fast as ours.
+    uses_amx = runtime.precision == "bf16" and torch.cpu.get_capabilities().get("amx_bf16")
+    if (library.instructions(), runtime.precision) in MEASURED and not uses_amx:
         return True
     key = compiler.key_of([*library.flags_for(runtime.dtype), runtime.hardware, torch.__version__])
     if key not in _verdicts:
-        _verdicts[key] = _remembered(key, lambda: _wins(native, other, runtime))
+        verdict = _stored_verdict(key)
+        if verdict is None:
+            verdict = _native_wins(native, pytorch, runtime)
+            _store_verdict(key, verdict)
+        _verdicts[key] = verdict
     return _verdicts[key]
 
 
-def _remembered(key: str, find: Callable[[], bool]) -> bool:
-    """The verdict is in the name of an empty file, which cannot be half written."""
-    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: the user has no home folder
-        if found := sorted(compiler.cache_folder().glob(f"{key}.*")):
-            return found[0].suffix == ".faster"
-    verdict = find()
-    with contextlib.suppress(OSError, RuntimeError):
-        (compiler.cache_folder() / f"{key}.{'faster' if verdict else 'slower'}").touch()
-    return verdict
+def _stored_verdict(key: str) -> bool | None:
+    with contextlib.suppress(*compiler.CACHE_ERRORS):
+        marks = sorted(compiler.cache_folder().glob(f"{key}.*"))
+        if marks:
+            return marks[0].suffix == ".faster"
+    return None
 
 
-def _wins(native: Backend, other: Backend, runtime: Runtime) -> bool:
-    ratios = []
+def _store_verdict(key: str, faster: bool) -> None:
+    """Store the verdict in the name of an empty file, which cannot be half written."""
+    suffix = ".faster" if faster else ".slower"
+    with contextlib.suppress(*compiler.CACHE_ERRORS):
+        (compiler.cache_folder() / f"{key}{suffix}").touch()
+
+
+def _native_wins(native: Backend, pytorch: Backend, runtime: Runtime) -> bool:
+    """Return whether the kernels agree with PyTorch on every workload, and are clearly faster."""
+    time_ratios = []
     with seeded(0), torch_defaults(), torch.enable_grad():
-        for name, inputs, width, images, side, trains in WORKLOADS:
-            block = runtime.place(
-                Block(BlockConfig(architectures.parse(name), inputs, width, 1, first=False))
-            )
-            x = torch.randn(images, side, side, inputs).permute(0, 3, 1, 2).to(runtime.dtype)
-            ours, theirs = (
-                functools.partial(_train, backend.for_training(block), x, runtime)
-                if trains
-                else functools.partial(_predict, backend.for_inference(nn.Sequential(block)), x)
-                for backend in (native, other)
-            )
-            expected = theirs().float()
-            if (
-                not (ours().float() - expected).norm()
-                <= TOLERANCES[runtime.precision] * expected.norm()
-            ):
+        for workload in WORKLOADS:
+            block, x = _block_and_input(workload, runtime)
+            run_native = _runner(native, block, x, workload.training, runtime)
+            run_pytorch = _runner(pytorch, block, x, workload.training, runtime)
+
+            expected = run_pytorch().float()
+            error = (run_native().float() - expected).norm()
+            agrees = error <= TOLERANCES[runtime.precision] * expected.norm()  # False for a NaN
+            if not agrees:
                 return False
-            times = [(_seconds(ours), _seconds(theirs)) for _ in range(ROUNDS)]
-            ratios.append(min(own for own, _ in times) / min(its for _, its in times))
-    return statistics.geometric_mean(ratios) < WINNING_RATIO
+
+            native_seconds, pytorch_seconds = [], []
+            for _ in range(ROUNDS):
+                native_seconds.append(_seconds(run_native))
+                pytorch_seconds.append(_seconds(run_pytorch))
+            time_ratios.append(min(native_seconds) / min(pytorch_seconds))
+    return statistics.geometric_mean(time_ratios) < WINNING_RATIO
 
 
-def _train(block: nn.Module, x: Tensor, runtime: Runtime) -> Tensor:
-    """The gradient of the first filters."""
+def _block_and_input(workload: Workload, runtime: Runtime) -> tuple[Block, Tensor]:
+    spec = architectures.parse(workload.model)
+    block = Block(BlockConfig(spec, workload.inputs, workload.width, stride=1, first=False))
+    pixels = torch.randn(workload.images, workload.side, workload.side, workload.inputs)
+    return runtime.place(block), pixels.permute(0, 3, 1, 2).to(runtime.dtype)
+
+
+def _runner(
+    backend: Backend, block: Block, x: Tensor, training: bool, runtime: Runtime
+) -> Callable[[], Tensor]:
+    """Return a function that runs `block` once on `backend`, and returns a tensor to compare."""
+    if training:
+        return functools.partial(_filter_gradient, backend.for_training(block), x, runtime)
+    layers = backend.for_inference(nn.Sequential(block))
+    return lambda: layers(x.clone())  # it may write over its input
+
+
+def _filter_gradient(block: nn.Module, x: Tensor, runtime: Runtime) -> Tensor:
+    """Compute all of the block's gradients, and return that of its first filters."""
     x = x.detach().requires_grad_()
     with runtime.autocast():
         y = block(x)
-    return torch.autograd.grad(y, [x, *block.parameters()], x.detach().to(y.dtype))[1]
-
-
-def _predict(block: nn.Module, x: Tensor) -> Tensor:
-    return block(x.clone())  # it may write over its input
+    output_gradient = x.detach().to(y.dtype)  # any values of the right shape will do
+    _, first_filters, *_ = torch.autograd.grad(y, [x, *block.parameters()], output_gradient)
+    return first_filters
 
 
 def _seconds(work: Callable[[], object]) -> float:
