@@ -1,8 +1,9 @@
-// Runs the kernels in a program of their own, which an emulator or a sanitizer can wrap. test_builds.py talks to it.
+// Runs the kernels in a program of their own, which an emulator or a sanitizer can wrap.
+// test_builds.py talks to it.
 //
-// A request is 64-bit words: the kernel's number, the thread count, the job, and the blocks of memory that it points
-// into. Each block is allocated at its exact size, so that AddressSanitizer sees any step outside it. The answer is the
-// blocks again.
+// A request is 64-bit words: the kernel's number, the thread count, the job, and the blocks of
+// memory that it points into. Each block is allocated at its exact size, so that AddressSanitizer
+// sees any step outside it. The answer is the blocks again.
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -18,9 +19,11 @@ Index read_word() {
 }
 
 template <class Job>
-int call(int (*kernel)(const Team*, const Job*), const Team& team, const std::vector<Index>& words) {
+int call(int (*kernel)(const Team*, const Job*), const Team& team,
+         const std::vector<Index>& words) {
     Job job;
-    if (words.size() * sizeof(Index) != sizeof job) return 1;  // jobs.py does not mirror this struct
+    if (words.size() * sizeof(Index) != sizeof job)
+        return 1;  // jobs.py does not mirror this struct
     std::memcpy(&job, words.data(), sizeof job);
     return kernel(&team, &job);
 }
@@ -32,16 +35,20 @@ int main() {
     std::fwrite(sizes, sizeof sizes, 1, stdout);
     while (std::fflush(stdout) == 0) {
         const Index kernel = read_word();
-        const Team team{[](void (*work)(void*), void* argument, unsigned, unsigned) { work(argument); }, read_word()};
+        const Team team{
+            [](void (*work)(void*), void* argument, unsigned, unsigned) { work(argument); },
+            read_word()};
         std::vector<std::vector<char>> blocks(read_word());
         for (auto& block : blocks) {
             block = std::vector<char>(read_word());
             if (std::fread(block.data(), 1, block.size(), stdin) != block.size()) return 1;
         }
         std::vector<Index> words(read_word());
-        for (Index& word : words) {  // each comes as a value, and the number of the block that it is an offset in
+        for (Index& word :
+             words) {  // each comes as a value, and the number of the block that it is an offset in
             word = read_word();
-            if (const Index block = read_word()) word += reinterpret_cast<Index>(blocks[block - 1].data());
+            if (const Index block = read_word())
+                word += reinterpret_cast<Index>(blocks[block - 1].data());
         }
         if (kernel == 0   ? call(pack_filters, team, words)
             : kernel == 1 ? call(convolve, team, words)

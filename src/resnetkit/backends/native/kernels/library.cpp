@@ -1,4 +1,5 @@
-// The library's entry points, whose arguments ../jobs.py mirrors. Each returns 0, or 1 if memory ran out.
+// The library's entry points, whose arguments ../jobs.py mirrors. Each returns 0, or 1 if memory
+// ran out.
 #include "batch_norm.h"
 #include "direct.h"
 #include "pointwise.h"
@@ -6,6 +7,15 @@
 #include "winograd.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
+
+// jobs.py passes each job as 64-bit words, one for each field.
+static_assert(sizeof(void*) == sizeof(Index) && sizeof(double) == sizeof(Index));
+static_assert(sizeof(Team) == 2 * sizeof(Index));
+static_assert(sizeof(Packing) == 11 * sizeof(Index));
+static_assert(sizeof(Convolution) == 44 * sizeof(Index));
+static_assert(sizeof(BatchNorm) == 14 * sizeof(Index));
+static_assert(sizeof(Pointwise) == 13 * sizeof(Index));
+static_assert(sizeof(Pooling) == 18 * sizeof(Index));
 
 namespace {
 
@@ -65,5 +75,6 @@ EXPORT int pointwise(const Team* team, const Pointwise* job) {
 }
 
 EXPORT int max_pool(const Team* team, const Pooling* job) {
-    return status_of([&] { job->side == 2 ? run_pooling<2>(*team, *job) : run_pooling<3>(*team, *job); });
+    return status_of(
+        [&] { job->side == 2 ? run_pooling<2>(*team, *job) : run_pooling<3>(*team, *job); });
 }

@@ -16,24 +16,31 @@ struct Shape {
 
 // Maps as a kernel sees them. `affine` is (2, channels): a shift and a scale for each channel.
 //
-//   without affine     data
-//   with affine        ReLU(shift + scale * data)       the previous layer's BatchNorm and ReLU
-//   with `other` too   data + shift + 2 scale * other   a gradient, plus what reaches it through the batch's statistics
+//   without affine            data
+//   with affine               ReLU(shift + scale * data)
+//   with forward_output too   data + shift + 2 scale * forward_output
+//
+// The second applies the previous layer's BatchNorm and ReLU. In the third, `data` is the gradient
+// of `forward_output`, and the other terms are the gradient that reaches it through the batch's
+// statistics.
 struct Source {
     const Value* data;
     const float* affine;
-    const Value* other;
+    const Value* forward_output;
 };
 
-// Calls work(reader). reader(channel) gives a function from a pixel's offset to one vector of its channels.
-// `work` is compiled once for each kind of source, so that its loops do not branch on the kind.
+// Calls work(reader). reader(channel) gives a function from a pixel's offset to one vector of its
+// channels. `work` is compiled once for each kind of source, so that its loops do not branch on the
+// kind.
 template <class Work>
 INLINE void with_reader(const Source& source, Index channels, const Work& work) {
-    const Value *data = source.data, *other = source.other;
+    const Value *data = source.data, *forward_output = source.forward_output;
     const float* const affine = source.affine;
     if (!affine) {
-        work([=](Index channel) { return [=](Index pixel) { return load(data + channel + pixel); }; });
-    } else if (!other) {
+        work([=](Index channel) {
+            return [=](Index pixel) { return load(data + channel + pixel); };
+        });
+    } else if (!forward_output) {
         work([=](Index channel) {
             const Vec shift = load(affine + channel), scale = load(affine + channels + channel);
             return [=](Index pixel) { return relu(shift + scale * load(data + channel + pixel)); };
@@ -42,7 +49,8 @@ INLINE void with_reader(const Source& source, Index channels, const Work& work) 
         work([=](Index channel) {
             const Vec shift = load(affine + channel), scale = 2 * load(affine + channels + channel);
             return [=](Index pixel) {
-                return load(data + channel + pixel) + (shift + scale * load(other + channel + pixel));
+                return load(data + channel + pixel) +
+                       (shift + scale * load(forward_output + channel + pixel));
             };
         });
     }

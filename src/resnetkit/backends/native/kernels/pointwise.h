@@ -1,4 +1,5 @@
-// BatchNorm's shift and scale, the shortcut's sum and the activation, in one pass over memory in each direction.
+// BatchNorm's shift and scale, the shortcut's sum and the activation, in one pass over memory in
+// each direction.
 //
 // With z = shift + scale * input, the output is z + addend, ReLU(z + addend), or GELU(z) + addend.
 #pragma once
@@ -16,7 +17,8 @@ struct Pointwise {
     const float* affine;  // (2, channels): shift and scale
     const Value* addend;  // may be null
     Value* output;        // the backward pass reads it if it is given `addend_gradient`
-    // The backward pass alone uses the rest. `addend_gradient` is for ReLU; otherwise it equals `output_gradient`.
+    // The backward pass alone uses the rest. `addend_gradient` is for ReLU; otherwise it equals
+    // `output_gradient`.
     const Value* output_gradient;
     Value *input_gradient, *addend_gradient;
     double* affine_gradient;
@@ -26,8 +28,10 @@ template <int kActivation>
 void pointwise_forward(const Pointwise job, Range pixels) {
     const Index channels = job.shape.channels;
     for (Index pixel = pixels.begin; pixel < pixels.end; pixel++) {
-        for (Index channel = 0, at = pixel * channels; channel < channels; channel += kLanes, at += kLanes) {
-            Vec value = load(job.affine + channel) + load(job.affine + channels + channel) * load(job.input + at);
+        for (Index channel = 0, at = pixel * channels; channel < channels;
+             channel += kLanes, at += kLanes) {
+            Vec value = load(job.affine + channel) +
+                        load(job.affine + channels + channel) * load(job.input + at);
             if (kActivation == kGelu) value = gelu(value);
             if (job.addend) value += load(job.addend + at);
             store(job.output + at, kActivation == kRelu ? relu(value) : value);
@@ -39,7 +43,8 @@ template <int kActivation>
 void pointwise_backward(const Pointwise job, Range pixels, const ChannelSums::Part& sums) {
     const Index channels = job.shape.channels;
     for (Index pixel = pixels.begin; pixel < pixels.end; pixel++) {
-        for (Index channel = 0, at = pixel * channels; channel < channels; channel += kLanes, at += kLanes) {
+        for (Index channel = 0, at = pixel * channels; channel < channels;
+             channel += kLanes, at += kLanes) {
             const Vec input = load(job.input + at), scale = load(job.affine + channels + channel);
             const Vec z = load(job.affine + channel) + scale * input;
             Vec gradient = load(job.output_gradient + at);

@@ -1,8 +1,9 @@
-// Two sums for each channel, over all the pixels of a batch: what BatchNorm needs in either direction.
+// Two sums for each channel, over all the pixels of a batch: what BatchNorm needs in either
+// direction.
 //
-// The order of additions is fixed by the shapes and the thread count, never by timing, so results repeat bit for bit.
-// A task adds a few hundred values in single precision, then moves them to its own double-precision totals. At the end
-// the tasks' totals are added in the tasks' order.
+// The order of additions is fixed by the shapes and the thread count, never by timing, so results
+// repeat bit for bit. A task adds a few hundred values in single precision, then moves them to its
+// own double-precision totals. At the end the tasks' totals are added in the tasks' order.
 #pragma once
 
 #include "threads.h"
@@ -13,11 +14,14 @@ class ChannelSums {
   public:
     // `result` is (2, channels), or null if nobody wants the sums.
     ChannelSums(double* result, Index channels, Index tasks)
-        : result_(result), channels_(channels), tasks_(tasks), totals_(result ? tasks * 2 * channels : 0) {
+        : result_(result),
+          channels_(channels),
+          tasks_(tasks),
+          totals_(result ? tasks * 2 * channels : 0) {
         totals_.clear();
     }
 
-    // One task's share.
+    // One task's running sums. It must flush() them before it ends.
     class Part {
       public:
         Part(const ChannelSums& all, Index task)
@@ -44,11 +48,13 @@ class ChannelSums {
         Buffer<float> recent_;
     };
 
+    // Writes the result, once every task has ended.
     void finish() const {
         if (!result_) return;
         std::memset(result_, 0, 2 * channels_ * sizeof(double));
         for (Index task = 0; task < tasks_; task++)
-            for (Index at = 0; at < 2 * channels_; at++) result_[at] += totals_.data()[task * 2 * channels_ + at];
+            for (Index at = 0; at < 2 * channels_; at++)
+                result_[at] += totals_.data()[task * 2 * channels_ + at];
     }
 
   private:

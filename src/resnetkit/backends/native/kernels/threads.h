@@ -1,7 +1,8 @@
 // Parallel loops on PyTorch's own OpenMP threads, and the memory that they work in.
 //
-// A second thread pool would compete with PyTorch's, whose idle threads spin. So this library has none and is not
-// compiled with OpenMP: the caller passes the address of GOMP_parallel in the runtime that PyTorch has loaded.
+// A second thread pool would compete with PyTorch's, whose idle threads spin. So this library has
+// none and is not compiled with OpenMP: the caller passes the address of GOMP_parallel in the
+// runtime that PyTorch has loaded.
 #pragma once
 
 #include <cstring>
@@ -9,14 +10,15 @@
 
 #include "vector.h"
 
-constexpr Index kMostTasksAThread = 8;
+constexpr Index kMaxTasksPerThread = 8;
 
 struct Team {
-    void (*launch)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);  // GOMP_parallel
+    // The address of GOMP_parallel.
+    void (*launch)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
     Index threads;
 
-    // For work that can be cut anywhere at no cost.
-    Index tasks() const { return threads * kMostTasksAThread; }
+    // The number of tasks for work that can be cut anywhere at no cost.
+    Index tasks() const { return threads * kMaxTasksPerThread; }
 };
 
 struct Range {
@@ -24,10 +26,10 @@ struct Range {
 
     Index size() const { return end - begin; }
 
-    // What of this is in [0, size).
+    // The intersection with [0, size).
     Range within(Index size) const {
-        const Index first = smaller(larger(begin, 0), size);
-        return {first, larger(first, smaller(end, size))};
+        const Index first = min(max(begin, 0), size);
+        return {first, max(first, min(end, size))};
     }
 
     // One of `parts` consecutive parts, whose sizes differ by 1 at most.
@@ -36,8 +38,8 @@ struct Range {
     }
 };
 
-// Calls task(0) to task(count - 1), each on whichever thread is free. A task's result must depend on its number alone.
-// Throws std::bad_alloc if a task did.
+// Calls task(0) to task(count - 1), each on whichever thread is free. A task's result must depend
+// on its number alone. Throws std::bad_alloc if a task did.
 template <class Task>
 void parallel_for(const Team& team, Index count, const Task& task) {
     struct Queue {
@@ -48,7 +50,8 @@ void parallel_for(const Team& team, Index count, const Task& task) {
     auto work = [](void* argument) {
         Queue& shared = *static_cast<Queue*>(argument);
         try {
-            for (Index index; (index = __atomic_fetch_add(&shared.next, 1, __ATOMIC_RELAXED)) < shared.count;)
+            for (Index index;
+                 (index = __atomic_fetch_add(&shared.next, 1, __ATOMIC_RELAXED)) < shared.count;)
                 shared.task(index);
         } catch (const std::bad_alloc&) {
             __atomic_store_n(&shared.out_of_memory, true, __ATOMIC_RELAXED);
@@ -65,7 +68,8 @@ void parallel_for(const Team& team, Index count, const Task& task) {
 template <class Element>
 class Buffer {
   public:
-    explicit Buffer(Index size) : bytes_(size * sizeof(Element)), data_(::operator new(bytes_, kAlignment)) {}
+    explicit Buffer(Index size)
+        : bytes_(size * sizeof(Element)), data_(::operator new(bytes_, kAlignment)) {}
     ~Buffer() { ::operator delete(data_, kAlignment); }
     Buffer(const Buffer&) = delete;
     Buffer& operator=(const Buffer&) = delete;

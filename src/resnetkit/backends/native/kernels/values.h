@@ -1,9 +1,11 @@
-// The type that maps are stored in and that matrix products multiply: float, or bfloat16 if BF16 is defined.
+// The type that maps are stored in and that matrix products multiply: float, or bfloat16 if BF16 is
+// defined.
 //
-// Everything else is computed in float, and products are summed in float. A bfloat16 is the upper half of a float.
-// Processors multiply them two at a time: each 32-bit lane holds a group of two values, and an instruction adds both
-// products to that lane's sum. So a matrix product takes its depth in groups, which with floats are single values.
-// A group is kept in the bits of a float, and nothing but `multiply_add` does arithmetic on it.
+// Everything else is computed in float, and products are summed in float. A bfloat16 is the upper
+// half of a float. Processors multiply them two at a time: each 32-bit lane holds a group of two
+// values, and an instruction adds both products to that lane's sum. So a matrix product takes its
+// depth in groups, which with floats are single values. A group is kept in the bits of a float, and
+// nothing but `multiply_add` does arithmetic on it.
 #pragma once
 
 #include "vector.h"
@@ -32,7 +34,9 @@ typedef std::uint32_t Word __attribute__((may_alias, aligned(2)));
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
 
-INLINE WordVec widen(ValueVec values) { return (WordVec)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)values); }
+INLINE WordVec widen(ValueVec values) {
+    return (WordVec)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)values);
+}
 INLINE ValueVec rounded(Vec x) { return (ValueVec)_mm512_cvtneps_pbh(x); }
 INLINE Vec multiply_add(Vec sums, Vec left, Vec right) {
     return _mm512_dpbf16_ps(sums, (__m512bh)left, (__m512bh)right);
@@ -54,7 +58,8 @@ INLINE WordVec widen(ValueVec values) { return __builtin_convertvector(values, W
 // To the nearest value, and from a tie to the even one.
 INLINE ValueVec rounded(Vec x) {
     constexpr std::uint32_t kUnderHalf = 0x7fff, kNan = 0x7fc0;
-    const WordVec bits = (WordVec)x, nearest = (bits + kUnderHalf + (bits >> kValueBits & 1)) >> kValueBits;
+    const WordVec bits = (WordVec)x;
+    const WordVec nearest = (bits + kUnderHalf + (bits >> kValueBits & 1)) >> kValueBits;
     return __builtin_convertvector(x == x ? nearest : WordVec{} + kNan, ValueVec);
 }
 
@@ -66,28 +71,41 @@ INLINE Vec multiply_add(Vec sums, Vec left, Vec right) {
 
 #endif
 
-INLINE WordVec load_bits(const Value* from) { return widen(*reinterpret_cast<const UnalignedValueVec*>(from)); }
+INLINE WordVec load_bits(const Value* from) {
+    return widen(*reinterpret_cast<const UnalignedValueVec*>(from));
+}
 INLINE Vec load(const Value* from) { return (Vec)(load_bits(from) << kValueBits); }
-INLINE void store(Value* to, Vec value) { *reinterpret_cast<UnalignedValueVec*>(to) = rounded(value); }
+INLINE void store(Value* to, Vec value) {
+    *reinterpret_cast<UnalignedValueVec*>(to) = rounded(value);
+}
 
-INLINE Vec group(Vec first, Vec second) { return (Vec)(widen(rounded(first)) | widen(rounded(second)) << kValueBits); }
-INLINE Vec load_group(const float* first, const float* second) { return group(load(first), load(second)); }
+INLINE Vec group(Vec first, Vec second) {
+    return (Vec)(widen(rounded(first)) | widen(rounded(second)) << kValueBits);
+}
+INLINE Vec load_group(const float* first, const float* second) {
+    return group(load(first), load(second));
+}
 INLINE Vec load_group(const Value* first, const Value* second) {
     return (Vec)(load_bits(first) | load_bits(second) << kValueBits);
 }
 
 // One group in every lane: two neighbouring values, or a group that was stored as such.
-INLINE Vec broadcast_group(const void* from) { return (Vec)(WordVec{} + *static_cast<const Word*>(from)); }
+INLINE Vec broadcast_group(const void* from) {
+    return (Vec)(WordVec{} + *static_cast<const Word*>(from));
+}
 
 #endif
 
 constexpr Index groups_in(Index values) { return divide_up(values, kGroup); }
 
-// Joins consecutive rows of a matrix into rows of groups, which are the same number of elements apart. An odd last row
-// is joined with zeros. `width` is rounded up to whole vectors, and `to` may be `from`.
+// Joins consecutive rows of a matrix into rows of groups, which are the same number of elements
+// apart. An odd last row is joined with zeros. `width` is rounded up to whole vectors, and `to` may
+// be `from`.
 template <class Element>
 INLINE void group_rows(const Element* from, Index stride, Index rows, Index width, float* to) {
     for (; rows >= kGroup; rows -= kGroup, from += kGroup * stride, to += stride)
-        for (Index at = 0; at < width; at += kLanes) store(to + at, load_group(from + at, from + stride + at));
-    for (Index at = 0; rows && at < width; at += kLanes) store(to + at, group(load(from + at), Vec{}));
+        for (Index at = 0; at < width; at += kLanes)
+            store(to + at, load_group(from + at, from + stride + at));
+    for (Index at = 0; rows && at < width; at += kLanes)
+        store(to + at, group(load(from + at), Vec{}));
 }
