@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,7 +29,8 @@ from resnetkit.models.network import Network
 from resnetkit.tasks.classification import recipes
 from resnetkit.weights import file
 
-FIXTURES = Path(__file__).with_name("fixtures")
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 COLOURS = [(220, 30, 30), (30, 220, 30), (30, 30, 220), (220, 220, 30), (30, 220, 220)]
 CROP = Preprocessing(size=56, resize="crop", scale_to=60)  # a quarter of the paper's size
 LABELS = {
@@ -41,111 +43,129 @@ TINY = {"model": "cifar-resnet8", "recipe": "paper"}
 
 
 def picture(colour, seed, size=(40, 32)):
-    """A class's colour under blotches that no other seed has."""
-    blotches = np.random.default_rng([colour, seed]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
-    texture = Image.fromarray(blotches).resize(size, Image.Resampling.BICUBIC)
+    """Return an image of a class's colour, under blotches that no other seed has."""
+    coarse = np.random.default_rng([colour, seed]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    texture = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
     return Image.blend(Image.new("RGB", size, COLOURS[colour % len(COLOURS)]), texture, 0.35)
 
 
 def shots(image, count, seed=0):
-    """Views of `image`, each cropped, turned and relit a little."""
+    """Yield near twins of `image`, each cropped, rotated and relit a little."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
         corner = rng.uniform(0.05, 0.15, 2) * image.size
-        turned = image.rotate(rng.uniform(-6, 6), Image.Resampling.BICUBIC)
-        cropped = turned.crop((*corner, *(corner + 0.8 * np.array(image.size))))
+        rotated = image.rotate(rng.uniform(-6, 6), Image.Resampling.BICUBIC)
+        cropped = rotated.crop((*corner, *(corner + 0.8 * np.array(image.size))))
         yield ImageEnhance.Brightness(cropped).enhance(rng.uniform(0.9, 1.1))
 
 
 def blotches(seed, side=96):
-    """A picture that has nothing in common with any other seed's."""
+    """Return an image that has nothing in common with any other seed's."""
     coarse = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC)
 
 
 def save(image, path, **options):
+    """Save an image, making its folder if need be, and return its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, **options)
     return path
 
 
 def class_folders(root, counts, first_seed=0, size=(40, 32)):
-    """`counts` maps each class's name to its number of images, or to None to skip its colour."""
+    """Write a folder of pictures for each class, and return `root`.
+
+    `counts` maps each class's name to its number of images, or to None to skip its colour.
+    """
     for colour, (name, count) in enumerate(counts.items()):
         for seed in range(first_seed, first_seed + (count or 0)):
             save(picture(colour, seed, size), root / name / f"{seed}.png")
     return root
 
 
-def model_file(path, name="cifar-resnet8", preprocessing=CROP, classes="abc", **card):
+def model_file(path, name="cifar-resnet8", preprocessing=CROP, classes="abc", **card_fields):
     """Save a model with random weights, and return its plain forward pass over Pillow images."""
     torch.manual_seed(len(name))
     network = Network(architectures.parse(name), len(classes)).eval()
-    card = Card(architecture=name, classes=tuple(classes), preprocessing=preprocessing, **card)
+    card = Card(
+        architecture=name, classes=tuple(classes), preprocessing=preprocessing, **card_fields
+    )
     file.save(file.Model(card, network), path)
     mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
-    return lambda images: network(
-        ((torch.from_numpy(np.array(images)) / 255 - mean) / std).permute(0, 3, 1, 2)
-    )
+
+    def forward(images):
+        pixels = torch.from_numpy(np.array(images)) / 255
+        return network(((pixels - mean) / std).permute(0, 3, 1, 2))
+
+    return forward
 
 
 def on_cpu(precision="fp32", backend="torch"):
+    """Return a runtime on the CPU."""
     return runtime.start(Hardware("cpu", precision, None, backend))
 
 
-def recipe_for(name, model, images=50_000, side=32, **given):
-    """A classifier's recipe on a CPU, for data like CIFAR-10 unless told otherwise."""
-    situation = RecipeContext(architectures.parse(model), images, side, side, True, False, 0)
-    return recipes.resolve({"name": name, "model": model, **given}, situation)
+def recipe_for(name, model, images=50_000, side=32, **settings):
+    """Return a classifier's recipe on a CPU, for data like CIFAR-10 unless told otherwise."""
+    context = RecipeContext(
+        architecture=architectures.parse(model),
+        images=images,
+        side=side,
+        fixed_size=side,
+        mirrorable=True,
+        accelerated=False,
+        device_memory=0,
+    )
+    return recipes.resolve({"name": name, "model": model, **settings}, context)
 
 
 def labelled(names, labels):
-    """A split whose images are never read."""
-    return Split(
-        names,
-        labels,
-        Files(Path()),
-        LabelKind.ONE_CLASS if labels.ndim == 1 else LabelKind.SEVERAL_CLASSES,
-    )
+    """Return a split whose images are never read."""
+    kind = LabelKind.ONE_CLASS if labels.ndim == 1 else LabelKind.SEVERAL_CLASSES
+    return Split(names, labels, Files(Path()), kind)
 
 
 def read(data, task=None, **options):
-    """Each split's names with their labels as text."""
+    """Return what the readers make of `data`: for each split, each image's labels as text."""
     dataset = open_dataset(data, Reporter(), LABELS.get(task), ReadOptions(**options))
     classes = np.array(dataset.classes)
-    return {
-        name: {
-            image: classes[label].tolist()
-            for image, label in zip(split.names, split.labels, strict=True)
-        }
-        for name, split in dataset.splits.items()
-    }
+    splits = {}
+    for name, split in dataset.splits.items():
+        labels = [classes[label].tolist() for label in split.labels]
+        splits[name] = dict(zip(split.names, labels, strict=True))
+    return splits
 
 
 def weights(run):
+    """Return a run's tensors as lists, so that `==` compares them exactly."""
     return {key: value.tolist() for key, value in load_file(Path(run, "model.safetensors")).items()}
 
 
 def held_out(run):
-    """The images that a run made its validation split."""
+    """Return the names of the images that a run made its validation split."""
     return json.loads(Path(run, "validation.json").read_text())
 
 
 def history(run):
-    """metrics.jsonl without its timings."""
-    lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    return [
-        {key: value for key, value in json.loads(line).items() if key != "seconds"}
-        for line in lines
-    ]
+    """Return the lines of a run's metrics.jsonl, without their timings."""
+    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    for line in lines:
+        line.pop("seconds", None)
+    return lines
+
+
+def code_blocks(page, language):
+    """Return the blocks of code in one language on a Markdown page."""
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def resnet(*arguments):
-    """The command, in this process. Any traceback fails the test."""
+    """Run the command in this process. Any traceback fails the test."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def as_json(*arguments):
+    """Run a command that must succeed, and return its JSON: a list of lines for `predict`."""
     result = resnet(*arguments, "--json")
     assert result.exit_code == 0, result.stderr
     lines = [json.loads(line) for line in result.stdout.splitlines()]
@@ -153,6 +173,7 @@ def as_json(*arguments):
 
 
 def refusal(*arguments):
+    """Run a command that must be refused with one message, and return its standard error."""
     result = resnet(*arguments)
     assert (result.exit_code, result.stdout) == (2, ""), result.output
     assert result.stderr.count("Error:") == 1
@@ -160,67 +181,51 @@ def refusal(*arguments):
 
 
 def python(*arguments, **environment):
-    """A process of its own."""
-    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    """Start Python in a new process."""
     return subprocess.Popen(
-        command, stdout=pipe, stderr=pipe, text=True, env=os.environ | environment
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
     )
 
 
 def finished(process, status=0):
+    """Wait for a process to end with `status`, and return its standard output and error."""
     output, errors = process.communicate(timeout=300)
     assert process.returncode == status, errors
     return output, errors
 
 
 def torchrun(nodes, processes, *arguments, module="resnetkit"):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        where = [
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            free.getsockname()[1],
-            "--local-addr",
-            "127.0.0.1",
-        ]
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        *where,
-        "--nnodes",
-        nodes,
-        "--nproc-per-node",
-        processes,
-    ]
+    """Start a command under torchrun on loopback, and return a launcher process for each node."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        free_port = server.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes", nodes, "--nproc-per-node", processes]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port]
+    launcher += ["--local-addr", "127.0.0.1"]
+    command = ["-m", module, *arguments, "--json"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return [
-        python(
-            *launch,
-            "--node-rank",
-            node,
-            "-m",
-            module,
-            *arguments,
-            "--json",
-            GLOO_SOCKET_IFNAME="lo",
-            OMP_NUM_THREADS="1",
-        )
-        for node in range(nodes)
+        python(*launcher, "--node-rank", node, *command, **environment) for node in range(nodes)
     ]
 
 
 def result_of(nodes):
+    """Wait for the processes of `torchrun`, and return the one JSON result that they print."""
     return json.loads("".join(finished(node)[0] for node in nodes))
 
 
+class Crash(Exception):
+    """Ends a run as a crash would, with no chance to save."""
+
+
 def stop_at(stage, step):
-    """A progress callback that ends a run as a crash would, with no chance to save."""
+    """Return a progress callback that raises `Crash` at a step of a stage."""
 
     def progress(event):
         if (event.stage, event.done) == (stage, step):
             raise Crash
 
     return progress
-
-
-class Crash(Exception):
-    pass

@@ -374,7 +374,7 @@ def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
     assert "runs alone" in refusal(
         "predict", "model.onnx", save(image, tmp_path / "a.png"), "--refine"
     )
-    example = re.findall(r"```python\n(.*?)```", (DOCS / "detection.md").read_text(), re.DOTALL)[-1]
+    example = re.findall(r"```python\n(.*?)```", (DOCS / "deployment.md").read_text(), re.DOTALL)[-1]
     printed = finished(python("-c", example, "model.onnx", "a.png"))[0].splitlines()
     best = source[0].objects[0]
     assert printed[0] == f"{best.label} {best.score:.2f} {[round(x) for x in best.box]}"

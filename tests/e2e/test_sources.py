@@ -159,7 +159,7 @@ def test_export_and_study_take_python_objects(trained, photos):
 
 
 def test_the_manuals_example(capsys):
-    page = Path(__file__).parents[2] / "docs/python-data.md"
+    page = Path(__file__).parents[2] / "docs/data.md"
     exec(re.search(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1], {})
     assert 0 <= float(capsys.readouterr().out) <= 1
 
