@@ -1,3 +1,5 @@
+"""The options and fixtures that all tests share."""
+
 import os
 import shutil
 import tempfile
@@ -12,9 +14,17 @@ import resnetkit
 from resnetkit.core import host
 from resnetkit.reports import plots
 
-os.environ.update(
-    host.NO_TELEMETRY
-)  # the libraries that tests compare with load without resnetkit's care
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSER_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+# Tests import other libraries directly, so resnetkit cannot turn their telemetry off.
+os.environ.update(host.NO_TELEMETRY)
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -27,17 +37,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Every test has a home folder of its own, but they share the compiled kernels."""
+    # Every test has a home folder of its own, but they share the compiled kernels.
     os.environ.setdefault("RESNETKIT_KERNEL_CACHE", str(config.rootpath / ".kernel_cache"))
     if config.getoption("--pretend-device"):
         pretend_device.install()
     elif not config.getoption("--gpu"):  # most tests expect the CPU's exact results
-        os.environ["CUDA_VISIBLE_DEVICES"], torch.mps.device_count = "-1", lambda: 0
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        torch.mps.device_count = lambda: 0
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    """Each test starts in an empty folder, and one that sets the thread count itself gets it put back."""
+    """Start each test in an empty folder, and restore torch's thread count afterwards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RESNETKIT_HOME", str(tmp_path / "home"))
     threads = torch.get_num_threads()
@@ -47,13 +58,14 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def blank_plots(request, monkeypatch):
-    """Drawing takes most of a tiny run's time, so it is left to the tests that look at pages."""
+    """Skip the plots, which take most of a tiny run's time, unless a test is marked `pages`."""
     if not request.node.get_closest_marker("pages"):
         monkeypatch.setattr(plots, "as_svg", lambda figure: b"")
 
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
+    """Folders for the classes a, b and c, with 40 pictures each."""
     return class_folders(tmp_path_factory.mktemp("photos"), {"a": 40, "b": 40, "c": 40})
 
 
@@ -65,26 +77,17 @@ def trained(photos, tmp_path_factory):
     )
 
 
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
 @pytest.fixture(scope="module")
 def browser():
-    found = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if not found and not os.environ.get("CI"):
+    """Chromium, driven by Playwright. Without it a test skips, except in CI."""
+    installed = [shutil.which(name) for name in BROWSERS if shutil.which(name)]
+    executable = installed[0] if installed else None
+    if not executable and not os.environ.get("CI"):
         pytest.skip("needs Chromium on PATH")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=found, args=QUIET)
+        yield playwright.chromium.launch(executable_path=executable, args=BROWSER_FLAGS)
 
 
 @pytest.fixture

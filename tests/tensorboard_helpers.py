@@ -8,30 +8,26 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 
 def points(run):
-    """Every point of every file, so that a repeated step would show."""
-    events = (
-        event
-        for path in Path(run, "tensorboard").iterdir()
-        for event in LegacyEventFileLoader(str(path)).Load()
-    )
-    return sorted(
-        (value.tag, event.step, value.simple_value)
-        for event in events
-        for value in event.summary.value
-    )
+    """Return every (tag, step, value) of every event file, so that a repeated step would show."""
+    written = []
+    for path in Path(run, "tensorboard").iterdir():
+        for event in LegacyEventFileLoader(str(path)).Load():
+            written += [
+                (value.tag, event.step, value.simple_value) for value in event.summary.value
+            ]
+    return sorted(written)
 
 
 def assert_events_hold_the_history(run):
-    expected = [
-        (
-            f"{line['phase']}/{line['split'] + '_' if key == 'error' else ''}{key}",
-            line["step"],
-            line[key],
-        )
-        for line in history(run)
-        for key in ("loss", "train_error", "lr", "error")
-        if key in line
-    ]
+    """Check that the event files have exactly the numbers of metrics.jsonl."""
+    expected = []
+    for line in history(run):
+        phase, step = line["phase"], line["step"]
+        for key in ("loss", "train_error", "lr"):
+            if key in line:
+                expected.append((f"{phase}/{key}", step, line[key]))
+        if "error" in line:
+            expected.append((f"{phase}/{line['split']}_error", step, line["error"]))
     assert points(run) == [
         (tag, step, pytest.approx(value)) for tag, step, value in sorted(expected)
     ]

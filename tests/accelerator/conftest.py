@@ -1,4 +1,7 @@
-"""These tests run with --gpu or --pretend-device. In the whole suite, e2e/test_pretend_device.py starts them."""
+"""These tests run with --gpu or --pretend-device.
+
+In the whole suite, e2e/test_pretend_device.py starts them in a process of their own.
+"""
 
 import pretend_device
 import pytest
@@ -10,17 +13,20 @@ from resnetkit.config.hardware import Hardware
 
 
 def pytest_ignore_collect(collection_path, config):
+    """Return True to leave a file out, or None to let pytest decide."""
     if config.getoption("--pretend-device"):
         return None
-    real = config.getoption("--gpu") and runtime.start(Hardware(), training=True).accelerated
-    return None if real and not collection_path.name.startswith("test_pretend") else True
+    has_gpu = config.getoption("--gpu") and runtime.start(Hardware(), training=True).accelerated
+    if has_gpu and not collection_path.name.startswith("test_pretend"):
+        return None
+    return True
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
+def gpu(monkeypatch):
     """The pretend device's properties, new for each test."""
-    monkeypatch.setattr(pretend_device, "card", pretend_device.Card())
-    return pretend_device.card
+    monkeypatch.setattr(pretend_device, "gpu", pretend_device.Gpu())
+    return pretend_device.gpu
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""What only a pretend device can be made to do: break, run out of memory, or be of another generation."""
+"""Faults that only a pretend device can show: breaking, running out of memory, or being old."""
 
 from pathlib import Path
 
@@ -27,54 +27,45 @@ SHORT = {
 ONE_IMAGE = 16 * 32 * 32 * 4  # bytes in the largest maps of cifar-resnet8
 
 
+def train_briefly(data, **settings):
+    return resnetkit.train(data, **SHORT | {"set": SHORT["set"] | settings})
+
+
 def test_the_pretend_device_refuses_what_real_ones_do():
-    there = torch.ones(2, device=NAME)
+    on_device = torch.ones(2, device=NAME)
     for mistake in (
-        there.double,
-        there.numpy,
-        lambda: there + torch.ones(2),
-        lambda: torch.ones(2)[there.long()],
+        on_device.double,
+        on_device.numpy,
+        lambda: on_device + torch.ones(2),
+        lambda: torch.ones(2)[on_device.long()],
     ):
         with pytest.raises((TypeError, RuntimeError)):
             mistake()
-    assert (there[torch.tensor([0])] + torch.tensor(2.0)).tolist() == [3]
+    assert (on_device[torch.tensor([0])] + torch.tensor(2.0)).tolist() == [3]
 
 
-def test_a_gpu_that_is_counted_but_cannot_run_is_passed_over_with_a_note(card, few):
-    card.broken = "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
-    note = f"This runs on the CPU, because {NAME}:0 cannot be used: The NVIDIA driver on your system is too old"
-    result = as_json(
-        "train",
-        few,
-        "--model",
-        "cifar-resnet8",
-        "--recipe",
-        "paper",
-        "--steps",
-        1,
-        "--backend",
-        "torch",
-    )
-    assert (result["device"], result["notes"][0].startswith(note)) == ("cpu", True)
+def test_a_gpu_that_is_counted_but_cannot_run_is_passed_over_with_a_note(gpu, few):
+    cause = "The NVIDIA driver on your system is too old (found version 11040)"
+    gpu.broken = f"{cause}. Please update your GPU driver"
+    note = f"This runs on the CPU, because {NAME}:0 cannot be used: {cause}"
+    result = resnetkit.train(few, **TINY, steps=1, backend="torch")
+    assert result.device == "cpu"
+    assert result.notes[0].startswith(note)
     for command in (
         ["eval", MODEL, few],
         ["index", MODEL, few, "--out", "index"],
         ["search", "index", few / "a/0.png"],
     ):
         assert as_json(*command, "--backend", "torch")["notes"][0].startswith(note)
-    assert "too old (found version 11040). Free its memory" in refusal(
-        "predict", MODEL, few, "--device", NAME
-    )
+    assert f"{cause}. Free its memory" in refusal("predict", MODEL, few, "--device", NAME)
 
 
 def test_a_gpu_with_wrong_gradients_predicts_but_does_not_train(monkeypatch):
     def wrong(operator, args, kwargs):
         result = compute(operator, args, kwargs)
-        return (
-            (result[0] * 3, *result[1:])
-            if operator is torch.ops.aten.native_batch_norm_backward.default
-            else result
-        )
+        if operator is torch.ops.aten.native_batch_norm_backward.default:
+            return (result[0] * 3, *result[1:])
+        return result
 
     monkeypatch.setattr("pretend_device.compute", wrong)
     assert runtime.start(Hardware()).accelerated
@@ -92,34 +83,34 @@ def test_a_mac_trains_on_its_gpu_from_the_release_with_right_gradients(
 
 
 @pytest.mark.parametrize(("generation", "precision"), [(6, "fp32"), (7, "fp16"), (8, "bf16")])
-def test_each_generation_takes_its_fastest_precision(card, boxes, generation, precision):
-    card.generation, card.float64 = generation, precision == "fp16"
-    expected = resnetkit.load(
-        FIXTURES / "detector-1.safetensors", device="cpu", precision="fp32", backend="torch"
-    )
-    model = resnetkit.load(FIXTURES / "detector-1.safetensors")
-    card.convolutions.clear()
-    found, wanted = (own.predict(scene(3)[0])[0].objects[0] for own in (model, expected))
-    assert found.box == pytest.approx(wanted.box, abs=1.5)
-    assert {dtype for dtype, _ in card.convolutions} == {runtime.device.DTYPES[precision]}
+def test_each_generation_takes_its_fastest_precision(gpu, boxes, generation, precision):
+    gpu.generation = generation
+    gpu.float64 = precision == "fp16"  # as on CUDA, where GradScaler uses it
+    detector, image = FIXTURES / "detector-1.safetensors", scene(3)[0]
+    on_cpu = resnetkit.load(detector, device="cpu", precision="fp32", backend="torch")
+    expected = on_cpu.predict(image)[0].objects[0]
+    model = resnetkit.load(detector)
+    gpu.convolutions.clear()
+    assert model.predict(image)[0].objects[0].box == pytest.approx(expected.box, abs=1.5)
+    assert {dtype for dtype, _ in gpu.convolutions} == {runtime.device.DTYPES[precision]}
     if precision != "fp32":
         result = resnetkit.train(
             boxes, model="cifar-resnet8", task="segment", steps=1, batch_size=2, set=FEWEST
         )
         assert result.precision == precision
-        assert not any(
-            searched for _, searched in card.convolutions
-        )  # its shapes vary, so a search would not repay
+        # A detector's shapes vary, so cuDNN's search for the fastest kernels would not pay.
+        assert not any(searched for _, searched in gpu.convolutions)
 
 
 @pytest.mark.parametrize(
     "source", [MODEL / "model.safetensors", FIXTURES / "detector-1.safetensors"]
 )
-def test_activations_beyond_fp16_are_refused_rather_than_answered(card, source):
-    card.generation, card.float64 = 7, True
+def test_activations_beyond_fp16_are_refused_rather_than_answered(gpu, source):
+    gpu.generation, gpu.float64 = 7, True
     with safe_open(source, "pt") as file:
         tensors, metadata = load_file(source), file.metadata()
-    tensors[next(name for name in tensors if "conv3" in name and name.endswith("bias"))] += 1e5
+    biases = [name for name in tensors if "conv3" in name and name.endswith("bias")]
+    tensors[biases[0]] += 1e5
     save_file(tensors, "large.safetensors", metadata)
     with pytest.raises(ResnetkitError, match=r"too large for fp16\. Give --precision fp32"):
         resnetkit.load("large.safetensors").predict(scene(3)[0])
@@ -142,35 +133,37 @@ def weights_of(result):
 
 
 @pytest.fixture(scope="module")
-def roomy(few, tmp_path_factory):
+def cpu_weights(few, tmp_path_factory):
     options = {**SHORT, "device": "cpu", "precision": "fp32", "backend": "torch"}
-    return weights_of(resnetkit.train(few, **options, out=tmp_path_factory.mktemp("roomy")))
+    return weights_of(resnetkit.train(few, **options, out=tmp_path_factory.mktemp("cpu")))
 
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_small_networks_are_replayed_with_searched_kernels_and_learn_what_the_cpu_does(
-    card, few, roomy, graphs
+    gpu, few, cpu_weights, graphs
 ):
-    result = resnetkit.train(few, **SHORT | {"set": SHORT["set"] | {"cuda_graphs": graphs}})
-    assert card.replays == 2 * graphs
+    result = train_briefly(few, cuda_graphs=graphs)
+    assert gpu.replays == (2 if graphs else 0)
     assert not any("passes" in note for note in result.notes)
-    assert any(searched for _, searched in card.convolutions)
+    assert any(searched for _, searched in gpu.convolutions)
     assert not torch.backends.cudnn.benchmark
-    torch.testing.assert_close(weights_of(result), roomy)
+    torch.testing.assert_close(weights_of(result), cpu_weights)
 
 
 @pytest.mark.parametrize("shortage", [{"largest_maps": 3 * ONE_IMAGE}, {"memory": 40 * ONE_IMAGE}])
 def test_with_little_memory_a_step_takes_more_passes_to_the_same_weights(
-    card, few, roomy, shortage
+    gpu, few, cpu_weights, shortage
 ):
     """The first device raises an error. The second would only swap."""
-    vars(card).update(shortage)
-    result = resnetkit.train(few, **SHORT | {"set": SHORT["set"] | {"recompute": False}})
+    vars(gpu).update(shortage)
+    result = train_briefly(few, recompute=False)
     assert any("a step takes 4 passes" in note for note in result.notes)
-    torch.testing.assert_close(weights_of(result), roomy)
+    torch.testing.assert_close(weights_of(result), cpu_weights)
 
 
-def test_a_detectors_passes_add_up_to_its_batch(card, boxes):
+def test_a_detectors_passes_add_up_to_its_batch(gpu, boxes):
+    settings = FEWEST | {"frozen_norms": True}
+
     def first_loss(out):
         result = resnetkit.train(
             boxes,
@@ -183,16 +176,15 @@ def test_a_detectors_passes_add_up_to_its_batch(card, boxes):
         )
         return history(out)[0]["loss"], " ".join(result.notes)
 
-    settings = FEWEST | {"frozen_norms": True}
     whole, _ = first_loss("whole")
-    card.memory = 1 << 20
+    gpu.memory = 1 << 20
     split, notes = first_loss("split")
     assert "a step takes 4 passes" in notes
     assert split == pytest.approx(whole, rel=0.1)
 
 
-def test_when_nothing_fits_the_message_names_the_settings_and_the_cpu_can_go_on(card, few):
-    card.largest_maps = ONE_IMAGE - 1
+def test_when_nothing_fits_the_message_names_the_settings_and_the_cpu_can_go_on(gpu, few):
+    gpu.largest_maps = ONE_IMAGE - 1
     with pytest.raises(ResnetkitError, match=r"ran out of memory.*--set micro_batch"):
         resnetkit.train(few, **TINY, steps=1, batch_size=8, out="run")
     assert resnetkit.train(few, out="run", resume=True, device="cpu").steps == 1

@@ -20,13 +20,14 @@ SHORT = {"steps": 5, "batch_size": 4}
 
 @pytest.fixture(scope="module")
 def tagged(few, tmp_path_factory):
+    """A table of the same images, in which every other one has a second label."""
     folder = shutil.copytree(few, tmp_path_factory.mktemp("tagged") / "images").parent
-    rows = [
-        f"images/{name}/{seed}.png,{name}{';odd' * (seed % 2)}\n"
-        for name in "abc"
-        for seed in range(8)
-    ]
-    (folder / "labels.csv").write_text("image,labels\n" + "".join(rows))
+    rows = ["image,labels"]
+    for name in "abc":
+        for seed in range(8):
+            labels = f"{name};odd" if seed % 2 else name
+            rows.append(f"images/{name}/{seed}.png,{labels}")
+    (folder / "labels.csv").write_text("\n".join(rows))
     return folder / "labels.csv"
 
 
@@ -36,6 +37,7 @@ def start(few, tmp_path_factory):
 
 
 def stopped_and_resumed(data, settings, **options):
+    """Train in the folder `run` on the device, with a crash halfway, and return the result."""
     options |= {**SHORT, "out": "run", "set": settings | {"checkpoint_steps": 1}}
     with pytest.raises(Crash):
         resnetkit.train(data, **options, progress=stop_at("network", 2))
@@ -48,7 +50,20 @@ def stopped_and_resumed(data, settings, **options):
 
 def scores(model, image, **options):
     (prediction,) = resnetkit.predict(model, image, **options).predictions
-    return {one.label: one.score for one in prediction.top}
+    return {entry.label: entry.score for entry in prediction.top}
+
+
+def objects(model, image, **options):
+    """Return the two best objects in an image."""
+    return resnetkit.predict(model, image, min_score=0.02, **options).predictions[0].objects[:2]
+
+
+def assert_same_objects(actual, expected):
+    assert expected
+    for detection, reference in zip(actual, expected, strict=True):
+        assert detection.label == reference.label
+        assert detection.box == pytest.approx(reference.box, abs=0.1)
+        assert detection.score == pytest.approx(reference.score, abs=2e-3)
 
 
 @pytest.mark.parametrize(("task", "data"), [("classify", "few"), ("multilabel", "tagged")])
@@ -62,9 +77,8 @@ def test_fine_tuning_a_classifier(request, tmp_path, few, start, task, data):
     assert resnetkit.eval("run", data, report="page.html", **separator).images == result.images
     expected = scores("run", image, **ON_CPU)
     assert scores("run", image, precision="fp32") == pytest.approx(expected, abs=1e-3)
-    assert scores(resnetkit.export("run", out="model.onnx").out, image) == pytest.approx(
-        expected, abs=1e-3
-    )
+    resnetkit.export("run", out="model.onnx")
+    assert scores("model.onnx", image) == pytest.approx(expected, abs=1e-3)
     resnetkit.predict("run", image, embeddings="vectors.npy")
     assert np.load("vectors.npy").shape == (1, 64)
     resnetkit.index("run", few, out="index", precision="fp32")
@@ -73,33 +87,36 @@ def test_fine_tuning_a_classifier(request, tmp_path, few, start, task, data):
 
 def test_folds(few, start):
     result = resnetkit.train(few, model=start, steps=1, folds=2, set={"intermediate_head": False})
-    assert (result.device != "cpu", result.folds) == (True, 2)
+    assert result.device != "cpu"
+    assert result.folds == 2
+
+
+def assert_scores_as_on_the_cpu(model, image, protocol="center"):
+    expected = scores(model, image, protocol=protocol, **ON_CPU)
+    on_device = scores(model, image, protocol=protocol, precision="fp32")
+    assert on_device == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(
     ("recipe", "model", "settings"),
-    [
-        ("paper", "cifar-resnet8", {"evaluations": 2}),
-        (
-            "paper",
-            "cifar-resnet8",
-            {"augment": "scale-jitter", "colour_noise": 0.1, "norm_batches": 1, "size": 24},
-        ),
-        ("fast", "fast-16-16-16", {}),
-        ("modern", "cifar-preact8", {"recompute": True}),
-    ],
+    [("paper", "cifar-resnet8", {"evaluations": 2}), ("fast", "fast-16-16-16", {})],
 )
-def test_training_from_scratch(few, start, recipe, model, settings):
-    teacher = {"teacher": start} if "recompute" in settings else {}
-    settings = settings | (
-        {"cutmix": 1, "erasing": 0.5, "trivial_augment": True} if teacher else {}
-    )
-    stopped_and_resumed(few, settings, recipe=recipe, model=model, **teacher)
-    for protocol in ("ten-crop", "dense") if "size" in settings else ("center",):
-        on_device = scores("run", few / "a/0.png", protocol=protocol, precision="fp32")
-        assert on_device == pytest.approx(
-            scores("run", few / "a/0.png", protocol=protocol, **ON_CPU), abs=1e-3
-        )
+def test_training_from_scratch(few, recipe, model, settings):
+    stopped_and_resumed(few, settings, recipe=recipe, model=model)
+    assert_scores_as_on_the_cpu("run", few / "a/0.png")
+
+
+def test_the_papers_training_and_testing_for_imagenet(few):
+    settings = {"augment": "scale-jitter", "colour_noise": 0.1, "norm_batches": 1, "size": 24}
+    stopped_and_resumed(few, settings, **TINY)
+    for protocol in ("ten-crop", "dense"):
+        assert_scores_as_on_the_cpu("run", few / "a/0.png", protocol)
+
+
+def test_distilling_with_every_augmentation(few, start):
+    settings = {"recompute": True, "cutmix": 1, "erasing": 0.5, "trivial_augment": True}
+    stopped_and_resumed(few, settings, recipe="modern", model="cifar-preact8", teacher=start)
+    assert_scores_as_on_the_cpu("run", few / "a/0.png")
 
 
 @pytest.mark.parametrize(
@@ -133,19 +150,6 @@ def test_boxes_are_found_as_on_the_cpu(tmp_path, model, options):
     assert_same_objects(
         objects(model, image, **options, precision="fp32"),
         objects(model, image, **options, **ON_CPU),
-    )
-
-
-def objects(model, image, **options):
-    return resnetkit.predict(model, image, min_score=0.02, **options).predictions[0].objects[:2]
-
-
-def assert_same_objects(found, expected):
-    assert expected
-    assert [one.label for one in found] == [one.label for one in expected]
-    np.testing.assert_allclose([one.box for one in found], [one.box for one in expected], atol=0.1)
-    np.testing.assert_allclose(
-        [one.score for one in found], [one.score for one in expected], atol=2e-3
     )
 
 
