@@ -4,9 +4,8 @@ Users see one flat set of keys, in `--set` and in recipe.json. docs/recipes.md e
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -36,9 +35,8 @@ class OptimizerSettings(Frozen):
 class ScheduleSettings(Frozen):
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
     steps: Count
-    minutes: Annotated[float, Field(gt=0, le=10**5)] | None = (
-        None  # what the steps were chosen to take
-    )
+    # The time that `steps` was chosen to take.
+    minutes: Annotated[float, Field(gt=0, le=10**5)] | None = None
     kind: Literal["cuts", "plateau", "cosine", "linear"] = Field(alias="schedule")
     cuts: tuple[Share, ...] = (0.5, 0.75)
     warmup: Share = 0
@@ -65,7 +63,7 @@ class FreezingSettings(Frozen):
 
 
 class ExecutionSettings(Frozen):
-    """These say how a run is carried out, not what it computes, so a resumed run may change them."""
+    """How a run is carried out, not what it computes. A resumed run may change these."""
 
     checkpoint_steps: Count | None = None
     checkpoint_minutes: Positive = 3
@@ -80,18 +78,26 @@ class RecipeContext:
     architecture: Architecture
     images: int  # to train on
     side: int | None  # the typical image's short side, if known
-    fixed_size: (
-        int | None
-    )  # the side of small square images, or the input size of the starting weights
+    # The side of small square images, or the input size of the starting weights.
+    fixed_size: int | None
     mirrorable: bool
     accelerated: bool
     device_memory: int  # bytes; 0 on a CPU
-    filter_scale: float = (
-        0  # the typical size of a weight in the pretrained filters; 0 from scratch
-    )
+    # The typical size of a weight in the pretrained filters; 0 from scratch.
+    filter_scale: float = 0
+
+
+class _FlatKey(NamedTuple):
+    """Where one of the keys that users see is kept."""
+
+    key: str
+    section: str | None  # None for a field of the recipe itself
+    field: FieldInfo
 
 
 class Recipe(Frozen):
+    """The sections that every task has. A task's own recipe is a subclass with more."""
+
     name: str
     model: str
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -102,63 +108,76 @@ class Recipe(Frozen):
     execution: ExecutionSettings
 
     @classmethod
-    def _layout(cls) -> Iterator[tuple[str, str | None, FieldInfo]]:
-        """Each flat key, with the section that holds it, if any, and its field."""
+    def _flat_keys(cls) -> list[_FlatKey]:
+        keys = []
         for name, field in cls.model_fields.items():
-            if isinstance(section := field.annotation, type) and issubclass(section, Frozen):
-                yield from (
-                    (inner.alias or key, name, inner) for key, inner in section.model_fields.items()
-                )
+            kind = field.annotation
+            if isinstance(kind, type) and issubclass(kind, Frozen):  # a section
+                for inner_name, inner in kind.model_fields.items():
+                    keys.append(_FlatKey(inner.alias or inner_name, name, inner))
             else:
-                yield name, None, field
+                keys.append(_FlatKey(name, None, field))
+        return keys
 
     @classmethod
     def flat_fields(cls) -> dict[str, FieldInfo]:
-        return {key: field for key, _, field in cls._layout()}
+        """Return the field of each key that users see."""
+        return {key: field for key, _, field in cls._flat_keys()}
 
     @classmethod
     def execution_keys(cls) -> set[str]:
-        return {key for key, section, _ in cls._layout() if section == "execution"}
+        """Return the keys that a resumed run may change."""
+        return {key for key, section, _ in cls._flat_keys() if section == "execution"}
 
     @classmethod
     def from_flat(cls, settings: Settings) -> Self:
-        """Keys that belong to other tasks are passed over, since recipe.json holds those too."""
+        """Return the recipe of flat settings, ignoring other tasks' keys, as old runs hold."""
         nested: dict[str, Any] = {}
-        for key, section, _ in cls._layout():
-            home = nested.setdefault(section, {}) if section else nested
+        for key, section, _ in cls._flat_keys():
+            values = nested.setdefault(section, {}) if section else nested
             if key in settings:
-                home[key] = settings[key]
+                values[key] = settings[key]
         try:
             return cls(**nested)
         except ValidationError as error:
             raise ResnetkitError(f"The settings do not make a recipe. {explain(error)}.") from error
 
     def flat(self) -> Settings:
+        """Return the settings under the keys that users see."""
         nested = self.model_dump(by_alias=True)
-        return {
-            key: nested[section][key] if section else nested[key]
-            for key, section, _ in self._layout()
-        }
+        settings = {}
+        for key, section, _ in self._flat_keys():
+            values = nested[section] if section else nested
+            settings[key] = values[key]
+        return settings
 
     @classmethod
     def resolved(cls, defaults: Settings, given: Settings, context: RecipeContext) -> Self:
-        """A named recipe's `defaults`, overridden by what the user has `given`, with the length in steps."""
-        settings: Settings = defaults | ({} if context.mirrorable else {"mirror": "none"})
-        settings |= ({"epochs": None} if "steps" in given else {}) | given
+        """Return a named recipe's `defaults`, overridden by the settings that the user has `given`.
+
+        A length in epochs is turned into steps.
+        """
+        settings = dict(defaults)
+        if not context.mirrorable:
+            settings["mirror"] = "none"
+        if "steps" in given:
+            settings["epochs"] = None
+        settings |= given
         if settings.get("epochs"):
             batch_size = min(settings["batch_size"], context.images)
             settings["steps"] = math.ceil(settings["epochs"] * context.images / batch_size)
         return cls.from_flat(settings)
 
     def epochs(self, images: int) -> float:
-        """How many its steps make, of a training split with so many images."""
+        """Return how many epochs its steps make, on a training split of so many images."""
         return self.schedule.steps * min(1, self.data.batch_size / images)
 
     def resumed(self, given: Settings) -> Self:
-        """This stored recipe, provided that nothing `given` contradicts it."""
-        stored, free = self.flat(), self.execution_keys()
+        """Return this stored recipe for `--resume`, unless the `given` settings contradict it."""
+        stored = self.flat()
+        changeable = self.execution_keys()
         for key, value in given.items():
-            if key not in free and stored[key] != value:
+            if key not in changeable and stored[key] != value:
                 raise ResnetkitError(
                     f"This run was started with {key}={stored[key]}, not {value}. "
                     "Resume with the same settings, or start a new run with another --out."

@@ -4,32 +4,37 @@ import time
 
 from resnetkit.core.progress import Reporter, duration
 
-SCORING_SHARE = (
-    1 / 3
-)  # scoring an image is one pass, and training on it is one forward and two backward
+# The cost of scoring an image, where training on it costs 1. A backward pass is twice a forward.
+SCORING_COST = 1 / 3
 
 
 class Forecast:
-    """A task that can measure its whole run beforehand calls `announce`. Otherwise each phase's first steps tell."""
+    """Notes the time that a run will take, once for the whole or else once for each phase.
+
+    A trainer that has measured its whole run beforehand calls `announce`. Otherwise the loop calls
+    `from_steps` after each phase's first steps.
+    """
 
     def __init__(self, reporter: Reporter) -> None:
-        self.reporter, self.started = reporter, time.perf_counter()
+        self.reporter = reporter
+        self.started = time.perf_counter()
         self.scored_images = 0  # outside the training steps, over the whole run
-        self._announced, self._phases = False, 0
+        self._announced = False
+        self._is_first_phase = True
 
     def announce(self, seconds: float) -> None:
-        """`seconds` are what all the remaining phases will take."""
+        """Note the time of the whole run, given the `seconds` that its remaining work takes."""
         self._announced = True
-        self._say("A whole run", time.perf_counter() - self.started + seconds)
+        self._note("A whole run", time.perf_counter() - self.started + seconds)
 
-    def from_steps(
-        self, phase: str, done: int, steps: int, step_seconds: float, batch_size: int
-    ) -> None:
+    def from_steps(self, phase: str, steps_left: int, step_seconds: float, batch_size: int) -> None:
+        """Note the time that a phase still needs, unless the whole run's was announced."""
         if self._announced:
             return
-        self._phases += 1
-        seconds = step_seconds * (steps - done + SCORING_SHARE * self.scored_images / batch_size)
-        self._say("Training" if self._phases == 1 else f"The phase {phase}", seconds)
+        scoring_steps = SCORING_COST * self.scored_images / batch_size
+        subject = "Training" if self._is_first_phase else f"The phase {phase}"
+        self._is_first_phase = False
+        self._note(subject, step_seconds * (steps_left + scoring_steps))
 
-    def _say(self, what: str, seconds: float) -> None:
-        self.reporter.note(f"{what} should take about {duration(seconds)}.")
+    def _note(self, subject: str, seconds: float) -> None:
+        self.reporter.note(f"{subject} should take about {duration(seconds)}.")

@@ -1,16 +1,15 @@
-"""What the phases of one run share: the history, the checkpoints, and the decision to save or stop."""
+"""What the phases of one run share: the history, the checkpoints, and when to save or stop."""
 
 import contextlib
 import signal
-import threading
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
 
 from resnetkit.config.recipes import Recipe
+from resnetkit.core import signals
 from resnetkit.core.progress import Reporter
 from resnetkit.results import Metric
 from resnetkit.results.runs import Run
@@ -23,86 +22,85 @@ R = TypeVar("R", bound=Recipe, covariant=True)
 
 
 class Job(Generic[R]):
+    """One command's work on a run. A trainer passes it to `loop.train` with each phase."""
+
     def __init__(
         self, run: Run, recipe: R, runtime: Runtime, reporter: Reporter, compiled: bool
     ) -> None:
-        self.run, self.recipe, self.runtime, self.reporter, self.compiled = (
-            run,
-            recipe,
-            runtime,
-            reporter,
-            compiled,
-        )
+        self.run = run
+        self.recipe = recipe
+        self.runtime = runtime
+        self.reporter = reporter
+        self.compiled = compiled  # whether the run uses torch.compile
         self.checkpoints = Checkpoints(run, runtime)
         self.forecast = Forecast(reporter)
-        self.events: TensorBoardLog | None = (
-            None  # with `--tensorboard`. Only the first process writes to it.
-        )
-        self.history: list[Metric] = []
-        self.unreadable: dict[
-            str, str
-        ] = {}  # images that proved unreadable after the check, and why
-        self.seconds_before = 0.0  # training time that earlier commands spent on this run
-        self._saved_at = time.monotonic()
-        self._stop = False
+        self.events: TensorBoardLog | None = None
+        self.history: list[Metric] = []  # of all the phases so far
+        # The images that proved unreadable after the check, with the reasons.
+        self.unreadable: dict[str, str] = {}
+        self.seconds_before = 0.0  # the training time that earlier commands spent on this run
+        self._last_save = time.monotonic()
+        self._stop_requested = False
 
     @property
     def workers(self) -> int:
-        return (
-            self.runtime.threads
-            if self.recipe.execution.workers is None
-            else self.recipe.execution.workers
-        )
+        """The number of threads that decode images."""
+        workers = self.recipe.execution.workers
+        return self.runtime.threads if workers is None else workers
 
     def log(self, metric: Metric) -> None:
+        """Append a line to the history and to its files."""
         self.history.append(metric)
-        self.runtime.group.lead(lambda: self._record(metric))
+
+        def write() -> None:
+            self.run.add_metric(metric)
+            if self.events:
+                self.events.add([metric])
+
+        self.runtime.group.lead(write)
 
     def rewrite_log(self) -> None:
-        self.runtime.group.lead(self._record_history)
+        """Make the files hold exactly the history, which drops any steps that a crash lost."""
 
-    def _record(self, metric: Metric) -> None:
-        self.run.add_metric(metric)
-        if self.events:
-            self.events.add([metric])
+        def write() -> None:
+            self.run.save_metrics(self.history)
+            if self.events:
+                self.events.add(self.history)
 
-    def _record_history(self) -> None:
-        self.run.save_metrics(self.history)
-        if self.events:
-            self.events.add(self.history)
+        self.runtime.group.lead(write)
 
     def log_final_error(self, split: str, error: float, phase: str | None = None) -> None:
-        """Add the task's final evaluation to the last line of `phase`, which by default is the latest."""
-        at = max(at for at, metric in enumerate(self.history) if phase in (None, metric.phase))
-        self.history[at] = replace(self.history[at], split=split, error=error)
+        """Add the task's final evaluation to the last line of `phase`, by default of any phase."""
+        last = max(
+            index
+            for index, metric in enumerate(self.history)
+            if phase is None or metric.phase == phase
+        )
+        self.history[last] = replace(self.history[last], split=split, error=error)
         self.rewrite_log()
 
-    def due(self, step: int) -> tuple[bool, bool]:
-        """Whether to save and whether to stop after `step`, agreed among the processes."""
-        every = self.recipe.execution.checkpoint_steps
-        late = time.monotonic() - self._saved_at > 60 * self.recipe.execution.checkpoint_minutes
-        save, stop = self.runtime.group.sum(
-            torch.tensor([step % every == 0 if every else late, self._stop]).int()
-        ).tolist()
-        if save:
-            self._saved_at = time.monotonic()
-        return bool(save or stop), bool(stop)
+    def should_save_and_stop(self, step: int) -> tuple[bool, bool]:
+        """Return whether to save and whether to stop after `step`. Stopping implies saving.
 
-    @contextlib.contextmanager
-    def deferring_signals(self) -> Iterator[None]:
-        """Let Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not wait."""
+        If any process wants to, they all do.
+        """
+        execution = self.recipe.execution
+        if execution.checkpoint_steps:
+            save_is_due = step % execution.checkpoint_steps == 0
+        else:
+            save_is_due = time.monotonic() - self._last_save > 60 * execution.checkpoint_minutes
+        votes = torch.tensor([save_is_due, self._stop_requested]).int()
+        save_votes, stop_votes = self.runtime.group.sum(votes).tolist()
+        if save_votes:
+            self._last_save = time.monotonic()
+        return save_votes > 0 or stop_votes > 0, stop_votes > 0
 
-        def request_stop(number: int, frame: object) -> None:
-            if (
-                self._stop and number == signal.SIGINT and self.runtime.group.size == 1
-            ):  # torchrun repeats signals
-                raise KeyboardInterrupt
-            self._stop = True
+    def deferring_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which Ctrl-C and SIGTERM only ask to stop after the step."""
+        return signals.handling(self._request_stop)
 
-        with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(
-                        signal.signal, number, signal.signal(number, request_stop) or signal.SIG_DFL
-                    )
-            yield
+    def _request_stop(self, number: int, frame: object) -> None:
+        # A second Ctrl-C does not wait, except under torchrun, which itself repeats signals.
+        if self._stop_requested and number == signal.SIGINT and self.runtime.group.size == 1:
+            raise KeyboardInterrupt
+        self._stop_requested = True

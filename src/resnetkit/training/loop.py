@@ -1,4 +1,7 @@
-"""The training loop."""
+"""The training loop: take steps, and now and then log, evaluate and write a checkpoint.
+
+All randomness follows from the seed and the step, so a resumed run repeats an unbroken one exactly.
+"""
 
 import math
 import statistics
@@ -19,162 +22,190 @@ from resnetkit.training.job import Job
 from resnetkit.training.schedules import Schedule
 from resnetkit.training.step import BatchStream, TrainingStep
 
-UNSTEADY_STEPS = (
-    3  # at each start; they include compilation, the choice of kernels and the capture of a graph
-)
-FORECAST_STEPS = 3  # the steady ones that the estimate of the time waits for
+# The first steps after each start are slow: they compile, choose kernels and capture a graph.
+UNSTEADY_STEPS = 3
+FORECAST_STEPS = 3  # the steady steps that the forecast of the time waits for
+LOG_LINES = 50  # about this many for a short phase
+MAX_STEPS_PER_LOG_LINE = 100
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A stretch of training with one objective, one optimizer and one checkpoint."""
+
     name: str
-    objective: (
-        nn.Module
-    )  # on the device; from a micro-batch to its share of the loss and of the error
-    batches: BatchStream
+    objective: nn.Module  # on the device; see `training.step`
+    batches: BatchStream  # it must end after the schedule's last step
     images: int  # in an epoch
     batch_size: int
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
-    evaluate: Callable[[], tuple[str, float]] | None = None  # a split's name and its error
+    evaluate: Callable[[], tuple[str, float]] | None = None  # returns a split's name and its error
     compiled: bool = False
-    after_step: Callable[[int], None] = lambda done: None
-    backbone: tuple[nn.Module, float] | None = (
-        None  # a part of the objective, and its share of the learning rate
-    )
+    after_step: Callable[[int], None] | None = None  # called with the number of steps done
+    backbone: optimizers.SlowBackbone | None = None
 
 
 def train(phase: Phase, job: Job[Recipe]) -> PhaseState:
-    """Take `phase` from its checkpoint, if it has one, to its last step."""
+    """Take `phase` from its checkpoint, if it has one, to its last step.
+
+    A finished phase keeps its checkpoint, so a resumed run passes through it at once.
+    """
     return _Loop(phase, job).run()
 
 
 class _Loop:
     def __init__(self, phase: Phase, job: Job[Recipe]) -> None:
-        self.phase, self.job, self.steps = phase, job, phase.schedule.steps
+        self.phase = phase
+        self.job = job
+        self.steps = phase.schedule.steps
         self.schedule = Schedule(phase.schedule)
         self.optimizers = optimizers.build(
             phase.objective, phase.optimizer, phase.batch_size, job.runtime, phase.backbone
         )
+
         self.state = job.checkpoints.restore(phase.name, phase.objective, self.optimizers)
         job.history += self.state.history
         job.unreadable |= self.state.unreadable
         job.seconds_before += self.state.seconds
         job.rewrite_log()
-        evaluations = min(phase.schedule.evaluations, self.steps) if phase.evaluate else 0
-        self.evaluate_at = {self.steps * turn // evaluations for turn in range(1, evaluations)}
-        self.log_every = min(100, max(1, self.steps // 50))
-        self.pending: list[Tensor] = []
-        graphed = job.recipe.execution.cuda_graphs
-        self.step_once = TrainingStep(
+        self.events = [metric.event for metric in self.state.history if metric.event]
+
+        self.training_step = TrainingStep(
             phase.objective.train(),
             self.optimizers,
             job.runtime,
             phase.compiled,
-            graphed,
-            job.reporter,
+            graphed=job.recipe.execution.cuda_graphs,
+            reporter=job.reporter,
         )
         if self.state.loss_scaling:
-            self.step_once.scaler.load_state_dict(self.state.loss_scaling)
+            self.training_step.scaler.load_state_dict(self.state.loss_scaling)
+
+        self.log_every = min(MAX_STEPS_PER_LOG_LINE, max(1, self.steps // LOG_LINES))
+        # The last evaluation, after the last step, is the trainer's own.
+        evaluations = min(phase.schedule.evaluations, self.steps) if phase.evaluate else 0
+        self.evaluate_at = {self.steps * number // evaluations for number in range(1, evaluations)}
+
+        # Speed is measured from this start, since earlier steps may have run on other hardware.
+        self.state_at_start = replace(self.state)
+        start = self.state.step
+        self.last_unsteady_step = start + UNSTEADY_STEPS
+        halfway = max(start + 1, (start + self.steps) // 2)
+        self.forecast_at = min(self.last_unsteady_step + FORECAST_STEPS, halfway)
+
+        # Each step's (loss, error) stays on the device until it is needed, so steps can queue up.
+        self.pending: list[Tensor] = []
         self.clock = time.perf_counter()
 
     def run(self) -> PhaseState:
         phase, job, state = self.phase, self.job, self.state
-        at_start = replace(state)  # the steps before may have run on other hardware
-        steady_from = state.step + UNSTEADY_STEPS
-        forecast_at = min(
-            steady_from + FORECAST_STEPS, max(state.step + 1, (state.step + self.steps) // 2)
-        )
-        events = [metric.event for metric in state.history if metric.event]
         if 0 < state.step < self.steps:
             job.reporter.note(f"Going on from step {state.step:,} of {self.steps:,}.")
         job.reporter.advance(phase.name, state.step, self.steps)
+
         with job.deferring_signals(), forked_rng(job.runtime.device), torch.enable_grad():
             for micro_batches in phase.batches(state.step):
-                factor = self.schedule.factor(state.step, events)
+                lr_factor = self.schedule.factor(state.step, self.events)
                 job.runtime.seed_step(job.recipe.seed, state.step)
-                self.pending.append(self.step_once(micro_batches, factor))
+                self.pending.append(self.training_step(micro_batches, lr_factor))
                 state.step += 1
-                phase.after_step(state.step)
-                last = state.step == self.steps
-                log = last or state.step % self.log_every == 0 or state.step in self.evaluate_at
-                save, stop = job.due(state.step)
-                if log or save or state.step in (steady_from, forecast_at):
-                    self.collect(steady=state.step > steady_from)
-                    if state.step == forecast_at:
-                        seconds = state.step_seconds_since(at_start)
-                        job.forecast.from_steps(
-                            phase.name, state.step, self.steps, seconds, phase.batch_size
-                        )
-                    if log and (event := self.log(factor)):
-                        events.append(event)
-                    if save or last:
-                        self.save()
-                    self.clock = time.perf_counter()
+                if phase.after_step:
+                    phase.after_step(state.step)
+
+                save, stop = job.should_save_and_stop(state.step)
+                self._log_and_save_if_due(lr_factor, save)
                 if stop:
                     raise Interrupted(
-                        f"Stopped {job.run.folder} at step {state.step:,}. Add --resume to the same command to go on."
+                        f"Stopped {job.run.folder} at step {state.step:,}. "
+                        "Add --resume to the same command to go on."
                     )
-                job.reporter.advance(phase.name, state.step, self.steps, self.status())
+                status = f"loss {state.history[-1].loss:.3f}" if state.history else ""
+                job.reporter.advance(phase.name, state.step, self.steps, status)
         return state
 
-    def collect(self, steady: bool) -> None:
-        """Wait for the steps under way, and take in their losses."""
+    def _log_and_save_if_due(self, lr_factor: float, save: bool) -> None:
+        step = self.state.step
+        is_last = step == self.steps
+        log = is_last or step % self.log_every == 0 or step in self.evaluate_at
+        read_clock = step in (self.last_unsteady_step, self.forecast_at)
+        if not (log or save or read_clock):
+            return
+        self._collect_pending()
+        if step == self.forecast_at:
+            self._forecast()
+        if log:
+            self._log(lr_factor)
+        if save or is_last:
+            self._save()
+        self.clock = time.perf_counter()  # evaluating and saving do not count as training time
+
+    def _collect_pending(self) -> None:
+        """Wait for the steps under way, and add their losses and their time to the state."""
         state = self.state
-        figures = self.job.runtime.group.sum(torch.stack(self.pending).cpu()).tolist()
+        rows = self.job.runtime.group.sum(torch.stack(self.pending).cpu()).tolist()
         seconds = time.perf_counter() - self.clock
         self.pending.clear()
-        if not all(math.isfinite(loss) for loss, _ in figures):
-            raise self.diverged("The loss")
-        state.window += map(tuple, figures)
+        for loss, error in rows:
+            if not math.isfinite(loss):
+                raise self._divergence("The loss")
+            state.window.append((loss, error))
         state.seconds += seconds
-        if steady:
+        if state.step > self.last_unsteady_step:
             state.steady_seconds += seconds
-            state.steady_steps += len(figures)
+            state.steady_steps += len(rows)
 
-    def log(self, factor: float) -> str | None:
-        phase, state = self.phase, self.state
-        loss, error = map(statistics.fmean, zip(*state.window, strict=True))
-        state.window.clear()
-        epoch = state.step * phase.batch_size / phase.images
-        metric = Metric(
-            phase.name,
-            state.step,
-            epoch,
-            round(state.seconds, 3),
-            phase.optimizer.lr * factor,
-            loss,
-            error,
+    def _forecast(self) -> None:
+        self.job.forecast.from_steps(
+            self.phase.name,
+            steps_left=self.steps - self.state.step,
+            step_seconds=self.state.step_seconds_since(self.state_at_start),
+            batch_size=self.phase.batch_size,
         )
+
+    def _log(self, lr_factor: float) -> None:
+        """Add a line to the history, with an evaluation if one is due."""
+        phase, state = self.phase, self.state
+        metric = Metric(
+            phase=phase.name,
+            step=state.step,
+            epoch=state.step * phase.batch_size / phase.images,
+            seconds=round(state.seconds, 3),
+            lr=phase.optimizer.lr * lr_factor,
+            loss=statistics.fmean(loss for loss, _ in state.window),
+            train_error=statistics.fmean(error for _, error in state.window),
+        )
+        state.window.clear()
         if phase.evaluate and state.step in self.evaluate_at:
-            self.job.runtime.group.broadcast_buffers(self.phase.objective)
+            self.job.runtime.group.broadcast_buffers(phase.objective)
             split, error = phase.evaluate()
             metric = replace(metric, split=split, error=error)
-        state.history.append(replace(metric, event=self.schedule.event([*state.history, metric])))
-        self.job.log(state.history[-1])
-        return state.history[-1].event
 
-    def save(self) -> None:
-        self.job.runtime.group.broadcast_buffers(self.phase.objective)
+        event = self.schedule.event([*state.history, metric])
+        if event:
+            self.events.append(event)
+            metric = replace(metric, event=event)
+        state.history.append(metric)
+        self.job.log(metric)
+
+    def _save(self) -> None:
+        """Write the phase's checkpoint, unless that would replace a good one with a broken one."""
+        objective, job, state = self.phase.objective, self.job, self.state
+        job.runtime.group.broadcast_buffers(objective)
         # BatchNorm's statistics can overflow while the loss, which does not use them, stays finite.
-        if not torch.stack(
-            [value.isfinite().all() for value in self.phase.objective.state_dict().values()]
-        ).all():
-            raise self.diverged("A weight or BatchNorm statistic")
-        self.state.unreadable = self.job.runtime.group.merged(dict(self.job.unreadable))
-        self.job.unreadable |= self.state.unreadable
-        self.state.loss_scaling = self.step_once.scaler.state_dict()
-        self.job.checkpoints.save(
-            self.phase.name, self.phase.objective, self.optimizers, self.state
-        )
+        finite = [tensor.isfinite().all() for tensor in objective.state_dict().values()]
+        if not torch.stack(finite).all():
+            raise self._divergence("A weight or BatchNorm statistic")
+        # It is copied because the loading threads may be adding to it.
+        state.unreadable = job.runtime.group.merged(dict(job.unreadable))
+        job.unreadable |= state.unreadable
+        state.loss_scaling = self.training_step.scaler.state_dict()
+        job.checkpoints.save(self.phase.name, objective, self.optimizers, state)
 
-    def status(self) -> str:
-        history = self.state.history
-        return f"loss {history[-1].loss:.3f}" if history else ""
-
-    def diverged(self, what: str) -> ResnetkitError:
-        overflow = ", or with --precision fp32" if self.job.runtime.precision == "fp16" else ""
+    def _divergence(self, what: str) -> ResnetkitError:
+        fp16_remedy = ", or with --precision fp32" if self.job.runtime.precision == "fp16" else ""
         return ResnetkitError(
-            f"{what} is no longer finite by step {self.state.step:,}, so training stopped. Any checkpoint in "
-            f"{self.job.run.folder} is from before that. Start a new run with a lower --lr{overflow}."
+            f"{what} is no longer finite by step {self.state.step:,}, so training stopped. "
+            f"Any checkpoint in {self.job.run.folder} is from before that. "
+            f"Start a new run with a lower --lr{fp16_remedy}."
         )
