@@ -17,8 +17,8 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.progress import Reporter
 from resnetkit.results.runs import Run
-from resnetkit.tasks.classification import blending, finetune, probing
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context
+from resnetkit.tasks.classification import diagnostics, finetune, heads, selection
+from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.training.job import Job
 from resnetkit.workflows import reading
@@ -35,17 +35,18 @@ def first_phase(photos, model, run, on):
 
     def listed(labels):
         for checkpoint in run.state.glob("*"):
-            if checkpoint.stem != probing.TRAINING_FEATURES[HEAD_PHASE]:
+            if checkpoint.stem != heads.TRAINING_FEATURES:
                 checkpoint.unlink()
         job = Job(run, recipe, on, Reporter(), compiled=False)
-        context = Context(
-            task.scheme, replace(splits, train=replace(splits.train, labels=labels)), job, None
-        )
-        probe = replace(start, card=finetune._card(start, recipe.head.size, context))
-        errors = probing.label_errors(
-            probe.card, *probing.fit_heads(probe, context), blending.EVEN, context
-        )
-        return [at for at, _, _ in errors.mistakes]
+        relabelled = replace(splits, train=replace(splits.train, labels=labels))
+        context = ClassifierContext(task.scheme, relabelled, job)
+        frozen = finetune.with_new_heads(start, context)
+        train = heads.read_training_features(frozen, context)
+        out_of_fold = heads.fit_heads(frozen, train, context)
+        logits = (selection.blend_heads(batch, selection.EVEN_BLEND) for batch in out_of_fold)
+        folds = heads.assign_folds(train.split, recipe)
+        errors = diagnostics.find_label_errors(task.scheme, frozen.card, train.split, folds, logits)
+        return [mistake.image for mistake in errors.mistakes]
 
     return splits.train.labels, listed
 

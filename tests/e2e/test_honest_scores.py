@@ -30,7 +30,7 @@ from PIL import Image
 import resnetkit
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.progress import Reporter
-from resnetkit.tasks.classification import cross_validation
+from resnetkit.tasks.classification import finetune
 from resnetkit.weights import file
 from resnetkit.workflows import scoring
 
@@ -166,7 +166,7 @@ def test_out_of_fold_logits_follow_a_tuning_that_shifts_and_stretches_each_head(
     generator = np.random.default_rng(0)
     logits, before = generator.normal(size=(2, 9, 2, 4))
     stretch, shift = np.array([[3], [0.5]]), generator.normal(size=(2, 4))
-    moved = cross_validation.rescaled(logits, before, before * stretch + shift)
+    moved = finetune.rescale_logits(logits, before, before * stretch + shift)
     assert moved == pytest.approx(logits * stretch + shift, abs=1e-4)
 
 

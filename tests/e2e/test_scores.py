@@ -31,7 +31,7 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.tasks.classification import probing
+from resnetkit.tasks.classification import heads
 
 PRODUCT = r"p\d+"
 
@@ -210,10 +210,13 @@ def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos):
 
 
 def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
-    passes, features_of = [], probing.features_of
-    monkeypatch.setattr(
-        probing, "features_of", lambda *given: passes.append(given[-1]) or features_of(*given)
-    )
+    passes, read_features = [], heads.read_features
+
+    def counted_pass(extractor, split, reporter, stage, *args, **kwargs):
+        passes.append(stage)
+        return read_features(extractor, split, reporter, stage, *args, **kwargs)
+
+    monkeypatch.setattr(heads, "read_features", counted_pass)
     options = ["--model", trained.run, "--folds", 3, "--set", "head_decay=0.0001"]
     honest = as_json(
         "train",

@@ -34,7 +34,7 @@ from resnetkit.results.runs import Run
 from resnetkit.studies import experiments
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification import recipes as classifier_recipes
-from resnetkit.tasks.classification.settings import ClassifierRecipe, LossSettings
+from resnetkit.tasks.classification.recipes import ClassifierRecipe, LossSettings
 from resnetkit.tasks.classification.task import Classification
 from resnetkit.tasks.detection import recipes as box_recipes
 from resnetkit.weights import file

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
-from resnetkit.tasks.classification.sorting import folder_names
+from resnetkit.tasks.classification.outputs import folder_names
 
 MODEL, EXPORT = FIXTURES / "classifier-4.safetensors", FIXTURES / "export-4.onnx"
 

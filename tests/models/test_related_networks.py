@@ -14,7 +14,7 @@ from torch import nn
 import resnetkit
 from resnetkit.config import architectures
 from resnetkit.models.network import Network, meta_network
-from resnetkit.tasks.classification.memory import recomputes
+from resnetkit.tasks.classification.network_phase import recomputes_activations
 
 
 def in_order_of_use(network, images, kinds):
@@ -162,4 +162,4 @@ def test_a_run_that_recomputes_ends_with_the_same_weights(photos):
 )
 def test_only_a_very_deep_network_recomputes_by_default(name, expected, precision):
     recipe = recipe_for("paper", name)
-    assert recomputes(recipe, architectures.parse(name), on_cpu(precision)) == expected
+    assert recomputes_activations(recipe, architectures.parse(name), on_cpu(precision)) == expected

@@ -20,8 +20,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.pictures import base64_jpeg
 from resnetkit.reports import render
 from resnetkit.results import Findings, Match, Mistake, PicturedMistake
-from resnetkit.tasks.classification.one_label import OneLabel
-from resnetkit.tasks.classification.several_labels import SeveralLabels
+from resnetkit.tasks.classification.schemes import OneLabel, SeveralLabels
 from resnetkit.weights import file
 from resnetkit.workflows.models import load_model
 
@@ -144,7 +143,7 @@ def test_long_names_and_counts_of_one_or_two_on_a_phone(browser, scheme):
     labels, logits = np.array([0, 0, 1]), 9 * np.eye(3)[[2, 2, 1]] - 4
     labels = labels if isinstance(scheme, OneLabel) else np.eye(3, dtype=bool)[labels]
     result = scheme.evaluate(
-        card, "val", labelled([""] * 3, labels), scheme.results(card, logits, labels)
+        card, "val", labelled([""] * 3, labels), scheme.rows(card, logits, labels)
     )
     result = replace(
         result,

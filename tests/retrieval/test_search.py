@@ -13,7 +13,7 @@ from torch import distributions
 import resnetkit
 from resnetkit.retrieval import encodings, indexing
 from resnetkit.retrieval.store import IndexFolder
-from resnetkit.tasks.classification import predictor
+from resnetkit.tasks import predictor
 
 
 def randn(*shape):

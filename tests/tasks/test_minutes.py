@@ -24,7 +24,8 @@ import resnetkit
 from resnetkit.config import architectures
 from resnetkit.results import Metric
 from resnetkit.tasks import timing
-from resnetkit.tasks.classification import advice, finetune_plan
+from resnetkit.tasks.classification import diagnostics
+from resnetkit.tasks.classification.minutes import choose_finetune
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.training.step import TrainingStep
@@ -185,7 +186,7 @@ def plan(minutes, images=1500, usual="resnet50", **given):
         def seconds_left(self):
             return 60 * minutes
 
-    choices = finetune_plan.choose(
+    choices = choose_finetune(
         FixedBudget(), architectures.parse(usual), lambda choices: measure(recipe(choices))
     )
     chosen = recipe(choices)
@@ -236,4 +237,4 @@ def test_more_time_or_more_data(train_error, epochs, stages, expected):
         Metric("network", 1, 0.1, 0, 0, 0, 0.9),
         Metric("network", 100, epochs, 0, 0, 0, train_error),
     ]
-    assert advice.time_or_data(curve, stages, 0.1, comparable=True).startswith(expected)
+    assert diagnostics.advise_time_or_data(curve, stages, 0.1, comparable=True).startswith(expected)

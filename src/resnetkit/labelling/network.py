@@ -16,9 +16,8 @@ from resnetkit.labelling.decisions import MAX_CLASSES
 from resnetkit.models.heads import IntermediateHead
 from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.tasks import registry
-from resnetkit.tasks.classification.predictor import centres
+from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.weights import file
-from resnetkit.workflows.models import classifier_of
 
 
 class FrozenNetwork:
@@ -45,27 +44,27 @@ class FrozenNetwork:
                 network.intermediate = IntermediateHead(network.channels, 1)
         self._earlier_width = 2 * sum(network.channels[-2:-1])
         self.width = network.head.fc.in_features + self._earlier_width
-        self._classifier = classifier_of(model, runtime)
+        self._extractor = FeatureExtractor(model, runtime)
 
     def run(
         self, files: Sequence[Path]
     ) -> Iterator[tuple[list[int], np.ndarray, np.ndarray, dict[int, str]]]:
         """For each batch: the readable files' positions, their features and scores, and why the others failed."""
-        batches = chunks(len(files), self._classifier.batch_size)
-        for batch in self._classifier.load(ImageInputs(files), batches):
+        batches = chunks(len(files), self._extractor.batch_size)
+        for batch in self._extractor.load(ImageInputs(files), batches):
             nothing = np.empty((0, self.width)), np.empty((0, len(self.classes)))
-            features, scores = self._outputs(centres(batch.prepared)) if batch.indices else nothing
+            features, scores = self._outputs(np.stack(batch.prepared)) if batch.indices else nothing
             yield batch.indices, features, scores, batch.failures
 
     def _outputs(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        engine = self._classifier.engine
-        assert engine
-        pooled = engine.features(pixels)
+        engine = self._extractor
+        features = engine.features(pixels)
+        pooled = [features.last, features.earlier]
         parts = [
             pooled[0],
             *(pooled[-1][:, -self._earlier_width :].chunk(2, 1) if self._earlier_width else ()),
         ]
-        heads = zip(engine.heads[: self._scoring_heads], pooled, strict=False)
+        heads = zip([engine.head, engine.intermediate][: self._scoring_heads], pooled, strict=False)
         logits = torch.stack([head.fc(own) for head, own in heads]).sum(0)[:, : len(self.classes)]
         return joined(parts).cpu().numpy(), (logits / self.temperature).softmax(
             1

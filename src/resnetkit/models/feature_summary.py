@@ -1,13 +1,7 @@
 """How far an image's features are from those of the training images."""
 
-from typing import Self
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-MOST_COMPONENTS = 128
-ADDED_VARIANCE = 0.5  # of the mean variance, in every direction
 
 
 class FeatureSummary(nn.Module):
@@ -24,27 +18,6 @@ class FeatureSummary(nn.Module):
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("components", components)
-
-    @classmethod
-    def fitted(cls, features: Tensor) -> Self:
-        """From the training images' features (N, features), on the CPU."""
-        unit = F.normalize(features.double(), dim=1)
-        (images, width), mean = unit.shape, unit.mean(0)
-        centred = (unit - mean) / images**0.5
-        count = min(MOST_COMPONENTS, images // 2, width - 1)
-        # Of the two products, the smaller is decomposed. They have the same eigenvalues.
-        variances, vectors = torch.linalg.eigh(
-            centred @ centred.T if images < width else centred.T @ centred
-        )
-        variances, vectors = variances.flip(0).clamp(min=0), vectors.flip(1)[:, :count].T
-        directions = F.normalize(vectors @ centred, dim=1) if images < width else vectors
-        shared = (
-            variances[count:].sum() / (width - count)
-            + ADDED_VARIANCE * variances.sum() / width
-            + 1e-12
-        )
-        lengths = (variances[:count] / (variances[:count] + shared)).sqrt()
-        return cls(mean.float(), (directions * lengths[:, None]).float())
 
     def forward(self, features: Tensor) -> Tensor:
         """(N,): the Mahalanobis distance, times the square root of the shared variance."""

@@ -25,8 +25,7 @@ SAVE_SECONDS = 180
 
 def descriptors_of(classifier: Classifier, pixels: np.ndarray) -> Tensor:
     """(images, cells, channels), in half precision, so that a query is rounded as the index was."""
-    assert classifier.engine
-    return classifier.engine.maps(pixels).flatten(2).mT.half().cpu()
+    return classifier.runners[0].extractor.maps(pixels).flatten(2).mT.half().cpu()
 
 
 @dataclass

@@ -22,7 +22,7 @@ from resnetkit.runtime import Runtime
 from resnetkit.studies import claims, measuring, plain_words
 from resnetkit.studies.experiments import EXPERIMENTS
 from resnetkit.tasks.classification import recipes
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.recipes import ClassifierRecipe
 
 ONE_SEED = (
     "Each network was trained once, so the verdicts do not allow for the spread between seeds."

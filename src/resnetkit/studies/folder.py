@@ -10,7 +10,7 @@ from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, Versioned, occupied, read_json, write_json
 from resnetkit.results.runs import Run
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.recipes import ClassifierRecipe
 
 FORMAT = 1
 

@@ -27,10 +27,9 @@ from resnetkit.studies import published
 from resnetkit.studies.experiments import Experiment
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification import scratch
-from resnetkit.tasks.classification.context import NETWORK_PHASE
 from resnetkit.tasks.classification.losses import CRITERIA
 from resnetkit.tasks.classification.predictor import centres
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.recipes import NETWORK_PHASE, ClassifierRecipe
 from resnetkit.tasks.splits import Splits, divide
 from resnetkit.weights.file import Model
 from resnetkit.workflows.models import classifier_of, load_classifier

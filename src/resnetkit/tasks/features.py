@@ -13,7 +13,7 @@ import collections
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -164,6 +164,11 @@ class SplitFeatures:
     split: Split  # the readable images
     features: Features
     unreadable: dict[str, str]  # why each of the others cannot be read
+
+    def last_only(self) -> "SplitFeatures":
+        """Return a copy without the earlier stages' features, which lets their memory go."""
+        last = self.features.last.contiguous()
+        return replace(self, features=Features(last, last[:, :0], ()))
 
 
 @dataclass(frozen=True)

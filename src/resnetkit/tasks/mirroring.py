@@ -1,16 +1,20 @@
 """Whether a mirror image keeps its label, as the training data shows it.
 
-Flips harm where one class is another's mirror image: left and right arrows, hands or lungs. So a ridge regression is
-cross-validated on frozen features of a sample of the images, or of their objects. Two classes are mirror images if
-mirroring makes it swap them, and if it confuses them once it is blind to left and right, as flips would make a network.
+Flips harm where one class is another's mirror image: left and right arrows, hands or lungs. So a
+ridge regression is cross-validated on frozen features of a sample of the images, or of their
+objects. Two classes are mirror images if mirroring makes it swap them, and if it confuses them once
+it is blind to left and right, as flips would make a network.
+
+The features are split into a symmetric part, which a mirror keeps, and an antisymmetric part, which
+it negates. Each has a kernel (N, N) over the N examples.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
@@ -18,25 +22,29 @@ from resnetkit.core.errors import UnreadableImage
 from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
-from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.workers import chunks, map_batches
 from resnetkit.runtime import Runtime, start
-from resnetkit.tasks.classification.whitening import standardising_scale
+from resnetkit.tasks.features import FeatureExtractor
+from resnetkit.tasks.probe import kernel_ridge_weights, standardised_kernel
 from resnetkit.weights import catalogue
 
 STAGE = "trying flips"
-WEIGHTS = "cifar-resnet20"  # in the package, so the answer is the same offline, and for every model and recipe
-USUAL_EXAMPLES, MOST_EXAMPLES, FEWEST_OF_A_CLASS = 240, 1500, 12
-PHOTO_SIDE, OBJECT_SIDE = 96, 48
-MARGIN = 0.3  # of a box's side. A crop takes up to this much more on each side, as a loose proposal would.
-FOLDS, PENALTY = 10, 0.3
-ANTISYMMETRIC_WEIGHTS = (
-    0.3,
-    1.5,
-)  # of the features that change sign in a mirror, beside the others
-# Of two classes' examples, flips must swap the first fraction, and blindness to left and right confuse the second.
-SWAPPED, CONFUSED, FEWEST_SWAPPED = 0.35, 0.25, 5
-SWAPPED_ALONE = 0.7  # is enough with no confusion, which among a few videos is a matter of chance
+WEIGHTS = "cifar-resnet20"  # packaged, so the answer is the same offline, and for every model
+BATCH_SIZE = 16
+
+USUAL_EXAMPLES = 240
+MAX_EXAMPLES = 1500
+MIN_EXAMPLES_OF_A_CLASS = 12
+MIN_SIDE, PHOTO_SIDE, OBJECT_SIDE = 32, 96, 48
+MAX_MARGIN = 0.3  # of a box's side, which a crop may add on each side, as a loose proposal would
+
+FOLDS = 10
+PENALTY = 0.3
+ANTISYMMETRIC_WEIGHTS = (0.3, 1.5)  # each is tried. The symmetric kernel has the weight 1.
+# Fractions of two classes' examples. A mirror must swap the first, and blindness to left and right
+# confuse the second. Or it must swap the third, since among a few videos confusion is by chance.
+SWAPPED, CONFUSED, SWAPPED_ALONE = 0.35, 0.25, 0.7
+MIN_SWAPS = 5
 
 
 @dataclass(frozen=True)
@@ -45,60 +53,71 @@ class _Examples:
 
     images: np.ndarray  # (N,): positions in the split
     labels: np.ndarray  # (N,)
-    extents: np.ndarray  # (N, 4): the part of the image, as fractions of its sides
+    extents: np.ndarray  # (N, 4): left, top, right and bottom, as fractions of the image's sides
 
     def where(self, keep: np.ndarray) -> "_Examples":
         return _Examples(self.images[keep], self.labels[keep], self.extents[keep])
 
 
+@dataclass(frozen=True)
+class _Kernels:
+    symmetric: Tensor
+    antisymmetric: Tensor
+
+
 def mirrored_classes(
     split: Split, short_side: int | None, seed: int, runtime: Runtime, reporter: Reporter
 ) -> tuple[int, int] | None:
-    """Return two classes that are each other's mirror image, if there are any. `short_side` is a typical image's.
+    """Return two classes that are each other's mirror image, if there are any.
 
-    With several labels an image, the class -1 stands for images that have none.
+    `short_side` is a typical image's. With several labels an image, the class -1 stands for images
+    that have none.
     """
     generator = np.random.default_rng(seed)
-    examples = _sample(
-        _objects(split, generator) if split.objects else _whole_images(split), generator
-    )
+    if split.objects:
+        examples = _objects(split, generator)
+        side = OBJECT_SIDE
+    else:
+        examples = _whole_images(split)
+        side = max(MIN_SIDE, min(PHOTO_SIDE, short_side or PHOTO_SIDE))
+    examples = _balanced_sample(examples, generator)
     if len(np.unique(examples.labels)) < 2:
         return None
-    side = OBJECT_SIDE if split.objects else max(32, min(PHOTO_SIDE, short_side or PHOTO_SIDE))
-    pixels = _pixels(split, examples, side, runtime.threads)
-    if (
-        runtime.accelerated
-    ):  # it is too little work to repay a GPU's start, and the GPU's memory is the run's
-        runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
-    plain, mirrored = _features(pixels, runtime, reporter)
-    symmetric, antisymmetric = _kernel(plain + mirrored), _kernel(plain - mirrored)
-    trials = [(symmetric, weight * antisymmetric) for weight in ANTISYMMETRIC_WEIGHTS]
+
+    pixels = _read_pixels(split, examples, side, runtime.threads)
+    kernels = _feature_kernels(pixels, runtime, reporter)
+    trials = [
+        _Kernels(kernels.symmetric, weight * kernels.antisymmetric)
+        for weight in ANTISYMMETRIC_WEIGHTS
+    ]
     if split.objects:  # a left lung looks like a right one, and differs in where it lies
-        centres = torch.from_numpy(examples.extents[:, :2] + examples.extents[:, 2:] - 1)
-        trials.append((symmetric + _kernel(centres.abs()), _kernel(centres[:, :1])))
-    folds = np.unique(split.group_numbers[examples.images], return_inverse=True)[1] % FOLDS
-    if not folds.any():
-        folds = examples.images % FOLDS
-    for kernels in trials:
-        if pair := _swapped_pair(*kernels, examples.labels, folds):
+        centres = examples.extents[:, :2] + examples.extents[:, 2:] - 1  # from -1 to 1
+        offsets = torch.from_numpy(centres).float()
+        symmetric = kernels.symmetric + standardised_kernel(offsets.abs())
+        trials.append(_Kernels(symmetric, standardised_kernel(offsets[:, :1])))
+
+    _, groups = np.unique(split.group_numbers[examples.images], return_inverse=True)
+    folds = (groups if groups.any() else examples.images) % FOLDS
+    for trial in trials:
+        pair = _swapped_pair(trial, examples.labels, folds)
+        if pair:
             return pair
     return None
 
 
 def _whole_images(split: Split) -> _Examples:
-    return _Examples(
-        np.arange(len(split)), splitting.strata(split), np.tile([0.0, 0, 1, 1], (len(split), 1))
-    )
+    extents = np.tile([0.0, 0, 1, 1], (len(split), 1))
+    return _Examples(np.arange(len(split)), splitting.strata(split), extents)
 
 
 def _objects(split: Split, generator: np.random.Generator) -> _Examples:
+    """Return every object that counts, with random margins around its box."""
     images, labels, extents = [], [], []
     for position, name in enumerate(split.names):
         objects = split.objects[name]
         boxes = objects.boxes[objects.counted].astype(float)
-        margins = generator.uniform(0, MARGIN, boxes.shape) * np.tile(
-            boxes[:, 2:] - boxes[:, :2], 2
-        )
+        sides = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+        margins = generator.uniform(0, MAX_MARGIN, boxes.shape) * sides
         images.append(np.full(len(boxes), position))
         labels.append(objects.labels[objects.counted])
         extents.append((boxes + margins * [-1, -1, 1, 1]) / np.tile(objects.size, 2))
@@ -107,19 +126,21 @@ def _objects(split: Split, generator: np.random.Generator) -> _Examples:
     )
 
 
-def _sample(examples: _Examples, generator: np.random.Generator) -> _Examples:
-    """Return equally many examples of each class, if it has them. Of very many classes, the largest are taken."""
-    chosen = np.zeros(len(examples.labels), bool)
+def _balanced_sample(examples: _Examples, generator: np.random.Generator) -> _Examples:
+    """Return equally many examples of each class that has them, or of the largest if many."""
+    mask = np.zeros(len(examples.labels), bool)
     labels, counts = np.unique(examples.labels, return_counts=True)
-    quota = max(FEWEST_OF_A_CLASS, USUAL_EXAMPLES // len(labels))
+    quota = max(MIN_EXAMPLES_OF_A_CLASS, USUAL_EXAMPLES // len(labels))
     for label in labels[np.argsort(-counts, kind="stable")]:
-        if chosen.sum() < MOST_EXAMPLES:
-            chosen[generator.permutation(np.flatnonzero(examples.labels == label))[:quota]] = True
-    return examples.where(chosen)
+        if mask.sum() >= MAX_EXAMPLES:
+            break
+        members = np.flatnonzero(examples.labels == label)
+        mask[generator.permutation(members)[:quota]] = True
+    return examples.where(mask)
 
 
-def _pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.ndarray:
-    """Return uint8 (N, side, side, 3). Each image is read once, and an unreadable one stays black."""
+def _read_pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.ndarray:
+    """Return uint8 (N, side, side, 3). Each image is read once. An unreadable one stays black."""
     pixels = np.zeros((len(examples.images), side, side, 3), np.uint8)
 
     def read(position: int) -> None:
@@ -131,84 +152,89 @@ def _pixels(split: Split, examples: _Examples, side: int, workers: int) -> np.nd
             box = tuple(examples.extents[row] * np.tile(image.size, 2))
             pixels[row] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR, box))
 
-    list(map_batches(read, [np.unique(examples.images).tolist()], workers, ahead=0))
+    for _ in map_batches(read, [np.unique(examples.images).tolist()], workers, ahead=0):
+        pass
     return pixels
 
 
-@torch.no_grad()
-def _features(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -> list[Tensor]:
-    """Return the features of the examples and of their mirror images: for each channel its mean, its maximum, and its
-    first moment from left to right."""
-    model, backend = (
-        catalogue.load(WEIGHTS, Reporter()),
-        choosing.choose(runtime, reporter, training=False),
-    )
-    first, *later = model.network.stages
-    stages = [
-        backend.for_inference(nn.Sequential(*layers))
-        for layers in [(model.network.stem, first), *zip(later)]
-    ]
+def _feature_kernels(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -> _Kernels:
+    """Return the kernels of the examples' features."""
+    if runtime.accelerated:  # this would not repay a GPU's start, and its memory is the run's
+        runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
+    choosing.choose(runtime, reporter, training=False)  # which says so if it compiles kernels
+    model = catalogue.load(WEIGHTS, Reporter())
     assert model.mean_image is not None
-    normalize = Normalize(model.card.preprocessing, model.mean_image.mean((0, 1)))
+    any_size = replace(model, mean_image=model.mean_image.mean((0, 1)))
+    extractor = FeatureExtractor(any_size, runtime, earlier_stages=True)
 
-    def pooled(batch: Tensor) -> Tensor:
-        maps, parts = normalize(batch).to(runtime.dtype), []
-        for stage in stages:
-            maps = stage(maps)
-            columns = maps.mean(2, dtype=torch.float32)
-            left_to_right = torch.linspace(-1, 1, columns.shape[2])
-            parts += [columns.mean(2), maps.amax((2, 3)).float(), (columns * left_to_right).mean(2)]
-        return torch.cat(parts, 1)
-
-    plain, mirrored = [], []
-    for rows in chunks(len(pixels), 16):
+    plain_batches, mirrored_batches = [], []
+    for rows in chunks(len(pixels), BATCH_SIZE):
         batch = torch.from_numpy(pixels[rows])
-        plain.append(pooled(batch))
-        mirrored.append(pooled(batch.flip(2)))
+        plain_batches.append(_pool_with_direction(extractor, batch))
+        mirrored_batches.append(_pool_with_direction(extractor, batch.flip(2)))
         reporter.advance(STAGE, rows.stop, len(pixels))
-    return [torch.cat(plain), torch.cat(mirrored)]
+    plain, mirrored = torch.cat(plain_batches), torch.cat(mirrored_batches)
+    return _Kernels(standardised_kernel(plain + mirrored), standardised_kernel(plain - mirrored))
 
 
-def _kernel(features: Tensor) -> Tensor:
-    """Return the inner products (N, N) of the standardised features, scaled so that the typical length is 1."""
-    variance, mean = torch.var_mean(features.float(), 0)
-    scaled = (features.float() - mean) * standardising_scale(variance)
-    products = scaled @ scaled.T
-    return products / (products.diagonal().mean() + 1e-12)
+def _pool_with_direction(extractor: FeatureExtractor, pixels: Tensor) -> Tensor:
+    """Return each channel's mean, maximum and first moment from left to right, for every stage."""
+    parts = []
+    for maps in extractor.stage_maps(pixels):
+        columns = maps.mean(2, dtype=torch.float32)  # (N, channels, w)
+        left_to_right = torch.linspace(-1, 1, columns.shape[2])
+        parts += [columns.mean(2), maps.amax((2, 3)).float(), (columns * left_to_right).mean(2)]
+    return torch.cat(parts, 1)
+
+
+@dataclass(frozen=True)
+class _Answers:
+    """Each example's class (N,), by regressions that never saw its fold."""
+
+    plain: np.ndarray
+    mirrored: np.ndarray  # for its mirror image
+    blind: np.ndarray  # from the symmetric features alone
+
+
+def _cross_validate(kernels: _Kernels, truth: np.ndarray, folds: np.ndarray) -> _Answers:
+    targets = torch.eye(truth.max() + 1)[truth]
+    targets = targets / targets.sum(0).sqrt()  # so that a rare class is answered too
+    plain_kernel = kernels.symmetric + kernels.antisymmetric
+    mirrored_kernel = kernels.symmetric - kernels.antisymmetric
+    answers = _Answers(np.zeros_like(truth), np.zeros_like(truth), np.zeros_like(truth))
+    for fold in np.unique(folds):
+        test, train = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        within, across = np.ix_(train, train), np.ix_(test, train)
+        weights = kernel_ridge_weights(plain_kernel[within], targets[train], PENALTY)
+        answers.plain[test] = (plain_kernel[across] @ weights).argmax(1)
+        answers.mirrored[test] = (mirrored_kernel[across] @ weights).argmax(1)
+        weights = kernel_ridge_weights(kernels.symmetric[within], targets[train], PENALTY)
+        answers.blind[test] = (kernels.symmetric[across] @ weights).argmax(1)
+    return answers
 
 
 def _swapped_pair(
-    symmetric: Tensor, antisymmetric: Tensor, labels: np.ndarray, folds: np.ndarray
+    kernels: _Kernels, labels: np.ndarray, folds: np.ndarray
 ) -> tuple[int, int] | None:
-    """Return the two classes that a mirror most clearly swaps. Mirroring negates the `antisymmetric` kernel."""
+    """Return the two classes that a mirror most clearly swaps, if it swaps any."""
     classes, truth = np.unique(labels, return_inverse=True)
-    targets = torch.eye(len(classes))[truth]
-    targets = targets / targets.sum(0).sqrt()  # so that a rare class is answered too
-    plain, mirrored, flip_invariant = np.zeros((3, len(labels)), np.int64)
-    for fold in np.unique(folds):
-        held, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-        penalty = PENALTY * torch.eye(len(rest))
-        within, across = np.ix_(rest, rest), np.ix_(held, rest)
-        weights = torch.linalg.solve(
-            symmetric[within] + antisymmetric[within] + penalty, targets[rest]
-        )
-        plain[held] = ((symmetric[across] + antisymmetric[across]) @ weights).argmax(1)
-        mirrored[held] = ((symmetric[across] - antisymmetric[across]) @ weights).argmax(1)
-        flip_invariant[held] = (
-            symmetric[across] @ torch.linalg.solve(symmetric[within] + penalty, targets[rest])
-        ).argmax(1)
+    answers = _cross_validate(kernels, truth, folds)
 
-    def mix_ups(answers: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        """Return how often either of each two classes is answered for the other."""
+    def mix_ups(predicted: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Return how often, in `mask`, either of each two classes is answered for the other."""
         table = np.zeros((len(classes), len(classes)))
-        np.add.at(table, (truth[counted], answers[counted]), 1)
+        np.add.at(table, (truth[mask], predicted[mask]), 1)
         return np.triu(table + table.T, 1)
 
-    swaps = mix_ups(mirrored, plain == truth) - mix_ups(plain, mirrored == truth)
-    confusions = mix_ups(flip_invariant, np.ones(len(labels), bool))
+    made_wrong = mix_ups(answers.mirrored, answers.plain == truth)
+    made_right = mix_ups(answers.plain, answers.mirrored == truth)
+    swaps = made_wrong - made_right
+    confusions = mix_ups(answers.blind, np.ones(len(labels), bool))
     counts = np.bincount(truth)
-    sizes = 2 * np.minimum.outer(counts, counts)
-    needed = np.where(confusions >= CONFUSED * sizes, SWAPPED, SWAPPED_ALONE) * sizes
-    swaps[swaps < np.maximum(FEWEST_SWAPPED, needed)] = 0
+    pair_sizes = 2 * np.minimum.outer(counts, counts)
+    needed = np.where(confusions >= CONFUSED * pair_sizes, SWAPPED, SWAPPED_ALONE) * pair_sizes
+    swaps[swaps < np.maximum(MIN_SWAPS, needed)] = 0
+    if not swaps.any():
+        return None
     first, second = np.unravel_index(swaps.argmax(), swaps.shape)
-    return (int(classes[first]), int(classes[second])) if swaps.any() else None
+    return int(classes[first]), int(classes[second])

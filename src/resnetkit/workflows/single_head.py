@@ -1,4 +1,7 @@
-"""The nearest model that timm and torchvision can hold: the same network, with one newly fitted last layer."""
+"""`convert --single-head`: the nearest model that timm and torchvision can hold.
+
+It is the same network, with one newly fitted last layer in place of its heads.
+"""
 
 import copy
 import tempfile
@@ -7,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from resnetkit.config.card import Card
 from resnetkit.config.reading import ReadOptions
@@ -23,11 +25,12 @@ from resnetkit.results import ConvertResult
 from resnetkit.results.runs import Run, StoredPlan, plan_of_model
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
-from resnetkit.tasks.classification import calibration, cross_validation, head_phase, recipes
-from resnetkit.tasks.classification.context import HEAD_PHASE, Context, HeadLogits
-from resnetkit.tasks.classification.evaluator import logits_of
-from resnetkit.tasks.classification.features import features_of, side_by_side
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification import heads, recipes, selection
+from resnetkit.tasks.classification.context import ClassifierContext, HeadLogits
+from resnetkit.tasks.classification.evaluator import split_logits
+from resnetkit.tasks.classification.recipes import HEAD_PHASE, ClassifierRecipe
+from resnetkit.tasks.classification.schemes import LabelScheme
+from resnetkit.tasks.features import FeatureExtractor, SplitFeatures, read_features
 from resnetkit.tasks.splits import Splits, decide, divide
 from resnetkit.tasks.trainer import FINETUNE
 from resnetkit.training.job import Job
@@ -35,13 +38,8 @@ from resnetkit.weights.file import Model
 from resnetkit.workflows import scoring
 from resnetkit.workflows.models import classifier_of
 
-HEAD_SETTINGS = (
-    "seed",
-    "balance",
-    "head_decay",
-    "head_whitening",
-    "head_images",
-)  # taken over from a fine-tuned run
+# The settings that the new layer takes over from a fine-tuned run.
+HEAD_SETTINGS = ("seed", "balance", "head_decay", "head_whitening", "head_images")
 
 
 def fit_single_head(
@@ -52,71 +50,82 @@ def fit_single_head(
     runtime: Runtime,
     reporter: Reporter,
 ) -> tuple[Model, ConvertResult]:
-    """Fits and calibrates the new last layer. Returns the new model, and how it compares with the original.
+    """Return the model with a new, calibrated last layer, and how it compares with the original.
 
-    `source` is the MODEL that `original` was loaded from. Without `data`, the images are those of its run.
+    `source` is the MODEL that `original` was loaded from. Without `data`, the images are those of
+    its run.
     """
     plan = plan_of_model(source)
-    recipe = _recipe(original.card, plan)
-    data = _data_of_run(plan, source) if data is None else data
+    recipe = _head_recipe(original.card, plan)
+    if data is None:
+        data = _data_of_run(plan, source)
     splits = _open_splits(original.card, source, data, read_options, recipe, runtime, reporter)
+    original_classifier = classifier_of(original, runtime)
+    scheme = original_classifier.scheme
     model = _without_extras(original)
-    classifier = classifier_of(model, runtime)
-    scheme = classifier.scheme
+    extractor = FeatureExtractor(model, runtime)
 
-    def features(name: str, split: Split) -> tuple[Split, Tensor]:
-        extracted = features_of(
-            split, classifier, side_by_side, runtime.group, reporter, f"features of {name}"
-        )
-        reporter.note_problems(as_problems(extracted.unreadable))
-        return extracted.split, extracted.values
+    def read(name: str, split: Split) -> SplitFeatures:
+        features = read_features(extractor, split, reporter, f"features of {name}")
+        reporter.note_problems(as_problems(features.unreadable))
+        return features
 
-    train, train_features = features("train", splits.train)
-    held_out = {name: features(name, split) for name, split in splits.held_out.items()}
-    with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
-        job = Job(Run(folder), recipe, runtime, Reporter(), compiled=False)
-        context = Context(scheme, splits, job, None)
-        try:
-            head = head_phase.fit(HEAD_PHASE, train_features, train, context)
-        except Interrupted:  # its message is about resuming a run
-            raise Interrupted("Stopped. Nothing was written.") from None
-    head.copy_to(model.network.head.fc)
+    train = read("train", heads.fitting_sample(splits.train, recipe))
+    held_out = [read(name, split) for name, split in splits.held_out.items()]  # val, then test
+    head = _fit_last_layer(train, scheme, splits, recipe, runtime)
+    head.layer.copy_to(model.network.head.fc)
+    # Calibration changes neither the best label nor mAP, so its images may be measured on too.
+    card = _calibrate(model.card, scheme, head, train.split, held_out[0])
 
-    def logits(name: str) -> np.ndarray:
-        return (held_out[name][1] @ head.weight.T + head.bias).numpy()
-
-    # Calibration changes neither the best label nor mAP, so its images may also be the ones that are measured.
-    calibration_name, measured_name = next(iter(held_out)), splits.final[0]
-    calibration_logits, labels = logits(calibration_name), held_out[calibration_name][0].labels
-    if len(labels) < cross_validation.ENOUGH_VALIDATION and head.out_of_fold_logits is not None:
-        out_of_fold = HeadLogits(
-            train, np.concatenate(list(head.out_of_fold_logits))[:, None]
-        ).scorable()
-        if extra := cross_validation.calibration_sample(out_of_fold, context):
-            calibration_logits = np.concatenate([calibration_logits, extra.logits[:, 0]])
-            labels = np.concatenate([labels, extra.split.labels])
-    card = model.card.changed(thresholds=scheme.default_thresholds(len(model.card.classes)))
-    card = calibration.calibrated(scheme, card, calibration_logits, labels)
-
-    measured, new_logits = held_out[measured_name][0], logits(measured_name)
-    original_logits = np.array(
-        logits_of(measured, classifier_of(original, runtime), runtime.group, reporter).results
-    )
+    measured = held_out[-1].split
+    logits = head.layer(held_out[-1].features.last).numpy()
+    per_image = split_logits(measured, original_classifier, runtime.group, reporter)
+    original_logits = np.array(per_image.results)
     comparison = ConvertResult(
         out="",
-        agreement=float(np.mean(new_logits.argmax(1) == original_logits.argmax(1))),
+        agreement=float(np.mean(logits.argmax(1) == original_logits.argmax(1))),
         images=len(measured),
-        split=measured_name,
-        accuracy=scheme.score(scheme.evaluate_logits(card, measured_name, measured, new_logits)),
-        source_accuracy=scheme.score(
-            scheme.evaluate_logits(original.card, measured_name, measured, original_logits)
-        ),
+        split=splits.final[0],
+        accuracy=scheme.score_logits(card, measured, logits),
+        source_accuracy=scheme.score_logits(original.card, measured, original_logits),
     )
     return replace(model, card=card), comparison
 
 
+def _fit_last_layer(
+    train: SplitFeatures,
+    scheme: LabelScheme,
+    splits: Splits,
+    recipe: ClassifierRecipe,
+    runtime: Runtime,
+) -> heads.FittedHead:
+    """Fit the layer as a fine-tune would, in a run folder that is thrown away."""
+    with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
+        job = Job(Run(folder), recipe, runtime, Reporter(), compiled=False)
+        context = ClassifierContext(scheme, splits, job)
+        try:
+            return heads.fit_head(HEAD_PHASE, train.features.last, train.split, context)
+        except Interrupted:  # its message is about resuming a run
+            raise Interrupted("Stopped. Nothing was written.") from None
+
+
+def _calibrate(
+    card: Card, scheme: LabelScheme, head: heads.FittedHead, train: Split, held_out: SplitFeatures
+) -> Card:
+    """Return `card`, calibrated on `held_out`, and on some of `train` if those are few."""
+    logits = head.layer(held_out.features.last).numpy()
+    labels = held_out.split.labels
+    if len(labels) < selection.ENOUGH_TO_CALIBRATE and head.out_of_fold_logits is not None:
+        out_of_fold = np.concatenate(list(head.out_of_fold_logits))
+        sample = selection.calibration_sample(HeadLogits(train, out_of_fold[:, None]))
+        if sample:
+            logits = np.concatenate([logits, sample.logits[:, 0]])
+            labels = np.concatenate([labels, sample.split.labels])
+    return selection.calibrate(scheme, card, logits, labels)
+
+
 def _without_extras(original: Model) -> Model:
-    """A copy with no intermediate head, no mirroring and no calibration, and a mean colour for any mean image."""
+    """Return a copy with no intermediate head, mirroring or calibration, and no mean image."""
     network = copy.deepcopy(original.network)
     network.intermediate = None
     preprocessing = original.card.preprocessing.changed(mirror=False, per_pixel_mean=False)
@@ -129,12 +138,12 @@ def _without_extras(original: Model) -> Model:
     return Model(card, network)
 
 
-def _recipe(card: Card, plan: StoredPlan | None) -> ClassifierRecipe:
-    """The recipe `finetune`, of which only the settings for heads are used."""
+def _head_recipe(card: Card, plan: StoredPlan | None) -> ClassifierRecipe:
+    """Return the recipe `finetune`, of which only the settings for heads are used."""
     settings = {"name": FINETUNE, "model": card.architecture}
     if plan and plan.settings["name"] == FINETUNE:
         settings |= {key: plan.settings[key] for key in HEAD_SETTINGS if key in plan.settings}
-    situation = RecipeContext(
+    context = RecipeContext(
         architecture=card.spec,
         images=1,
         side=None,
@@ -143,10 +152,11 @@ def _recipe(card: Card, plan: StoredPlan | None) -> ClassifierRecipe:
         accelerated=False,
         device_memory=0,
     )
-    return recipes.resolve(settings, situation)
+    return recipes.resolve(settings, context)
 
 
 def _data_of_run(plan: StoredPlan | None, source: PathLike) -> list[str]:
+    """Return the paths of the data that the run `source` was trained on."""
     remedy = "--single-head fits a last layer to labelled images. Give them with --data."
     if plan is None:
         raise ResnetkitError(f"{source} is not a run folder, so its data is not known. {remedy}")
@@ -166,33 +176,29 @@ def _open_splits(
     runtime: Runtime,
     reporter: Reporter,
 ) -> Splits:
-    """The images to fit to, and held-out ones that neither the original nor the new layer has learnt from."""
+    """Return the images to fit to, and held-out ones that neither model has learnt from."""
     dataset, by_name = scoring.open_splits(source, card, data, read_options, reporter)
     train = by_name.get("train") or by_name.get(UNSPLIT)
     counts = train.counts(len(card.classes)) if train else np.zeros(len(card.classes))
     if train is None or not counts.all():
         lacking = [name for name, count in zip(card.classes, counts, strict=True) if not count]
         raise ResnetkitError(
-            f"{dataset.path} has no training images of {listing(lacking)}, which the new last layer would forget. "
-            "Give --data with images of every class."
+            f"{dataset.path} has no training images of {listing(lacking)}, which the new last "
+            "layer would forget. Give --data with images of every class."
         )
     dataset = replace(dataset, classes=card.classes, splits=by_name)
-    is_checked = dataset.size <= recipe.data.check_limit
-    checked = (
-        inspection.check_files(dataset, runtime.threads, reporter)
-        if is_checked
-        else inspection.check_listing(dataset)
-    )
+    if dataset.size <= recipe.data.check_limit:
+        checked = inspection.check_files(dataset, runtime.threads, reporter)
+    else:
+        checked = inspection.check_listing(dataset)
     fraction = splitting.VALIDATION_FRACTION if len(by_name) == 1 else 0
     learnt = continuing.learnt_by(source, card)
     divided = decide(checked, learnt, fraction, recipe, runtime, reporter)
     splits = divide(divided.dataset, divided.held_out)
     if not splits.held_out:
         raise ResnetkitError(
-            f"{dataset.path} has no images to spare that the model was not trained on, so the new last layer "
-            "cannot be measured. Give --data with more images, or train with --set intermediate_head=false."
+            f"{dataset.path} has no images to spare that the model was not trained on, so the new "
+            "last layer cannot be measured. Give --data with more images, or train with "
+            "--set intermediate_head=false."
         )
-    if len(splits.train) <= recipe.head.images:
-        return splits
-    chosen = splitting.sample(splits.train, recipe.head.images / len(splits.train), recipe.seed)
-    return replace(splits, train=splits.train.where(chosen))
+    return splits

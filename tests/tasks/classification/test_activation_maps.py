@@ -8,7 +8,7 @@ from resnetkit.weights.file import Model
 
 
 def test_the_map_peaks_on_the_evidence():
-    """With no residual branches and positive filters, class 0 answers to brightness and to nothing else."""
+    """With no residual branches and positive filters, class 0 answers to brightness alone."""
     preprocessing = Preprocessing(size=224, mean=(0, 0, 0))
     card = Card(architecture="resnet18", classes=("bright", "dark"), preprocessing=preprocessing)
     network = Network(card.spec, 2).requires_grad_(False)

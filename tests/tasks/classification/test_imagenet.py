@@ -131,7 +131,8 @@ def images(root, train="train", val="val"):
 
 
 def devkit(root, packed=False):
-    (folder := root / DEVKIT / "data").mkdir(parents=True)
+    folder = root / DEVKIT / "data"
+    folder.mkdir(parents=True)
     rows = [
         (n, name, "words", "gloss", int(n > 3))
         for n, name in enumerate([*KIT_ORDER, "n00001740"], 1)
@@ -171,7 +172,8 @@ def kaggle(root):
     ],
 )
 def test_each_distribution_gives_the_same_labels(tmp_path, make, val):
-    splits = read(root := make(tmp_path / "data"))
+    root = make(tmp_path / "data")
+    splits = read(root)
     assert list(splits["val"].values()) == list(read(root / val)["val"].values()) == EXPECTED
     assert all(f"/{label}/" in name for name, label in splits["train"].items())
     assert as_json("check", root)["splits"] == {"train": 9, "val": 4}
@@ -209,5 +211,8 @@ def test_the_recipe_trains_on_it(tmp_path):
 )
 def test_labels_that_could_be_misread_are_refused(tmp_path, path, content, cause):
     root = devkit(images(tmp_path / "data"))
-    (root / path).unlink() if content is None else (root / path).write_text(content)
+    if content is None:
+        (root / path).unlink()
+    else:
+        (root / path).write_text(content)
     assert cause in refusal("check", root)

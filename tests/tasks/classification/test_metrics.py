@@ -11,16 +11,15 @@ from sklearn import metrics as reference
 
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.tasks import registry
-from resnetkit.tasks.classification import calibration, metrics
+from resnetkit.tasks.classification import metrics, selection
 
 CARD = Card(architecture="resnet18", classes=tuple("abcdefg"), preprocessing=Preprocessing(size=32))
 SEVERAL = CARD.changed(task="multilabel", thresholds=(0.5,) * 7)
 
 
 def evaluate(card, logits, labels):
-    return scheme(card).evaluate_logits(
-        card, "val", labelled([""] * len(labels), labels), logits.numpy()
-    )
+    rows = scheme(card).rows(card, logits.numpy(), labels)
+    return scheme(card).evaluate(card, "val", labelled([""] * len(labels), labels), rows)
 
 
 def scheme(card):
@@ -53,11 +52,9 @@ def test_an_unlikely_label_is_listed_before_a_confusion_of_two_classes():
         [[0.05, 0.9, *[0.01] * 5], [0.001, 0.249, *[0.15] * 5], [0.4, *[0.1] * 6]]
     )
     split = labelled(["confused", "unlikely", "right"], np.zeros(3, np.int64))
-    rows = scheme(CARD).results(CARD, scores.log().numpy(), split.labels)
-    assert [mistake.path for _, _, mistake in scheme(CARD).mistakes(CARD, split, rows, 3)] == [
-        "unlikely",
-        "confused",
-    ]
+    rows = scheme(CARD).rows(CARD, scores.log().numpy(), split.labels)
+    mistakes = scheme(CARD).mistakes(CARD, split, rows)
+    assert [indexed.mistake.path for indexed in mistakes] == ["unlikely", "confused"]
 
 
 @given(st.integers(0, 500), st.integers(1, 500))
@@ -70,22 +67,19 @@ def test_calibration_undoes_overconfidence():
     torch.manual_seed(0)
     logits = 2 * torch.randn(5000, 7)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0].numpy()
-    assert calibration.calibrated(
-        scheme(CARD), CARD, 3 * logits.numpy(), labels
-    ).temperature == pytest.approx(3, rel=0.05)
+    card = selection.calibrate(scheme(CARD), CARD, 3 * logits.numpy(), labels)
+    assert card.temperature == pytest.approx(3, rel=0.05)
 
 
 def test_each_threshold_has_the_best_f1():
     generator = np.random.default_rng(0)
     labels = generator.random((200, 7)) < 0.2
     logits = torch.from_numpy(labels + generator.normal(size=(200, 7)) - np.arange(7) / 2)
-    precision, recall = zip(
-        *(reference.precision_recall_curve(labels[:, at], logits[:, at])[:2] for at in range(7)),
-        strict=True,
-    )
-    best = np.mean(
-        [(2 * p * r / (p + r + 1e-12)).max() for p, r in zip(precision, recall, strict=True)]
-    )
-    assert evaluate(
-        calibration.calibrated(scheme(SEVERAL), SEVERAL, logits.numpy(), labels), logits, labels
-    ).f1 == pytest.approx(best)
+    best_f1 = []
+    for column in range(7):
+        precision, recall, _ = reference.precision_recall_curve(
+            labels[:, column], logits[:, column]
+        )
+        best_f1.append((2 * precision * recall / (precision + recall + 1e-12)).max())
+    card = selection.calibrate(scheme(SEVERAL), SEVERAL, logits.numpy(), labels)
+    assert evaluate(card, logits, labels).f1 == pytest.approx(np.mean(best_f1))

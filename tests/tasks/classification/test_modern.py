@@ -27,10 +27,12 @@ import resnetkit
 from resnetkit.config.card import Preprocessing
 from resnetkit.data.transforms import augment
 from resnetkit.data.transforms.normalize import Normalize
-from resnetkit.tasks.classification import losses, mixing
+from resnetkit.tasks.classification import losses
+from resnetkit.tasks.classification.batches import mix
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.scratch import initial_network
 from resnetkit.tasks.classification.teacher import Teacher
+from resnetkit.tasks.predictor import TorchModel
 from resnetkit.training import optimizers
 from resnetkit.training.schedules import Schedule
 from resnetkit.weights import catalogue
@@ -38,8 +40,8 @@ from resnetkit.weights import catalogue
 MODERN = {"model": "cifar-resnet8", "recipe": "modern", "batch_size": 16}
 
 
-def modern(model="cifar-resnet8", **given):
-    return recipe_for("modern", model, **given)
+def modern(model="cifar-resnet8", **settings):
+    return recipe_for("modern", model, **settings)
 
 
 def test_the_rate_warms_up_and_falls_by_a_cosine():
@@ -59,12 +61,11 @@ def test_trivial_augment_equals_torchvisions(level):
         expected = np.asarray(
             _apply_op(image, name, strength, InterpolationMode.NEAREST, None), dtype=int
         )
-        found = augment.trivial_augment(
+        actual = augment.trivial_augment(
             np.asarray(image), [(number + 0.5) / len(space), (level + 0.5) / 31, 0.9]
         )
-        assert (np.abs(found - expected) > 1).mean() < 0.02, (
-            name
-        )  # nearest neighbours tie on a few pixels
+        # Nearest neighbours tie on a few pixels.
+        assert (np.abs(actual - expected) > 1).mean() < 0.02, name
 
 
 def test_erasing_blanks_one_box_in_its_share_of_the_images():
@@ -79,29 +80,19 @@ def test_erasing_blanks_one_box_in_its_share_of_the_images():
 
 @given(st.integers(0, 1000), st.sampled_from([{}, {"mixup": 0}, {"cutmix": 0}]))
 def test_each_target_is_the_share_of_the_pixels(step, settings):
-    inputs = torch.eye(3)[:, :, None, None].expand(
-        3, 3, 16, 16
-    )  # an image's class is its one lit channel
-    mixed, labels, _, targets = mixing.mixed(
-        (inputs, torch.arange(3), torch.ones(3)),
-        losses.CrossEntropy(),
-        3,
-        modern(**settings).augmentation,
-        0,
-        step,
-    )
+    # An image's class is its one lit channel.
+    inputs = torch.eye(3)[:, :, None, None].expand(3, 3, 16, 16)
+    batch, augmentation = (inputs, torch.arange(3), torch.ones(3)), modern(**settings).augmentation
+    mixed, labels, _, targets = mix(batch, losses.CrossEntropy(), 3, augmentation, 0, step)
     torch.testing.assert_close(targets, mixed.mean((2, 3)))
     assert torch.equal(targets[range(3), labels], targets.amax(1))
 
 
 def test_an_unreadable_image_lends_no_label_to_its_neighbour():
     batch = torch.zeros(2, 3, 4, 4), torch.arange(2), torch.tensor([1.0, 0.0])
-    assert mixing.mixed(
-        batch, losses.CrossEntropy(), 2, modern(mixup=50, cutmix=0).augmentation, 0, 0
-    )[3].tolist() == [
-        [1, 0],
-        [1, 0],
-    ]
+    augmentation = modern(mixup=50, cutmix=0).augmentation
+    *_, targets = mix(batch, losses.CrossEntropy(), 2, augmentation, 0, 0)
+    assert targets.tolist() == [[1, 0], [1, 0]]
 
 
 @pytest.mark.parametrize("model", ["cifar-resnet14", "cifar-preact14"])
@@ -112,9 +103,9 @@ def test_blocks_start_as_their_shortcuts_and_skip_whole_images(model):
     whole, block.drop = block.branch(x), 0.25
     torch.manual_seed(0)
     dropped = block.branch(x)
-    kept = dropped.flatten(1).any(1)
-    assert kept.float().mean() == pytest.approx(0.75, abs=0.06)
-    torch.testing.assert_close(dropped[kept], whole[kept] / 0.75)
+    survives = dropped.flatten(1).any(1)
+    assert survives.float().mean() == pytest.approx(0.75, abs=0.06)
+    torch.testing.assert_close(dropped[survives], whole[survives] / 0.75)
 
 
 def test_a_plain_network_does_not_start_silent():
@@ -166,27 +157,28 @@ def test_it_learns_and_resumes_exactly(photos, augment):
 
 
 def test_the_distillation_loss_is_hintons():
-    own, taught = torch.randn(2, 4, 5, generator=torch.Generator().manual_seed(0))
+    student, taught = torch.randn(2, 4, 5, generator=torch.Generator().manual_seed(0))
     target = (taught / 3).softmax(1)
     torch.testing.assert_close(
-        losses.CrossEntropy().divergence(own, taught, 3),
-        9 * (target * (target.log() - (own / 3).log_softmax(1))).sum(1),
+        losses.CrossEntropy().divergence(student, taught, 3),
+        9 * (target * (target.log() - (student / 3).log_softmax(1))).sum(1),
     )
     cross, entropy = (
         F.binary_cross_entropy_with_logits(x, taught.sigmoid(), reduction="none")
-        for x in (own, taught)
+        for x in (student, taught)
     )
     torch.testing.assert_close(
-        losses.BinaryCrossEntropy().divergence(own, taught, 1), (cross - entropy).sum(1)
+        losses.BinaryCrossEntropy().divergence(student, taught, 1), (cross - entropy).sum(1)
     )
 
 
 def test_the_teacher_sees_the_students_image_in_its_own_scale(trained):
     image = picture(1, 500).resize((32, 32), Image.Resampling.BILINEAR)
-    engine = Engine(catalogue.load(trained.run, None), on_cpu())
+    model = catalogue.load(trained.run, None)
+    engine = Engine(model, on_cpu())
     student, pixels = Normalize(Preprocessing(size=32)), torch.from_numpy(np.array([image]))
     expected = torch.from_numpy(engine.logits(pixels.numpy())) / engine.card.temperature
-    teacher = Teacher(trained.run, "classify", on_cpu(), None)
+    teacher = Teacher(trained.run, TorchModel(model, on_cpu()), "classify", on_cpu())
     assert teacher.columns(["c", "a"]) == [2, 0]
     torch.testing.assert_close(
         teacher.logits(student(pixels), student), expected, atol=1e-3, rtol=1e-4

@@ -2,33 +2,28 @@
 
 import pytest
 import torch
-from helpers import as_json, class_folders, model_file, on_cpu, picture, refusal, save
+from helpers import as_json, class_folders, model_file, picture, refusal, save
 from torchvision.transforms import functional as T
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
-from resnetkit.tasks.classification import views
-from resnetkit.tasks.classification.one_label import OneLabel
-from resnetkit.tasks.classification.predictor import Classifier, Prepared
-from resnetkit.tasks.predictor import TorchModel
-from resnetkit.weights import file
+from resnetkit.tasks.classification import predictor
 
 FP32 = ("--precision", "fp32")
 
 
 def scores(*arguments):
     (answer,) = as_json("predict", *arguments, *FP32)
-    return torch.tensor(
-        [one["score"] for one in sorted(answer["top"], key=lambda one: one["label"])]
-    )
+    by_label = {entry["label"]: entry["score"] for entry in answer["top"]}
+    return torch.tensor([by_label[label] for label in sorted(by_label)])
 
 
 @pytest.mark.parametrize("size", [(150, 100), (90, 131)])
 def test_ten_crop_equals_torchvisions(tmp_path, size):
     forward, image = model_file(tmp_path / "model.safetensors"), picture(0, 0, size)
     expected = forward(T.ten_crop(T.resize(image, 64), 56)).softmax(1).mean(0)
-    found = scores("model.safetensors", save(image, tmp_path / "a.png"), "--protocol", "ten-crop")
-    torch.testing.assert_close(found, expected)
+    actual = scores("model.safetensors", save(image, tmp_path / "a.png"), "--protocol", "ten-crop")
+    torch.testing.assert_close(actual, expected)
 
 
 def test_dense_averages_five_scales_and_their_mirrors(tmp_path):
@@ -41,17 +36,14 @@ def test_dense_averages_five_scales_and_their_mirrors(tmp_path):
     )
 
 
-def test_dense_testing_of_one_224_crop_is_the_ordinary_pass(tmp_path, monkeypatch):
-    forward = model_file(
-        tmp_path / "model", "resnet18", Preprocessing(size=224, resize="crop", scale_to=256)
-    )
-    monkeypatch.setattr(views, "DENSE_SIDES", [224])
-    dense = Classifier(OneLabel(), [TorchModel(file.load(tmp_path / "model"), on_cpu())], "dense")
-    unmirrored, _ = views.of(
-        crop := picture(0, 0, (224, 224)), dense.runners[0].card.preprocessing, "dense"
-    )
-    logits = torch.from_numpy(dense.logits([Prepared(unmirrored[0], [[unmirrored]])]))
-    torch.testing.assert_close(logits, forward([crop]).log_softmax(1), atol=1e-4, rtol=1e-4)
+def test_dense_testing_at_the_models_own_size_is_the_ordinary_pass(tmp_path, monkeypatch):
+    preprocessing = Preprocessing(size=224, resize="crop", scale_to=256)
+    forward = model_file(tmp_path / "model.safetensors", "resnet18", preprocessing)
+    monkeypatch.setattr(predictor, "DENSE_SIDES", [224])
+    crop = picture(0, 0, (224, 224))
+    dense = scores("model.safetensors", save(crop, tmp_path / "a.png"), "--protocol", "dense")
+    expected = forward([crop, T.hflip(crop)]).softmax(1).mean(0)
+    torch.testing.assert_close(dense.log(), expected.log(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("protocol", ["center", "ten-crop", "dense"])
@@ -77,7 +69,7 @@ def test_an_ensemble_for_several_labels_averages_its_thresholds_too(tmp_path):
         )
     data = class_folders(tmp_path / "data", {"a": 2, "b": 2, "c": 2})
     scored = resnetkit.eval("one.safetensors", data, ensemble="two.safetensors")
-    assert [one.threshold for one in scored.per_class] == [0, 1, 0.1]
+    assert [score.threshold for score in scored.per_class] == [0, 1, 0.1]
 
 
 def test_eval_counts_what_predict_answers(tmp_path, trained):
@@ -86,15 +78,14 @@ def test_eval_counts_what_predict_answers(tmp_path, trained):
     (data / "a/empty.png").touch()
     options = {"protocol": "ten-crop", "ensemble": ["other.safetensors"]}
     scored = resnetkit.eval(trained.run, data, report="page.html", **options)
-    answers = [
-        one for one in resnetkit.predict(trained.run, data, **options).predictions if not one.error
-    ]
+    predictions = resnetkit.predict(trained.run, data, **options).predictions
+    answers = [answer for answer in predictions if not answer.error]
     assert (scored.images, scored.protocol, scored.ensemble) == (
         9,
         "ten-crop",
         ["other.safetensors"],
     )
-    assert 0 < scored.top1 == sum(f"/{one.label}/" in one.path for one in answers) / 9
+    assert 0 < scored.top1 == sum(f"/{answer.label}/" in answer.path for answer in answers) / 9
     assert (
         "by ten-crop testing, in an ensemble with other.safetensors"
         in (tmp_path / "page.html").read_text()

@@ -17,8 +17,8 @@ from resnetkit.tasks.classification import recipes
 from resnetkit.training.schedules import WARMUP_ENDS, Schedule
 
 
-def paper(model, **given):
-    return recipe_for("paper", model, **given)
+def paper(model, **settings):
+    return recipe_for("paper", model, **settings)
 
 
 def rates(recipe, steps, events=()):

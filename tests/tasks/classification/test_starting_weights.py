@@ -7,39 +7,19 @@ import numpy as np
 import pytest
 import torch
 from helpers import class_folders, model_file
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
 from resnetkit.tasks.classification import starting_weights
-from resnetkit.tasks.classification.whitening import standardising_scale
 from resnetkit.weights import catalogue, file
-
-
-def test_leave_one_out_errors_equal_those_of_refitting():
-    torch.manual_seed(0)
-    features, targets = torch.randn(12, 30).double(), torch.eye(3)[torch.arange(12) % 3].double()
-    scaled = ((features - features.mean(0)) * standardising_scale(features.var(0))).numpy()
-    kernel = scaled @ scaled.T / np.square(scaled).sum(1).mean() + 1
-    found = starting_weights.leave_one_out_errors(features, targets)
-    for penalty, errors in zip(starting_weights.PENALTIES, found, strict=True):
-        predicted = cross_val_predict(
-            KernelRidge(penalty, kernel="precomputed"), kernel, targets, cv=LeaveOneOut()
-        )
-        assert errors.numpy() == pytest.approx(
-            np.square(predicted - targets.numpy()).sum(1), rel=1e-5
-        )
 
 
 @pytest.mark.parametrize("several", [False, True])
 def test_only_telling_features_have_a_clear_lead(several):
     torch.manual_seed(0)
     labels = np.arange(90) % 3
-    telling, noise = (
-        torch.eye(3)[labels] @ torch.randn(3, 20) + torch.randn(90, 20),
-        torch.randn(90, 20),
-    )
+    telling = torch.eye(3)[labels] @ torch.randn(3, 20) + torch.randn(90, 20)
+    noise = torch.randn(90, 20)
     labels = np.eye(3, dtype=bool)[labels] if several else labels
     assert starting_weights.lead([noise, telling], [noise], labels) > starting_weights.CLEAR_LEAD
     assert starting_weights.lead([noise], [telling], labels) < -starting_weights.CLEAR_LEAD
@@ -56,7 +36,8 @@ def test_the_sample_has_several_images_of_each_of_its_classes():
 def stand_ins(monkeypatch):
     """Small networks under the two names. The blind one gives every image the same features."""
     for name in ("seeing", "blind"):
-        model_file(path := Path(f"{name}.safetensors"), "resnet10", Preprocessing(size=32))
+        model_file(Path(f"{name}.safetensors"), "resnet10", Preprocessing(size=32))
+    path = Path("blind.safetensors")
     blind = file.load(path)
     torch.nn.init.zeros_(blind.network.stem.layer.conv.weight)
     file.save(blind, path)

@@ -13,16 +13,13 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import normalize
 
 import resnetkit
-from resnetkit.models import feature_summary
-from resnetkit.models.feature_summary import FeatureSummary
 from resnetkit.tasks.classification import unfamiliar
 from resnetkit.tasks.evaluation import SUMMARISING
 from resnetkit.weights import file
 
 USUAL = [picture(seed % 3, 900 + seed) for seed in range(60)]
-STRANGE = [
-    picture(colour, seed) for colour in (3, 4) for seed in range(10)
-]  # of colours that no class has
+# Of colours that no class has.
+STRANGE = [picture(3, seed) for seed in range(10)] + [picture(4, seed) for seed in range(10)]
 
 
 def marked(model, images):
@@ -31,7 +28,7 @@ def marked(model, images):
 
 @pytest.mark.parametrize("images", [30, 200])  # fewer than the features, and more
 def test_the_distance_is_mahalanobis_under_probabilistic_pca(monkeypatch, images):
-    monkeypatch.setattr(feature_summary, "MOST_COMPONENTS", 6)
+    monkeypatch.setattr(unfamiliar, "MAX_COMPONENTS", 6)
     generator, width = np.random.default_rng(0), 40
     features = (
         generator.normal(size=(images + 5, width)) * np.geomspace(3, 0.1, width) + 1
@@ -39,17 +36,16 @@ def test_the_distance_is_mahalanobis_under_probabilistic_pca(monkeypatch, images
     known, new = normalize(features[5:].astype(float)), normalize(features[:5])
     pca, total = PCA(6, svd_solver="full").fit(known), known.var(0, ddof=1).sum()
     shared = (total - pca.explained_variance_.sum()) / (width - 6) + 0.5 * total / width
-    covariance = pca.components_.T @ np.diag(
-        pca.explained_variance_
-    ) @ pca.components_ + shared * np.eye(width)
+    covariance = pca.components_.T @ np.diag(pca.explained_variance_) @ pca.components_
+    covariance += shared * np.eye(width)
     expected = [mahalanobis(row, pca.mean_, np.linalg.inv(covariance)) * shared**0.5 for row in new]
-    summary = FeatureSummary.fitted(torch.from_numpy(features[5:]))
+    summary = unfamiliar.fit_summary(torch.from_numpy(features[5:]))
     assert summary(torch.from_numpy(features[:5])).tolist() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("value", [0, 1])
 def test_features_that_never_vary_give_finite_distances(value):
-    summary = FeatureSummary.fitted(torch.full((20, 64), float(value)))
+    summary = unfamiliar.fit_summary(torch.full((20, 64), float(value)))
     same, other = summary(
         torch.stack([torch.full((64,), float(value)), torch.arange(64.0)])
     ).tolist()
@@ -58,16 +54,16 @@ def test_features_that_never_vary_give_finite_distances(value):
 
 @pytest.mark.parametrize("images", [33, 100, 1000])
 def test_the_threshold_marks_the_stated_share_of_new_images(images):
-    draws = np.random.default_rng(0).random(
-        (400, images)
-    )  # uniform, so a threshold is its own quantile
-    assert 1 - np.mean([unfamiliar.threshold(own) for own in draws]) == pytest.approx(
-        unfamiliar.FALSE_ALARMS, rel=0.25
+    # They are uniform, so a threshold is its own quantile.
+    draws = np.random.default_rng(0).random((400, images))
+    assert 1 - np.mean([unfamiliar.fit_threshold(draw) for draw in draws]) == pytest.approx(
+        unfamiliar.FALSE_ALARM_RATE, rel=0.25
     )
 
 
 def test_predict_says_so_in_json_text_and_the_table(trained):
-    save(USUAL[0], Path("new/1.png")), save(STRANGE[0], Path("new/2.png"))
+    save(USUAL[0], Path("new/1.png"))
+    save(STRANGE[0], Path("new/2.png"))
     lines = as_json("predict", trained.run, "new", "--csv", "answers.csv")
     assert [(line["unfamiliar"], line["label"] in "abc") for line in lines] == [
         (False, True),

@@ -1,59 +1,29 @@
-"""What the phases of a classifier's run are given, and what they hand on."""
+"""What the stages of a classifier's run are given, and what they hand on."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
-from resnetkit.tasks.classification.label_errors import LabelErrors
+from resnetkit.tasks.classification.diagnostics import LabelErrors
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
-from resnetkit.tasks.classification.predictor import Classifier
-from resnetkit.tasks.classification.scheme import LabelScheme
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.recipes import HEAD_PHASE, ClassifierRecipe
+from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.classification.teacher import Teacher
-from resnetkit.tasks.predictor import TorchModel
+from resnetkit.tasks.evaluation import VALIDATING
+from resnetkit.tasks.features import FeatureCache, FeatureExtractor, SplitFeatures, read_logits
 from resnetkit.tasks.splits import Splits
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
-HEAD_PHASE, NETWORK_PHASE = "head", "network"
-
-
-@dataclass(frozen=True)
-class Context:
-    scheme: LabelScheme
-    splits: Splits
-    job: Job[ClassifierRecipe]
-    teacher: Teacher | None
-
-    @property
-    def criterion(self) -> Criterion:
-        return CRITERIA[self.scheme.task]
-
-    def new_card(self, architecture: str, preprocessing: Preprocessing, origin: str) -> Card:
-        return Card(
-            architecture=architecture,
-            classes=self.splits.classes,
-            preprocessing=preprocessing,
-            task=self.scheme.task,
-            thresholds=self.scheme.default_thresholds(len(self.splits.classes)),
-            origin=origin,
-        )
-
-    def classifier(self, model: Model) -> Classifier:
-        """For a copy of the weights as they are now."""
-        return Classifier(self.scheme, [TorchModel(model, self.job.runtime)])
-
-    def image_weights(self, split: Split) -> np.ndarray:
-        return self.scheme.image_weights(
-            split, len(self.splits.classes), self.job.recipe.loss.balance
-        )
-
 
 @dataclass(frozen=True)
 class HeadLogits:
+    """Each head's logits for some images."""
+
     split: Split
     logits: np.ndarray  # (images, heads, classes)
 
@@ -63,13 +33,14 @@ class HeadLogits:
     def scorable(self) -> "HeadLogits":
         return self.where(~self.split.among(self.split.unscored))
 
-    def of(self, images: Split) -> np.ndarray:
-        """Return the logits of `images`, which an earlier phase could read."""
-        if lost := images.where(~images.among(self.split.names)).names:
+    def restricted_to(self, images: Split) -> "HeadLogits":
+        """Return the logits of `images`, which an earlier stage could read, or refuse."""
+        lost = images.where(~images.among(self.split.names)).names
+        if lost:
             raise ResnetkitError(
                 f"{lost[0]} can no longer be read. Put it back, and start a new run."
             )
-        return self.logits[self.split.among(images.names)]
+        return self.where(self.split.among(images.names))
 
 
 @dataclass(frozen=True)
@@ -78,16 +49,78 @@ class Candidate:
 
     stage: str
     model: Model
-    logits: np.ndarray  # (images, heads, classes), of the run's unseen images
-    out_of_fold: HeadLogits | None = (
-        None  # of training images, which help to calibrate if the unseen ones are few
-    )
-    is_wrecked: bool = False
+    # Of images that it has not learnt from: the validation images, or with --folds the training
+    # images, out of fold. There may be none. All candidates of a run have the same images.
+    unseen: HeadLogits
+    # Out-of-fold logits of training images, which help to calibrate if the unseen ones are few.
+    calibration_sample: HeadLogits | None = None
+    is_degraded: bool = False  # tuning has made it worse, even on its own training images
+    # The last layer's inputs, where the stage has computed them anyway.
+    train_features: SplitFeatures | None = None
+    validation_features: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedStages:
     candidates: list[Candidate]  # in the order of their stages
-    unseen: Split  # the validation images, or with `--folds` those scored out of fold. There may be none.
     images_per_second: float
     label_errors: LabelErrors | None = None
+
+    @property
+    def unseen_images(self) -> Split:
+        return self.candidates[0].unseen.split
+
+
+@dataclass(frozen=True)
+class ClassifierContext:
+    """The data, the recipe and the hardware of one classifier's run."""
+
+    scheme: LabelScheme
+    splits: Splits
+    job: Job[ClassifierRecipe]
+    teacher: Teacher | None = None
+
+    @property
+    def recipe(self) -> ClassifierRecipe:
+        return self.job.recipe
+
+    @property
+    def class_count(self) -> int:
+        return len(self.splits.classes)
+
+    @property
+    def criterion(self) -> Criterion:
+        return CRITERIA[self.scheme.task]
+
+    def new_card(self, architecture: str, preprocessing: Preprocessing, origin: str) -> Card:
+        """Return an uncalibrated card with this run's task and classes."""
+        return Card(
+            architecture=architecture,
+            classes=self.splits.classes,
+            preprocessing=preprocessing,
+            task=self.scheme.task,
+            thresholds=self.scheme.default_thresholds(self.class_count),
+            origin=origin,
+        )
+
+    def image_weights(self, split: Split) -> np.ndarray:
+        """Return each image's weight in the loss."""
+        return self.scheme.image_weights(split, self.class_count, self.recipe.loss.balance)
+
+    def validate(self, stage: str, model: Model) -> Candidate:
+        """Return `model`, which `stage` ended with, with its logits for any validation images."""
+        job, train = self.job, self.splits.train
+        if "val" not in self.splits.held_out:
+            no_images = train.where(np.zeros(len(train), bool))
+            no_logits = np.zeros((0, len(model.network.heads), self.class_count), np.float32)
+            return Candidate(stage, model, HeadLogits(no_images, no_logits))
+        outputs = read_logits(
+            FeatureExtractor(model, job.runtime),
+            self.splits.held_out["val"].uncached(),
+            job.reporter,
+            "features of val" if stage == HEAD_PHASE else VALIDATING,
+            FeatureCache(job.checkpoints, f"validation-{stage}"),
+        )
+        job.unreadable |= outputs.unreadable
+        unseen = HeadLogits(outputs.split, outputs.logits.numpy())
+        return Candidate(stage, model, unseen, validation_features=outputs.last)

@@ -1,4 +1,7 @@
-"""A classifier's graph, from uint8 pixels to scores, and the checks of its export."""
+"""A classifier's graph for ONNX, from uint8 pixels to scores, and the checks of its export.
+
+Throughout, `expected` is what the source model gives, and `actual` what the export does.
+"""
 
 from dataclasses import replace
 
@@ -12,9 +15,11 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
+from resnetkit.data.workers import chunks
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
-from resnetkit.tasks.classification.evaluator import logits_of
+from resnetkit.tasks.classification.engine import Engine
+from resnetkit.tasks.classification.evaluator import split_logits
 from resnetkit.tasks.classification.losses import CRITERIA
 from resnetkit.tasks.classification.predictor import (
     DISTANCES,
@@ -23,9 +28,10 @@ from resnetkit.tasks.classification.predictor import (
     LOGITS,
     SCORES,
     Classifier,
-    Prepared,
+    ExportRunner,
+    Runner,
 )
-from resnetkit.tasks.classification.scheme import LabelScheme
+from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.evaluation import AS_ARRAY, PerImage, run_over
 from resnetkit.tasks.exportable import (
     CHECKED_IMAGES,
@@ -34,83 +40,78 @@ from resnetkit.tasks.exportable import (
     Signature,
     blotches,
 )
-from resnetkit.tasks.predictor import Batch, TorchModel
+from resnetkit.tasks.predictor import Batch
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
-TOLERANCE = 1e-3  # in any score, and in any logit or distance as a share of the largest
+TOLERANCE = 1e-3  # in any score, and in any logit or distance as a fraction of the largest
 
 
-class _Graph(nn.Module):
+class _ClassifierGraph(nn.Module):
     """All that the card says of a model after the resizing."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.card, self.network, self.summary = model.card, model.network, model.summary
+        self.card = model.card
+        self.network = model.network
+        self.summary = model.summary
         self.normalize = Normalize(model.card.preprocessing, model.mean_image)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        mirror = self.card.preprocessing.mirror
-        inputs = self.normalize(
-            torch.cat([images.float(), images.float().flip(2)]) if mirror else images.float()
-        )
-        pooled = [
-            own.unflatten(0, (2, -1)).mean(0) if mirror else own
-            for own in self.network.pooled(inputs)
-        ]
-        logits, distances = (
-            self.network.logits(pooled),
-            [self.summary(pooled[0])] if self.summary else [],
-        )
-        return (
-            CRITERIA[self.card.task].activate(logits / self.card.temperature),
-            logits,
-            pooled[0],
-            *distances,
-        )
+        """Return the scores, the logits, the embeddings and any distances."""
+        pixels = images.float()
+        if self.card.preprocessing.mirror:
+            both_ways = self.network.pooled(self.normalize(torch.cat([pixels, pixels.flip(2)])))
+            head_inputs = [features.unflatten(0, (2, -1)).mean(0) for features in both_ways]
+        else:
+            head_inputs = self.network.pooled(self.normalize(pixels))
+        embeddings = head_inputs[0]
+        logits = self.network.logits(head_inputs)
+        scores = CRITERIA[self.card.task].activate(logits / self.card.temperature)
+        if self.summary:
+            return scores, logits, embeddings, self.summary(embeddings)
+        return scores, logits, embeddings
 
 
 class ClassifierExport(Exportable, Int8Checks):
     def __init__(
         self, scheme: LabelScheme, model: Model, runtime: Runtime, reporter: Reporter
     ) -> None:
-        self.scheme, self.card, self.group, self.reporter = (
-            scheme,
-            model.card,
-            runtime.group,
-            reporter,
-        )
-        self.source = Classifier(scheme, [TorchModel(model, runtime)])
-        self.module, size = _Graph(model), model.card.preprocessing.size
-        outputs = [SCORES, LOGITS, EMBEDDINGS, *([DISTANCES] if model.summary else [])]
-        self.signature = Signature(
-            torch.zeros(2, size, size, 3, dtype=torch.uint8), INPUT, outputs, {0: "batch"}
-        )
-        # The model's own logits are computed once, however many quantised graphs are tried.
-        self._on_calibration: np.ndarray | None = None
-        self._on_splits: dict[str, PerImage[np.ndarray]] = {}
+        self.scheme = scheme
+        self.card = model.card
+        self.group = runtime.group
+        self.reporter = reporter
+        self.source = Engine(model, runtime)
+        self.module = _ClassifierGraph(model)
+        size = model.card.preprocessing.size
+        example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+        outputs = [SCORES, LOGITS, EMBEDDINGS]
+        if model.summary:
+            outputs.append(DISTANCES)
+        self.signature = Signature(example, INPUT, outputs, {0: "batch"})
+        # The source's logits are computed once, however many quantised graphs are tried.
+        self._expected_on_calibration: np.ndarray | None = None
+        self._expected_by_split: dict[str, PerImage[np.ndarray]] = {}
 
     def verify(self, export: Export, split: Split | None) -> ExportResult:
-        exported = Classifier(self.scheme, [export])
-        pixels = (
-            self.inputs(split.where(fixed_sample(split, CHECKED_IMAGES)))
-            if split
-            else blotches(self.card.preprocessing.size)
-        )
-        own = np.concatenate(
-            [_logits(exported, pixels[:1]), _logits(exported, pixels)[1:]]
-        )  # in two sizes of batch
-        result = self._compared(own, expected := _logits(self.source, pixels))
+        exported = ExportRunner(export)
+        if split:
+            pixels = self.inputs(split.where(fixed_sample(split, CHECKED_IMAGES)))
+        else:
+            pixels = blotches(self.card.preprocessing.size)
+        expected = _logits(self.source, pixels)
+        actual = _logits(exported, pixels)
+        actual[:1] = _logits(exported, pixels[:1])  # which tries another size of batch
+        result = self._compare(actual, expected)
         # Logits are compared too, since scores of 0 and 1 would hide a fault.
-        gap = max(_gap(own, expected), result.max_difference)
+        gap = max(_relative_gap(actual, expected), result.max_difference)
         if self.card.unfamiliar_above is not None:
-            gap = max(
-                gap, _gap(_distances(exported, pixels[:2]), _distances(self.source, pixels[:2]))
-            )
-        if not gap <= TOLERANCE:
+            few = pixels[:2]
+            gap = max(gap, _relative_gap(_distances(exported, few), _distances(self.source, few)))
+        if not gap <= TOLERANCE:  # a NaN fails too
             raise ResnetkitError(
-                f"The export's answers differ from the model's by up to {gap:.2g}, and the limit is "
-                f"{TOLERANCE}. Nothing was written. Try other releases of torch and onnxruntime."
+                f"The export's answers differ from the model's by up to {gap:.2g}, and the limit "
+                f"is {TOLERANCE}. Nothing was written. Try other releases of torch and onnxruntime."
             )
         return result
 
@@ -118,82 +119,79 @@ class ClassifierExport(Exportable, Int8Checks):
         return self
 
     def inputs(self, split: Split) -> np.ndarray:
-        def process(batch: Batch[Prepared]) -> list[np.ndarray]:
-            return [one.centre for one in batch.prepared]
+        def process(batch: Batch[np.ndarray]) -> list[np.ndarray]:
+            return batch.prepared
 
-        return np.array(
-            run_over(
-                split, self.source, process, AS_ARRAY, self.group, Reporter(), "reading"
-            ).results
-        )
+        loader = self.source.extractor
+        pixels = run_over(split, loader, process, AS_ARRAY, self.group, Reporter(), "reading")
+        return np.array(pixels.results)
 
     def damage(self, export: Export, inputs: np.ndarray) -> float:
-        if self._on_calibration is None:
-            self._on_calibration = _logits(self.source, inputs)
-        own, expected = map(
-            torch.from_numpy,
-            (_logits(Classifier(self.scheme, [export]), inputs), self._on_calibration),
-        )
-        return float(
-            CRITERIA[self.card.task].divergence(own, expected, self.card.temperature).mean()
-        )
+        if self._expected_on_calibration is None:
+            self._expected_on_calibration = _logits(self.source, inputs)
+        expected = torch.from_numpy(self._expected_on_calibration)
+        actual = torch.from_numpy(_logits(ExportRunner(export), inputs))
+        criterion = CRITERIA[self.card.task]
+        return float(criterion.divergence(actual, expected, self.card.temperature).mean())
 
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
-        if name not in self._on_splits:
-            self._on_splits[name] = logits_of(split, self.source, self.group, self.reporter)
-        split, expected = self._on_splits[name].split, np.array(self._on_splits[name].results)
-        own = np.array(
-            logits_of(split, Classifier(self.scheme, [export]), self.group, self.reporter).results
-        )
-        accuracy, source = (
-            self.scheme.score(self.scheme.evaluate_logits(self.card, name, split, logits))
-            for logits in (own, expected)
-        )
-        if not source:
+        if name not in self._expected_by_split:
+            self._expected_by_split[name] = self._split_logits(self.source, split)
+        readable = self._expected_by_split[name].split
+        expected = np.array(self._expected_by_split[name].results)
+        actual = np.array(self._split_logits(ExportRunner(export), readable).results)
+        source_accuracy = self.scheme.score_logits(self.card, readable, expected)
+        if not source_accuracy:
             raise ResnetkitError(
-                f"The model gets none of these {len(split):,} images right, so int8 cannot be measured on them."
+                f"The model gets none of these {len(readable):,} images right, so int8 cannot be "
+                "measured on them."
             )
         return replace(
-            self._compared(own, expected), split=name, accuracy=accuracy, source_accuracy=source
+            self._compare(actual, expected),
+            split=name,
+            accuracy=self.scheme.score_logits(self.card, readable, actual),
+            source_accuracy=source_accuracy,
         )
 
     def card_for(self, export: Export, inputs: np.ndarray) -> Card:
-        """Rounding adds noise to the features, so the threshold of unfamiliar images moves with their distances."""
-        if self.card.unfamiliar_above is None:
+        """Move the threshold of unfamiliar images by the noise that rounding adds to features."""
+        threshold = self.card.unfamiliar_above
+        if threshold is None:
             return self.card
-        own, expected = (
-            _distances(Classifier(self.scheme, [export]), inputs),
-            _distances(self.source, inputs),
-        )
-        added = float(np.mean(own**2 - expected**2))
-        return self.card.changed(
-            unfamiliar_above=max(0, self.card.unfamiliar_above**2 + added) ** 0.5
-        )
+        actual = _distances(ExportRunner(export), inputs)
+        expected = _distances(self.source, inputs)
+        added_variance = float(np.mean(actual**2 - expected**2))
+        return self.card.changed(unfamiliar_above=max(0, threshold**2 + added_variance) ** 0.5)
 
-    def _compared(self, own: np.ndarray, expected: np.ndarray) -> ExportResult:
-        gap = np.abs(self.scheme.scores(self.card, own) - self.scheme.scores(self.card, expected))
-        agreement = float((own.argmax(1) == expected.argmax(1)).mean())
+    def _split_logits(self, runner: Runner, split: Split) -> PerImage[np.ndarray]:
+        return split_logits(split, Classifier(self.scheme, [runner]), self.group, self.reporter)
+
+    def _compare(self, actual: np.ndarray, expected: np.ndarray) -> ExportResult:
+        """Return how far two sets of logits agree."""
+        differences = self.scheme.scores(self.card, actual) - self.scheme.scores(
+            self.card, expected
+        )
         return ExportResult(
-            out="", images=len(own), agreement=agreement, max_difference=float(gap.max())
+            out="",
+            images=len(actual),
+            agreement=float((actual.argmax(1) == expected.argmax(1)).mean()),
+            max_difference=float(np.abs(differences).max()),
         )
 
 
-def _gap(own: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.abs(own - expected).max() / max(1, np.abs(expected).max()))
+def _relative_gap(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(actual - expected).max() / max(1, np.abs(expected).max()))
 
 
-def _batches(classifier: Classifier, pixels: np.ndarray) -> list[np.ndarray]:
-    return np.split(pixels, range(classifier.batch_size, len(pixels), classifier.batch_size))
+def _logits(runner: Runner, pixels: np.ndarray) -> np.ndarray:
+    batches = chunks(len(pixels), runner.batch_size)
+    return np.concatenate([runner.logits(pixels[batch]) for batch in batches])
 
 
-def _logits(classifier: Classifier, pixels: np.ndarray) -> np.ndarray:
-    return np.concatenate(
-        [classifier.runners[0].logits(batch) for batch in _batches(classifier, pixels)]
-    )
-
-
-def _distances(classifier: Classifier, pixels: np.ndarray) -> np.ndarray:
-    found = (
-        classifier.runners[0].outputs(batch).distances for batch in _batches(classifier, pixels)
-    )
-    return np.concatenate([distances for distances in found if distances is not None])
+def _distances(runner: Runner, pixels: np.ndarray) -> np.ndarray:
+    distances = []
+    for batch in chunks(len(pixels), runner.batch_size):
+        outputs = runner.outputs(pixels[batch])
+        assert outputs.distances is not None
+        distances.append(outputs.distances)
+    return np.concatenate(distances)

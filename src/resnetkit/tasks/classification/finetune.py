@@ -1,7 +1,15 @@
-"""The recipe `finetune`: heads on cached features, then the network itself. Each stage is a candidate to keep."""
+"""The recipe `finetune`, in two stages. Each gives a candidate, and `selection` keeps one.
+
+1. New heads are fitted to the frozen network's features, and cross-validated.
+2. A copy of the network is tuned, starting from those heads.
+
+The heads' out-of-fold logits point to label errors. With --folds they are what is scored. Where
+validation images are few, they help to calibrate, and show whether tuning has done harm.
+"""
 
 import copy
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,139 +17,53 @@ import numpy as np
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.short_paths import ShortPaths
-from resnetkit.data.dataset import Split
 from resnetkit.results.runs import Run
-from resnetkit.tasks.classification import (
-    blending,
-    cross_validation,
-    finetune_pace,
-    head_phase,
-    network_phase,
-    probing,
-)
-from resnetkit.tasks.classification.batches import load_into_memory
+from resnetkit.tasks.classification import diagnostics, heads, minutes, selection
 from resnetkit.tasks.classification.context import (
-    HEAD_PHASE,
-    NETWORK_PHASE,
     Candidate,
-    Context,
+    ClassifierContext,
     HeadLogits,
-    Trained,
+    TrainedStages,
 )
+from resnetkit.tasks.classification.network_phase import train_network, training_images
+from resnetkit.tasks.classification.recipes import HEAD_PHASE, NETWORK_PHASE
+from resnetkit.tasks.evaluation import VALIDATING
+from resnetkit.tasks.features import FeatureExtractor, read_logits
 from resnetkit.training.job import Job
 from resnetkit.weights.file import Model
 
 
-def train(start: Model, context: Context) -> Trained:
-    job, recipe = context.job, context.job.recipe
-    probe = _without_heads(start, context)
-    tuned_card = _card(
-        start, recipe.input.test_size, context
-    )  # which may refuse the size, so before any work is done
-    job.forecast.announce(
-        finetune_pace.finetuning(start, context, timed_steps=1).seconds(recipe.schedule.steps)
-    )
-    started = time.perf_counter()
-    cross_validated = probing.fit_heads(probe, context)
-    rate = len(context.splits.train) / (time.perf_counter() - started)
+def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
+    """Run both stages from the weights `start`, whose heads are replaced."""
+    recipe = context.recipe
+    tuned_card = finetuned_card(start, recipe.test_size, context)  # may refuse, so it comes first
+    estimate = minutes.estimate_finetune(start, context, timed_steps=1)
+    context.job.forecast.announce(estimate.seconds(recipe.schedule.steps))
 
-    unseen = probing.validation_logits(HEAD_PHASE, probe, context)
-    calibration_sample, label_errors = None, None
-    if cross_validated:
-        images, batches = cross_validated
-        # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
-        if len(unseen.split) < cross_validation.ENOUGH_VALIDATION:
-            batches = list(batches)  # they are read twice
-            out_of_fold = HeadLogits(images, np.concatenate(batches)).scorable()
-            if recipe.data.folds:
-                unseen = out_of_fold
-            else:
-                calibration_sample = cross_validation.calibration_sample(out_of_fold, context)
-        share = blending.fitted_share(context.criterion, unseen.logits, unseen.split.labels)
-        label_errors = probing.label_errors(probe.card, images, batches, share, context)
-        del cross_validated, batches  # which hold the features
-    frozen = Candidate(HEAD_PHASE, probe, unseen.logits, calibration_sample)
+    first_stage = _fit_frozen(start, context)
     if recipe.head.only:
-        return Trained([frozen], unseen.split, rate, label_errors)
+        return first_stage
 
-    tuned, rate = _tuned(probe, tuned_card, context)
+    (frozen,) = first_stage.candidates
+    tuned, images_per_second = _tune(frozen.model, tuned_card, context)
     if recipe.data.folds:
-        candidate = Candidate(
-            NETWORK_PHASE, tuned, _tuned_out_of_fold(start, tuned_card, unseen.split, context)
-        )
+        tuned = replace(tuned, unseen=_tune_each_fold(start, tuned_card, frozen.unseen, context))
     else:
-        logits = probing.validation_logits(NETWORK_PHASE, tuned, context).of(unseen.split)
-        candidate = Candidate(NETWORK_PHASE, tuned, logits)
-        if calibration_sample:
-            candidate = cross_validation.with_out_of_fold(candidate, frozen, context)
-    return Trained([frozen, candidate], unseen.split, rate, label_errors)
+        tuned = replace(tuned, unseen=tuned.unseen.restricted_to(frozen.unseen.split))
+    if frozen.calibration_sample:
+        tuned = _with_calibration_sample(tuned, frozen, context)
+    return TrainedStages([frozen, tuned], images_per_second, first_stage.label_errors)
 
 
-def _without_heads(start: Model, context: Context) -> Model:
-    """Return the starting network as this run's first stage, for `probing.fit_heads` to complete."""
-    return replace(start, card=_card(start, context.job.recipe.head.size, context), summary=None)
-
-
-def _tuned(probe: Model, card: Card, context: Context) -> tuple[Model, float]:
-    """Return a tuned copy of `probe`, and the rate in images a second.
-
-    It is trained through its last layer alone, so that the two heads make different mistakes.
-    """
-    job, recipe, split = context.job, context.job.recipe, context.splits.train
-    network = copy.deepcopy(probe.network)
-    model = Model(card, network, probe.mean_image)
-    if recipe.augmentation.kind == "shift":
-        training_size = network_phase.at_size(model.card.preprocessing, recipe.data.size)
-        split = load_into_memory(split, training_size, job.workers, job.unreadable)
-    intermediate, network.intermediate = network.intermediate, None
-    rate = network_phase.train(model, split, context)
-    network.intermediate = intermediate
-    if recipe.refits_intermediate_head(len(network.channels)):
-        probing.refit_intermediate_head(model, context)
-    return model, rate
-
-
-def _tuned_out_of_fold(start: Model, card: Card, images: Split, context: Context) -> np.ndarray:
-    """Return the logits (N, heads, classes) of `images`, each by a network that was tuned without its fold."""
-    job, train = context.job, context.splits.train
-    folds = head_phase.folds_of(train, context)
-    positions, logits = [], []
-    for fold in np.unique(folds[train.among(images.names)]):
-        job.reporter.note(f"Tuning without fold {fold + 1} of {job.recipe.data.folds}.")
-        in_fold = images.among(train.where(folds == fold).names)
-        splits = replace(
-            context.splits,
-            train=train.where(folds != fold),
-            held_out={"val": images.where(in_fold)},
-        )
-        fold_job = Job(
-            Run(job.run.state / f"fold-{fold + 1}"),
-            job.recipe,
-            job.runtime,
-            job.reporter,
-            job.compiled,
-        )
-        fold_job.forecast = job.forecast
-        fold_context = replace(context, splits=splits, job=fold_job)
-        probe = _without_heads(copy.deepcopy(start), fold_context)
-        probing.fit_heads(probe, fold_context, cross_validate=False)
-        tuned, _ = _tuned(probe, card, fold_context)
-        logits.append(
-            probing.validation_logits(NETWORK_PHASE, tuned, fold_context).of(images.where(in_fold))
-        )
-        positions.append(np.flatnonzero(in_fold))
-        job.seconds_before += fold_job.seconds_before
-    return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
-
-
-def _card(start: Model, size: int | None, context: Context) -> Card:
-    recipe, given = context.job.recipe, start.card.preprocessing
-    size = size or recipe.data.size
-    if given.per_pixel_mean and size != given.size:
+def finetuned_card(start: Model, size: int, context: ClassifierContext) -> Card:
+    """Return the card of a model that goes on from `start`, and takes images of `size`."""
+    recipe, preprocessing = context.recipe, start.card.preprocessing
+    if preprocessing.per_pixel_mean and size != preprocessing.size:
         raise ResnetkitError(
-            f"These weights have a mean image of {given.size} px, so they train at that size only."
+            f"These weights have a mean image of {preprocessing.size} px, so they train at that "
+            "size only."
         )
-    preprocessing = given.changed(
+    preprocessing = preprocessing.changed(
         size=size,
         resize=recipe.input.resize,
         scale_to=None,
@@ -149,6 +71,143 @@ def _card(start: Model, size: int | None, context: Context) -> Card:
         mirror=recipe.input.mirror_test,
     )
     origin = f"fine-tuned from {ShortPaths().path(recipe.model)}"
-    return context.new_card(start.card.architecture, preprocessing, origin).changed(
-        intermediate_head=recipe.head.intermediate
+    card = context.new_card(start.card.architecture, preprocessing, origin)
+    return card.changed(intermediate_head=recipe.head.intermediate)
+
+
+def with_new_heads(start: Model, context: ClassifierContext) -> Model:
+    """Give the network of `start` untrained heads for this run's classes, and return its model."""
+    card = finetuned_card(start, context.recipe.head_size, context)
+    start.network.new_heads(context.class_count, card.intermediate_head)
+    return replace(start, card=card, summary=None)
+
+
+# Stage 1
+
+
+def _fit_frozen(start: Model, context: ClassifierContext) -> TrainedStages:
+    """Fit new heads to the frozen network, validate them, and look for label errors."""
+    started = time.perf_counter()
+    model = with_new_heads(start, context)
+    train = heads.read_training_features(model, context)
+    out_of_fold: Iterable[np.ndarray] | None = heads.fit_heads(model, train, context)
+    images_per_second = len(context.splits.train) / (time.perf_counter() - started)
+
+    frozen = replace(context.validate(HEAD_PHASE, model), train_features=train.last_only())
+    if out_of_fold is None:  # there are too many classes to cross-validate
+        return TrainedStages([frozen], images_per_second)
+
+    if len(frozen.unseen.split) < selection.ENOUGH_TO_CALIBRATE:
+        out_of_fold = list(out_of_fold)  # they are read again below
+        logits = HeadLogits(train.split, np.concatenate(out_of_fold))
+        if context.recipe.data.folds:
+            frozen = replace(frozen, unseen=logits.scorable())
+        else:
+            frozen = replace(frozen, calibration_sample=selection.calibration_sample(logits))
+
+    blend = selection.fit_blend(context.criterion, frozen.unseen.logits, frozen.unseen.split.labels)
+    label_errors = diagnostics.find_label_errors(
+        context.scheme,
+        model.card,
+        train.split,
+        heads.assign_folds(train.split, context.recipe),
+        (selection.blend_heads(batch, blend) for batch in out_of_fold),
     )
+    return TrainedStages([frozen], images_per_second, label_errors)
+
+
+# Stage 2
+
+
+def _tune(frozen: Model, card: Card, context: ClassifierContext) -> tuple[Candidate, float]:
+    """Return a tuned and validated copy of `frozen`, and the rate in images a second."""
+    network = copy.deepcopy(frozen.network)
+    model = Model(card, network, frozen.mean_image)
+    split = training_images(context.splits.train, card.preprocessing, context.job)
+    # It is trained through its last layer alone, so that the two heads make different mistakes.
+    intermediate = network.intermediate
+    network.intermediate = None
+    images_per_second = train_network(model, split, context)
+    network.intermediate = intermediate
+
+    train_features = None
+    if context.recipe.refits_intermediate_head(len(network.channels)):
+        train_features = heads.refit_intermediate_head(model, context).last_only()
+    tuned = replace(context.validate(NETWORK_PHASE, model), train_features=train_features)
+    return tuned, images_per_second
+
+
+def _tune_each_fold(
+    start: Model, card: Card, unseen: HeadLogits, context: ClassifierContext
+) -> HeadLogits:
+    """Return new logits for the `unseen` images, each by a fine-tune without its fold."""
+    job, train, images = context.job, context.splits.train, unseen.split
+    folds = heads.assign_folds(train, context.recipe)
+    logits = np.empty_like(unseen.logits)
+    for fold in np.unique(folds[train.among(images.names)]):
+        job.reporter.note(f"Tuning without fold {fold + 1} of {job.recipe.data.folds}.")
+        in_fold = images.among(train.where(folds == fold).names)
+        held_out = images.where(in_fold)
+        fold_splits = replace(
+            context.splits, train=train.where(folds != fold), held_out={"val": held_out}
+        )
+        fold_run = Run(job.run.state / f"fold-{fold + 1}")
+        fold_job = Job(fold_run, job.recipe, job.runtime, job.reporter, job.compiled)
+        fold_job.forecast = job.forecast
+        fold_context = replace(context, splits=fold_splits, job=fold_job)
+
+        frozen = with_new_heads(copy.deepcopy(start), fold_context)
+        features = heads.read_training_features(frozen, fold_context)
+        heads.fit_heads(frozen, features, fold_context, cross_validate=False)
+        del features  # to free their memory for the tuning
+        tuned, _ = _tune(frozen, card, fold_context)
+        logits[in_fold] = tuned.unseen.restricted_to(held_out).logits
+        job.seconds_before += fold_job.seconds_before
+    return HeadLogits(images, logits)
+
+
+def _with_calibration_sample(
+    tuned: Candidate, frozen: Candidate, context: ClassifierContext
+) -> Candidate:
+    """Return `tuned` with the frozen stage's calibration sample, brought to its own scale.
+
+    The tuned network has learnt those images. If it still scores less on them than heads that
+    never saw them, it is marked as degraded instead.
+    """
+    sample = frozen.calibration_sample
+    assert sample
+
+    def logits_on_sample(model: Model) -> np.ndarray:
+        extractor = FeatureExtractor(model, context.job.runtime)
+        outputs = read_logits(extractor, sample.split, context.job.reporter, VALIDATING)
+        return HeadLogits(outputs.split, outputs.logits.numpy()).restricted_to(sample.split).logits
+
+    def score(logits: np.ndarray) -> float:
+        blended = selection.blend_heads(logits, selection.EVEN_BLEND)
+        return context.scheme.score_logits(tuned.model.card, sample.split, blended)
+
+    tuned_logits = logits_on_sample(tuned.model)
+    if score(tuned_logits) < score(sample.logits):
+        context.job.reporter.note(
+            f"The tuned network scores only {score(tuned_logits):.1%} on its own training images, "
+            "so the frozen one is kept."
+        )
+        return replace(tuned, is_degraded=True)
+
+    if len(frozen.unseen.split) >= 2:
+        logits = rescale_logits(sample.logits, frozen.unseen.logits, tuned.unseen.logits)
+    else:  # too few validation images to show a spread
+        logits = rescale_logits(sample.logits, logits_on_sample(frozen.model), tuned_logits)
+    return replace(tuned, calibration_sample=HeadLogits(sample.split, logits))
+
+
+def rescale_logits(logits: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return `logits`, shifted and stretched as other images' went from `before` to `after`.
+
+    All are (N, heads, classes). Each class has a shift of its own, and each head a stretch. No
+    label takes part.
+    """
+    mean_before, mean_after = before.mean(0), after.mean(0)
+    spread_before = (before - mean_before).std((0, 2), keepdims=True)
+    spread_after = (after - mean_after).std((0, 2), keepdims=True)
+    return (logits - mean_before) * (spread_after + 1e-6) / (spread_before + 1e-6) + mean_after

@@ -1,4 +1,10 @@
-"""What a classifier minimises."""
+"""What a classifier minimises.
+
+Shapes:
+    logits, soft targets  (N, classes)
+    labels                (N,) class numbers, or (N, classes) of bool for several labels
+    weights               (N,): each image's weight in the loss, which is 0 if it is unreadable
+"""
 
 import abc
 from typing import Self
@@ -7,36 +13,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from resnetkit.tasks.classification.one_label import OneLabel
-from resnetkit.tasks.classification.settings import LossSettings
-from resnetkit.tasks.classification.several_labels import SeveralLabels
+from resnetkit.tasks.classification.recipes import LossSettings
+from resnetkit.tasks.classification.schemes import OneLabel, SeveralLabels
 from resnetkit.training.step import StaticObjective
 
 
 class Criterion(abc.ABC):
-    """The part of a label scheme that needs torch. Logits and soft targets are (N, classes)."""
+    """The part of a label scheme that needs torch."""
 
     @abc.abstractmethod
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        """For each image. `targets` are labels, or soft targets."""
+        """Return each image's loss. `targets` are labels, or soft targets."""
 
     @abc.abstractmethod
-    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor: ...
+    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return whether each image is answered wrongly."""
 
     @abc.abstractmethod
-    def soft_targets(self, labels: Tensor, classes: int) -> Tensor: ...
+    def soft_targets(self, labels: Tensor, classes: int) -> Tensor:
+        """Return the labels with a column for each class."""
 
     @abc.abstractmethod
-    def activate(self, logits: Tensor) -> Tensor: ...
+    def activate(self, logits: Tensor) -> Tensor:
+        """Return scores from 0 to 1."""
 
     @abc.abstractmethod
     def log_probabilities(self, logits: Tensor) -> Tensor:
-        """Of every outcome, along the last axis."""
+        """Return the log-probability of every outcome, along the last axis."""
 
-    def divergence(self, logits: Tensor, teachers: Tensor, temperature: float) -> Tensor:
-        """Each image's KL divergence from the teacher. The squared temperature keeps the gradient's size."""
-        own, wanted = self.log_probabilities(torch.stack([logits, teachers]) / temperature)
-        return F.kl_div(own, wanted, reduction="none", log_target=True).sum(1) * temperature**2
+    def divergence(self, logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+        """Return each image's KL divergence from the teacher.
+
+        It is multiplied by the squared temperature, which keeps the gradient's size.
+        """
+        softened = torch.stack([logits, teacher_logits]) / temperature
+        student, teacher = self.log_probabilities(softened)
+        return F.kl_div(student, teacher, reduction="none", log_target=True).sum(1) * temperature**2
 
 
 class CrossEntropy(Criterion):
@@ -57,12 +69,13 @@ class CrossEntropy(Criterion):
 
 
 class BinaryCrossEntropy(Criterion):
+    """For several labels. An image is wrong if any one of its labels is."""
+
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         smoothed = targets * (1 - smoothing) + smoothing / logits.shape[1]
         return F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").sum(1)
 
     def wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """An image is wrong if any one of its labels is."""
         return ((logits > 0) != labels).any(1)
 
     def soft_targets(self, labels: Tensor, classes: int) -> Tensor:
@@ -82,6 +95,8 @@ CRITERIA: dict[str, Criterion] = {
 
 
 class Objective(StaticObjective):
+    """A network with its loss, as the training loop takes them."""
+
     def __init__(
         self,
         network: nn.Module,
@@ -91,20 +106,20 @@ class Objective(StaticObjective):
         frozen_norms: bool,
     ) -> None:
         super().__init__()
-        self.network, self.criterion, self.batch_size, self.frozen_norms = (
-            network,
-            criterion,
-            batch_size,
-            frozen_norms,
-        )
+        self.network = network
+        self.criterion = criterion
+        self.batch_size = batch_size
+        self.frozen_norms = frozen_norms
         self.smoothing = settings.label_smoothing
-        self.teacher_share, self.temperature = settings.teacher_share, settings.teacher_temperature
+        self.teacher_weight = settings.teacher_share
+        self.teacher_temperature = settings.teacher_temperature
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules():
-            if self.frozen_norms and isinstance(module, nn.BatchNorm2d):
-                module.eval()
+        if self.frozen_norms:
+            for module in self.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         return self
 
     def forward(
@@ -115,15 +130,15 @@ class Objective(StaticObjective):
         soft_targets: Tensor | None = None,
         teacher_logits: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The micro-batch's share of the mean loss and error. `soft_targets` replace the labels in the loss only."""
+        """Return the micro-batch's part of the batch's mean loss, and of its error.
+
+        `soft_targets` replace the labels in the loss, but not in the error.
+        """
         logits = self.network(inputs)
-        losses = self.criterion.loss(
-            logits, labels if soft_targets is None else soft_targets, self.smoothing
-        )
+        targets = labels if soft_targets is None else soft_targets
+        losses = self.criterion.loss(logits, targets, self.smoothing)
         if teacher_logits is not None:
-            losses = losses.lerp(
-                self.criterion.divergence(logits, teacher_logits, self.temperature),
-                self.teacher_share,
-            )
+            divergence = self.criterion.divergence(logits, teacher_logits, self.teacher_temperature)
+            losses = losses.lerp(divergence, self.teacher_weight)
         wrong = self.criterion.wrong(logits, labels) & (weights > 0)
         return (losses * weights).sum() / self.batch_size, wrong.sum() / self.batch_size

@@ -1,111 +1,243 @@
-"""The files that `predict` writes for a classifier."""
+"""The files that `predict` writes for a classifier: --csv, --embeddings, --maps and --sort."""
 
 import io
+import os
+import re
+import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import GrowingFile, writing
+from resnetkit.data.classes import tidy
+from resnetkit.data.readers.names import SORTED_UNFAMILIAR, SORTED_UNLABELLED
+from resnetkit.data.video import is_video
 from resnetkit.results import Prediction
-from resnetkit.tasks.classification import pictures
-from resnetkit.tasks.classification.predictor import Classified, Classifier, Prepared
+from resnetkit.tasks.classification.predictor import Classifier, ImageOutput, PreparedImage, Runner
 from resnetkit.tasks.outputs import PredictionJob, PredictionTable, Row, Writer, score_cell
 from resnetkit.tasks.predictor import Predicted
 
 MAP_SIDE = 320
+HEAT_COLOUR = (255, 70, 0)
+MAX_HEAT_OPACITY = 170  # of 255
+
+MAX_NAME_BYTES = 200  # most file systems take 255, and a number may be added
+# What Windows refuses in a name, which covers other systems; and a first dot, which would hide it.
+UNSAFE_CHARACTERS = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f]|^\.|[. ]$')
+WINDOWS_DEVICE = re.compile(
+    r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE
+)
+
+
+def _first_runner(job: PredictionJob) -> Runner:
+    assert isinstance(job.predictor, Classifier)
+    return job.predictor.runners[0]
 
 
 class LabelTable(PredictionTable):
-    """With `--top K` the K best classes have columns of their own, so that an image keeps its one row."""
+    """A row for each label of an image. With `--top K`, the K best classes have columns too."""
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
-        self.ranks = (
-            min(job.top, len(job.predictor.card.classes)) if job.ranked and job.top > 1 else 0
-        )
-        ranked = (f"{name}_{rank + 1}" for rank in range(self.ranks) for name in ("label", "score"))
-        self.marks_unfamiliar = job.predictor.card.unfamiliar_above is not None
-        self.extra_columns = ("activation_map", *ranked, *["unfamiliar"] * self.marks_unfamiliar)
+        card = job.predictor.card
+        self.top = min(job.top, len(card.classes)) if job.ranked and job.top > 1 else 0
+        self.marks_unfamiliar = card.unfamiliar_above is not None
+        columns = ["activation_map"]
+        for number in range(1, self.top + 1):
+            columns += [f"label_{number}", f"score_{number}"]
+        if self.marks_unfamiliar:
+            columns.append("unfamiliar")
+        self.extra_columns = columns
         super().__init__(target, job)
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
-        labels: list[tuple[str | None, float | None]] = [
-            (one.label, one.score) for one in prediction.labels or ()
-        ] or [(prediction.label, prediction.score)]
-        best = [
-            cell
-            for one in prediction.top[: self.ranks]
-            for cell in (one.label, score_cell(one.score))
-        ]
-        extra = [prediction.activation_map, *(best or [None] * 2 * self.ranks)]
+        cells = [prediction.activation_map]
+        if prediction.top:
+            for best in prediction.top[: self.top]:
+                cells += [best.label, score_cell(best.score)]
+        else:  # an unreadable image
+            cells += [None, None] * self.top
         if self.marks_unfamiliar:
-            extra.append(
-                None if prediction.unfamiliar is None else str(prediction.unfamiliar).lower()
-            )
-        yield from ((label, score, extra) for label, score in labels)
+            unfamiliar = prediction.unfamiliar
+            cells.append(None if unfamiliar is None else str(unfamiliar).lower())
+        if not prediction.labels:
+            yield prediction.label, prediction.score, cells
+            return
+        for answer in prediction.labels:
+            yield answer.label, answer.score, cells
 
 
 class Embeddings(Writer):
-    """A .npy file with a row for each answer. It can be opened at any time, with the rows so far."""
+    """A .npy file with a row for each answer. At any time it opens, with the rows so far."""
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
-        assert isinstance(job.predictor, Classifier)
         if target.suffix.lower() != ".npy":
             raise ResnetkitError("--embeddings writes a NumPy array. End its name in .npy.")
-        if not (size := job.predictor.runners[0].embedding_size):
+        width = _first_runner(job).embedding_size
+        if not width:
             raise ResnetkitError(
                 "This export is from an earlier release, and gives no embeddings. Export it again."
             )
-        self.size, self.rows = size, 0
-        self.row: np.ndarray | None = (
-            None  # of the image that is being written, if it could be read
-        )
+        self.width = width
+        self.row_count = 0
+        self.pending: np.ndarray | None = None  # the current image's row, if it could be read
         self.file = GrowingFile(target, self._header())
 
     def add(
-        self, index: int, predicted: Predicted[Prepared, Classified], prediction: Prediction
+        self, index: int, predicted: Predicted[PreparedImage, ImageOutput], prediction: Prediction
     ) -> Prediction:
-        self.row = predicted.output.embedding
+        self.pending = predicted.output.embedding
         return prediction
 
     def record(self, prediction: Prediction) -> None:
-        self.file.append(
-            (np.full(self.size, np.nan) if self.row is None else self.row).astype("<f4").tobytes()
-        )
-        self.row, self.rows = None, self.rows + 1
+        row = np.full(self.width, np.nan) if self.pending is None else self.pending
+        self.file.append(row.astype("<f4").tobytes())
+        self.pending = None
+        self.row_count += 1
         with writing(self.target), self.target.open("r+b") as file:
             file.write(self._header())
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
         if not predictions:
-            self.file.append(b"")
+            self.file.append(b"")  # which writes the header
 
     def _header(self) -> bytes:
-        """NumPy pads it, so that its length stays the same as the rows grow."""
-        fields = {"descr": "<f4", "fortran_order": False, "shape": (self.rows, self.size)}
-        np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), fields)
+        """Return the file's header. NumPy pads it, so more rows do not make it longer."""
+        fields = {"descr": "<f4", "fortran_order": False, "shape": (self.row_count, self.width)}
+        buffer = io.BytesIO()
+        np.lib.format.write_array_header_1_0(buffer, fields)
         return buffer.getvalue()
 
 
 class ActivationMaps(Writer):
+    """A picture for each image, of where the network saw its best class."""
+
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
-        assert isinstance(job.predictor, Classifier)
-        if job.predictor.engine is None:
+        self.runner = _first_runner(job)
+        if not self.runner.has_activation_maps:
             raise ResnetkitError(
-                "An export does not show its inner layers. For --maps, give the model that it came from."
+                "An export does not show its inner layers. For --maps, give the model that it came "
+                "from."
             )
-        self.engine = job.predictor.engine
 
     def add(
-        self, index: int, predicted: Predicted[Prepared, Classified], prediction: Prediction
+        self, index: int, predicted: Predicted[PreparedImage, ImageOutput], prediction: Prediction
     ) -> Prediction:
         pixels = predicted.prepared.centre
-        activation = self.engine.activation_map(pixels, int(predicted.output.scores.argmax()))
-        heated = pictures.overlay(pictures.resized(pixels, MAP_SIDE), activation)
-        return replace(
-            prediction, activation_map=self.save_picture(heated, index, "png", prediction.frame)
-        )
+        activation = self.runner.activation_map(pixels, int(predicted.output.scores.argmax()))
+        picture = heat_picture(square_picture(pixels, MAP_SIDE), activation)
+        path = self.save_picture(picture, index, "png", prediction.frame)
+        return replace(prediction, activation_map=path)
+
+
+def square_picture(pixels: np.ndarray, side: int) -> Image.Image:
+    """Return what the network saw, resized for showing."""
+    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def heat_picture(picture: Image.Image, activation: np.ndarray) -> Image.Image:
+    """Return `picture` in grey, turning orange where the evidence is."""
+    evidence = activation.clip(0)
+    opacity = evidence * (MAX_HEAT_OPACITY / max(evidence.max(), 1e-9))
+    mask = Image.fromarray(opacity.astype(np.uint8)).resize(picture.size, Image.Resampling.BICUBIC)
+    grey = picture.convert("L").convert("RGB")
+    return Image.composite(Image.new("RGB", picture.size, HEAT_COLOUR), grey, mask)
+
+
+class SortedCopies(Writer):
+    """A copy of each image in the folder of each of its classes. No file is written over."""
+
+    def __init__(self, target: Path, job: PredictionJob) -> None:
+        super().__init__(target, job)
+        if any(is_video(file.name) for file in job.files):
+            raise ResnetkitError(
+                "--sort copies image files, and a video's frames are not files. Give --csv for "
+                "those."
+            )
+        self.folders = folder_names(job.predictor.card.classes)
+        self.renamed: dict[str, str] = {}  # the folders in use that differ from their class's name
+        self.attempts: Counter[Path] = Counter()  # by the path that a copy has without a number
+
+    def record(self, prediction: Prediction) -> None:
+        if prediction.error or prediction.path is None:
+            return
+        source = Path(prediction.path)
+        if prediction.unfamiliar:
+            self._copy(source, SORTED_UNFAMILIAR)
+        elif prediction.label is None:
+            self._copy(source, SORTED_UNLABELLED)
+        else:
+            labels = [answer.label for answer in prediction.labels or ()] or [prediction.label]
+            for label in labels:
+                folder = self.folders[label]
+                if folder != label:
+                    self.renamed[label] = folder
+                self._copy(source, folder)
+
+    def finish(self, predictions: Sequence[Prediction]) -> None:
+        if self.renamed:
+            changes = listing([f"{label} is in {folder}" for label, folder in self.renamed.items()])
+            self.job.reporter.note(
+                f"Some classes cannot have a folder of their own name: {changes}."
+            )
+
+    def _copy(self, source: Path, folder: str) -> None:
+        wanted = self.target / folder / source.name
+        with writing(wanted):
+            wanted.parent.mkdir(parents=True, exist_ok=True)
+            copy = self._new_file(wanted)
+            try:
+                status = source.stat()
+                shutil.copyfile(source, copy)
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+            except OSError:
+                copy.unlink()
+                raise
+
+    def _new_file(self, wanted: Path) -> Path:
+        """Create an empty file at `wanted`, or with a number if that name is taken."""
+        while True:
+            self.attempts[wanted] += 1
+            number = self.attempts[wanted]
+            path = wanted
+            if number > 1:
+                path = wanted.with_name(f"{_shorten(wanted.stem)}-{number}{wanted.suffix}")
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return path
+
+
+def folder_names(classes: Sequence[str]) -> dict[str, str]:
+    """Return a folder name for each class, which is its own even on a system that ignores case."""
+    safe_names = {name: _safe_name(name) for name in classes}
+    unchanged = [name for name in classes if safe_names[name] == name]
+    changed = [name for name in classes if safe_names[name] != name]
+    taken = {SORTED_UNFAMILIAR, SORTED_UNLABELLED}
+    clashes: Counter[str] = Counter()
+    folders = {}
+    for name in unchanged + changed:  # those that need no change choose first
+        folder = safe_name = safe_names[name]
+        while tidy(folder.casefold()) in taken:
+            clashes[safe_name] += 1
+            folder = f"{safe_name}-{clashes[safe_name] + 1}"
+        taken.add(tidy(folder.casefold()))
+        folders[name] = folder
+    return folders
+
+
+def _safe_name(name: str) -> str:
+    """Return `name`, changed so that any file system takes it."""
+    safe = UNSAFE_CHARACTERS.sub("_", _shorten(tidy(name))) or "_"
+    return f"_{safe}" if WINDOWS_DEVICE.match(safe) else safe
+
+
+def _shorten(name: str) -> str:
+    return name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")

@@ -27,7 +27,7 @@ class ClassifierPreview(pictures.InputPreview):
             device_memory=0,
         )
         recipe = recipes.resolve({"name": name, "model": model}, context)
-        size = recipe.input.test_size or recipe.data.size
+        size = recipe.test_size
         self.preprocessing = Preprocessing(size=size, resize=recipe.input.resize)
         # Tiny inputs are enlarged by a whole factor, so that each of their pixels shows.
         self.side = size * max(1, pictures.SIDE // size)

@@ -1,5 +1,7 @@
 """Training from random weights: the recipes `paper`, `fast` and `modern`."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -11,59 +13,75 @@ from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.models.network import Network
 from resnetkit.models.stems import WhiteningStem
 from resnetkit.runtime import seeded
-from resnetkit.tasks.classification import network_phase, probing
-from resnetkit.tasks.classification.batches import load_into_memory
-from resnetkit.tasks.classification.context import NETWORK_PHASE, Candidate, Context, Trained
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.context import ClassifierContext, TrainedStages
+from resnetkit.tasks.classification.network_phase import at_size, train_network, training_images
+from resnetkit.tasks.classification.recipes import NETWORK_PHASE, ClassifierRecipe
 from resnetkit.weights.file import Model
 
-SAMPLE = 2000  # images that channel statistics and whitening are fitted to
-UNSCALED = (1.0, 1.0, 1.0)  # the paper subtracts a mean and divides by nothing
+STEM_SAMPLE = 2000  # the most images that a whitening stem is fitted to
 
 
-def initial_network(recipe: ClassifierRecipe, classes: int) -> Network:
-    with seeded(recipe.seed):
-        network = Network(architectures.parse(recipe.model), classes)
-    for block in network.residual_blocks() if recipe.network.zero_last_norm else ():
-        block.zero_init()
-    return network
-
-
-def train(context: Context) -> Trained:
-    job, recipe, split = context.job, context.job.recipe, context.splits.train
-    spec = architectures.parse(recipe.model)
-    network = initial_network(recipe, len(context.splits.classes))
-    scale_to = round(recipe.data.size * 256 / 224) if recipe.input.resize == "crop" else None
-    preprocessing = Preprocessing(
-        size=recipe.data.size,
-        resize=recipe.input.resize,
-        scale_to=scale_to,
-        std=UNSCALED,
-        mirror=recipe.input.mirror_test,
-    )
+def train_from_scratch(context: ClassifierContext) -> TrainedStages:
+    """Train the recipe's network, which is the run's only candidate."""
+    recipe = context.recipe
+    architecture = architectures.parse(recipe.model)
+    network = initial_network(recipe, context.class_count)
+    preprocessing = _preprocessing(recipe)
+    split = training_images(context.splits.train, preprocessing, context.job)
     mean_image = None
     if recipe.augmentation.kind == "shift":
-        split = load_into_memory(split, preprocessing, job.workers, job.unreadable)
         assert split.pixels is not None
         if isinstance(network.stem, WhiteningStem):
-            sample = torch.from_numpy(split.pixels[:: -(-len(split) // SAMPLE)])
-            std, mean = torch.std_mean(sample.flatten(0, 2) / 255, 0)
-            statistics = {"mean": tuple(mean.tolist()), "std": tuple(std.clamp(min=0.01).tolist())}
-            preprocessing = preprocessing.changed(**statistics)
-            network.stem.fit(Normalize(preprocessing)(sample))
-        elif recipe.input.test_size in (None, recipe.data.size):
-            mean_image = torch.from_numpy(
-                split.pixels.sum(0, dtype=np.int64) / (255 * len(split))
-            ).float()
+            preprocessing = _fit_stem(network.stem, split.pixels, preprocessing)
+        elif recipe.test_size == recipe.data.size:  # the paper's per-pixel mean has one size
+            total = split.pixels.sum(0, dtype=np.int64)
+            mean_image = torch.from_numpy(total / (255 * len(split))).float()
             preprocessing = preprocessing.changed(mean=(0.0, 0.0, 0.0), per_pixel_mean=True)
     elif isinstance(network.stem, WhiteningStem):
         raise ResnetkitError(
-            f"{spec.name} fits its first layer to images in memory, so it needs augment=shift."
+            f"{architecture.name} fits its first layer to images in memory, so it needs "
+            "augment=shift."
         )
-    preprocessing = network_phase.at_size(preprocessing, recipe.input.test_size or recipe.data.size)
+
     origin = f"trained from scratch by the recipe {recipe.name}"
-    origin += f", taught by {ShortPaths().path(recipe.loss.teacher)}" if recipe.loss.teacher else ""
-    model = Model(context.new_card(spec.name, preprocessing, origin), network, mean_image)
-    rate = network_phase.train(model, split, context)
-    unseen = probing.validation_logits(NETWORK_PHASE, model, context)
-    return Trained([Candidate(NETWORK_PHASE, model, unseen.logits)], unseen.split, rate)
+    if recipe.loss.teacher:
+        origin += f", taught by {ShortPaths().path(recipe.loss.teacher)}"
+    card = context.new_card(architecture.name, at_size(preprocessing, recipe.test_size), origin)
+    model = Model(card, network, mean_image)
+    images_per_second = train_network(model, split, context)
+    return TrainedStages([context.validate(NETWORK_PHASE, model)], images_per_second)
+
+
+def initial_network(recipe: ClassifierRecipe, classes: int) -> Network:
+    """Return the recipe's network, with the random weights that its seed gives."""
+    with seeded(recipe.seed):
+        network = Network(architectures.parse(recipe.model), classes)
+    if recipe.network.zero_last_norm:
+        for block in network.residual_blocks():
+            block.zero_init()
+    return network
+
+
+def _preprocessing(recipe: ClassifierRecipe) -> Preprocessing:
+    """Return the paper's preprocessing, at the size of training."""
+    size = recipe.data.size
+    return Preprocessing(
+        size=size,
+        resize=recipe.input.resize,
+        scale_to=round(size * 256 / 224) if recipe.input.resize == "crop" else None,
+        std=(1.0, 1.0, 1.0),  # it subtracts a mean, and divides by nothing
+        mirror=recipe.input.mirror_test,
+    )
+
+
+def _fit_stem(
+    stem: WhiteningStem, pixels: np.ndarray, preprocessing: Preprocessing
+) -> Preprocessing:
+    """Fit `stem` to a sample of `pixels`, and return `preprocessing` with its statistics."""
+    sample = torch.from_numpy(pixels[:: math.ceil(len(pixels) / STEM_SAMPLE)])
+    std, mean = torch.std_mean(sample.flatten(0, 2) / 255, 0)
+    preprocessing = preprocessing.changed(
+        mean=tuple(mean.tolist()), std=tuple(std.clamp(min=0.01).tolist())
+    )
+    stem.fit(Normalize(preprocessing)(sample))
+    return preprocessing

@@ -1,93 +1,209 @@
 """What is chosen once a classifier is trained, and the score of that choice.
 
-Images that the model has not learnt from choose the stage to keep, its two heads' shares, its temperature and its
-thresholds. Scoring the choice on those same images would flatter it. So the score is cross-fitted: each fold of the
-images is scored by what the other folds choose.
+Images that the model has not learnt from choose the stage to keep, the blend of its two heads, its
+temperature and its thresholds. Scoring the choice on those same images would flatter it. So the
+score is cross-fitted: each fold of the images is scored by what the other folds choose.
+
+Shapes:
+    head logits  (N, heads, classes): the last layer's, then any intermediate head's
+    logits       (N, classes)
+A blend is the intermediate head's weight, from 0 to 1. The last layer has the rest.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from resnetkit.config.card import Card
 from resnetkit.data import splitting
+from resnetkit.models.network import Network
 from resnetkit.results import Evaluation
-from resnetkit.tasks.classification import blending, calibration
-from resnetkit.tasks.classification.context import Candidate, Context, Trained
+from resnetkit.tasks.classification.context import (
+    Candidate,
+    ClassifierContext,
+    HeadLogits,
+    TrainedStages,
+)
+from resnetkit.tasks.classification.losses import CRITERIA, Criterion
+from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.evaluation import CROSS_FITTING_FOLDS
+from resnetkit.tasks.splits import fixed_sample
+
+EVEN_BLEND = 0.5
+BLENDS = np.linspace(0.05, 0.95, 10)
+BLEND_SCALES = np.geomspace(0.25, 4, 9)  # inverse temperatures, since a blend is not calibrated
+MAX_BLEND_LOGITS = 500_000  # that a blend is fitted to
+
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.05, 20
+MAX_TEMPERATURE_LOGITS = 1_000_000  # that a temperature is fitted to
+ENOUGH_TO_CALIBRATE = 100  # validation images. With fewer, training images help, out of fold.
+MAX_CALIBRATION_SAMPLE = 300  # of those. More would drown out the validation images.
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     candidate: Candidate
-    share: float  # of the intermediate head
+    blend: float
     card: Card  # calibrated
-    scores: dict[str, float]  # by stage, on the images that chose
+    stage_scores: dict[str, float]  # on the images that chose
 
     @property
     def logits(self) -> np.ndarray:
-        """(N, classes), of all the unseen images."""
-        return blending.blended(self.candidate.logits, self.share)
+        """The blended logits of all the unseen images."""
+        return blend_heads(self.candidate.unseen.logits, self.blend)
 
 
-def choose(trained: Trained, context: Context, choosing: np.ndarray | None = None) -> Choice:
-    """Choose by the unseen images, or by those of them that are in the mask `choosing`."""
-    if choosing is None:
-        choosing = np.ones(len(trained.unseen), bool)
-    scheme, images = context.scheme, trained.unseen.where(choosing)
-    shares, scores = {}, {}
+def select(
+    trained: TrainedStages, context: ClassifierContext, mask: np.ndarray | None = None
+) -> Selection:
+    """Make every choice by the unseen images, or by those of them that are in `mask`."""
+    if mask is None:
+        mask = np.ones(len(trained.unseen_images), bool)
+    images = trained.unseen_images.where(mask)
+    blends, scores = {}, {}
     for candidate in trained.candidates:
-        logits = candidate.logits[choosing]
-        shares[candidate.stage] = blending.fitted_share(context.criterion, logits, images.labels)
+        stage, head_logits = candidate.stage, candidate.unseen.logits[mask]
+        blends[stage] = fit_blend(context.criterion, head_logits, images.labels)
         if len(images):
-            logits = blending.blended(logits, shares[candidate.stage])
-            scores[candidate.stage] = scheme.score(
-                scheme.evaluate_logits(candidate.model.card, "", images, logits)
-            )
-    sound = [candidate for candidate in trained.candidates if not candidate.is_wrecked]
-    best = max(
-        reversed(sound), key=lambda candidate: scores.get(candidate.stage, 0)
-    )  # a tie goes to the later stage
+            logits = blend_heads(head_logits, blends[stage])
+            scores[stage] = context.scheme.score_logits(candidate.model.card, images, logits)
 
-    logits, labels = best.logits[choosing], images.labels
-    if best.out_of_fold is not None:
-        logits = np.concatenate([logits, best.out_of_fold.logits])
-        labels = np.concatenate([labels, best.out_of_fold.split.labels])
-    card = calibration.calibrated(
-        scheme, best.model.card, blending.blended(logits, shares[best.stage]), labels
-    )
-    return Choice(best, shares[best.stage], card, scores)
+    best, *later = [candidate for candidate in trained.candidates if not candidate.is_degraded]
+    for candidate in later:  # a tie goes to the later stage, as does a run with no scores
+        if scores.get(candidate.stage, 0) >= scores.get(best.stage, 0):
+            best = candidate
+
+    head_logits, labels = best.unseen.logits[mask], images.labels
+    if best.calibration_sample:
+        head_logits = np.concatenate([head_logits, best.calibration_sample.logits])
+        labels = np.concatenate([labels, best.calibration_sample.split.labels])
+    blend = blends[best.stage]
+    card = calibrate(context.scheme, best.model.card, blend_heads(head_logits, blend), labels)
+    return Selection(best, blend, card, scores)
 
 
-def changes_answers(trained: Trained) -> bool:
-    """Return whether a choice can change which labels an image gets. A temperature alone cannot."""
-    first = trained.candidates[0]
-    return (
-        len(trained.candidates) > 1
-        or first.logits.shape[1] > 1
-        or first.model.card.thresholds is not None
-    )
+def changes_answers(trained: TrainedStages) -> bool:
+    """Return whether a selection can change an image's labels. A temperature alone cannot."""
+    model = trained.candidates[0].model
+    has_thresholds = model.card.thresholds is not None
+    return len(trained.candidates) > 1 or len(model.network.heads) > 1 or has_thresholds
 
 
-def cross_fitted(result: Evaluation, trained: Trained, saved: Card, context: Context) -> Evaluation:
-    """Return `result`, which is the `saved` model's on the unseen images, with cross-fitted figures."""
-    scheme, images = context.scheme, trained.unseen
-    folds = splitting.folds(images, CROSS_FITTING_FOLDS, context.job.recipe.seed)
-    rows, thresholds = [], []
+def cross_fit(
+    evaluation: Evaluation, trained: TrainedStages, card: Card, context: ClassifierContext
+) -> Evaluation:
+    """Return `evaluation`, the kept model's on the unseen images, with cross-fitted figures."""
+    scheme, images = context.scheme, trained.unseen_images
+    folds = splitting.folds(images, CROSS_FITTING_FOLDS, context.recipe.seed)
+    rows, thresholds = {}, {}  # by the image's position
     for fold in np.unique(folds):
-        choice = choose(trained, context, folds != fold)
-        rows.append(
-            scheme.results(choice.card, choice.logits[folds == fold], images.labels[folds == fold])
-        )
-        thresholds += [choice.card.thresholds or ()] * len(rows[-1])
-    in_order = np.argsort(np.argsort(folds, kind="stable"))
+        members = np.flatnonzero(folds == fold)
+        selection = select(trained, context, folds != fold)
+        fold_rows = scheme.rows(selection.card, selection.logits[members], images.labels[members])
+        for image, row in zip(members.tolist(), fold_rows, strict=True):
+            rows[image] = row
+            thresholds[image] = selection.card.thresholds or ()
     figures = scheme.evaluate(
-        saved, result.split, images, np.concatenate(rows)[in_order], np.array(thresholds)[in_order]
+        card,
+        evaluation.split,
+        images,
+        np.array([rows[image] for image in range(len(images))]),
+        np.array([thresholds[image] for image in range(len(images))]),
     )
     return replace(
         figures,
-        groups=result.groups,
-        folds=result.folds,
-        problems=result.problems,
+        groups=evaluation.groups,
+        folds=evaluation.folds,
+        problems=evaluation.problems,
         cross_fitted=True,
     )
+
+
+# Blending the two heads
+
+
+def fit_blend(criterion: Criterion, head_logits: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean of `BLENDS`, each weighted by its likelihood.
+
+    So few images leave it near a half, where the best single blend would be an accident.
+    """
+    images, heads, classes = head_logits.shape
+    if heads == 1 or images == 0:
+        return EVEN_BLEND
+    stride = math.ceil(images * classes / MAX_BLEND_LOGITS)
+    targets = torch.from_numpy(labels[::stride])
+    losses = []  # (blends, scales)
+    for blend in BLENDS.tolist():
+        logits = torch.from_numpy(blend_heads(head_logits[::stride], blend))
+        losses.append([criterion.loss(logits * scale, targets, 0).sum() for scale in BLEND_SCALES])
+    log_likelihoods = (-torch.tensor(losses).nan_to_num()).logsumexp(1)
+    return float(log_likelihoods.softmax(0).numpy() @ BLENDS)
+
+
+def blend_heads(head_logits: np.ndarray, blend: float) -> np.ndarray:
+    """Return the blended logits. A model with one head keeps that head's."""
+    if head_logits.shape[1] == 1:
+        return head_logits[:, 0]
+    return (1 - blend) * head_logits[:, 0] + blend * head_logits[:, 1]
+
+
+@torch.no_grad()
+def apply_blend(network: Network, blend: float) -> None:
+    """Scale the two heads in place, so that the sum of their logits is the blend."""
+    if not network.intermediate:
+        return
+    for parameter in network.head.fc.parameters():
+        parameter.mul_(1 - blend)
+    for parameter in network.intermediate.fc.parameters():
+        parameter.mul_(blend)
+
+
+# Calibration
+
+
+def calibrate(scheme: LabelScheme, card: Card, logits: np.ndarray, labels: np.ndarray) -> Card:
+    """Return `card` with a temperature and thresholds that are fitted to unseen images."""
+    if not len(labels):
+        return card
+    stride = math.ceil(logits.size / MAX_TEMPERATURE_LOGITS)
+    temperature = _fit_temperature(CRITERIA[scheme.task], logits[::stride], labels[::stride])
+    card = card.changed(temperature=temperature)
+    return card.changed(thresholds=scheme.fit_thresholds(scheme.scores(card, logits), labels))
+
+
+def calibration_sample(out_of_fold: HeadLogits) -> HeadLogits | None:
+    """Return some training images to calibrate on beside few validation images, if any will do.
+
+    A class that lies in one fold is left out, since the heads that scored it never saw it.
+    """
+    out_of_fold = out_of_fold.scorable()
+    split, classes = out_of_fold.split, out_of_fold.logits.shape[2]
+    is_in_one_fold = splitting.groups_with_each_class(split, classes) < 2
+    mask = fixed_sample(split, MAX_CALIBRATION_SAMPLE) & ~splitting.has_any_class(
+        split, is_in_one_fold
+    )
+    return out_of_fold.where(mask) if mask.any() else None
+
+
+def _fit_temperature(criterion: Criterion, logits: np.ndarray, labels: np.ndarray) -> float:
+    """Return the temperature with the least loss, by ternary search.
+
+    As in Platt's method, labels count as slightly uncertain. Otherwise a split with no mistakes
+    would drive every score to 1.
+    """
+    smoothing = 1 / (len(labels) + 2)
+
+    def loss(log_temperature: float) -> float:
+        scaled = torch.from_numpy(logits) / math.exp(log_temperature)
+        return float(criterion.loss(scaled, torch.from_numpy(labels), smoothing).mean())
+
+    low, high = math.log(MIN_TEMPERATURE), math.log(MAX_TEMPERATURE)
+    while high - low > 1e-3:
+        left, right = (2 * low + high) / 3, (low + 2 * high) / 3
+        if loss(left) < loss(right):
+            high = right
+        else:
+            low = left
+    return math.exp((low + high) / 2)

@@ -1,40 +1,46 @@
-"""The tasks `classify` and `multilabel`."""
+"""The tasks `classify` and `multilabel`. All that needs torch is behind `torch_side`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Prediction, Score
-from resnetkit.tasks.classification.one_label import OneLabel
-from resnetkit.tasks.classification.outputs import ActivationMaps, Embeddings, LabelTable
-from resnetkit.tasks.classification.predictor import Classifier
+from resnetkit.tasks.classification import outputs
+from resnetkit.tasks.classification.predictor import Classifier, ExportRunner, Runner
 from resnetkit.tasks.classification.preview import ClassifierPreview
-from resnetkit.tasks.classification.recipes import RECIPES
-from resnetkit.tasks.classification.scheme import LabelScheme
-from resnetkit.tasks.classification.settings import ClassifierRecipe
-from resnetkit.tasks.classification.several_labels import SeveralLabels
-from resnetkit.tasks.classification.sorting import SortedCopies
+from resnetkit.tasks.classification.recipes import RECIPES, ClassifierRecipe
+from resnetkit.tasks.classification.schemes import LabelScheme, OneLabel, SeveralLabels
+from resnetkit.tasks.outputs import WriterFactory
 from resnetkit.tasks.predictor import Member, TestOptions
-from resnetkit.tasks.protocol import Task, TorchSide
+from resnetkit.tasks.protocol import Task
+
+if TYPE_CHECKING:
+    from resnetkit.tasks.classification.torch_side import ClassifierTorchSide
 
 MIX_UPS_SHOWN = 10
+WRITERS: Mapping[str, WriterFactory] = {
+    "maps": outputs.ActivationMaps,
+    "csv": outputs.LabelTable,
+    "sort": outputs.SortedCopies,
+    "embeddings": outputs.Embeddings,
+}
 
 
 class Classification(Task):
-    scheme: LabelScheme
-    recipe_type, recipes = ClassifierRecipe, RECIPES
-    model_noun, family = "a classifier", "classifiers"
-    outputs = {
-        "maps": ActivationMaps,
-        "csv": LabelTable,
-        "sort": SortedCopies,
-        "embeddings": Embeddings,
-    }  # noqa: RUF012
+    """What the two tasks share. They differ in their label scheme, and in how they word a score."""
 
-    def torch_side(self) -> TorchSide:
+    scheme: LabelScheme
+    recipe_type = ClassifierRecipe
+    recipes = RECIPES
+    outputs = WRITERS
+    model_noun = "a classifier"
+    family = "classifiers"
+
+    def torch_side(self) -> "ClassifierTorchSide":
         from resnetkit.tasks.classification.torch_side import ClassifierTorchSide
 
         return ClassifierTorchSide(self.scheme)
@@ -50,43 +56,52 @@ class Classification(Task):
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> Classifier:
         if options.refine:
-            raise ResnetkitError(
-                "--refine is for detectors, and this model is a classifier. Leave it out."
-            )
+            raise _only_for_detectors("--refine")
         if options.tiles not in ("auto", "off"):
-            raise ResnetkitError(
-                "--tiles is for detectors, and this model is a classifier. Leave it out."
-            )
-        return Classifier(self.scheme, members, options.protocol)
+            raise _only_for_detectors("--tiles")
+        runners = [self._runner(member) for member in members]
+        return Classifier(self.scheme, runners, options.protocol)
+
+    def _runner(self, member: Member) -> Runner:
+        if isinstance(member, Export):
+            return ExportRunner(member)
+        return self.torch_side().engine(member)
 
     def score(self, result: Evaluation) -> float:
         return self.scheme.score(result)
 
     def describe(self, prediction: Prediction, ranked: bool) -> Iterator[str]:
-        best = _listed(prediction.top[:1])
-        answer = (
-            f"no label (best: {best})"
-            if prediction.label is None
-            else _listed(prediction.labels or prediction.top[:1])
-        )
-        yield f"{prediction.path}: {answer}" + (" (unfamiliar)" if prediction.unfamiliar else "")
+        best = prediction.top[:1]
+        if prediction.label is None:
+            answer = f"no label (best: {_scores_text(best)})"
+        else:
+            answer = _scores_text(prediction.labels or best)
+        if prediction.unfamiliar:
+            answer += " (unfamiliar)"
+        yield f"{prediction.path}: {answer}"
         if ranked:
-            yield from (f"  {rank}. {_listed([one])}" for rank, one in enumerate(prediction.top, 1))
+            for rank, score in enumerate(prediction.top, 1):
+                yield f"  {rank}. {_scores_text([score])}"
 
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
+        template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         present = [score for score in result.per_class if score.images]
-        mistakes = [cell for cell in result.confusion if cell.label != cell.predicted]
-        return resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8"), {
+        mix_ups = [cell for cell in result.confusion if cell.label != cell.predicted]
+        labelled = {cell.label for cell in result.confusion}
+        predicted = {cell.predicted for cell in result.confusion}
+        return template, {
             "classes": sorted(present, key=lambda score: (score.recall, -score.images)),
-            "mix_ups": sorted(mistakes, key=lambda cell: -cell.images)[:MIX_UPS_SHOWN],
-            "confused_classes": len(
-                {name for cell in result.confusion for name in (cell.label, cell.predicted)}
-            ),
+            "mix_ups": sorted(mix_ups, key=lambda cell: -cell.images)[:MIX_UPS_SHOWN],
+            "confused_classes": len(labelled | predicted),
         }
 
 
 class Classify(Classification):
-    name, label_kind, scheme = OneLabel.task, LabelKind.ONE_CLASS, OneLabel()
+    """Exactly one label an image."""
+
+    name = OneLabel.task
+    label_kind = LabelKind.ONE_CLASS
+    scheme = OneLabel()
 
     def score_text(self, result: Evaluation) -> str:
         return f"{result.top1:.1%} accuracy"
@@ -94,12 +109,18 @@ class Classify(Classification):
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
         assert result.interval
         low, high = result.interval
-        top5 = f", top-5 {result.top5:.2%}" if len(result.per_class) > 5 else ""
-        yield f"Top-1 accuracy {result.top1:.2%} (95% interval {low:.1%} to {high:.1%}){top5}, on {images}."
+        figures = f"Top-1 accuracy {result.top1:.2%} (95% interval {low:.1%} to {high:.1%})"
+        if len(result.per_class) > 5:
+            figures += f", top-5 {result.top5:.2%}"
+        yield f"{figures}, on {images}."
 
 
 class Multilabel(Classification):
-    name, label_kind, scheme = SeveralLabels.task, LabelKind.SEVERAL_CLASSES, SeveralLabels()
+    """Any number of labels an image."""
+
+    name = SeveralLabels.task
+    label_kind = LabelKind.SEVERAL_CLASSES
+    scheme = SeveralLabels()
     error_title = "Images with a wrong label (training); 1 - mAP"
 
     def check_card(self, card: Card) -> None:
@@ -114,5 +135,9 @@ class Multilabel(Classification):
         yield f"mAP {result.map or 0:.2%}, F1 {result.f1 or 0:.2%}, on {images}."
 
 
-def _listed(scores: Sequence[Score]) -> str:
-    return ", ".join(f"{one.label} {one.score:.1%}" for one in scores)
+def _only_for_detectors(flag: str) -> ResnetkitError:
+    return ResnetkitError(f"{flag} is for detectors, and this model is a classifier. Leave it out.")
+
+
+def _scores_text(scores: Sequence[Score]) -> str:
+    return ", ".join(f"{score.label} {score.score:.1%}" for score in scores)

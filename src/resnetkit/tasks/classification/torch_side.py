@@ -8,11 +8,13 @@ from resnetkit.models import cost
 from resnetkit.models.network import Network
 from resnetkit.results import Layer
 from resnetkit.runtime import Runtime
+from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
 from resnetkit.tasks.classification.export import ClassifierExport
 from resnetkit.tasks.classification.predictor import Classifier
-from resnetkit.tasks.classification.scheme import LabelScheme
+from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.classification.trainer import ClassifierTrainer
+from resnetkit.tasks.predictor import TorchModel
 from resnetkit.tasks.protocol import TorchSide
 from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.weights.file import Model
@@ -32,6 +34,10 @@ class ClassifierTorchSide(TorchSide):
 
     def trainer(self, setup: TrainingSetup) -> ClassifierTrainer:
         return ClassifierTrainer(self.scheme, setup)
+
+    def engine(self, member: TorchModel) -> Engine:
+        """Return what runs a model's PyTorch weights."""
+        return Engine(member.model, member.runtime)
 
     def evaluator(self, predictor: Classifier) -> ClassifierEvaluator:
         return ClassifierEvaluator(predictor)

@@ -1,5 +1,10 @@
-"""A classifier's choices before the first step: its recipe, its network, its starting weights and its teacher."""
+"""A classifier's run, from top to bottom.
 
+`plan` chooses the recipe, the network, the starting weights and the teacher. `fit` then calls
+`finetune` or `train_from_scratch`, and `finish`.
+"""
+
+import functools
 from dataclasses import dataclass
 
 from resnetkit.backends.choosing import repays_compiling
@@ -10,21 +15,15 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
 from resnetkit.results.runs import Run
 from resnetkit.tasks import planning, timing
-from resnetkit.tasks.classification import (
-    final_evaluation,
-    finetune,
-    finetune_pace,
-    finetune_plan,
-    head_phase,
-    memory,
-    recipes,
-    scratch,
-    starting_weights,
-)
+from resnetkit.tasks.classification import heads, minutes, recipes, starting_weights
 from resnetkit.tasks.classification.batches import largest_short_side
-from resnetkit.tasks.classification.context import Context
-from resnetkit.tasks.classification.scheme import LabelScheme
-from resnetkit.tasks.classification.settings import ClassifierRecipe
+from resnetkit.tasks.classification.context import ClassifierContext
+from resnetkit.tasks.classification.finetune import finetune
+from resnetkit.tasks.classification.finishing import finish
+from resnetkit.tasks.classification.network_phase import recomputes_activations
+from resnetkit.tasks.classification.recipes import ClassifierRecipe
+from resnetkit.tasks.classification.schemes import LabelScheme
+from resnetkit.tasks.classification.scratch import train_from_scratch
 from resnetkit.tasks.classification.teacher import Teacher
 from resnetkit.tasks.splits import DividedData, Splits, divide
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
@@ -33,7 +32,7 @@ from resnetkit.training.job import Job
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
-# The most images for which ResNet-50 is the default on a CPU. Beyond, ResNet-18 takes under half the time.
+# The most images for which ResNet-50 is the default on a CPU. ResNet-18 takes under half the time.
 RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
 
 ClassifierDraft = planning.Draft[ClassifierRecipe]
@@ -86,9 +85,9 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         return self._plan_of(draft.recipe, data, draft.start, teacher)
 
     def fit(self, plan: ClassifierPlan, job: Job[ClassifierRecipe]) -> Fitted:
-        context = Context(self.scheme, plan.splits, job, plan.teacher)
-        trained = finetune.train(plan.start, context) if plan.start else scratch.train(context)
-        return final_evaluation.finish(trained, context)
+        context = ClassifierContext(self.scheme, plan.splits, job, plan.teacher)
+        trained = finetune(plan.start, context) if plan.start else train_from_scratch(context)
+        return finish(trained, context)
 
     def _plan_of(
         self,
@@ -129,35 +128,42 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
                 f"such as resnet18. To go on from {model}, give --recipe finetune."
             )
         if model is None and name == FINETUNE:
-            large = self.runtime.accelerated or images <= RESNET50_UP_TO[self.runtime.precision]
-            model = catalogue.WEIGHTS["resnet50" if large else "resnet18"]
+            runtime = self.runtime
+            affords_resnet50 = runtime.accelerated or images <= RESNET50_UP_TO[runtime.precision]
+            model = catalogue.WEIGHTS["resnet50" if affords_resnet50 else "resnet18"]
         return name, model or recipes.default_network(name, overrides, images, is_small)
 
     def _load_start(self, recipe_name: str, model: str) -> Model | None:
         return self.setup.loader.starting_classifier(model) if recipe_name == FINETUNE else None
 
     def _load_teacher(self, model: str | None) -> Teacher | None:
+        """Return the teacher, if there is one, once it is seen to know every class."""
         if model is None:
             return None
         self.reporter.note(f"The teacher is {model}.")
         teacher = Teacher(model, self.setup.loader.teacher(model), self.scheme.task, self.runtime)
         classes = self.dataset.classes
         counts = training_split(self.dataset).counts(len(classes))
-        teacher.columns([name for name, count in zip(classes, counts, strict=True) if count])
+        trained_classes = [name for name, count in zip(classes, counts, strict=True) if count]
+        teacher.columns(trained_classes)
         return teacher
 
     def _folds_refusal(self, recipe_name: str) -> str | None:
+        """Return why this run cannot be cross-validated, or None if it can."""
         if recipe_name != FINETUNE:
             return planning.NO_FOLDS
-        classes, most = len(self.dataset.classes), head_phase.MOST_CLASSES_FOR_FOLDS
-        return f"--folds takes up to {most:,} classes, not {classes:,}." if classes > most else None
+        classes = len(self.dataset.classes)
+        if classes > heads.MAX_CLASSES_FOR_FOLDS:
+            return f"--folds takes up to {heads.MAX_CLASSES_FOR_FOLDS:,} classes, not {classes:,}."
+        return None
 
     def _with_best_weights(self, draft: ClassifierDraft, data: DividedData) -> ClassifierDraft:
         """Return `draft` with CLIP's weights, unless the default ones clearly do better."""
         assert draft.start
         model, side = draft.recipe.model, data.checked.short_side
         reason = f"for {len(data.train):,} images on this hardware"
-        if model == catalogue.WEIGHTS["resnet50"] and not (side and side <= recipes.TINY_SIDE):
+        has_tiny_images = side and side <= recipes.TINY_SIDE
+        if model == catalogue.WEIGHTS["resnet50"] and not has_tiny_images:
             other = catalogue.WEIGHTS["resnet50_clip"]
             clip = self._if_available(other)
             if not clip:
@@ -185,31 +191,24 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         self, draft: ClassifierDraft, splits: Splits, teacher: Teacher | None
     ) -> ClassifierDraft:
         """Return the draft that makes the best of `--minutes`."""
-        usual = draft.recipe
-        budget = TimeBudget(
-            self.setup, draft, splits, lambda model: self._load_start(usual.name, model)
-        )
+        load_start = functools.partial(self._load_start, draft.recipe.name)
+        budget = TimeBudget(self.setup, draft, splits, load_start)
 
         def estimate(tried: ClassifierDraft) -> TimeEstimate:
             steps = timing.timed_steps(tried.recipe)
             job = Job(Run(""), tried.recipe, self.runtime, Reporter(), compiled=False)
-            context = Context(self.scheme, splits, job, teacher)
-            if tried.start:
-                return finetune_pace.finetuning(tried.start, context, steps // 2)
-            return finetune_pace.from_scratch(context, steps)
+            context = ClassifierContext(self.scheme, splits, job, teacher)
+            if tried.start:  # several drafts may be measured, so each gets less time
+                return minutes.estimate_finetune(tried.start, context, steps // 2)
+            return minutes.estimate_from_scratch(context, steps)
+
+        def measure(choices: Settings) -> TimeEstimate:
+            return estimate(budget.draft(choices))
 
         if draft.start:
-            return budget.settle(
-                finetune_plan.choose(
-                    budget, draft.start.card.spec, lambda choices: estimate(budget.draft(choices))
-                )
-            )
-        choices = budget.fill({}, estimate)
-        # A long run suits a wider network, which takes about half as many steps in the time.
-        length = {"steps": choices["steps"] // 2, "batch_size": usual.data.batch_size}
-        wider = recipes.default_network(usual.name, length, 0, self.dataset.small_images)
-        if "model" not in draft.overrides and wider != usual.model:
-            choices = budget.fill({"model": wider}, estimate)
+            choices = minutes.choose_finetune(budget, draft.start.card.spec, measure)
+        else:
+            choices = minutes.choose_from_scratch(budget, self.dataset.small_images, estimate)
         return budget.settle(choices)
 
     def _warn(self, draft: ClassifierDraft, data: DividedData, teacher: Teacher | None) -> None:
@@ -231,8 +230,9 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             )
 
     def _compiles(self, recipe: ClassifierRecipe, architecture: Architecture) -> bool:
+        """Return whether the training step should go through torch.compile."""
         # Compiled, activation checkpointing would update BatchNorm's running statistics twice.
-        if memory.recomputes(recipe, architecture, self.runtime):
+        if recomputes_activations(recipe, architecture, self.runtime):
             return False
         if recipe.execution.compile is not None:
             return recipe.execution.compile
@@ -256,14 +256,15 @@ def _resolve(settings: Settings, context: RecipeContext, start: Model | None) ->
 def _size_of_start(draft: ClassifierDraft) -> Settings:
     """Return the setting that keeps the image size of the user's model, if that is needed."""
     assert draft.start
-    size, recipe = draft.start.card.preprocessing.size, draft.recipe
-    return {} if size == (recipe.input.test_size or recipe.data.size) else {"size": size}
+    size = draft.start.card.preprocessing.size
+    return {} if size == draft.recipe.test_size else {"size": size}
 
 
 def _thumbnail_side(recipe: ClassifierRecipe) -> int | None:
+    """Return the largest short side that training reads, or None if it keeps all in memory."""
     if recipe.augmentation.kind == "shift":
         return None
     if recipe.schedule.minutes:  # the size is chosen after the thumbnails are made
-        size = max(recipe.data.size, finetune_plan.LEVELS[-1].size)
+        size = max(recipe.data.size, minutes.LARGEST_SIZE)
         recipe = recipe.changed(data=recipe.data.changed(size=size))
     return largest_short_side(recipe)

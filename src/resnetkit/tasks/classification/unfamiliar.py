@@ -1,95 +1,103 @@
-"""Giving a trained model the summary and the threshold by which it marks unfamiliar images."""
+"""Teaching a trained model to mark images that are unlike its training images.
+
+The model gets a summary of the training images' features, and its card a distance from that
+summary which few familiar images exceed.
+"""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from resnetkit.data import splitting
-from resnetkit.data.dataset import Split
 from resnetkit.models.feature_summary import FeatureSummary
-from resnetkit.tasks.classification import probing
-from resnetkit.tasks.classification.context import Context
-from resnetkit.tasks.classification.engine import Engine
-from resnetkit.tasks.classification.features import features_of
-from resnetkit.tasks.classification.predictor import Classifier
+from resnetkit.tasks import probe
+from resnetkit.tasks.classification.context import Candidate, ClassifierContext
 from resnetkit.tasks.evaluation import SUMMARISING
+from resnetkit.tasks.features import FeatureExtractor, SplitFeatures, read_features
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
-FALSE_ALARMS = 0.03  # the share of familiar images that the threshold is meant to mark
-FEWEST_IMAGES = 20
-ENOUGH_VALIDATION = 50  # with fewer, training images help to set the threshold
-MOST_SUMMARISED, MOST_CROSS_VALIDATED, FOLDS = 2000, 500, 5
-# How many images are read if no phase has computed their features. More training images than these add little.
-TRAINING_READ, READ_FOR_A_CLASS, VALIDATION_READ = 256, 3, 500
+FALSE_ALARM_RATE = 0.03  # the fraction of familiar images that the threshold is meant to mark
+MIN_IMAGES = 20
+MAX_COMPONENTS = 128
+ADDED_VARIANCE = 0.5  # of the mean variance, in every direction
+MAX_SUMMARISED = 2000  # training images
+ENOUGH_VALIDATION = 50  # with fewer images, cross-validated training images help the threshold
+MAX_CROSS_VALIDATED = 500
+FOLDS = 5
 
 
-def summarised(model: Model, classifier: Classifier, phase: str, context: Context) -> Model:
-    """`model` is the one that `phase` ended with, and `classifier` runs it."""
-    known = probing.known_features(phase, model, context)
-    train, count = context.splits.train, images_to_read(len(context.splits.classes))
-    split, features = known.get("train") or _features(train, count, classifier, context)
-    if len(split) < FEWEST_IMAGES:
-        context.job.reporter.note(
-            f"Unfamiliar images will not be marked: that takes {FEWEST_IMAGES} training images."
+def add_summary(
+    model: Model, candidate: Candidate, extractor: FeatureExtractor, context: ClassifierContext
+) -> Model:
+    """Return `model` with a summary and a threshold, unless it has too few training images.
+
+    `model` is the calibrated `candidate`, and `extractor` runs it.
+    """
+    job, train = context.job, candidate.train_features
+    if train is None:
+        split = context.splits.train
+        split = split.where(fixed_sample(split, images_to_read(context.class_count)))
+        train = read_features(extractor, split, job.reporter, SUMMARISING)
+        job.unreadable |= train.unreadable
+    if len(train.split) < MIN_IMAGES:
+        job.reporter.note(
+            f"Unfamiliar images will not be marked: that takes {MIN_IMAGES} training images."
         )
         return model
-    summary, distances = (
-        FeatureSummary.fitted(features[fixed_sample(split, MOST_SUMMARISED)]),
-        torch.empty(0),
-    )
-    if validation := context.splits.held_out.get("val"):
-        _, held_out = known.get("val") or _features(
-            validation.uncached(), VALIDATION_READ, classifier, context
-        )
-        distances = summary(held_out).nan_to_num()
+
+    summary = fit_summary(train.features.last[fixed_sample(train.split, MAX_SUMMARISED)])
+    distances = torch.empty(0)
+    if candidate.validation_features is not None:
+        distances = summary(candidate.validation_features).nan_to_num()
     if len(distances) < ENOUGH_VALIDATION:
-        distances = torch.cat([distances, _cross_validated(split, features, context)])
-    return replace(
-        model,
-        card=model.card.changed(unfamiliar_above=threshold(distances.numpy())),
-        summary=summary,
-    )
+        distances = torch.cat([distances, _out_of_fold_distances(train, context.recipe.seed)])
+    card = model.card.changed(unfamiliar_above=fit_threshold(distances.numpy()))
+    return replace(model, card=card, summary=summary)
 
 
 def images_to_read(classes: int) -> int:
-    """Of the training images, if no phase has computed their features under the final weights."""
-    return min(MOST_SUMMARISED, max(TRAINING_READ, READ_FOR_A_CLASS * classes))
+    """Return how many training images are read, if no stage has their features. More add little."""
+    return min(MAX_SUMMARISED, max(256, 3 * classes))
 
 
-def threshold(distances: np.ndarray) -> float:
-    """The distance that a new image like these exceeds with a chance of about `FALSE_ALARMS` (split conformal)."""
-    rank = math.ceil((len(distances) + 1) * (1 - FALSE_ALARMS))
+def fit_summary(features: Tensor) -> FeatureSummary:
+    """Return the probabilistic PCA of `features` (N, width), once they have unit length."""
+    images, width = features.shape
+    count = min(MAX_COMPONENTS, images // 2, width - 1)
+    pca = probe.principal_components(F.normalize(features.double(), dim=1), count)
+    total_variance = pca.variances.sum() + pca.remaining_variance
+    shared_variance = (
+        pca.remaining_variance / (width - count)
+        + ADDED_VARIANCE * total_variance / width
+        + probe.EPSILON
+    )
+    lengths = (pca.variances / (pca.variances + shared_variance)).sqrt()
+    return FeatureSummary(pca.mean.float(), (pca.axes * lengths[:, None]).float())
+
+
+def fit_threshold(distances: np.ndarray) -> float:
+    """Return the distance that a new image like these exceeds at about `FALSE_ALARM_RATE`.
+
+    This is split conformal prediction.
+    """
+    rank = math.ceil((len(distances) + 1) * (1 - FALSE_ALARM_RATE))
     return float(np.sort(distances)[min(rank, len(distances)) - 1])
 
 
-def _features(
-    split: Split, count: int, classifier: Classifier, context: Context
-) -> tuple[Split, Tensor]:
-    """Up to `count` of the images, with what the last layer takes of each."""
-
-    def rows(engine: Engine, pixels: np.ndarray) -> Tensor:
-        return engine.features(pixels)[0].nan_to_num()
-
-    job, split = context.job, split.where(fixed_sample(split, count))
-    found = features_of(split, classifier, rows, job.runtime.group, job.reporter, SUMMARISING)
-    job.unreadable |= found.unreadable
-    return found.split, found.values
-
-
-def _cross_validated(split: Split, features: Tensor, context: Context) -> Tensor:
-    """Training images' distances, each from a summary that was fitted without that image's fold."""
-    chosen = fixed_sample(split, MOST_CROSS_VALIDATED)
-    folds = splitting.folds(split.where(chosen), FOLDS, context.job.recipe.seed)
+def _out_of_fold_distances(train: SplitFeatures, seed: int) -> Tensor:
+    """Return some training images' distances, each from a summary of the other folds."""
+    mask = fixed_sample(train.split, MAX_CROSS_VALIDATED)
+    features = train.features.last[mask].float()
+    folds = splitting.folds(train.split.where(mask), FOLDS, seed)
     if not folds.any():  # all are of one group, or copies of one picture
         folds = np.arange(len(folds)) % FOLDS
-    features = features[chosen].float()
-    return torch.cat(
-        [
-            FeatureSummary.fitted(features[folds != at])(features[folds == at])
-            for at in np.unique(folds)
-        ]
-    )
+    distances = []
+    for fold in np.unique(folds):
+        summary = fit_summary(features[folds != fold])
+        distances.append(summary(features[folds == fold]))
+    return torch.cat(distances)
