@@ -43,7 +43,7 @@ def test_comparisons_grow_in_step_with_the_images_when_all_look_alike(workers):
         compared.append((one, other))
         return one % 900 == other % 900
 
-    assert duplicates.group(signatures, confirm, workers).tolist() == [
+    assert duplicates.first_copies(signatures, confirm, workers).tolist() == [
         index % 900 for index in range(count)
     ]
     assert 100 < len(compared) <= 100 + count

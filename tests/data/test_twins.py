@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from resnetkit.api.demo import SAMPLE
 from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
-from resnetkit.data.checks import alignment, twins
+from resnetkit.data.checks import alignment, histograms, twins
 from resnetkit.data.dataset import Split
 from resnetkit.data.readers.layouts import open_dataset
 
@@ -96,7 +96,7 @@ def test_the_pairs_that_are_aligned_grow_as_the_images_do(monkeypatch):
     monkeypatch.setattr(
         alignment, "mismatch", lambda *given: aligned.append(len(given[1])) or mismatch(*given)
     )
-    monkeypatch.setattr(twins, "REDUCED_FROM", 200)  # as for large data
+    monkeypatch.setattr(histograms, "REDUCED_FROM", 200)  # as for large data
     images = [shot for product in range(150) for shot in shots(blotches(product), 4, product)]
     assert adjusted_rand_score(np.arange(600) // 4, groups_of(images, np.zeros(600))) > 0.9
     assert sum(aligned) < 6 * 600

@@ -1,1 +1,1 @@
-"""Reading labelled images from any supported layout, checking them, and turning them into batches."""
+"""Labelled images: reading them from any layout, checking, splitting and preparing them."""

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib import resources
 
-LEFT_OUT = "_left_out"  # in place of a label, it keeps an image out of the data, whatever an earlier source says
+# In place of a label, this keeps an image out of the data, whatever an earlier source says.
+LEFT_OUT = "_left_out"
 CIFAR_10 = (
     "airplane",
     "automobile",
@@ -35,50 +36,57 @@ FASHION_MNIST = (
 
 @functools.cache
 def imagenet() -> dict[str, str]:
-    """WordNet id to readable name, in the order that ImageNet models use."""
+    """Return each WordNet id's readable name, in the order that ImageNet models use."""
     text = resources.files(__package__).joinpath("imagenet_classes.tsv").read_text(encoding="utf-8")
     return dict(line.split("\t") for line in text.splitlines())
 
 
 def numbered(count: int) -> tuple[str, ...]:
+    """Return "0", "1" and so on, for classes that have no names."""
     return tuple(str(index) for index in range(count))
 
 
 def tidy(name: str) -> str:
-    """One spelling for text that looks the same: macOS stores accents apart from their letters."""
+    """Return the name as valid Unicode in its composed form, without surrounding space.
+
+    macOS stores accents apart from their letters, so names that look the same may differ.
+    """
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
 def loose(name: str) -> str:
-    """What is left to compare once a name has been through a file system, which cannot hold `T-shirt/top`."""
-    return " ".join(_readable(name).casefold().replace("_", " ").replace("/", " ").split())
+    """Return a key that ignores case and separators, since no folder can be named `T-shirt/top`."""
+    words = _readable(name).casefold().replace("_", " ").replace("/", " ").split()
+    return " ".join(words)
 
 
 def _readable(name: str) -> str:
+    """Return the readable name for a WordNet id, and any other name as it is."""
     return imagenet().get(name, name)
 
 
 def match(names: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """The position in `classes` of each name, or -1. Exact names win; looser spellings count only if unambiguous."""
+    """Return the position in `classes` of each name, or -1.
+
+    Exact names are matched first. A looser spelling counts only if just one class has it.
+    """
     positions = [-1] * len(names)
     spellings: tuple[Callable[[str], str], ...] = (str, _readable, loose)
-    for spelling in spellings:
-        keys = [spelling(name) for name in classes]
-        counts, taken = Counter(keys), set(positions)
-        free = {
-            key: position
-            for position, key in enumerate(keys)
-            if counts[key] == 1 and position not in taken
-        }
-        positions = [
-            free.pop(spelling(name), -1) if position < 0 else position
-            for name, position in zip(names, positions, strict=True)
-        ]
+    for spell in spellings:
+        keys = [spell(name) for name in classes]
+        key_counts = Counter(keys)
+        taken = set(positions)
+        available = {}
+        for position, key in enumerate(keys):
+            if key_counts[key] == 1 and position not in taken:
+                available[key] = position
+        for index, name in enumerate(names):
+            if positions[index] < 0:
+                positions[index] = available.pop(spell(name), -1)
     return positions
 
 
 def missing(names: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
     """Return those of `names` that match none of `classes`."""
-    return tuple(
-        name for name, position in zip(names, match(names, classes), strict=True) if position < 0
-    )
+    positions = match(names, classes)
+    return tuple(name for name, position in zip(names, positions, strict=True) if position < 0)

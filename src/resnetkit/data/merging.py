@@ -1,10 +1,10 @@
-"""Several data sets as one, where a later one adds images and corrects the labels of the earlier ones."""
+"""Several DATA as one: a later part adds images, and corrects the labels of the earlier parts."""
 
 import itertools
-import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from os.path import realpath, relpath
 from pathlib import Path
 
 import numpy as np
@@ -14,287 +14,329 @@ from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data.checks import hashes
-from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, LabelKind, Split
+from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, LabelKind, Split, class_counts
 from resnetkit.data.objects import Objects
 from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.wrappers import Gathered
 from resnetkit.data.splitting import relabel
 
+SPLIT_ORDER = ("train", "val", "test", UNSPLIT)
+SETTLED_BY_A_LABEL = ("unlabelled", "conflict")  # kinds of problem
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class _Image:
+    """One image with all that its split says of it, so that it can move to another split."""
+
+    name: str  # in the merged data
     source: ImageSource
-    own_name: str  # by which `source` knows it
+    name_in_source: str
     split: str
-    labels: np.ndarray
+    labels: np.ndarray  # its row of the split's labels
     objects: Objects | None
     group: str | None
-    is_predicted: bool
-    labelled_by: int = 0  # the position of the part
+    is_predicted: bool  # whether its labels came from `predict`
+    labelled_by: int  # the position of the part that gave those labels
 
     @property
     def file(self) -> Path | None:
-        return (
-            (self.source.root / self.own_name).resolve() if isinstance(self.source, Files) else None
-        )
+        """Its real path, if it is a file in a folder."""
+        if not isinstance(self.source, Files):
+            return None
+        return self.source.path(self.name_in_source).resolve()
 
-
-def with_shared_classes(parts: Sequence[Dataset]) -> list[Dataset]:
-    """The same data sets, all with one list of classes and one kind of labels."""
-    classes: list[str] = []
-    for part in parts:
-        positions = class_names.match(part.classes, classes)
-        classes += [name for name, at in zip(part.classes, positions, strict=True) if at < 0]
-    kinds = {part.label_kind for part in parts}
-    if len(kinds) > 1 and any(kind.has_objects for kind in kinds):
-        raise ResnetkitError(
-            f"The parts of the data have different kinds of labels: {listing(sorted(one.value for one in kinds))}."
-        )
-
-    def conformed(split: Split, own: Sequence[str]) -> Split:
-        if len(kinds) > 1 and split.label_kind is LabelKind.ONE_CLASS:
-            labels = split.labels[:, None] == np.arange(len(own))
-            split = replace(split, labels=labels, label_kind=LabelKind.SEVERAL_CLASSES)
-        return relabel(split, own, classes)[0]
-
-    return [
-        replace(
-            one,
-            classes=tuple(classes),
-            splits={k: conformed(split, one.classes) for k, split in one.splits.items()},
-        )
-        for one in parts
-    ]
+    @property
+    def label_bytes(self) -> bytes:
+        return self.labels.tobytes() if self.objects is None else self.objects.content()
 
 
 def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
-    """An image that is in two parts, as one file or as two equal ones, keeps its first name and its first split."""
-    first, *later = shared = with_shared_classes(parts)
-    images = [(image.own_name, image) for image in _images(first, _named_split(first))]
-    for position, part in enumerate(later, 1):
-        own = [replace(image, labelled_by=position) for image in _images(part, _named_split(part))]
-        matches, new = _match([image for _, image in images], own)
-        changed = 0
-        for at, match in matches.items():
-            name, image = images[at]
-            if (
-                match.is_predicted and not image.is_predicted
-            ):  # a prediction never replaces a real label
-                continue
-            changed += _content(image) != _content(match)
-            split, group = (
-                match.split if image.split == UNSPLIT else image.split,
-                match.group or image.group,
-            )
-            images[at] = (
-                name,
-                replace(
-                    match, source=image.source, own_name=image.own_name, split=split, group=group
-                ),
-            )
-        images += zip(_new_names(new, part, first, {name for name, _ in images}), new, strict=True)
-        reporter.note(
-            f"{part.path} adds {counted(len(new), 'image')}, and changes the labels of {changed:,}."
-        )
-        earlier = np.any([_has_class(one) for one in shared[:position]], 0)
-        if added := list(itertools.compress(first.classes, _has_class(part) & ~earlier)):
-            reporter.note(f"{part.path} has classes that no earlier source has: {listing(added)}.")
-    if any(image.split != UNSPLIT for _, image in images):
-        images = [
-            (name, replace(one, split="train") if one.split == UNSPLIT else one)
-            for name, one in images
-        ]
-    splits = _splits(images, first.label_kind)
-    # A class whose every image was given another label is gone.
-    counts = np.sum([split.counts(len(first.classes)) for split in splits.values()], 0)
-    classes = tuple(name for name, count in zip(first.classes, counts, strict=True) if count)
-    ids = {
-        name: number
-        for part in parts
-        for name, number in part.category_ids.items()
-        if name in classes
-    }
-    spellings = _spellings(parts, first, [image for _, image in images])
+    """Return the parts as one data set, and note what each later one changed.
+
+    An image is in two parts if they have the same file, or files with equal bytes. It then keeps
+    its first name and its first split, and takes the later labels.
+    """
+    aligned_parts = with_shared_classes(parts)
+    first = aligned_parts[0]
+    images = _merged_images(aligned_parts, reporter)
+    splits = _as_splits(images, first.label_kind)
+
+    # A class is gone if all its images were given other labels.
+    counts = replace(first, splits=splits).counts()
+    classes = tuple(itertools.compress(first.classes, counts))
+    spellings = _spellings(parts, first.classes, images)
+    category_ids = _category_ids(parts, classes)
     return Dataset(
         first.path,
         tuple(spellings.get(name, name) for name in classes),
         {name: relabel(split, first.classes, classes)[0] for name, split in splits.items()},
-        list(_problems(parts)),
+        _problems(parts),
         mirrorable=all(part.mirrorable for part in parts),
         small_images=all(part.small_images for part in parts),
-        category_ids={
-            spellings.get(name, name): ids[name]
-            for name in ids
-            if len(set(ids.values())) == len(classes)
-        },
+        category_ids={spellings.get(name, name): number for name, number in category_ids.items()},
         layout=" and ".join(dict.fromkeys(part.layout for part in parts)),
-        later_paths=tuple(part.path for part in later),
+        later_paths=tuple(part.path for part in parts[1:]),
     )
 
 
+def with_shared_classes(parts: Sequence[Dataset]) -> list[Dataset]:
+    """Return the same data sets, all with one list of classes and one kind of labels."""
+    kinds = {part.label_kind for part in parts}
+    if len(kinds) > 1 and any(kind.has_objects for kind in kinds):
+        described = listing(sorted(kind.value for kind in kinds))
+        raise ResnetkitError(f"The parts of the data have different kinds of labels: {described}.")
+    classes: tuple[str, ...] = ()
+    for part in parts:
+        classes += class_names.missing(part.classes, classes)
+
+    aligned_parts = []
+    for part in parts:
+        splits = {}
+        for name, split in part.splits.items():
+            if len(kinds) > 1:
+                split = split.as_multilabel(len(part.classes))
+            splits[name], _ = relabel(split, part.classes, classes)
+        aligned_parts.append(replace(part, classes=classes, splits=splits))
+    return aligned_parts
+
+
 def without_left_out(dataset: Dataset, reporter: Reporter) -> Dataset:
-    """The data without the images whose label is `LEFT_OUT`, which `label` writes for a photo that is skipped."""
+    """Return the data without the images labelled `LEFT_OUT`, which `label` writes for a skip."""
     if class_names.LEFT_OUT not in dataset.classes or dataset.label_kind.has_objects:
         return dataset
-    column = dataset.classes.index(class_names.LEFT_OUT)
-    classes = dataset.classes[:column] + dataset.classes[column + 1 :]
+    left_out = dataset.classes.index(class_names.LEFT_OUT)
+    classes = dataset.classes[:left_out] + dataset.classes[left_out + 1 :]
     splits = {}
     for name, split in dataset.splits.items():
-        one_class = split.label_kind is LabelKind.ONE_CLASS
-        kept = split.where(split.labels != column if one_class else ~split.labels[:, column])
-        if len(kept):
-            splits[name] = relabel(kept, dataset.classes, classes)[0]
+        remaining = split.where(~split.has_class(left_out))
+        if len(remaining):
+            splits[name], _ = relabel(remaining, dataset.classes, classes)
     if not splits:
         raise ResnetkitError(
             f"{dataset.path} only leaves images out. Give the data that it corrects before it."
         )
-    remaining = replace(dataset, classes=classes, splits=splits)
-    reporter.note(
-        f"The label {class_names.LEFT_OUT} leaves out {counted(dataset.size - remaining.size, 'image')}."
-    )
-    return remaining
+    reduced = replace(dataset, classes=classes, splits=splits)
+    images = counted(dataset.size - reduced.size, "image")
+    reporter.note(f"The label {class_names.LEFT_OUT} leaves out {images}.")
+    return reduced
 
 
 def with_validation_in_training(dataset: Dataset) -> Dataset:
-    """For cross-validation, which has no use for a validation split."""
-    if not {"train", "val"} <= dataset.splits.keys():
+    """Return the data with its validation images in the training split, for cross-validation."""
+    if "train" not in dataset.splits or "val" not in dataset.splits:
         return dataset
-    images = {
-        one.own_name: replace(one, split="train")
-        for one in _images(dataset, UNSPLIT)
-        if one.split != "test"
-    }
-    others = {name: split for name, split in dataset.splits.items() if name == "test"}
-    return replace(dataset, splits=_splits(images.items(), dataset.label_kind) | others)
+    images = [replace(image, split="train") for image in _images(dataset) if image.split != "test"]
+    splits = _as_splits(images, dataset.label_kind)
+    if "test" in dataset.splits:
+        splits["test"] = dataset.splits["test"]
+    return replace(dataset, splits=splits)
 
 
 def files(part: Dataset) -> Iterator[Path]:
-    return filter(None, (image.file for image in _images(part, UNSPLIT)))
+    """Yield the real path of each image that is a file in a folder."""
+    return filter(None, (image.file for image in _images(part)))
 
 
-def _has_class(part: Dataset) -> np.ndarray:
-    return np.any([split.counts(len(part.classes)) for split in part.splits.values()], 0)
+# From splits to single images, and back
 
 
-def _spellings(
-    parts: Sequence[Dataset], shared: Dataset, images: Sequence[_Image]
-) -> dict[str, str]:
-    """Each class's name in the first part whose labels of it still stand, so `hot_dog` can be renamed `hot dog`."""
-    spellings: dict[str, str] = {}
-    for position, part in enumerate(parts):
-        if labels := [image.labels for image in images if image.labelled_by == position]:
-            one_class = shared.label_kind is LabelKind.ONE_CLASS
-            standing = set(np.unique(labels) if one_class else np.flatnonzero(np.any(labels, 0)))
-            for name, at in zip(
-                part.classes, class_names.match(part.classes, shared.classes), strict=True
-            ):
-                if at in standing:
-                    spellings.setdefault(shared.classes[at], name)
-    return spellings
+def _images(part: Dataset, position: int = 0) -> list[_Image]:
+    """Return the images of the part at `position` among the DATA."""
+    images = []
+    for split_name, split in part.splits.items():
+        if split_name == UNSPLIT:  # `data/train` and `data/val`, given side by side, are two splits
+            split_name = SPLIT_NAMES.get(part.path.stem.lower(), UNSPLIT)
+        for name, labels in zip(split.names, split.labels, strict=True):
+            image = _Image(
+                name=name,
+                source=split.source,
+                name_in_source=name,
+                split=split_name,
+                labels=labels,
+                objects=split.objects.get(name),
+                group=split.groups.get(name),
+                is_predicted=name in split.unscored,
+                labelled_by=position,
+            )
+            images.append(image)
+    return images
 
 
-def _problems(parts: Sequence[Dataset]) -> Iterator[Problem]:
-    """Those of every part, except that an image has no label or two if a later part gives it one."""
-    for position, part in enumerate(parts):
-        source, settled = next(iter(part.splits.values())).source, set()
-        doubts = {
-            problem for problem in part.problems if problem.kind in ("unlabelled", "conflict")
-        }
-        if doubts and isinstance(source, Files):
-            labelled = {file for later in parts[position + 1 :] for file in files(later)}
-            settled = {
-                one
-                for one in doubts
-                if labelled and Path(os.path.realpath(source.root / one.path)) in labelled
-            }
-        for problem in itertools.filterfalse(settled.__contains__, part.problems):
-            yield replace(problem, path=f"{part.path}: {problem.path}") if position else problem
+def _as_splits(images: Sequence[_Image], kind: LabelKind) -> dict[str, Split]:
+    by_split: dict[str, dict[str, _Image]] = {name: {} for name in SPLIT_ORDER}
+    origins = {}
+    for image in images:
+        by_split[image.split][image.name] = image
+        origins[image.name] = image.source, image.name_in_source
+    source = Gathered(origins)
 
-
-def _named_split(part: Dataset) -> str:
-    """`data/train` and `data/val`, given side by side, are two splits."""
-    return SPLIT_NAMES.get(part.path.stem.lower(), UNSPLIT)
-
-
-def _images(part: Dataset, unsplit: str) -> list[_Image]:
-    return [
-        _Image(
-            split.source,
-            name,
-            unsplit if where == UNSPLIT else where,
-            labels,
-            split.objects.get(name),
-            split.groups.get(name),
-            name in split.unscored,
+    splits = {}
+    for split_name, by_name in by_split.items():
+        members = by_name.values()
+        if not members:
+            continue
+        splits[split_name] = Split(
+            names=list(by_name),
+            labels=np.array([image.labels for image in members]),
+            source=source,
+            label_kind=kind,
+            objects={image.name: image.objects for image in members if image.objects is not None},
+            groups={image.name: image.group for image in members if image.group},
+            unscored=frozenset(image.name for image in members if image.is_predicted),
         )
-        for where, split in part.splits.items()
-        for name, labels in zip(split.names, split.labels, strict=True)
-    ]
+    return splits
 
 
-def _content(image: _Image) -> bytes:
-    return image.objects.content() if image.objects is not None else image.labels.tobytes()
+# The steps of `merge`
+
+
+def _merged_images(parts: Sequence[Dataset], reporter: Reporter) -> list[_Image]:
+    """Apply each later part to the images of those before it. The parts share their classes."""
+    first = parts[0]
+    images = _images(first)
+    is_known_class = first.counts() > 0
+    for position, part in enumerate(parts[1:], 1):
+        corrections, new_images = _match(images, _images(part, position))
+        changed = _correct(images, corrections)
+        _rename(new_images, part, first, taken={image.name for image in images})
+        images += new_images
+        added = counted(len(new_images), "image")
+        reporter.note(f"{part.path} adds {added}, and changes the labels of {changed:,}.")
+
+        is_in_part = part.counts() > 0
+        new_classes = list(itertools.compress(part.classes, is_in_part & ~is_known_class))
+        if new_classes:
+            reporter.note(
+                f"{part.path} has classes that no earlier source has: {listing(new_classes)}."
+            )
+        is_known_class |= is_in_part
+
+    if any(image.split != UNSPLIT for image in images):
+        for image in images:
+            if image.split == UNSPLIT:
+                image.split = "train"
+    return images
 
 
 def _match(earlier: list[_Image], later: list[_Image]) -> tuple[dict[int, _Image], list[_Image]]:
-    """The later image that each position in `earlier` is the same as, if any; and the later images that are new."""
-    lengths = [
-        {hashes.length(image.source, image.own_name) for image in side} for side in (earlier, later)
-    ]
-    shared = lengths[0] & lengths[1]  # no other file needs to be read
-    old, new = (
-        [hashes.file_hash(one.source, one.own_name, shared) for one in side]
-        for side in (earlier, later)
-    )
-    copies = defaultdict(list)
-    for file_hash, image in zip(new, later, strict=True):
-        copies[file_hash].append(image)
+    """Return the later image that each position in `earlier` equals, if any; and the new ones."""
+    # A file can only equal one of the same length, so no other is read.
+    lengths = _file_lengths(earlier) & _file_lengths(later)
+    earlier_hashes = _file_hashes(earlier, lengths)
+    known_hashes = set(earlier_hashes) - {""}
+
+    copies: dict[str, list[_Image]] = {}
+    new_images = []
+    for image, file_hash in zip(later, _file_hashes(later, lengths), strict=True):
+        if file_hash in known_hashes:
+            copies.setdefault(file_hash, []).append(image)
+        else:
+            new_images.append(image)
     matches = {}
-    for at, file_hash in enumerate(old):
-        if file_hash and (found := copies.get(file_hash)):
-            same_file = (one for one in found if len(found) > 1 and one.file == earlier[at].file)
-            matches[at] = next(same_file, found[-1])
-    known = set(old) - {""}
-    return matches, [
-        image for file_hash, image in zip(new, later, strict=True) if file_hash not in known
-    ]
+    for index, file_hash in enumerate(earlier_hashes):
+        if file_hash in copies:
+            matches[index] = _best_copy(earlier[index], copies[file_hash])
+    return matches, new_images
 
 
-def _new_names(images: list[_Image], part: Dataset, first: Dataset, taken: set[str]) -> list[str]:
-    """Files are named by their paths from the first part's folder, as that part's own are."""
-    home, names, uses = next(iter(first.splits.values())).source, [], Counter(taken)
-    root = home.root.resolve() if isinstance(home, Files) else None
+def _file_lengths(images: list[_Image]) -> set[str]:
+    return {hashes.length(image.source, image.name_in_source) for image in images}
+
+
+def _file_hashes(images: list[_Image], lengths: set[str]) -> list[str]:
+    return [hashes.file_hash(image.source, image.name_in_source, lengths) for image in images]
+
+
+def _best_copy(image: _Image, copies: list[_Image]) -> _Image:
+    """Return the copy that is the very same file as `image`, or else the last one."""
+    for copy in copies[:-1]:
+        if copy.file == image.file:
+            return copy
+    return copies[-1]
+
+
+def _correct(images: list[_Image], corrections: dict[int, _Image]) -> int:
+    """Give the images at these positions the later labels. Return how many of those differ."""
+    changed = 0
+    for index, later in corrections.items():
+        image = images[index]
+        if later.is_predicted and not image.is_predicted:  # a prediction never replaces a label
+            continue
+        if image.label_bytes != later.label_bytes:
+            changed += 1
+        image.labels, image.objects = later.labels, later.objects
+        image.is_predicted, image.labelled_by = later.is_predicted, later.labelled_by
+        image.group = later.group or image.group
+        if image.split == UNSPLIT:
+            image.split = later.split
+    return changed
+
+
+def _rename(images: list[_Image], part: Dataset, first: Dataset, taken: set[str]) -> None:
+    """Give the new images of `part` names that are not `taken`.
+
+    Files are named by their paths from the first part's folder, as that part's own are.
+    """
+    first_source = first.first_split.source
+    root = first_source.root.resolve() if isinstance(first_source, Files) else None
+    uses = Counter(taken)
     for image in images:
-        name = f"{part.path.name}/{image.own_name}"
-        if root and (file := image.file):
-            name = Path(
-                os.path.relpath(file, root) if file.anchor == root.anchor else file
-            ).as_posix()
+        file = image.file
+        if root is None or file is None:
+            name = f"{part.path.name}/{image.name_in_source}"
+        elif file.anchor == root.anchor:
+            name = Path(relpath(file, root)).as_posix()
+        else:  # on another drive
+            name = file.as_posix()
         uses[name] += 1
-        names.append(name if uses[name] == 1 else f"{name}#{uses[name]}")
-    return names
+        image.name = name if uses[name] == 1 else f"{name}#{uses[name]}"
 
 
-def _splits(images: Iterable[tuple[str, _Image]], kind: LabelKind) -> dict[str, Split]:
-    by_split: dict[str, dict[str, _Image]] = {
-        name: {} for name in ("train", "val", "test", UNSPLIT)
-    }
-    for name, image in images:
-        by_split[image.split][name] = image
-    source = Gathered(
-        {name: (one.source, one.own_name) for own in by_split.values() for name, one in own.items()}
-    )
-    return {
-        where: Split(
-            list(own),
-            np.array([image.labels for image in own.values()]),
-            source,
-            kind,
-            {name: image.objects for name, image in own.items() if image.objects is not None},
-            {name: image.group for name, image in own.items() if image.group},
-            frozenset(name for name, image in own.items() if image.is_predicted),
-        )
-        for where, own in by_split.items()
-        if own
-    }
+def _spellings(
+    parts: Sequence[Dataset], classes: Sequence[str], images: Sequence[_Image]
+) -> dict[str, str]:
+    """Return how each class is spelt by the first part whose labels of it still stand.
+
+    So a later part renames `hot_dog` to `hot dog` if it relabels all of that class's images.
+    """
+    spellings: dict[str, str] = {}
+    for position, part in enumerate(parts):
+        labels = [image.labels for image in images if image.labelled_by == position]
+        if not labels:
+            continue
+        counts = class_counts(np.array(labels), len(classes))
+        for name, label in zip(part.classes, class_names.match(part.classes, classes), strict=True):
+            if label >= 0 and counts[label]:
+                spellings.setdefault(classes[label], name)
+    return spellings
+
+
+def _category_ids(parts: Sequence[Dataset], classes: Sequence[str]) -> dict[str, int]:
+    """Return the parts' COCO ids, provided that they give each class a different one."""
+    all_ids: dict[str, int] = {}
+    for part in parts:
+        all_ids |= part.category_ids
+    ids = {name: all_ids[name] for name in classes if name in all_ids}
+    return ids if len(set(ids.values())) == len(classes) else {}
+
+
+def _problems(parts: Sequence[Dataset]) -> list[Problem]:
+    """Return the problems of every part. Those of a later part say which it is."""
+    problems = _unsettled_problems(parts[0], parts[1:])
+    for position, part in enumerate(parts[1:], 1):
+        for problem in _unsettled_problems(part, parts[position + 1 :]):
+            problems.append(replace(problem, path=f"{part.path}: {problem.path}"))
+    return problems
+
+
+def _unsettled_problems(part: Dataset, later_parts: Sequence[Dataset]) -> list[Problem]:
+    """Return a part's problems, but not a missing or double label that a later part has given."""
+    source = part.first_split.source
+    doubts = {problem for problem in part.problems if problem.kind in SETTLED_BY_A_LABEL}
+    if not doubts or not later_parts or not isinstance(source, Files):
+        return list(part.problems)
+    labelled = set(itertools.chain.from_iterable(map(files, later_parts)))
+    # Unlike `Path.resolve`, `realpath` accepts a loop of links.
+    settled = {doubt for doubt in doubts if Path(realpath(source.path(doubt.path))) in labelled}
+    return [problem for problem in part.problems if problem not in settled]

@@ -1,5 +1,6 @@
-"""The labelled objects of one image."""
+"""The labelled objects of one image. `masks.py` turns their outlines into pixels."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,24 +9,31 @@ import numpy as np
 
 
 class UnusableLabels(Exception):
-    """One image's labels cannot be trusted. The image is left out, or its objects would be taught as background."""
+    """One image's labels cannot be trusted.
+
+    The whole image is left out, since otherwise its objects would be taught as background.
+    """
 
 
 @dataclass(frozen=True)
 class Instance:
     """The pixels of one value in an instance PNG."""
 
-    path: Path = field(repr=False)  # out of the fingerprint, which must survive a move
+    path: Path = field(repr=False)  # kept out of the fingerprint, which must survive a move
     value: int
 
 
 Polygons = list[list[float]]  # each is x, y, x, y, ...
-Outline = Polygons | dict[str, Any] | Instance  # the dict is COCO's run-length encoding
+Rle = dict[str, Any]  # COCO's run-length encoding
+Outline = Polygons | Rle | Instance
 
 
 @dataclass(frozen=True)
 class Objects:
-    """Boxes are x1, y1, x2, y2 in the upright image, measured from the outer corner of its first pixel."""
+    """The n objects of one image.
+
+    Boxes are x1, y1, x2, y2 in the upright image, from the outer corner of its first pixel.
+    """
 
     size: tuple[int, int]  # width and height
     boxes: np.ndarray  # float32 (n, 4)
@@ -42,11 +50,11 @@ class Objects:
 
     @property
     def counted(self) -> np.ndarray:
-        """Which objects a detector is trained on and must find."""
+        """A mask of the objects that a detector is trained on and must find."""
         return ~(self.difficult | self.crowd)
 
     def relabelled(self, positions: np.ndarray) -> Self:
-        """Under the class that `positions` gives for each label, without the objects for which that is -1."""
+        """Return the objects with the labels `positions[label]`, without those that get -1."""
         labels = positions[self.labels]
         keep = labels >= 0
         return replace(
@@ -55,12 +63,10 @@ class Objects:
             labels=labels[keep],
             difficult=self.difficult[keep],
             crowd=self.crowd[keep],
-            outlines=tuple(
-                outline for outline, kept in zip(self.outlines, keep, strict=True) if kept
-            ),
+            outlines=tuple(itertools.compress(self.outlines, keep)),
         )
 
     def content(self) -> bytes:
-        """What goes into the data set's fingerprint."""
+        """Return what goes into the data set's fingerprint."""
         arrays = (self.boxes, self.labels, self.difficult, self.crowd)
         return b"".join(array.tobytes() for array in arrays) + repr(self.outlines).encode()

@@ -1,92 +1,75 @@
-"""Dividing labelled images: a validation split, folds, and the part of a split that a model's classes cover.
+"""Dividing labelled images: a validation split, folds, samples, and the part that a model covers.
 
-Images that must stay on one side form a unit: a group, a set of twins or copies, or one image alone.
+Images that must stay on one side of a split form a *unit*: a group, a set of twins or copies, or
+one image alone. Twins are given as a map from each later image of a set to the set's first.
+
+A resumed run must get the images that it started with, so no choice here may change for a seed.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from resnetkit.data import classes as class_names
-from resnetkit.data.dataset import Dataset, LabelKind, Split
+from resnetkit.data.dataset import Dataset, LabelKind, Split, class_counts
+from resnetkit.data.disjoint_sets import components, first_members
 
-VALIDATION_FRACTION, DEFAULT_FOLDS = 0.2, 5  # of a validation split, and of cross-validation
-FEWEST_TO_SPARE = (
-    4  # a class with fewer images trains on them all, unless its share comes to a whole image
-)
-# One video or product would say little of the next. With under nine units, a third of them is enough.
-FEWEST_HELD_UNITS = 3
-MOST_EXCESS = 0.3  # chance may hold out this much more of a class than its share, or half of it
+VALIDATION_FRACTION = 0.2
+DEFAULT_FOLDS = 5
+ROUNDING = 0.25  # a fraction of a class is rounded up only from three quarters of an image
+# A class with fewer images trains on them all, unless its fraction comes to a whole image.
+FEWEST_TO_SPARE = 4
+# Chance may hold out this much more of a class than the fraction, or up to half of the class.
+MAX_EXCESS = 0.3
+# One video or product would say little of the next. With under nine units, a third is enough.
+FEWEST_HELD_OUT_UNITS = 3
 
 
-def connected(count: int, links: Iterable[Sequence[int]]) -> np.ndarray:
-    """Return the connected component of each of `count` positions, numbered from 0. Each link joins two positions."""
-    parents = list(range(count))
-
-    def root(at: int) -> int:
-        while parents[at] != at:
-            parents[at] = parents[parents[at]]
-            at = parents[at]
-        return at
-
-    for first, second in links:
-        parents[root(first)] = root(second)
-    return np.unique([root(at) for at in range(count)], return_inverse=True)[1]
+# Units
 
 
 def merge_twins(*twins: Mapping[str, str]) -> dict[str, str]:
-    """Return several maps from an image to its first twin as one, in which a twin's twins are twins too."""
-    pairs = [pair for mapping in twins for pair in mapping.items()]
-    names = sorted({name for pair in pairs for name in pair})
-    position = {name: at for at, name in enumerate(names)}
-    components = connected(
-        len(names), [(position[later], position[first]) for later, first in pairs]
-    )
-    first_of: dict[int, str] = {}
-    for name, component in zip(names, components.tolist(), strict=True):
-        first_of.setdefault(component, name)
-    return {
-        name: first_of[own]
-        for name, own in zip(names, components.tolist(), strict=True)
-        if first_of[own] != name
-    }
+    """Return several maps of twins as one, in which a twin's twins are twins too."""
+    pairs = list(itertools.chain.from_iterable(mapping.items() for mapping in twins))
+    names = sorted(set(itertools.chain.from_iterable(pairs)))
+    positions = {name: position for position, name in enumerate(names)}
+    links = [(positions[later], positions[first]) for later, first in pairs]
+    return first_members(names, components(len(names), links))
 
 
 def units(split: Split, twins: Mapping[str, str], contents: Sequence[str] = ()) -> np.ndarray:
-    """Each image's unit, numbered from 0. `twins` maps an image to its first twin, and equal `contents` are copies."""
+    """Return each image's unit, numbered from 0. Images with equal `contents` are copies."""
+    first_twins = [twins.get(name, name) for name in split.names]
     links = []
-    for keys in (
-        split.group_numbers.tolist(),
-        [twins.get(name, name) for name in split.names],
-        contents,
-    ):
-        first_with: dict[object, int] = {}
-        for at, key in enumerate(keys):
-            links.append((at, first_with.setdefault(key, at)))
-    return connected(len(split), links)
+    for keys in (split.group_numbers.tolist(), first_twins, contents):
+        first_with_key: dict[Hashable, int] = {}
+        for index, key in enumerate(keys):
+            links.append((index, first_with_key.setdefault(key, index)))
+    return components(len(split), links)
 
 
-def _hashed(seed: int, key: str) -> int:
+def _seeded_hash(seed: int, key: str) -> int:
+    """Return 64 random bits that depend on nothing but the arguments."""
     return int.from_bytes(hashlib.blake2b(ascii((seed, key)).encode(), digest_size=8).digest())
 
 
+# The classes of a split
+
+
 def _class_count(split: Split) -> int:
-    return (
-        int(split.labels.max()) + 1
-        if split.label_kind is LabelKind.ONE_CLASS
-        else split.labels.shape[1]
-    )
+    if split.label_kind is LabelKind.ONE_CLASS:
+        return int(split.labels.max()) + 1
+    return split.labels.shape[1]
 
 
-def _counts(split: Split, members: list[int], classes: int) -> np.ndarray:
-    labels = split.labels[members]
-    return (
-        np.bincount(labels, minlength=classes)
-        if split.label_kind is LabelKind.ONE_CLASS
-        else labels.sum(0)
-    )
+def has_any_class(split: Split, classes: np.ndarray) -> np.ndarray:
+    """Return a mask of the images that have any class of the mask `classes`."""
+    if split.label_kind is LabelKind.ONE_CLASS:
+        return classes[split.labels]
+    return split.labels[:, classes].sum(1) > 0
 
 
 def groups_with_each_class(split: Split, classes: int) -> np.ndarray:
@@ -95,156 +78,203 @@ def groups_with_each_class(split: Split, classes: int) -> np.ndarray:
         images, labels = np.arange(len(split)), split.labels
     else:
         images, labels = np.nonzero(split.labels)
-    return np.bincount(
-        np.unique(split.group_numbers[images] * classes + labels) % classes, minlength=classes
-    )
+    pairs = np.unique(split.group_numbers[images] * classes + labels)  # of a group and a class
+    return np.bincount(pairs % classes, minlength=classes)
+
+
+def strata(split: Split) -> np.ndarray:
+    """Return one class for each image: its rarest if it has several, and -1 if it has none."""
+    if split.label_kind is LabelKind.ONE_CLASS:
+        return split.labels
+    rarest_first = np.argsort(split.labels.sum(0), kind="stable")
+    rarest = rarest_first[split.labels[:, rarest_first].argmax(1)]
+    return np.where(split.labels.any(1), rarest, -1)
+
+
+# The validation split
+
+
+@dataclass(slots=True)
+class _Unit:
+    members: list[int]  # positions in the split
+    lot: float  # a random number from 0 to 1
+    is_barred: bool  # from being held out
+
+
+class _HeldOut:
+    """The images that are held out so far, and how many of them have each class."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self.mask = np.zeros(len(split), dtype=bool)
+        self.counts = np.zeros(_class_count(split), np.int64)
+
+    def __contains__(self, unit: _Unit) -> bool:
+        return bool(self.mask[unit.members[0]])
+
+    def counts_of(self, unit: _Unit) -> np.ndarray:
+        return class_counts(self.split.labels[unit.members], len(self.counts))
+
+    def try_to_add(self, unit: _Unit, limits: np.ndarray) -> None:
+        """Hold the unit out, unless it is barred or would take a class over its limit."""
+        new_counts = self.counts + self.counts_of(unit)
+        if not unit.is_barred and (new_counts <= limits).all():
+            self.mask[unit.members] = True
+            self.counts = new_counts
+
+    def fill_classes(self, candidates: list[_Unit], minima: np.ndarray, limits: np.ndarray) -> None:
+        """Add each of `candidates` in turn, if it has a class that is still under its minimum."""
+        may_help = has_any_class(self.split, self.counts < minima) & ~self.mask
+        if not may_help.any():
+            return
+        for unit in candidates:
+            if may_help[unit.members].any() and self.counts_of(unit)[self.counts < minima].any():
+                self.try_to_add(unit, limits)
+
+    def fill_groups(self, candidates: list[_Unit], minimum: int, limits: np.ndarray) -> None:
+        """Add those of `candidates` that have several images, until `minimum` units are held."""
+        unit_count = sum(unit in self for unit in candidates)
+        for unit in candidates:
+            if unit_count >= minimum:
+                break
+            if len(unit.members) > 1 and unit not in self:
+                self.try_to_add(unit, limits)
+                if unit in self:
+                    unit_count += 1
 
 
 def hold_out(
     split: Split,
-    share: float,
+    fraction: float,
     twins: Mapping[str, str],
     seed: int,
     contents: Sequence[str],
     barred: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A mask of about `share` of the images, with none of `barred`. `contents` stands for each image's content.
+    """Return a mask of about `fraction` of the images, with none of the mask `barred`.
 
-    Each unit draws a number from the seed and its group or content, and is held out if that is under `share`. Neither
-    labels nor other images take part in that. They only correct it for a class that would get no validation image,
-    or lose too many training images, and where too few groups are drawn.
+    `contents` stands for each image's content, as a file's hash does.
+
+    Each unit draws a lot from the seed and its group or content, and is held out if that is under
+    `fraction`. Neither labels nor other images take part in that, so an image keeps its side as
+    the data grows. They only correct the outcome: for a class that would get no validation image
+    or lose too many training images, and where too few groups were drawn.
     """
-    members: dict[int, list[int]] = {}
-    for at, unit in enumerate(units(split, twins, contents).tolist()):
-        members.setdefault(unit, []).append(at)
+    by_lot = _draw_lots(split, units(split, twins, contents), seed, contents, barred)
+    class_sizes = split.counts(_class_count(split))
+    quotas = (fraction * class_sizes + ROUNDING).astype(np.int64)
+    can_spare = (quotas > 0) | (class_sizes >= FEWEST_TO_SPARE)
+    limits = np.where(can_spare, max(0.5, fraction + MAX_EXCESS) * class_sizes, 0)
+    minima = np.minimum(quotas, 1)
 
-    def draw(own: list[int]) -> float:
-        groups = [split.groups[split.names[at]] for at in own if split.names[at] in split.groups]
-        return _hashed(seed, min(groups or [contents[at] for at in own])) / 2**64
-
-    drawn = sorted((draw(own), own) for own in members.values())
-    total = split.counts(classes := _class_count(split))
-    even_share = (share * total + 0.25).astype(np.int64)
-    most = np.where(
-        (even_share > 0) | (total >= FEWEST_TO_SPARE), max(0.5, share + MOST_EXCESS) * total, 0
-    )
-    held, taken, wanted = (
-        np.zeros(len(split), dtype=bool),
-        np.zeros(classes, np.int64),
-        np.minimum(even_share, 1),
-    )
-
-    def is_free(own: list[int]) -> bool:
-        return barred is None or not barred[own].any()
-
-    def take(own: list[int], limit: np.ndarray) -> None:
-        if (taken + (counts := _counts(split, own, classes)) <= limit).all():
-            held[own] = True
-            taken[:] += counts
-
-    for own in (own for number, own in drawn if number < share):
-        if is_free(own):
-            take(own, most)
-        else:  # chance cannot give these classes their share
-            wanted = np.where(_counts(split, own, classes), even_share, wanted)
-    for limit in (
-        most,
-        np.maximum(total - 1, 0),
-    ):  # the second is for data whose every group is too large
-        lacking = has_any_class(split, taken < wanted) & ~held
-        for _, own in drawn if lacking.any() else ():
-            if (
-                lacking[own].any()
-                and is_free(own)
-                and _counts(split, own, classes)[taken < wanted].any()
-            ):
-                take(own, limit)
-        if held.any():
+    held_out = _HeldOut(split)
+    for unit in by_lot:
+        if unit.lot >= fraction:
             break
-    lacking_units = min(FEWEST_HELD_UNITS, len(drawn) // 3) - sum(held[own[0]] for _, own in drawn)
-    for _, own in drawn:
-        if lacking_units > 0 and len(own) > 1 and not held[own[0]] and is_free(own):
-            take(own, most)
-            lacking_units -= held[own[0]]
-    return held
+        held_out.try_to_add(unit, limits)
+        if unit.is_barred:  # chance cannot give its classes their quotas, so they are filled below
+            minima = np.where(held_out.counts_of(unit) > 0, quotas, minima)
+    held_out.fill_classes(by_lot, minima, limits)
+    if not held_out.mask.any():  # every group is too large, so just leave each class an image
+        held_out.fill_classes(by_lot, minima, np.maximum(class_sizes - 1, 0))
+    held_out.fill_groups(by_lot, min(FEWEST_HELD_OUT_UNITS, len(by_lot) // 3), limits)
+    return held_out.mask
 
 
-def has_any_class(split: Split, classes: np.ndarray) -> np.ndarray:
-    """A mask of the images that have any class of the mask `classes`."""
-    return (
-        classes[split.labels]
-        if split.label_kind is LabelKind.ONE_CLASS
-        else split.labels[:, classes].sum(1) > 0
-    )
+def _draw_lots(
+    split: Split,
+    unit_numbers: np.ndarray,
+    seed: int,
+    contents: Sequence[str],
+    barred: np.ndarray | None,
+) -> list[_Unit]:
+    """Return the units, with the lowest lot first."""
+    members_of: dict[int, list[int]] = {}
+    for index, number in enumerate(unit_numbers.tolist()):
+        members_of.setdefault(number, []).append(index)
+    barred_numbers = set() if barred is None else set(unit_numbers[barred].tolist())
+
+    drawn = []
+    for number, members in members_of.items():
+        names = [split.names[index] for index in members]
+        groups = [split.groups[name] for name in names if name in split.groups]
+        key = min(groups or [contents[index] for index in members])
+        drawn.append(_Unit(members, _seeded_hash(seed, key) / 2**64, number in barred_numbers))
+    return sorted(drawn, key=lambda unit: unit.lot)
 
 
-def strata(split: Split) -> np.ndarray:
-    """Return one class for each image. With several labels that is its rarest, or -1 if it has none."""
-    if split.label_kind is LabelKind.ONE_CLASS:
-        return split.labels
-    rarest_first = np.argsort(split.labels.sum(0), kind="stable")
-    return np.where(split.labels.any(1), rarest_first[split.labels[:, rarest_first].argmax(1)], -1)
+# Samples and folds
 
 
-def _units_by_class(split: Split, unit: np.ndarray, seed: int) -> list[list[list[int]]]:
-    """For each class, its units in a seeded order.
-
-    A resumed run must get the samples and folds that it started with, so this order must not change.
-    """
-    stratum = strata(split)
-    members: dict[int, list[int]] = {}
-    for at in sorted(range(len(split)), key=lambda at: _hashed(seed, split.names[at])):
-        members.setdefault(int(unit[at]), []).append(at)
-    by_class: dict[int, list[list[int]]] = {}
-    for own in members.values():
-        by_class.setdefault(int(stratum[own[0]]), []).append(own)
-    return list(by_class.values())
-
-
-def sample(split: Split, share: float, seed: int) -> np.ndarray:
-    """A mask of `share` of each class, whatever the groups. It takes no class's last image."""
-    chosen, left = np.zeros(len(split), dtype=bool), split.counts(classes := _class_count(split))
-    for images in _units_by_class(split, np.arange(len(split)), seed):
-        wanted = int(share * len(images) + 0.25)
-        for own in images:
-            if wanted and (left > (counts := _counts(split, own, classes)))[counts > 0].all():
-                chosen[own] = True
-                left, wanted = left - counts, wanted - 1
+def sample(split: Split, fraction: float, seed: int) -> np.ndarray:
+    """Return a mask of `fraction` of each class, whatever the groups, but no class's last image."""
+    classes = _class_count(split)
+    remaining = split.counts(classes)
+    chosen = np.zeros(len(split), dtype=bool)
+    for stratum in _shuffled_strata(split, np.arange(len(split)), seed):
+        wanted = int(fraction * len(stratum) + ROUNDING)
+        for members in stratum:
+            if not wanted:
+                break
+            counts = class_counts(split.labels[members], classes)
+            if (remaining > counts)[counts > 0].all():
+                chosen[members] = True
+                remaining = remaining - counts
+                wanted -= 1
     return chosen
 
 
 def folds(split: Split, count: int, seed: int) -> np.ndarray:
-    """A fold number for each image. Each class's groups are dealt out in turn."""
-    assigned = np.zeros(len(split), dtype=np.int64)
-    dealt = (
-        own for of_class in _units_by_class(split, split.group_numbers, seed) for own in of_class
-    )
-    for turn, own in enumerate(dealt):
-        assigned[own] = turn % count
-    return assigned
+    """Return a fold number for each image. Each class's groups are dealt out in turn."""
+    fold_numbers = np.zeros(len(split), dtype=np.int64)
+    groups = itertools.chain.from_iterable(_shuffled_strata(split, split.group_numbers, seed))
+    for turn, members in enumerate(groups):
+        fold_numbers[members] = turn % count
+    return fold_numbers
+
+
+def _shuffled_strata(split: Split, unit_numbers: np.ndarray, seed: int) -> list[list[list[int]]]:
+    """Return, for each of the `strata`, its units in a seeded order, each as its members."""
+    shuffled = sorted(range(len(split)), key=lambda index: _seeded_hash(seed, split.names[index]))
+    members_of: dict[int, list[int]] = {}
+    for index in shuffled:
+        members_of.setdefault(int(unit_numbers[index]), []).append(index)
+    image_strata = strata(split)
+    by_stratum: dict[int, list[list[int]]] = {}
+    for members in members_of.values():
+        by_stratum.setdefault(int(image_strata[members[0]]), []).append(members)
+    return list(by_stratum.values())
+
+
+# Another list of classes
 
 
 def relabel(
     split: Split, names: Sequence[str], classes: Sequence[str]
 ) -> tuple[Split, dict[str, int]]:
-    """`split`, whose labels index `names`, with labels that index `classes`; and the image count of each name that
-    `classes` lacks. An image whose one label is such a name is left out."""
+    """Return `split`, whose labels index `names`, with labels that index `classes`.
+
+    Also return the image count of each name that `classes` lacks. Those labels are dropped, and so
+    is an image of one class whose label that was.
+    """
     positions = np.array(class_names.match(names, classes), dtype=np.int64)
+    is_known = positions >= 0
     counts = split.counts(len(names))
-    unknown = {
-        name: int(n) for name, n, at in zip(names, counts, positions, strict=True) if n and at < 0
-    }
-    if split.label_kind is not LabelKind.ONE_CLASS:
-        labels = np.zeros((len(split), len(classes)), dtype=bool)
-        labels[:, positions[positions >= 0]] = split.labels[:, positions >= 0]
-        objects = {name: own.relabelled(positions) for name, own in split.objects.items()}
-        return replace(split, labels=labels, objects=objects), unknown
-    labels = positions[split.labels]
-    return replace(split, labels=labels).where(labels >= 0), unknown
+    unknown = {}
+    for label in np.flatnonzero(~is_known & (counts > 0)).tolist():
+        unknown[names[label]] = int(counts[label])
+
+    if split.label_kind is LabelKind.ONE_CLASS:
+        labels = positions[split.labels]
+        return replace(split, labels=labels).where(labels >= 0), unknown
+    labels = np.zeros((len(split), len(classes)), dtype=bool)
+    labels[:, positions[is_known]] = split.labels[:, is_known]
+    objects = {name: objects.relabelled(positions) for name, objects in split.objects.items()}
+    return replace(split, labels=labels, objects=objects), unknown
 
 
 def by_class_numbers(dataset: Dataset) -> Dataset:
-    """The data as it reads without its label map. A run that did not have the map knows the classes by number."""
+    """Return the data as it reads without its label map, which a run may not have had."""
     if not dataset.class_numbers:
         return dataset
     numbers = [dataset.class_numbers.get(name, name) for name in dataset.classes]

@@ -1,4 +1,7 @@
-"""Decoding on threads. Pillow releases the GIL, and threads need no pickling, start method or copy of the data."""
+"""Decoding on threads.
+
+Pillow releases the GIL, and threads need no pickling, no start method and no copy of the data.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +15,14 @@ R = TypeVar("R")
 def map_batches(
     work: Callable[[T], R], batches: Iterable[Iterable[T]], workers: int, ahead: int
 ) -> Iterator[list[R]]:
-    """Apply `work` to every item, in order, with `ahead` more batches under way while the caller uses one.
+    """Apply `work` to every item, and yield the results batch by batch, in order.
 
-    With no workers, the calling thread does the work.
+    While the caller uses one batch, `ahead` more are under way. With no workers, the calling
+    thread does the work.
     """
     if workers == 0:
-        yield from ([work(item) for item in batch] for batch in batches)
+        for batch in batches:
+            yield [work(item) for item in batch]
         return
     pending: deque[list[Future[R]]] = deque()
     pool = ThreadPoolExecutor(workers)
@@ -33,4 +38,5 @@ def map_batches(
 
 
 def chunks(count: int, size: int) -> list[range]:
+    """Return the positions up to `count`, cut into batches of `size`. The last may be shorter."""
     return [range(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,13 +1,16 @@
-"""Fills the templates. Pages are shared, so paths go through the filter `short_path`, and notes `short_text`."""
+"""The pages of evaluations, runs, comparisons, studies and searches.
 
-from collections.abc import Mapping, Sequence
+Each function gathers what its template in `templates/` needs, and returns the page's bytes.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image, ImageOps
 
-from resnetkit.core.errors import UnreadableImage
+from resnetkit.core.errors import UnreadableImage, counted
 from resnetkit.core.problems import by_kind
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data.decode import decode
@@ -21,103 +24,179 @@ from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
 
 MOST_PICTURED_MATCHES = 200
+SPLITS_IN_WORDS = {
+    "train": "training images",
+    "val": "validation images",
+    "test": "test images",
+    "all": "images",
+    "folds": "images",
+}
+DEFAULT_PROTOCOLS = ("center", "single-scale")  # of classifiers, and of networks for boxes
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What the pages use of a finished run."""
+
     name: str
     plan: StoredPlan
     outcome: StoredResults
     history: list[Metric]
 
     @classmethod
-    def read(cls, run: Run) -> "RunRecord":
+    def read(cls, run: Run) -> Self:
         return cls(str(run.folder), run.plan(), run.results(), run.metrics())
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that apply to the run's task."""
+        """The settings that apply to the run's task."""
         return registry.recipe_of(self.plan).flat()
 
     @property
     def paths(self) -> list[str]:
         """The places on the user's machine that a page about the run may mention."""
-        settings = [
-            str(value) for key, value in self.plan.settings.items() if key not in PATTERN_SETTINGS
-        ]
-        return [self.name, *self.plan.manifest.all_data, *settings]
+        settings = self.plan.settings
+        values = [str(settings[key]) for key in settings if key not in PATTERN_SETTINGS]
+        return [self.name, *self.plan.manifest.all_data, *values]
+
+    @property
+    def scored_images(self) -> Hashable:
+        """A key that is equal for runs that were scored on the same images."""
+        split = self.outcome.result.split
+        held_out = () if split == "test" else tuple(self.plan.held_out)
+        return self.plan.manifest.listing, split, held_out
+
+
+# One evaluation or run
 
 
 def evaluation_page(
     title: str, result: Evaluation, findings: Findings, run: RunRecord | None = None
 ) -> bytes:
+    """Return the page of an evaluation, with the training of its `run` if it ends one.
+
+    The task supplies the template, which extends evaluation.html.
+    """
     task = registry.named(result.task)
-    source, own_values = task.report(result, findings)
-    short = ShortPaths(
-        [*_image_paths(result, findings), *result.ensemble, *(run.paths if run else [])]
-    )
+    template, task_values = task.report(result, findings)
+    run_paths = run.paths if run else []
+    short = ShortPaths([*_image_paths(result, findings), *result.ensemble, *run_paths])
+    problems = by_kind(result.problems)
+    leaks_were_left_out = bool(run and run.plan.division.left_out)
     return fill(
-        environment.from_string(source),
+        environment.from_string(template),
         short=short,
         title=short.path(title),
         task=task,
         result=result,
         findings=findings,
+        scored=_what_was_scored(result, short),
+        split_names=SPLITS_IN_WORDS,
         run=run,
-        curves=run and _curves([run], short),
+        curves=_curves([run], short) if run else None,
         absent=[score.label for score in result.per_class if not score.images],
-        problems=by_kind(result.problems),
-        has_leak="leak" in by_kind(result.problems) and not (run and run.plan.division.left_out),
+        problems=problems,
+        has_leak="leak" in problems and not leaks_were_left_out,
         plots=plots,
-        **own_values,
+        **task_values,
     )
 
 
 def run_page(name: str, plan: StoredPlan, outcome: StoredResults, history: list[Metric]) -> bytes:
-    return evaluation_page(
-        name, outcome.result, outcome.findings, RunRecord(name, plan, outcome, history)
-    )
+    """Return the page of a run that has just finished."""
+    run = RunRecord(name, plan, outcome, history)
+    return evaluation_page(name, outcome.result, outcome.findings, run)
+
+
+def _what_was_scored(result: Evaluation, short: ShortPaths) -> str:
+    """Return a phrase such as "120 validation images in 30 groups, each also mirrored"."""
+    images = counted(result.images, SPLITS_IN_WORDS[result.split].removesuffix("s"))
+    parts = [f"{images} in {counted(result.groups, 'group')}" if result.groups else images]
+    if result.folds:
+        parts.append(f"each scored out of {result.folds} folds")
+    elif result.cross_fitted:
+        parts.append("cross-fitted")
+    if result.mirrored:
+        parts.append("each also mirrored")
+    if result.protocol not in DEFAULT_PROTOCOLS:
+        parts.append(f"by {result.protocol} testing")
+    if result.refined:
+        parts.append("with box refinement")
+    if result.ensemble:
+        parts.append(f"in an ensemble with {', '.join(map(short.path, result.ensemble))}")
+    return ", ".join(parts)
+
+
+def _image_paths(result: Evaluation, findings: Findings) -> list[str]:
+    """Return the images that a page may name. A table can list them by absolute paths."""
+    pictured = [*findings.mistakes, *findings.misses, *findings.false_alarms]
+    paths = [mistake.doubt.path for mistake in pictured]
+    paths += [problem.path for problem in result.problems]
+    if isinstance(result, TrainResult) and result.label_errors:
+        paths += [mistake.path for mistake in result.label_errors]
+    return paths
+
+
+def _curves(runs: list[RunRecord], short: ShortPaths) -> dict[str, str]:
+    """Return the charts of the runs' training, by what each shows."""
+    histories = {short.path(run.name): run.history for run in runs}
+    error_title = registry.named(runs[0].plan.manifest.task).error_title
+    return {
+        "loss": plots.loss_curves(histories),
+        "error": plots.error_curves(histories, error_title),
+    }
+
+
+# Several runs
 
 
 def runs_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
-    """One run's own page, or a comparison."""
-    return (
-        run_page(**vars(runs[0]))
-        if len(runs) == 1 and not compared.verdict
-        else comparison_page(runs, compared)
-    )
-
-
-def comparison_page(runs: list[RunRecord], compared: ReportResult) -> bytes:
+    """Return the page of `resnet report`: one run's own, or a comparison."""
+    if len(runs) == 1 and not compared.verdict:
+        [run] = runs
+        return evaluation_page(run.name, run.outcome.result, run.outcome.findings, run)
     results = compared.evaluations or [run.outcome.result for run in runs]
-    recipes = [registry.stored_settings(registry.recipe_of(run.plan)) for run in runs]
-    settings = {key: [recipe[key] for recipe in recipes] for key in recipes[0]}
-    recalls = [{score.label: score.recall for score in result.per_class} for result in results]
-    scored_on = {
-        (
-            run.plan.manifest.listing,
-            result.split,
-            tuple(run.plan.held_out) if result.split != "test" else (),
-        )
-        for run in runs
-        for result in [run.outcome.result]
-    }
-    short = ShortPaths(path for run in runs for path in run.paths)
+    paths = []
+    for run in runs:
+        paths += run.paths
+    short = ShortPaths(paths)
     return fill(
         "comparison.html",
         short=short,
         title=f"{len(runs)} runs compared" if len(runs) > 1 else short.path(runs[0].name),
         runs=runs,
-        rows=[(run, one, _score_text(one)) for run, one in zip(runs, results, strict=True)],
+        rows=list(zip(runs, results, map(_score_text, results), strict=True)),
         compared=compared,
-        comparable=len(scored_on) == 1,
+        comparable=len({run.scored_images for run in runs}) == 1,
         curves=_curves(runs, short),
-        settings={key: values for key, values in settings.items() if len(set(values)) > 1},
-        recalls={
-            name: [recall.get(name) for recall in recalls]
-            for name in dict.fromkeys(n for r in recalls for n in r)
-        },
+        settings=_settings_that_differ(runs),
+        recalls=_side_by_side([_recalls(result) for result in results]),
     )
+
+
+def _score_text(result: Evaluation) -> str:
+    return registry.named(result.task).score_text(result) if result.images else "no score"
+
+
+def _recalls(result: Evaluation) -> dict[str, float | None]:
+    return {score.label: score.recall for score in result.per_class}
+
+
+def _settings_that_differ(runs: list[RunRecord]) -> dict[str, list[Any]]:
+    settings = _side_by_side([run.settings for run in runs])
+    return {key: values for key, values in settings.items() if len(set(values)) > 1}
+
+
+def _side_by_side(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Return a row for each key of any of the columns, with None where a column lacks it."""
+    rows = {}
+    for column in columns:
+        for key in column:
+            rows[key] = [other.get(key) for other in columns]
+    return rows
+
+
+# Studies and searches
 
 
 def study_page(
@@ -129,6 +208,11 @@ def study_page(
     drawn: Sequence[Plot],
     footnotes: Sequence[str],
 ) -> bytes:
+    """Return a study's page.
+
+    `opening` has its first paragraphs. `source` names the part of the paper that it repeats, and
+    `published` has the paper's own tables, by caption.
+    """
     return fill(
         "study.html",
         title=question,
@@ -144,7 +228,7 @@ def study_page(
 def search_page(
     query_name: str, query: Image.Image, matches: Sequence[Match], folder: Path
 ) -> bytes:
-    """The matches are named by their places in the indexed `folder`."""
+    """Return the page of a search. The matches are named by their paths in the indexed `folder`."""
     pictured = []
     for match in matches[:MOST_PICTURED_MATCHES]:
         path = Path(match.path)
@@ -158,29 +242,8 @@ def search_page(
     )
 
 
-def _score_text(result: Evaluation) -> str:
-    return registry.named(result.task).score_text(result) if result.images else "no score"
-
-
-def _image_paths(result: Evaluation, findings: Findings) -> list[str]:
-    """The images that a page may name. A table can list them by absolute paths."""
-    pictured = [*findings.mistakes, *findings.misses, *findings.false_alarms]
-    paths = [item.doubt.path for item in pictured] + [problem.path for problem in result.problems]
-    if isinstance(result, TrainResult):
-        paths += [mistake.path for mistake in result.label_errors or ()]
-    return paths
-
-
-def _curves(runs: list[RunRecord], short: ShortPaths) -> dict[str, str]:
-    histories = {short.path(run.name): run.history for run in runs}
-    error_title = registry.named(runs[0].plan.manifest.task).error_title
-    return {
-        "loss": plots.loss_curves(histories),
-        "error": plots.error_curves(histories, error_title),
-    }
-
-
 def _thumbnail(path: Path) -> str | None:
+    """Return the image on a white square, in base64, or None if it cannot be read."""
     try:
         return base64_jpeg(ImageOps.pad(decode(path, SIDE), (SIDE, SIDE), color="white"))
     except UnreadableImage:

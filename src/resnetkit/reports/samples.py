@@ -20,7 +20,7 @@ from resnetkit.reports.templating import fill
 from resnetkit.results import CheckResult
 
 MAX_PICTURES = 400
-MAX_PIXELS = 40_000_000  # of all pictures together, which make about 10 MB
+MAX_PIXELS = 50_000_000  # of all pictures together, which then take up to about 15 MB
 MIN_SAMPLES = 2  # of a class; with more classes than that allows, only some are shown
 MAX_SAMPLES = 6
 T = TypeVar("T")
@@ -100,12 +100,7 @@ def _gallery(
     """Draw up to `count` images of the class `label`, or for None of those that have no class."""
     members = {}
     for split_name, split in dataset.splits.items():
-        if split.label_kind is LabelKind.ONE_CLASS:
-            is_member = split.labels == label
-        elif label is None:
-            is_member = ~split.labels.any(1)
-        else:
-            is_member = split.labels[:, label]
+        is_member = split.has_no_class() if label is None else split.has_class(label)
         if is_member.any():
             members[split_name] = np.flatnonzero(is_member).tolist()
     candidates: list[tuple[str, int]] = []

@@ -1,1 +1,6 @@
-"""Finding what is wrong with a data set: unreadable files, duplicates, leaks and tiny classes."""
+"""What is wrong with a data set, and which of its images are related.
+
+`inspection` is the check that `check` and `train` run, and it finds copies through `duplicates`.
+`twins` finds images that are related without being copies, through `histograms` and `alignment`.
+`hashes` recognises the files that a model has learnt.
+"""

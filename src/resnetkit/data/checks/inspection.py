@@ -1,218 +1,280 @@
-"""Finds what is wrong with a data set before any time is spent on it."""
+"""The check: finding what is wrong with a data set before any time is spent on training."""
 
 import hashlib
-from collections import defaultdict
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
+from PIL import Image
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
-from resnetkit.data import groups
-from resnetkit.data.checks.comparison import DETAIL, same_picture
-from resnetkit.data.checks.duplicates import SIGNATURE_BYTES, group, signature
+from resnetkit.data import decode, groups
+from resnetkit.data.checks import duplicates
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
-from resnetkit.data.decode import FIRST_FRAME_ONLY, brightest_of_16_bits, has_several_frames
-from resnetkit.data.sources.caches import Cached, Thumbnails
+from resnetkit.data.sources.caches import Thumbnails, ThumbnailSource
 from resnetkit.data.workers import chunks, map_batches
 
-TINY_CLASS = 10
-INSPECTED_SIDE = (
-    224  # pixels; fixed, so that `check` and `train` find the same duplicates whatever the recipe
-)
+TINY_CLASS = 10  # a class with fewer examples is reported
+INSPECTED_SIDE = 224  # fixed, so that `check` and `train` find the same copies whatever the recipe
+IMAGES_AT_ONCE = 32
+DARK_BITS = 14  # cameras of up to this depth save 16-bit files without scaling them
 
 
 @dataclass(frozen=True)
 class Checked:
+    """What the check found."""
+
     dataset: Dataset  # without its unreadable files, and with every problem
     fingerprint: str
     duplicates: dict[str, str]  # each later copy of a picture, to the first
-    short_side: (
-        int | None
-    )  # of the typical image, capped at INSPECTED_SIDE; None if nothing was decoded
+    short_side: int | None  # of the typical image, up to INSPECTED_SIDE; None if none was decoded
+
+
+@dataclass(frozen=True, slots=True)
+class _Inspected:
+    """What is kept of one readable image."""
+
+    split_name: str
+    index: int  # in that split, as it was listed
+    name: str
+    file_length: int
+    short_side: int  # up to INSPECTED_SIDE
+    has_several_frames: bool
+    brightest: int  # its highest value if it is 16-bit grey, or else 0
 
 
 def check_listing(dataset: Dataset) -> Checked:
-    """Only what shows without decoding."""
-    pixels = next(iter(dataset.splits.values())).pixels
+    """Find only the problems that show without decoding."""
     problems = dataset.problems + groups.leaks(dataset) + _class_problems(dataset)
-    side = None if pixels is None else min(pixels.shape[1:3])
-    return Checked(replace(dataset, problems=problems), dataset.fingerprint(), {}, side)
+    pixels = dataset.first_split.pixels
+    short_side = None if pixels is None else min(pixels.shape[1:3])
+    return Checked(replace(dataset, problems=problems), dataset.fingerprint(), {}, short_side)
 
 
 def check_files(
     dataset: Dataset, workers: int, reporter: Reporter, thumbnails: Thumbnails | None = None
 ) -> Checked:
-    """Decode every file. The same pass fills `thumbnails`, so that no photo is decoded twice."""
+    """Decode every file, and find every problem.
+
+    The same pass fills `thumbnails`, from which the checked data then reads its images.
+    """
     if dataset.in_memory:
         return check_listing(dataset)
-    files = [(split.source, name) for split in dataset.splits.values() for name in split.names]
-    signatures = np.zeros((len(files), SIGNATURE_BYTES), np.uint8)
-    sides = np.zeros(len(files), np.int64)
-    several_frames = np.zeros(len(files), bool)
-    brightest = np.zeros(len(files), np.int64)
-
-    def inspect(index: int) -> Problem | int:
-        source, name = files[index]
-        try:
-            image = source.image(
-                name, max(INSPECTED_SIDE, thumbnails.short_side if thumbnails else 0)
-            )
-        except UnreadableImage as error:
-            return Problem("unreadable", name, error.reason)
-        signatures[index], sides[index] = signature(image), min(*image.size, INSPECTED_SIDE)
-        several_frames[index], brightest[index] = (
-            has_several_frames(image),
-            brightest_of_16_bits(image),
-        )
-        if thumbnails:
-            thumbnails.put(name, image)
-        return source.length(name)
-
-    outcomes: list[Problem | int] = []
-    for batch in map_batches(inspect, chunks(len(files), 32), workers, ahead=1):
-        outcomes += batch
-        reporter.advance("checking", len(outcomes), len(files))
-    unreadable = [outcome for outcome in outcomes if isinstance(outcome, Problem)]
-    if len(unreadable) == len(files):
+    images, signatures, unreadable = _inspect_all(dataset, workers, reporter, thumbnails)
+    if not images:
+        first = unreadable[0]
         raise ResnetkitError(
-            f"No image in {dataset.path} is readable. {unreadable[0].path}: {unreadable[0].detail}."
+            f"No image in {dataset.path} is readable. {first.path}: {first.detail}."
         )
-    bad = [problem.path for problem in unreadable]
-    splits = {name: split.where(~split.among(bad)) for name, split in dataset.splits.items()}
-    if thumbnails:
-        splits = {
-            name: replace(split, source=Cached(split.source, thumbnails))
-            for name, split in splits.items()
-        }
-    dataset = replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
-    duplicates, repeated = _duplicate_problems(dataset.splits, signatures[sides > 0], workers)
-    animated = [
-        Problem("several-frames", files[at][1], FIRST_FRAME_ONLY)
-        for at in np.flatnonzero(several_frames)
+    copies = _find_copies(dataset, images, signatures, workers)
+    readable = _without_unreadable(dataset, unreadable, thumbnails)
+    problems = [
+        *dataset.problems,
+        *unreadable,
+        *_frame_problems(images),
+        *_darkness_problems(images),
+        *_copy_problems(dataset, copies),
+        *groups.leaks(readable),
+        *_class_problems(readable),
     ]
-    dark = _too_dark(files[brightest.argmax()][1], int(brightest.max()))
-    problems = dataset.problems + unreadable + animated + dark + repeated
-    problems += groups.leaks(dataset) + _class_problems(dataset)
-    # File lengths stand for the contents: decoders differ between machines, and a run may resume on another.
-    lengths = hashlib.sha256(
-        repr([outcome for outcome in outcomes if isinstance(outcome, int)]).encode()
-    ).digest()
-    side = int(np.median(sides[sides > 0]))
+    # Lengths stand for the contents: decoders differ between machines, and a run may move.
+    file_lengths = repr([image.file_length for image in images]).encode()
     return Checked(
-        replace(dataset, problems=problems), dataset.fingerprint(lengths), duplicates, side
+        dataset=replace(readable, problems=problems),
+        fingerprint=readable.fingerprint(hashlib.sha256(file_lengths).digest()),
+        duplicates={copy.name: original.name for copy, original in copies},
+        short_side=int(np.median([image.short_side for image in images])),
     )
 
 
 def training_split(dataset: Dataset) -> Split:
-    """The images to train on, or the reason why this data cannot be trained on."""
-    split = dataset.splits.get("train") or dataset.splits.get(UNSPLIT)
+    """Return the images to train on, or raise the reason why this data cannot be trained on."""
+    split = _listed_for_training(dataset)
     if split is None:
         raise ResnetkitError(
             f"{dataset.path} has no training images, only {listing(dataset.splits)}. Add some."
         )
-    present = [
-        name
-        for name, count in zip(dataset.classes, split.counts(len(dataset.classes)), strict=True)
-        if count
-    ]
+    classes = list(itertools.compress(dataset.classes, split.counts(len(dataset.classes))))
     if dataset.label_kind.has_objects:
-        if not present or len(split) < 2:
+        if not classes or len(split) < 2:
             raise ResnetkitError(
                 f"{dataset.path} needs at least two training images, and an object. Add some."
             )
-    elif len(present) < 2 or len(split) < 2:
+    elif len(classes) < 2 or len(split) < 2:
         raise ResnetkitError(
-            f"{dataset.path} has training images for {listing(present) or 'no class'} only. "
-            "A classifier needs at least two classes and two images: give each class its own folder. If the labels "
-            "are in the files' names or elsewhere, list them in a table with the columns image and label."
+            f"{dataset.path} has training images for {listing(classes) or 'no class'} only. "
+            "A classifier needs at least two classes and two images: give each class its own "
+            "folder. If the labels are in the files' names or elsewhere, list them in a table with "
+            "the columns image and label."
         )
     return split
 
 
-def _too_dark(name: str, brightest: int) -> list[Problem]:
-    """Cameras of 10 to 14 bits save 16-bit files. `name` has the highest value of all such files."""
-    if not 0 < brightest < 2**14:
-        return []
-    detail = (
-        f"no 16-bit image has a value over this one's {brightest:,} of 65,535, so they are read as nearly black, and "
-        f"detail is lost. Multiply them all by {2 ** (16 - brightest.bit_length()):,}, and those to predict as well"
-    )
-    return [Problem("too-dark", name, detail)]
+def _listed_for_training(dataset: Dataset) -> Split | None:
+    return dataset.splits.get("train") or dataset.splits.get(UNSPLIT)
 
 
-def _duplicate_problems(
-    splits: dict[str, Split], signatures: np.ndarray, workers: int
-) -> tuple[dict[str, str], list[Problem]]:
-    images = [
-        (where, *image)
-        for where, split in splits.items()
-        for image in zip(split.names, split.labels, strict=True)
-    ]
+# Decoding every image
 
-    def confirm(*pair: int) -> bool:
-        originals = (
-            splits[images[at][0]].source.uncached().image(images[at][1], DETAIL) for at in pair
-        )
+
+def _inspect_all(
+    dataset: Dataset, workers: int, reporter: Reporter, thumbnails: Thumbnails | None
+) -> tuple[list[_Inspected], np.ndarray, list[Problem]]:
+    """Return the readable images, their signatures, and a problem for each unreadable one."""
+    listed: list[tuple[str, int]] = []
+    for split_name, split in dataset.splits.items():
+        listed += [(split_name, index) for index in range(len(split))]
+    signatures = np.zeros((len(listed), duplicates.SIGNATURE_BYTES), np.uint8)
+    decoded_side = max(INSPECTED_SIDE, thumbnails.short_side if thumbnails else 0)
+
+    def inspect(row: int) -> _Inspected | Problem:
+        split_name, index = listed[row]
+        split = dataset.splits[split_name]
+        name = split.names[index]
         try:
-            return same_picture(*originals)
+            image = split.image(index, decoded_side)
+        except UnreadableImage as error:
+            return Problem("unreadable", name, error.reason)
+        signatures[row] = duplicates.signature(image)
+        if thumbnails:
+            thumbnails.put(name, image)
+        return _Inspected(
+            split_name,
+            index,
+            name,
+            file_length=split.source.length(name),
+            short_side=min(*image.size, INSPECTED_SIDE),
+            has_several_frames=decode.has_several_frames(image),
+            brightest=decode.brightest_of_16_bits(image),
+        )
+
+    outcomes: list[_Inspected | Problem] = []
+    for batch in map_batches(inspect, chunks(len(listed), IMAGES_AT_ONCE), workers, ahead=1):
+        outcomes += batch
+        reporter.advance("checking", len(outcomes), len(listed))
+    images = [outcome for outcome in outcomes if isinstance(outcome, _Inspected)]
+    unreadable = [outcome for outcome in outcomes if isinstance(outcome, Problem)]
+    is_readable = np.array([isinstance(outcome, _Inspected) for outcome in outcomes], dtype=bool)
+    return images, signatures[is_readable], unreadable
+
+
+def _without_unreadable(
+    dataset: Dataset, unreadable: list[Problem], thumbnails: Thumbnails | None
+) -> Dataset:
+    """Return the data without these images, and with the rest read from any `thumbnails`."""
+    splits = {}
+    for split_name, split in dataset.splits.items():
+        split = split.where(~split.among(problem.path for problem in unreadable))
+        if thumbnails:
+            split = replace(split, source=ThumbnailSource(split.source, thumbnails))
+        if len(split):
+            splits[split_name] = split
+    return replace(dataset, splits=splits)
+
+
+def _find_copies(
+    dataset: Dataset, images: list[_Inspected], signatures: np.ndarray, workers: int
+) -> list[tuple[_Inspected, _Inspected]]:
+    """Return each later copy of a picture, with the first."""
+
+    def in_detail(image: _Inspected) -> Image.Image:
+        source = dataset.splits[image.split_name].source.uncached()
+        return source.image(image.name, duplicates.COMPARED_SIDE)
+
+    def confirm(first: int, second: int) -> bool:
+        try:
+            return duplicates.same_picture(in_detail(images[first]), in_detail(images[second]))
         except UnreadableImage:  # the file has changed since it was first read
             return False
 
-    duplicates, problems = {}, []
-    for index, first in enumerate(group(signatures, confirm, workers)):
-        if first == index:
-            continue
-        (split, name, label), (first_split, first_name, first_label) = images[index], images[first]
-        duplicates[name] = first_name
-        conflict = not np.array_equal(label, first_label)
-        if conflict:
-            problems.append(
-                Problem("conflict", name, f"the same picture as {first_name}, under another label")
-            )
-        if split != first_split:
-            problems.append(
-                Problem(
-                    "leak",
-                    name,
-                    f"in {split}, and the same picture as {first_name} in {first_split}",
-                )
-            )
-        elif not conflict:
-            problems.append(Problem("duplicate", name, f"the same picture as {first_name}"))
-    return duplicates, problems
+    firsts = duplicates.first_copies(signatures, confirm, workers).tolist()
+    return [(images[row], images[first]) for row, first in enumerate(firsts) if first != row]
 
 
-def _class_problems(dataset: Dataset) -> list[Problem]:
+# Each kind of problem
+
+
+def _frame_problems(images: list[_Inspected]) -> list[Problem]:
+    names = [image.name for image in images if image.has_several_frames]
+    return [Problem("several-frames", name, decode.FIRST_FRAME_ONLY) for name in names]
+
+
+def _darkness_problems(images: list[_Inspected]) -> list[Problem]:
+    """Return one problem if even the brightest 16-bit image uses little of its range."""
+    image = max(images, key=lambda image: image.brightest)
+    if not 0 < image.brightest < 2**DARK_BITS:
+        return []
+    factor = 2 ** (16 - image.brightest.bit_length())
+    detail = (
+        f"no 16-bit image has a value over this one's {image.brightest:,} of 65,535, so they are "
+        f"read as nearly black, and detail is lost. Multiply them all by {factor:,}, and those to "
+        "predict as well"
+    )
+    return [Problem("too-dark", image.name, detail)]
+
+
+def _copy_problems(dataset: Dataset, copies: list[tuple[_Inspected, _Inspected]]) -> list[Problem]:
+    """Report each copy: as a conflict, a leak or both, or else as a mere duplicate."""
     problems = []
-    spellings = defaultdict(list)
-    for name in dataset.classes:
-        spellings[class_names.loose(name).removesuffix(".0")].append(name)
-    for first, *others in spellings.values():
-        problems += [
-            Problem("similar-classes", name, f"kept as a different class from '{first}'")
-            for name in others
-        ]
-    if train := dataset.splits.get("train") or dataset.splits.get(UNSPLIT):
-        for name, count in zip(
-            dataset.classes, _examples(train, len(dataset.classes)), strict=True
-        ):
-            if count == 0:
-                problems.append(
-                    Problem("untrained-class", name, "no training images, so it is left out")
-                )
-            elif count < TINY_CLASS:
-                examples = counted(count, "object" if dataset.label_kind.has_objects else "image")
-                detail = f"only {examples} to train on, before any are held out; aim for at least {TINY_CLASS}"
-                problems.append(Problem("tiny-class", name, detail))
+    for copy, original in copies:
+        copy_labels = dataset.splits[copy.split_name].labels_of(copy.index)
+        original_labels = dataset.splits[original.split_name].labels_of(original.index)
+        same_as = f"the same picture as {original.name}"
+        if copy_labels != original_labels:
+            problems.append(Problem("conflict", copy.name, f"{same_as}, under another label"))
+        if copy.split_name != original.split_name:
+            detail = f"in {copy.split_name}, and {same_as} in {original.split_name}"
+            problems.append(Problem("leak", copy.name, detail))
+        elif copy_labels == original_labels:
+            problems.append(Problem("duplicate", copy.name, same_as))
     return problems
 
 
-def _examples(split: Split, classes: int) -> np.ndarray:
-    """How many images or objects each class has."""
-    if not split.label_kind.has_objects:
-        return split.counts(classes)
-    labels = [own.labels[own.counted] for own in map(split.objects.__getitem__, split.names)]
-    return np.bincount(np.concatenate([np.empty(0, np.int64), *labels]), minlength=classes)
+def _class_problems(dataset: Dataset) -> list[Problem]:
+    return _similar_class_problems(dataset.classes) + _small_class_problems(dataset)
+
+
+def _similar_class_problems(classes: tuple[str, ...]) -> list[Problem]:
+    """Report names that may be slips for each other, such as `Cat` and `cat`, or 1.0 and 1."""
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        spellings.setdefault(class_names.loose(name).removesuffix(".0"), []).append(name)
+    problems = []
+    for first, *others in spellings.values():
+        detail = f"kept as a different class from '{first}'"
+        problems += [Problem("similar-classes", name, detail) for name in others]
+    return problems
+
+
+def _small_class_problems(dataset: Dataset) -> list[Problem]:
+    train = _listed_for_training(dataset)
+    if train is None:
+        return []
+    if dataset.label_kind.has_objects:
+        noun, counts = "object", _object_counts(train, len(dataset.classes))
+    else:
+        noun, counts = "image", train.counts(len(dataset.classes))
+    problems = []
+    for name, count in zip(dataset.classes, counts, strict=True):
+        if count == 0:
+            detail = "no training images, so it is left out"
+            problems.append(Problem("untrained-class", name, detail))
+        elif count < TINY_CLASS:
+            detail = (
+                f"only {counted(count, noun)} to train on, before any are held out; "
+                f"aim for at least {TINY_CLASS}"
+            )
+            problems.append(Problem("tiny-class", name, detail))
+    return problems
+
+
+def _object_counts(split: Split, classes: int) -> np.ndarray:
+    """Return how many counted objects each class has."""
+    labels = [np.empty(0, np.int64)]
+    for name in split.names:
+        objects = split.objects[name]
+        labels.append(objects.labels[objects.counted])
+    return np.bincount(np.concatenate(labels), minlength=classes)

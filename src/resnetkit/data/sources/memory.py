@@ -11,10 +11,11 @@ from resnetkit.data.sources.protocol import ImageSource
 
 
 class Memory(ImageSource):
+    """The rows of uint8 (N, H, W, 3), with a name for each."""
+
     in_memory = True
 
     def __init__(self, names: Sequence[str], pixels: np.ndarray) -> None:
-        """`pixels` is uint8 (N, H, W, 3), with a row for each name."""
         self._rows = {name: row for row, name in enumerate(names)}
         self._pixels = pixels
 
@@ -29,4 +30,5 @@ class Memory(ImageSource):
 
     def pixels(self, names: Sequence[str]) -> np.ndarray:
         rows = [self._rows[name] for name in names]
-        return self._pixels if rows == list(range(len(self._pixels))) else self._pixels[rows]
+        is_whole_array = rows == list(range(len(self._pixels)))  # which then needs no copy
+        return self._pixels if is_whole_array else self._pixels[rows]

@@ -1,4 +1,7 @@
-"""Image files that lie inside larger files, such as tar shards and Parquet. Any one is read with a single seek."""
+"""Image files that lie inside larger files, such as tar shards and Parquet.
+
+Any one image is read with a single seek: in its container if that allows it, or else in a copy.
+"""
 
 import bisect
 import io
@@ -8,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -18,20 +21,30 @@ from resnetkit.data.decode import Upload, decode
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.scratch import Budget, Scratch
 
-# Unpacking holds a Parquet page in memory, so one process does it for one file at a time.
+# Unpacking holds a Parquet page in memory, so a process does it for one file at a time.
 _UNPACKING = threading.Lock()
+INT64 = "q"  # the type code of an `array`
+
+
+class ByteRange(NamedTuple):
+    """Where an image's bytes are."""
+
+    path: Path
+    offset: int
+    length: int
 
 
 class Container(Protocol):
+    """One large file, with an image in each of its rows."""
+
     def __len__(self) -> int: ...
 
-    def locate(self, row: int) -> tuple[Path, int, int]:
-        """The file that holds an image's bytes, where they start, and how many there are."""
+    def locate(self, row: int) -> ByteRange: ...
 
 
 @dataclass(frozen=True)
 class InPlace:
-    """Images that are stored uncompressed, at known offsets."""
+    """A container whose images are stored uncompressed, at known offsets."""
 
     path: Path
     offsets: Sequence[int]
@@ -40,14 +53,15 @@ class InPlace:
     def __len__(self) -> int:
         return len(self.offsets)
 
-    def locate(self, row: int) -> tuple[Path, int, int]:
-        return self.path, self.offsets[row], self.lengths[row]
+    def locate(self, row: int) -> ByteRange:
+        return ByteRange(self.path, self.offsets[row], self.lengths[row])
 
 
 class Spooled:
-    """Images that can only be read in order, as from a compressed stream or a Parquet row group.
+    """A container that can only be read in order, such as a compressed stream or Parquet.
 
-    Training asks for them at random, so when one is first needed all are copied end to end into `scratch`.
+    Training asks for images at random. So when one is first needed, all `count` that `images`
+    yields are copied end to end into `scratch`. `slot` tells this container from others there.
     """
 
     def __init__(
@@ -57,34 +71,32 @@ class Spooled:
         images: Callable[[], Iterable[bytes]],
         scratch: Scratch,
         slot: int,
-    ):
-        self._path, self._count, self._images, self._scratch, self._slot = (
-            path,
-            count,
-            images,
-            scratch,
-            slot,
-        )
+    ) -> None:
+        self._path = path
+        self._count = count
+        self._images = images
+        self._scratch = scratch
+        self._slot = slot
         self._copy: InPlace | None = None
 
     def __len__(self) -> int:
         return self._count
 
-    def locate(self, row: int) -> tuple[Path, int, int]:
+    def locate(self, row: int) -> ByteRange:
         return (self._copy or self._unpack()).locate(row)
 
     def _unpack(self) -> InPlace:
         with _UNPACKING:
-            if self._copy is None:
-                folder = self._scratch.filled(str(self._slot), self._write)
-                lengths = array("q", (folder / "lengths").read_bytes())
-                self._copy = InPlace(
-                    folder / "images", array("q", itertools.accumulate([0, *lengths[:-1]])), lengths
-                )
+            if self._copy is None:  # another thread may have made it in the meantime
+                folder = self._scratch.filled(str(self._slot), self._write_copy)
+                lengths = array(INT64, (folder / "lengths").read_bytes())
+                offsets = array(INT64, itertools.accumulate(lengths[:-1], initial=0))
+                self._copy = InPlace(folder / "images", offsets, lengths)
             return self._copy
 
-    def _write(self, folder: Path) -> None:
-        budget, lengths = Budget(self._path), array("q")
+    def _write_copy(self, folder: Path) -> None:
+        budget = Budget(self._path)
+        lengths = array(INT64)
         with (folder / "images").open("wb") as file:
             for content in self._images():
                 budget.spend(len(content))
@@ -93,27 +105,25 @@ class Spooled:
 
 
 class Packed(ImageSource):
-    def __init__(self, path: Path, containers: Sequence[Container], names: Sequence[str]) -> None:
-        """`names` has a different name for each row of each container in turn. `path` is for messages."""
-        self._path, self._containers, self._names = path, containers, names
-        self._starts = list(itertools.accumulate(map(len, containers), initial=0))
-        self._by_name = np.argsort(
-            np.array(names, dtype=object)
-        )  # a tenth of the memory that a dict would take
+    """The images in several containers.
 
-    def _locate(self, name: str) -> tuple[Path, int, int]:
-        position = int(
-            self._by_name[bisect.bisect_left(self._by_name, name, key=self._names.__getitem__)]
-        )
-        container = bisect.bisect_right(self._starts, position) - 1
-        return self._containers[container].locate(position - self._starts[container])
+    `names` has a different name for each row of each container in turn. `path` is for messages.
+    """
+
+    def __init__(self, path: Path, containers: Sequence[Container], names: Sequence[str]) -> None:
+        self._path = path
+        self._containers = containers
+        self._names = names
+        self._first_rows = list(itertools.accumulate(map(len, containers), initial=0))
+        # Names are found by bisection, which takes a tenth of the memory that a dict would.
+        self._sorted_rows = np.argsort(np.array(names, dtype=object))
 
     def image(self, name: str, short_side: int | None = None) -> Image.Image:
-        shown = f"{self._path}/{name}"
+        full_name = f"{self._path}/{name}"
         try:
-            return decode(Upload(shown, self.open(name)), short_side)
+            return decode(Upload(full_name, self.open(name)), short_side)
         except OSError as error:
-            raise UnreadableImage(shown, error.strerror or str(error)) from error
+            raise UnreadableImage(full_name, error.strerror or str(error)) from error
 
     def open(self, name: str) -> BinaryIO:
         path, offset, length = self._locate(name)
@@ -122,4 +132,10 @@ class Packed(ImageSource):
             return io.BytesIO(file.read(length))
 
     def length(self, name: str) -> int:
-        return self._locate(name)[2]
+        return self._locate(name).length
+
+    def _locate(self, name: str) -> ByteRange:
+        rank = bisect.bisect_left(self._sorted_rows, name, key=self._names.__getitem__)
+        row = int(self._sorted_rows[rank])
+        container = bisect.bisect_right(self._first_rows, row) - 1
+        return self._containers[container].locate(row - self._first_rows[container])

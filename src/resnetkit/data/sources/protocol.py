@@ -16,27 +16,27 @@ class ImageSource(abc.ABC):
 
     @abc.abstractmethod
     def image(self, name: str, short_side: int | None = None) -> Image.Image:
-        """The upright RGB image, or `UnreadableImage`.
+        """Return the upright RGB image, or raise `UnreadableImage`.
 
-        Given the `short_side` that the caller will shrink it to, the image may come smaller than the original.
+        Given the `short_side` that the caller will shrink it to, it may be under its full size.
         """
 
     @abc.abstractmethod
     def open(self, name: str) -> BinaryIO:
-        """The bytes that identify the image: its file's, if it has one. Raises `OSError` if they are gone."""
+        """Open the bytes that identify the image: its file's, if it has one. May raise OSError."""
 
     @abc.abstractmethod
     def length(self, name: str) -> int:
-        """The number of bytes that `open` gives, without reading them."""
+        """Return the number of bytes that `open` gives, without reading them."""
 
     def path(self, name: str) -> Path | None:
-        """The user's own file, if the image is one."""
+        """Return the user's own file, if the image is one."""
         return None
 
     def pixels(self, names: Sequence[str]) -> np.ndarray | None:
-        """uint8 (N, H, W, 3), if these images are in memory at one size."""
+        """Return uint8 (N, H, W, 3), if these images are in memory at one size."""
         return None
 
     def uncached(self) -> "ImageSource":
-        """The same images as `predict` would read them, with no shrunken copies in between."""
+        """Return the same images as `predict` would read them, without any shrunken copies."""
         return self

@@ -33,7 +33,7 @@ class ClassifierPreview(pictures.InputPreview):
         self.side = size * max(1, pictures.SIDE // size)
         self.description = (
             f"By default the network gets each image scaled to {size} by {size} px, with nothing "
-            "cut off. Training also varies the images at random, which is not shown."
+            f"cut off. Training varies the images at random, at {recipe.data.size} px."
         )
 
     def picture(self, split: Split, index: int, label: int | None) -> Image.Image:
