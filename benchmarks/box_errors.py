@@ -7,8 +7,8 @@ import numpy as np
 from pycocotools.mask import iou
 
 from resnetkit.results import Object
-from resnetkit.tasks.detection import coco_ap
-from resnetkit.tasks.detection.outputs import as_coco
+from resnetkit.tasks.detection.boxes import as_coco
+from resnetkit.tasks.detection.metrics import coco_precisions
 
 HIT, NEAR = 0.5, 0.1  # IoU
 FOUND, IGNORED = "found", "ignored"
@@ -139,5 +139,5 @@ class Breakdown:
 
     def _map50(self, images):
         """NaN if there is nothing to find."""
-        precisions = coco_ap.precisions(*zip(*images, strict=True), self.classes, of_masks=False)[0]
+        precisions = coco_precisions(*zip(*images, strict=True), self.classes, of_masks=False)[0]
         return float("nan") if np.isnan(precisions).all() else float(np.nanmean(precisions))

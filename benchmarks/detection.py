@@ -23,7 +23,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 import resnetkit
 from resnetkit.data.dataset import LabelKind
 from resnetkit.results import Object
-from resnetkit.tasks.detection import coco_ap
+from resnetkit.tasks.detection.metrics import coco_precisions
 
 REGIONS, PROPOSALS = (
     128,
@@ -109,7 +109,7 @@ def compare(data, options):
     for name, size, images, seconds, peak, answers in contestants(data, dataset, options):
         name = f"{name}, {size} px"
         precisions = [
-            coco_ap.precisions(truths, answers, dataset.classes, of_masks) for of_masks in kinds
+            coco_precisions(truths, answers, dataset.classes, of_masks) for of_masks in kinds
         ]
         means = [figure(np.nanmean(part)) for own in precisions for part in (own, own[0])]
         scores.append(

@@ -1,6 +1,7 @@
 """Sheets of many scenes, and plain photos with many pixels, through the commands."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -100,9 +101,11 @@ def plain_photo(seed):
 
 
 def test_an_empty_photo_takes_few_of_its_tiles(export, monkeypatch):
-    passes, find = [], ExportedDetector.find
+    passes, find = [], ExportedDetector.single_pass
     monkeypatch.setattr(
-        ExportedDetector, "find", lambda self, picture: passes.append(1) or find(self, picture)
+        ExportedDetector,
+        "single_pass",
+        lambda self, picture: passes.append(1) or find(self, picture),
     )
     (answer,) = resnetkit.load(export).predict(plain_photo(0))
     assert (answer.objects, len(passes)) == (
@@ -130,7 +133,7 @@ def test_an_earlier_model_takes_tiles_only_when_told_or_past_the_size_of_photos(
 ):
     assert as_json("eval", EARLIER, sheets)["tiled"] == 0
     assert as_json("eval", EARLIER, sheets, "--tiles", 64)["map50"] > 0.8
-    monkeypatch.setattr(tiling, "ORDINARY_PIXELS", 80_000)
+    monkeypatch.setattr(tiling, "MAX_PHOTO_PIXELS", 80_000)
     assert as_json("eval", EARLIER, sheets)["map50"] > 0.8
 
 
@@ -156,7 +159,8 @@ def test_a_model_of_crops_keeps_its_scale_in_a_large_turned_jpeg_and_in_a_narrow
 
 
 def test_training_takes_crops_by_itself_learns_from_them_and_resumes_exactly(tmp_path, monkeypatch):
-    monkeypatch.setitem(recipes.LARGEST_SIZE, False, 64)  # for which these sheets are large
+    # These sheets are large for a size of 64.
+    monkeypatch.setattr(recipes, "ON_CPU", replace(recipes.ON_CPU, largest_size=64))
     data = coco(
         tmp_path / "data",
         {"train": {f"t{n}": sheet(16 * n) for n in range(3)}, "val": {"v": sheet(1000, 2, 2)}},

@@ -35,7 +35,8 @@ import resnetkit
 from resnetkit import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
-from resnetkit.tasks.detection.resizing import whole_pixels
+from resnetkit.models.detection.pooling import Regions
+from resnetkit.tasks.detection.resizing import Picture, input_pixels
 from resnetkit.weights import adoption, checkpoint, published, rcnn, rcnn_layers
 from resnetkit.workflows.models import load_classifier_for_features, load_model
 
@@ -159,7 +160,7 @@ def test_anchors_and_pooling_on_every_level_are_torchvisions_in_training_too(con
         for k in range(2, 7)
     ]
     images = detection.image_list.ImageList(torch.empty(2, 0, *canvas), [canvas] * 2)
-    assert network.objectness(maps)[0].equal(model.rpn.anchor_generator(images, maps)[0])
+    assert network.rpn(maps).anchors.equal(model.rpn.anchor_generator(images, maps)[0])
     corners, sides = (
         torch.rand(60, 2) * 300,
         2 ** (torch.rand(60, 1) * 3 + torch.arange(60)[:, None] % 3 * 3.3),
@@ -168,7 +169,7 @@ def test_anchors_and_pooling_on_every_level_are_torchvisions_in_training_too(con
     expected = model.roi_heads.box_roi_pool(
         dict(zip("0123", maps, strict=False)), list(boxes.split(30)), [canvas] * 2
     )
-    pooled = network._pooled(maps, boxes, torch.arange(60) // 30, 7)
+    pooled = network.pooler(maps, Regions(boxes, torch.arange(60) // 30), 7)
     pairs = [(own, torch.autograd.grad(own, maps[:4], weights)) for own in (pooled, expected)]
     torch.testing.assert_close(*pairs, atol=1e-3, rtol=0)
     assert all(gradient.any() for gradient in pairs[0][1])
@@ -181,7 +182,7 @@ def test_images_are_resized_as_torchvision_does(converted, shape):
     image = picture(0, 0, shape).effect_spread(9)
     transform = detection.transform.GeneralizedRCNNTransform(SIZE, 200, [0] * 3, [1] * 3).eval()
     expected = transform.resize(to_tensor(image))[0].permute(1, 2, 0) * 255
-    np.testing.assert_allclose(whole_pixels(image, shape, card), expected, atol=0.02)
+    np.testing.assert_allclose(input_pixels(Picture(image, shape), card), expected, atol=0.02)
 
 
 def test_the_published_first_versions_run_without_an_epsilon(monkeypatch):

@@ -11,12 +11,14 @@ CLASSES = ["crowded", "enclosed", "alone", "corner"]
 
 
 def test_tags_hide_no_small_object_and_every_class_is_named(monkeypatch):
-    texts, write = [], ImageDraw.ImageDraw.text
-    monkeypatch.setattr(
-        ImageDraw.ImageDraw,
-        "text",
-        lambda pen, at, text, *rest: texts.append(text) or write(pen, at, text, *rest),
-    )
+    texts = []
+    write = ImageDraw.ImageDraw.text
+
+    def record_and_write(pen, corner, text, *style):
+        texts.append(text)
+        write(pen, corner, text, *style)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record_and_write)
     picture = drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), CROWD, CLASSES)
     assert min(white_share(picture, detection.box) for detection in CROWD) > 0.85
     assert set(texts) == {"crowded 90%", "alone 50%", "corner 50%", "enclosed: 1"}

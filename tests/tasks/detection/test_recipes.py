@@ -9,19 +9,27 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.tasks.detection import recipes
 
 
-def fitted(image, sides, labels=None, gpu=False, start=None, **given):
-    """The recipe for images of one size, each with one object of `sides`."""
-    count, sides = len(sides), np.array(sides, float)
-    labels = np.array(labels or [0] * count)
-    shapes = recipes.Shapes(
-        False, np.tile(image, (count, 1)), np.arange(count), sides, labels, sides / 2
+def fitted(image_size, object_sizes, labels=None, gpu=False, start=None, **given):
+    """Return the recipe for images of one size, each of which has one of the objects."""
+    count = len(object_sizes)
+    data = recipes.BoxData(
+        image_sizes=np.tile(image_size, (count, 1)),
+        object_images=np.arange(count),
+        object_sizes=np.array(object_sizes, float),
+        centres=np.array(object_sizes) / 2,
+        labels=np.array(labels or [0] * count),
     )
-    situation = RecipeContext(
-        architectures.parse("resnet18"), count, None, None, True, gpu, 0, 0.02
+    context = RecipeContext(
+        architecture=architectures.parse("resnet18"),
+        images=count,
+        side=None,
+        fixed_size=None,
+        mirrorable=True,
+        accelerated=gpu,
+        device_memory=0,
+        filter_scale=0.02,
     )
-    return recipes.resolve(
-        {"name": "finetune", "model": "resnet18", **given}, situation, shapes, start
-    )
+    return recipes.resolve({"name": "finetune", "model": "resnet18", **given}, context, data, start)
 
 
 @pytest.mark.parametrize(
@@ -53,17 +61,16 @@ def test_the_size_gives_a_typical_object_enough_pixels(image, side, gpu, size):
         ((6000, 4000), [40] * 9, {"name": "paper"}, 600, None),
     ],
 )
-def test_crops_are_for_objects_that_would_shrink_out_of_sight(image, sides, given, size, tile):
+def test_tiles_are_for_objects_that_would_shrink_out_of_sight(image, sides, given, size, tile):
     recipe = fitted(image, np.c_[sides, sides], **given)
     assert (recipe.data.size, recipe.detector.tile) == (size, tile)
 
 
-def test_a_rare_class_does_not_bring_crops_and_a_common_one_does():
-    for small, cropped in ((1, False), (4, True)):
-        recipe = fitted(
-            (4000, 3000), [(900, 900)] * 40 + [(30, 30)] * small, [0] * 40 + [1] * small
-        )
-        assert bool(recipe.detector.tile) == cropped
+@pytest.mark.parametrize(("small_objects", "has_tiles"), [(1, False), (4, True)])
+def test_a_rare_class_does_not_bring_tiles_and_a_common_one_does(small_objects, has_tiles):
+    object_sizes = [(900, 900)] * 40 + [(30, 30)] * small_objects
+    recipe = fitted((4000, 3000), object_sizes, labels=[0] * 40 + [1] * small_objects)
+    assert bool(recipe.detector.tile) == has_tiles
 
 
 def test_a_few_large_images_give_a_run_of_the_usual_length_and_anchors_at_the_crops_scale():
@@ -85,11 +92,9 @@ def test_a_few_large_images_give_a_run_of_the_usual_length_and_anchors_at_the_cr
 )
 def test_an_epoch_of_windows_covers_the_images_once(side, given, window, crops, batch_size):
     recipe = fitted((640, 480), [(side, side)] * 40, epochs=3, **given)
-    assert (recipe.training.window, recipe.training.crops, recipe.data.batch_size) == (
-        window,
-        crops,
-        batch_size,
-    )
+    assert recipe.training.window == window
+    assert recipe.training.crops == crops
+    assert recipe.data.batch_size == batch_size
     assert recipe.schedule.steps * batch_size == 3 * 40 * crops
 
 
@@ -111,13 +116,10 @@ def test_a_trained_detector_keeps_its_width_and_statistics_and_torchvisions_its_
 
 def test_a_trained_detector_keeps_anchors_that_suit_the_data_and_then_learns_gently():
     start = fitted((640, 480), [(30, 30)] * 9).detector
-    alike, unlike = (
-        fitted((640, 480), [sides] * 9, start=start) for sides in ((36, 30), (300, 250))
-    )
-    assert (alike.detector.anchor_sizes, alike.detector.anchor_ratios) == (
-        start.anchor_sizes,
-        start.anchor_ratios,
-    )
+    alike = fitted((640, 480), [(36, 30)] * 9, start=start)
+    unlike = fitted((640, 480), [(300, 250)] * 9, start=start)
+    assert alike.detector.anchor_sizes == start.anchor_sizes
+    assert alike.detector.anchor_ratios == start.anchor_ratios
     assert min(unlike.detector.anchor_sizes) > max(start.anchor_sizes)
     assert (alike.optimizer.lr, unlike.optimizer.lr) == (2e-4, 1e-3)
 
@@ -134,13 +136,9 @@ def test_the_class_with_the_smallest_objects_decides_the_size():
 
 def test_the_anchors_span_the_objects_at_the_size_that_is_used():
     widths = np.geomspace(20, 200, 200)
-    detector = fitted(
-        (1000, 1000), np.c_[widths, 4 * widths], size=500
-    ).detector  # so the roots run from 20 to 200
-    assert (detector.anchor_sizes[0], detector.anchor_sizes[-1]) == pytest.approx(
-        (20, 200), rel=0.06
-    )
-    assert np.diff(np.log(detector.anchor_sizes)) == pytest.approx(
-        [np.log(10) * 0.96 / 5] * 5, abs=0.01
-    )
+    # At half their size, the square roots of their areas run from 20 to 200.
+    detector = fitted((1000, 1000), np.c_[widths, 4 * widths], size=500).detector
+    sizes = detector.anchor_sizes
+    assert (sizes[0], sizes[-1]) == pytest.approx((20, 200), rel=0.06)
+    assert np.diff(np.log(sizes)) == pytest.approx([np.log(10) * 0.96 / 5] * 5, abs=0.01)
     assert detector.anchor_ratios == pytest.approx((4 / 1.3, 4, 4 * 1.3), abs=0.01)

@@ -1,5 +1,15 @@
-"""Networks that find boxes. They import torchvision, which takes seconds, so classifiers never load them.
+"""Networks that find boxes. They import torchvision, which is slow, so classifiers never load them.
 
-A box is x1, y1, x2, y2 in the input's pixels. An anchor is a fixed box at a cell of the maps. A proposal is an anchor
-that the RPN has scored and moved. A region is any box that is pooled from the maps and classified.
+Terms:
+    box         x1, y1, x2, y2 in the pixels of the network's input
+    image size  a tensor of width and height, which is also the image's bottom right corner
+    maps        a list of feature maps, one for each level, the finest first
+    stride      the input pixels to a cell of a level's map
+    anchor      a fixed box at a cell
+    deltas      four numbers that move a box: shifts of its centre, and logarithms of its sides
+    proposal    an anchor that the region proposal network (RPN) has scored and moved
+    region      any box that is pooled from the maps and classified
+    NMS         non-maximum suppression
+
+Shapes: N images, A anchors in an image, R regions, K classes, C channels.
 """

@@ -1,4 +1,4 @@
-"""A classifier without its head, cut where a design needs it."""
+"""The body of a network for boxes: a classifier without its head, cut where a design needs it."""
 
 from typing import Self
 
@@ -12,44 +12,60 @@ from resnetkit.models.network import Network
 
 
 class Backbone(nn.Module):
-    """The first `shared` stages see the whole image, and any others each region. It gives the maps of the last
-    `taps` shared stages. Its tensors have the same names as the classifier's."""
+    """A classifier's stem and stages, under the classifier's names for their tensors.
 
-    def __init__(self, spec: Architecture, design: Design, taps: int = 1) -> None:
+    The first `shared_stages` see the whole image, and the last `levels` of those give the maps.
+    In the design `conv4` (appendix A), the remaining stages run on each region.
+    """
+
+    def __init__(self, spec: Architecture, design: Design, levels: int = 1) -> None:
         super().__init__()
-        network, count, vgg = Network(spec, 1), len(spec.blocks), spec.unit == "vgg"
-        self.stem = network.stem
-        self.stages = network.stages if design == "conv4" else network.stages[:count]
-        self.shared = count - (
-            design == "conv4" and not vgg
-        )  # VGG's layers on a region are fc6 and fc7
-        self.taps = range(self.shared - taps, self.shared)
-        self.strides = [self.stem.stride * 2**index for index in self.taps]
-        self.channels = [spec.widths[index] * BRANCHES[spec.branch][-1][1] for index in self.taps]
-        self.region_channels = network.head.fc.in_features
+        classifier = Network(spec, 1)
+        self.shared_stages = len(spec.blocks)
+        self.stem = classifier.stem
+        if design == "conv4":
+            self.stages = classifier.stages
+            if spec.unit != "vgg":  # VGG has fc6 and fc7 for the regions, after all its stages
+                self.shared_stages -= 1
+        else:
+            self.stages = classifier.stages[: self.shared_stages]
+
+        self.output_stages = range(self.shared_stages - levels, self.shared_stages)
+        expansion = BRANCHES[spec.branch][-1][1]
+        self.strides = [self.stem.stride * 2**stage for stage in self.output_stages]
+        self.channels = [spec.widths[stage] * expansion for stage in self.output_stages]
+        self.region_channels = classifier.head.fc.in_features
         self._frozen_norms: list[nn.Module] = []
 
+    def forward(self, x: Tensor, frozen_stages: int = 0) -> list[Tensor]:
+        """Return the maps. With `frozen_stages`, `x` has been through that `prefix` already."""
+        if not frozen_stages:
+            x = self.stem(x)
+        maps = []
+        for index, stage in enumerate(self.stages):
+            if frozen_stages <= index < self.shared_stages:
+                x = stage(x)
+                if index in self.output_stages:
+                    maps.append(x)
+        return maps
+
+    def on_regions(self, pooled: Tensor) -> Tensor:
+        """Return (R, region_channels): the stages that are not shared, on regions' pooled maps."""
+        x = pooled.contiguous(memory_format=torch.channels_last)
+        for stage in list(self.stages)[self.shared_stages :]:
+            x = stage(x)
+        return x.mean((2, 3))
+
+    def prefix(self, stages: int) -> nn.Sequential:
+        """Return the stem and the first `stages` stages."""
+        return nn.Sequential(self.stem, *self.stages[:stages])
+
     def freeze_norms(self, part: nn.Module) -> None:
-        """Make each BatchNorm in `part` a constant scale and offset."""
-        self._frozen_norms = [
-            norm.requires_grad_(False)
-            for norm in part.modules()
-            if isinstance(norm, nn.BatchNorm2d)
-        ]
-
-    @torch.no_grad()
-    def rescale(self) -> None:
-        """Bring each filter bank to the size of He's initialisation, with BatchNorm making up for it.
-
-        The outputs stay the same. Some published weights are several times that size, and SGD would barely move them.
-        """
-        for layer in self.modules():
-            if isinstance(layer, ConvNorm) and isinstance(norm := layer.norm, nn.BatchNorm2d):
-                weight = layer.conv.weight
-                factor = (2 / weight[:, 0].numel()) ** 0.5 / weight.std().clamp(min=1e-6)
-                weight *= factor
-                norm.weight.div_(factor)
-                norm.get_buffer("running_mean").mul_(factor)
+        """Make each BatchNorm in `part` of this backbone a constant scale and offset."""
+        self._frozen_norms = []
+        for module in part.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                self._frozen_norms.append(module.requires_grad_(False))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -57,19 +73,18 @@ class Backbone(nn.Module):
             norm.eval()
         return self
 
-    def prefix(self, stages: int) -> nn.Sequential:
-        return nn.Sequential(self.stem, *self.stages[:stages])
+    @torch.no_grad()
+    def rescale(self) -> None:
+        """Bring each filter bank to the size of He's initialisation, leaving the outputs the same.
 
-    def forward(self, x: Tensor, frozen: int = 0) -> list[Tensor]:
-        """The maps at each of `strides`. If `frozen` is not 0, `x` has already been through `prefix(frozen)`."""
-        x, maps = x if frozen else self.stem(x), []
-        for index, stage in enumerate(self.stages):
-            if frozen <= index < self.shared:
-                x = stage(x)
-                maps += [x] * (index in self.taps)
-        return maps
-
-    def on_regions(self, x: Tensor) -> Tensor:
-        for stage in list(self.stages)[self.shared :]:
-            x = stage(x)
-        return x.mean((2, 3))
+        BatchNorm makes up for the change. Some published weights are several times that size, and
+        SGD would barely move them.
+        """
+        for layer in self.modules():
+            if isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d):
+                weight = layer.conv.weight
+                fan_out = weight[:, 0].numel()
+                factor = (2 / fan_out) ** 0.5 / weight.std().clamp(min=1e-6)
+                weight *= factor
+                layer.norm.weight.div_(factor)
+                layer.norm.get_buffer("running_mean").mul_(factor)

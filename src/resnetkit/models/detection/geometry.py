@@ -1,121 +1,132 @@
-"""Anchors and the arithmetic of boxes, written without branches on shapes or values, so that it exports."""
+"""Anchors, the arithmetic of boxes, and NMS, on tensors. The package's docstring has the terms.
+
+Nothing here branches on a tensor's shape or values, so it all exports to ONNX.
+"""
 
 import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_convert
 
-ANCHOR_CODER, REGION_CODER = BoxCoder((1, 1, 1, 1)), BoxCoder((10, 10, 5, 5))
-PROPOSAL_NMS = 0.7
+# How deltas are scaled, as in Faster R-CNN: those that move anchors, and those that move regions.
+ANCHOR_CODER = BoxCoder((1, 1, 1, 1))
+REGION_CODER = BoxCoder((10, 10, 5, 5))
+PROPOSAL_NMS = 0.7  # the IoU over which one proposal suppresses another
 
 
-def padded(inputs: Tensor, multiple: int) -> Tensor:
-    """With zeros below and to the right, up to sides that are multiples of `multiple`."""
-    below, right = (
-        (side + multiple - 1) // multiple * multiple - side for side in inputs.shape[2:]
-    )
-    return F.pad(inputs, (0, right, 0, below))
+def input_size(inputs: Tensor) -> Tensor:
+    """Return the width and height of (N, 3, H, W) as a tensor, so that an export can vary them."""
+    width = inputs.new_full((), inputs.shape[3], dtype=torch.float32)
+    height = inputs.new_full((), inputs.shape[2], dtype=torch.float32)
+    return torch.stack([width, height])
 
 
-def anchors(maps: Tensor, stride: int, sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
-    """(cells x sizes x ratios, 4). A size is the root of the area, and a ratio is height over width."""
-    rows, columns = (
-        (torch.arange(side, device=maps.device) + 0.5) * stride for side in maps.shape[2:]
-    )
-    return _on_grid(_shapes(sizes, ratios, maps.device), rows, columns)
+# Anchors
 
 
-def whole_pixel_anchors(
-    maps: Tensor, canvas: Sequence[int], sizes: Sequence[float], ratios: Sequence[float]
-) -> Tensor:
-    """As torchvision places them on an input whose height and width are `canvas`: rounded, and at each cell's corner.
+def anchor_shapes(sizes: Sequence[float], ratios: Sequence[float], device: torch.device) -> Tensor:
+    """Return a box around the origin for each size and each ratio.
 
-    The step is rounded down, so on a level that does not divide the canvas it is less than the stride.
+    A size is the square root of the area, and a ratio is height over width.
     """
-    rows, columns = (
-        (torch.arange(cells, device=maps.device) * (side // cells)).float()
-        for side, cells in zip(canvas, maps.shape[2:], strict=True)
-    )
-    return _on_grid(_shapes(sizes, ratios, maps.device).round(), rows, columns)
+    boxes = []
+    for size in sizes:
+        for ratio in ratios:
+            half_width = size / math.sqrt(ratio) / 2
+            half_height = size * math.sqrt(ratio) / 2
+            boxes.append((-half_width, -half_height, half_width, half_height))
+    return torch.tensor(boxes, device=device)
 
 
-def _shapes(sizes: Sequence[float], ratios: Sequence[float], device: torch.device) -> Tensor:
-    halves = [
-        (size / math.sqrt(ratio) / 2, size * math.sqrt(ratio) / 2)
-        for size in sizes
-        for ratio in ratios
-    ]
-    return torch.tensor([(-x, -y, x, y) for x, y in halves], device=device)
+def anchors_at(shapes: Tensor, ys: Tensor, xs: Tensor) -> Tensor:
+    """Return (A, 4): each of `shapes` at each point of a grid, row by row."""
+    y, x = torch.meshgrid(ys, xs, indexing="ij")
+    shifts = torch.stack([x, y, x, y], -1).reshape(-1, 1, 4)
+    return (shifts + shapes).reshape(-1, 4)
 
 
-def _on_grid(shapes: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    y, x = torch.meshgrid(rows, columns, indexing="ij")
-    return (torch.stack([x, y, x, y], -1).reshape(-1, 1, 4) + shapes).reshape(-1, 4)
+def centred_anchors(
+    feature_map: Tensor, stride: int, sizes: Sequence[float], ratios: Sequence[float]
+) -> Tensor:
+    """Return (A, 4): the anchors of each size and ratio at the centre of each cell."""
+    device = feature_map.device
+    ys = (torch.arange(feature_map.shape[2], device=device) + 0.5) * stride
+    xs = (torch.arange(feature_map.shape[3], device=device) + 0.5) * stride
+    return anchors_at(anchor_shapes(sizes, ratios, device), ys, xs)
 
 
 def by_anchor(outputs: Tensor, *shape: int) -> Tensor:
-    """A convolution's (N, channels, h, w) as (N, anchors, *shape), in fp32."""
+    """Return a convolution's (N, C, h, w) as (N, A, *shape), in the anchors' order and in fp32."""
     return outputs.permute(0, 2, 3, 1).reshape(outputs.shape[0], -1, *shape).float()
 
 
-def decode_boxes(boxes: Tensor, deltas: Tensor, coder: BoxCoder) -> Tensor:
-    """Apply box deltas: the inverse of `coder.encode_single`, with broadcasting."""
-    sides, deltas = boxes[..., 2:] - boxes[..., :2], deltas / deltas.new_tensor(coder.weights)
-    centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
-    return box_convert(
-        torch.cat([centres, sides * deltas[..., 2:].clamp(max=coder.bbox_xform_clip).exp()], -1),
-        "cxcywh",
-        "xyxy",
-    )
+# Boxes
 
 
-def clipped(boxes: Tensor, corner: Tensor) -> Tensor:
-    """Inside an image whose width and height are `corner`, and at least a pixel across."""
-    first = torch.minimum(boxes[..., :2].clamp(min=0), corner - 1)
-    return torch.cat([first, torch.minimum(torch.maximum(boxes[..., 2:], first + 1), corner)], -1)
+def box_sides(boxes: Tensor) -> Tensor:
+    """Return (..., 2): each box's width and height."""
+    return boxes[..., 2:] - boxes[..., :2]
 
 
-def least_side(boxes: Tensor) -> Tensor:
+def shorter_sides(boxes: Tensor) -> Tensor:
     return torch.minimum(boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1])
 
 
-def first(indices: Tensor, count: int) -> Tensor:
-    """`indices[:count]`, in a form that exports when the length is not known."""
-    kept = indices[torch.arange(indices.shape[0], device=indices.device) < count]
-    torch._check(kept.shape[0] <= count)  # the exporter overflows on a length with no bound
-    return kept
+def intersection_areas(boxes: Tensor, others: Tensor) -> Tensor:
+    """Return the area that two arrays of boxes have in common, with broadcasting."""
+    top_left = torch.maximum(boxes[..., :2], others[..., :2])
+    bottom_right = torch.minimum(boxes[..., 2:], others[..., 2:])
+    return (bottom_right - top_left).clamp(min=0).prod(-1)
 
 
-def best(scores: Tensor, count: int) -> Tensor:
-    """The positions of the `count` highest scores, in order."""
-    stable = (
-        {} if torch.compiler.is_exporting() else {"stable": True}
-    )  # ONNX's sort is always stable
-    return first(scores.argsort(dim=0, descending=True, **stable), count)
+def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Return the IoU of each box with the one in the same row of `others`."""
+    shared = intersection_areas(boxes, others)
+    return shared / (box_sides(boxes).prod(1) + box_sides(others).prod(1) - shared)
 
 
-def suppressed(boxes: Tensor, scores: Tensor, overlap: float, before: int, after: int) -> Tensor:
-    """Non-maximum suppression of the `before` best boxes: the positions of the `after` best that it keeps."""
-    chosen = best(scores, before)
-    return chosen[first(torch.ops.torchvision.nms(boxes[chosen], scores[chosen], overlap), after)]
+def apply_deltas(boxes: Tensor, deltas: Tensor, coder: BoxCoder) -> Tensor:
+    """Return `boxes` moved by `deltas`: the inverse of `coder.encode_single`, with broadcasting."""
+    sides = box_sides(boxes)
+    deltas = deltas / deltas.new_tensor(coder.weights)
+    new_centres = boxes[..., :2] + sides * (0.5 + deltas[..., :2])
+    new_sides = sides * deltas[..., 2:].clamp(max=coder.bbox_xform_clip).exp()
+    return box_convert(torch.cat([new_centres, new_sides], -1), "cxcywh", "xyxy")
 
 
-def suppressed_by_level(
-    boxes: Tensor, scores: Tensor, levels: Sequence[int], before: int
-) -> Tensor:
-    """The positions that the RPN's NMS keeps of each level's `before` best boxes. `levels` counts each one's boxes."""
-    kept, start = [], 0
-    for own_boxes, own_scores in zip(
-        boxes.split(list(levels)), scores.split(list(levels)), strict=True
-    ):
-        chosen = best(own_scores, before)
-        kept.append(
-            start
-            + chosen[torch.ops.torchvision.nms(own_boxes[chosen], own_scores[chosen], PROPOSAL_NMS)]
-        )
-        start += own_scores.shape[0]
-    return torch.cat(kept)
+def clip_boxes(boxes: Tensor, image_size: Tensor) -> Tensor:
+    """Return `boxes` cut to the image, and at least a pixel across."""
+    top_left = torch.minimum(boxes[..., :2].clamp(min=0), image_size - 1)
+    bottom_right = torch.minimum(torch.maximum(boxes[..., 2:], top_left + 1), image_size)
+    return torch.cat([top_left, bottom_right], -1)
+
+
+# Choosing among boxes
+
+
+def top_indices(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest scores, best first. Ties keep their order."""
+    if torch.compiler.is_exporting():  # ONNX's sort is always stable, and takes no such option
+        order = scores.argsort(dim=0, descending=True)
+    else:
+        order = scores.argsort(dim=0, descending=True, stable=True)
+    return _truncate(order, count)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou: float, before: int, after: int | None = None) -> Tensor:
+    """Return the indices that NMS keeps of the `before` best boxes: at most `after`, best first."""
+    candidates = top_indices(scores, before)
+    survivors = torch.ops.torchvision.nms(boxes[candidates], scores[candidates], iou)
+    if after is not None:
+        survivors = _truncate(survivors, after)
+    return candidates[survivors]
+
+
+def _truncate(indices: Tensor, count: int) -> Tensor:
+    """Return `indices[:count]`, in a form that exports when the length is not known."""
+    truncated = indices[torch.arange(indices.shape[0], device=indices.device) < count]
+    torch._check(truncated.shape[0] <= count)  # the exporter overflows on a length with no bound
+    return truncated

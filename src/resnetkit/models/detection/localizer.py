@@ -1,4 +1,9 @@
-"""Appendix C: a classifier with an RPN for each class, and an R-CNN that rescores warped crops."""
+"""Appendix C: a classifier with an RPN for each class, and an R-CNN that rescores warped crops.
+
+The package's docstring has the terms and shapes.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,68 +14,84 @@ from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.heads import BoxPredictor
 from resnetkit.models.heads import AverageHead
 
-CANDIDATES = 10  # before NMS, as a multiple of `proposals`
+CANDIDATES_PER_PROPOSAL = 10  # the boxes that go to NMS, for each that may remain
+
+
+@dataclass(frozen=True)
+class ClassRpnOutputs:
+    class_logits: Tensor  # (N, K): the classifier's, for the whole image
+    anchors: Tensor  # (A, 4)
+    logits: Tensor  # (N, A, K): whether the anchor holds an object of the class
+    deltas: Tensor  # (N, A, K, 4)
 
 
 class ClassRpn(nn.Module):
-    """Each class has its own logistic score and its own box deltas at every anchor."""
+    """A classifier, with a logistic score and box deltas for each class at every anchor."""
 
     def __init__(self, card: Card) -> None:
         super().__init__()
         assert card.detection
-        self.settings, self.classes = card.detection, len(card.classes)
-        self.body = Backbone(card.spec, card.detection.design)
+        settings = card.detection
+        self.settings = settings
+        self.classes = len(card.classes)
+        outputs_per_cell = len(settings.anchor_sizes) * len(settings.anchor_ratios) * self.classes
+
+        self.body = Backbone(card.spec, settings.design)
         self.head = AverageHead(self.body.channels[0], self.classes)
-        outputs, channels = (
-            len(self.settings.anchor_sizes) * len(self.settings.anchor_ratios),
-            self.settings.channels,
-        )
-        self.hidden = nn.Conv2d(self.body.channels[0], channels, 3, padding=1)
-        self.scores, self.deltas = (
-            nn.Conv2d(channels, count * outputs * self.classes, 1) for count in (1, 4)
-        )
+        self.hidden = nn.Conv2d(self.body.channels[0], settings.channels, 3, padding=1)
+        self.scores = nn.Conv2d(settings.channels, outputs_per_cell, 1)
+        self.deltas = nn.Conv2d(settings.channels, 4 * outputs_per_cell, 1)
         for layer in (self.hidden, self.scores, self.deltas):
             nn.init.normal_(layer.weight, std=0.01)
 
-    def forward(self, inputs: Tensor, frozen: int = 0) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The images' logits (N, classes), the anchors (A, 4), and their logits (N, A, classes) and deltas."""
-        (maps,) = self.body(inputs, frozen)
-        hidden = self.hidden(maps).relu()
-        return (
-            self.head(maps),
-            geometry.anchors(
-                maps, self.body.strides[0], self.settings.anchor_sizes, self.settings.anchor_ratios
-            ),
-            geometry.by_anchor(self.scores(hidden), self.classes),
-            geometry.by_anchor(self.deltas(hidden), self.classes, 4),
+    def forward(self, inputs: Tensor, frozen_stages: int = 0) -> ClassRpnOutputs:
+        (feature_map,) = self.body(inputs, frozen_stages)
+        hidden = self.hidden(feature_map).relu()
+        sizes, ratios = self.settings.anchor_sizes, self.settings.anchor_ratios
+        return ClassRpnOutputs(
+            class_logits=self.head(feature_map),
+            anchors=geometry.centred_anchors(feature_map, self.body.strides[0], sizes, ratios),
+            logits=geometry.by_anchor(self.scores(hidden), self.classes),
+            deltas=geometry.by_anchor(self.deltas(hidden), self.classes, 4),
         )
 
-    def proposals(
-        self, anchors: Tensor, logits: Tensor, deltas: Tensor, corner: Tensor
+    def propose(
+        self, outputs: ClassRpnOutputs, label: int, image_size: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For one image and class, the best boxes and their logits."""
-        boxes, count = (
-            geometry.clipped(geometry.decode_boxes(anchors, deltas, geometry.ANCHOR_CODER), corner),
-            self.settings.proposals,
-        )
-        kept = geometry.suppressed(boxes, logits, geometry.PROPOSAL_NMS, CANDIDATES * count, count)
-        return boxes[kept], logits[kept]
+        """Return the proposals (R, 4) for a class in a batch of one image, and their logits."""
+        logits = outputs.logits[0, :, label]
+        deltas = outputs.deltas[0, :, label]
+        boxes = geometry.apply_deltas(outputs.anchors, deltas, geometry.ANCHOR_CODER)
+        boxes = geometry.clip_boxes(boxes, image_size)
+        count = self.settings.proposals
+        candidates = CANDIDATES_PER_PROPOSAL * count
+        best = geometry.nms(boxes, logits, geometry.PROPOSAL_NMS, candidates, count)
+        return boxes[best], logits[best]
 
 
 class Rcnn(nn.Module):
+    """A second backbone, which sees a crop at each proposal, scores it and moves it."""
+
     def __init__(self, card: Card) -> None:
         super().__init__()
+        classes = len(card.classes)
         self.body = Backbone(card.spec, "per-class")
-        self.siblings = BoxPredictor(self.body.channels[0], len(card.classes), len(card.classes))
+        self.siblings = BoxPredictor(self.body.channels[0], scores=classes, classes=classes)
 
-    def forward(self, crops: Tensor, labels: Tensor, frozen: int = 0) -> tuple[Tensor, Tensor]:
-        """Each crop's logit (N,) and box deltas (N, 4) for its own label."""
-        logits, deltas = self.siblings(self.body(crops, frozen)[0].mean((2, 3)))
+    def forward(
+        self, crops: Tensor, labels: Tensor, frozen_stages: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Return each crop's logit (N,) and deltas (N, 4) for its label."""
+        (feature_map,) = self.body(crops, frozen_stages)
+        logits, deltas = self.siblings(feature_map.mean((2, 3)))
         rows = torch.arange(len(crops), device=crops.device)
         return logits[rows, labels], deltas[rows, labels]
 
 
 class Localizer(nn.Module):
+    """The two networks, which train one after the other and are stored together."""
+
     def __init__(self, card: Card) -> None:
         super().__init__()
-        self.rpn, self.rcnn = ClassRpn(card), Rcnn(card)
+        self.rpn = ClassRpn(card)
+        self.rcnn = Rcnn(card)

@@ -1,61 +1,134 @@
-"""RoIAlign, and the pyramid level that suits a region."""
+"""Pooling regions from the maps by RoIAlign. The package's docstring has the terms.
+
+RoIAlign divides a region into `bins` x `bins`, and gives each bin the mean of a few points, which
+it interpolates between the four cells around them.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-import torchvision  # noqa: F401 - registers its operators
 from torch import Tensor
 
-CANONICAL_SIDE, CANONICAL_LEVEL = (
-    224,
-    4,
-)  # a region of this side in pixels is pooled at a stride of 2 ** 4
+from resnetkit.models.detection import geometry
+from resnetkit.models.detection.conventions import Conventions
+
+# Equation 1 of the feature pyramid paper (arXiv 1612.03144): a region with a side of 224 pixels is
+# pooled at a stride of 2 ** 4.
+CANONICAL_SIDE = 224
+CANONICAL_LEVEL = 4
 
 
-def levels_of(regions: Tensor, strides: Sequence[int]) -> Tensor:
-    """Each region's position in `strides`, by equation 1 of the feature pyramid paper (arXiv 1612.03144)."""
-    sides = regions[:, 2:] - regions[:, :2]
-    levels = CANONICAL_LEVEL + ((sides[:, 0] * sides[:, 1]).sqrt() / CANONICAL_SIDE).log2()
-    return ((levels + 1e-6).floor() - math.log2(strides[0])).clamp(0, len(strides) - 1).long()
+@dataclass(frozen=True)
+class Regions:
+    """Boxes in the images of a batch."""
+
+    boxes: Tensor  # (R, 4)
+    images: Tensor  # int64 (R,): the index of each box's image
+
+    @classmethod
+    def in_one_image(cls, boxes: Tensor) -> Self:
+        return cls(boxes, torch.zeros_like(boxes[:, 0], dtype=torch.int64))
+
+    @classmethod
+    def whole_images(cls, image_sizes: Tensor) -> Self:
+        boxes = torch.cat([torch.zeros_like(image_sizes), image_sizes], 1)
+        return cls(boxes, torch.arange(len(image_sizes), device=image_sizes.device))
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(self.boxes[rows], self.images[rows])
 
 
-def as_unaligned(boxes: Tensor) -> Tensor:
-    """The boxes at which `aligned` reads what RoIAlign's first form does: half a cell on, and at least one across."""
-    return torch.cat([boxes[:, :2], torch.maximum(boxes[:, 2:], boxes[:, :2] + 1)], 1) + 0.5
+@dataclass(frozen=True)
+class Pooler:
+    """Pools each region from the level that suits its size, or all of them from the finest level.
+
+    The finest level of a pyramid can serve alone, since the others have been added into it.
+    """
+
+    strides: Sequence[int]  # of the levels that may be read
+    by_level: bool
+    conventions: Conventions
+
+    def __call__(self, maps: list[Tensor], regions: Regions, bins: int) -> Tensor:
+        """Return (R, C, bins, bins)."""
+        if not self.by_level:
+            return self._pool_level(maps, 0, regions, bins)
+        levels = self._levels(regions.boxes)
+        rows_by_level = []
+        pooled = []
+        for level in range(len(self.strides)):
+            rows = (levels == level).nonzero()[:, 0]
+            rows_by_level.append(rows)
+            pooled.append(self._pool_level(maps, level, regions[rows], bins))
+        positions = torch.arange(levels.shape[0], device=levels.device)
+        original_order = positions.index_put((torch.cat(rows_by_level),), positions)
+        return torch.cat(pooled)[original_order]
+
+    def _levels(self, boxes: Tensor) -> Tensor:
+        """Return each box's index in `strides`."""
+        sides = geometry.box_sides(boxes)
+        exponents = CANONICAL_LEVEL + ((sides[:, 0] * sides[:, 1]).sqrt() / CANONICAL_SIDE).log2()
+        levels = (exponents + 1e-6).floor() - math.log2(self.strides[0])
+        return levels.clamp(0, len(self.strides) - 1).long()
+
+    def _pool_level(self, maps: list[Tensor], level: int, regions: Regions, bins: int) -> Tensor:
+        in_cells = Regions(self.conventions.boxes_in_cells(regions.boxes, level), regions.images)
+        return roi_align(maps[level], in_cells, bins, self.conventions.samples_per_bin(bins))
 
 
-def aligned(maps: Tensor, boxes: Tensor, images: Tensor, side: int, samples: int) -> Tensor:
-    """(R, channels, side, side), for `boxes` in cells. Each value is the mean of `samples` x `samples` points."""
-    if maps.requires_grad and maps.device.type == "cpu" and len(boxes):
-        return _by_lookup(maps.float(), boxes, images, side, samples).to(maps.dtype)
-    rows = torch.cat([images[:, None].float(), boxes], 1)
-    return torch.ops.torchvision.roi_align(
-        maps.float().contiguous(), rows, 1, side, side, samples, True
-    ).to(maps.dtype)
+def roi_align(feature_map: Tensor, regions: Regions, bins: int, samples: int) -> Tensor:
+    """Return (R, C, bins, bins) for regions given in cells, from `samples` ** 2 points in a bin."""
+    if feature_map.requires_grad and feature_map.device.type == "cpu" and len(regions.boxes):
+        pooled = _roi_align_by_lookup(feature_map.float(), regions, bins, samples)
+    else:
+        rois = torch.cat([regions.images[:, None].float(), regions.boxes], 1)
+        scale, aligned = 1, True
+        pooled = torch.ops.torchvision.roi_align(
+            feature_map.float().contiguous(), rois, scale, bins, bins, samples, aligned
+        )
+    return pooled.to(feature_map.dtype)
 
 
-def _by_lookup(maps: Tensor, boxes: Tensor, images: Tensor, side: int, samples: int) -> Tensor:
-    """The same as weighted sums of whole cells. On a CPU, torchvision's gradient takes a quarter of a training step."""
-    _, channels, height, width = maps.shape
-    steps = (torch.arange(side * samples) + 0.5) / (side * samples)
+def _roi_align_by_lookup(feature_map: Tensor, regions: Regions, bins: int, samples: int) -> Tensor:
+    """Compute RoIAlign as weighted sums of whole cells.
 
-    def along(axis: int, cells: int) -> tuple[Tensor, Tensor]:
-        """(R, side, 2 x samples): the cells that each bin reads, and their weights."""
-        points = torch.lerp(boxes[:, axis, None], boxes[:, axis + 2, None], steps) - 0.5
-        inside, points = (points >= -1) & (points <= cells), points.clamp(0, cells - 1)
-        near = torch.stack([points.floor(), points.ceil()], 2).long()
-        weights = torch.stack([1 - points.frac(), points.frac()], 2) * inside[:, :, None] / samples
-        return near.view(len(boxes), side, -1), weights.view(len(boxes), side, -1)
+    This is for training on a CPU, where torchvision's gradient takes a quarter of a step.
+    """
+    _, channels, height, width = feature_map.shape
+    x1, y1, x2, y2 = regions.boxes.unbind(1)
+    columns, column_weights = _cells_along_axis(x1, x2, width, bins, samples)
+    rows, row_weights = _cells_along_axis(y1, y2, height, bins, samples)
 
-    (columns, across), (rows, down) = along(0, width), along(1, height)
-    cells = ((images[:, None, None] * height + rows) * width)[:, :, None, :, None] + columns[
-        :, None, :, None
-    ]
-    weights = down[:, :, None, :, None] * across[:, None, :, None]
-    table, reads = maps.permute(0, 2, 3, 1).reshape(-1, channels), 4 * samples**2
+    # The axes are the region, the bin's row and column, and then the cell's row and column.
+    row_starts = (regions.images[:, None, None] * height + rows) * width
+    cells = row_starts[:, :, None, :, None] + columns[:, None, :, None, :]
+    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
+
+    cells_per_bin = (2 * samples) ** 2
     sums = F.embedding_bag(
-        cells.view(-1, reads), table, mode="sum", per_sample_weights=weights.view(-1, reads)
+        cells.view(-1, cells_per_bin),
+        feature_map.permute(0, 2, 3, 1).reshape(-1, channels),
+        mode="sum",
+        per_sample_weights=weights.view(-1, cells_per_bin),
     )
-    return sums.view(-1, side, side, channels).permute(0, 3, 1, 2)
+    return sums.view(-1, bins, bins, channels).permute(0, 3, 1, 2)
+
+
+def _cells_along_axis(
+    starts: Tensor, ends: Tensor, cell_count: int, bins: int, samples: int
+) -> tuple[Tensor, Tensor]:
+    """Return the cells that each bin reads along one axis, and their weights.
+
+    Both are (R, bins, 2 * samples), since each point lies between two cells.
+    """
+    fractions = (torch.arange(bins * samples) + 0.5) / (bins * samples)
+    points = torch.lerp(starts[:, None], ends[:, None], fractions) - 0.5
+    inside = (points >= -1) & (points <= cell_count)
+    points = points.clamp(0, cell_count - 1)
+    cells = torch.stack([points.floor(), points.ceil()], 2).long()
+    weights = torch.stack([1 - points.frac(), points.frac()], 2) * inside[:, :, None] / samples
+    return cells.view(len(starts), bins, -1), weights.view(len(starts), bins, -1)

@@ -1,10 +1,9 @@
-"""Boxes and masks drawn on images."""
+"""Objects drawn on an image: their masks, a frame around each, and tags that name them."""
 
 import colorsys
-import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -12,115 +11,120 @@ from PIL import Image, ImageDraw, ImageFont
 
 from resnetkit.core import extras
 from resnetkit.data import masks
-from resnetkit.data.objects import Objects
 from resnetkit.results import Object
-from resnetkit.tasks.detection.resizing import Size
-from resnetkit.tasks.detection.tags import Corner, TagPlaces
+from resnetkit.tasks.detection.boxes import Size, areas, at_both_corners, intersections, sides
 
-SIDE = 160
-MOST_TAGS = 300
-MISSED, WRONG, LABELLED = "#ffd000", "#ff2020", "#00c060"
+MAX_TAGS = 300
+MAX_COVERED = 0.1  # the fraction of an object that all tags together may hide
+MASK_OPACITY = 110  # of 255
 GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
+
+Colour = tuple[int, ...]
+Point = tuple[float, float]
 
 
 def drawn(
     image: Image.Image, objects: Sequence[Object], classes: Sequence[str], scores: bool = True
 ) -> Image.Image:
-    """A copy of `image` with the masks, frames and tags of `objects`, which come best first."""
+    """Return a copy of `image` with the masks, frames and tags of `objects`, given best first.
+
+    An object gets a tag if there is room, with its score unless `scores` is false. A class with no
+    tag at all is counted in the margin.
+    """
     picture = image.copy()
     if not objects:
         return picture
     boxes = np.array([detection.box for detection in objects], float)
-    typical_side = np.median((boxes[:, 2:] - boxes[:, :2]).max(1))
-    line = max(1, round(min(max(image.size) / 400, typical_side / 15)))
-    pen = ImageDraw.Draw(picture)
+    typical_side = np.median(sides(boxes).max(1))
+    line_width = max(1, round(min(max(image.size) / 400, typical_side / 15)))
     for detection in reversed(objects):
-        colour = _colour(detection.label, classes)
-        if detection.mask:
-            left, top, right, bottom = map(round, detection.box)
-            inside = masks.sampled(
-                detection.mask, np.arange(left, right), np.arange(top, bottom)[:, None]
-            )
-            picture.paste(
-                colour, (left, top, right, bottom), Image.fromarray(inside.astype(np.uint8) * 110)
-            )
-        pen.rectangle(_frame(detection.box, line, image.size), outline=colour, width=line)
-    _draw_tags(pen, objects, classes, TagPlaces(image.size, boxes, line), scores)
+        _draw_object(picture, detection, _colour(detection.label, classes), line_width)
+
+    tagger = _Tagger(picture, boxes, line_width)
+    untagged = Counter(detection.label for detection in objects)
+    for detection in objects[:MAX_TAGS]:
+        text = f"{detection.label} {detection.score:.0%}" if scores else detection.label
+        if tagger.tag_box(detection.box, text, _colour(detection.label, classes)):
+            del untagged[detection.label]
+    for label, count in untagged.items():
+        tagger.tag_margin(f"{label}: {count:,}", _colour(label, classes))
     return picture
 
 
-def _colour(label: str, classes: Sequence[str]) -> tuple[int, ...]:
+def _colour(label: str, classes: Sequence[str]) -> Colour:
     hue = classes.index(label) * GOLDEN_ANGLE % 1
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 1, 0.7))
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 1, 0.7))
 
 
-def _frame(box: Sequence[float], line: int, size: Size) -> list[float]:
-    """The rectangle whose line lies just outside `box`, as far as the picture reaches."""
-    outside = np.add(box, [-line, -line, line - 1, line - 1])
-    return outside.clip(0, np.tile(size, 2) - 1).tolist()
+def _draw_object(picture: Image.Image, detection: Object, colour: Colour, line_width: int) -> None:
+    """Tint the object's mask, and draw a frame just outside its box, within the picture."""
+    if detection.mask:
+        left, top, right, bottom = map(round, detection.box)
+        columns, rows = np.arange(left, right), np.arange(top, bottom)[:, None]
+        opacity = masks.sampled(detection.mask, columns, rows).astype(np.uint8) * MASK_OPACITY
+        picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
+    frame = np.add(detection.box, [-line_width, -line_width, line_width - 1, line_width - 1])
+    frame = frame.clip(0, at_both_corners(picture.size) - 1)
+    ImageDraw.Draw(picture).rectangle(frame.tolist(), outline=colour, width=line_width)
 
 
-def _draw_tags(
-    pen: ImageDraw.ImageDraw,
-    objects: Sequence[Object],
-    classes: Sequence[str],
-    places: TagPlaces,
-    scores: bool,
-) -> None:
-    """Tag each object that has room for it. A class with no tag at all is named and counted in the margin."""
-    font = _font(max(9, 6 * places.line))
-    untagged = Counter(detection.label for detection in objects)
+class _Tagger:
+    """Draws the tags of one picture where they hide neither an object nor each other."""
 
-    def draw(text: str, label: str, find_place: Callable[[Size], Corner | None]) -> bool:
-        text = " ".join(text.split())
-        width, height = math.ceil(font.getlength(text)) + 2, sum(font.getmetrics())
-        corner = find_place((width, height))
-        if corner is None:
-            return False
-        left, top = corner
-        pen.rectangle((left, top, left + width - 1, top + height - 1), fill=_colour(label, classes))
-        pen.text((left + 1, top), text, "white", font)
-        return True
+    def __init__(self, picture: Image.Image, boxes: np.ndarray, line_width: int) -> None:
+        self.pen = ImageDraw.Draw(picture)
+        self.picture_width, self.picture_height = picture.size
+        self.boxes = boxes
+        self.line_width = line_width
+        self.font = _font(max(9, 6 * line_width))
+        self.coverable_areas = MAX_COVERED * areas(boxes)  # what is left of each box's allowance
+        self.tags = np.zeros((0, 4))
 
-    for index, detection in enumerate(objects[:MOST_TAGS]):
-        if draw(
-            f"{detection.label} {detection.score:.0%}" if scores else detection.label,
-            detection.label,
-            functools.partial(places.beside, index),
-        ):
-            del untagged[detection.label]
-    for label, count in untagged.items():
-        draw(f"{label}: {count:,}", label, places.in_margin)
+    def tag_box(self, box: Sequence[float], text: str, colour: Colour) -> bool:
+        """Draw a tag above a box, below it, or inside its top edge. Return whether one was free."""
+        width, height = self._tag_size(text)
+        left, top, _, bottom = box
+        left = max(0, min(left - self.line_width, self.picture_width - width))
+        above = (left, top - self.line_width - height)
+        below = (left, bottom + self.line_width)
+        return self._draw_at_first_free([above, below, (left, top)], text, colour)
+
+    def tag_margin(self, text: str, colour: Colour) -> None:
+        """Draw a tag at the first free place down the picture's left edge, or else its right."""
+        width, height = self._tag_size(text)
+        corners: list[Point] = []
+        for left in (0, self.picture_width - width):
+            corners += [(left, top) for top in range(0, self.picture_height, height)]
+        self._draw_at_first_free(corners, text, colour)
+
+    def _draw_at_first_free(self, corners: Iterable[Point], text: str, colour: Colour) -> bool:
+        width, height = self._tag_size(text)
+        for left, top in corners:
+            tag = np.array([left, top, left + width, top + height])
+            covered = areas(intersections(tag, self.boxes))
+            is_in_picture = top >= 0 and top + height <= self.picture_height
+            hides_a_tag = areas(intersections(tag, self.tags)).any()
+            if is_in_picture and not hides_a_tag and (covered <= self.coverable_areas).all():
+                self.coverable_areas -= covered
+                self.tags = np.vstack([self.tags, tag])
+                self.pen.rectangle((left, top, left + width - 1, top + height - 1), fill=colour)
+                self.pen.text((left + 1, top), _on_one_line(text), "white", self.font)
+                return True
+        return False
+
+    def _tag_size(self, text: str) -> Size:
+        width = math.ceil(self.font.getlength(_on_one_line(text))) + 2
+        return width, sum(self.font.getmetrics())
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's has many alphabets. The small install has only Pillow's, which has ASCII."""
+    """Return Matplotlib's font, which has many alphabets, or in the small install Pillow's."""
     if not extras.is_full_install():
         return cast(ImageFont.FreeTypeFont, ImageFont.load_default(size))
     from matplotlib import font_manager  # the import is slow
 
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
-
-
-def close_up(
-    image: Image.Image, objects: Objects, box: Sequence[float], colour: str
-) -> Image.Image:
-    """A square around `box`, with the labelled boxes thin. `image` may be a shrunken copy."""
-    corners = np.reshape(box, (2, 2))
-    side = max(32, 2 * float(np.ptp(corners, axis=0).max()))
-    start = np.tile(corners.mean(0) - side / 2, 2)
-    extent = (start + np.array([0, 0, side, side])) * np.tile(
-        np.divide(image.size, objects.size), 2
-    )
-    picture = image.transform(
-        (2 * SIDE,) * 2,
-        Image.Transform.EXTENT,
-        extent.tolist(),
-        Image.Resampling.BILINEAR,
-        fillcolor="white",
-    ).reduce(2)
-    pen = ImageDraw.Draw(picture)
-    for labelled in objects.boxes:
-        pen.rectangle(((labelled - start) * SIDE / side).tolist(), outline=LABELLED)
-    pen.rectangle(((corners.ravel() - start) * SIDE / side).tolist(), outline=colour, width=2)
-    return picture

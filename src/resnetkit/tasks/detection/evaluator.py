@@ -1,6 +1,5 @@
-"""Scoring a model for boxes on a split, by COCO's and PASCAL VOC's rules."""
+"""Scoring a model for boxes on a split: its figures, and the findings for its report."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,205 +8,122 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
-from resnetkit.data.objects import Objects
-from resnetkit.results import ClassScore, Curve, Evaluation, Findings, Object, OperatingPoint
-from resnetkit.tasks.detection import coco_ap, min_score, mistakes, voc_ap
+from resnetkit.results import ClassScore, Curve, Evaluation, Findings, OperatingPoint
+from resnetkit.tasks.detection import metrics, mistakes
+from resnetkit.tasks.detection.metrics import MatchedSplit
 from resnetkit.tasks.detection.predictor import Detections, ObjectPredictor
 from resnetkit.tasks.detection.resizing import Picture
 from resnetkit.tasks.evaluation import CROSS_FITTING_FOLDS, Evaluator, PerImage, as_json
 from resnetkit.tasks.predictor import Batch
 
-TABLED_SCORES = (0.05, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
-MOST_IN_TILES = 1000
-
-
-class _Matched:
-    """A split's true objects and the model's, matched by each set of rules."""
-
-    def __init__(self, per_image: PerImage[Detections], classes: Sequence[str]) -> None:
-        self.per_image, self.classes = per_image, classes
-        self.truths = [per_image.split.objects[name] for name in per_image.split.names]
-        self.answers = [found.objects for found in per_image.results]
-        labels = np.concatenate([own.labels[own.counted] for own in self.truths])
-        self.counts = np.bincount(labels, minlength=len(classes))
-        self.present: list[int] = np.flatnonzero(self.counts).tolist()
-        self.tiled = sum(bool(found.tiles) for found in per_image.results)
-        self.voc = voc_ap.match(self.truths, self.answers, classes)
-
-    @functools.cached_property
-    def coco(self) -> np.ndarray:
-        return self.precisions(of_masks=False)
-
-    def precisions(self, of_masks: bool) -> np.ndarray:
-        """COCO's limit on an image's detections is meant for photos. On tiled images it would cap the recall."""
-        most = (
-            max(MOST_IN_TILES, 2 * max(map(len, self.truths)))
-            if self.tiled
-            else coco_ap.MOST_OBJECTS
-        )
-        return coco_ap.precisions(self.truths, self.answers, self.classes, of_masks, most)
-
-    def precision_recall(
-        self, least: float | np.ndarray, label: int | None = None
-    ) -> tuple[float | None, float | None]:
-        """Of one class, or of all together. `least` is the minimum score, or one for each answer."""
-        chosen = (self.voc.scores >= least) & (label is None or self.voc.labels == label)
-        hits, wrong = (
-            int((self.voc.objects[chosen] >= 0).sum()),
-            int((self.voc.objects[chosen] == voc_ap.FALSE_ALARM).sum()),
-        )
-        objects = int(self.counts.sum() if label is None else self.counts[label])
-        return hits / (hits + wrong) if hits + wrong else None, hits / objects if objects else None
+REPORTED_MIN_SCORES = (0.05, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
 class BoxEvaluator(Evaluator[Picture, Detections]):
     predictor: ObjectPredictor
     codec = as_json(Detections)
-    _latest: _Matched | None = None
+    _last_matched: tuple[PerImage[Detections], MatchedSplit] | None = None
 
-    def process(self, split: Split, batch: Batch[Picture]) -> list[Detections]:
-        known = split.labels[batch.indices, : len(self.predictor.card.classes)]
-        pairs = zip(batch.prepared, known, strict=True)
-        return [
-            self.predictor.detect(picture, np.flatnonzero(labels).tolist())
-            for picture, labels in pairs
-        ]
+    def process(self, split: Split, batch: Batch[Picture]) -> Sequence[Detections]:
+        return self.predictor.run(batch.prepared)
 
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
-        matched = self._matched(per_image)
-        if not matched.present:
+        matched = self.matched(per_image)
+        if not matched.present_labels:
             raise ResnetkitError(
                 f"The split '{name}' has no object to find, so it cannot be scored. Label some."
             )
-        coco, counts, matches, least = (
-            matched.coco,
-            matched.counts,
-            matched.voc,
-            self.predictor.min_score,
-        )
-        voc = np.mean(
-            [
-                voc_ap.average_precisions(matches.objects[matches.labels == at], counts[at])
-                for at in matched.present
-            ],
-            0,
-        )
-        per_class = [
-            ClassScore(
-                label,
-                int(per_image.split.labels[:, at].sum()),
-                *matched.precision_recall(least, at),
-                average_precision=float(coco[..., at].mean()) if counts[at] else None,
-                objects=int(counts[at]),
-                ap50=float(coco[0, :, at].mean()) if counts[at] else None,
-            )
-            for at, label in enumerate(matched.classes)
+        voc = [
+            metrics.voc_average_precision(matched.voc, label, matched.class_counts[label])
+            for label in matched.present_labels
         ]
-        result = Evaluation(
+        voc_11_point, voc_all_point = np.mean(voc, 0).tolist()
+        min_score = self.predictor.min_score
+        evaluation = Evaluation(
             split=name,
             images=len(matched.truths),
-            map=float(np.nanmean(coco)),
-            map50=float(np.nanmean(coco[0])),
-            voc_11_point=float(voc[0]),
-            voc_all_point=float(voc[1]),
-            operating_point=OperatingPoint(least, *matched.precision_recall(least)),
+            map=float(np.nanmean(matched.box_precisions)),
+            map50=float(np.nanmean(matched.box_precisions[0])),
+            voc_11_point=voc_11_point,
+            voc_all_point=voc_all_point,
+            operating_point=OperatingPoint(min_score, *matched.precision_recall(min_score)),
             protocol=self.predictor.protocol,
-            tiled=matched.tiled,
+            tiled=matched.tiled_images,
             refined=self.predictor.refined,
-            per_class=per_class,
+            per_class=_class_scores(matched, min_score),
         )
-        if not any(any(own.outlines) for own in matched.truths):
-            return result
-        masks = matched.precisions(of_masks=True)
+        if not any(any(truth.outlines) for truth in matched.truths):
+            return evaluation
+        mask_precisions = matched.mask_precisions()
         return replace(
-            result, mask_map=float(np.nanmean(masks)), mask_map50=float(np.nanmean(masks[0]))
+            evaluation,
+            mask_map=float(np.nanmean(mask_precisions)),
+            mask_map50=float(np.nanmean(mask_precisions[0])),
         )
-
-    def best_min_score(self, per_image: PerImage[Detections]) -> float | None:
-        matched = self._matched(per_image)
-        return min_score.best(matched.voc, int(matched.counts.sum()))
-
-    def cross_fitted(
-        self, result: Evaluation, per_image: PerImage[Detections], seed: int
-    ) -> Evaluation:
-        """Return `result` for images that chose the minimum score: each counts at the others' choice."""
-        matched, folds = (
-            self._matched(per_image),
-            splitting.folds(per_image.split, CROSS_FITTING_FOLDS, seed),
-        )
-        least = min_score.cross_fitted(
-            matched.voc, np.array([truth.counted.sum() for truth in matched.truths]), folds
-        )
-        per_class = []
-        for label, score in enumerate(result.per_class):
-            precision, recall = matched.precision_recall(least, label)
-            per_class.append(replace(score, precision=precision, recall=recall))
-        point = OperatingPoint(self.predictor.min_score, *matched.precision_recall(least))
-        return replace(result, operating_point=point, per_class=per_class, cross_fitted=True)
 
     def findings(self, per_image: PerImage[Detections]) -> Findings:
-        matched = self._matched(per_image)
-        pictured = (
-            per_image.split,
-            matched.answers,
-            matched.voc,
-            matched.classes,
-            self.predictor.min_score,
-        )
-        scores = sorted({*TABLED_SCORES, self.predictor.min_score} - {0})
-        weakest_first = sorted(matched.present, key=lambda label: matched.coco[0, :, label].mean())
-        misses, false_alarms = (
-            mistakes.misses(*pictured, weakest_first),
-            mistakes.false_alarms(*pictured),
-        )
+        matched = self.matched(per_image)
+        min_score = self.predictor.min_score
+        curves = [
+            Curve(matched.classes[label], matched.box_precisions[0, :, label].round(4).tolist())
+            for label in matched.present_labels
+        ]
+        operating_points = [
+            OperatingPoint(score, *matched.precision_recall(score))
+            for score in sorted({*REPORTED_MIN_SCORES, min_score} - {0})
+        ]
+        misses = mistakes.misses(matched, min_score)
+        false_alarms = mistakes.false_alarms(matched, min_score)
         return Findings(
             coverage=[],
             mistakes=[],
-            curves=[
-                Curve(matched.classes[at], matched.coco[0, :, at].round(4).tolist())
-                for at in matched.present
-            ],
-            operating_points=[
-                OperatingPoint(score, *matched.precision_recall(score)) for score in scores
-            ],
+            curves=curves,
+            operating_points=operating_points,
             misses=misses.pictured,
             false_alarms=false_alarms.pictured,
             miss_count=misses.total,
             false_alarm_count=false_alarms.total,
         )
 
-    def _matched(self, per_image: PerImage[Detections]) -> _Matched:
-        """Matching is slow, and the figures and the findings both need it."""
-        if self._latest is None or self._latest.per_image is not per_image:
-            self._latest = _Matched(per_image, self.card.classes)
-        return self._latest
+    def best_min_score(self, per_image: PerImage[Detections]) -> float | None:
+        """Return the minimum score with the best F1 on these images, if any answer is right."""
+        matched = self.matched(per_image)
+        return metrics.best_min_score(matched.voc, int(matched.class_counts.sum()))
+
+    def cross_fitted(
+        self, evaluation: Evaluation, per_image: PerImage[Detections], seed: int
+    ) -> Evaluation:
+        """Correct `evaluation` for having chosen the minimum score on the same images.
+
+        Each image's precision and recall then count at the score that other images would choose.
+        """
+        matched = self.matched(per_image)
+        folds = splitting.folds(per_image.split, CROSS_FITTING_FOLDS, seed)
+        object_counts = np.array([truth.counted.sum() for truth in matched.truths])
+        min_scores = metrics.cross_fitted_min_scores(matched.voc, object_counts, folds)
+        point = OperatingPoint(self.predictor.min_score, *matched.precision_recall(min_scores))
+        per_class = _class_scores(matched, min_scores)
+        return replace(evaluation, operating_point=point, per_class=per_class, cross_fitted=True)
+
+    def matched(self, per_image: PerImage[Detections]) -> MatchedSplit:
+        """Match the answers to the labels. That is slow, so the last result is kept."""
+        if self._last_matched is None or self._last_matched[0] is not per_image:
+            matched = MatchedSplit(per_image.split, per_image.results, self.card.classes)
+            self._last_matched = per_image, matched
+        return self._last_matched[1]
 
 
-class LocalizerEvaluator(BoxEvaluator):
-    def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
-        """An answer is right if it overlaps any object of its class by over a half. Images with none do not count."""
-        result, classes = super().evaluate(name, per_image), self.card.classes
-
-        def right(answer: Object, objects: Objects) -> bool:
-            own = objects.boxes[objects.counted & (objects.labels == classes.index(answer.label))]
-            return bool((voc_ap.overlaps(np.array(answer.box), own) > voc_ap.OVERLAP).any())
-
-        pairs = [
-            pair
-            for pair in zip(per_image.results, self._matched(per_image).truths, strict=True)
-            if pair[1].counted.any()
-        ]
-        return replace(
-            result,
-            operating_point=None,
-            tiled=None,
-            top5_error=float(
-                np.mean([not any(right(one, own) for one in found.objects) for found, own in pairs])
-            ),
-            true_class_error=float(
-                np.mean([not right(one, own) for found, own in pairs for one in found.rescored])
-            ),
-            rpn_error=float(
-                np.mean([not right(one, own) for found, own in pairs for one in found.proposed])
-            ),
-        )
+def _class_scores(matched: MatchedSplit, min_score: float | np.ndarray) -> list[ClassScore]:
+    scores = []
+    for label, name in enumerate(matched.classes):
+        images = int(matched.split.labels[:, label].sum())
+        objects = int(matched.class_counts[label])
+        precision, recall = matched.precision_recall(min_score, label)
+        score = ClassScore(name, images, precision, recall, objects=objects)
+        if objects:
+            curves = matched.box_precisions[..., label]
+            score = replace(
+                score, average_precision=float(curves.mean()), ap50=float(curves[0].mean())
+            )
+        scores.append(score)
+    return scores

@@ -1,116 +1,145 @@
-"""The worst misses and false alarms, as pictures."""
+"""A detector's worst misses and false alarms, as close-ups for its report."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from resnetkit.core.errors import UnreadableImage
-from resnetkit.data.dataset import Split
+from resnetkit.data.objects import Objects
 from resnetkit.data.pictures import base64_jpeg
-from resnetkit.results import Mistake, Object, PicturedMistake
-from resnetkit.tasks.detection import drawing, voc_ap
-from resnetkit.tasks.detection.found import areas
-from resnetkit.tasks.detection.rankings import taking_turns
+from resnetkit.results import Mistake, PicturedMistake
+from resnetkit.tasks.detection.boxes import areas, at_both_corners, centres, scale_between, sides
+from resnetkit.tasks.detection.metrics import VOC_IOU, MatchedSplit, voc_overlaps
 
-PICTURED = 18
-Case = tuple[
-    int, Sequence[float], Mistake
-]  # an image's position, the box at issue, and what is wrong with it
+MAX_PICTURES = 18  # in a gallery
+PICTURE_SIDE = 160
+MISS_COLOUR = "#ffd000"
+FALSE_ALARM_COLOUR = "#ff2020"
+LABEL_COLOUR = "#00c060"
 
 
-class Gallery(NamedTuple):
+class MistakeGallery(NamedTuple):
     pictured: list[PicturedMistake]
     total: int  # of the mistakes, pictured or not
 
 
-class _Miss(NamedTuple):
-    score: float  # of the best detection of the object, or 0
-    area: float
+class _Case(NamedTuple):
+    """A mistake to picture."""
+
     image: int
-    place: int  # among the image's objects
+    box: np.ndarray
+    mistake: Mistake
 
 
-def misses(
-    split: Split,
-    answers: Sequence[list[Object]],
-    matches: voc_ap.Matches,
-    classes: Sequence[str],
-    min_score: float,
-    weakest_first: Sequence[int],
-) -> Gallery:
-    """Objects that nothing finds at the score `min_score`. The classes take turns, so a common one hides no other."""
-    by_class = _misses_by_class(split, matches, min_score)
-    in_turn = taking_turns(by_class[label] for label in weakest_first)
-
-    def case(miss: _Miss) -> Case:
-        name = split.names[miss.image]
-        box, label = split.objects[name].boxes[miss.place], split.objects[name].labels[miss.place]
-        sure = [answer for answer in answers[miss.image] if answer.score >= min_score]
-        near = voc_ap.overlaps(box, np.array([answer.box for answer in sure]))[0]
-        taken_for = sure[near.argmax()].label if near.max(initial=0) >= voc_ap.OVERLAP else ""
-        return miss.image, box.tolist(), Mistake(name, classes[label], taken_for, miss.score)
-
-    return Gallery(_pictured(split, map(case, in_turn[:PICTURED]), drawing.MISSED), len(in_turn))
+class _Miss(NamedTuple):
+    image: int
+    object_index: int
+    score: float  # of the answer that finds the object, or 0
+    area: float
 
 
-def _misses_by_class(
-    split: Split, matches: voc_ap.Matches, min_score: float
-) -> dict[int, list[_Miss]]:
-    """Each class's misses: the lowest scored first, and among equals the largest."""
-    scores = dict(
-        zip(zip(matches.images, matches.objects, strict=True), matches.scores, strict=True)
-    )
+def misses(matched: MatchedSplit, min_score: float) -> MistakeGallery:
+    """Return the objects that nothing finds at `min_score`.
+
+    The classes take turns, the weakest first, so that a common one hides no other.
+    """
+    by_class = _misses_by_class(matched, min_score)
+    ap50 = {label: matched.box_precisions[0, :, label].mean() for label in by_class}
+    turns = []
+    for label, class_misses in by_class.items():
+        for turn, miss in enumerate(class_misses):
+            turns.append((turn, ap50[label], label, miss))
+
+    cases = []
+    for _, _, label, miss in sorted(turns)[:MAX_PICTURES]:
+        box = matched.truths[miss.image].boxes[miss.object_index]
+        answers = [answer for answer in matched.answers[miss.image] if answer.score >= min_score]
+        nearest = _best_overlap(box, np.array([answer.box for answer in answers]))
+        taken_for = "" if nearest is None else answers[nearest].label
+        name = matched.split.names[miss.image]
+        mistake = Mistake(name, matched.classes[label], taken_for, miss.score)
+        cases.append(_Case(miss.image, box.astype(float), mistake))
+    return MistakeGallery(_pictures(matched, cases, MISS_COLOUR), len(turns))
+
+
+def _misses_by_class(matched: MatchedSplit, min_score: float) -> dict[int, list[_Miss]]:
+    """Return each class's misses: the lowest scored first, and among equals the largest."""
+    matches = matched.voc
+    scores = {}
+    for row in np.flatnonzero(matches.is_hit):
+        scores[matches.images[row], matches.outcomes[row]] = matches.scores[row]
+
     by_class: dict[int, list[_Miss]] = defaultdict(list)
-    for image, name in enumerate(split.names):
-        objects = split.objects[name]
-        for place in np.flatnonzero(objects.counted).tolist():
-            if scores.get((image, place), -1) < min_score:
-                miss = _Miss(
-                    float(scores.get((image, place), 0)),
-                    float(areas(objects.boxes[place])),
-                    image,
-                    place,
-                )
-                by_class[int(objects.labels[place])].append(miss)
-    for missed in by_class.values():
-        missed.sort(key=lambda miss: (miss.score, -miss.area))
+    for image, truth in enumerate(matched.truths):
+        for index in np.flatnonzero(truth.counted).tolist():
+            score = scores.get((image, index))
+            if score is None or score < min_score:
+                miss = _Miss(image, index, float(score or 0), float(areas(truth.boxes[index])))
+                by_class[int(truth.labels[index])].append(miss)
+    for class_misses in by_class.values():
+        class_misses.sort(key=lambda miss: (miss.score, -miss.area))
     return by_class
 
 
-def false_alarms(
-    split: Split,
-    answers: Sequence[list[Object]],
-    matches: voc_ap.Matches,
-    classes: Sequence[str],
-    min_score: float,
-) -> Gallery:
-    """Detections that match no object, the highest scored first."""
-
-    def case(image: int, place: int) -> Case:
-        objects, answer = split.objects[split.names[image]], answers[image][place]
-        near = voc_ap.overlaps(np.array(answer.box), objects.boxes)[0]
-        label = (
-            classes[objects.labels[near.argmax()]] if near.max(initial=0) >= voc_ap.OVERLAP else ""
-        )
-        return image, answer.box, Mistake(split.names[image], label, answer.label, answer.score)
-
-    rows = np.flatnonzero((matches.objects == voc_ap.FALSE_ALARM) & (matches.scores >= min_score))
-    cases = [case(matches.images[row], matches.places[row]) for row in rows[:PICTURED]]
-    return Gallery(_pictured(split, cases, drawing.WRONG), len(rows))
+def false_alarms(matched: MatchedSplit, min_score: float) -> MistakeGallery:
+    """Return the answers that match no object, the highest scored first."""
+    matches = matched.voc
+    rows = np.flatnonzero(matches.is_false_alarm & (matches.scores >= min_score))
+    cases = []
+    for row in rows[:MAX_PICTURES]:
+        image = matches.images[row]
+        truth = matched.truths[image]
+        answer = matched.answers[image][matches.indices[row]]
+        box = np.array(answer.box)
+        nearest = _best_overlap(box, truth.boxes)
+        true_class = "" if nearest is None else matched.classes[truth.labels[nearest]]
+        mistake = Mistake(matched.split.names[image], true_class, answer.label, answer.score)
+        cases.append(_Case(image, box, mistake))
+    return MistakeGallery(_pictures(matched, cases, FALSE_ALARM_COLOUR), len(rows))
 
 
-def _pictured(split: Split, cases: Iterable[Case], colour: str) -> list[PicturedMistake]:
+def _best_overlap(box: np.ndarray, others: np.ndarray) -> int | None:
+    """Return the index of the other box that overlaps `box` most, if that is enough to match."""
+    overlaps = voc_overlaps(box, others)[0]
+    return int(overlaps.argmax()) if overlaps.max(initial=0) >= VOC_IOU else None
+
+
+def _pictures(matched: MatchedSplit, cases: Sequence[_Case], colour: str) -> list[PicturedMistake]:
     pictured = []
-    for image, box, mistake in cases:
-        objects, side = split.objects[mistake.path], max(32, box[2] - box[0], box[3] - box[1])
-        short_side = max(
-            600, round(min(objects.size) * drawing.SIDE / (2 * side))
-        )  # at which the close-up is sharp
+    for case in cases:
+        truth = matched.truths[case.image]
+        box_side = max(32, *sides(case.box).tolist())
+        sharp_side = max(600, round(min(truth.size) * PICTURE_SIDE / (2 * box_side)))
         try:
-            picture = drawing.close_up(split.image(image, short_side), objects, box, colour)
+            image = matched.split.image(case.image, sharp_side)
         except UnreadableImage:
             continue
-        pictured.append(PicturedMistake(mistake, base64_jpeg(picture)))
+        picture = _close_up(image, truth, case.box, colour)
+        pictured.append(PicturedMistake(case.mistake, base64_jpeg(picture)))
     return pictured
+
+
+def _close_up(image: Image.Image, truth: Objects, box: np.ndarray, colour: str) -> Image.Image:
+    """Return a square around `box`, with the labelled boxes in thin lines.
+
+    `image` may be a shrunken copy.
+    """
+    side = max(32, 2 * float(sides(box).max()))
+    origin = at_both_corners(centres(box) - side / 2)
+    extent = (origin + np.array([0, 0, side, side])) * scale_between(truth.size, image.size)
+    # Cut at twice the size and then halved, since `transform` does not average pixels.
+    picture = image.transform(
+        (2 * PICTURE_SIDE, 2 * PICTURE_SIDE),
+        Image.Transform.EXTENT,
+        extent.tolist(),
+        Image.Resampling.BILINEAR,
+        fillcolor="white",
+    ).reduce(2)
+    pen = ImageDraw.Draw(picture)
+    for true_box in truth.boxes:
+        pen.rectangle(((true_box - origin) * PICTURE_SIDE / side).tolist(), outline=LABEL_COLOUR)
+    pen.rectangle(((box - origin) * PICTURE_SIDE / side).tolist(), outline=colour, width=2)
+    return picture

@@ -1,60 +1,68 @@
-"""From an image to its objects, in the original's pixels. This imports no torch."""
+"""From an image to its objects, in the original's pixels. This imports no torch.
+
+A detector of any kind needs only a `DetectorPredictor` with a `single_pass`. Tiling, thresholds,
+masks and the files that `predict` writes all follow from that.
+"""
 
 import abc
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from resnetkit.backends.onnx import Export
+from resnetkit.config.card import Card
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import counted
-from resnetkit.data import masks as mask_codes
+from resnetkit.data import masks
 from resnetkit.results import Object, Prediction
-from resnetkit.tasks.detection.found import Found
-from resnetkit.tasks.detection.resizing import Picture, Size, whole_pixels
+from resnetkit.tasks.detection.boxes import ScoredBoxes, Size, at_both_corners, scale_between
+from resnetkit.tasks.detection.resizing import Picture, input_pixels, size_of
 from resnetkit.tasks.detection.tiling import OFF, Tiler
 from resnetkit.tasks.predictor import IndexedImages, Member, Predictor
 
-SINGLE_SCALE, MULTI_SCALE = "single-scale", "multi-scale"
-SCALES = tuple(
-    side / 600 for side in (200, 400, 600, 800, 1000)
-)  # appendix B, relative to the training size
-MIN_SCORE = 0.5  # for a detector whose card has none
-INPUT = "image"  # of an export's graph
+SINGLE_SCALE = "single-scale"
+MULTI_SCALE = "multi-scale"
+# The scales at which each protocol sees an image, relative to the training size. Appendix B trains
+# at a short side of 600 pixels, and tests at 200 to 1,000.
+SCALES = {
+    SINGLE_SCALE: (1.0,),
+    MULTI_SCALE: (200 / 600, 400 / 600, 1.0, 800 / 600, 1000 / 600),
+}
+DEFAULT_MIN_SCORE = 0.5  # for a detector whose card has none
+EXPORT_INPUT = "image"
 
 
 @dataclass(frozen=True)
 class Detections:
-    objects: list[Object]  # best first, down to the lowest score
-    # A localizer's box for each of the image's true classes, after its R-CNN and before it.
-    rescored: list[Object] = field(default_factory=list)
-    proposed: list[Object] = field(default_factory=list)
+    """All that a model finds in one image."""
+
+    objects: list[Object]  # best first, however low their scores
     tiles: int | None = None  # how many, if the image was not seen whole
 
 
 class ObjectPredictor(Predictor[Picture, Detections]):
-    batch_size = (
-        4  # images that are decoded together; each runs alone, so that none affects another's boxes
-    )
+    """What detectors and localizers have in common."""
+
+    # Images are decoded four at a time, but each runs alone, so that none affects another's boxes.
+    batch_size = 4
 
     def __init__(
         self, members: Sequence[Member], protocol: str = SINGLE_SCALE, refined: bool = False
     ) -> None:
         super().__init__(members)
-        self.protocol, self.refined = protocol, refined
-        stored = (member.card.detection and member.card.detection.min_score for member in members)
-        self.min_score = round(float(np.mean([score or MIN_SCORE for score in stored])), 2)
-        self.scales = SCALES if protocol == MULTI_SCALE else (1.0,)
-        self.short_side = round(
-            max(member.card.preprocessing.size for member in members) * max(self.scales)
-        )
+        self.protocol = protocol
+        self.refined = refined
+        self.scales = SCALES[protocol]
+        cards = [member.card for member in members]
+        self.min_score = round(float(np.mean([_min_score_of(card) for card in cards])), 2)
+        self.short_side = round(max(card.preprocessing.size for card in cards) * max(self.scales))
 
     @abc.abstractmethod
-    def detect(self, picture: Picture, true_classes: Sequence[int] = ()) -> Detections:
-        """Only a localizer uses `true_classes`, for the scores that assume the class is known."""
+    def detect(self, picture: Picture) -> Detections:
+        """Return the objects in one image."""
 
     def prepare(self, images: IndexedImages, index: int) -> Picture:
         decode = functools.partial(images.image, index)
@@ -66,57 +74,52 @@ class ObjectPredictor(Predictor[Picture, Detections]):
     def answer(
         self, path: str | None, output: Detections, top: int, min_score: float | None
     ) -> Prediction:
-        kept = [
-            one
-            for one in output.objects
-            if one.score >= (self.min_score if min_score is None else min_score)
-        ]
-        label, score = (kept[0].label, kept[0].score) if kept else (None, None)
-        counts = dict(Counter(one.label for one in kept).most_common())
-        return Prediction(path, label, score, objects=kept, counts=counts, tiles=output.tiles)
+        if min_score is None:
+            min_score = self.min_score
+        objects = [detection for detection in output.objects if detection.score >= min_score]
+        return Prediction(
+            path,
+            label=objects[0].label if objects else None,
+            score=objects[0].score if objects else None,
+            objects=objects,
+            counts=dict(Counter(detection.label for detection in objects).most_common()),
+            tiles=output.tiles,
+        )
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
-        notes, totals = [], Counter(one.label for own in predictions for one in own.objects or ())
-        if min_score is None and self.min_score and any(one.objects == [] for one in predictions):
+        notes = []
+        some_are_empty = any(prediction.objects == [] for prediction in predictions)
+        if some_are_empty and min_score is None and self.min_score:
             notes.append(
-                f"Objects that score under {self.min_score} are left out of the answers. --min-score changes that."
+                f"Objects that score under {self.min_score} are left out of the answers. "
+                "--min-score changes that."
             )
-        if totals and (images := sum(not one.error for one in predictions)) > 1:
-            unit = "images" if any(one.frame is None for one in predictions) else "frames"
-            notes.append(f"In all {images:,} {unit}: {as_counts(dict(totals.most_common()))}.")
+        totals: Counter[str] = Counter()
+        for prediction in predictions:
+            totals.update(detection.label for detection in prediction.objects or ())
+        readable = sum(not prediction.error for prediction in predictions)
+        if totals and readable > 1:
+            all_frames = all(prediction.frame is not None for prediction in predictions)
+            unit = "frames" if all_frames else "images"
+            notes.append(f"In all {readable:,} {unit}: {counts_text(dict(totals.most_common()))}.")
         return notes
 
-    def objects(
-        self,
-        size: Size,
-        boxes: np.ndarray,
-        scores: np.ndarray,
-        labels: np.ndarray,
-        masks: np.ndarray | None = None,
-    ) -> list[Object]:
-        """`boxes` are in the original's pixels, and each of `masks` spans its box."""
+    def as_objects(self, detections: ScoredBoxes, size: Size) -> list[Object]:
+        """Name the detections' classes, and paste their masks into an original of `size`."""
         assert self.card.detection
-        paste = (
-            mask_codes.pasted_as_torchvision
-            if self.card.detection.torchvision_transform
-            else mask_codes.pasted
-        )
-        corners = boxes.astype(np.float64).clip(0, size * 2).round(2).tolist()
-        return [
-            Object(
-                self.card.classes[label],
-                score,
-                tuple(box),
-                None if masks is None else paste(masks[at], box, size),
-            )
-            for at, (label, score, box) in enumerate(
-                zip(labels.tolist(), scores.tolist(), corners, strict=True)
-            )
-        ]
+        as_torchvision = self.card.detection.torchvision_transform
+        paste = masks.pasted_as_torchvision if as_torchvision else masks.pasted
+        boxes = detections.boxes.astype(np.float64).clip(0, at_both_corners(size)).round(2)
+        objects = []
+        for row, box in enumerate(boxes.tolist()):
+            label = self.card.classes[detections.labels[row]]
+            mask = None if detections.masks is None else paste(detections.masks[row], box, size)
+            objects.append(Object(label, float(detections.scores[row]), tuple(box), mask))
+        return objects
 
 
 class DetectorPredictor(ObjectPredictor):
-    """It sees each image whole or in tiles."""
+    """A detector, which sees each image whole or in tiles."""
 
     def __init__(
         self,
@@ -126,56 +129,65 @@ class DetectorPredictor(ObjectPredictor):
         refined: bool = False,
     ) -> None:
         super().__init__(members, protocol, refined)
-        self.tiler = Tiler(self.card, tiles, self.find)
+        self.tiler = Tiler(self.card, tiles, self.single_pass)
 
     @abc.abstractmethod
-    def find(self, picture: Picture) -> Found:
-        """One pass over all of `picture`. The boxes are in its original's pixels, best first."""
+    def single_pass(self, picture: Picture) -> ScoredBoxes:
+        """Return the network's boxes for all of `picture`, in its original's pixels, best first."""
 
     def prepare(self, images: IndexedImages, index: int) -> Picture:
-        self.tiler.check((picture := super().prepare(images, index)).size)
+        picture = super().prepare(images, index)
+        self.tiler.check(picture.size)
         return picture
 
-    def detect(self, picture: Picture, true_classes: Sequence[int] = ()) -> Detections:
-        found, tiles = self.tiler(picture, self.min_score)
-        return Detections(
-            self.objects(picture.size, found.boxes, found.scores, found.labels, found.masks),
-            tiles=tiles,
-        )
+    def detect(self, picture: Picture) -> Detections:
+        detections, tiles = self.tiler.detect(picture, self.min_score)
+        return Detections(self.as_objects(detections, picture.size), tiles)
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         notes = super().remarks(predictions, min_score)
-        if self.tiler.option == AUTO and (
-            tiled := sum((one.tiles or 0) > 1 for one in predictions)
-        ):
+        tiled = sum((prediction.tiles or 0) > 1 for prediction in predictions)
+        if tiled and self.tiler.option == AUTO:
             notes.append(
-                f"So that small objects stay visible, {counted(tiled, 'image')} went through the network in "
-                "overlapping tiles. --tiles changes that."
+                f"So that small objects stay visible, {counted(tiled, 'image')} went through the "
+                "network in overlapping tiles. --tiles changes that."
             )
-        if self.tiler.option == OFF and (tile := self.tiler.settings.tile):
+        if self.tiler.settings.tile and self.tiler.option == OFF:
             notes.append(
-                f"This model was trained on crops of {tile} px. With --tiles off, it may miss small objects."
+                f"This model was trained on crops of {self.tiler.settings.tile} px. "
+                "With --tiles off, it may miss small objects."
             )
         return notes
 
 
-def as_counts(counts: Mapping[str, int]) -> str:
+class ExportedDetector(DetectorPredictor):
+    """A detector in an ONNX file."""
+
+    def __init__(self, export: Export, has_masks: bool, tiles: int | str) -> None:
+        super().__init__([export], tiles)
+        self.export = export
+        self.outputs = export_outputs(has_masks)
+        if list(export.shapes) != [EXPORT_INPUT, *self.outputs]:
+            raise export.misfit()
+
+    def single_pass(self, picture: Picture) -> ScoredBoxes:
+        pixels = input_pixels(picture, self.card)
+        boxes, *other_outputs = self.export.run(pixels, self.outputs)
+        scale = scale_between(picture.size, size_of(pixels)).astype(np.float32)
+        return ScoredBoxes(boxes / scale, *other_outputs)
+
+
+def export_outputs(has_masks: bool) -> list[str]:
+    """Return the names of an export's outputs, which are the fields of `ScoredBoxes`."""
+    names = ["boxes", "scores", "labels"]
+    return [*names, "masks"] if has_masks else names
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    """Return a text such as "3 cat, 1 dog"."""
     return ", ".join(f"{count:,} {label}" for label, count in counts.items())
 
 
-def export_outputs(masks: bool) -> list[str]:
-    return ["boxes", "scores", "labels", *(["masks"] if masks else [])]
-
-
-class ExportedDetector(DetectorPredictor):
-    def __init__(self, export: Export, masks: bool, tiles: int | str) -> None:
-        super().__init__([export], tiles)
-        self.export, self.outputs = export, export_outputs(masks)
-        if list(export.shapes) != [INPUT, *self.outputs]:
-            raise export.misfit()
-
-    def find(self, picture: Picture) -> Found:
-        pixels = whole_pixels(picture.image, picture.size, self.card)
-        boxes, *rest = self.export.run(pixels, self.outputs)
-        factor = np.tile(np.divide(pixels.shape[1::-1], picture.size), 2).astype(np.float32)
-        return Found(boxes / factor, *rest)
+def _min_score_of(card: Card) -> float:
+    assert card.detection
+    return card.detection.min_score or DEFAULT_MIN_SCORE

@@ -12,8 +12,8 @@ from resnetkit.data.dataset import Dataset, LabelKind, Split
 from resnetkit.data.objects import Objects
 from resnetkit.results import Object
 from resnetkit.tasks.detection import drawing, recipes
+from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import seen_side
-from resnetkit.tasks.detection.settings import BoxRecipe
 
 LARGEST_PICTURE = 500  # pixels; two fit side by side on the page
 
@@ -34,7 +34,7 @@ def box_preview(dataset: Dataset, localizes: bool) -> pictures.InputPreview:
         device_memory=0,
     )
     settings = {"name": "finetune", "model": "resnet18"}
-    recipe = recipes.resolve(settings, context, recipes.Shapes.of(split, localizes))
+    recipe = recipes.resolve(settings, context, recipes.BoxData.of(split, localizes))
     return BoxPreview(recipe, dataset.classes)
 
 

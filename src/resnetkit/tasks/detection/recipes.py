@@ -1,40 +1,39 @@
-"""The recipes for boxes, with the image size and the anchors fitted to the data."""
+"""The recipes for boxes, with the image size, crops and anchors fitted to the data.
+
+`resolve` is the way in, and docs/recipes.md explains each setting. An object's *side* is the square
+root of its area. Training sees one of three things: whole images; *windows*, which are crops of the
+scaled image that prediction will see whole; or *tiles*, which prediction will use too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
-from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings
-from resnetkit.config.recipes import RELATIVE_LR, RecipeContext, Settings
+from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings, Frozen
+from resnetkit.config.recipes import RELATIVE_LR, Fraction, Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
-from resnetkit.tasks.detection.settings import BoxRecipe
+from resnetkit.tasks.detection.boxes import centres, sides
 
-# Images are scaled so that the typical object of the smallest class has this side in pixels, up to a largest size.
-SMALLEST_OBJECT, LARGEST_SIZE = (
-    {False: 30, True: 32},
-    {False: 640, True: 1024},
-)  # by whether there is a GPU
-HEAD_LR, TRAINED_HEAD_LR = (
-    1e-3,
-    2e-4,
-)  # for heads that start from random weights, and for inherited ones
-ALIKE_ANCHORS = (
-    2  # a trained detector keeps its anchors if those that fit the data are within this factor
-)
-LONGEST_SIDE = 2048
+NEW_HEAD_LR = 1e-3
+TRAINED_HEAD_LR = 2e-4
 USUAL_IMAGES = 2900  # that a run on little data sees
-# Training takes crops if even the largest size shrinks the images by this factor, and small objects to under this side.
-LEAST_SHRINKING, LEAST_SEEN = 1.5, 12
-LEAST_WINDOW = {
-    False: 256,
-    True: 512,
-}  # the side of a training crop in scaled pixels, by whether there is a GPU
-RARE = 0.05  # the share of the objects under which a class is rare
-DETECTOR_KEYS = {
+MIN_SIZE = 64
+MAX_LONG_SIDE = 2048
+SIZE_STEP = 32  # fitted sizes are multiples of the coarsest stride
+MAX_BOXES = 5000  # the limit of the settings `proposals` and `max_objects`
+ALIKE_ANCHORS = 2  # a trained detector keeps its anchors if the fitted ones are within this factor
+RARE_CLASS = 0.05  # the fraction of the objects under which a class is rare
+# Training takes tiles if even the largest size would shrink the images by this factor, and leave
+# the small objects under this side.
+MIN_SHRINKING = 1.5
+MIN_VISIBLE_SIDE = 12
+
+DETECTOR_ONLY_KEYS = {
     "design",
     "context",
     "rpn_scores",
@@ -47,81 +46,247 @@ DETECTOR_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """The training images and their objects."""
+class BoxTrainingSettings(Frozen):
+    classes: tuple[str, ...] | None = None
+    pretrained: bool = True
+    jitter: Fraction = 0
+    window: Annotated[int, Field(ge=32, le=4096)] | None = None
+    lighting: Fraction = 0
+    crops: Annotated[int, Field(ge=1, le=10_000)] = 1
+    regions: Annotated[int, Field(ge=4, le=4096)] = 64
+    box_loss: Literal["sampled", "quality"] = "sampled"
+    backbone_rate: Fraction = 1
 
-    localizes: bool  # whether the network to train is a localizer, and not a detector
-    images: np.ndarray  # (images, 2): width and height
-    owners: np.ndarray  # (objects,): rows of `images`
-    sides: np.ndarray  # (objects, 2): width and height
-    labels: np.ndarray  # (objects,)
+
+class BoxRecipe(Recipe):
+    detector: DetectorSettings  # which the model's card keeps
+    training: BoxTrainingSettings
+
+    def epochs(self, images: int) -> float:
+        return super().epochs(images * self.training.crops)
+
+    @property
+    def largest_short_side(self) -> int:
+        """The short side of a whole image that training has scaled up as far as it may."""
+        return round(self.data.size * (1 + self.training.jitter))
+
+
+@dataclass(frozen=True)
+class HardwareDefaults:
+    """What `finetune` can afford. Sides are in the pixels of the network's input."""
+
+    object_side: int  # that a typical object of the smallest class is scaled to
+    usual_size: int  # images are not shrunk below this, however large their objects
+    largest_size: int
+    smallest_window: int
+    fewest_epochs: int
+    most_tiles: int  # in an epoch
+    batch_size: int
+    regions: int
+    detector_channels: int
+    localizer_channels: int
+    rcnn_crop_side: int
+
+
+ON_CPU = HardwareDefaults(
+    object_side=30,
+    usual_size=256,
+    largest_size=640,
+    smallest_window=256,
+    fewest_epochs=4,
+    most_tiles=USUAL_IMAGES // 4,
+    batch_size=4,
+    regions=128,
+    detector_channels=128,
+    localizer_channels=96,
+    rcnn_crop_side=96,
+)
+ON_GPU = HardwareDefaults(
+    object_side=32,
+    usual_size=512,
+    largest_size=1024,
+    smallest_window=512,
+    fewest_epochs=12,
+    most_tiles=10 * USUAL_IMAGES // 4,
+    batch_size=8,
+    regions=256,
+    detector_channels=256,
+    localizer_channels=256,
+    rcnn_crop_side=224,
+)
+
+
+@dataclass(frozen=True)
+class BoxData:
+    """What a recipe needs to know of the training images and their objects, in original pixels."""
+
+    image_sizes: np.ndarray  # (images, 2): width and height
+    object_images: np.ndarray  # (objects,): rows of `image_sizes`
+    object_sizes: np.ndarray  # (objects, 2): width and height
     centres: np.ndarray  # (objects, 2)
+    labels: np.ndarray  # (objects,)
+    for_localizer: bool = False
 
     @classmethod
-    def of(cls, split: Split, localizes: bool) -> Self:
-        objects = [split.objects[name] for name in split.names]
-        boxes = np.concatenate([own.boxes[own.counted] for own in objects]).astype(float)
+    def of(cls, split: Split, for_localizer: bool = False) -> Self:
+        truths = [split.objects[name] for name in split.names]
+        boxes = np.concatenate([truth.boxes[truth.counted] for truth in truths]).astype(float)
+        counts = [truth.counted.sum() for truth in truths]
         return cls(
-            localizes,
-            images=np.array([own.size for own in objects]),
-            owners=np.repeat(np.arange(len(objects)), [own.counted.sum() for own in objects]),
-            sides=(boxes[:, 2:] - boxes[:, :2]).clip(0.01),
-            labels=np.concatenate([own.labels[own.counted] for own in objects]),
-            centres=(boxes[:, :2] + boxes[:, 2:]) / 2,
+            image_sizes=np.array([truth.size for truth in truths]),
+            object_images=np.repeat(np.arange(len(truths)), counts),
+            object_sizes=sides(boxes).clip(0.01),
+            centres=centres(boxes),
+            labels=np.concatenate([truth.labels[truth.counted] for truth in truths]),
+            for_localizer=for_localizer,
         )
 
     def in_tiles(self, tile: int) -> Self:
-        """As if each square of a grid over the images were an image of its own, if it has an object."""
-        cells, owners = np.unique(
-            np.c_[self.owners, self.centres // tile], axis=0, return_inverse=True
-        )
+        """Return the data as if each square of a grid that has an object were an image."""
+        square_of_object = np.column_stack([self.object_images, self.centres // tile])
+        squares, object_images = np.unique(square_of_object, axis=0, return_inverse=True)
         return replace(
             self,
-            images=np.full((len(cells), 2), tile),
-            owners=owners,
-            sides=self.sides.clip(max=tile),
+            image_sizes=np.full((len(squares), 2), tile),
+            object_images=object_images,
+            object_sizes=self.object_sizes.clip(max=tile),
         )
 
-    def scales(self, size: float, long_side: float) -> np.ndarray:
-        """The factor by which each image is scaled."""
-        return np.minimum(size / self.images.min(1), long_side / self.images.max(1))
+    @property
+    def most_objects(self) -> int:
+        """The most objects in any image."""
+        return int(np.bincount(self.object_images).max())
 
-    def roots(self, size: float, long_side: float) -> np.ndarray:
-        """The square root of each object's area, once its image is scaled."""
-        return np.sqrt(self.sides.prod(1)) * self.scales(size, long_side)[self.owners]
+    @property
+    def object_sides(self) -> np.ndarray:
+        return np.sqrt(self.object_sizes.prod(1))
+
+    def image_scales(self, size: float, long_side: float) -> np.ndarray:
+        """Return the factor by which these settings scale each image."""
+        return np.minimum(size / self.image_sizes.min(1), long_side / self.image_sizes.max(1))
+
+    def scaled_sides(self, size: float, long_side: float) -> np.ndarray:
+        """Return each object's side once these settings have scaled its image."""
+        return self.object_sides * self.image_scales(size, long_side)[self.object_images]
 
 
-def _paper(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
-    """Appendices A and C, with what they inherit from Faster R-CNN. Lengths scale with the image size."""
-    size = given.get("size", 256 if shapes.localizes else 600)
-    long_side = round(size * 1000 / 600)
-    settings: Settings = {
-        **{
-            "steps": 80_000,
-            "lr": 0.001,
-            "schedule": "cuts",
-            "cuts": (0.75,),
-            "weight_decay": 5e-4,
-            "evaluations": 4,
-        },
-        **{
-            "size": size,
-            "long_side": long_side,
-            "anchor_ratios": (0.5, 1, 2),
-            "channels": 512,
-            "nms": 0.3,
-        },
+def resolve(
+    given: Settings, context: RecipeContext, data: BoxData, start: DetectorSettings | None = None
+) -> BoxRecipe:
+    """Return the recipe that `given` names: its defaults, overridden by the rest of `given`.
+
+    `start` describes the detector that the run starts from, if any.
+    """
+    _refuse_unfit_settings(given, context, data)
+    given = _tile_settings(context, data, given) | given
+    if given.get("tile"):  # from here on, a tile counts as an image
+        data = data.in_tiles(given["tile"])
+        context = replace(context, images=context.images * given["crops"])
+
+    is_pretrained = bool(context.filter_scale)
+    defaults: Settings = {
+        "design": "per-class",
+        "frozen_norms": is_pretrained,
+        "frozen_stages": 1 if is_pretrained else 0,
+        "max_objects": min(MAX_BOXES, max(100, 2 * data.most_objects)),
     }
-    small = (
-        np.quantile(shapes.roots(600, 1000), 0.1) < 90
-    )  # as in COCO, for which the fourth size was added
-    sides = (64, 128, 256, 512) if small else (128, 256, 512)
-    settings["anchor_sizes"] = tuple(max(1, round(side * size / 600, 1)) for side in sides)
-    if shapes.localizes:
+    defaults |= RECIPES[given["name"]](context, data, given)
+    if start:
+        defaults |= _inherited_settings(start, context, defaults, given)
+
+    # Some defaults follow from other settings, whoever chose those.
+    settings = defaults | given
+    if context.architecture.unit == "vgg" and settings["design"] == "conv4":
+        defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
+    elif start and start.design == "pyramid" and given["name"] == "finetune":
+        defaults["channels"] = start.channels
+    defaults["rpn_scores"] = settings.get("box_loss") == "quality"
+    _refuse_unfit_cropping(settings, given)
+    if settings.get("window"):
+        context = replace(context, images=context.images * settings.get("crops", 1))
+        # A batch of windows is large enough for BatchNorm. But a trained detector's heads rely on
+        # the statistics that it has.
+        if start is None:
+            defaults["frozen_norms"] = False
+
+    recipe = BoxRecipe.resolved(defaults, given, context)
+    stages = len(context.architecture.blocks)
+    if recipe.detector.design == "pyramid" and recipe.detector.pyramid_stages > stages:
+        raise ResnetkitError(
+            f"{context.architecture.name} has {stages} stages, "
+            f"so its pyramid takes levels={stages}."
+        )
+    return recipe
+
+
+def _refuse_unfit_settings(given: Settings, context: RecipeContext, data: BoxData) -> None:
+    if context.architecture.stem == "whitening":
+        raise ResnetkitError(
+            f"{context.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
+        )
+    if given.get("optimizer") == "muon":
+        raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
+    detector_keys = DETECTOR_ONLY_KEYS & given.keys()
+    if data.for_localizer and detector_keys:
+        raise ResnetkitError(
+            f"'{min(detector_keys)}' is a setting of detectors, and the task is localize. "
+            "Leave it out."
+        )
+    if given.get("design") == "per-class":
+        raise ResnetkitError(
+            "design is pyramid or conv4. For the per-class RPN, give --task localize."
+        )
+
+
+def _refuse_unfit_cropping(settings: Settings, given: Settings) -> None:
+    has_window, has_tile = settings.get("window"), given.get("tile")
+    if has_window and has_tile:
+        raise ResnetkitError(
+            "tile and window are two ways to crop, and this run has a tile. Also set tile=none."
+        )
+    if given.get("crops", 1) > 1 and not (has_window or has_tile):
+        raise ResnetkitError(
+            "crops counts the crops of each image, and these are trained on whole. "
+            "Also set tile or window."
+        )
+
+
+# The named recipes
+
+
+def _paper(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+    """Return appendix A's or C's settings, with what those inherit from Faster R-CNN.
+
+    The paper's lengths are for a size of 600, and scale with any other.
+    """
+    size = given.get("size", 256 if data.for_localizer else 600)
+    anchor_sizes = [128, 256, 512]
+    has_small_objects = np.quantile(data.scaled_sides(600, 1000), 0.1) < 90
+    if has_small_objects and given.get("design") != "pyramid":  # whose levels have a size each
+        anchor_sizes.insert(0, 64)  # as the paper does for COCO
+    settings: Settings = {
+        "steps": 80_000,
+        "lr": 0.001,
+        "schedule": "cuts",
+        "cuts": (0.75,),
+        "weight_decay": 5e-4,
+        "evaluations": 4,
+        "size": size,
+        "long_side": round(size * 1000 / 600),
+        "anchor_sizes": tuple(max(1, round(side * size / 600, 1)) for side in anchor_sizes),
+        "anchor_ratios": (0.5, 1, 2),
+        "channels": 512,
+        "nms": 0.3,
+    }
+    if data.for_localizer:
         return settings | {
-            **{"batch_size": 256, "micro_batch": 32, "jitter": 0.35, "frozen_stages": 0},
-            **{"regions": 256, "region_size": 224, "proposals": 200},
+            "batch_size": 256,
+            "micro_batch": 32,
+            "jitter": 0.35,
+            "frozen_stages": 0,
+            "regions": 256,
+            "region_size": 224,
+            "proposals": 200,
         }
     return settings | {
         "design": "conv4",
@@ -132,216 +297,198 @@ def _paper(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
     }
 
 
-def _finetune(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
-    gpu = context.accelerated
-    size = given.get("size") or _fitted_size(shapes, gpu)
-    aspect = np.quantile(shapes.images.max(1) / shapes.images.min(1), 0.95)
-    long_side = given.get("long_side") or min(LONGEST_SIDE, math.ceil(size * max(aspect, 5 / 3)))
-    low, high = np.quantile(shapes.roots(size, long_side), [0.02, 0.98]).clip(4, 2048)
-    narrow, usual, tall = np.quantile(
-        shapes.sides[:, 1] / shapes.sides[:, 0], [0.1, 0.5, 0.9]
-    ).clip(0.05, 20)
-    most = int(np.bincount(shapes.owners).max())
+def _finetune(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+    """Return the default recipe's settings, fitted to the data and the hardware."""
+    hardware = _hardware_defaults(context)
+    size = given.get("size") or _fitted_size(data, hardware)
+    long_side = given.get("long_side") or _fitted_long_side(data, size)
     settings: Settings = {
-        "epochs": max(12 if gpu else 4, min(60, round(USUAL_IMAGES / context.images))),
-        "batch_size": 8 if gpu else 4,
-        **{
-            "optimizer": "adamw",
-            "lr": HEAD_LR,
-            "weight_decay": 0.05,
-            "schedule": "linear",
-            "warmup": 0.1,
-        },
-        "backbone_rate": _backbone_rate(context, HEAD_LR),
-        **{"size": size, "long_side": long_side, "jitter": 0.25, "evaluations": 0},
-        "anchor_sizes": tuple(
-            np.geomspace(low, max(high, 2 * low), 2 * given.get("levels", 3)).round(1).tolist()
-        ),
-        "anchor_ratios": tuple(
-            np.round([min(narrow, usual / 1.3), usual, max(tall, usual * 1.3)], 2).tolist()
-        ),
-        **{"channels": 256 if gpu else 96, "nms": 0.5},
+        "epochs": max(hardware.fewest_epochs, min(60, round(USUAL_IMAGES / context.images))),
+        "batch_size": hardware.batch_size,
+        "optimizer": "adamw",
+        "lr": NEW_HEAD_LR,
+        "backbone_rate": _backbone_rate(context, NEW_HEAD_LR),
+        "weight_decay": 0.05,
+        "schedule": "linear",
+        "evaluations": 0,
+        "size": size,
+        "long_side": long_side,
+        "anchor_sizes": _fitted_anchor_sizes(data, size, long_side, given.get("levels", 3)),
+        "anchor_ratios": _fitted_anchor_ratios(data),
+        "jitter": 0.25,
+        "nms": 0.5,
     }
-    if shapes.localizes:
-        return settings | {"regions": 16, "region_size": 224 if gpu else 96, "proposals": 8}
-    settings |= {"design": "pyramid", "region_size": 7, "proposals": min(5000, max(150, 4 * most))}
+    if data.for_localizer:
+        return settings | {
+            "warmup": 0.1,
+            "channels": hardware.localizer_channels,
+            "regions": 16,
+            "region_size": hardware.rcnn_crop_side,
+            "proposals": 8,
+        }
+
     settings |= {
+        "warmup": 0.05,
+        "design": "pyramid",
+        "channels": hardware.detector_channels,
+        "region_size": 7,
+        "proposals": min(MAX_BOXES, max(150, 4 * data.most_objects)),
         "box_loss": "quality",
         "lighting": 0.25,
-        "warmup": 0.05,
-        "channels": 256 if gpu else 128,
     }
-    regions = max(256 if gpu else 128, 2 * most)
+    regions = max(hardware.regions, 2 * data.most_objects)
     if not given.get("tile"):
-        settings |= {"jitter": 0.5} | _windows(shapes, size, long_side, gpu, given)
+        settings["jitter"] = 0.5
+        settings |= _window_settings(data, size, long_side, hardware, given)
         settings["batch_size"] *= min(2, settings["crops"])
         regions = max(48, regions // settings["crops"])
     return settings | {"regions": min(512, regions)}
 
 
-def _windows(shapes: Shapes, size: int, long_side: int, gpu: bool, given: Settings) -> Settings:
-    """Crops with room for nearly every object, and as many of them in an epoch as would cover the images."""
-    scales = shapes.scales(size, long_side)
-    roomy = max(LEAST_WINDOW[gpu], np.quantile(shapes.sides.max(1) * scales[shapes.owners], 0.95))
-    # Images that a crop would hold whole gain nothing by it.
-    fitted = (
-        32 * math.ceil(roomy / 32) if roomy < np.median(shapes.images.max(1) * scales) else None
-    )
-    if not (window := given.get("window", fitted)):
-        return {"crops": 1}
-    crops = np.maximum(1, shapes.images * scales[:, None] / window).prod(1).mean()
-    return {"window": window, "crops": given.get("crops", round(crops))}
-
-
-def _backbone_rate(context: RecipeContext, lr: float) -> float:
-    """Adam's step size ignores the size of the weights, which differs tenfold between published models."""
-    return float(f"{min(1, RELATIVE_LR * context.filter_scale / lr):.2g}") or 1
-
-
-def _inherited(start: DetectorSettings, context: RecipeContext, given: Settings) -> Settings:
-    """The settings under which every layer of `start` keeps its shape and its meaning."""
-    keys = {"channels", "region_size", "context", *PYRAMID_OPTIONS}
-    if given.get("levels", start.levels) == start.levels:
-        keys |= {"anchor_sizes", "anchor_ratios"}
-    rates: Settings = {
-        "lr": TRAINED_HEAD_LR,
-        "backbone_rate": _backbone_rate(context, TRAINED_HEAD_LR),
-    }
-    if (
-        start.conventions == "torchvision"
-    ):  # its heads go on with the loss that they were trained by
-        rates["box_loss"] = "sampled"
-    return start.model_dump(include=keys) | (rates if given["name"] == "finetune" else {})
-
-
-def _alike(anchor_sizes: Sequence[float], others: Sequence[float]) -> bool:
-    return all(
-        abs(math.log(end(anchor_sizes) / end(others))) < math.log(ALIKE_ANCHORS)
-        for end in (min, max)
-    )
-
-
-def _fitted_size(shapes: Shapes, gpu: bool) -> int:
-    """Small objects get more pixels, but an image is enlarged at most twice."""
-    shares, typical = shapes.roots(1, math.inf), float(np.median(shapes.images.min(1)))
-    smallest = min(np.median(shares[shapes.labels == label]) for label in np.unique(shapes.labels))
-    wanted = max(
-        min(SMALLEST_OBJECT[gpu] / smallest, 2 * typical), min(typical, 512 if gpu else 256)
-    )
-    return max(64, min(LARGEST_SIZE[gpu], 32 * math.ceil(wanted / 32)))
-
-
-RECIPES: dict[str, Callable[[RecipeContext, Shapes, Settings], Settings]] = {
+RECIPES: dict[str, Callable[[RecipeContext, BoxData, Settings], Settings]] = {
     "finetune": _finetune,
     "paper": _paper,
 }
 
 
-def _tiling(context: RecipeContext, shapes: Shapes, given: Settings) -> Settings:
-    """The settings for training on crops; none if the images are trained on whole."""
-    gpu, roots = context.accelerated, np.sqrt(shapes.sides.prod(1))
-    largest = max(given.get("size", 0), LARGEST_SIZE[gpu])
-    if not (tile := given.get("tile")):
-        if "tile" in given or given["name"] == "paper" or shapes.localizes:
-            return {}
-        shrunk = shapes.roots(largest, LONGEST_SIDE)
-        if (
-            _small(shrunk, shapes.labels) >= LEAST_SEEN
-            or np.median(shrunk / roots) > 1 / LEAST_SHRINKING
-        ):
-            return {}
-    small = _small(roots, shapes.labels)
-    scale = max(min(SMALLEST_OBJECT[gpu] / small, 1), min(LEAST_SEEN / small, 2))
-    roomy = max(
-        3 * np.quantile(roots, 0.9) * scale, LARGEST_SIZE[gpu] / 2
-    )  # so that few objects are cut
-    size = given.get("size") or min(
-        LARGEST_SIZE[gpu], 32 * math.ceil((tile * scale if tile else roomy) / 32)
-    )
+# Fitting to the data
+
+
+def _hardware_defaults(context: RecipeContext) -> HardwareDefaults:
+    return ON_GPU if context.accelerated else ON_CPU
+
+
+def _round_up(side: float) -> int:
+    return SIZE_STEP * math.ceil(side / SIZE_STEP)
+
+
+def _fitted_size(data: BoxData, hardware: HardwareDefaults) -> int:
+    """Return a short side that gives small objects enough pixels, up to twice the images' own."""
+    fractions = data.scaled_sides(1, math.inf)  # of the image's short side
+    smallest = min(np.median(fractions[data.labels == label]) for label in np.unique(data.labels))
+    typical_side = float(np.median(data.image_sizes.min(1)))
+    for_small_objects = min(hardware.object_side / smallest, 2 * typical_side)
+    size = max(for_small_objects, min(typical_side, hardware.usual_size))
+    return max(MIN_SIZE, min(hardware.largest_size, _round_up(size)))
+
+
+def _fitted_long_side(data: BoxData, size: int) -> int:
+    """Return a limit that leaves nearly every image at `size`."""
+    aspect = np.quantile(data.image_sizes.max(1) / data.image_sizes.min(1), 0.95)
+    return min(MAX_LONG_SIDE, math.ceil(size * max(aspect, 5 / 3)))
+
+
+def _fitted_anchor_sizes(
+    data: BoxData, size: int, long_side: int, levels: int
+) -> tuple[float, ...]:
+    """Return two sizes for each level, which together span nearly all the objects."""
+    smallest, largest = np.quantile(data.scaled_sides(size, long_side), [0.02, 0.98]).clip(4, 2048)
+    return tuple(np.geomspace(smallest, max(largest, 2 * smallest), 2 * levels).round(1).tolist())
+
+
+def _fitted_anchor_ratios(data: BoxData) -> tuple[float, ...]:
+    """Return a wide, a usual and a tall ratio of height to width, some way apart."""
+    ratios = data.object_sizes[:, 1] / data.object_sizes[:, 0]
+    wide, usual, tall = np.quantile(ratios, [0.1, 0.5, 0.9]).clip(0.05, 20)
+    return tuple(np.round([min(wide, usual / 1.3), usual, max(tall, usual * 1.3)], 2).tolist())
+
+
+def _window_settings(
+    data: BoxData, size: int, long_side: int, hardware: HardwareDefaults, given: Settings
+) -> Settings:
+    """Return a window with room for nearly every object, and enough crops to cover the images."""
+    scales = data.image_scales(size, long_side)
+    object_lengths = data.object_sizes.max(1) * scales[data.object_images]
+    roomy_side = max(hardware.smallest_window, np.quantile(object_lengths, 0.95))
+    is_smaller_than_images = roomy_side < np.median(data.image_sizes.max(1) * scales)
+    window = given.get("window", _round_up(roomy_side) if is_smaller_than_images else None)
+    if not window:
+        return {"crops": 1}
+    crops = np.maximum(1, data.image_sizes * scales[:, None] / window).prod(1).mean()
+    return {"window": window, "crops": given.get("crops", round(crops))}
+
+
+def _tile_settings(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+    """Return the settings for training on tiles, or none if the run does not."""
+    hardware = _hardware_defaults(context)
+    tile = given.get("tile")
+    if not tile and not _needs_tiles(data, hardware, given):
+        return {}
+
+    # Small objects are shrunk to a comfortable side, or enlarged at most twice to a visible one.
+    small_side = _small_side(data.object_sides, data.labels)
+    scale = max(min(hardware.object_side / small_side, 1), min(MIN_VISIBLE_SIDE / small_side, 2))
+    if tile:
+        scaled_tile = tile * scale
+    else:  # large enough that few objects are cut
+        large_side = np.quantile(data.object_sides, 0.9)
+        scaled_tile = max(3 * large_side * scale, hardware.largest_size / 2)
+    size = given.get("size") or min(hardware.largest_size, _round_up(scaled_tile))
     tile = tile or max(MIN_TILE, round(size / scale))
-    # An epoch covers each image about once, unless the fewest epochs would then exceed the usual length of a run.
-    crops = min(
-        np.mean(shapes.images.prod(1)) / tile**2,
-        (10 if gpu else 1) * USUAL_IMAGES / 4 / context.images,
-    )
-    return {
-        "size": max(64, size),
-        "tile": tile,
-        "crops": max(1, round(crops)),
-        "long_side": max(64, size),
-    }
+
+    crops_to_cover = np.mean(data.image_sizes.prod(1)) / tile**2
+    crops = max(1, round(min(crops_to_cover, hardware.most_tiles / context.images)))
+    size = max(MIN_SIZE, size)
+    return {"tile": tile, "size": size, "long_side": size, "crops": crops}
 
 
-def _small(roots: np.ndarray, labels: np.ndarray) -> float:
-    """The side of the data's small objects. A rare class does not decide it."""
-    common = np.flatnonzero(np.bincount(labels) >= RARE * len(labels))
-    return float(
-        min([np.quantile(roots, 0.25), *(np.median(roots[labels == label]) for label in common)])
-    )
+def _needs_tiles(data: BoxData, hardware: HardwareDefaults, given: Settings) -> bool:
+    """Return whether the choice is ours, and small objects would shrink out of sight otherwise."""
+    if "tile" in given or given["name"] == "paper" or data.for_localizer:
+        return False
+    largest_size = max(given.get("size", 0), hardware.largest_size)
+    scaled_sides = data.scaled_sides(largest_size, MAX_LONG_SIDE)
+    shrinks = np.median(scaled_sides / data.object_sides) <= 1 / MIN_SHRINKING
+    return bool(shrinks) and _small_side(scaled_sides, data.labels) < MIN_VISIBLE_SIDE
 
 
-def resolve(
-    given: Settings, context: RecipeContext, shapes: Shapes, start: DetectorSettings | None = None
-) -> BoxRecipe:
-    """The defaults of the recipe that `given` names, overridden by the rest of `given`.
+def _small_side(object_sides: np.ndarray, labels: np.ndarray) -> float:
+    """Return the side of the data's small objects. A rare class does not decide it."""
+    common_labels = np.flatnonzero(np.bincount(labels) >= RARE_CLASS * len(labels))
+    class_medians = [np.median(object_sides[labels == label]) for label in common_labels]
+    return float(min([np.quantile(object_sides, 0.25), *class_medians]))
 
-    `start` describes the detector that the run starts from. If it has options that the recipe lacks, they are kept.
+
+# Fitting to the starting weights
+
+
+def _backbone_rate(context: RecipeContext, lr: float) -> float:
+    """Return the backbone's learning rate as a fraction of `lr`, to two digits.
+
+    Adam's step ignores the size of the weights, which differs tenfold between published models.
     """
-    name, pretrained = given["name"], bool(context.filter_scale)
-    if context.architecture.stem == "whitening":
-        raise ResnetkitError(
-            f"{context.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
-        )
-    if given.get("optimizer") == "muon":
-        raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
-    if shapes.localizes and (foreign := DETECTOR_KEYS & given.keys()):
-        raise ResnetkitError(
-            f"'{min(foreign)}' is a setting of detectors, and the task is localize. Leave it out."
-        )
-    if given.get("design") == "per-class":
-        raise ResnetkitError(
-            "design is pyramid or conv4. For the per-class RPN, give --task localize."
-        )
-    given = _tiling(context, shapes, given) | given
-    if given.get("tile"):
-        shapes, context = (
-            shapes.in_tiles(given["tile"]),
-            replace(context, images=context.images * given["crops"]),
-        )
-    defaults: Settings = {
-        **{"design": "per-class", "frozen_norms": pretrained, "frozen_stages": int(pretrained)},
-        "max_objects": min(5000, max(100, 2 * int(np.bincount(shapes.owners).max()))),
-        **RECIPES[name](context, shapes, given),
-    }
-    if name == "paper" and given.get("design") == "pyramid":
-        defaults["anchor_sizes"] = defaults["anchor_sizes"][-3:]
-    if start and (defaults | given)["design"] == start.design == "pyramid":
-        suits = name == "finetune" and _alike(start.anchor_sizes, defaults["anchor_sizes"])
-        defaults |= _inherited(start, context, given) if suits or start.pyramid_options else {}
-    if context.architecture.unit == "vgg" and (defaults | given)["design"] == "conv4":
-        defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
-    elif start and start.design == "pyramid" and name == "finetune":
-        defaults["channels"] = start.channels
-    defaults["rpn_scores"] = (defaults | given).get("box_loss") == "quality"
-    window = (defaults | given).get("window")
-    if window and given.get("tile"):
-        raise ResnetkitError(
-            "tile and window are two ways to crop, and this run has a tile. Also set tile=none."
-        )
-    if window:
-        context = replace(context, images=context.images * (defaults | given).get("crops", 1))
-        # A batch of crops has enough images for BatchNorm. A trained detector's heads rely on the statistics it has.
-        defaults["frozen_norms"] &= start is not None
-    elif given.get("crops", 1) > 1 and not given.get("tile"):
-        raise ResnetkitError(
-            "crops counts the crops of each image, and these are trained on whole. Also set tile or window."
-        )
-    recipe, stages = (
-        BoxRecipe.resolved(defaults, given, context),
-        len(context.architecture.blocks),
-    )
-    if recipe.detector.design == "pyramid" and recipe.detector.pyramid_stages > stages:
-        raise ResnetkitError(
-            f"{context.architecture.name} has {stages} stages, so its pyramid takes levels={stages}."
-        )
-    return recipe
+    if not context.filter_scale:  # it starts from random weights
+        return 1
+    return float(f"{min(1, RELATIVE_LR * context.filter_scale / lr):.2g}")
+
+
+def _inherited_settings(
+    start: DetectorSettings, context: RecipeContext, defaults: Settings, given: Settings
+) -> Settings:
+    """Return the settings under which every layer of `start` keeps its shape and its meaning.
+
+    There are none unless its anchors suit the data, or it has options that the recipe lacks.
+    """
+    design = given.get("design", defaults["design"])
+    if design != "pyramid" or start.design != "pyramid":
+        return {}
+    is_finetune = given["name"] == "finetune"
+    suits_data = is_finetune and _are_alike(start.anchor_sizes, defaults["anchor_sizes"])
+    if not (suits_data or start.pyramid_options):
+        return {}
+
+    keys = {"channels", "region_size", "context", *PYRAMID_OPTIONS}
+    if given.get("levels", start.levels) == start.levels:
+        keys |= {"anchor_sizes", "anchor_ratios"}
+    settings = start.model_dump(include=keys)
+    if is_finetune:
+        settings["lr"] = TRAINED_HEAD_LR
+        settings["backbone_rate"] = _backbone_rate(context, TRAINED_HEAD_LR)
+        if start.conventions == "torchvision":
+            settings["box_loss"] = "sampled"  # which its heads were trained by
+    return settings
+
+
+def _are_alike(anchor_sizes: Sequence[float], others: Sequence[float]) -> bool:
+    ratios = (min(anchor_sizes) / min(others), max(anchor_sizes) / max(others))
+    return all(1 / ALIKE_ANCHORS < ratio < ALIKE_ANCHORS for ratio in ratios)

@@ -1,4 +1,4 @@
-"""The size at which a network for boxes sees an image."""
+"""The size at which a network for boxes sees an image, and its pixels. This imports no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,54 +9,71 @@ from PIL.ImageTransform import ExtentTransform
 
 from resnetkit.config.card import Card
 from resnetkit.data.transforms.preprocess import FILTERS
+from resnetkit.tasks.detection.boxes import Size
 
-LEAST_SIDE = 33  # a detector's coarsest maps then have two cells
-Size = tuple[int, int]  # width and height
+MIN_INPUT_SIDE = 33  # a detector's coarsest maps then have two cells
 
 
 @dataclass(frozen=True)
 class Picture:
-    image: Image.Image  # which may be a shrunken copy
-    size: Size  # of the original
-    decode: Callable[[int], Image.Image] | None = (
-        None  # gives the image again, for a short side that it will get
-    )
+    """An image for a network, which may have been decoded at less than its full size."""
 
-    def at_least(self, short_side: int) -> Image.Image:
-        """A copy with enough pixels to be scaled to `short_side`."""
-        enough = self.image.size == self.size or min(self.image.size) >= 2 * short_side
-        return self.image if enough or self.decode is None else self.decode(short_side)
+    image: Image.Image
+    size: Size  # of the original
+    decode: Callable[[int], Image.Image] | None = None  # decodes it again, for a given short side
+
+    def image_for(self, short_side: int) -> Image.Image:
+        """Return the image with enough pixels to be scaled to `short_side`."""
+        has_enough = self.image.size == self.size or min(self.image.size) >= 2 * short_side
+        if has_enough or self.decode is None:
+            return self.image
+        return self.decode(short_side)
 
 
 def seen_side(size: Size, short_side: int, long_side: int) -> float:
-    """How many of an image's pixels become the network's `short_side`: its own short side, unless it is long."""
+    """Return how many of an image's pixels become `short_side` pixels of the network's input.
+
+    That is the image's own short side, unless it is so long that `long_side` limits the scale.
+    """
     return max(min(size), max(size) * short_side / long_side)
 
 
-def whole_size(size: Size, card: Card, scale: float = 1) -> Size:
-    """The short side goes to the card's size, unless that takes the long side over its limit."""
+def scaled_size(size: Size, card: Card, scale: float = 1) -> Size:
+    """Return the size at which the network sees an original of `size`, times `scale`.
+
+    The short side goes to the card's size, unless that takes the long side over its limit.
+    """
     assert card.detection
     factor = scale * min(card.preprocessing.size / min(size), card.detection.long_side / max(size))
-    rounded = int if card.detection.torchvision_transform else round
-    return max(LEAST_SIDE, rounded(size[0] * factor)), max(LEAST_SIDE, rounded(size[1] * factor))
+    to_pixels = int if card.detection.torchvision_transform else round
+    width, height = to_pixels(size[0] * factor), to_pixels(size[1] * factor)
+    return max(MIN_INPUT_SIDE, width), max(MIN_INPUT_SIDE, height)
 
 
-def whole(image: Image.Image, size: Size, card: Card, scale: float = 1) -> Image.Image:
-    """`image` may be a shrunken copy of an original of `size`."""
-    return image.resize(whole_size(size, card, scale), FILTERS[card.preprocessing.interpolation])
+def scaled_image(picture: Picture, card: Card, scale: float = 1) -> Image.Image:
+    """Return the picture at its `scaled_size`, by the card's interpolation."""
+    size = scaled_size(picture.size, card, scale)
+    return picture.image.resize(size, FILTERS[card.preprocessing.interpolation])
 
 
-def whole_pixels(image: Image.Image, size: Size, card: Card, scale: float = 1) -> np.ndarray:
-    """A detector's input (H, W, 3), from 0 to 255. It is uint8, or by torchvision's transform float32.
+def input_pixels(picture: Picture, card: Card, scale: float = 1) -> np.ndarray:
+    """Return a detector's input (H, W, 3), from 0 to 255.
 
-    That transform takes each pixel from its four nearest, however much the image shrinks, and does not round it.
+    It is uint8, or float32 by torchvision's transform. That takes each pixel from its four nearest,
+    however much the image shrinks, and does not round it.
     """
     assert card.detection
     if not card.detection.torchvision_transform:
-        return np.array(whole(image, size, card, scale))
-    scaled, extent = whole_size(size, card, scale), ExtentTransform((0, 0, *image.size))
-    bands = (
-        band.convert("F").transform(scaled, extent, resample=FILTERS["bilinear"])
-        for band in image.split()
-    )
-    return np.dstack([np.asarray(band) for band in bands])
+        return np.array(scaled_image(picture, card, scale))
+    size = scaled_size(picture.size, card, scale)
+    everything = ExtentTransform((0, 0, *picture.image.size))
+    bands = []
+    for band in picture.image.split():
+        scaled = band.convert("F").transform(size, everything, resample=Image.Resampling.BILINEAR)
+        bands.append(np.asarray(scaled))
+    return np.dstack(bands)
+
+
+def size_of(pixels: np.ndarray) -> Size:
+    """Return the width and height of an array (H, W) or (H, W, 3)."""
+    return pixels.shape[1], pixels.shape[0]

@@ -1,86 +1,163 @@
-"""Starting a network for boxes from a classifier, or from another of its kind."""
+"""The model that a run starts from: its card, and the weights that it inherits."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from resnetkit.config.card import Card
+from resnetkit.config.card import Card, Detection, Preprocessing
+from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
+from resnetkit.data.dataset import Split
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
-from resnetkit.models.detection.heads import BoxPredictor
+from resnetkit.models.detection.heads import BoxPredictor, MaskHead
 from resnetkit.models.detection.localizer import ClassRpn
+from resnetkit.runtime import seeded
+from resnetkit.tasks.detection.losses import QualityLoss
+from resnetkit.tasks.detection.recipes import BoxRecipe
+from resnetkit.tasks.detection.resizing import seen_side
+from resnetkit.tasks.splits import Splits
 from resnetkit.weights.file import Model
 
 
-def inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
-    """Copy the starting model's backbone, and each of its other layers that has the right name and shape.
+def initial_card(
+    task: str,
+    recipe: BoxRecipe,
+    splits: Splits,
+    category_ids: Mapping[str, int] | None,
+    start: Model[Any] | None,
+) -> Card:
+    """Return the card of the model to train. `category_ids` are a COCO file's, by class."""
+    architecture = recipe.model
+    preprocessing = Preprocessing(size=recipe.data.size, resize="whole")
+    source = "random weights"
+    if start:
+        architecture = start.card.architecture
+        mean = start.card.preprocessing.mean
+        if start.mean_image is not None:  # images of any size can take only a mean colour
+            mean = tuple(start.mean_image.mean((0, 1)).tolist())
+        preprocessing = preprocessing.changed(mean=mean, std=start.card.preprocessing.std)
+        source = ShortPaths().path(recipe.model)
 
-    Layers with an output for each class are copied only if the classes are the same. Otherwise a detector keeps
-    its outputs for the classes that it knows by name.
-    """
-
-    def take(target: nn.Module, source: nn.Module, barred: tuple[str, ...] = ()) -> None:
-        own = target.state_dict()
-        fitting = {
-            key: value
-            for key, value in source.state_dict().items()
-            if key in own and own[key].shape == value.shape
-        }
-        target.load_state_dict(
-            {key: value for key, value in fitting.items() if not key.startswith(barred)},
-            strict=False,
-        )
-
-    source = next(
-        (part for part in start.network.modules() if isinstance(part, Backbone)), start.network
+    detection = Detection(**dict(recipe.detector))
+    if category_ids:
+        detection = detection.changed(category_ids=[category_ids[name] for name in splits.classes])
+    if detection.design != "per-class" and not detection.tile:
+        detection = detection.changed(image_sides=_image_sides(splits.train, recipe))
+    return Card(
+        architecture=architecture,
+        classes=splits.classes,
+        preprocessing=preprocessing,
+        task=task,
+        origin=f"trained by the recipe {recipe.name}, from {source}",
+        detection=detection,
     )
-    by_class: list[str] = []
+
+
+def _image_sides(train: Split, recipe: BoxRecipe) -> tuple[float, float]:
+    """Return the sides of a typical and a large training image, by which `tiling` judges others."""
+    sides = [
+        seen_side(train.objects[name].size, recipe.data.size, recipe.detector.long_side)
+        for name in train.names
+    ]
+    return round(float(np.median(sides)), 1), round(float(np.quantile(sides, 0.95)), 1)
+
+
+def initial_network(
+    build: Callable[[Card], nn.Module], card: Card, recipe: BoxRecipe, start: Model[Any] | None
+) -> nn.Module:
+    """Return the card's network, with the weights of `start` wherever they fit."""
+    with seeded(recipe.seed):
+        network = build(card)
+    if isinstance(network, Detector) and recipe.training.box_loss == "quality":
+        nn.init.constant_(network.rpn.cls_logits.bias, QualityLoss.INITIAL_RPN_LOGIT)
+    if start:
+        _inherit(network, card, start)
+    if recipe.optimizer.kind == "sgd" and recipe.freezing.norms:
+        for backbone in _backbones(network):
+            backbone.rescale()
+    return network
+
+
+def _backbones(network: nn.Module) -> list[Backbone]:
+    return [part for part in network.modules() if isinstance(part, Backbone)]
+
+
+def _inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
+    """Copy the starting model's backbone, and each other layer that has the same name and shape.
+
+    Layers with an output for each class are copied only if the classes are the same. Otherwise a
+    detector keeps its outputs for the classes that it knows by name.
+    """
+    source = start.network
+    source_backbones = _backbones(source) or [source]  # a classifier has a backbone's names
+    for backbone in _backbones(network):
+        _copy_matching(source_backbones[0], backbone)
+
+    same_classes = start.card.classes == card.classes
+    _copy_matching(source, network, skipped=() if same_classes else _per_class_parts(network))
+    if isinstance(network, Detector) and isinstance(source, Detector):
+        if same_classes and not source.settings.unused_scores:
+            _widen_for_context(source.siblings, network.siblings)
+        else:
+            positions = class_names.match(card.classes, start.card.classes)
+            _copy_known_classes(source, network, positions)
+
+
+def _per_class_parts(network: nn.Module) -> tuple[str, ...]:
+    """Return the key prefixes of the parts that have an output for each class."""
+    prefixes = []
     for name, part in network.named_modules():
-        if isinstance(part, Backbone):
-            take(part, source)
-        elif isinstance(part, BoxPredictor | ClassRpn) and start.card.classes != card.classes:
-            by_class.append(f"{name}.")
-    if (
-        isinstance(network, Detector)
-        and by_class
-        and network.mask_head
-        and network.settings.class_masks
-    ):
-        by_class.append(f"mask_head.{len(network.mask_head) - 1}.")
-    take(network, start.network, tuple(by_class))
-    if not (isinstance(network, Detector) and isinstance(start.network, Detector)):
-        return
-    if by_class or start.network.settings.unused_scores:
-        _keep_known_classes(
-            network, start.network, class_names.match(card.classes, start.card.classes)
-        )
-    else:
-        network.siblings.add_context_to(start.network.siblings)
+        if isinstance(part, BoxPredictor | ClassRpn):
+            prefixes.append(f"{name}.")
+        elif isinstance(part, MaskHead) and part.per_class:
+            prefixes.append(f"{name}.{len(part) - 1}.")
+    return tuple(prefixes)
+
+
+def _copy_matching(source: nn.Module, target: nn.Module, skipped: tuple[str, ...] = ()) -> None:
+    """Copy each tensor that has the same key and shape, unless its key has a `skipped` prefix."""
+    target_tensors = target.state_dict()
+    matching = {}
+    for key, tensor in source.state_dict().items():
+        fits = key in target_tensors and target_tensors[key].shape == tensor.shape
+        if fits and not key.startswith(skipped):
+            matching[key] = tensor
+    target.load_state_dict(matching, strict=False)
 
 
 @torch.no_grad()
-def _keep_known_classes(network: Detector, source: Detector, positions: list[int]) -> None:
-    """`positions` gives each class's place among the source's, or -1. Their scores need the background's with them."""
-    new = [at for at, position in enumerate(positions) if position >= 0]
-    old = [positions[at] for at in new]
+def _widen_for_context(source: BoxPredictor, target: BoxPredictor) -> None:
+    """If only `target` has global context, copy the other's weights, with zeros for the context."""
+    for narrow, wide in ((source.scores, target.scores), (source.deltas, target.deltas)):
+        if wide.weight.shape == (narrow.out_features, 2 * narrow.in_features):
+            wide.weight.copy_(torch.cat([narrow.weight, torch.zeros_like(narrow.weight)], 1))
 
-    def copy(
-        target: nn.Module, layer: nn.Module, rows: list[int], source_rows: list[int], group: int = 1
-    ) -> None:
-        """A class has `group` outputs in a row."""
-        pairs = list(zip(target.parameters(), layer.parameters(), strict=True))
-        if new and all(own.shape[1:] == other.shape[1:] for own, other in pairs):
-            for own, other in pairs:
-                own.unflatten(0, (-1, group))[rows] = other.unflatten(0, (-1, group))[source_rows]
 
-    copy(network.siblings.scores, source.siblings.scores, [*new, -1], [*old, -1])
-    copy(network.siblings.deltas, source.siblings.deltas, new, old, group=4)
-    if (
-        network.mask_head
-        and source.mask_head
-        and network.settings.class_masks
-        and source.settings.class_masks
-    ):
-        copy(network.mask_head[-1], source.mask_head[-1], new, old)
+@torch.no_grad()
+def _copy_known_classes(source: Detector, target: Detector, positions: list[int]) -> None:
+    """Copy the outputs of the classes that both know. `positions` are labels in `source`, or -1."""
+    labels = {label: position for label, position in enumerate(positions) if position >= 0}
+    if not labels:
+        return
+    background = {-1: -1}  # the last score, without which the others would mean something else
+    _copy_outputs(source.siblings.scores, target.siblings.scores, labels | background)
+    _copy_outputs(source.siblings.deltas, target.siblings.deltas, labels, outputs_per_class=4)
+    source_masks, target_masks = source.mask_head, target.mask_head
+    if source_masks and target_masks and source_masks.per_class and target_masks.per_class:
+        _copy_outputs(source_masks[-1], target_masks[-1], labels)
+
+
+def _copy_outputs(
+    source: nn.Module, target: nn.Module, labels: dict[int, int], outputs_per_class: int = 1
+) -> None:
+    """Copy some classes' rows of a layer, if its inputs match. `labels` maps target to source."""
+    if source.get_parameter("weight").shape[1:] != target.get_parameter("weight").shape[1:]:
+        return
+    for name in ("weight", "bias"):
+        source_rows = source.get_parameter(name).unflatten(0, (-1, outputs_per_class))
+        target_rows = target.get_parameter(name).unflatten(0, (-1, outputs_per_class))
+        target_rows[list(labels)] = source_rows[list(labels.values())]

@@ -1,129 +1,143 @@
-"""The tasks `detect`, `segment` and `localize`."""
+"""The tasks `detect`, `segment` and `localize`. What needs torch is in `torch_side.py`."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from resnetkit.backends.onnx import Export
-from resnetkit.config.card import Card
+from resnetkit.config.card import Card, Design
 from resnetkit.core.errors import NoMasks, ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Prediction
-from resnetkit.tasks.detection import datasets, tiling
-from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable
+from resnetkit.tasks.detection import tiling
+from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable, dataset_writer
 from resnetkit.tasks.detection.predictor import (
-    MIN_SCORE,
-    MULTI_SCALE,
+    DEFAULT_MIN_SCORE,
+    SCALES,
     SINGLE_SCALE,
     ExportedDetector,
     ObjectPredictor,
-    as_counts,
+    counts_text,
 )
 from resnetkit.tasks.detection.preview import box_preview
-from resnetkit.tasks.detection.recipes import RECIPES
-from resnetkit.tasks.detection.settings import BoxRecipe
+from resnetkit.tasks.detection.recipes import RECIPES, BoxRecipe
+from resnetkit.tasks.outputs import WriterFactory
 from resnetkit.tasks.predictor import CENTER, Member, TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
 
 if TYPE_CHECKING:
     from resnetkit.tasks.detection.torch_side import BoxTorchSide
 
+OUTPUTS: dict[str, WriterFactory] = {
+    "draw": Drawings,
+    "coco": CocoResults,
+    "csv": ObjectTable,
+    "dataset": dataset_writer,
+}
+
 
 class BoxTask(Task):
-    label_kind, recipe_type, recipes = LabelKind.BOXES, BoxRecipe, RECIPES
-    model_noun, family = "a model for boxes", "boxes"
-    outputs = {
-        "draw": Drawings,
-        "coco": CocoResults,
-        "csv": ObjectTable,
-        "dataset": datasets.writer,
-    }  # noqa: RUF012
-    designs: Sequence[str]
+    """What the three tasks have in common."""
+
+    label_kind = LabelKind.BOXES
+    recipe_type = BoxRecipe
+    recipes = RECIPES
+    model_noun = "a model for boxes"
+    family = "boxes"
+    outputs = OUTPUTS
+    designs: Sequence[Design]  # that its networks may have
+    localizes = False
 
     def torch_side(self) -> "BoxTorchSide":
         from resnetkit.tasks.detection.torch_side import DetectorTorchSide, LocalizerTorchSide
 
-        return LocalizerTorchSide(self) if "per-class" in self.designs else DetectorTorchSide(self)
+        return LocalizerTorchSide(self) if self.localizes else DetectorTorchSide(self)
 
     def check_card(self, card: Card) -> None:
-        if card.detection is None or card.preprocessing.resize != "whole":
+        settings = card.detection
+        if settings is None or card.preprocessing.resize != "whole":
             raise ValueError("its task does not fit its other parts")
-        if card.detection.design not in self.designs:
+        if settings.design not in self.designs:
             raise ValueError("its task does not fit its design")
         if card.spec.stem == "whitening":
             raise ValueError("its architecture cannot be a backbone")
-        if card.detection.design == "pyramid" and card.detection.pyramid_stages > len(
-            card.spec.blocks
-        ):
+        if settings.design == "pyramid" and settings.pyramid_stages > len(card.spec.blocks):
             raise ValueError("its pyramid has more levels than its architecture has stages")
-        if len(card.detection.category_ids or card.classes) != len(card.classes):
+        if settings.category_ids and len(settings.category_ids) != len(card.classes):
             raise ValueError("it needs one category id for each class")
 
     def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
-        return box_preview(dataset, localizes="per-class" in self.designs)
+        return box_preview(dataset, self.localizes)
 
     def describe(self, prediction: Prediction, ranked: bool) -> Iterator[str]:
-        yield f"{prediction.path}: {as_counts(prediction.counts or {}) or 'no objects'}"
-        for one in prediction.objects or ():
-            yield f"  {one.label} {one.score:.1%} at {', '.join(f'{value:.0f}' for value in one.box)}"
+        yield f"{prediction.path}: {counts_text(prediction.counts or {}) or 'no objects'}"
+        for detection in prediction.objects or ():
+            box = ", ".join(f"{value:.0f}" for value in detection.box)
+            yield f"  {detection.label} {detection.score:.1%} at {box}"
 
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
-        weakest_first = sorted(
-            (score for score in result.per_class if score.images), key=lambda score: score.ap50 or 0
-        )
-        usual = (
-            point for point in findings.operating_points if point.min_score == MIN_SCORE
-        )  # for earlier runs
-        return resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8"), {
-            "classes": weakest_first,
-            "chosen": result.operating_point or next(usual, None),
-        }
+        template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+        present = [score for score in result.per_class if score.images]
+        weakest_first = sorted(present, key=lambda score: score.ap50 or 0)
+        # The stored results of early runs have no operating point of their own.
+        points = {point.min_score: point for point in findings.operating_points}
+        point = result.operating_point or points.get(DEFAULT_MIN_SCORE)
+        return template, {"classes": weakest_first, "chosen": point}
 
 
 class Detect(BoxTask):
-    name, designs, masks = "detect", ("pyramid", "conv4"), False
+    """A box for every object."""
+
+    name = "detect"
+    designs = ("pyramid", "conv4")
     error_title = "Regions with a wrong class (training); 1 - mAP"
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
-        protocol, tiles = _protocol(options), tiling.parse(options.tiles)
-        if isinstance(members[0], Export) and (len(members), protocol, options.refine) == (
-            1,
-            SINGLE_SCALE,
-            False,
-        ):
-            return ExportedDetector(members[0], self.masks, tiles)
-        models = _torch_models(members)  # which refuses an export before torch is imported
-        return self.torch_side().predictor(models, protocol, tiles, options.refine)
+        options = _parse_options(options)
+        is_plain = len(members) == 1 and options.protocol == SINGLE_SCALE and not options.refine
+        if isinstance(members[0], Export) and is_plain:
+            has_masks = self.label_kind is LabelKind.MASKS
+            return ExportedDetector(members[0], has_masks, options.tiles)
+        models = _refuse_exports(members)  # before torch is imported, as it may not be installed
+        return self.torch_side().predictor(models, options)
 
     def score(self, result: Evaluation) -> float:
         return result.map or 0
 
     def score_text(self, result: Evaluation) -> str:
-        masks = "" if result.mask_map is None else f", {result.mask_map:.1%} mask mAP"
-        return f"{result.map:.1%} mAP, {result.map50:.1%} mAP@.5{masks}"
+        text = f"{result.map:.1%} mAP, {result.map50:.1%} mAP@.5"
+        if result.mask_map is not None:
+            text += f", {result.mask_map:.1%} mask mAP"
+        return text
 
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
-        if point := result.operating_point:
-            right = (
-                ""
-                if point.precision is None
-                else f", and {point.precision:.0%} of its boxes are right"
-            )
-            yield f"At a minimum score of {point.min_score} it finds {point.recall:.0%} of the objects{right}."
+        point = result.operating_point
+        if point:
+            text = f"it finds {point.recall:.0%} of the objects"
+            if point.precision is not None:
+                text += f", and {point.precision:.0%} of its boxes are right"
+            yield f"At a minimum score of {point.min_score} {text}."
         yield f"mAP {result.map:.2%}, mAP@.5 {result.map50:.2%}, on {images}."
         if result.tiled:
             yield f"{result.tiled:,} of them went through the network in overlapping tiles."
-        yield f"By PASCAL VOC's rules: {result.voc_11_point:.2%} at 11 points, {result.voc_all_point:.2%} at all."
+        yield (
+            f"By PASCAL VOC's rules: {result.voc_11_point:.2%} at 11 points, "
+            f"{result.voc_all_point:.2%} at all."
+        )
         if result.mask_map is not None:
             yield f"Masks: mAP {result.mask_map:.2%}, mAP@.5 {result.mask_map50:.2%}."
 
 
 class Segment(Detect):
-    name, label_kind, masks = "segment", LabelKind.MASKS, True
-    outputs = Detect.outputs | {"dataset": functools.partial(datasets.writer, default="coco")}
+    """A box and a mask for every object."""
+
+    name = "segment"
+    label_kind = LabelKind.MASKS
+    outputs = OUTPUTS | {"dataset": functools.partial(dataset_writer, default_format="coco")}
 
     def open_for_scoring(self, read: Callable[[LabelKind], Dataset], reporter: Reporter) -> Dataset:
         try:
@@ -135,19 +149,24 @@ class Segment(Detect):
 
 
 class Localize(BoxTask):
-    name, designs = "localize", ("per-class",)
+    """Appendix C: five guesses at an image's class, and one box for each."""
+
+    name = "localize"
+    designs = ("per-class",)
+    localizes = True
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
+        options = _parse_options(options)
         if options.refine:
             raise ResnetkitError(
                 "A localizer's R-CNN refines its boxes already. Leave out --refine."
             )
-        if isinstance(tiling.parse(options.tiles), int):
+        if isinstance(options.tiles, int):
             raise ResnetkitError(
                 "A localizer looks for the main object of the whole image. Leave out --tiles."
             )
-        models = _torch_models(members)
-        return self.torch_side().predictor(models, _protocol(options), "off", refine=False)
+        models = _refuse_exports(members)
+        return self.torch_side().predictor(models, options)
 
     def score(self, result: Evaluation) -> float:
         return 1 - (result.top5_error or 0)
@@ -157,21 +176,28 @@ class Localize(BoxTask):
 
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
         yield f"Top-5 localization error {result.top5_error:.2%}, on {images}."
-        yield f"Given the true class it is {result.true_class_error:.2%}, and {result.rpn_error:.2%} by the RPN alone."
+        yield (
+            f"Given the true class it is {result.true_class_error:.2%}, "
+            f"and {result.rpn_error:.2%} by the RPN alone."
+        )
 
 
-def _protocol(options: TestOptions) -> str:
-    return choose(
-        "protocol for boxes",
-        options.protocol.lower().replace(CENTER, SINGLE_SCALE),
-        [SINGLE_SCALE, MULTI_SCALE],
+def _parse_options(options: TestOptions) -> TestOptions:
+    """Return the options with a protocol that is in `SCALES`, and `--tiles` parsed."""
+    protocol = options.protocol.lower().replace(CENTER, SINGLE_SCALE)
+    return replace(
+        options,
+        protocol=choose("protocol for boxes", protocol, list(SCALES)),
+        tiles=tiling.parse_option(options.tiles),
     )
 
 
-def _torch_models(members: Sequence[Member]) -> list[TorchModel]:
+def _refuse_exports(members: Sequence[Member]) -> list[TorchModel]:
+    """Return the members, provided that they all have PyTorch weights."""
     models = [member for member in members if isinstance(member, TorchModel)]
     if len(models) < len(members):
         raise ResnetkitError(
-            "An exported detector runs alone, at one scale and without --refine. Give the model that it came from."
+            "An exported detector runs alone, at one scale and without --refine. "
+            "Give the model that it came from."
         )
     return models

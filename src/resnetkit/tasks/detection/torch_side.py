@@ -8,19 +8,19 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import LabelKind
+from resnetkit.models.detection import cost
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Layer
 from resnetkit.runtime import Runtime
-from resnetkit.tasks.detection import cost
-from resnetkit.tasks.detection.evaluator import BoxEvaluator, LocalizerEvaluator
+from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.export import DetectorExport
-from resnetkit.tasks.detection.inference import Detectors
-from resnetkit.tasks.detection.localization import Localizers
+from resnetkit.tasks.detection.inference import RcnnPredictor
+from resnetkit.tasks.detection.localization import LocalizerEvaluator, LocalizerPredictor
 from resnetkit.tasks.detection.predictor import ObjectPredictor
-from resnetkit.tasks.detection.training import DetectorTrainer, LocalizerTrainer
+from resnetkit.tasks.detection.trainer import DetectorTrainer, LocalizerTrainer
 from resnetkit.tasks.exportable import Exportable
-from resnetkit.tasks.predictor import TorchModel
+from resnetkit.tasks.predictor import TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task, TorchSide
 from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.weights.file import Model
@@ -34,33 +34,34 @@ class BoxTorchSide(TorchSide):
         return cost.measure(card, self.network)
 
     @abc.abstractmethod
-    def predictor(
-        self, models: Sequence[TorchModel], protocol: str, tiles: int | str, refine: bool
-    ) -> ObjectPredictor:
-        """Return what runs one model with PyTorch weights, or an ensemble of them."""
+    def predictor(self, models: Sequence[TorchModel], options: TestOptions) -> ObjectPredictor:
+        """Return what runs one model or an ensemble, with `options` that the task has checked."""
 
 
 class DetectorTorchSide(BoxTorchSide):
     @property
-    def masks(self) -> bool:
+    def has_masks(self) -> bool:
         return self.task.label_kind is LabelKind.MASKS
 
     def network(self, card: Card) -> Detector:
-        return Detector(card, self.masks)
+        return Detector(card, self.has_masks)
 
     def trainer(self, setup: TrainingSetup) -> DetectorTrainer:
         return DetectorTrainer(self.task, setup)
 
-    def predictor(
-        self, models: Sequence[TorchModel], protocol: str, tiles: int | str, refine: bool
-    ) -> Detectors:
-        return Detectors(models, tiles, protocol, refine)
+    def predictor(self, models: Sequence[TorchModel], options: TestOptions) -> RcnnPredictor:
+        return RcnnPredictor(models, options.tiles, options.protocol, options.refine)
 
     def evaluator(self, predictor: ObjectPredictor) -> BoxEvaluator:
         return BoxEvaluator(predictor)
 
     def exportable(self, model: Model[Any], runtime: Runtime, reporter: Reporter) -> Exportable:
-        return DetectorExport(model, self.masks)
+        card = model.card
+        if card.spec.unit == "vgg" and card.detection and card.detection.design == "conv4":
+            raise ResnetkitError(
+                "The paper's detectors on VGG do not export. `resnet serve` runs them."
+            )
+        return DetectorExport(model, self.has_masks)
 
 
 class LocalizerTorchSide(BoxTorchSide):
@@ -70,12 +71,10 @@ class LocalizerTorchSide(BoxTorchSide):
     def trainer(self, setup: TrainingSetup) -> LocalizerTrainer:
         return LocalizerTrainer(self.task, setup)
 
-    def predictor(
-        self, models: Sequence[TorchModel], protocol: str, tiles: int | str, refine: bool
-    ) -> Localizers:
-        return Localizers(models, protocol)
+    def predictor(self, models: Sequence[TorchModel], options: TestOptions) -> LocalizerPredictor:
+        return LocalizerPredictor(models, options.protocol)
 
-    def evaluator(self, predictor: ObjectPredictor) -> LocalizerEvaluator:
+    def evaluator(self, predictor: LocalizerPredictor) -> LocalizerEvaluator:
         return LocalizerEvaluator(predictor)
 
     def exportable(self, model: Model[Any], runtime: Runtime, reporter: Reporter) -> Exportable:

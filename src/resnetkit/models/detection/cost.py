@@ -1,0 +1,80 @@
+"""The parameters and multiply-adds of each part of a network for boxes, for `resnet info`."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from resnetkit.config.card import Card
+from resnetkit.models.detection import geometry
+from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.localizer import Localizer
+from resnetkit.models.detection.pooling import Regions
+from resnetkit.models.network import shapes_only
+from resnetkit.results import Layer
+
+
+@torch.no_grad()
+def measure(card: Card, build: Callable[[Card], nn.Module]) -> list[Layer]:
+    """Return a row for each part, on a square image. Layers on regions count for each proposal."""
+    with shapes_only():
+        network = build(card).eval()
+    network.to_empty(device="cpu")
+    for tensor in network.state_dict().values():
+        tensor.zero_()  # the values do not change the cost
+    size = card.preprocessing.size
+    inputs = torch.zeros(1, 3, size, size)
+    if isinstance(network, Localizer):
+        return _localizer_rows(network, inputs)
+    assert isinstance(network, Detector)
+    return _detector_rows(network, inputs)
+
+
+def _localizer_rows(network: Localizer, inputs: Tensor) -> list[Layer]:
+    settings = network.rpn.settings
+    crop = torch.zeros(1, 3, settings.region_size, settings.region_size)
+    label = torch.zeros(1, dtype=torch.int64)
+    return [
+        _row("rpn", [network.rpn], lambda: network.rpn(inputs).deltas),
+        _row("r-cnn", [network.rcnn], lambda: network.rcnn(crop, label)[1], settings.proposals),
+    ]
+
+
+def _detector_rows(network: Detector, inputs: Tensor) -> list[Layer]:
+    body = network.body
+    maps = network.feature_maps(inputs)
+    region = Regions.in_one_image(torch.tensor([[0.0, 0, 8, 8]]))
+
+    def region_deltas() -> Tensor:
+        features = network.region_features(maps, region, geometry.input_size(inputs)[None])
+        return network.siblings(features)[1]
+
+    shared_parts = [body.prefix(body.shared_stages), network.pyramid]
+    region_parts = [body.stages[body.shared_stages :], network.hidden, network.siblings]
+    rows = [
+        _row("shared", shared_parts, lambda: network.feature_maps(inputs)[0]),
+        _row("rpn", [network.rpn], lambda: network.rpn(maps).deltas),
+        _row("regions", region_parts, region_deltas, network.settings.proposals),
+    ]
+    if network.mask_head is not None:
+        label = torch.zeros(1, dtype=torch.int64)
+        mask = functools.partial(network.mask_logits, maps, region, label)
+        rows.append(_row("mask", [network.mask_head], mask))
+    return rows
+
+
+def _row(
+    name: str, parts: Sequence[nn.Module | None], run: Callable[[], Tensor], times: int = 1
+) -> Layer:
+    """Count the parameters of `parts`, and the multiply-adds of calling `run` so many times."""
+    with FlopCounterMode(display=False) as counter:
+        shape = list(run().shape[1:])
+    if times > 1:
+        shape.insert(0, times)
+    parameters = 0
+    for part in parts:
+        if part is not None:
+            parameters += sum(parameter.numel() for parameter in part.parameters())
+    return Layer(name, shape, parameters, times * counter.get_total_flops() // 2)

@@ -1,0 +1,408 @@
+"""Planning and fitting a run of a detector or a localizer.
+
+A detector trains in one phase, and a localizer in two: its RPN, and then its R-CNN. The steps
+differ in shape from one to the next, so they are never compiled.
+"""
+
+import abc
+import functools
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from resnetkit.config.recipes import RecipeContext, Settings
+from resnetkit.core.errors import ResnetkitError, choose
+from resnetkit.core.progress import Reporter
+from resnetkit.data.dataset import Split
+from resnetkit.models.detection.backbone import Backbone
+from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.localizer import Localizer
+from resnetkit.results import Evaluation
+from resnetkit.results.runs import Run
+from resnetkit.tasks import continuing, planning, timing
+from resnetkit.tasks.detection import batches, losses, recipes, starting
+from resnetkit.tasks.detection.evaluator import BoxEvaluator
+from resnetkit.tasks.detection.predictor import Detections
+from resnetkit.tasks.detection.recipes import BoxData, BoxRecipe
+from resnetkit.tasks.evaluation import PerImage
+from resnetkit.tasks.predictor import TestOptions, TorchModel
+from resnetkit.tasks.protocol import Task
+from resnetkit.tasks.splits import DividedData, Splits, divide
+from resnetkit.tasks.timing import TimeBudget, TimeEstimate
+from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
+from resnetkit.training import loop
+from resnetkit.training.job import Job
+from resnetkit.training.step import BatchStream, through_frozen_prefix
+from resnetkit.weights import catalogue
+from resnetkit.weights.file import Model
+
+# With time for this many usual runs of ResNet-18, `--minutes` takes ResNet-50. That is under three
+# times slower, so it still gets the usual number of steps.
+RUNS_FOR_RESNET50 = 3
+
+BoxPlan = TrainingPlan[BoxRecipe]
+BoxDraft = planning.Draft[BoxRecipe]
+BoxJob = Job[BoxRecipe]
+
+
+class BoxTrainer(Trainer[BoxPlan]):
+    """What training a detector and a localizer have in common."""
+
+    def __init__(self, task: Task, setup: TrainingSetup) -> None:
+        super().__init__(setup)
+        self.task = task
+
+    def plan(self) -> BoxPlan:
+        setup = self.setup
+        if setup.resumed:
+            recipe = planning.resumed_recipe(setup, BoxRecipe)
+            start = self._load_start(recipe.model, recipe.flat())
+            data = planning.resumed_data(setup, recipe, thumbnail_side=_thumbnail_side(recipe))
+            return BoxPlan(recipe=recipe, data=data, splits=self._splits(data, recipe), start=start)
+
+        load_start = functools.partial(self._load_start, settings=setup.overrides)
+        name = choose("recipe for boxes", setup.overrides.get("name", FINETUNE), [*recipes.RECIPES])
+        model = self._choose_model(name)
+        draft = planning.first_draft(setup, self._resolve, name, model, load_start(model))
+        if planning.continues_users_model(draft):
+            if not setup.overrides.get("classes"):
+                planning.refuse_forgetting(setup, draft)
+            draft = draft.keeping(self._sizes_of_start(draft))
+        data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
+        draft = planning.adapt_to_data(setup, draft, data)
+        splits = self._splits(data, draft.recipe)
+        if draft.recipe.schedule.minutes:
+            budget = TimeBudget(setup, draft, splits, load_start)
+            draft = budget.settle(self._choices_for_minutes(budget))
+        return BoxPlan(recipe=draft.recipe, data=data, splits=splits, start=draft.start)
+
+    def fit(self, plan: BoxPlan, job: BoxJob) -> Fitted:
+        self._announce(job.recipe)
+        model = self._initial_model(plan.splits, job.recipe, plan.start)
+        images_per_second = self._train(model, plan.splits, job)
+        model.network.eval()
+
+        name, split = plan.splits.final
+        if not split.labels.any():
+            return Fitted(model, *no_score(self.task.name), images_per_second)
+        evaluator = self._evaluator(model)
+        per_image = self._detect_all(evaluator, name, split, job)
+        model, evaluation = self._finish(model, evaluator, per_image, plan.splits, job)
+        return Fitted(
+            model,
+            evaluation,
+            evaluator.findings(per_image),
+            images_per_second,
+            evaluate_without=functools.partial(evaluator.without, name, per_image),
+        )
+
+    # What a detector and a localizer do differently
+
+    @abc.abstractmethod
+    def _box_data(self, train: Split) -> BoxData:
+        """Return what the recipe needs to know of the training images."""
+
+    @abc.abstractmethod
+    def _train(self, model: Model[Any], splits: Splits, job: BoxJob) -> float:
+        """Train `model` in place. Return the first phase's steady rate, in images a second."""
+
+    @abc.abstractmethod
+    def _estimate_training(self, model: Model[Any], train: Split, job: BoxJob) -> TimeEstimate:
+        """Return the time that `_train` would take, measured through a `timing.trial_job`."""
+
+    def _trainable(self, train: Split) -> Split:
+        """Return the training images that the network can learn from."""
+        return train
+
+    def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
+        """Return the settings that make the best of `--minutes`."""
+        return budget.fill({}, functools.partial(self._estimate, budget.splits))
+
+    def _finish(
+        self,
+        model: Model[Any],
+        evaluator: BoxEvaluator,
+        per_image: PerImage[Detections],
+        splits: Splits,
+        job: BoxJob,
+    ) -> tuple[Model[Any], Evaluation]:
+        """Return the model to store and its figures, given its answers for the final split."""
+        name, _ = splits.final
+        return model, evaluator.summarise(name, per_image)
+
+    # The steps of `plan`
+
+    def _choose_model(self, recipe_name: str) -> str:
+        overrides = self.setup.overrides
+        if overrides.get("model") is not None:
+            return overrides["model"]
+        takes_larger = self.runtime.accelerated or recipe_name == "paper"
+        architecture = "resnet50" if takes_larger else "resnet18"
+        if not overrides.get("pretrained", True):
+            return architecture
+        weights = catalogue.WEIGHTS[architecture]
+        self.reporter.note(f"Chose the weights {weights} as the backbone. --model chooses others.")
+        return weights
+
+    def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
+        """Return the weights to start from, or None for random ones."""
+        if not settings.get("pretrained", True):
+            if not catalogue.is_architecture(model):
+                raise ResnetkitError(
+                    "With pretrained=false, --model is an architecture such as resnet18, "
+                    f"not {model}."
+                )
+            return None
+        if catalogue.has_backbone(model):
+            return self.setup.loader.starting_weights(model)
+        self.reporter.note(
+            f"There are no pretrained weights for {model} as a backbone, so it starts from random "
+            "ones and needs a long run."
+        )
+        return None
+
+    def _resolve(
+        self, settings: Settings, context: RecipeContext, start: Model[Any] | None
+    ) -> BoxRecipe:
+        train = self._trainable(divide(self.dataset, [], settings.get("classes")).train)
+        start_settings = start.card.detection if start else None
+        return recipes.resolve(settings, context, self._box_data(train), start_settings)
+
+    def _sizes_of_start(self, draft: BoxDraft) -> Settings:
+        """Return the starting model's image size, if the run goes on with the same objects."""
+        assert draft.start
+        card = draft.start.card
+        if card.task != self.task.name or not continuing.shares_classes(card, self.dataset.classes):
+            return {}
+        assert card.detection
+        if card.detection.tile or draft.recipe.detector.tile:
+            return {}
+        return {"size": card.preprocessing.size, "long_side": card.detection.long_side}
+
+    def _splits(self, data: DividedData, recipe: BoxRecipe) -> Splits:
+        splits = divide(data.dataset, data.held_out, recipe.training.classes)
+        with_objects = {
+            name: split.uncached() for name, split in splits.held_out.items() if split.labels.any()
+        }
+        return replace(splits, train=self._trainable(splits.train), held_out=with_objects)
+
+    def _estimate(self, splits: Splits, draft: BoxDraft) -> TimeEstimate:
+        """Return the time of the draft's run, by the rates that a throwaway model shows."""
+        recipe = draft.recipe
+        job = timing.trial_job(recipe, self.runtime, timing.timed_steps(recipe))
+        model = self._initial_model(splits, recipe, draft.start)
+        training = self._estimate_training(model, splits.train, job)
+        model.network.eval()
+
+        _, final = splits.final
+        images = final if len(final) else splits.train
+        per_image = timing.seconds_per_image(self._evaluator(model).predictor, images, batches=1)
+        scoring = timing.scored_images(splits, recipe) * per_image / self.runtime.group.size
+        return TimeEstimate(training.per_step, training.fixed + scoring)
+
+    # The steps of `fit`
+
+    def _announce(self, recipe: BoxRecipe) -> None:
+        task, size, tile = self.task.name, recipe.data.size, recipe.detector.tile
+        if not tile:
+            self.reporter.note(
+                f"The task is {task}, on images scaled to a short side of {size} px."
+            )
+            return
+        self.reporter.note(
+            f"The task is {task}. So that small objects stay visible, it trains on crops of "
+            f"{tile} px, scaled to {size}, and the model predicts in tiles. "
+            "--set tile=none trains on whole images."
+        )
+
+    def _initial_model(
+        self, splits: Splits, recipe: BoxRecipe, start: Model[Any] | None
+    ) -> Model[Any]:
+        category_ids = self.dataset.category_ids
+        card = starting.initial_card(self.task.name, recipe, splits, category_ids, start)
+        network = starting.initial_network(self.task.torch_side().network, card, recipe, start)
+        return Model(card, self.runtime.place(network))
+
+    def _evaluator(self, model: Model[Any]) -> BoxEvaluator:
+        """Return an evaluator of a copy of the model as it is now."""
+        predictor = self.task.predictor([TorchModel(model, self.runtime)], TestOptions())
+        evaluator = self.task.torch_side().evaluator(predictor)
+        assert isinstance(evaluator, BoxEvaluator)
+        return evaluator
+
+    def _detect_all(
+        self, evaluator: BoxEvaluator, name: str, split: Split, job: BoxJob
+    ) -> PerImage[Detections]:
+        per_image = evaluator.run(name, split.uncached(), self.runtime.group, self.reporter)
+        job.unreadable |= per_image.unreadable
+        return per_image
+
+
+class DetectorTrainer(BoxTrainer):
+    def _box_data(self, train: Split) -> BoxData:
+        return BoxData.of(train)
+
+    def _train(self, model: Model[Detector], splits: Splits, job: BoxJob) -> float:
+        phase = _detector_phase(model, splits.train, job)
+        if splits.monitored:
+            evaluate = functools.partial(self._monitored_error, model, *splits.monitored)
+            phase = replace(phase, evaluate=evaluate)
+        return loop.train(phase, job).steps_per_second * phase.batch_size
+
+    def _estimate_training(self, model: Model[Detector], train: Split, job: BoxJob) -> TimeEstimate:
+        phase = _detector_phase(model, timing.trial_images(train, job), job)
+        return TimeEstimate(per_step=timing.seconds_per_step(phase, job), fixed=0)
+
+    def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
+        """Also trade the default ResNet-18 for ResNet-50, if there is time enough."""
+        usual = budget.recipe({})
+        choices = super()._choices_for_minutes(budget)
+        is_default = (
+            usual.model == catalogue.WEIGHTS["resnet18"] and "model" not in budget.overrides
+        )
+        if is_default and choices["steps"] >= RUNS_FOR_RESNET50 * usual.schedule.steps:
+            larger = {"model": catalogue.WEIGHTS["resnet50"]}
+            return budget.fill(larger, functools.partial(self._estimate, budget.splits))
+        return choices
+
+    def _finish(
+        self,
+        model: Model[Detector],
+        evaluator: BoxEvaluator,
+        per_image: PerImage[Detections],
+        splits: Splits,
+        job: BoxJob,
+    ) -> tuple[Model[Detector], Evaluation]:
+        """Choose the minimum score on the validation images, and give the figures at that score."""
+        name, _ = splits.final
+        validation = splits.held_out.get("val")
+        if name == "val":
+            model = self._with_best_min_score(model, evaluator, per_image)
+        elif validation:
+            answers = self._detect_all(evaluator, "val", validation, job)
+            model = self._with_best_min_score(model, evaluator, answers)
+
+        evaluation = evaluator.summarise(name, per_image)
+        if name == "val":
+            evaluation = evaluator.cross_fitted(evaluation, per_image, job.recipe.seed)
+        if splits.monitored and splits.monitored[0] == name:
+            job.log_final_error(name, 1 - self.task.score(evaluation))
+        return model, evaluation
+
+    def _monitored_error(
+        self, model: Model[Detector], name: str, split: Split
+    ) -> tuple[str, float]:
+        """Return a split's name and 1 - mAP, for the curve of a run under way."""
+        evaluator = self._evaluator(model)
+        per_image = evaluator.run(name, split, self.runtime.group, Reporter())
+        return name, 1 - self.task.score(evaluator.evaluate(name, per_image))
+
+    def _with_best_min_score(
+        self, model: Model[Detector], evaluator: BoxEvaluator, validation: PerImage[Detections]
+    ) -> Model[Detector]:
+        """Return the model with the best minimum score in its card, and set `evaluator` to that."""
+        assert model.card.detection
+        score = evaluator.best_min_score(validation)
+        if score is None:
+            return model
+        evaluator.predictor.min_score = score
+        self.reporter.note(
+            f"The minimum score {score} has the best F1 in validation, "
+            "so it is the model's default."
+        )
+        detection = model.card.detection.changed(min_score=score)
+        return replace(model, card=model.card.changed(detection=detection))
+
+
+class LocalizerTrainer(BoxTrainer):
+    def _box_data(self, train: Split) -> BoxData:
+        return BoxData.of(train, for_localizer=True)
+
+    def _trainable(self, train: Split) -> Split:
+        return train.where(train.labels.sum(1) > 0)
+
+    def _train(self, model: Model[Localizer], splits: Splits, job: BoxJob) -> float:
+        rpn_phase = _rpn_phase(model, splits.train, job)
+        rpn_state = loop.train(rpn_phase, job)
+        loop.train(_rcnn_phase(model, splits.train, job), job)
+        return rpn_state.steps_per_second * rpn_phase.batch_size
+
+    def _estimate_training(
+        self, model: Model[Localizer], train: Split, job: BoxJob
+    ) -> TimeEstimate:
+        sample = timing.trial_images(train, job)
+        rpn_step = timing.seconds_per_step(_rpn_phase(model, sample, job), job)
+        # Making the second phase runs the RPN over every image, and saves the proposals.
+        with tempfile.TemporaryDirectory(prefix="resnetkit-") as folder:
+            job = Job(Run(folder), job.recipe, job.runtime, job.reporter, compiled=False)
+            started = time.perf_counter()
+            rcnn_phase = _rcnn_phase(model, sample, job)
+            per_image = (time.perf_counter() - started) / len(sample)
+        rcnn_step = timing.seconds_per_step(rcnn_phase, job)
+        return TimeEstimate(per_step=rpn_step + rcnn_step, fixed=len(train) * per_image)
+
+
+def _thumbnail_side(recipe: BoxRecipe) -> int | None:
+    """Return the short side of the copies of images worth keeping. Tiles need the originals."""
+    return None if recipe.detector.tile else recipe.largest_short_side
+
+
+# Phases
+
+
+def _detector_phase(model: Model[Detector], train: Split, job: BoxJob) -> loop.Phase:
+    settings = job.recipe.training
+    loss_type = losses.DETECTOR_LOSSES[settings.box_loss]
+    make_loss = functools.partial(loss_type, model.network, settings.regions)
+    batcher = batches.Batcher(batches.detector_crops(train, model.card, job), model.card, job)
+    return _phase("network", model.network.body, make_loss, batcher, job)
+
+
+def _rpn_phase(model: Model[Localizer], train: Split, job: BoxJob) -> loop.Phase:
+    rpn = model.network.rpn
+    batcher = batches.Batcher(batches.WholeImages(train, model.card, job), model.card, job)
+    return _phase("network", rpn.body, functools.partial(losses.ClassRpnLoss, rpn), batcher, job)
+
+
+def _rcnn_phase(model: Model[Localizer], train: Split, job: BoxJob) -> loop.Phase:
+    rcnn = model.network.rcnn
+    batcher = batches.Batcher(batches.WarpedProposals(train, model, job), model.card, job)
+    return _phase("r-cnn", rcnn.body, functools.partial(losses.RcnnLoss, rcnn), batcher, job)
+
+
+def _phase(
+    name: str,
+    backbone: Backbone,
+    make_loss: Callable[[int], nn.Module],
+    batcher: batches.Batcher,
+    job: BoxJob,
+) -> loop.Phase:
+    """Freeze what the recipe says, and return the phase.
+
+    The batches go through the frozen stages before they reach the loss, which is faster.
+    `make_loss` is told how many those are.
+    """
+    recipe = job.recipe
+    frozen_stages = recipe.freezing.stages
+    frozen_layers = backbone.prefix(frozen_stages) if frozen_stages else nn.Identity()
+    frozen_layers.requires_grad_(False)
+    backbone.freeze_norms(backbone if recipe.freezing.norms else frozen_layers)
+
+    stages_ahead = min(frozen_stages, backbone.output_stages[0])  # the loss needs the later maps
+    stream: BatchStream = batcher
+    if stages_ahead:
+        stream = through_frozen_prefix(backbone.prefix(stages_ahead), batcher, job.runtime)
+    return loop.Phase(
+        name,
+        make_loss(stages_ahead),
+        stream,
+        batcher.source.epoch_length,
+        batcher.source.batch_size,
+        recipe.optimizer,
+        recipe.schedule,
+        backbone=(backbone, recipe.training.backbone_rate),
+    )
