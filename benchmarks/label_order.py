@@ -15,10 +15,9 @@ from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.labelling.embedding import Embedding, Vectors
-from resnetkit.labelling.head import NO_LABEL, Head
-from resnetkit.labelling.network import FrozenNetwork
-from resnetkit.labelling.ordering import Masks, Ordering
+from resnetkit.labelling.features import FrozenNetwork
+from resnetkit.labelling.ordering import Ordering, PhotoFlags
+from resnetkit.labelling.suggestions import NO_LABEL, Embedding, PhotoVectors, SuggestionHead
 from resnetkit.workflows.models import load_classifier_for_features
 
 RANDOM, TARGET = 300, 220
@@ -32,9 +31,7 @@ def features_of(data, name, split, arguments):
         network = FrozenNetwork(model, runtime.start(Hardware.checked(None, None, None, None)))
         batches = network.run([split.source.path(image) for image in split.names])
         arguments.keep.mkdir(parents=True, exist_ok=True)
-        np.save(
-            kept, np.concatenate([features for _, features, _, _ in batches]).astype(np.float16)
-        )
+        np.save(kept, np.concatenate([batch.features for batch in batches]).astype(np.float16))
     return np.load(kept)
 
 
@@ -42,7 +39,7 @@ def state(values, truth, answered):
     """The arguments of a head."""
     labels = np.full(len(values), NO_LABEL)
     labels[answered] = truth[answered]
-    vectors = Vectors(
+    vectors = PhotoVectors(
         np.ones(len(values), bool), values, torch.empty(len(values), 0), np.zeros(len(values), bool)
     )
     return vectors, labels, truth.max() + 1, []
@@ -52,7 +49,7 @@ def page(values, truth, answered):
     nothing = np.zeros(len(truth), bool)
     return Ordering(
         *state(values, truth, answered),
-        Masks(skipped=nothing, checked=~nothing, unreadable=nothing),
+        PhotoFlags(skipped=nothing, checked=~nothing, unreadable=nothing),
     )
 
 
@@ -68,10 +65,12 @@ def estimates(values, truth, answered):
 
     The truth is measured on the spot checks that were never asked for, which are a random sample too.
     """
-    now, head = page(values, truth, answered), Head(*state(values, truth, answered))
+    now, head = page(values, truth, answered), SuggestionHead(*state(values, truth, answered))
     rest, estimate = np.flatnonzero(now.set_aside & ~now.labelled), now.estimate()
     true = (now.head.scores(rest).argmax(1).numpy() == truth[rest]).mean()
-    naive = (head.scores_left_out(np.array(answered)).argmax(1).numpy() == truth[answered]).mean()
+    naive = (
+        head.leave_one_out_scores(np.array(answered)).argmax(1).numpy() == truth[answered]
+    ).mean()
     return (
         estimate.right / estimate.photos,
         naive,
@@ -94,7 +93,7 @@ def simulate(data, arguments):
 
     def accuracy(answered):
         return (
-            Head(*state(values, truth, answered)).scores(held_out).argmax(1).numpy()
+            SuggestionHead(*state(values, truth, answered)).scores(held_out).argmax(1).numpy()
             == truth[held_out]
         ).mean()
 

@@ -19,9 +19,8 @@ from PIL import Image
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
-from resnetkit.labelling.cache import Cache
 from resnetkit.labelling.decisions import locked_folder
-from resnetkit.labelling.network import FrozenNetwork
+from resnetkit.labelling.features import FeatureFile, FrozenNetwork
 from resnetkit.labelling.photos import Photos
 from resnetkit.workflows.models import load_classifier_for_features
 
@@ -41,7 +40,7 @@ def prepare(root, count, cached):
         np.random.default_rng(0).random((2500, network.width)),
     )
     with locked_folder(root / "labels.csv") as folder:
-        cache = Cache(folder, network.digest, network.width, 0)
+        cache = FeatureFile(folder, network.digest, network.width, 0)
         for start in range(0, cached, len(rows)):
             keys = [
                 photos.key(name) for name in photos.names[start : min(cached, start + len(rows))]

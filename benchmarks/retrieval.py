@@ -19,10 +19,10 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.data.transforms.preprocess import fit
-from resnetkit.retrieval import encodings, store
-from resnetkit.retrieval.indexing import descriptors_of
+from resnetkit.retrieval import encodings, searching
+from resnetkit.retrieval.encodings import descriptors_of
+from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.weights import catalogue
-from resnetkit.workflows.models import classifier_of
 
 COPIES, VECTORS = 300, 100_000
 REDUCTIONS = {"none": (0, False), "plain": (512, False), "whitened": (128, True)}
@@ -42,12 +42,12 @@ def damaged(image, generator):
     return Image.open(buffer)
 
 
-def described(classifier, images):
+def described(extractor, images):
     pixels = torch.from_numpy(
-        np.array([fit(image, classifier.card.preprocessing) for image in images])
+        np.array([fit(image, extractor.card.preprocessing) for image in images])
     )
     return torch.cat(
-        [descriptors_of(classifier, batch.numpy()) for batch in pixels.split(classifier.batch_size)]
+        [descriptors_of(extractor, batch.numpy()) for batch in pixels.split(extractor.batch_size)]
     )
 
 
@@ -62,7 +62,7 @@ def lookup(dimensions):
     ours, plain = (
         1000 * statistics.median(timeit.repeat(search, number=1, repeat=15))
         for search in (
-            lambda: store.nearest(vectors, vectors[7], 10),
+            lambda: searching.nearest(vectors, vectors[7], 10),
             lambda: np.argsort(vectors.numpy() @ vectors[7].numpy())[-10:],
         )
     )
@@ -76,12 +76,14 @@ def main():
     parser.add_argument("photos", help="a folder with train/ and val/ folders of classes")
     parser.add_argument("--model", default="resnet50")
     options = parser.parse_args()
-    classifier = classifier_of(catalogue.load(options.model, Reporter()), runtime.start(Hardware()))
+    extractor = FeatureExtractor(
+        catalogue.load(options.model, Reporter()), runtime.start(Hardware())
+    )
     train, val = map(open_dataset(options.photos, Reporter()).splits.get, ("train", "val"))
     generator = np.random.default_rng(0)
     originals = generator.permutation(len(train))[:COPIES]
-    sets = [described(classifier, map(split.image, range(len(split)))) for split in (train, val)]
-    sets.append(described(classifier, (damaged(train.image(at), generator) for at in originals)))
+    sets = [described(extractor, map(split.image, range(len(split)))) for split in (train, val)]
+    sets.append(described(extractor, (damaged(train.image(at), generator) for at in originals)))
     print("| encoding | PCA | values | same class | copies | mean |\n" + "|---" * 6 + "|")
     for encoding in encodings.ENCODINGS:
         for name, (dimensions, whiten) in REDUCTIONS.items():

@@ -13,14 +13,12 @@ import uvicorn
 from helpers import on_cpu, picture, save
 
 from resnetkit.core.progress import Reporter
-from resnetkit.labelling import app, server
+from resnetkit.labelling.server import build_app
+from resnetkit.labelling.session import open_session
 
 NO_MARK = {"label": None, "status": None}
-MISFILED = {
-    "b/x.png": "a",
-    "a/y.png": "c",
-    "c/z.png": "b",
-}  # in the fixture `doubting`, with their true classes
+# The photos in the wrong folders of the fixture `doubting`, with their true classes.
+MISFILED = {"b/x.png": "a", "a/y.png": "c", "c/z.png": "b"}
 
 
 def heap(root, count=60, colours=3):
@@ -83,11 +81,11 @@ class Client(httpx.Client):
 def labelling(photos, model, out="labels.csv", port=0, wait=True):
     reporter = Reporter()
     with (
-        server.open_session(Path(photos), Path(out), model, on_cpu(), reporter) as session,
+        open_session(Path(photos), Path(out), model, on_cpu(), reporter) as session,
         socket.create_server(("127.0.0.1", port)) as listener,
         ThreadPoolExecutor(1) as pool,
     ):
-        running = uvicorn.Server(uvicorn.Config(app.build(session), log_level="error"))
+        running = uvicorn.Server(uvicorn.Config(build_app(session), log_level="error"))
         pool.submit(running.run, [listener])
         try:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -11,7 +11,7 @@ from helpers import FIXTURES, TINY, Crash, save, stop_at
 import resnetkit
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
-from resnetkit.labelling.network import FrozenNetwork
+from resnetkit.labelling.features import FrozenNetwork
 from resnetkit.weights import file
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "backend": "torch"}
@@ -163,7 +163,7 @@ def test_the_labelling_pages_features_are_the_cpus(few, start):
         network = FrozenNetwork(
             file.load(Path(start, "model.safetensors")), runtime.start(hardware)
         )
-        return next(network.run([few / "a/0.png"]))[1]
+        return next(network.run([few / "a/0.png"])).features
 
     np.testing.assert_allclose(
         features(Hardware(precision="fp32")), features(Hardware(**ON_CPU)), atol=1e-3

@@ -1,6 +1,5 @@
 """The labelling server through its routes, and its table through `train`'s reader."""
 
-import contextlib
 import io
 import os
 import shutil
@@ -21,9 +20,9 @@ import resnetkit
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.labelling import photos as listing
-from resnetkit.labelling.cache import Cache
-from resnetkit.labelling.network import FrozenNetwork
-from resnetkit.labelling.table import Table, class_name
+from resnetkit.labelling.features import FeatureFile, FrozenNetwork
+from resnetkit.labelling.table import LabelsCsv, new_class_name
+from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.workflows.models import load_classifier
 
 PORT = ("--port", 0, "--backend", "torch")
@@ -93,17 +92,27 @@ def test_awkward_names_reach_train_unchanged(backbone, out):
         assert [mark["label"] for mark in client.ask("/summary", names=files)["marks"]] == classes
 
 
-@given(st.lists(st.text("aA1.0 ,;|'\"=-#N/[]{}:\t\ne\u0301", max_size=5), max_size=5))
-def test_a_class_name_is_refused_or_reads_back(tmp_path_factory, texts):
-    names, folder = ["plain"], tmp_path_factory.mktemp("names")
-    for text in texts:
-        with contextlib.suppress(ResnetkitError):
-            names.append(class_name(text, names))
-    labels = {f"{number}.png": name for number, name in enumerate(names)}
-    for name in labels:
-        (folder / name).touch()
-    Table(folder / "labels.csv", folder).write(labels)
-    assert read(folder / "labels.csv", "classify")["all"] == labels
+def test_a_class_name_is_refused_or_reads_back(tmp_path_factory):
+    accepted, refused = set(), set()
+
+    @given(st.lists(st.text("aA1.0 ,;|'\"=-#N/[]{}:\t\ne\u0301", max_size=5), max_size=5))
+    def add_classes(texts):
+        names = ["plain"]
+        for text in texts:
+            try:
+                names.append(new_class_name(text, names))
+                accepted.add(text)
+            except ResnetkitError:
+                refused.add(text)
+        folder = tmp_path_factory.mktemp("names")
+        labels = {f"{number}.png": name for number, name in enumerate(names)}
+        for name in labels:
+            (folder / name).touch()
+        LabelsCsv(folder / "labels.csv", folder).write(labels)
+        assert read(folder / "labels.csv", "classify")["all"] == labels
+
+    add_classes()
+    assert len(accepted) > len(refused) > 0
 
 
 @pytest.mark.parametrize(
@@ -111,7 +120,7 @@ def test_a_class_name_is_refused_or_reads_back(tmp_path_factory, texts):
 )
 def test_class_names_that_are_refused(text):
     with pytest.raises(ResnetkitError):
-        class_name(text, ["cat"])
+        new_class_name(text, ["cat"])
 
 
 def test_conflicts_renames_and_a_restart(backbone):
@@ -311,14 +320,16 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
 def test_labelling_before_the_features_and_each_photo_through_the_network_once(
     backbone, monkeypatch
 ):
-    go, seen, outputs = threading.Event(), [], FrozenNetwork._outputs
+    go = threading.Event()
+    seen = []
+    features = FeatureExtractor.features
 
-    def held(self, pixels):
+    def features_once_released(extractor, pixels):
         go.wait(60)
         seen.extend(pixels)
-        return outputs(self, pixels)
+        return features(extractor, pixels)
 
-    monkeypatch.setattr(FrozenNetwork, "_outputs", held)
+    monkeypatch.setattr(FeatureExtractor, "features", features_once_released)
     with labelling(heap("photos", 30), backbone, wait=False) as client:
         try:
             for _ in range(2):
@@ -361,7 +372,7 @@ def test_suggestions_come_although_the_features_cannot_be_kept(backbone):
 def test_format_1(backbone):
     shutil.copytree(FIXTURES / "labelling-1", state := Path(".labels.csv.resnetkit"))
     shutil.move(state / "labels.csv", ".")
-    ((positions, records),) = Cache(state, "0" * 16, 2, 1).read([b"", b"k" * 16])
+    ((positions, records),) = FeatureFile(state, "0" * 16, 2, 1).read([b"", b"k" * 16])
     assert (positions, records["trained_on"].tolist(), records["features"].tolist()) == (
         [1],
         [True],
@@ -523,6 +534,6 @@ def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
             for card in grid["cards"]
         )
     assert torch.get_rng_state().equal(state)
-    ((_, _, scores, _),) = FrozenNetwork(load_classifier(run.run, Reporter()), on_cpu()).run(files)
+    (batch,) = FrozenNetwork(load_classifier(run.run, Reporter()), on_cpu()).run(files)
     answers = resnetkit.load(run.run, precision="fp32", backend="torch").predict(files)
-    assert scores.max(1) == pytest.approx(np.array([one.score for one in answers]), abs=1e-4)
+    assert batch.scores.max(1) == pytest.approx(np.array([one.score for one in answers]), abs=1e-4)

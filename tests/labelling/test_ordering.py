@@ -6,10 +6,15 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
-from resnetkit.labelling import embedding
-from resnetkit.labelling.embedding import Embedding, Vectors
-from resnetkit.labelling.head import NO_LABEL, PENALTY, Head
-from resnetkit.labelling.ordering import GRID, Masks, Ordering
+from resnetkit.labelling import suggestions
+from resnetkit.labelling.ordering import GRID_SIZE, Ordering, PhotoFlags
+from resnetkit.labelling.suggestions import (
+    NO_LABEL,
+    PENALTY,
+    Embedding,
+    PhotoVectors,
+    SuggestionHead,
+)
 
 
 def clusters(count, seed, noise=1.2, classes=4):
@@ -23,24 +28,29 @@ def state(values, truth, answered, model_scores=None, trained_on=()):
     labels, photos = np.full(len(truth), NO_LABEL), np.arange(len(truth))
     labels[answered] = truth[answered]
     scores = torch.empty(len(truth), 0) if model_scores is None else model_scores
-    vectors = Vectors(np.ones(len(truth), bool), values, scores, np.isin(photos, trained_on))
+    vectors = PhotoVectors(np.ones(len(truth), bool), values, scores, np.isin(photos, trained_on))
     return vectors, labels, truth.max() + 1, range(scores.shape[1])
 
 
 def fitted(*arguments):
-    return Head(*state(*arguments))
+    return SuggestionHead(*state(*arguments))
 
 
 def ordering(values, *arguments, skipped=(), aided=(), **options):
     """Every label was given with no suggestion in view, except for those that are `aided`."""
     photos = np.arange(len(values))
-    masks = Masks(np.isin(photos, skipped), ~np.isin(photos, aided), np.zeros(len(values), bool))
-    return Ordering(*state(values, *arguments, **options), masks)
+    flags = PhotoFlags(
+        np.isin(photos, skipped), ~np.isin(photos, aided), np.zeros(len(values), bool)
+    )
+    return Ordering(*state(values, *arguments, **options), flags)
 
 
 def answer(values, truth, count):
     answered = []
-    while len(answered) < count and len(grid := ordering(values, truth, answered).next_grid()[1]):
+    while len(answered) < count:
+        _, grid = ordering(values, truth, answered).next_grid()
+        if not len(grid):
+            break
         answered += grid.tolist()
     return answered
 
@@ -59,7 +69,7 @@ def test_the_head_and_its_left_out_scores_are_scikit_learns_ridge(with_model):
 
     assert head.scores(np.arange(50)).numpy() == pytest.approx(reference(answered), abs=1e-4)
     left_out = np.array([reference(np.delete(answered, at))[at] for at in range(5)])
-    assert head.scores_left_out(answered[:5]).numpy() == pytest.approx(left_out, abs=1e-4)
+    assert head.leave_one_out_scores(answered[:5]).numpy() == pytest.approx(left_out, abs=1e-4)
 
 
 def test_a_class_without_photos_is_never_suggested():
@@ -72,16 +82,15 @@ def test_the_estimate_is_true_of_new_photos_although_the_labelled_ones_are_the_h
     page, naive, true, held = [], [], [], 0
     for seed in range(20):
         values, truth = clusters(600, seed, noise=0.9)
-        now = ordering(values, truth, answered := np.array(answer(values, truth, 150)))
+        answered = np.array(answer(values, truth, 150))
+        now = ordering(values, truth, answered)
         new_values, new_truth = clusters(2000, 100 + seed, noise=0.9)
         head = fitted(
             torch.cat([values, new_values]), np.concatenate([truth, new_truth]), now.head.fitted_on
         )
-        right, estimate = (
-            head.scores(np.arange(600, 2600)).argmax(1).numpy() == new_truth,
-            now.estimate(),
-        )
-        left_out = fitted(values, truth, answered).scores_left_out(answered)
+        right = head.best_classes(np.arange(600, 2600)) == new_truth
+        estimate = now.estimate()
+        left_out = fitted(values, truth, answered).leave_one_out_scores(answered)
         page.append(estimate.right / estimate.photos)
         naive.append((left_out.argmax(1).numpy() == truth[answered]).mean())
         true.append(right.mean())
@@ -95,8 +104,12 @@ def test_accepting_suggestions_unseen_cannot_raise_the_estimate():
     values, _ = clusters(300, 0)
     truth = np.random.default_rng(1).integers(2, size=300)  # nothing can be learnt
     answered = [*range(60), *range(100, 110)]
-    while len(photos := (now := ordering(values, truth, answered)).bulk(None)):
-        truth[photos] = now.head.scores(photos).argmax(1).numpy()
+    while True:
+        now = ordering(values, truth, answered)
+        photos = now.bulk(None)
+        if not len(photos):
+            break
+        truth[photos] = now.head.best_classes(photos)
         answered += photos.tolist()
     assert len(answered) == 300
     assert now.estimate().photos == 60
@@ -120,9 +133,7 @@ def test_a_label_that_may_be_an_accepted_suggestion_is_asked_again_before_it_cou
 def test_skipping_the_checks_that_the_head_gets_wrong_does_not_raise_the_estimate():
     values, truth = clusters(300, 0)
     honest = ordering(values, truth, np.arange(200))
-    wrong = honest.checks[
-        honest.head.scores(honest.checks).argmax(1).numpy() != truth[honest.checks]
-    ]
+    wrong = honest.checks[honest.head.best_classes(honest.checks) != truth[honest.checks]]
     assert len(wrong) > 5
     assert (
         ordering(values, truth, np.setdiff1d(np.arange(200), wrong), skipped=wrong).estimate()
@@ -151,7 +162,7 @@ def test_the_order_finds_rare_classes_and_beats_chance():
         answered = answer(values, truth, 60)
         heads = (fitted(values, truth, own) for own in (answered, np.arange(len(answered))))
         ours, chance = (
-            (head.scores(np.arange(len(truth))).argmax(1).numpy() == truth).mean() for head in heads
+            (head.best_classes(np.arange(len(truth))) == truth).mean() for head in heads
         )
         gains.append(ours - chance)
         assert len(set(truth[answered])) == 12
@@ -161,7 +172,7 @@ def test_the_order_finds_rare_classes_and_beats_chance():
 def test_a_grid_has_one_of_a_burst_of_copies():
     values, truth = clusters(30, 0)
     _, photos = ordering(values.repeat(10, 1), np.tile(truth, 10), []).next_grid()
-    assert len(set(photos % 30)) == GRID
+    assert len(set(photos % 30)) == GRID_SIZE
 
 
 def test_a_wrong_label_comes_first_among_the_labelled():
@@ -172,8 +183,8 @@ def test_a_wrong_label_comes_first_among_the_labelled():
 
 @pytest.mark.parametrize("batch", [1, 7, 100])
 def test_the_embedding_is_a_pca_of_the_first_photos_however_they_arrive(monkeypatch, batch):
-    monkeypatch.setattr(embedding, "DIMENSIONS", 5)
-    monkeypatch.setattr(embedding, "MOST_FITTED", 40)
+    monkeypatch.setattr(suggestions, "DIMENSIONS", 5)
+    monkeypatch.setattr(suggestions, "PCA_SAMPLE", 40)
     features, made = np.random.default_rng(0).random((100, 60)), Embedding(101, 0)
     for start in range(0, 100, batch):
         own = features[start : start + batch]

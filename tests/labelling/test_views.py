@@ -7,7 +7,7 @@ from helpers import picture, save
 from labelling_helpers import click, heap, labelling, let_poll, press, rows, settled, shown
 from playwright.sync_api import expect
 
-from resnetkit.labelling.extraction import Extraction
+from resnetkit.labelling.features import Extraction
 
 
 def key_of(name):

@@ -7,13 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import as_json, class_folders, model_file, picture, refusal, save
+from sklearn.decomposition import PCA
+from sklearn.preprocessing import normalize
 from torch import distributions
 
 import resnetkit
-from resnetkit.retrieval import encodings, indexing
+from resnetkit.retrieval import encodings, updating
 from resnetkit.retrieval.store import IndexFolder
 from resnetkit.tasks import predictor
+from resnetkit.tasks.features import FeatureExtractor
 
 
 def randn(*shape):
@@ -31,17 +35,13 @@ def test_vlad_sums_each_centres_residuals():
 
 def test_a_fisher_vector_is_the_gradient_of_the_log_likelihood():
     local, weights = randn(1, 30, 5), torch.tensor([0.2, 0.3, 0.5])
-    means, deviations = (
-        randn(3, 5).requires_grad_(),
-        (randn(3, 1, 5)[:, 0].abs() + 0.5).requires_grad_(),
-    )
+    means = randn(3, 5).requires_grad_()
+    deviations = (randn(3, 1, 5)[:, 0].abs() + 0.5).requires_grad_()
     parts = distributions.Independent(distributions.Normal(means, deviations), 1)
-    distributions.MixtureSameFamily(distributions.Categorical(weights), parts).log_prob(
-        local[0]
-    ).mean().backward()
-    scale = (
-        deviations / weights.sqrt()[:, None]
-    )  # by the Fisher information's diagonal (Perronnin et al. 2010)
+    mixture = distributions.MixtureSameFamily(distributions.Categorical(weights), parts)
+    mixture.log_prob(local[0]).mean().backward()
+    # By the Fisher information's diagonal (Perronnin et al. 2010).
+    scale = deviations / weights.sqrt()[:, None]
     expected = torch.cat([means.grad * scale, deviations.grad * scale / 2**0.5])
     torch.testing.assert_close(encodings.fisher(local, weights, means, deviations**2)[0], expected)
 
@@ -49,23 +49,24 @@ def test_a_fisher_vector_is_the_gradient_of_the_log_likelihood():
 def test_whitening_leaves_uncorrelated_values_of_one_variance():
     descriptors = randn(400, 1, 40) * torch.linspace(0.5, 3, 40) + 1
     fitted = encodings.fit("pooled", descriptors, 20, whiten=True).fitted
-    rows = (encodings.fit("pooled", descriptors, 0)(descriptors) - fitted["centre"]) @ fitted[
-        "axes"
-    ]
+    vectors = encodings.fit("pooled", descriptors, 0)(descriptors)
+    rows = (vectors - fitted["centre"]) @ fitted["axes"]
     torch.testing.assert_close(rows.T.cov(), torch.eye(20), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+def test_the_cosines_are_those_of_scikit_learns_pca_even_among_copies(whiten):
+    descriptors = randn(10, 1, 100).repeat(6, 1, 1)  # so only 9 of the 20 axes have any variance
+    plain = F.normalize(descriptors[:, 0]).numpy()
+    expected = normalize(PCA(9, whiten=whiten).fit_transform(plain))
+    vectors = encodings.fit("pooled", descriptors, 20, whiten)(descriptors).numpy()
+    np.testing.assert_allclose(vectors @ vectors.T, expected @ expected.T, atol=1e-3)
 
 
 @pytest.mark.parametrize("encoding", encodings.ENCODINGS)
 def test_a_recompressed_copy_finds_its_original(tmp_path, photos, trained, encoding):
-    made = as_json(
-        "index",
-        shutil.copytree(trained.run, "run"),
-        photos,
-        "--out",
-        "index",
-        "--encoding",
-        encoding,
-    )
+    shutil.copytree(trained.run, "run")
+    made = as_json("index", "run", photos, "--out", "index", "--encoding", encoding)
     assert (made["images"], made["added"], made["encoding"]) == (120, 120, encoding)
     shutil.rmtree("run")
     copy = save(picture(1, 7).resize((80, 64)), tmp_path / "copy.jpg", quality=90)
@@ -86,42 +87,31 @@ def test_pca_shortens_the_vectors_of_a_large_collection(images, options, values)
 
 
 def test_an_update_encodes_only_what_changed(tmp_path, trained, monkeypatch):
-    data, described, describe = (
-        class_folders(tmp_path / "data", {"a": 4, "b": 4}),
-        [],
-        indexing.descriptors_of,
-    )
+    data = class_folders(tmp_path / "data", {"a": 4, "b": 4})
     resnetkit.index(trained.run, data, out="index", precision="fp32")
     (data / "a/0.png").unlink()
     (data / "a/1.png").rename(data / "a/renamed.png")
     os.utime(data / "a/2.png", (1, 1))
-    (
-        save(picture(2, 0), data / "b/0.png"),
-        save(picture(2, 1), data / "new.png"),
-        (data / "empty.jpg").touch(),
-    )
+    save(picture(2, 0), data / "b/0.png")
+    save(picture(2, 1), data / "new.png")
+    (data / "empty.jpg").touch()
     moved = data.rename(tmp_path / "moved")
-    monkeypatch.setattr(
-        indexing,
-        "descriptors_of",
-        lambda engine, pixels: described.extend(pixels) or describe(engine, pixels),
-    )
+    encoded = []
+    maps = FeatureExtractor.maps
+
+    def recording_maps(extractor, pixels):
+        encoded.extend(pixels)
+        return maps(extractor, pixels)
+
+    monkeypatch.setattr(FeatureExtractor, "maps", recording_maps)
     result = resnetkit.index(trained.run, moved, out="index", precision="fp32")
-    assert (result.images, result.added, result.changed, result.removed, len(described)) == (
-        8,
-        2,
-        1,
-        2,
-        2,
-    )
+    assert (result.images, result.added, result.changed, result.removed) == (8, 2, 1, 2)
+    assert len(encoded) == 2
     assert [problem.path for problem in result.problems] == ["empty.jpg"]
     resnetkit.index(trained.run, moved, out="fresh", precision="fp32")
     updated, fresh = IndexFolder("index").read(), IndexFolder("fresh").read()
-    assert (updated.names, updated.states, updated.header.folder) == (
-        fresh.names,
-        fresh.states,
-        str(moved),
-    )
+    assert (updated.names, updated.stamps) == (fresh.names, fresh.stamps)
+    assert updated.header.folder == str(moved)
     np.testing.assert_allclose(updated.vectors, fresh.vectors, atol=1e-3)
 
 
@@ -130,12 +120,12 @@ def test_ctrl_c_keeps_what_is_done(photos, trained, monkeypatch):
         if event.stage == "indexing":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(indexing, "MOST_FITTED", 20)
-    monkeypatch.setattr(predictor, "CPU_PIXELS", 10 * 32 * 32)
+    monkeypatch.setattr(updating, "MAX_SAMPLE_IMAGES", 20)
+    monkeypatch.setattr(predictor, "CPU_PIXELS", 10 * 32 * 32)  # batches of ten
     with pytest.raises(KeyboardInterrupt, match="30 images indexed"):
         resnetkit.index(
             trained.run, photos, out="index", device="cpu", backend="torch", progress=interrupt
-        )  # in tens
+        )
     assert resnetkit.index(trained.run, photos, out="index").added == 90
 
 

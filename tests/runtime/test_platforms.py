@@ -14,7 +14,7 @@ import resnetkit
 from resnetkit import ResnetkitError, runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import locks
-from resnetkit.retrieval import store
+from resnetkit.retrieval import searching, store
 from resnetkit.runtime import accelerators, group, memory
 from resnetkit.workflows import loading
 
@@ -136,5 +136,5 @@ def test_search_is_exact_and_loads_no_second_openmp(monkeypatch):
         NearestNeighbors(metric="cosine").fit(vectors.numpy()).kneighbors(vectors[7:8].numpy(), 6)
     )
     np.testing.assert_allclose(
-        store.nearest(vectors, vectors[7], 6), np.c_[positions[0], 1 - distances[0]], atol=1e-5
+        searching.nearest(vectors, vectors[7], 6), np.c_[positions[0], 1 - distances[0]], atol=1e-5
     )

@@ -31,7 +31,7 @@ def index(
     """Index the images under `folder`. If `out` is an index already, only what has changed is done."""
     extras.require("search", "resnet index")
     options, reporter = (
-        updating.Options(encoding and encoding.lower(), dimensions, whiten),
+        updating.IndexOptions(encoding and encoding.lower(), dimensions, whiten),
         Reporter(progress),
     )
     started, loaded = (

@@ -33,11 +33,11 @@ def search(
     query = ImageInputs(
         [Path(image)]
     )  # which keeps the content of a pipe, since that can be read only once
-    matches = best_matches(IndexFolder(index), query, top, started, reporter)
+    ranking = best_matches(IndexFolder(index), query, top, started, reporter)
     if page:
         write_atomically(
-            page, render.search_page(str(image), query.image(0), matches.best_first, matches.folder)
+            page, render.search_page(str(image), query.image(0), ranking.matches, ranking.folder)
         )
     return SearchResult(
-        matches=matches.best_first, report=str(page) if page else None, notes=reporter.notes
+        matches=ranking.matches, report=str(page) if page else None, notes=reporter.notes
     )

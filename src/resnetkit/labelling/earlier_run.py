@@ -1,11 +1,13 @@
-"""What a run knows about the photos: the labels that it was trained on, and which of those it doubts."""
+"""What a run knows of the photos: the labels that it was trained on, and those that it doubts."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
@@ -21,84 +23,111 @@ from resnetkit.results.runs import Manifest, run_of_model
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """Photos are named by their paths from PHOTOS."""
+    labels: dict[str, str] = field(default_factory=dict)  # by the photos' names
+    label_errors: dict[str, Mistake] = field(default_factory=dict)  # likewise, the likeliest first
+    data: list[str] = field(default_factory=list)  # what `train` needs as DATA, before the table
 
-    labels: dict[str, str] = field(default_factory=dict)
-    label_errors: dict[str, Mistake] = field(default_factory=dict)  # the likeliest first
-    data: list[str] = field(default_factory=list)  # what `train` needs before the table
+
+class _LabelledPhoto(NamedTuple):
+    name: str
+    label: str
+
+
+@dataclass(frozen=True)
+class _DataOpener:
+    """Opens DATA as a run did. The page's `table` may lie in it, or be one of its parts."""
+
+    options: ReadOptions
+    classes: Sequence[str]  # of the run
+    table: Path
+
+    def open(self, data: Sequence[str]) -> Dataset:
+        """Read a table that lies in `data` only if the rest lacks the run's classes."""
+        with contextlib.suppress(ResnetkitError):
+            dataset = self.open_without_table(data)
+            if set(dataset.classes) & set(self.classes):
+                return dataset
+        return open_dataset(data, Reporter(), LabelKind.ONE_CLASS, self.options)
+
+    def open_without_table(self, data: Sequence[str]) -> Dataset:
+        with leaving_out([self.table]):
+            return open_dataset(data, Reporter(), LabelKind.ONE_CLASS, self.options)
 
 
 def read(
     model: PathLike, classes: Sequence[str], photos: Photos, table: Path, reporter: Reporter
 ) -> EarlierRun:
-    """It is empty unless `model` is a finished run. Labels that the run took from `table` are left to the table."""
+    """Return what `model` knows of the photos, which is nothing unless it is a finished run.
+
+    Labels that the run took from `table` are left out, since the user may change those.
+    """
     run = run_of_model(model)
     if not run.finished:
         return EarlierRun()
-    plan, errors = run.plan(), run.results().result.label_errors or []
+    manifest = run.plan().manifest
+    errors = run.results().result.label_errors or []
     if not classes:
         reporter.note(
-            f"Only the features of {model} are used: the page gives one of up to {MAX_CLASSES} classes."
+            f"Only the features of {model} are used: "
+            f"the page gives one of up to {MAX_CLASSES} classes."
         )
         return EarlierRun()
 
-    def opened(places: Sequence[str]) -> Dataset:
-        """`table` may lie in the run's folder of data. It is a part of that data only if the rest lacks the classes."""
-        with contextlib.suppress(ResnetkitError), leaving_out([table]):
-            if set(
-                (dataset := open_dataset(places, Reporter(), LabelKind.ONE_CLASS)).classes
-            ) & set(classes):
-                return dataset
-        return open_dataset(places, Reporter(), LabelKind.ONE_CLASS)
+    opener = _DataOpener(manifest.read_options, classes, table)
+    for data, dataset in _copies_of_data(manifest, opener, photos, reporter):
+        located = _locate(dataset, photos)
+        if not located:
+            continue
+        errors_here = {located[error.path].name: error for error in errors if error.path in located}
+        count = counted(len(errors_here), "likely label error")
+        reporter.note(f"{model} found {count} among these photos.")
+        other_data = [path for path in data if Path(path) != table]
+        if not other_data:
+            located = {}
+        elif other_data != data:
+            located = _locate(opener.open_without_table(other_data), photos)
+        labels = {photo.name: photo.label for photo in located.values()}
+        return EarlierRun(labels, errors_here, other_data)
 
-    for places, dataset in _datasets(plan.manifest, photos, opened, reporter):
-        if located := _located(dataset, photos):
-            here = {located[error.path][0]: error for error in errors if error.path in located}
-            reporter.note(
-                f"{model} found {counted(len(here), 'likely label error')} among these photos."
-            )
-            others = [place for place in places if Path(place) != table]
-            if others != places:
-                with leaving_out([table]):
-                    located = _located(opened(others), photos) if others else {}
-            return EarlierRun(dict(located.values()), here, others)
     if errors:
         reporter.note(
-            f"The likely label errors of {model} are not shown: its images are not in {photos.root}."
+            f"The likely label errors of {model} are not shown: "
+            f"its images are not in {photos.root}."
         )
     return EarlierRun()
 
 
-def _datasets(
-    manifest: Manifest,
-    photos: Photos,
-    opened: Callable[[Sequence[str]], Dataset],
-    reporter: Reporter,
+def _copies_of_data(
+    manifest: Manifest, opener: _DataOpener, photos: Photos, reporter: Reporter
 ) -> Iterator[tuple[list[str], Dataset]]:
-    """The run's data where it was; then PHOTOS, if that is the same data, moved or copied."""
+    """Yield the run's DATA, opened: first where it was, then PHOTOS if that is a copy of it."""
     recorded = manifest.all_data
-    # An archive has no files under PHOTOS, and unpacking it would take long.
-    near = any(
-        Path(place).is_dir() or Path(place).suffix.lower() in TABLE_SUFFIXES for place in recorded
-    )
-    if near and all(map(os.path.exists, recorded)):
+    if all(map(os.path.exists, recorded)) and any(map(_is_folder_or_table, recorded)):
         try:
-            yield recorded, opened(recorded)
+            yield recorded, opener.open(recorded)
         except ResnetkitError as error:
             reporter.note(f"The run's labels are not used: {error}")
+    copy = [str(photos.root)]
     try:
-        dataset = opened([str(photos.root)])
+        dataset = opener.open(copy)
     except ResnetkitError:  # new photos have no labels
         return
     if dataset.fingerprint() == manifest.listing:
-        yield [str(photos.root)], dataset
+        yield copy, dataset
 
 
-def _located(dataset: Dataset, photos: Photos) -> dict[str, tuple[str, str]]:
-    """For each of the data's images that is among the photos, its name there and its label."""
-    return {
-        name: (photo, dataset.classes[label])
-        for split in dataset.splits.values()
-        for name, label in zip(split.names, split.labels.tolist(), strict=True)
-        if (path := split.source.path(name)) and (photo := photos.name_of(path))
-    }
+def _is_folder_or_table(path: str) -> bool:
+    """Other data, such as an archive, has no files under PHOTOS, and would take long to open."""
+    return Path(path).is_dir() or Path(path).suffix.lower() in TABLE_SUFFIXES
+
+
+def _locate(dataset: Dataset, photos: Photos) -> dict[str, _LabelledPhoto]:
+    """Return those of the data's images that are among the photos, by their names in the data."""
+    located = {}
+    for split in dataset.splits.values():
+        for image, label in zip(split.names, split.labels.tolist(), strict=True):
+            path = split.source.path(image)
+            name = photos.name_of(path) if path else None
+            if name:
+                located[image] = _LabelledPhoto(name, dataset.classes[label])
+    return located

@@ -15,15 +15,17 @@ from resnetkit.data.decode import HEIC_SUFFIXES, decode
 from resnetkit.data.readers.directories import is_image, walk
 
 MAX_PHOTOS = 200_000
-# A table has no way to spell a line break, a backslash or a byte that is not UTF-8, such that `train` finds the file.
+KEY_BYTES = 16
+# A line break, a backslash, or a byte that is not UTF-8. A table cannot spell these in such a way
+# that `train` finds the file.
 NOT_FOR_A_TABLE = re.compile(r"[\n\r\\\ud800-\udfff]")
 
 
 class Photos:
-    """`names` are paths from `root`, in a random order that follows from the names alone.
+    """The photos' `names`, which are paths from `root`, and their files.
 
-    So the first n of them are a random sample of all, and adding photos leaves the others in their order.
-    `unreadable` has the reason for each photo that has failed to decode so far. Any thread may add to it.
+    The names are in a random order that follows from the names alone. So the first n of them are a
+    random sample of all, and adding photos leaves the others in their order.
     """
 
     def __init__(self, folder: Path, reporter: Reporter) -> None:
@@ -32,59 +34,35 @@ class Photos:
                 f"{folder} is not a folder. Give the folder that holds the photos."
             )
         self.root = folder.resolve()
-        self._real_folder = functools.cache(lambda prefix: (self.root / prefix).resolve())
-        names, problems = [], []
-        for name in filter(is_image, walk(self.root)):
-            if fault := self._fault(name):
-                problems.append(Problem("left out", name, fault))
-            else:
-                names.append(name)
-            if len(names) > MAX_PHOTOS:
-                raise ResnetkitError(
-                    f"{folder} has over {MAX_PHOTOS:,} photos, the limit. Give one of its folders."
-                )
-        if not names:
-            example = f" For one, {problems[0].path}: {problems[0].detail}." if problems else ""
-            raise ResnetkitError(f"{folder} holds no photos that can be labelled.{example}")
-        if heic := next((name for name in names if name.lower().endswith(HEIC_SUFFIXES)), None):
-            extras.require("heic", heic)
-        reporter.note_problems(problems)
-        self.names = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
-        self.positions = {name: at for at, name in enumerate(self.names)}
+        # Cached, since many photos share each folder.
+        self._resolve_folder = functools.cache(lambda subfolder: (self.root / subfolder).resolve())
+        self.names = sorted(self._list(folder, reporter), key=_place_in_random_order)
+        self.positions = {name: position for position, name in enumerate(self.names)}
+        # The reason, for each photo that has failed to decode so far. Any thread may add to it.
         self.unreadable: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def _fault(self, name: str) -> str | None:
-        if NOT_FOR_A_TABLE.search(name):
-            return "a table cannot hold its name, which has a line break, a backslash or is not UTF-8. Rename it"
-        prefix, _, last = name.rpartition("/")
-        real = self._real_folder(prefix) / last
-        if not real.is_file():
-            return "it is a broken link, or not an ordinary file"
-        if not (real.resolve() if real.is_symlink() else real).is_relative_to(self.root):
-            return "it is reached by a link that leads out of the folder. Give the folder that it is really in"
-        return None
-
     def name_of(self, path: Path) -> str | None:
-        real = self._real_folder(path.parent.absolute()) / path.name
-        name = real.as_posix().removeprefix(self.root.as_posix().rstrip("/") + "/")
+        """Return the name of the photo at `path`, or None if that is not one of the photos."""
+        real_path = self._resolve_folder(path.parent.absolute()) / path.name
+        name = name_under(self.root, real_path.as_posix())
         return name if name in self.positions else None
 
     def key(self, name: str) -> bytes:
-        """16 bytes that change when the file does."""
-        state = None
+        """Return bytes that stand for this photo, and change when its file does."""
+        size_and_time = None
         with contextlib.suppress(OSError):  # the decoder reports it
             status = (self.root / name).stat()
-            state = status.st_size, status.st_mtime_ns
-        return hashlib.sha256(repr((name, state)).encode()).digest()[:16]
+            size_and_time = status.st_size, status.st_mtime_ns
+        return hashlib.sha256(repr((name, size_and_time)).encode()).digest()[:KEY_BYTES]
 
     def picture(self, name: str, side: int) -> bytes:
-        """An upright JPEG within a square of `side` pixels, which every browser can show."""
+        """Return an upright JPEG within a square of `side` pixels, which any browser can show."""
         if name not in self.positions:
             raise UnreadableImage(name, "it is not one of the photos")
-        path, buffer = self.root / name, io.BytesIO()
+        path = self.root / name
         try:
             if not (path.is_file() and path.resolve().is_relative_to(self.root)):
                 raise UnreadableImage(name, "it is no longer in the folder")
@@ -94,5 +72,57 @@ class Photos:
             raise
         image.thumbnail((side, side))
         image.info.clear()
-        image.save(buffer, "JPEG", quality=85)
-        return buffer.getvalue()
+        jpeg = io.BytesIO()
+        image.save(jpeg, "JPEG", quality=85)
+        return jpeg.getvalue()
+
+    def _list(self, folder: Path, reporter: Reporter) -> list[str]:
+        """Return the names of the photos that can be labelled, and note the others."""
+        names = []
+        problems = []
+        for name in filter(is_image, walk(self.root)):
+            reason = self._reason_to_leave_out(name)
+            if reason:
+                problems.append(Problem("left out", name, reason))
+            else:
+                names.append(name)
+            if len(names) > MAX_PHOTOS:
+                raise ResnetkitError(
+                    f"{folder} has over {MAX_PHOTOS:,} photos, the limit. Give one of its folders."
+                )
+        if not names:
+            example = f" For one, {problems[0].path}: {problems[0].detail}." if problems else ""
+            raise ResnetkitError(f"{folder} holds no photos that can be labelled.{example}")
+        heic_names = [name for name in names if name.lower().endswith(HEIC_SUFFIXES)]
+        if heic_names:
+            extras.require("heic", heic_names[0])
+        reporter.note_problems(problems)
+        return names
+
+    def _reason_to_leave_out(self, name: str) -> str | None:
+        if NOT_FOR_A_TABLE.search(name):
+            return (
+                "a table cannot hold its name, which has a line break, a backslash or is not "
+                "UTF-8. Rename it"
+            )
+        subfolder, _, file_name = name.rpartition("/")
+        path = self._resolve_folder(subfolder) / file_name
+        if not path.is_file():
+            return "it is a broken link, or not an ordinary file"
+        if path.is_symlink():
+            path = path.resolve()
+        if not path.is_relative_to(self.root):
+            return (
+                "it is reached by a link that leads out of the folder. "
+                "Give the folder that it is really in"
+            )
+        return None
+
+
+def name_under(root: Path, posix_path: str) -> str:
+    """Return an absolute path as a name from `root`, or unchanged if it lies outside."""
+    return posix_path.removeprefix(root.as_posix().rstrip("/") + "/")
+
+
+def _place_in_random_order(name: str) -> bytes:
+    return hashlib.sha256(name.encode()).digest()

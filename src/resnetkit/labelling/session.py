@@ -1,23 +1,45 @@
-"""What the page is shown: the decisions, the features and the ordering, put together by the photos' names."""
+"""What the page is shown: the decisions, the features and the ordering, put together.
 
+The page knows photos and classes by name, and the ordering by position. This module translates.
+The dataclasses that it returns go to the page as JSON.
+"""
+
+import contextlib
 import shlex
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem, as_problems
-from resnetkit.labelling.decisions import Decisions, Mark
+from resnetkit.core.progress import Reporter
+from resnetkit.labelling import earlier_run
+from resnetkit.labelling.decisions import Decisions, Mark, locked_folder
 from resnetkit.labelling.earlier_run import EarlierRun
-from resnetkit.labelling.extraction import Extraction
-from resnetkit.labelling.head import NO_LABEL
-from resnetkit.labelling.ordering import GRID, LARGE_GRID, Estimate, Kind, Masks, Ordering
+from resnetkit.labelling.features import Extraction, FrozenNetwork
+from resnetkit.labelling.ordering import (
+    GRID_SIZE,
+    LARGE_GRID_SIZE,
+    AccuracyEstimate,
+    GridKind,
+    Ordering,
+    PhotoFlags,
+)
+from resnetkit.labelling.photos import Photos
+from resnetkit.labelling.suggestions import NO_LABEL
+from resnetkit.labelling.table import LabelsCsv
+from resnetkit.runtime import Runtime
+from resnetkit.tasks import continuing
+from resnetkit.workflows.models import load_classifier_for_features
 
-View = Literal["next", "bulk", "check", "labelled", "skipped"]
-MOST_NAMED = 100  # unreadable files
+ViewName = Literal["next", "bulk", "check", "labelled", "skipped"]
+SUGGESTIONS_SHOWN = {"teach": 2, "bulk": 1}  # for each photo, by the kind of grid
+MAX_UNREADABLE_NAMED = 100
 
 
 @dataclass(frozen=True)
@@ -27,7 +49,7 @@ class ClassCount:
 
 
 @dataclass(frozen=True)
-class Summary:
+class LabellingSummary:
     table: str
     train_on: str  # the arguments of `train`
     photos: int  # this and the other counts leave out the unreadable files
@@ -40,12 +62,12 @@ class Summary:
     label_errors: int  # still to review
     classes: list[ClassCount]
     suggests: bool
-    estimate: Estimate | None
+    estimate: AccuracyEstimate | None
     needed_for_estimate: str
 
 
 @dataclass(frozen=True)
-class Card:
+class PhotoCard:
     name: str
     mark: Mark
     label: str | None  # in the table, or else in the run's data
@@ -53,173 +75,205 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Grid:
-    kind: Kind
-    cards: list[Card]
-    # All the photos of a view that has pages. The tab keeps this order, so that corrections do not change it.
+class PhotoGrid:
+    kind: GridKind
+    cards: list[PhotoCard]
+    # All the photos of a view that has pages. The tab keeps this order while labels are corrected.
     listed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """The decisions at one revision, as arrays over the photos."""
+    """The decisions at one moment, as arrays over the photos."""
 
-    revision: tuple[int, int]  # that of the decisions, and the number of unreadable files
+    revision: int  # of the decisions
     classes: list[str]
-    labels: np.ndarray
-    masks: Masks
-    model_columns: list[int]
-    label_errors: list[str]
+    labels: np.ndarray  # for each photo, its class's position or NO_LABEL
+    model_columns: list[int]  # likewise, for each of the model's own classes
+    flags: PhotoFlags
+    label_errors: list[str]  # the photos still to review
     unreadable_files: list[Problem]
 
 
-class Session:
-    """Any thread may call it, and must hold `lock` to use `decisions`. A decision never waits for a refit."""
+@contextlib.contextmanager
+def open_session(
+    folder: Path, out: Path, model: PathLike, runtime: Runtime, reporter: Reporter
+) -> Iterator["LabellingSession"]:
+    """Yield a session. Until the block ends, the table is locked and features are computed."""
+    photos = Photos(folder, reporter)
+    table = LabelsCsv(out, photos.root)
+    table.read(reporter)  # to refuse an unusable one before the weights are downloaded
+    loaded = load_classifier_for_features(model, reporter)
+    network = FrozenNetwork(loaded, runtime)
+    run = earlier_run.read(model, network.classes, photos, table.path, reporter)
+    with locked_folder(table.path) as state_folder:
+        decisions = Decisions(table, state_folder, run.labels, network.classes, reporter)
+        trained_on = continuing.learnt_by(model, loaded.card)
+        extraction = Extraction(photos, network, state_folder, trained_on)
+        with extraction.in_background(set(decisions.rows), reporter):
+            yield LabellingSession(decisions, extraction, run)
+
+
+class LabellingSession:
+    """Any thread may call it, and must hold `lock` to use `decisions`.
+
+    The head is fitted to a snapshot, outside `lock`, so a decision never waits for a refit.
+    """
 
     def __init__(self, decisions: Decisions, extraction: Extraction, run: EarlierRun) -> None:
-        self.decisions, self.extraction, self.run, self.photos = (
-            decisions,
-            extraction,
-            run,
-            extraction.photos,
-        )
-        self.lock, self._fitting = threading.RLock(), threading.Lock()
+        self.decisions = decisions
+        self.photos = extraction.photos
+        self.lock = threading.RLock()
+        self._extraction = extraction
+        self._run = run
         self._snapshot: _Snapshot | None = None
+        self._fitting_lock = threading.Lock()  # never taken while `lock` is held
         self._ordering: Ordering | None = None
-        self._fitted_at: object = None
+        self._fitted_snapshot: _Snapshot | None = None
 
-    def summary(self, refit: bool = False) -> Summary:
-        """Count the photos of each kind. Without `refit`, the estimate is that of the latest head."""
-        if refit or self._ordering is None:
-            now, ordering = self._refitted()
-        else:
-            now, ordering = self._current(), self._ordering
-        readable = ~now.masks.unreadable
-        counts, estimate = Counter(now.labels.tolist()), ordering.estimate()
-        return Summary(
-            table=str(self.decisions.table.path),
-            train_on=shlex.join([*self.run.data, str(self.decisions.table.path)]),
+    def refit(self) -> tuple[_Snapshot, Ordering]:
+        """Return the present decisions and their ordering, fitted again if anything has changed."""
+        with self._fitting_lock:
+            snapshot = self._current_snapshot()
+            vectors = self._extraction.embedding.vectors
+            if (
+                self._ordering is None
+                or self._ordering.vectors is not vectors
+                or self._fitted_snapshot is not snapshot
+            ):
+                self._ordering = Ordering(
+                    vectors,
+                    snapshot.labels,
+                    len(snapshot.classes),
+                    snapshot.model_columns,
+                    snapshot.flags,
+                )
+                self._fitted_snapshot = snapshot
+            return snapshot, self._ordering
+
+    def summary(self) -> LabellingSummary:
+        """Count the photos of each kind. The estimate is that of the latest `refit`."""
+        ordering = self._ordering
+        if ordering is None:
+            _, ordering = self.refit()
+        snapshot = self._current_snapshot()
+        readable = ~snapshot.flags.unreadable
+        counts = Counter(snapshot.labels.tolist())
+        classes = [ClassCount(name, counts[column]) for column, name in enumerate(snapshot.classes)]
+        estimate = ordering.estimate()
+        table = str(self.decisions.table.path)
+        return LabellingSummary(
+            table=table,
+            train_on=shlex.join([*self._run.data, table]),
             photos=int(readable.sum()),
-            ready=int((self.extraction.embedding.vectors.ready & readable).sum()),
-            unreadable=len(now.unreadable_files),
-            unreadable_files=now.unreadable_files[:MOST_NAMED],
-            failure=self.extraction.failure,
+            ready=int((self._extraction.embedding.vectors.ready & readable).sum()),
+            unreadable=len(snapshot.unreadable_files),
+            unreadable_files=snapshot.unreadable_files[:MAX_UNREADABLE_NAMED],
+            failure=self._extraction.failure,
             labelled=len(self.photos) - counts[NO_LABEL],
-            skipped=int(now.masks.skipped.sum()),
-            label_errors=len(now.label_errors),
-            classes=[ClassCount(name, counts[at]) for at, name in enumerate(now.classes)],
+            skipped=int(snapshot.flags.skipped.sum()),
+            label_errors=len(snapshot.label_errors),
+            classes=classes,
             suggests=ordering.head.suggests,
             estimate=estimate,
             needed_for_estimate="" if estimate else ordering.needed_for_estimate(),
         )
 
-    def grid(self, view: View, only: str | None = None) -> Grid:
-        """Choose a view's photos. `only` is a class, for the views that can be limited to one."""
-        now, ordering = self._refitted()
-        wanted = now.classes.index(only) if only in now.classes else None
-        if view == "next" and now.label_errors:
-            return self._review(now)
-        if view in ("labelled", "skipped"):
-            labelled = np.flatnonzero(
-                now.labels != NO_LABEL if wanted is None else now.labels == wanted
-            )
-            listed = (
-                ordering.worst_fitting(labelled)
-                if view == "labelled"
-                else np.flatnonzero(now.masks.skipped)
-            )
-            names = [self.photos.names[at] for at in listed]
-            return Grid(view, self.cards(names[:LARGE_GRID]), names)
-        kind: Kind = "bulk" if view == "bulk" else "check"
-        if view == "next":
-            kind, photos = ordering.next_grid()
+    def cards(self, names: Iterable[str]) -> list[PhotoCard]:
+        """Return these photos as they are now, with no suggestions."""
+        with self.lock:
+            self.decisions.refresh()
+            return [self._card(name, []) for name in names]
+
+    def grid(self, view: ViewName, only: str | None = None) -> PhotoGrid:
+        """Choose a view's photos. `only` limits the views "bulk" and "labelled" to one class."""
+        snapshot, ordering = self.refit()
+        only_class = snapshot.classes.index(only) if only in snapshot.classes else None
+        if view == "labelled":
+            is_shown = ordering.labelled if only_class is None else snapshot.labels == only_class
+            return self._paged_grid("labelled", ordering.worst_fitting(np.flatnonzero(is_shown)))
+        if view == "skipped":
+            return self._paged_grid("skipped", np.flatnonzero(snapshot.flags.skipped))
+        if view == "next" and snapshot.label_errors:
+            return self._review_grid(snapshot.label_errors[:GRID_SIZE])
+
+        kind: GridKind
+        if view == "bulk":
+            kind, photos = "bulk", ordering.bulk(only_class)
+        elif view == "check":
+            kind, photos = "check", ordering.spot_checks()
         else:
-            photos = ordering.bulk(wanted) if view == "bulk" else ordering.spot_checks()
-        best = (
-            ordering.head.scores(photos).topk({"teach": 2, "bulk": 1}.get(kind, 0)).indices.tolist()
-        )
+            kind, photos = ordering.next_grid()
+        best_classes = ordering.head.scores(photos).topk(SUGGESTIONS_SHOWN.get(kind, 0)).indices
         cards = []
-        for at, columns in zip(photos, best, strict=True):
-            cards.append(
-                self._card(self.photos.names[at], [now.classes[column] for column in columns])
-            )
-        return Grid(kind, cards)
+        for photo, columns in zip(photos, best_classes.tolist(), strict=True):
+            suggestions = [snapshot.classes[column] for column in columns]
+            cards.append(self._card(self.photos.names[photo], suggestions))
+        return PhotoGrid(kind, cards)
 
-    def cards(self, names: Iterable[str]) -> list[Card]:
-        """These photos as they are now, with no suggestions."""
-        self._current()
-        return [self._card(name, []) for name in names]
+    def _paged_grid(self, kind: GridKind, photos: np.ndarray) -> PhotoGrid:
+        names = [self.photos.names[photo] for photo in photos]
+        return PhotoGrid(kind, self.cards(names[:LARGE_GRID_SIZE]), listed=names)
 
-    def _review(self, now: _Snapshot) -> Grid:
+    def _review_grid(self, names: list[str]) -> PhotoGrid:
+        """Return likely label errors, each with the run's prediction unless that was removed."""
+        cards = []
         with self.lock:
-            shown = now.label_errors[:GRID]
-            named = [
-                self.decisions.current_name(self.run.label_errors[name].predicted) for name in shown
-            ]
-            cards = [
-                self._card(name, [own] if own else [])
-                for name, own in zip(shown, named, strict=True)
-            ]
-        return Grid("review", cards)
+            for name in names:
+                predicted = self.decisions.current_name(self._run.label_errors[name].predicted)
+                cards.append(self._card(name, [predicted] if predicted else []))
+        return PhotoGrid("review", cards)
 
-    def _card(self, name: str, suggestions: list[str]) -> Card:
+    def _card(self, name: str, suggestions: list[str]) -> PhotoCard:
         with self.lock:
-            return Card(
-                name, self.decisions.mark(name), self.decisions.labels.get(name), suggestions
-            )
+            label = self.decisions.labels.get(name)
+            return PhotoCard(name, self.decisions.mark(name), label, suggestions)
 
-    def _refitted(self) -> tuple[_Snapshot, Ordering]:
-        with self._fitting:
-            now, vectors = self._current(), self.extraction.embedding.vectors
-            if (
-                self._ordering is None
-                or now.revision != self._fitted_at
-                or vectors is not self._ordering.head.vectors
-            ):
-                self._ordering = Ordering(
-                    vectors, now.labels, len(now.classes), now.model_columns, now.masks
-                )
-                self._fitted_at = now.revision
-            return now, self._ordering
-
-    def _current(self) -> _Snapshot:
+    def _current_snapshot(self) -> _Snapshot:
+        """Return the latest snapshot, or a new one if a decision or an unreadable file is new."""
         with self.lock:
             self.decisions.refresh()
             unreadable = self.photos.unreadable.copy()
-            revision = self.decisions.revision, len(unreadable)
-            if self._snapshot is None or self._snapshot.revision != revision:
-                self._snapshot = self._take_snapshot(revision, unreadable)
+            if (
+                self._snapshot is None
+                or self._snapshot.revision != self.decisions.revision
+                or len(self._snapshot.unreadable_files) != len(unreadable)
+            ):
+                self._snapshot = self._take_snapshot(unreadable)
             return self._snapshot
 
-    def _take_snapshot(self, revision: tuple[int, int], unreadable: dict[str, str]) -> _Snapshot:
-        decisions, names = self.decisions, self.photos.names
-        columns: dict[str | None, int] = {name: at for at, name in enumerate(decisions.classes)} | {
-            None: NO_LABEL
-        }
-        labels = np.array(
-            [columns[label] for label in map(decisions.labels.get, names)], dtype=np.int64
-        )
+    def _take_snapshot(self, unreadable: dict[str, str]) -> _Snapshot:
+        decisions = self.decisions
+        names = self.photos.names
+        columns: dict[str | None, int] = {None: NO_LABEL}
+        for column, class_name in enumerate(decisions.classes):
+            columns[class_name] = column
         is_unreadable = np.array([name in unreadable for name in names])
+        labels = np.array([columns[label] for label in map(decisions.labels.get, names)], np.int64)
         labels[is_unreadable] = NO_LABEL
         statuses = np.array(list(map(decisions.statuses.get, names)), dtype=object)
-        masks = Masks(
-            (statuses == "skipped") & ~is_unreadable, statuses == "checked", is_unreadable
+        flags = PhotoFlags(
+            skipped=(statuses == "skipped") & ~is_unreadable,
+            checked=statuses == "checked",
+            unreadable=is_unreadable,
         )
-        errors = []
-        for name, error in self.run.label_errors.items():
-            unchanged = decisions.labels.get(name) in (
-                error.label,
-                decisions.current_name(error.label),
-            )
-            if unchanged and name not in decisions.statuses and name not in unreadable:
-                errors.append(name)
-        model_columns = [columns[decisions.current_name(name)] for name in decisions.model_classes]
+        model_classes = map(decisions.current_name, decisions.model_classes)
         return _Snapshot(
-            revision,
-            decisions.classes,
-            labels,
-            masks,
-            model_columns,
-            errors,
-            as_problems(unreadable),
+            revision=decisions.revision,
+            classes=decisions.classes,
+            labels=labels,
+            model_columns=[columns[name] for name in model_classes],
+            flags=flags,
+            label_errors=self._errors_to_review(unreadable),
+            unreadable_files=as_problems(unreadable),
         )
+
+    def _errors_to_review(self, unreadable: dict[str, str]) -> list[str]:
+        """Return the photos that still have a label that the run doubts, and no decision on it."""
+        names = []
+        for name, error in self._run.label_errors.items():
+            doubted_labels = (error.label, self.decisions.current_name(error.label))
+            is_unchanged = self.decisions.labels.get(name) in doubted_labels
+            if is_unchanged and name not in self.decisions.statuses and name not in unreadable:
+                names.append(name)
+        return names

@@ -1,11 +1,15 @@
-"""The table of labels: a CSV file with the columns image and label, as `train` reads it."""
+"""The table of labels: a CSV file with the columns image and label, as `train` reads it.
 
-import contextlib
+The rules for class names are here too, since a name must read back from the table unchanged.
+"""
+
 import csv
 import io
 import os
 import posixpath
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import write_atomically
@@ -16,16 +20,30 @@ from resnetkit.data.readers import sheets
 from resnetkit.data.readers.claims import Request
 from resnetkit.data.readers.tables import cells, headings
 from resnetkit.data.readers.tables.locating import normalised
+from resnetkit.labelling.photos import name_under
 from resnetkit.tasks.outputs import FORMULA_STARTS, as_cell
 
 HEADER = ["image", "label"]
-LONGEST_CLASS_NAME = 100
+MAX_CLASS_NAME_LENGTH = 100
 
 
-class Table:
-    """In the file, paths start at the table's folder. Here they start at `root`, as the photos' names do.
+class _FileVersion(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int
 
-    Rows of images outside `root` are kept, so one table can hold the labels of several folders.
+
+class _CsvRow(NamedTuple):
+    line: int
+    image: str
+    label: str
+
+
+class LabelsCsv:
+    """Reads and writes the table, as labels by the photos' names.
+
+    In the file, paths start at the table's folder. A photo's name starts at `root`. Rows of images
+    outside `root` are kept, so one table can hold the labels of several folders.
     """
 
     def __init__(self, path: Path, root: Path) -> None:
@@ -33,63 +51,86 @@ class Table:
             raise ResnetkitError(
                 f"--out must name a .csv file, such as labels.csv, and not {path}."
             )
-        self.path, self.root = path.resolve(), root
+        self.path = path.resolve()
+        self.root = root
         try:
-            self._prefix = Path(os.path.relpath(root, self.path.parent)).as_posix() + "/"
+            self._way_to_root = Path(os.path.relpath(root, self.path.parent)).as_posix()
         except ValueError:  # they are on different drives
-            self._prefix = root.as_posix() + "/"
-        self._prefix = self._prefix.removeprefix("./")
-        self._cells: dict[str, str] = {}  # for each name, what the file calls it
-        self._state: tuple[int, int, int] | None = None
+            self._way_to_root = root.as_posix()
+        self._image_cells: dict[str, str] = {}  # how the file spells each name
+        self._known_version: _FileVersion | None = None
 
     @property
     def changed(self) -> bool:
         """Whether another program has changed the file since it was last read or written."""
-        return self._state != self._current_state()
+        return self._known_version != self._version()
 
     def read(self, reporter: Reporter) -> dict[str, str]:
-        """Each image's label, which may be empty."""
-        state, labels = self._current_state(), dict[str, str]()
-        rows = self._rows(reporter) if state and state[1] else []
-        texts = _as_train_reads([label for _, (_, label) in rows], self.path)
-        for (line, (cell, _)), text in zip(rows, texts, strict=True):
-            if (
-                not cell
-                or len(text) > 1
-                or labels.get(name := self._name(cell)) not in (None, "", "".join(text))
-            ):
+        """Return each image's label, which may be empty. Refuse a table that cannot be added to."""
+        version = self._version()
+        rows = self._read_rows(reporter) if version and version.size else []
+        classes_by_row = _as_train_reads([row.label for row in rows], self.path)
+        labels: dict[str, str] = {}
+        for row, classes in zip(rows, classes_by_row, strict=True):
+            name = self._name_of(row.image)
+            label = classes[0] if classes else ""
+            contradicts_earlier_row = labels.get(name, "") not in ("", label)
+            if not row.image or len(classes) > 1 or contradicts_earlier_row:
                 raise self._unusable(
-                    f"line {line} must name an image and give it one label, the same each time"
+                    f"line {row.line} must name an image and give it one label, the same each time"
                 )
-            labels[name], self._cells[name] = "".join(text), cell
-        if (
-            labels
-            and self._state is None
-            and not any(os.path.isfile(self.root / name) for name in labels)
-        ):  # noqa: PTH113
+            labels[name] = label
+            self._image_cells[name] = row.image
+        if rows and self._known_version is None and not any(map(self._is_file, labels)):
             raise self._unusable(
-                f"none of its paths, such as '{rows[0][1][0]}', leads from its folder to an image"
+                f"none of its paths, such as '{rows[0].image}', leads from its folder to an image"
             )
-        self._state = state
+        self._known_version = version
         return labels
 
-    def write(self, labels: dict[str, str]) -> None:
-        writer = csv.writer(text := io.StringIO())
+    def write(self, labels: Mapping[str, str]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text)
         writer.writerow(HEADER)
-        writer.writerows(
-            (self._cells.get(name) or self._cell(name), as_cell(own))
-            for name, own in labels.items()
-        )
+        writer.writerows((self._image_cell(name), as_cell(label)) for name, label in labels.items())
         write_atomically(self.path, text.getvalue().encode("utf-8-sig"))
-        self._state = self._current_state()
+        self._known_version = self._version()
 
-    def _rows(self, reporter: Reporter) -> list[sheets.Row]:
+    def _read_rows(self, reporter: Reporter) -> list[_CsvRow]:
         sheet = sheets.read(self.path, headings.is_header, reporter)
-        if sheet is None or sorted(map(headings.key, sheet.header)) != HEADER:
-            found = f", and has {listing(sheet.header)}" if sheet else ""
-            raise self._unusable(f"it must have just the columns image and label{found}")
-        swapped = headings.key(sheet.header[0]) != HEADER[0]
-        return [(line, row[::-1]) for line, row in sheet.rows] if swapped else sheet.rows
+        if sheet is None:
+            raise self._unusable("it must have just the columns image and label")
+        columns = [headings.key(heading) for heading in sheet.header]
+        if sorted(columns) != HEADER:
+            raise self._unusable(
+                f"it must have just the columns image and label, and has {listing(sheet.header)}"
+            )
+        image_column = columns.index("image")
+        label_column = columns.index("label")
+        return [_CsvRow(line, row[image_column], row[label_column]) for line, row in sheet.rows]
+
+    def _name_of(self, image_cell: str) -> str:
+        path = posixpath.join(self.path.parent.as_posix(), normalised(image_cell))
+        return name_under(self.root, posixpath.normpath(path))
+
+    def _image_cell(self, name: str) -> str:
+        if name not in self._image_cells:
+            cell = posixpath.normpath(posixpath.join(self._way_to_root, name))
+            # A spreadsheet would run it as a formula, or a reader would strip the space.
+            if cell.startswith(FORMULA_STARTS) or cell[0].isspace():
+                cell = "./" + cell
+            self._image_cells[name] = cell
+        return self._image_cells[name]
+
+    def _is_file(self, name: str) -> bool:
+        return os.path.isfile(self.root / name)  # noqa: PTH113  # Path's raises if it is too long
+
+    def _version(self) -> _FileVersion | None:
+        try:
+            status = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return _FileVersion(status.st_ino, status.st_size, status.st_mtime_ns)
 
     def _unusable(self, reason: str) -> ResnetkitError:
         return ResnetkitError(
@@ -97,59 +138,57 @@ class Table:
             "`resnet train` takes several tables."
         )
 
-    def _name(self, cell: str) -> str:
-        path = posixpath.normpath(posixpath.join(self.path.parent.as_posix(), normalised(cell)))
-        return path.removeprefix(self.root.as_posix().rstrip("/") + "/")
 
-    def _cell(self, name: str) -> str:
-        """With ./ in front, a spreadsheet does not run the path as a formula, and a leading space is kept."""
-        path = posixpath.normpath(self._prefix + name)
-        self._cells[name] = (
-            "./" + path if path.startswith(FORMULA_STARTS) or path[0].isspace() else path
-        )
-        return self._cells[name]
-
-    def _current_state(self) -> tuple[int, int, int] | None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            status = self.path.stat()
-            return status.st_ino, status.st_size, status.st_mtime_ns
-        return None
+# Class names
 
 
-def class_name(text: str, others: list[str]) -> str:
-    """The tidy form of `text`, provided that `train` would read it back as one class, beside the `others`."""
+def new_class_name(text: str, other_classes: Sequence[str]) -> str:
+    """Return `text` tidied. Refuse it unless `train` would read it back as a class of its own."""
     name = _tidied(text)
-    if not 0 < len(name) <= LONGEST_CLASS_NAME or any(character < " " for character in name):
+    has_control_character = any(character < " " for character in name)
+    if not 0 < len(name) <= MAX_CLASS_NAME_LENGTH or has_control_character:
         raise ResnetkitError(
-            f"A class needs a name of 1 to {LONGEST_CLASS_NAME} printable characters."
+            f"A class needs a name of 1 to {MAX_CLASS_NAME_LENGTH} printable characters."
         )
-    if same_class(name, [LEFT_OUT]):
+    if matching_class(name, [LEFT_OUT]):
         raise ResnetkitError(
             f"In a table, '{name}' would mark a photo that is left out. Choose another name."
         )
-    taken = same_class(name, others)
-    if taken:
-        raise ResnetkitError(f"There is already a class named '{taken}'.")
-    with contextlib.suppress(ResnetkitError):
-        tables = ([name], [*others, name])
-        if all(_as_train_reads(list(map(as_cell, own)), Path())[-1] == [name] for own in tables):
-            return name
-    raise ResnetkitError(
-        f"In a table, '{name}' would be taken for a list, a number or an error. Choose another name."
-    )
+    existing = matching_class(name, other_classes)
+    if existing:
+        raise ResnetkitError(f"There is already a class named '{existing}'.")
+    # How a cell is read depends on the rest of its column, which may or may not have the others.
+    if not (_reads_back(name, []) and _reads_back(name, other_classes)):
+        raise ResnetkitError(
+            f"In a table, '{name}' would be taken for a list, a number or an error. "
+            "Choose another name."
+        )
+    return name
 
 
-def same_class(text: str, classes: list[str]) -> str | None:
-    """The one of `classes` that `train` would take `text` for, if any."""
+def matching_class(text: str, classes: Sequence[str]) -> str | None:
+    """Return the one of `classes` that `train` would take `text` for, if any."""
     name = _tidied(text)
     if name in classes:
         return name
-    return next((other for other in classes if loose(other) == loose(name)), None)
+    for candidate in classes:
+        if loose(candidate) == loose(name):
+            return candidate
+    return None
 
 
 def _tidied(text: str) -> str:
     return tidy(" ".join(text.split()))
 
 
-def _as_train_reads(texts: list[str], path: Path) -> list[list[str]]:
-    return cells.labels(path, HEADER[1], texts, Request(LabelKind.ONE_CLASS, None, Reporter()), [])
+def _reads_back(name: str, other_classes: Sequence[str]) -> bool:
+    column = [as_cell(label) for label in (*other_classes, name)]
+    try:
+        return _as_train_reads(column, Path())[-1] == [name]
+    except ResnetkitError:
+        return False
+
+
+def _as_train_reads(column: list[str], path: Path) -> list[list[str]]:
+    """Return the classes that `train` reads in each cell of a column of labels."""
+    return cells.labels(path, "label", column, Request(LabelKind.ONE_CLASS, None, Reporter()), [])

@@ -1,7 +1,9 @@
-"""From the last stage's maps to one unit vector an image: pooled, VLAD or Fisher, with optional PCA and whitening.
+"""One unit vector for each image: pooled, VLAD or Fisher, with optional PCA and whitening.
 
-Descriptors are (images, cells, channels): each cell of the maps is one local descriptor. K is the number of centres,
-and D the length of a descriptor after its PCA.
+Shapes:
+    descriptors  (N, cells, channels): each cell of the last stage's maps is a local descriptor
+    local        (N, cells, D): the descriptors after their own PCA, for VLAD and Fisher
+    K            the number of centres, or of Gaussians
 """
 
 import warnings
@@ -13,59 +15,77 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.tasks.features import FeatureExtractor
+from resnetkit.tasks.probe import principal_components
 
 ENCODINGS = ("pooled", "vlad", "fisher")
+CENTRES = {"vlad": 16, "fisher": 8}  # with LOCAL_DIMENSIONS, both come to 2,048 values
 LOCAL_DIMENSIONS = 128
-CENTRES = {"vlad": 16, "fisher": 8}  # both come to 2,048 values
-DIMENSIONS, IMAGES_A_DIMENSION = 512, 2  # of the PCA on whole vectors
+MAX_FITTED_CELLS = 20_000
+DEFAULT_DIMENSIONS = 512  # of the PCA on whole vectors
+IMAGES_PER_DIMENSION = 2  # the fewest that this PCA is fitted to
+# Whitening adds this fraction of the mean variance to each axis's, so that noise is not blown up.
+ADDED_VARIANCE = 1e-3
+NEGLIGIBLE_VARIANCE = 1e-6  # as a fraction of the first axis's
+IMAGES_AT_ONCE = 64
+
+
+def descriptors_of(extractor: FeatureExtractor, pixels: np.ndarray) -> Tensor:
+    """Return the descriptors, always in half precision, so that a query is rounded as its index."""
+    return extractor.maps(pixels).flatten(2).mT.half().cpu()
 
 
 def vlad(local: Tensor, centres: Tensor) -> Tensor:
-    """(images, K, D): the sum of the residuals from each centre, over the descriptors nearest to it."""
-    nearest = F.one_hot(torch.cdist(local, centres[None]).argmin(2), len(centres)).float()
-    return nearest.mT @ local - nearest.sum(1)[..., None] * centres
+    """Return (N, K, D): for each centre, the summed residuals of the descriptors nearest to it."""
+    nearest = torch.cdist(local, centres[None]).argmin(2)
+    assignments = F.one_hot(nearest, len(centres)).float()  # (N, cells, K)
+    return assignments.mT @ local - assignments.sum(1)[..., None] * centres
 
 
 def fisher(local: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> Tensor:
-    """(images, 2K, D): the normalised gradients of the mean log-likelihood, for the means and then the deviations."""
-    residuals = (local[:, :, None] - means) / variances.sqrt()  # (images, cells, K, D)
-    posteriors = (weights.log() - (residuals**2 + variances.log()).sum(3) / 2).softmax(2)[..., None]
-    gradients = [
-        (posteriors * residuals).mean(1),
-        (posteriors * (residuals**2 - 1)).mean(1) / 2**0.5,
-    ]
-    return torch.cat([gradient / weights.sqrt()[:, None] for gradient in gradients], 1)
+    """Return (N, 2K, D): the normalised gradients of a Gaussian mixture's mean log-likelihood.
+
+    Those for the means come first, and then those for the standard deviations.
+    """
+    residuals = (local[:, :, None] - means) / variances.sqrt()  # (N, cells, K, D)
+    log_densities = weights.log() - (residuals**2 + variances.log()).sum(3) / 2
+    posteriors = log_densities.softmax(2)[..., None]  # (N, cells, K, 1)
+    for_means = (posteriors * residuals).mean(1)
+    for_deviations = (posteriors * (residuals**2 - 1)).mean(1) / 2**0.5
+    scale = weights.sqrt()[:, None]
+    return torch.cat([for_means / scale, for_deviations / scale], 1)
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns descriptors into unit vectors. An index stores `fitted` under the same keys.
+
+    local_centre, local_axes   the PCA of the descriptors, for VLAD and Fisher
+    centres                    VLAD's
+    weights, means, variances  Fisher's mixture
+    centre, axes               the PCA of whole vectors, if there is one, with any whitening
+    """
+
     encoding: str
     fitted: dict[str, Tensor]
 
     def __call__(self, descriptors: Tensor) -> Tensor:
-        fitted, descriptors = self.fitted, descriptors.float()
-        if self.encoding == "pooled":
-            vectors = descriptors.mean(1)
-        else:
-            local = self._local(descriptors)
-            if self.encoding == "vlad":
-                blocks = F.normalize(_signed_root(vlad(local, fitted["centres"])), dim=2)
-            else:
-                blocks = _signed_root(
-                    fisher(local, fitted["weights"], fitted["means"], fitted["variances"])
-                )
-            vectors = blocks.flatten(1)
-        vectors = F.normalize(vectors, dim=1)
-        return (
-            F.normalize((vectors - fitted["centre"]) @ fitted["axes"], dim=1)
-            if "centre" in fitted
-            else vectors
-        )
+        vectors = F.normalize(self._aggregate(descriptors.float()), dim=1)
+        if "centre" not in self.fitted:
+            return vectors
+        return F.normalize((vectors - self.fitted["centre"]) @ self.fitted["axes"], dim=1)
 
-    def _local(self, descriptors: Tensor) -> Tensor:
-        return (
-            F.normalize(descriptors.float(), dim=-1) - self.fitted["local_centre"]
-        ) @ self.fitted["local_axes"]
+    def _aggregate(self, descriptors: Tensor) -> Tensor:
+        if self.encoding == "pooled":
+            return descriptors.mean(1)
+        fitted = self.fitted
+        local = (F.normalize(descriptors, dim=-1) - fitted["local_centre"]) @ fitted["local_axes"]
+        if self.encoding == "vlad":
+            blocks = F.normalize(_signed_root(vlad(local, fitted["centres"])), dim=2)
+        else:
+            gradients = fisher(local, fitted["weights"], fitted["means"], fitted["variances"])
+            blocks = _signed_root(gradients)
+        return blocks.flatten(1)
 
 
 def _signed_root(values: Tensor) -> Tensor:
@@ -75,68 +95,72 @@ def _signed_root(values: Tensor) -> Tensor:
 def fit(
     encoding: str, descriptors: Tensor, dimensions: int | None = None, whiten: bool = False
 ) -> Encoder:
-    """Learn the centres from a sample, and then the PCA."""
-    from sklearn.cluster import KMeans
-    from sklearn.mixture import GaussianMixture
-
-    encoder, dimensions = (
-        Encoder(encoding, fitted := {}),
-        _dimensions(dimensions, whiten, len(descriptors)),
-    )
-    with warnings.catch_warnings(action="ignore"):  # of convergence, on copies of one picture
-        if encoding != "pooled":
-            cells, count = descriptors.flatten(0, 1), CENTRES[encoding]
-            if len(cells) < 2 * count:
-                raise ResnetkitError(
-                    f"There are too few images to learn {encoding} from. Give --encoding pooled."
-                )
-            cells = cells[np.random.default_rng(0).permutation(len(cells))[:20_000]]
-            fitted["local_centre"], fitted["local_axes"], _ = _pca(
-                F.normalize(cells.float(), dim=1), LOCAL_DIMENSIONS
-            )
-            local = encoder._local(cells).double().numpy()
-            if encoding == "vlad":
-                found = {"centres": KMeans(count, random_state=0).fit(local).cluster_centers_}
-            else:
-                mixture = GaussianMixture(
-                    count, covariance_type="diag", reg_covar=1e-5, random_state=0
-                ).fit(local)
-                found = {
-                    "weights": mixture.weights_,
-                    "means": mixture.means_,
-                    "variances": mixture.covariances_,
-                }
-            fitted |= {name: torch.from_numpy(values).float() for name, values in found.items()}
-        if dimensions:
-            centre, axes, variances = _pca(
-                torch.cat([encoder(part) for part in descriptors.split(64)]), dimensions
-            )
-            scales = (variances + 1e-3 * variances.mean() + 1e-12).sqrt() if whiten else 1
-            fitted |= {"centre": centre, "axes": axes / scales}
-    return encoder
+    """Return an encoder that is fitted to a sample of images. `dimensions` of 0 means no PCA."""
+    dimensions = _choose_dimensions(dimensions, whiten, len(descriptors))
+    codebook = {} if encoding == "pooled" else _fit_codebook(encoding, descriptors)
+    encoder = Encoder(encoding, codebook)
+    if not dimensions:
+        return encoder
+    vectors = torch.cat([encoder(part) for part in descriptors.split(IMAGES_AT_ONCE)])
+    centre, axes = _fit_projection(vectors, dimensions, whiten)
+    return Encoder(encoding, codebook | {"centre": centre, "axes": axes})
 
 
-def _dimensions(given: int | None, whiten: bool, images: int) -> int:
-    """How many the PCA keeps; 0 for no PCA. A small collection needs none, unless it is to be whitened."""
-    most = images // IMAGES_A_DIMENSION
-    dimensions = (
-        given if given is not None else DIMENSIONS if most >= DIMENSIONS else max(2, most) * whiten
-    )
+def _choose_dimensions(requested: int | None, whiten: bool, images: int) -> int:
+    """Return how many dimensions the PCA keeps. A small collection needs none, except to whiten."""
+    most = images // IMAGES_PER_DIMENSION
+    if requested is not None:
+        dimensions = requested
+    elif most >= DEFAULT_DIMENSIONS:
+        dimensions = DEFAULT_DIMENSIONS
+    elif whiten:
+        dimensions = max(2, most)
+    else:
+        dimensions = 0
     if dimensions > most:
         raise ResnetkitError(
-            f"{images:,} images are too few to learn {dimensions:,} dimensions from: each takes {IMAGES_A_DIMENSION}. "
-            "Give fewer, or leave out --dimensions and --whiten."
+            f"{images:,} images are too few to learn {dimensions:,} dimensions from: each takes "
+            f"{IMAGES_PER_DIMENSION}. Give fewer, or leave out --dimensions and --whiten."
         )
     return dimensions
 
 
-def _pca(rows: Tensor, dimensions: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, the main axes as columns, and the variance along each."""
-    from sklearn.decomposition import PCA
+def _fit_codebook(encoding: str, descriptors: Tensor) -> dict[str, Tensor]:
+    """Return the PCA of the descriptors, with VLAD's centres or Fisher's mixture."""
+    from sklearn.cluster import KMeans
+    from sklearn.mixture import GaussianMixture
 
-    found = PCA(min(dimensions, *rows.shape), random_state=0).fit(rows.numpy())
-    parts = (found.mean_, found.components_.T, found.explained_variance_)
-    centre, axes, variances = (
-        torch.tensor(np.ascontiguousarray(part), dtype=torch.float32) for part in parts
-    )
-    return centre, axes, variances
+    cells = descriptors.flatten(0, 1)
+    count = CENTRES[encoding]
+    if len(cells) < 2 * count:
+        raise ResnetkitError(
+            f"There are too few images to learn {encoding} from. Give --encoding pooled."
+        )
+    sample = np.random.default_rng(0).permutation(len(cells))[:MAX_FITTED_CELLS]
+    cells = F.normalize(cells[sample].float(), dim=1)
+    centre, axes = _fit_projection(cells, LOCAL_DIMENSIONS)
+    local = ((cells - centre) @ axes).double().numpy()
+
+    with warnings.catch_warnings(action="ignore"):  # of convergence, on copies of one picture
+        if encoding == "vlad":
+            arrays = {"centres": KMeans(count, random_state=0).fit(local).cluster_centers_}
+        else:
+            mixture = GaussianMixture(count, covariance_type="diag", reg_covar=1e-5, random_state=0)
+            mixture.fit(local)
+            arrays = {
+                "weights": mixture.weights_,
+                "means": mixture.means_,
+                "variances": mixture.covariances_,
+            }
+    tensors = {name: torch.from_numpy(array).float() for name, array in arrays.items()}
+    return {"local_centre": centre, "local_axes": axes, **tensors}
+
+
+def _fit_projection(rows: Tensor, dimensions: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the mean of `rows`, and their main axes as columns."""
+    pca = principal_components(rows, dimensions)
+    # Copies of an image leave axes with no variance. Those point anywhere, so they are zeroed.
+    axes = pca.axes.T * (pca.variances > NEGLIGIBLE_VARIANCE * pca.variances[0])
+    if whiten:
+        axes = axes / (pca.variances + ADDED_VARIANCE * pca.variances.mean() + 1e-12).sqrt()
+    return pca.mean, axes.contiguous()

@@ -3,42 +3,53 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from torch import Tensor
+
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.inputs import ImageInputs
 from resnetkit.results import Match
-from resnetkit.retrieval.indexing import descriptors_of
-from resnetkit.retrieval.store import IndexFolder, nearest
+from resnetkit.retrieval.encodings import descriptors_of
+from resnetkit.retrieval.store import IndexFolder
 from resnetkit.runtime import Runtime
+from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.weights import file
-from resnetkit.workflows.models import classifier_of
 
 
 @dataclass(frozen=True)
-class Matches:
-    best_first: list[Match]
+class Ranking:
+    matches: list[Match]  # the best first
     folder: Path  # that was indexed
 
 
 def best_matches(
-    index: IndexFolder, image: ImageInputs, top: int, runtime: Runtime, reporter: Reporter
-) -> Matches:
-    """The `top` indexed images that are most like the first of `image`."""
+    index: IndexFolder, query: ImageInputs, top: int, runtime: Runtime, reporter: Reporter
+) -> Ranking:
+    """Return the `top` indexed images that are most like the one image in `query`."""
     if top < 1:
         raise ResnetkitError(f"--top must be 1 or more, not {top}.")
-    contents, model = index.read(to_update=False), file.load(index.model)
+    contents = index.read(to_update=False)
+    model = file.load(index.model_path)
     if file.digest(model) != contents.header.digest:
         raise ResnetkitError(
-            f"{index.model} is not the model that made this index ({contents.header.model})."
+            f"{index.model_path} is not the model that made this index ({contents.header.model})."
         )
-    classifier = classifier_of(model, runtime)
-    pixels = classifier.prepare(image, 0).centre
-    (query,) = contents.encoder(descriptors_of(classifier, pixels[None].copy()))
+    extractor = FeatureExtractor(model, runtime)
+    pixels = np.stack([extractor.prepare(query, 0)])
+    (query_vector,) = contents.encoder(descriptors_of(extractor, pixels))
     with runtime.applied():
-        found = nearest(contents.vectors, query, top)
-    matches = [
-        Match(str(Path(contents.header.folder, contents.names[at])), score) for at, score in found
-    ]
-    if gone := [match.path for match in matches if not Path(match.path).exists()]:
+        neighbours = nearest(contents.vectors, query_vector, top)
+
+    folder = Path(contents.header.folder)
+    matches = [Match(str(folder / contents.names[row]), cosine) for row, cosine in neighbours]
+    gone = [match.path for match in matches if not Path(match.path).exists()]
+    if gone:
         reporter.note(f"These have moved or gone, so run `resnet index` again: {listing(gone, 3)}.")
-    return Matches(matches, Path(contents.header.folder))
+    return Ranking(matches, folder)
+
+
+def nearest(vectors: Tensor, query: Tensor, top: int) -> list[tuple[int, float]]:
+    """Return the best rows with their cosines. The search is exact, and ties keep their order."""
+    cosines, rows = (vectors @ query).sort(descending=True, stable=True)
+    return list(zip(rows[:top].tolist(), cosines[:top].clamp(-1, 1).tolist(), strict=True))
