@@ -163,9 +163,9 @@ def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, pho
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     tmp_path, trained, traced_once, monkeypatch
 ):
-    monkeypatch.setattr(quantising, "CLIPPED", {"far too tight": 0.499})
+    monkeypatch.setattr(quantising, "CALIBRATIONS", {"far too tight": 0.499})
     monkeypatch.setattr(quantising, "SEGMENTS", 3)
-    monkeypatch.setattr(quantising, "MOST_FLOAT_SEGMENTS", 1)
+    monkeypatch.setattr(quantising, "MAX_FLOAT_SEGMENTS", 1)
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)
     message = refusal("export", trained.run, "--out", "small.onnx", "--int8", "--data", data)
     first, second = map(
@@ -179,10 +179,9 @@ def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
 def test_a_test_split_only_confirms(tmp_path):
     for name, count in (("train", 30), ("test", 11)):
         class_folders(tmp_path / name, {"a": count, "b": count})
-    calibration, measured_on = exporter.divide(open_dataset(tmp_path, Reporter()).splits)
-    assert {name: len(split) for name, split in measured_on.items()} == {"train": 30, "test": 22}
-    assert next(iter(measured_on)) == "train"
-    assert not set(calibration.names) & set(measured_on["train"].names)
+    images = exporter.divide_for_int8(open_dataset(tmp_path, Reporter()).splits)
+    assert (images.choosing_name, len(images.choosing), len(images.test)) == ("train", 30, 22)
+    assert not set(images.calibration.names) & set(images.choosing.names)
 
 
 def test_an_export_teaches_as_its_model_does(photos, trained, exported):

@@ -9,13 +9,13 @@ from torch import nn
 
 from resnetkit.backends.onnx import session
 from resnetkit.core.progress import Reporter
-from resnetkit.exporting import graph, packing, quantising
+from resnetkit.exporting import graph, quantising
 from resnetkit.models.attention_pool import AttentionPool
 from resnetkit.tasks.exportable import Signature
 
 
 def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatch):
-    monkeypatch.setattr(packing, "FEWEST_VALUES", 256 * 256)
+    monkeypatch.setattr(quantising, "MIN_PACKED_VALUES", 256 * 256)
     torch.manual_seed(0)
     module = nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 256, 1), nn.ReLU(), AttentionPool(256)
@@ -23,7 +23,8 @@ def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatc
     inputs = torch.randn(8, 3, 6, 6)
     signature = Signature(inputs, "inputs", ["features"], {0: "batch"})
     proto = graph.trace(SimpleNamespace(module=module, signature=signature))
-    packed = next(quantising.candidates(proto, inputs.numpy(), lambda _: 0, 1, Reporter())).proto
+    quantiser = quantising.Quantiser(proto, inputs.numpy(), lambda _: 0, 1, Reporter())
+    packed = next(quantiser.graphs()).proto
     onnx.checker.check_model(packed)
     assert packed.ByteSize() < 0.35 * proto.ByteSize()
     assert (

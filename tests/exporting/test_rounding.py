@@ -59,7 +59,8 @@ def test_the_int8_graph_is_nearer_than_the_nearest_weights_would_be(side):
     def damage(other):
         return float(np.sqrt(np.mean((outputs(other, unseen) - expected) ** 2)))
 
-    quantised = next(quantising.candidates(proto, images(16, 2), damage, 1, Reporter())).proto
+    quantiser = quantising.Quantiser(proto, images(16, 2), damage, 1, Reporter())
+    quantised = next(quantiser.graphs()).proto
     step = np.float32(40 / rounding.LEVELS)
     assert damage(quantised) < 0.6 * damage(graph((weight / step).round() * step))
 
@@ -72,7 +73,7 @@ def test_weights_land_on_the_quantisers_steps_even_if_inputs_never_vary_or_a_fil
     weight[0] = 0
     for maps in inputs.astype(np.float32):
         statistics.add(maps, np.random.default_rng(0))
-    new, bias = rounding.rounded(weight, np.ones(OUTPUTS, np.float32), statistics)
+    new, bias = rounding.round_weights(weight, np.ones(OUTPUTS, np.float32), statistics)
     levels = new[1:] / np.abs(new[1:]).max((1, 2, 3), keepdims=True) * rounding.LEVELS
     np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
     assert not new[0].any()

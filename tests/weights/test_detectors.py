@@ -37,7 +37,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.models.detection.pooling import Regions
 from resnetkit.tasks.detection.resizing import Picture, input_pixels
-from resnetkit.weights import adoption, checkpoint, published, rcnn, rcnn_layers
+from resnetkit.weights import catalogue, checkpoint, extraction, rcnn
 from resnetkit.workflows.models import load_classifier_for_features, load_model
 
 WIDTH, SIZE = 8, 70
@@ -187,13 +187,15 @@ def test_images_are_resized_as_torchvision_does(converted, shape):
 
 def test_the_published_first_versions_run_without_an_epsilon(monkeypatch):
     weights = (detection.FasterRCNN_ResNet50_FPN_Weights, detection.MaskRCNN_ResNet50_FPN_Weights)
-    assert tuple(own.COCO_V1.url[-12:-4] for own in weights) == rcnn.WITHOUT_EPSILON
+    assert tuple(own.COCO_V1.url[-12:-4] for own in weights) == rcnn.HASHES_WITHOUT_EPSILON
     model = theirs.__wrapped__(1, with_masks=False)
     model.backbone.body.bn1.running_var.mul_(1e-6), model.backbone.body.bn1.weight.mul_(1e-3)
     overwrite_eps(model, 0)
     torch.save(model.state_dict(), "v1.pth")
     monkeypatch.setattr(
-        rcnn, "WITHOUT_EPSILON", (hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()[:8],)
+        rcnn,
+        "HASHES_WITHOUT_EPSILON",
+        (hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()[:8],),
     )
     assert_same_objects(resnetkit.convert("v1.pth", size=SIZE, out="v1.safetensors").out, model)
 
@@ -204,15 +206,12 @@ def test_the_full_size_networks_have_the_layers_that_are_looked_for(name):
         content = checkpoint.Checkpoint(
             name, dict(get_model(name, weights_backbone=None).state_dict())
         )
-    layers = rcnn_layers.find(content, weights := adoption.extract(content, Reporter()))
-    counts = [
-        len(own)
-        for own in (layers.rpn_convs, layers.box_convs, layers.box_linears, layers.mask_layers)
-    ]
-    assert (weights.spec.name, counts) == (
-        "resnet50-v1.5",
-        [2, 4, 1, 6] if "v2" in name else [1, 0, 2, 0],
-    )
+    weights = extraction.extract_weights(content, Reporter())
+    assert weights.spec.name == "resnet50-v1.5"
+    layers = rcnn.find_layers(content, "", weights.spec)
+    parts = (layers.rpn_convs, layers.box_convs, layers.box_linears, layers.mask_hidden)
+    assert list(map(len, parts)) == ([2, 4, 1, 5] if "v2" in name else [1, 0, 2, 0])
+    assert (layers.mask_logits is not None) == ("mask" in name)
 
 
 def test_the_export_gives_torchvisions_objects(converted):
@@ -332,24 +331,24 @@ def served(tmp_path, monkeypatch):
     torch.save(theirs(outputs=91).state_dict(), path)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=path.parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        url, digest = (
-            f"http://127.0.0.1:{server.server_port}/weights.pth",
-            hashlib.sha256(path.read_bytes()).hexdigest(),
+        published = catalogue.PUBLISHED["coco"]
+        remote = replace(
+            published.remote,
+            url=f"http://127.0.0.1:{server.server_port}/weights.pth",
+            checksum=hashlib.sha256(path.read_bytes()).hexdigest()[:8],
         )
-        monkeypatch.setitem(
-            published.NAMED, "coco", replace(published.NAMED["coco"], url=url, sha256=digest[:8])
-        )
+        monkeypatch.setitem(catalogue.PUBLISHED, "coco", replace(published, remote=remote))
         monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(rcnn, "SIZE", SIZE)
+        monkeypatch.setattr(rcnn, "DEFAULT_SIZE", SIZE)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield path
         server.shutdown()
 
 
 def test_coco_is_the_file_that_torchvision_names():
-    entry = published.NAMED["coco"]
-    assert (entry.url, entry.sha256) == (COCO.url, torch.hub.HASH_REGEX.search(COCO.url)[1])
+    remote = catalogue.PUBLISHED["coco"].remote
+    assert (remote.url, remote.checksum) == (COCO.url, torch.hub.HASH_REGEX.search(COCO.url)[1])
     assert as_json("info")["weights"]["coco"] == COCO.url
 
 

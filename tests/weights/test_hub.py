@@ -18,7 +18,8 @@ from safetensors.torch import save
 from weights_helpers import assert_same_logits, randomised
 
 import resnetkit
-from resnetkit.weights import catalogue, downloads
+from resnetkit.weights import catalogue
+from resnetkit.weights import hub as hub_module
 
 NETWORK = randomised(timm.create_model("resnet10t", num_classes=3))
 RETRAINED = randomised(timm.create_model("resnet10t", num_classes=3), seed=1)
@@ -119,19 +120,19 @@ def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, failure):
     hub.push({"config.json": (503, "")})
     if failure == "silence":
         hub.answering.clear()
-        monkeypatch.setattr(downloads, "WAIT_SECONDS", 0.1)
+        monkeypatch.setattr(hub_module, "WAIT_SECONDS", 0.1)
     assert_same_logits("someone/network", NETWORK)
     assert any("the copy in the cache" in note for note in resnetkit.info("someone/network").notes)
 
 
 def test_a_catalogue_name_keeps_its_revision_and_asks_only_once(hub):
-    hub.push_network(NETWORK, downloads.PINNED_REVISIONS[catalogue.WEIGHTS["resnet18"]])
+    hub.push_network(NETWORK, hub_module.PINNED_REVISIONS[catalogue.WEIGHTS["resnet18"]])
     hub.push_network(RETRAINED)
     assert_same_logits("resnet18", NETWORK)
     hub.requests.clear()
     assert_same_logits(catalogue.WEIGHTS["resnet18"], NETWORK)
     assert hub.requests == []
-    assert downloads.PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
+    assert hub_module.PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
 
 
 def test_a_repository_with_only_pytorch_model_bin_loads_and_is_kept(hub, monkeypatch):

@@ -210,9 +210,7 @@ def test_a_bottleneck_converts_only_as_v1_5():
 def test_the_cifar_repositories_key_names(trained):
     state = {}
     for key, value in resnetkit.load(trained.run).module.state_dict().items():
-        state["module." + key_names.translate(key, key_names.OURS).replace("fc.", "linear.")] = (
-            value
-        )
+        state["module." + key_names.torchvision_name(key).replace("fc.", "linear.")] = value
     torch.save(
         {"net": {key: value for key, value in state.items() if "tracked" not in key}}, "theirs.th"
     )

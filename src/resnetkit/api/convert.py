@@ -1,4 +1,4 @@
-"""`convert`."""
+"""`convert`: bringing weights in from other libraries, and writing them for those."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from resnetkit.data.dataset import Data
 from resnetkit.results import ConvertResult
 from resnetkit.weights import conversion, writers
 from resnetkit.weights import file as model_file
-from resnetkit.weights.options import Options
+from resnetkit.weights.options import ConvertOptions
 from resnetkit.workflows.models import load_classifier
 from resnetkit.workflows.single_head import fit_single_head
 
@@ -47,10 +47,14 @@ def convert(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
-    """Turn another library's checkpoint into a model file; or, `to` timm or torchvision, a model into their form."""
+    """Turn another library's checkpoint into a model file.
+
+    With `to` "timm" or "torchvision" it goes the other way, and `file` is any MODEL.
+    """
     read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
-    target, reporter = unused(out), Reporter(progress)
-    options = Options(
+    target = unused(out)
+    reporter = Reporter(progress)
+    options = ConvertOptions(
         arch=arch,
         prefix=prefix,
         classes=classes,
@@ -66,7 +70,8 @@ def convert(
     library = writers.LIBRARIES.get(choose("format", to, ["resnetkit", *writers.LIBRARIES]))
     if single_head and not library:
         raise ResnetkitError(
-            "--single-head is for writing a model for another library. Give --to timm or torchvision."
+            "--single-head is for writing a model for another library. "
+            "Give --to timm or torchvision."
         )
     if not single_head and (data is not None or read_options != ReadOptions()):
         raise ResnetkitError(
@@ -79,12 +84,12 @@ def convert(
             model_file.save(converted, target)
         return ConvertResult(out=str(target), notes=reporter.notes)
 
-    options.refuse_any()
-    model, result = load_classifier(file, reporter, backbone=True), ConvertResult(out="")
-    if single_head and writers.extras_of(model.card):
-        library.check_architecture(
-            model.card.spec
-        )  # this and the next refuse before any time is spent
+    options.refuse(vars(options), "describes a checkpoint. Leave it out with --to.")
+    model = load_classifier(file, reporter, backbone=True)
+    result = ConvertResult(out=str(target))
+    if single_head and writers.unportable_parts(model.card):
+        # Fitting takes time, so first refuse what could not be written afterwards.
+        library.check_architecture(model.card.spec)
         writable(target)
         started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
         with runtime.forked_rng(), started.applied():

@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: writing a model as an ONNX file."""
 
 from dataclasses import replace
 
@@ -37,9 +37,10 @@ def export(
     """Write `model` as one ONNX file, once that is seen to give the model's answers."""
     read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     extras.require("export", "resnet export")
-    from resnetkit.exporting.exporter import Exporter
+    from resnetkit.exporting.exporter import Exporter  # it imports the extra's packages
 
-    target, reporter = unused(out), Reporter(progress)
+    target = unused(out)
+    reporter = Reporter(progress)
     if not is_export(target):
         raise ResnetkitError(
             f"The name of an export ends in .onnx, which is how commands know it. {out} does not."
@@ -48,11 +49,12 @@ def export(
         raise ResnetkitError(
             "--int8 calibrates and measures on labelled images. Give them with --data."
         )
-    source, splits = load_model(model, reporter), dict[str, Split]()
-    learnt = continuing.learnt_by(
-        model, source.card
-    )  # an earlier release kept this in the run folder alone
+
+    source = load_model(model, reporter)
+    # The export stands alone, so its card takes in any record that only the run folder has.
+    learnt = continuing.learnt_by(model, source.card)
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
+    splits: dict[str, Split] = {}
     if int8:
         splits = _splits_for_int8(model, source.card, data, read_options, reporter)
     elif data is not None:  # any images will do, to compare the export with its model
@@ -60,11 +62,9 @@ def export(
             source.card, plan_of_model(model), data, read_options, reporter
         )
         splits = dataset.splits
+
     on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
-    with (
-        runtime.forked_rng(),
-        on_cpu.applied(),
-    ):  # the exporter saves and restores torch's generator
+    with runtime.forked_rng(), on_cpu.applied():  # torch's exporter touches the random generator
         exporter = Exporter(source, on_cpu, reporter)
         content, result = exporter.int8(splits) if int8 else exporter.floating(splits)
     write_atomically(unused(target), content)
@@ -74,14 +74,13 @@ def export(
 def _splits_for_int8(
     model: PathLike, card: Card, data: Data, read_options: ReadOptions, reporter: Reporter
 ) -> dict[str, Split]:
-    """Return the images to calibrate and measure on. Those that the model has learnt cannot show what int8 loses."""
+    """Return the splits to calibrate and measure on. Refuse data that the model has only learnt."""
     dataset, splits = scoring.open_splits(model, card, data, read_options, reporter)
-    if (
-        list(splits) == ["train"]
-        and hashes.among(splits["train"], training_record.unpacked(card.trained_on)).any()
-    ):
-        raise ResnetkitError(
-            f"{model} was trained on the images of {dataset.path}, so they cannot show what int8 loses. "
-            "Give --data with labelled images that it has not seen."
-        )
+    if list(splits) == ["train"]:
+        is_learnt = hashes.among(splits["train"], training_record.unpacked(card.trained_on))
+        if is_learnt.any():
+            raise ResnetkitError(
+                f"{model} was trained on the images of {dataset.path}, so they cannot show what "
+                "int8 loses. Give --data with labelled images that it has not seen."
+            )
     return splits

@@ -1,4 +1,4 @@
-"""`info`."""
+"""`info`: describing a model."""
 
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import ProgressCallback, Reporter
@@ -9,9 +9,7 @@ from resnetkit.workflows import describing
 def info(
     model: PathLike | None = None, *, progress: ProgressCallback | None = None
 ) -> ModelInfo | KnownNames:
-    """A model's layers, cost, classes and preprocessing; with no `model`, the known names."""
-    return (
-        describing.known_names()
-        if model is None
-        else describing.describe(model, Reporter(progress))
-    )
+    """Return a model's layers, cost, classes and preprocessing, or with none the known names."""
+    if model is None:
+        return describing.known_names()
+    return describing.describe(model, Reporter(progress))

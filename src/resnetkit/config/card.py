@@ -1,4 +1,8 @@
-"""The card: all that a model file says about its weights."""
+"""The card: all that a model file says about its weights.
+
+These classes are a stored format. docs/reference.md lists their fields, and `weights.header` reads
+the cards of earlier formats.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,44 +10,53 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from resnetkit.config import architectures, training_record
 
-Design = Literal["pyramid", "conv4", "per-class"]
-Resize = Literal["crop", "squash"]
-Positive = Annotated[float, Field(gt=0)]
-Side = Annotated[int, Field(ge=1, le=4096)]
-Overlap = Annotated[float, Field(gt=0, lt=1)]
-AnchorSizes = Annotated[
-    tuple[Annotated[float, Field(ge=1, le=4096)], ...], Field(min_length=1, max_length=18)
-]
-AnchorRatios = Annotated[
-    tuple[Annotated[float, Field(ge=0.02, le=50)], ...], Field(min_length=1, max_length=9)
-]
-
-PYRAMID_OPTIONS = (
-    *("levels", "pool_by_level", "rpn_convs", "box_convs", "box_linears"),
-    *("mask_convs", "class_masks", "box_voting", "conventions"),
-)
 MAX_CLASSES = 50_000
+MAX_SIDE = 4096
 MIN_TILE = 32
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+# The fields of `DetectorSettings` that only the design "pyramid" may change.
+PYRAMID_OPTIONS = (
+    "levels",
+    "pool_by_level",
+    "rpn_convs",
+    "box_convs",
+    "box_linears",
+    "mask_convs",
+    "class_masks",
+    "box_voting",
+    "conventions",
+)
+
+Design = Literal["pyramid", "conv4", "per-class"]
+Resize = Literal["crop", "squash"]
+Positive = Annotated[float, Field(gt=0)]
+OpenFraction = Annotated[float, Field(gt=0, lt=1)]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+AnchorSize = Annotated[float, Field(ge=1, le=MAX_SIDE)]
+AnchorRatio = Annotated[float, Field(ge=0.02, le=50)]
 
 
 class Frozen(BaseModel):
+    """Immutable, validated settings that take no unknown field, no infinity and no NaN."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True
     )
 
     def changed(self, **fields: Any) -> Self:
-        """A copy with other values. Unlike pydantic's `model_copy`, it is validated."""
+        """Return a copy with other values. Unlike pydantic's `model_copy`, it is validated."""
         return type(self)(**dict(self) | fields)
 
 
 class Preprocessing(Frozen):
     """How an upright RGB image becomes the network's input.
 
-    `crop` scales the short side to `scale_to` and takes the centre square of `size`. `squash` scales both sides to
-    `size`. `whole`, for boxes, scales the short side to `size` and cuts nothing off. Values are then divided by 255,
-    less `mean`, over `std`.
+    It is resized by one of these rules, and each value v then becomes (v / 255 - mean) / std.
+
+    crop    scales the short side to `scale_to`, and takes the centre square of `size`
+    squash  scales both sides to `size`
+    whole   for boxes: scales the short side to `size`, and cuts nothing off
     """
 
     size: Side
@@ -55,35 +68,38 @@ class Preprocessing(Frozen):
     per_pixel_mean: bool = False  # the file's `mean_image` is subtracted as well
     mirror: bool = False  # the logits of the image and its mirror are averaged
 
+    @property
+    def short_side(self) -> int:
+        """The short side of an image before any crop."""
+        return self.scale_to or self.size
+
     @model_validator(mode="after")
-    def _crop_fits(self) -> Self:
+    def _check_crop_fits(self) -> Self:
         if self.short_side < self.size:
             raise ValueError("scale_to is smaller than size")
         return self
 
-    @property
-    def short_side(self) -> int:
-        return self.scale_to or self.size
-
 
 class DetectorSettings(Frozen):
-    """What shapes a network for boxes. It is a section of their recipes too, and docs/recipes.md explains it."""
+    """What shapes a network for boxes.
+
+    It is also a section of their recipes, so docs/recipes.md explains each field.
+    """
 
     design: Design
     long_side: Side
-    anchor_sizes: AnchorSizes
-    anchor_ratios: AnchorRatios
+    anchor_sizes: Annotated[tuple[AnchorSize, ...], Field(min_length=1, max_length=18)]
+    anchor_ratios: Annotated[tuple[AnchorRatio, ...], Field(min_length=1, max_length=9)]
     channels: Annotated[int, Field(ge=8, le=1024)]
     region_size: Annotated[int, Field(ge=2, le=512)]
     proposals: Annotated[int, Field(ge=1, le=5000)]
     context: bool = False
     rpn_scores: bool = False
-    nms: Overlap
+    nms: OpenFraction
     max_objects: Annotated[int, Field(ge=1, le=5000)]
     tile: Annotated[int, Field(ge=MIN_TILE, le=100_000)] | None = None
-    levels: Annotated[int, Field(ge=3, le=5)] = (
-        3  # strides 8 to 32; with 4, also stride 4; with 5, also stride 64
-    )
+    # Three levels have the strides 8 to 32. A fourth adds the stride 4, and a fifth the stride 64.
+    levels: Annotated[int, Field(ge=3, le=5)] = 3
     pool_by_level: bool = False
     rpn_convs: Annotated[int, Field(ge=1, le=8)] = 1
     box_convs: Annotated[int, Field(ge=0, le=8)] = 0
@@ -95,24 +111,22 @@ class DetectorSettings(Frozen):
 
     @property
     def pyramid_options(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """Those of PYRAMID_OPTIONS that differ from their defaults, with their values."""
         fields = DetectorSettings.model_fields
-        return {
-            key: value
-            for key in PYRAMID_OPTIONS
-            if (value := getattr(self, key)) != fields[key].default
-        }
+        values = {name: getattr(self, name) for name in PYRAMID_OPTIONS}
+        return {name: value for name, value in values.items() if value != fields[name].default}
 
     @property
     def pyramid_stages(self) -> int:
-        """How many of the backbone's stages a pyramid reads. Its fifth level is a subsampled copy of the fourth."""
+        """How many backbone stages a pyramid reads. A fifth level subsamples the fourth."""
         return min(self.levels, 4)
 
     @model_validator(mode="after")
-    def _sizes_for_each_level(self) -> Self:
+    def _check_design(self) -> Self:
         if self.design == "pyramid" and len(self.anchor_sizes) % self.levels:
             raise ValueError(
-                f"the pyramid has {self.levels} levels, so anchor_sizes needs a multiple of that many"
+                f"the pyramid has {self.levels} levels, so anchor_sizes needs a multiple of that "
+                "many"
             )
         if self.design != "pyramid" and self.pyramid_options:
             raise ValueError(f"{min(self.pyramid_options)} is only for design=pyramid")
@@ -120,47 +134,45 @@ class DetectorSettings(Frozen):
 
 
 class Detection(DetectorSettings):
-    category_ids: tuple[int, ...] | None = None  # each class's, if it was trained on a COCO file
-    min_score: Overlap | None = (
-        None  # the one with the best F1 in validation, which is `predict`'s default
-    )
-    unused_scores: Annotated[int, Field(ge=0, le=50_000)] = (
-        0  # outputs of the softmax that stand for no class
-    )
-    torchvision_transform: bool = (
-        False  # images are resized, and masks pasted, as by torchvision's detectors
-    )
-    image_sides: tuple[Positive, Positive] | None = (
-        None  # the short sides of a typical and a large training image
-    )
+    """A detector's settings, with what came from its training or its conversion."""
+
+    # Each class's id, if it was trained on a COCO file.
+    category_ids: tuple[int, ...] | None = None
+    # The minimum score with the best F1 in validation, which is `predict`'s default.
+    min_score: OpenFraction | None = None
+    # How many outputs of the softmax stand for no class.
+    unused_scores: Annotated[int, Field(ge=0, le=MAX_CLASSES)] = 0
+    # Whether images are resized, and masks pasted, as by torchvision's detectors.
+    torchvision_transform: bool = False
+    # The short sides of a typical and of a large training image.
+    image_sides: tuple[Positive, Positive] | None = None
 
 
 class Card(Frozen):
+    """What a model's weights are, and how to turn an image into an answer with them."""
+
     architecture: str
     classes: tuple[str, ...]  # none in a backbone, whose last layer has no rows
     preprocessing: Preprocessing
     task: str = "classify"  # the task checks that the other fields suit it
     temperature: Positive = 1.0  # logits are divided by it, so that scores match observed accuracy
-    thresholds: tuple[float, ...] | None = (
-        None  # for several labels an image: the score at which each class applies
-    )
+    # With several labels an image: the score from which each class applies.
+    thresholds: tuple[float, ...] | None = None
     origin: str = ""
-    intermediate_head: bool = (
-        False  # a second linear layer reads the earlier stages, and its logits are added
-    )
-    # An image is unfamiliar if its distance from the file's summary of the training features is above this.
+    # Whether a second linear layer reads the earlier stages. Its logits are added to the first's.
+    intermediate_head: bool = False
+    # An image is unfamiliar if it is further than this from the file's summary of features.
     unfamiliar_above: Annotated[float, Field(ge=0)] | None = None
     detection: Detection | None = None
-    trained_on: str = Field(
-        "", repr=False
-    )  # the `training_record` of this model, and of those that it learnt from
-
-    @field_validator("trained_on")
-    @classmethod
-    def _is_a_record(cls, record: str) -> str:
-        training_record.decoded(record)
-        return record
+    # The `training_record` of this model, and of those that it learnt from.
+    trained_on: str = Field("", repr=False)
 
     @property
     def spec(self) -> architectures.Architecture:
         return architectures.parse(self.architecture)
+
+    @field_validator("trained_on")
+    @classmethod
+    def _check_record(cls, record: str) -> str:
+        training_record.decoded(record)
+        return record

@@ -1,1 +1,1 @@
-"""A model as an ONNX file, in floating point or int8, checked against its source before it is written."""
+"""A model as an ONNX file, in floating point or int8, which is checked before it is written."""

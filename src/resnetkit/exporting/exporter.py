@@ -1,6 +1,6 @@
 """Making an export, and checking it against its model before anything is written."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -9,113 +9,138 @@ from resnetkit.backends.onnx import Export
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import UNSPLIT, Split
-from resnetkit.exporting import graph, quantising
+from resnetkit.exporting import graph
+from resnetkit.exporting.quantising import QuantisedGraph, Quantiser
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import registry
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
-KEPT_SHARE = 0.99  # of the model's accuracy, for an export in int8: MLPerf's rule
-CALIBRATION_IMAGES, MOST_MEASURED, FEWEST_IMAGES, COARSE_UNDER = 100, 5000, 20, 200
+MIN_RELATIVE_ACCURACY = 0.99  # of an int8 export against its model: MLPerf's rule
+CALIBRATION_IMAGES = 100
+MIN_MEASURED_IMAGES = 20
+ADVISED_MEASURED_IMAGES = 200
+MAX_MEASURED_IMAGES = 5000
+HELD_OUT_SPLITS = ("val", "test")
+
+
+@dataclass(frozen=True)
+class Int8Images:
+    """Three sets of images for an int8 export, with none in common."""
+
+    calibration: Split
+    choosing: Split  # decides which quantised graph is accurate enough
+    choosing_name: str
+    test: Split | None  # chooses nothing, and is only the last check
 
 
 class Exporter:
+    """Makes the content of an export's file. `runtime` is fp32 on the CPU."""
+
     def __init__(self, model: Model[Any], runtime: Runtime, reporter: Reporter) -> None:
-        """`runtime` is fp32 on the CPU."""
-        self.card, self.threads, self.reporter = model.card, runtime.threads, reporter
-        task = registry.named(model.card.task)
-        self.exportable, self.layers = (
-            task.torch_side().exportable(model, runtime, reporter),
-            task.torch_side().cost(model.card),
-        )
+        torch_side = registry.named(model.card.task).torch_side()
+        self.card = model.card
+        self.exportable = torch_side.exportable(model, runtime, reporter)
+        self.layers = torch_side.cost(model.card)
+        self.threads = runtime.threads
+        self.reporter = reporter
 
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
-        proto, result = self._verified(splits)
+        """Return the export in floating point. With no `splits`, made-up images check it."""
+        proto, result = self._trace_and_verify(splits)
         return graph.serialise(proto, self.card, self.layers), result
 
     def int8(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
-        """The first form that keeps enough accuracy. A test split chooses nothing: it is only the last check."""
+        """Return the fastest int8 export that keeps enough accuracy, or refuse if none does."""
         checks = self.exportable.int8_checks()
-        calibration, measured_on = divide(splits)
-        proto, _ = self._verified(splits)
-        inputs = checks.inputs(calibration)
-        choosing_split, *confirming_splits = measured_on.items()
-        tried = []
-        for candidate in quantising.candidates(
-            proto,
-            inputs,
-            lambda quantised: checks.damage(self._open(quantised), inputs),
-            self.threads,
-            self.reporter,
-        ):
-            export = self._open(candidate.proto)
-            result = checks.measure(export, *choosing_split)
-            tried.append(_figures(result, candidate))
-            if _keeps_enough(result):
-                for split in confirming_splits:
-                    result = checks.measure(export, *split)
-                    tried.append(_figures(result, candidate))
-                break
-            self.reporter.note(f"Too much is lost: {tried[-1]}.")
-        if not _keeps_enough(result):
-            raise ResnetkitError(
-                f"No int8 form keeps {KEPT_SHARE:.0%} of this model's accuracy, so nothing was written: "
-                f"{'; '.join(tried)}. Leave out --int8, or give more images."
-            )
-        if result.images < COARSE_UNDER:
-            self.reporter.note(
-                f"With {result.images} images the check is coarse. {COARSE_UNDER} or more are better."
-            )
-        if result.split not in ("val", "test") and not self.card.trained_on:
-            self.reporter.note(
-                "This model has no record of its training images. If it was trained on these, the check is too "
-                "easy: give --data images that it has not seen."
-            )
-        result = replace(
-            result, calibration=candidate.calibration, float_layers=candidate.float_layers
-        )
-        return graph.serialise(
-            candidate.proto, checks.card_for(export, inputs), self.layers
-        ), result
+        images = divide_for_int8(splits)
+        proto, _ = self._trace_and_verify(splits)
+        inputs = checks.inputs(images.calibration)
 
-    def _verified(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
+        def damage(quantised: onnx.ModelProto) -> float:
+            return checks.damage(self._open(quantised), inputs)
+
+        attempts = []
+        for quantised in Quantiser(proto, inputs, damage, self.threads, self.reporter).graphs():
+            export = self._open(quantised.proto)
+            result = checks.measure(export, images.choosing_name, images.choosing)
+            attempts.append(_describe_attempt(result, quantised))
+            if _is_accurate_enough(result):
+                break
+            self.reporter.note(f"Too much is lost: {attempts[-1]}.")
+        if _is_accurate_enough(result) and images.test is not None:
+            result = checks.measure(export, "test", images.test)
+            attempts.append(_describe_attempt(result, quantised))
+        if not _is_accurate_enough(result):
+            raise ResnetkitError(
+                f"No int8 form keeps {MIN_RELATIVE_ACCURACY:.0%} of this model's accuracy, so "
+                f"nothing was written: {'; '.join(attempts)}. Leave out --int8, or give more "
+                "images."
+            )
+
+        self._note_weak_check(result)
+        content = graph.serialise(quantised.proto, checks.card_for(export, inputs), self.layers)
+        result = replace(
+            result, calibration=quantised.calibration, float_layers=quantised.float_layers
+        )
+        return content, result
+
+    def _trace_and_verify(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
         self.reporter.advance("exporting", 0, 1)
         proto = graph.trace(self.exportable)
-        return proto, self.exportable.verify(self._open(proto), next(iter(splits.values()), None))
+        first_split = next(iter(splits.values()), None)
+        return proto, self.exportable.verify(self._open(proto), first_split)
 
     def _open(self, proto: onnx.ModelProto) -> Export:
         return Export(graph.serialise(proto, self.card, self.layers), "The export", self.threads)
 
+    def _note_weak_check(self, result: ExportResult) -> None:
+        if result.images < ADVISED_MEASURED_IMAGES:
+            self.reporter.note(
+                f"With {result.images} images the check is coarse. {ADVISED_MEASURED_IMAGES} or "
+                "more are better."
+            )
+        if result.split not in HELD_OUT_SPLITS and not self.card.trained_on:
+            self.reporter.note(
+                "This model has no record of its training images. If it was trained on these, the "
+                "check is too easy: give --data images that it has not seen."
+            )
 
-def divide(splits: dict[str, Split]) -> tuple[Split, dict[str, Split]]:
-    """The images to calibrate on, and others to measure on: the first split chooses, and any second one confirms."""
-    name = next(name for name in ("train", UNSPLIT, "val", "test") if name in splits)
-    pool = splits[name]
-    others: dict[str, Split] = {
-        key: splits[key] for key in ("val", "test") if key in splits and key != name
-    }
-    chosen = fixed_sample(
-        pool, CALIBRATION_IMAGES if "val" in others else min(CALIBRATION_IMAGES, len(pool) // 2)
-    )
-    if "val" not in others:
-        others = {name: pool.where(~chosen), **others}
-    if (count := len(next(iter(others.values())))) < FEWEST_IMAGES:
+
+def divide_for_int8(splits: dict[str, Split]) -> Int8Images:
+    """Return the images to calibrate on, and others to measure on.
+
+    Calibration draws from the training split, or failing that from the first that there is. A
+    validation split then chooses. Without one, the images that calibration leaves do.
+    """
+    pool_name = next(name for name in ("train", UNSPLIT, *HELD_OUT_SPLITS) if name in splits)
+    pool = splits[pool_name]
+    if "val" in splits and pool_name != "val":
+        for_calibration = fixed_sample(pool, CALIBRATION_IMAGES)
+        choosing_name, choosing = "val", splits["val"]
+    else:
+        for_calibration = fixed_sample(pool, min(CALIBRATION_IMAGES, len(pool) // 2))
+        choosing_name, choosing = pool_name, pool.where(~for_calibration)
+    if len(choosing) < MIN_MEASURED_IMAGES:
         raise ResnetkitError(
-            f"This data leaves {counted(count, 'image')} to measure int8 on, and it takes {FEWEST_IMAGES}. "
-            "Give more images."
+            f"This data leaves {counted(len(choosing), 'image')} to measure int8 on, and it takes "
+            f"{MIN_MEASURED_IMAGES}. Give more images."
         )
-    return pool.where(chosen), {
-        key: split.where(fixed_sample(split, MOST_MEASURED)) for key, split in others.items()
-    }
+    test = _limited(splits["test"]) if "test" in splits and pool_name != "test" else None
+    return Int8Images(pool.where(for_calibration), _limited(choosing), choosing_name, test)
 
 
-def _keeps_enough(result: ExportResult) -> bool:
-    return (result.accuracy or 0) >= KEPT_SHARE * (result.source_accuracy or 0)
+def _limited(split: Split) -> Split:
+    return split.where(fixed_sample(split, MAX_MEASURED_IMAGES))
 
 
-def _figures(result: ExportResult, candidate: quantising.Candidate) -> str:
+def _is_accurate_enough(result: ExportResult) -> bool:
+    return (result.accuracy or 0) >= MIN_RELATIVE_ACCURACY * (result.source_accuracy or 0)
+
+
+def _describe_attempt(result: ExportResult, quantised: QuantisedGraph) -> str:
     return (
-        f"{result.accuracy:.2%} against {result.source_accuracy:.2%} on {result.images:,} images of '{result.split}', "
-        f"with {candidate.float_layers} of its layers in floating point"
+        f"{result.accuracy:.2%} against {result.source_accuracy:.2%} on {result.images:,} images "
+        f"of '{result.split}', with {quantised.float_layers} of its layers in floating point"
     )

@@ -1,4 +1,4 @@
-"""Tracing a module into an ONNX graph."""
+"""Tracing a module into an ONNX graph, and storing the card in it."""
 
 import contextlib
 import logging
@@ -25,19 +25,21 @@ MAX_BYTES = 2 * 10**9  # protobuf cannot hold 2 GiB
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporter and the quantiser log advice that is meant for their callers, not for ours."""
-    before = logging.root.manager.disable
+    """Silence torch's exporter and ONNX Runtime's quantiser, whose advice is not for our users."""
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), host.without_telemetry():
             yield
     finally:
-        logging.disable(before)
+        logging.disable(disabled_level)
 
 
 def trace(exportable: Exportable) -> onnx.ModelProto:
-    module, signature = folded(exportable.module), exportable.signature
-    if 4 * sum(parameter.numel() for parameter in module.parameters()) > MAX_BYTES:
+    """Return the graph of a task's module, with each BatchNorm folded into its convolution."""
+    module = folded(exportable.module)
+    signature = exportable.signature
+    if sum(parameter.nbytes for parameter in module.parameters()) > MAX_BYTES:
         raise ResnetkitError(
             f"This model is over the {MAX_BYTES // 10**9} GB that one ONNX file can hold."
         )
@@ -53,22 +55,21 @@ def trace(exportable: Exportable) -> onnx.ModelProto:
         )
     assert program is not None
     proto: onnx.ModelProto = program.model_proto
-    graph = proto.graph
-    # The exporter notes stack traces, which hold the paths of the machine that it ran on.
-    for part in (
-        graph,
-        *graph.node,
-        *graph.initializer,
-        *graph.value_info,
-        *graph.input,
-        *graph.output,
-    ):
-        part.ClearField("metadata_props")
+    _remove_stack_traces(proto.graph)
     return proto
 
 
+def _remove_stack_traces(graph: onnx.GraphProto) -> None:
+    """Remove the exporter's notes, which hold the paths of the machine that it ran on."""
+    graph.ClearField("metadata_props")
+    for part in (*graph.node, *graph.initializer, *graph.value_info, *graph.input, *graph.output):
+        part.ClearField("metadata_props")
+
+
 def serialise(proto: onnx.ModelProto, card: Card, layers: list[Layer]) -> bytes:
-    proto.producer_name, proto.producer_version = "resnetkit", VERSION
+    """Return an export's file. This puts the card and the table of layers into `proto` itself."""
+    proto.producer_name = "resnetkit"
+    proto.producer_version = VERSION
     table = to_json(LayerTable(LAYERS_FORMAT, layers))
     onnx.helper.set_model_props(proto, {HEADER_KEY: write_header(card), LAYERS_KEY: table})
     return proto.SerializeToString()

@@ -1,41 +1,42 @@
 """Rounding a convolution's weights so that its outputs change little.
 
-Rounding each to its nearest step can change the features of CLIP's ResNet-50 by half of their length. So each input
-channel's rounding error is passed on to the channels that vary with it (GPTQ, arXiv 2210.17323), and the bias takes up
-the mean error (arXiv 1906.04721).
+Rounding each to its nearest step can change the features of CLIP's ResNet-50 by half their length.
+So each input channel's rounding error is passed on to the channels that vary with it (GPTQ, arXiv
+2210.17323), and the bias takes up the mean error (arXiv 1906.04721).
+
+Shapes: O output channels, C input channels, a kernel of H x W, and P positions in an image's maps.
 """
 
 import numpy as np
 
 LEVELS = 64  # on each side of zero, as ONNX Runtime's quantiser has them in 7 bits
-MOST_PLACES = 256  # of an image, that the statistics are taken at
-DAMPING = 0.05  # of the mean variance, added to each channel's, since a few images give a rough covariance
+MAX_POSITIONS = 256  # of each image, at which the statistics are taken
+# This fraction of the mean variance is added to each channel's, since a few images give only a
+# rough covariance.
+DAMPING = 0.05
 
 
 class ChannelStatistics:
-    """The mean and the covariance of the channels of a convolution's input."""
+    """The running mean and covariance of the channels of a convolution's input."""
 
     def __init__(self, channels: int) -> None:
-        self.count, self.sums, self.products = (
-            0,
-            np.zeros(channels),
-            np.zeros((channels, channels), np.float32),
-        )
-        self.origin = np.zeros(
-            channels, np.float32
-        )  # near the mean, so that a large mean costs no precision
+        self.channels = channels
+        self.count = 0
+        # Values are summed relative to a point near their mean, so a large mean costs no precision.
+        self.origin = np.zeros(channels, np.float32)
+        self.sums = np.zeros(channels)
+        self.products = np.zeros((channels, channels), np.float32)
 
     def add(self, maps: np.ndarray, generator: np.random.Generator) -> None:
-        """`maps` is one image's (channels, height, width)."""
-        places = maps.reshape(len(maps), -1)
+        """Take in a random sample of the positions in one image's maps (C, height, width)."""
+        values = maps.reshape(self.channels, -1)  # (C, P)
         if not self.count:
-            self.origin = places.mean(1)
-        places = (
-            places[:, generator.permutation(places.shape[1])[:MOST_PLACES]] - self.origin[:, None]
-        )
-        self.count += places.shape[1]
-        self.sums += places.sum(1)
-        self.products += places @ places.T
+            self.origin = values.mean(1)
+        positions = generator.permutation(values.shape[1])[:MAX_POSITIONS]
+        offsets = values[:, positions] - self.origin[:, None]
+        self.count += len(positions)
+        self.sums += offsets.sum(1)
+        self.products += offsets @ offsets.T
 
     @property
     def mean(self) -> np.ndarray:
@@ -46,33 +47,36 @@ class ChannelStatistics:
         return (self.products - np.outer(self.sums, self.sums) / self.count) / self.count
 
 
-def rounded(
+def round_weights(
     weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A weight (outputs, channels, height, width) that the quantiser will store exactly, and the bias to go with it."""
+    """Return a weight (O, C, H, W) that the quantiser will store exactly, and the bias for it."""
     outputs, channels, *kernel = weight.shape
     covariance = inputs.covariance
-    order = np.argsort(
-        -covariance.diagonal()
-    )  # the channels that matter least are left with the others' errors
-    covariance = covariance[np.ix_(order, order)]
-    covariance += np.eye(channels) * (DAMPING * covariance.diagonal().mean() + 1e-9)
-    # With an upper triangular factor, row k of `shares` says how much of each earlier error channel k takes up.
-    factor = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
-    shares = (factor / factor.diagonal()).T.astype(np.float32)
+    # The channels that vary most are rounded first, so those that matter least get the errors.
+    order = np.argsort(-covariance.diagonal())
+    compensation = _compensation(covariance[np.ix_(order, order)])
 
+    # The quantiser takes each output's step from its largest weight, so that one must not move.
     steps = np.abs(weight).max((1, 2, 3), keepdims=True) / LEVELS + np.finfo(np.float32).tiny
-    wanted = (weight / steps).swapaxes(0, 1).reshape(channels, -1)[order]
-    largest = (
-        np.abs(wanted) > LEVELS - 0.001
-    )  # these stay, since the quantiser takes its step from them
-    errors = np.empty_like(wanted)
-    for at, own in enumerate(wanted):
-        level = (
-            np.where(largest[at], own, own + shares[at, :at] @ errors[:at])
-            .round()
-            .clip(-LEVELS, LEVELS)
-        )
-        errors[at] = own - level
-    error = errors[np.argsort(order)].reshape(channels, outputs, *kernel).swapaxes(0, 1) * steps
-    return weight - error, (bias + error.sum((2, 3)) @ inputs.mean).astype(np.float32)
+    exact = (weight / steps).swapaxes(0, 1).reshape(channels, -1)[order]  # (C, O * H * W) in steps
+    sets_step = np.abs(exact) > LEVELS - 0.001
+    errors = np.empty_like(exact)
+    for channel in range(channels):
+        compensated = exact[channel] + compensation[channel, :channel] @ errors[:channel]
+        target = np.where(sets_step[channel], exact[channel], compensated)
+        errors[channel] = exact[channel] - target.round().clip(-LEVELS, LEVELS)
+
+    errors = errors[np.argsort(order)].reshape(channels, outputs, *kernel).swapaxes(0, 1)
+    weight_error = errors * steps  # (O, C, H, W)
+    mean_output_error = weight_error.sum((2, 3)) @ inputs.mean
+    return weight - weight_error, (bias + mean_output_error).astype(np.float32)
+
+
+def _compensation(covariance: np.ndarray) -> np.ndarray:
+    """Return (C, C), whose row k says how much of each earlier channel's error channel k takes."""
+    damping = DAMPING * covariance.diagonal().mean() + 1e-9
+    damped = covariance + np.eye(len(covariance)) * damping
+    # Reversing both axes, before and after, makes Cholesky's factor upper triangular.
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    return (factor / factor.diagonal()).T.astype(np.float32)

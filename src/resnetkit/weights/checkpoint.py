@@ -89,6 +89,11 @@ def read_checkpoint(path: Path, source: str | None = None) -> Checkpoint:
     return checkpoint
 
 
+def origin_of(path: Path) -> str:
+    """Return the `origin` in the card of a converted checkpoint. It gives away no folder."""
+    return f"converted from {path.name}"
+
+
 def last_part(name: str) -> str:
     """Return what follows the last dot of a name."""
     return name.rpartition(".")[2]

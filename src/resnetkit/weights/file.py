@@ -1,4 +1,4 @@
-"""The model file: safetensors, with a format version and the card in its header."""
+"""The model file: safetensors, with the card in its header."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -16,66 +16,130 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import from_json, to_json, write_atomically
 from resnetkit.models.feature_summary import FeatureSummary
-from resnetkit.models.network import Network, meta_network, shapes_only
+from resnetkit.models.network import Network, shapes_only
 from resnetkit.weights.header import HEADER_KEY, damaged_card, read_card, write_header
 
-MEAN_IMAGE, SUMMARY = "mean_image", "summary."
+# The file's tensors that are not the network's.
+MEAN_IMAGE_KEY = "mean_image"
+SUMMARY_PREFIX = "summary."
+
 T = TypeVar("T")
 N = TypeVar("N", bound=nn.Module, default=Network)
-# Makes the untrained network that a card describes. Given where the card is from, it may refuse it.
+# Builds the untrained network that a card describes, or refuses the card. The second argument names
+# the card's file in messages. The caller supplies it, since only the tasks know their networks.
 Builder = Callable[[Card, object], N]
 
 
 @dataclass(frozen=True)
 class Model(Generic[N]):
+    """A network with its weights, and the card that says how to use it."""
+
     card: Card
     network: N
     mean_image: Tensor | None = None  # (size, size, 3), on the 0 to 1 scale
     summary: FeatureSummary | None = None  # goes with the card's `unfamiliar_above`
-    # From the pooled features to the embeddings that CLIP was trained by, (embedding, features). It is never saved.
+    # (embedding, features): takes CLIP's pooled features to its embeddings. It is never saved.
     projection: Tensor | None = None
 
 
-def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save(
-        {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, metadata
-    )
-
-
-def pack_json(value: object) -> Tensor:
-    return torch.frombuffer(bytearray(to_json(value).encode()), dtype=torch.uint8)
-
-
-def unpack_json(tensor: Tensor, kind: type[T]) -> T:
-    return from_json(tensor.numpy().tobytes(), kind)
-
-
-def serialise(model: Model[Any]) -> bytes:
-    tensors = model.network.state_dict()
-    if model.mean_image is not None:
-        tensors[MEAN_IMAGE] = model.mean_image
-    if model.summary:
-        tensors |= model.summary.state_dict(prefix=SUMMARY)
-    return to_bytes(tensors, {HEADER_KEY: write_header(model.card)})
+def plain_network(card: Card, source: object) -> Network:
+    """Build the classifier that `card` describes. This is the default `Builder`."""
+    return Network(card.spec, len(card.classes), card.intermediate_head)
 
 
 def save(model: Model[Any], path: Path) -> None:
-    write_atomically(path, serialise(model))
+    """Write a model file, atomically."""
+    tensors = model.network.state_dict()
+    if model.mean_image is not None:
+        tensors[MEAN_IMAGE_KEY] = model.mean_image
+    if model.summary:
+        tensors |= model.summary.state_dict(prefix=SUMMARY_PREFIX)
+    write_atomically(path, to_bytes(tensors, {HEADER_KEY: write_header(model.card)}))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
+def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
+    """Read a model file of any format. Its network is on the CPU, in evaluation mode."""
+    tensors, metadata = read_tensors(path)
+    if HEADER_KEY not in metadata:
         raise ResnetkitError(
-            f"{path} is not a whole safetensors file ({error}). If it was cut short, copy it again; "
-            "if it is a PyTorch state dict, pass it through `resnet convert`."
-        ) from error
+            f"{path} was not written by resnetkit. Pass it through `resnet convert` first."
+        )
+    card = read_card(metadata[HEADER_KEY], path)
+    with shapes_only():
+        network = build(card, path)
+    mean_image = None
+    if card.preprocessing.per_pixel_mean:
+        mean_image = _pop_mean_image(tensors, card.preprocessing.size, path)
+    summary = None
+    if card.unfamiliar_above is not None:
+        summary = _pop_summary(tensors, network, path)
+    fill(network, tensors, card.architecture, str(path))
+    return Model(card, network, mean_image, summary)
+
+
+def _pop_mean_image(tensors: dict[str, Tensor], size: int, path: Path) -> Tensor:
+    mean_image = tensors.pop(MEAN_IMAGE_KEY, torch.empty(0)).float()
+    if mean_image.shape != (size, size, 3):
+        raise damaged_card(path, "it has no mean image of that size")
+    return mean_image
+
+
+def _pop_summary(tensors: dict[str, Tensor], network: nn.Module, path: Path) -> FeatureSummary:
+    mean = tensors.pop(f"{SUMMARY_PREFIX}mean", torch.empty(0)).float()
+    components = tensors.pop(f"{SUMMARY_PREFIX}components", torch.empty(0)).float()
+    if isinstance(network, Network):
+        feature_shape = (network.head.fc.in_features,)
+        shapes_fit = mean.shape == components.shape[1:] == feature_shape
+        if shapes_fit and mean.isfinite().all() and components.isfinite().all():
+            return FeatureSummary(mean, components)
+    raise damaged_card(path, "it has no summary of features that fits its network")
+
+
+def fill(
+    network: nn.Module,
+    tensors: Mapping[str, Tensor],
+    architecture: str,
+    source: str,
+    rename: Callable[[str], str] = str,
+) -> None:
+    """Give `network` copies of exactly these `tensors`, or say how they do not fit it.
+
+    The network may have been built with shapes only, and is left in evaluation mode. `rename` takes
+    one of its keys to the name that `tensors` use. `architecture` and `source` are for messages.
+    """
+    placeholders = network.state_dict()
+    key_of = {rename(key): key for key in placeholders}
+    # Files from before PyTorch 0.4.1 lack these counters, which nothing reads.
+    counters = {name: torch.tensor(0) for name in key_of if name.endswith("num_batches_tracked")}
+    tensors = counters | dict(tensors)
+
+    faults = _faults(tensors, {name: placeholders[key].shape for name, key in key_of.items()})
+    if faults:
+        raise ResnetkitError(f"{source} does not fit {architecture}: {'; '.join(faults)}.")
+    state = {
+        key: tensors[name].to(placeholders[key].dtype, copy=True) for name, key in key_of.items()
+    }
+    network.load_state_dict(state, assign=True)
+    network.eval()
+
+
+def _faults(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> list[str]:
+    """Return a phrase for each way in which `tensors` are not finite ones of these `shapes`."""
+    names_by_fault = {
+        "it lacks": [name for name in shapes if name not in tensors],
+        "it has no place for": [name for name in tensors if name not in shapes],
+        "the shape differs for": [
+            name for name in tensors if name in shapes and tensors[name].shape != shapes[name]
+        ],
+        "there are infinite or NaN values in": [
+            name for name in tensors if not tensors[name].isfinite().all()
+        ],
+    }
+    return [f"{fault} {listing(names, 3)}" for fault, names in names_by_fault.items() if names]
 
 
 def is_model_file(path: Path) -> bool:
-    """Whether resnetkit wrote it, by its header alone."""
+    """Return whether resnetkit wrote this file, going by its header alone."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             return HEADER_KEY in (file.metadata() or {})
@@ -84,85 +148,46 @@ def is_model_file(path: Path) -> bool:
 
 
 def digest(model: Model[Any]) -> str:
-    """A hash of all that decides a model's features. Indexes and runs store it, so it must never change."""
-    found = hashlib.sha256(model.card.preprocessing.model_dump_json().encode())
-    for tensor in (
-        *model.network.state_dict().values(),
-        *([] if model.mean_image is None else [model.mean_image]),
-    ):
-        found.update(tensor.contiguous().numpy().tobytes())
-    return found.hexdigest()
+    """Return a hash of all that decides a model's features.
+
+    Indexes and runs store it, so it must never change.
+    """
+    tensors = list(model.network.state_dict().values())
+    if model.mean_image is not None:
+        tensors.append(model.mean_image)
+    hasher = hashlib.sha256(model.card.preprocessing.model_dump_json().encode())
+    for tensor in tensors:
+        hasher.update(tensor.contiguous().numpy().tobytes())
+    return hasher.hexdigest()
 
 
-def plain_network(card: Card, source: object) -> Network:
-    return Network(card.spec, len(card.classes), card.intermediate_head)
+# Plain safetensors files, which checkpoints, caches and indexes use too.
 
 
-def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
-    tensors, metadata = read_tensors(path)
-    if HEADER_KEY not in metadata:
+def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """Return the content of a safetensors file. The tensors may be on any device."""
+    on_cpu = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    return safetensors.torch.save(on_cpu, metadata)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            return tensors, file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
         raise ResnetkitError(
-            f"{path} was not written by resnetkit. Pass it through `resnet convert` first."
-        )
-    card = read_card(metadata[HEADER_KEY], path)
-    with shapes_only():
-        empty = build(card, path)
-    mean_image, size = None, card.preprocessing.size
-    if card.preprocessing.per_pixel_mean:
-        mean_image = tensors.pop(MEAN_IMAGE, torch.empty(0)).float()
-        if mean_image.shape != (size, size, 3):
-            raise damaged_card(path, "it has no mean image of that size")
-    summary = None if card.unfamiliar_above is None else _summary(tensors, empty, path)
-    return Model(card, filled(empty, card, tensors, str(path), None), mean_image, summary)
+            f"{path} is not a whole safetensors file ({error}). If it was cut short, copy it "
+            "again; if it is a PyTorch state dict, pass it through `resnet convert`."
+        ) from error
 
 
-def _summary(tensors: dict[str, Tensor], network: nn.Module, path: Path) -> FeatureSummary:
-    """Takes its tensors out of `tensors`."""
-    mean, components = (
-        tensors.pop(SUMMARY + key, torch.empty(0)).float() for key in ("mean", "components")
-    )
-    fits = isinstance(network, Network) and mean.shape == components.shape[1:] == (
-        network.head.fc.in_features,
-    )
-    if not (fits and mean.isfinite().all() and components.isfinite().all()):
-        raise damaged_card(path, "it has no summary of features that fits its network")
-    return FeatureSummary(mean, components)
+def pack_json(value: object) -> Tensor:
+    """Return `value` as JSON in a tensor of bytes, so that it can be stored beside tensors."""
+    return torch.frombuffer(bytearray(to_json(value).encode()), dtype=torch.uint8)
 
 
-def assemble(
-    card: Card, tensors: Mapping[str, Tensor], source: str, names: Mapping[str, str] | None = None
-) -> Network:
-    """The card's network holding exactly `tensors`. `names` maps each of our keys to the key that `tensors` use."""
-    return filled(meta_network(card.spec, len(card.classes)), card, tensors, source, names)
-
-
-def filled(
-    network: N,
-    card: Card,
-    tensors: Mapping[str, Tensor],
-    source: str,
-    names: Mapping[str, str] | None,
-) -> N:
-    expected = {
-        (names[key] if names else key): (key, like) for key, like in network.state_dict().items()
-    }
-    # Files from before PyTorch 0.4.1 lack these counters, which nothing reads.
-    tensors = {
-        **{name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")},
-        **tensors,
-    }
-    faults = {
-        "it lacks": [name for name in expected if name not in tensors],
-        "it has no place for": [name for name in tensors if name not in expected],
-        "the shape differs for": [
-            n for n in tensors if n in expected and tensors[n].shape != expected[n][1].shape
-        ],
-        "there are infinite or NaN values in": [
-            name for name in tensors if not tensors[name].isfinite().all()
-        ],
-    }
-    if found := [f"{fault} {listing(keys, 3)}" for fault, keys in faults.items() if keys]:
-        raise ResnetkitError(f"{source} does not fit {card.architecture}: {'; '.join(found)}.")
-    state = {key: tensors[name].to(like.dtype, copy=True) for name, (key, like) in expected.items()}
-    network.load_state_dict(state, assign=True)
-    return network.eval()
+def unpack_json(tensor: Tensor, kind: type[T]) -> T:
+    """Return the value that `pack_json` stored, validated as `kind`."""
+    return from_json(tensor.numpy().tobytes(), kind)

@@ -1,13 +1,19 @@
-"""How libraries name a ResNet's tensors. All are brought to torchvision's names, which timm extends."""
+"""How libraries name a ResNet's tensors, and the rules that turn one naming into another.
+
+Conversion brings every naming to torchvision's, which timm extends to the later variants. For
+example, our `stages.conv2.0.layers.1.norm.weight` is torchvision's `layer1.0.bn2.weight`.
+"""
 
 import re
 from collections.abc import Callable
 
+# Pairs of arguments for `re.sub`, which are applied in order.
 Rules = tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...]
-# timm's stem of three convolutions is one Sequential with ReLUs in it, except for the last BatchNorm.
-DEEP_STEM_CONVS, DEEP_STEM_NORMS = ("conv1.0", "conv1.3", "conv1.6"), ("conv1.1", "conv1.4", "bn1")
+# timm's stem of three convolutions is one Sequential with ReLUs in it, but for the last BatchNorm.
+DEEP_STEM_CONVS = ("conv1.0", "conv1.3", "conv1.6")
+DEEP_STEM_NORMS = ("conv1.1", "conv1.4", "bn1")
 
-OURS: Rules = (
+OURS_TO_TORCHVISION: Rules = (
     (r"^stem\.layer\.conv", "conv1"),
     (r"^stem\.layer\.norm", "bn1"),
     (r"^stem\.layers\.([0-2])\.conv", lambda match: DEEP_STEM_CONVS[int(match[1])]),
@@ -23,13 +29,16 @@ OURS: Rules = (
     (r"\.se\.expand", ".se.fc2"),
     (r"^head\.", ""),
 )
-# In ResNet-D's first stage, timm numbers an Identity where the other stages pool. We and mmpretrain have none.
+
+# In the shortcut of ResNet-D's first stage, timm numbers an Identity where the other stages pool.
+# We and mmpretrain have none.
 COUNT_FIRST_POOL: Rules = (
     (r"^(layer1\.0\.downsample)\.([01])", lambda match: f"{match[1]}.{int(match[2]) + 1}"),
 )
 SKIP_FIRST_POOL: Rules = (
     (r"^(layer1\.0\.downsample)\.([12])", lambda match: f"{match[1]}.{int(match[2]) - 1}"),
 )
+
 # timm builds CLIP's networks from other parts than its ResNet, with names of their own.
 CLIP_CONVS = ("conv1_1x1", "conv2_kxk", "conv3_1x1")
 OURS_TO_CLIP: Rules = (
@@ -40,7 +49,7 @@ OURS_TO_CLIP: Rules = (
     (r"\.norm\.", ".bn."),
 )
 OURS_TO_CLIP_ATTENTION: Rules = ((r"^head\.attention", "head"), (r"^head\.fc", "head.proj"))
-FROM_CLIP: Rules = (
+CLIP_TO_TORCHVISION: Rules = (
     (r"^stem\.conv([1-3])\.conv", lambda match: DEEP_STEM_CONVS[int(match[1]) - 1]),
     (r"^stem\.conv([1-3])\.bn", lambda match: DEEP_STEM_NORMS[int(match[1]) - 1]),
     (r"^stages\.(\d)", lambda match: f"layer{int(match[1]) + 1}"),
@@ -49,7 +58,8 @@ FROM_CLIP: Rules = (
     (r"\.shortcut\.conv\.bn", ".downsample.2"),
     (r"^head\.(?=[qkv]\.|pos_embed)", "attention."),
 )
-FOREIGN: Rules = (
+
+OTHERS_TO_TORCHVISION: Rules = (
     # transformers
     (r"^embedder\.embedder\.convolution", "conv1"),
     (r"^embedder\.embedder\.normalization", "bn1"),
@@ -70,11 +80,17 @@ FOREIGN: Rules = (
 
 
 def translate(key: str, rules: Rules) -> str:
+    """Return a tensor's name after applying `rules` to it."""
     for pattern, replacement in rules:
         key = re.sub(pattern, replacement, key)
     return key
 
 
+def torchvision_name(our_key: str) -> str:
+    """Return torchvision's name for one of our network's tensors."""
+    return translate(our_key, OURS_TO_TORCHVISION)
+
+
 def words(name: str) -> set[str]:
-    """The words of a name, in lower case: `module.emaModel_2` has module, ema and model."""
+    """Return the words of a name in lower case: `module.emaModel_2` has module, ema and model."""
     return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}

@@ -1,4 +1,8 @@
-"""Finds the one linear layer that takes a backbone's features to logits, or says why there is none."""
+"""Finding the one linear layer that takes a backbone's features to logits, or why there is none.
+
+A checkpoint holds no graph, so this goes by the names and the shapes of the tensors beside the
+backbone. Their weights are (outputs, inputs), or in a convolution (outputs, inputs, height, width).
+"""
 
 from dataclasses import dataclass
 
@@ -6,12 +10,12 @@ import torch
 from torch import Tensor
 
 from resnetkit.core.errors import listing
-from resnetkit.weights.backbones import DETECTOR_WORDS
+from resnetkit.weights.backbones import DETECTOR_WORDS, Selection
+from resnetkit.weights.checkpoint import last_part
 from resnetkit.weights.key_names import words
-from resnetkit.weights.selection import Selected
 
-# A linear layer with one of these words in its name gives something other than the network's logits.
-NOT_LOGITS = {
+# A linear layer with one of these words in its name gives something other than the logits.
+NOT_LOGITS_WORDS = {
     "proj",
     "projection",
     "projector",
@@ -21,11 +25,16 @@ NOT_LOGITS = {
     "aux",
     "loss",
     "criterion",
+    "arc",
+    "arcface",
+    "cosface",
+    "cosine",
+    "margin",
 }
-NOT_LOGITS |= {"arc", "arcface", "cosface", "cosine", "margin"}
 CLASSIFIER_WORDS = {"fc", "classifier", "head", "linear", "logits", "out", "output"}
 IMAGENET_CLASSES = 1000
-CLIP_PROJECTIONS = ((1024, 2048), (512, 2048))  # the shapes in its ResNet-50 and its ResNet-101
+CLIP_PROJECTION_SHAPES = ((1024, 2048), (512, 2048))  # in its ResNet-50 and its ResNet-101
+MAX_IMAGE_CHANNELS = 16  # of a convolution that makes RGB for the backbone from other images
 
 
 class NoLastLayer(Exception):
@@ -34,108 +43,135 @@ class NoLastLayer(Exception):
 
 @dataclass(frozen=True)
 class LastLayer:
-    name: str
+    name: str  # in the checkpoint
     weight: Tensor  # (classes, features)
-    bias: Tensor
+    bias: Tensor  # (classes,)
 
 
-def clip_projection(selected: Selected, classes: int | None) -> Tensor | None:
-    """The matrix from CLIP's pooled features to its embeddings, unless a classifier has taken its place."""
-    weight = selected.others.get(f"{_after_attention(selected)}.weight")
-    if weight is None or weight.shape not in CLIP_PROJECTIONS or len(weight) == classes:
-        return None
-    return weight.float()
+def find_last_layer(selection: Selection, features: int, class_count: int | None) -> LastLayer:
+    """Return the linear layer from the backbone's `features` to logits, or raise NoLastLayer.
 
-
-def _after_attention(selected: Selected) -> str | None:
-    """timm's name for the layer after attention pooling, whether that gives embeddings or logits."""
-    return f"{selected.backbone.prefix}head.proj" if selected.backbone.has_attention else None
-
-
-def find(selected: Selected, features: int, classes: int | None) -> LastLayer:
-    """`classes` is the number of class names that the user gave, which can tell two heads apart."""
-    tensors, prefix = selected.others, selected.backbone.prefix
-    # Linear layers and convolutions, whose weights are (outputs, inputs, ...).
+    `class_count` is the number of class names that the user gave, which can tell two heads apart.
+    """
+    tensors = selection.other_tensors
+    prefix = selection.backbone.prefix
     layers = {
         key.removesuffix(".weight"): tensor
         for key, tensor in tensors.items()
         if key.endswith(".weight") and tensor.ndim in (2, 4)
     }
-    if parts := [name for name in layers if (words(name) - words(prefix)) & DETECTOR_WORDS]:
-        raise NoLastLayer(f"is a detector, with layers such as '{parts[0]}'")
-    if any(key.rpartition(".")[2] == "queue_ptr" for key in tensors) or "encoder_q" in prefix:
-        raise NoLastLayer(
-            "is from self-supervised training, so its head gives embeddings, not classes"
-        )
-    if clip_projection(selected, classes) is not None:
-        raise NoLastLayer("is CLIP's, so its head gives embeddings, not classes")
+    _refuse_other_kinds_of_model(selection, layers, class_count)
     if not layers:
         raise NoLastLayer("has no last layer")
-    heads = [
-        name
-        for name, weight in layers.items()
-        if weight.shape[1:] in ((features,), (features, 1, 1))
-        and (name == _after_attention(selected) or not (words(name) - words(prefix)) & NOT_LOGITS)
-    ]
+
+    heads = []
+    for name, weight in layers.items():
+        takes_features = weight.shape[1:] in ((features,), (features, 1, 1))
+        named_for_other_use = _words_beyond(prefix, name) & NOT_LOGITS_WORDS
+        if takes_features and (name == _after_attention(selection) or not named_for_other_use):
+            heads.append(name)
     if not heads:
         raise NoLastLayer(
             f"has no linear layer from {features:,} features to classes, only {listing(layers, 3)}"
         )
-    heads = [name for name in heads if len(layers[name]) == classes] or heads
-    name, *rivals = _most_likely(heads, layers, prefix)
-    if neighbours := _neighbours(name, layers, tensors, prefix):
+    heads = [name for name in heads if len(layers[name]) == class_count] or heads
+    heads = _likeliest_heads(heads, layers, prefix)
+
+    name = heads[0]
+    chained = _chained_layers(name, layers, tensors, prefix)
+    if chained:
         raise NoLastLayer(
-            f"has a head that is not one linear layer: {listing([name, *neighbours], 4)}"
+            f"has a head that is not one linear layer: {listing([name, *chained], 4)}"
         )
-    if rivals:
-        sizes = ", ".join(
-            f"'{head}' for {len(layers[head]):,} classes" for head in [name, *rivals][:4]
-        )
+    if len(heads) > 1:
+        sizes = ", ".join(f"'{head}' for {len(layers[head]):,} classes" for head in heads[:4])
         raise NoLastLayer(
-            f"has several last layers ({sizes}), and the number of --classes does not single one out"
+            f"has several last layers ({sizes}), and the number of --classes does not single one "
+            "out"
         )
     weight = layers[name].flatten(1)
-    return LastLayer(name, weight, tensors.get(f"{name}.bias", torch.zeros(len(weight))).flatten())
+    bias = tensors.get(f"{name}.bias", torch.zeros(len(weight))).flatten()
+    return LastLayer(name, weight, bias)
 
 
-def _most_likely(heads: list[str], layers: dict[str, Tensor], prefix: str) -> list[str]:
-    """The network's own `fc`, unless that is still ImageNet's and a wrapper has put a classifier beside it."""
-    imagenet = [
-        name
-        for name in heads
-        if name.split(".")[-1] == "fc" and len(layers[name]) == IMAGENET_CLASSES
+def clip_projection(selection: Selection, class_count: int | None) -> Tensor | None:
+    """Return the matrix from CLIP's pooled features to its embeddings.
+
+    There is none in another network, nor if a classifier has taken its place.
+    """
+    name = _after_attention(selection)
+    weight = selection.other_tensors.get(f"{name}.weight") if name else None
+    if weight is None or weight.shape not in CLIP_PROJECTION_SHAPES or len(weight) == class_count:
+        return None
+    return weight.float()
+
+
+def _after_attention(selection: Selection) -> str | None:
+    """Return timm's name for the layer after attention pooling, if the backbone has that."""
+    backbone = selection.backbone
+    return f"{backbone.prefix}head.proj" if backbone.has_attention else None
+
+
+def _words_beyond(prefix: str, name: str) -> set[str]:
+    """Return the words of a layer's name that the backbone's prefix does not have too."""
+    return words(name) - words(prefix)
+
+
+def _refuse_other_kinds_of_model(
+    selection: Selection, layers: dict[str, Tensor], class_count: int | None
+) -> None:
+    """Raise NoLastLayer for a detector, and for a network that was trained to give embeddings."""
+    prefix = selection.backbone.prefix
+    for name in layers:
+        if _words_beyond(prefix, name) & DETECTOR_WORDS:
+            raise NoLastLayer(f"is a detector, with layers such as '{name}'")
+    has_moco_queue = any(last_part(key) == "queue_ptr" for key in selection.other_tensors)
+    if has_moco_queue or "encoder_q" in prefix:
+        raise NoLastLayer(
+            "is from self-supervised training, so its head gives embeddings, not classes"
+        )
+    if clip_projection(selection, class_count) is not None:
+        raise NoLastLayer("is CLIP's, so its head gives embeddings, not classes")
+
+
+def _likeliest_heads(heads: list[str], layers: dict[str, Tensor], prefix: str) -> list[str]:
+    """Return those of `heads` whose names make them likeliest to give the logits.
+
+    That is the network's own `fc`, unless it is still ImageNet's and a wrapper has put a classifier
+    beside it.
+    """
+    imagenet_heads = [
+        name for name in heads if last_part(name) == "fc" and len(layers[name]) == IMAGENET_CLASSES
     ]
-    rest = [name for name in heads if name not in imagenet]
-    own = [name for name in rest if f"{name}.".startswith(f"{prefix}fc.")]
-    named = [name for name in rest if (words(name) - words(prefix)) & CLASSIFIER_WORDS]
-    return own or named or imagenet or heads
+    new_heads = [name for name in heads if name not in imagenet_heads]
+    replacing_fc = [name for name in new_heads if f"{name}.".startswith(f"{prefix}fc.")]
+    classifiers = [name for name in new_heads if _words_beyond(prefix, name) & CLASSIFIER_WORDS]
+    return replacing_fc or classifiers or imagenet_heads or heads
 
 
-def _neighbours(
-    name: str, layers: dict[str, Tensor], tensors: dict[str, Tensor], prefix: str
+def _chained_layers(
+    head: str, layers: dict[str, Tensor], tensors: dict[str, Tensor], prefix: str
 ) -> list[str]:
-    """The other layers that, by their shapes, may lie on the way from the image through this layer to the logits."""
-    outputs, inputs = layers[name].shape[:2]
-    scope = (
-        prefix if name.startswith(prefix) else ""
-    )  # nothing outside a module runs between two of its layers
-    found = []
-    for other, weight in layers.items():
-        before = len(weight) == inputs and other.startswith(scope)
-        before_the_backbone = weight.ndim == 4 and len(weight) == 3 and weight.shape[1] <= 16
-        if other != name and (
-            before or before_the_backbone or (weight.ndim == 2 and weight.shape[1] == outputs)
-        ):
-            found.append(other)
+    """Return the other layers that, by their shapes, may lie between the image and the logits."""
+    outputs, inputs = layers[head].shape[:2]
+    # If the head is inside the backbone's module, nothing outside that can run between the two.
+    scope = prefix if head.startswith(prefix) else ""
+    chained = []
+    for name, weight in layers.items():
+        feeds_head = len(weight) == inputs and name.startswith(scope)
+        follows_head = weight.ndim == 2 and weight.shape[1] == outputs
+        makes_rgb = weight.ndim == 4 and len(weight) == 3 and weight.shape[1] <= MAX_IMAGE_CHANNELS
+        if name != head and (feeds_head or follows_head or makes_rgb):
+            chained.append(name)
     for key, tensor in tensors.items():
-        other, _, kind = key.rpartition(".")
-        normalises = (
-            kind in ("running_var", "bias")
-            and other not in layers
+        name, _, parameter = key.rpartition(".")
+        is_normalisation = (
+            parameter in ("running_var", "bias")
+            and name not in layers
             and tensor.shape in ((inputs,), (outputs,))
         )
-        pooling_exponent = kind == "p" and tensor.numel() == 1  # generalised-mean (GeM) pooling
-        weight_normalised = kind == "weight_v" and tensor.shape[1:] == (outputs,)
-        if weight_normalised or ((normalises or pooling_exponent) and key.startswith(scope)):
-            found.append(other or key)
-    return list(dict.fromkeys(found))
+        is_gem_pooling = parameter == "p" and tensor.numel() == 1  # the generalised mean's exponent
+        follows_head = parameter == "weight_v" and tensor.shape[1:] == (outputs,)  # weight_norm's
+        if follows_head or (key.startswith(scope) and (is_normalisation or is_gem_pooling)):
+            chained.append(name or key)
+    return list(dict.fromkeys(chained))

@@ -1,4 +1,7 @@
-"""What `info` says of a model, and the names that it lists. An export is described without torch."""
+"""What `info` says of a model, and the names that it lists.
+
+The install without torch describes exports, so whatever needs torch is imported late.
+"""
 
 import os
 
@@ -13,23 +16,74 @@ from resnetkit.tasks import registry
 from resnetkit.weights.header import is_export
 from resnetkit.workflows import loading
 
+# An architecture without weights is counted with as many classes as in the paper.
+CIFAR_CLASSES = 10
+IMAGENET_CLASSES = 1000
+
 
 def known_names() -> KnownNames:
+    """Return the names that MODEL, --recipe and DATA take."""
     extras.require_full_install("The list of names")
     from resnetkit.data.readers import download
-    from resnetkit.weights import catalogue, published
+    from resnetkit.weights import catalogue
 
+    published_urls = {name: file.remote.url for name, file in catalogue.PUBLISHED.items()}
     return KnownNames(
         architectures=list(architectures.KNOWN_NAMES),
-        weights=catalogue.WEIGHTS | {name: entry.url for name, entry in published.NAMED.items()},
+        weights=catalogue.WEIGHTS | published_urls,
         recipes=registry.recipe_names(),
         data=list(download.DOWNLOADS),
     )
 
 
 def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
-    card, layers = (_of_export if is_export(model) else _of_network)(model, reporter)
-    spec = card.spec if card else architectures.parse(os.fspath(model))
+    """Return a model's layers, their cost, and what its card says.
+
+    An architecture's name is described without a card, unless its weights are in the package.
+    """
+    if is_export(model):
+        return _describe_export(model, reporter)
+    extras.require_full_install(f"{model} is not an .onnx export, so it")
+    from resnetkit.models import cost
+    from resnetkit.weights import catalogue
+
+    is_bare_name = catalogue.is_architecture(model) and not catalogue.is_published(model)
+    if not is_bare_name or catalogue.source(model) == catalogue.IN_PACKAGE:
+        card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
+        return _model_info(card.spec, _count_layers(card), card, reporter)
+
+    repository = catalogue.source(model)
+    if repository:
+        reporter.note(
+            f"This is the architecture alone. `resnet info {repository}` describes its pretrained "
+            "weights."
+        )
+    spec = architectures.parse(os.fspath(model))
+    classes = CIFAR_CLASSES if spec.small_images else IMAGENET_CLASSES
+    return _model_info(spec, cost.measure(spec, classes, spec.input_size), None, reporter)
+
+
+def _describe_export(model: PathLike, reporter: Reporter) -> ModelInfo:
+    """Describe an export. Only an early one, which stores no table of layers, takes torch."""
+    export = loading.open_export(model, threads=1)
+    layers = export.layers() or []
+    if not layers and extras.is_full_install():
+        layers = _count_layers(export.card)
+    if not layers:
+        reporter.note(
+            f"{model} does not store its table of layers, and counting them takes PyTorch. "
+            "Export its model again, or run `resnet info` in the full install."
+        )
+    return _model_info(export.card.spec, layers, export.card, reporter)
+
+
+def _count_layers(card: Card) -> list[Layer]:
+    return registry.named(card.task).torch_side().cost(card)
+
+
+def _model_info(
+    spec: architectures.Architecture, layers: list[Layer], card: Card | None, reporter: Reporter
+) -> ModelInfo:
     return ModelInfo(
         architecture=spec.name,
         depth=spec.depth,
@@ -43,35 +97,3 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
         detection=card.detection if card else None,
         notes=reporter.notes,
     )
-
-
-def _of_export(model: PathLike, reporter: Reporter) -> tuple[Card, list[Layer]]:
-    export = loading.open_export(model, threads=1)
-    layers = export.layers()
-    if layers:
-        return export.card, layers
-    if extras.is_full_install():
-        return export.card, registry.named(export.card.task).torch_side().cost(export.card)
-    reporter.note(
-        f"{model} does not store its table of layers, and counting them takes PyTorch. "
-        "Export its model again, or run `resnet info` in the full install."
-    )
-    return export.card, []
-
-
-def _of_network(model: PathLike, reporter: Reporter) -> tuple[Card | None, list[Layer]]:
-    """There is no card for an architecture's name, unless its weights are at hand without a download."""
-    extras.require_full_install(f"{model} is not an .onnx export, so it")
-    from resnetkit.models import cost
-    from resnetkit.weights import catalogue
-
-    names_weights = not catalogue.is_architecture(model) or catalogue.is_published(model)
-    if names_weights or catalogue.source(model) == catalogue.IN_PACKAGE:
-        card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
-        return card, registry.named(card.task).torch_side().cost(card)
-    if repository := catalogue.source(model):
-        reporter.note(
-            f"This is the architecture alone. `resnet info {repository}` describes its pretrained weights."
-        )
-    spec = architectures.parse(os.fspath(model))
-    return None, cost.measure(spec, 10 if spec.small_images else 1000, spec.input_size)
