@@ -10,6 +10,7 @@ import pytest
 from helpers import FIXTURES, as_json, class_folders, finished, picture, python, save
 from PIL import Image, ImageCms
 
+import resnetkit
 from resnetkit.data.decode import Upload, decode, has_several_frames, upright_rgb
 
 # Adobe RGB (1998), section 4.3.5: the primaries as XYZ under D50, in rows, and the exponent.
@@ -70,12 +71,8 @@ def test_adobe_rgb_is_converted_as_its_specification_says(name, mode):
     expected = as_srgb(
         (stored / 255) ** ADOBE_GAMMA @ np.array(ADOBE_PRIMARIES) @ np.linalg.inv(SRGB_PRIMARIES)
     )
-    assert (
-        np.abs(np.asarray(decode(path)) - expected).mean()
-        < 1
-        < 10
-        < np.abs(stored - expected).mean()
-    )
+    assert np.abs(np.asarray(decode(path)) - expected).mean() < 1
+    assert np.abs(stored - expected).mean() > 10
     assert decode(path).tobytes() == from_pillow.tobytes() == upright_rgb(from_pillow).tobytes()
 
 
@@ -137,16 +134,15 @@ def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
 def test_16_bit_files_that_use_little_of_their_range_are_named(tmp_path, brightest, factor):
     values = np.random.default_rng(0).integers(0, 256, (20, 16, 16), dtype=np.uint16)
     values[13, 0, 0] = brightest
-    for number, own in enumerate(values):
-        save(
-            Image.fromarray(own),
-            tmp_path / "data" / "ab"[number % 2] / f"{number}.{'png' if number % 3 else 'tif'}",
-        )
-    found = [
-        one for one in as_json("check", tmp_path / "data")["problems"] if one["kind"] == "too-dark"
+    for number, pixels in enumerate(values):
+        suffix = "png" if number % 3 else "tif"
+        save(Image.fromarray(pixels), tmp_path / "data" / "ab"[number % 2] / f"{number}.{suffix}")
+    too_dark = [
+        problem for problem in resnetkit.check("data").problems if problem.kind == "too-dark"
     ]
-    named = [(one["path"], f"Multiply them all by {factor}," in one["detail"]) for one in found]
-    assert named == ([("b/13.png", True)] if factor else [])
+    assert [problem.path for problem in too_dark] == (["b/13.png"] if factor else [])
+    if factor:
+        assert f"Multiply them all by {factor}," in too_dark[0].detail
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.png", "a.webp"])
@@ -156,9 +152,8 @@ def test_the_first_of_several_frames_is_used_and_named(tmp_path, name):
     several = save(red, root / "a" / name, save_all=True, append_images=[blue], lossless=True)
     assert decode(several).getpixel((0, 0)) == (255, 0, 0)
     assert not has_several_frames(decode(save(blue, root / "b" / name)))
-    assert [(one["kind"], one["path"]) for one in as_json("check", root)["problems"]] == [
-        ("several-frames", f"a/{name}")
-    ]
+    [problem] = as_json("check", root)["problems"]
+    assert (problem["kind"], problem["path"]) == ("several-frames", f"a/{name}")
 
 
 def test_a_preview_is_not_a_frame():

@@ -21,12 +21,11 @@ def scene(index, colour="white"):
 def test_among_scenes_from_a_fixed_camera_only_the_copies_are_found(tmp_path, colour):
     for index in range(20):
         save(scene(index, colour), tmp_path / f"data/{'ab'[index % 2]}/{index}.jpg", quality=90)
-    save(
-        scene(4, colour).resize((320, 240), Image.Resampling.BICUBIC),
-        tmp_path / "data/a/smaller.jpg",
-    )
+    smaller = scene(4, colour).resize((320, 240), Image.Resampling.BICUBIC)
+    save(smaller, tmp_path / "data/a/smaller.jpg")
     save(scene(7, colour), tmp_path / "data/b/recompressed.jpg", quality=50)
-    assert {(one["path"], one["detail"]) for one in as_json("check", "data")["problems"]} == {
+    problems = as_json("check", "data")["problems"]
+    assert {(problem["path"], problem["detail"]) for problem in problems} == {
         ("a/smaller.jpg", "the same picture as a/4.jpg"),
         ("b/recompressed.jpg", "the same picture as b/7.jpg"),
     }
@@ -39,13 +38,12 @@ def test_comparisons_grow_in_step_with_the_images_when_all_look_alike(workers):
     signatures = (background + generator.integers(0, 2, (count, len(background)))).astype(np.uint8)
     signatures[900:] = signatures[:100]
 
-    def confirm(one, other):
-        compared.append((one, other))
-        return one % 900 == other % 900
+    def confirm(first, second):
+        compared.append((first, second))
+        return first % 900 == second % 900
 
-    assert duplicates.first_copies(signatures, confirm, workers).tolist() == [
-        index % 900 for index in range(count)
-    ]
+    firsts = duplicates.first_copies(signatures, confirm, workers)
+    assert np.array_equal(firsts, np.arange(count) % 900)
     assert 100 < len(compared) <= 100 + count
 
 

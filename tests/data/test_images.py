@@ -15,11 +15,11 @@ from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.decode import decode
 
 
-def difference(one, other):
-    return np.abs(np.asarray(one, float) - np.asarray(other, float)).mean()
+def difference(first, second):
+    return np.abs(np.asarray(first, float) - np.asarray(second, float)).mean()
 
 
-def found(data):
+def problems_in(data):
     return {(problem["kind"], problem["path"]) for problem in as_json("check", data)["problems"]}
 
 
@@ -37,12 +37,12 @@ def test_heic():
 def test_exif_orientation_is_applied_once(tmp_path, trained, suffix):
     upright, exif = picture(2, 0, (96, 64)), Image.Exif()
     exif[0x0112] = 6
-    turned = save(
-        upright.transpose(Image.Transpose.ROTATE_90), tmp_path / f"turned{suffix}", exif=exif
+    sideways = save(
+        upright.transpose(Image.Transpose.ROTATE_90), tmp_path / f"sideways{suffix}", exif=exif
     )
-    assert difference(decode(turned), upright) < 4
-    with Image.open(turned) as opened:
-        twin, by_path, by_image = resnetkit.load(trained.run).predict([upright, turned, opened])
+    assert difference(decode(sideways), upright) < 4
+    with Image.open(sideways) as opened:
+        twin, by_path, by_image = resnetkit.load(trained.run).predict([upright, sideways, opened])
     assert by_path.score == pytest.approx(by_image.score)
     assert by_path.score == pytest.approx(twin.score, abs=0.02)
 
@@ -50,24 +50,20 @@ def test_exif_orientation_is_applied_once(tmp_path, trained, suffix):
 @pytest.mark.parametrize("name", ["ramp.png", "ramp.tif"])
 def test_a_16_bit_ramp_stays_a_ramp(tmp_path, name):
     ramp = np.tile(np.arange(256, dtype=np.uint16) * 257, (4, 1))
-    assert np.asarray(decode(save(Image.fromarray(ramp), tmp_path / name)))[
-        0, :, 1
-    ].tolist() == list(range(256))
+    decoded = decode(save(Image.fromarray(ramp), tmp_path / name))
+    assert np.asarray(decoded)[0, :, 1].tolist() == list(range(256))
 
 
 def test_cmyk_and_transparency_look_as_in_a_viewer(tmp_path):
-    assert decode(save(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), tmp_path / "a.jpg")).getpixel(
-        (0, 0)
-    ) == (255, 0, 0)
-    assert decode(save(Image.new("RGBA", (8, 8), (9, 9, 9, 0)), tmp_path / "a.png")).getpixel(
-        (0, 0)
-    ) == (255, 255, 255)
+    red = save(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), tmp_path / "a.jpg")
+    assert decode(red).getpixel((0, 0)) == (255, 0, 0)
+    clear = save(Image.new("RGBA", (8, 8), (9, 9, 9, 0)), tmp_path / "a.png")
+    assert decode(clear).getpixel((0, 0)) == (255, 255, 255)
     palette = Image.new("P", (2, 1))
     palette.putpalette([0, 0, 0, 0, 0, 255])
     palette.putpixel((1, 0), 1)
-    assert np.asarray(decode(save(palette, tmp_path / "p.png", transparency=0))).tolist() == [
-        [[255] * 3, [0, 0, 255]]
-    ]
+    decoded = decode(save(palette, tmp_path / "p.png", transparency=0))
+    assert np.asarray(decoded).tolist() == [[[255, 255, 255], [0, 0, 255]]]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -81,9 +77,8 @@ def test_an_image_over_the_limit_is_refused_by_its_header(tmp_path):
 
 
 def test_a_large_jpeg_is_decoded_small(tmp_path):
-    assert (
-        decode(save(picture(0, 0, (2400, 1600)), tmp_path / "a.jpg"), short_side=100).height < 400
-    )
+    path = save(picture(0, 0, (2400, 1600)), tmp_path / "a.jpg")
+    assert 200 <= decode(path, short_side=100).height < 400
 
 
 def test_clutter_changes_nothing(tmp_path):
@@ -99,7 +94,7 @@ def test_clutter_changes_nothing(tmp_path):
     for name in (".DS_Store", "a/.DS_Store", "b/Thumbs.db"):
         (root / name).write_text("clutter")
     assert read(root) == clean
-    assert {kind for kind, _ in found(root)} == {"tiny-class"}
+    assert {kind for kind, _ in problems_in(root)} == {"tiny-class"}
 
 
 def test_split_folders_in_any_case_and_a_class_named_train(tmp_path):
@@ -145,7 +140,7 @@ def test_check_finds_each_kind_of_problem(tmp_path):
     )
     shutil.copy(train / "a/2.png", train / "b/mislabelled.png")
     shutil.copy(train / "b/3.png", val / "b/leaked.png")
-    assert found("data") == {
+    assert problems_in("data") == {
         ("unreadable", "train/a/empty.jpg"),
         ("unreadable", "train/a/half.jpg"),
         ("duplicate", "train/a/larger.jpg"),
@@ -167,7 +162,7 @@ def test_predict_goes_on_past_an_unreadable_file(trained, tmp_path):
 def test_top_lists_the_best_classes_as_text_too(trained, photos):
     arguments = ["predict", trained.run, photos / "b/0.png", "--top", 2]
     (answer,) = as_json(*arguments)
-    first, second = (f"{one['label']} {one['score']:.1%}" for one in answer["top"])
+    first, second = (f"{entry['label']} {entry['score']:.1%}" for entry in answer["top"])
     assert resnet(*arguments).stdout.splitlines() == [
         f"{answer['path']}: {first}",
         f"  1. {first}",

@@ -1,5 +1,6 @@
 """Several DATA as one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -20,14 +21,24 @@ from helpers import (
 )
 
 import resnetkit
-from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
 
 
 def table(path, *rows, header="image,label"):
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_text("\n".join([header, *rows]))
     return path
+
+
+def items(*data):
+    """Return what `check` reads, by each image's path."""
+    Path("items.jsonl").unlink(missing_ok=True)
+    as_json("check", *data, "--items", "items.jsonl")
+    lines = map(json.loads, Path("items.jsonl").read_text().splitlines())
+    return {item["path"]: item for item in lines}
+
+
+def paths_with(kind, checked):
+    return [problem.path for problem in checked.problems if problem.kind == kind]
 
 
 def test_a_later_table_corrects_labels_and_adds_images(tmp_path):
@@ -88,16 +99,15 @@ def test_several_labels_in_one_source_make_the_whole_multilabel(tmp_path):
 
 def test_later_boxes_replace_earlier_ones_and_do_not_mix_with_classes(tmp_path, photos):
     data = voc(tmp_path / "boxes", scenes(4, 0))
-    before = open_dataset(data, Reporter()).splits["train"]
-    name = before.names[0]
+    before = items(data)
+    name = min(before)
     fixes = table(
         "fixes.csv", f"boxes/{name},new,1,2,30,40", header="image,label,xmin,ymin,xmax,ymax"
     )
-    merged = open_dataset([data, fixes], Reporter())
-    after = merged.splits["train"]
-    assert after.names == before.names
-    assert after.objects[name].boxes.tolist() == [[1, 2, 30, 40]]
-    assert merged.classes[after.objects[name].labels[0]] == "new"
+    corrected = {"labels": ["new"], "objects": [{"label": "new", "box": [1, 2, 30, 40]}]}
+    after = items(data, fixes)
+    assert list(after) == list(before)
+    assert after == before | {name: before[name] | corrected}
     assert "different kinds of labels" in refusal("check", data, photos)
 
 
@@ -106,10 +116,8 @@ def test_a_run_on_two_sources_resumes_and_is_scored(tmp_path):
     class_folders(tmp_path / "more", {"a": None, "b": 5, "c": 10}, first_seed=20)
     options = {**TINY, "steps": 4, "batch_size": 8, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train(["data", "more"], **options)
-    assert (unbroken.run, [one.label for one in unbroken.per_class]) == (
-        "runs/data-1",
-        ["a", "b", "c"],
-    )
+    assert unbroken.run == "runs/data-1"
+    assert [score.label for score in unbroken.per_class] == ["a", "b", "c"]
     with pytest.raises(Crash):
         resnetkit.train(["data", "more"], **options, out="run", progress=stop_at("network", 3))
     assert "not the data" in refusal("train", "data", "--out", "run", "--resume")
@@ -126,9 +134,7 @@ def test_a_source_inside_a_folder_is_no_part_of_that_folder(tmp_path):
     class_folders(tmp_path / "data/sorted", {"a": 1, "_unfamiliar": 1}, first_seed=5)
     checked = resnetkit.check(["data", "data/sorted", fixes])
     assert (checked.classes, checked.images) == (["a", "b", "new"], 3)
-    assert [one.path for one in checked.problems if one.kind == "ignored"] == [
-        "data/sorted: _unfamiliar"
-    ]
+    assert paths_with("ignored", checked) == ["data/sorted: _unfamiliar"]
     assert "data/labels.csv has classes that no earlier source has: 'new'." in checked.notes
     assert "more than one source of labels" in refusal("check", "data")
 
@@ -146,13 +152,8 @@ def test_a_folder_needs_no_labels_if_a_table_lists_its_images(tmp_path, name, pr
 
 def test_an_image_that_a_later_source_labels_is_not_reported(tmp_path):
     class_folders(tmp_path / "data", {"a": 1, "b": 1, "": 2})
-    problems = resnetkit.check(
-        ["data", table("fixes.csv", "data/0.png,a", "data/a/0.png,")]
-    ).problems
-    assert [one.path for one in problems if one.kind == "unlabelled"] == [
-        "1.png",
-        "fixes.csv: data/a/0.png",
-    ]
+    checked = resnetkit.check(["data", table("fixes.csv", "data/0.png,a", "data/a/0.png,")])
+    assert paths_with("unlabelled", checked) == ["1.png", "fixes.csv: data/a/0.png"]
 
 
 def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_path):
@@ -160,17 +161,13 @@ def test_a_repeated_correction_is_a_conflict_unless_many_images_have_one(tmp_pat
     rows = ["data/a/0.png,b", "data/a/1.png,b", "data/a/1.png,c"]
     checked = resnetkit.check(["data", table("fixes.csv", *rows)])
     assert (checked.task, checked.classes) == ("classify", ["a", "b"])
-    assert [one.path for one in checked.problems if one.kind == "conflict"] == [
-        "fixes.csv: data/a/1.png"
-    ]
+    assert paths_with("conflict", checked) == ["fixes.csv: data/a/1.png"]
     assert [note for note in checked.notes if "adds" in note] == [
         "fixes.csv adds 0 images, and changes the labels of 1."
     ]
     checked = resnetkit.check(["data", table("fixes.csv", *rows, "data/a/0.png,c")])
-    assert (checked.task, "so the task is multilabel" in " ".join(checked.notes)) == (
-        "multilabel",
-        True,
-    )
+    assert checked.task == "multilabel"
+    assert "so the task is multilabel" in " ".join(checked.notes)
     fixes = table("fixes.csv", "data/a/0.png,1", "data/a/1.png,1 2")
     assert read(["data", fixes])["all"]["a/1.png"] == ["1", "2"]
 

@@ -168,6 +168,22 @@ def test_boxes_and_masks_are_drawn_where_the_objects_are(task, is_filled):
     assert is_coloured(280, 180) == is_filled
 
 
+def test_the_size_for_boxes_is_the_one_that_train_chooses():
+    as_json("check", coco(Path("boxes"), scenes(4, 2)), *BOTH)
+    settings = {"pretrained": False, "channels": 16}
+    run = resnetkit.train("boxes", model="cifar-resnet8", steps=1, set=settings).run
+    assert f"short side of {resnetkit.info(run).preprocessing.size} px" in page()
+
+
+@pytest.mark.parametrize("task", ["detect", "segment", "localize"])
+@pytest.mark.parametrize("size", [(3, 3), (3000, 4), (5, 900)])
+def test_images_of_any_shape_are_drawn(task, size):
+    objects = [("blob", (0, 0, *size)), ("blob", (size[0] - 2, size[1] - 2, *size))]
+    images = {f"{n}": (picture(0, n, size), objects) for n in range(2)}
+    as_json("check", coco(Path("boxes"), {"train": images}), "--task", task, *BOTH)
+    assert len(galleries()["blob"]) == 2
+
+
 def test_small_objects_in_a_large_image_are_shown_in_a_tile():
     image = Image.new("RGB", (3000, 2000), GREY)
     image.paste("white", (2900, 1900, 2920, 1920))

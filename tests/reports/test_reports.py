@@ -29,7 +29,8 @@ NAMES = ("<script>document.title='ran'</script>", "=1+1", r"$\frac{$ 猫")
 PHONE = 390
 # The words in tables that are split over two lines, and the cells that do not fit on the screen.
 CUT = """() => [...document.querySelectorAll("td, th")].flatMap((cell) => {
-    const faults = cell.getBoundingClientRect().right > innerWidth ? [`off screen: ${cell.innerText}`] : [];
+    const isOffScreen = cell.getBoundingClientRect().right > innerWidth;
+    const faults = isOffScreen ? [`off screen: ${cell.innerText}`] : [];
     for (const text of [...cell.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE)) {
         for (const word of text.data.matchAll(/\\w{1,30}/g)) {
             const range = new Range();
@@ -41,7 +42,8 @@ CUT = """() => [...document.querySelectorAll("td, th")].flatMap((cell) => {
     return faults;
 })"""
 # Each chart's source, and the factor by which the page has scaled it.
-CHARTS = """() => [...document.images].filter((image) => image.currentSrc.startsWith("data:image/svg"))
+CHARTS = """() => [...document.images]
+    .filter((image) => image.currentSrc.startsWith("data:image/svg"))
     .map((image) => [image.currentSrc, image.width / image.naturalWidth])"""
 HIDDEN_ROWS = """() => [...document.querySelectorAll(".scroll:has(table)")]
     .filter((box) => box.scrollHeight > box.clientHeight + 1).length"""
@@ -71,7 +73,8 @@ def show(browser, path, width=1100):
     """The page, once it is known to be whole, self-contained, readable and free of scripts."""
     page, requests = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
     page.on("request", lambda request: requests.append(request.url))
-    page.goto(address := Path(path).resolve().as_uri())
+    address = Path(path).resolve().as_uri()
+    page.goto(address)
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert page.locator("script").count() == 0
     assert page.evaluate(
@@ -89,9 +92,9 @@ def test_a_runs_report_keeps_names_as_text(browser, trained, tmp_path, width):
     rows = ["image\tlabel\tsplit", f"<i>gone.png\t{NAMES[0]}\ttrain"]
     for seed in range(90):
         save(picture(seed % 3, seed), tmp_path / f"{seed}.png")
-        rows.append(
-            f"{seed}.png\t{NAMES[(seed + (seed in (0, 89))) % 3]}\t{'train' if seed < 60 else 'val'}"
-        )
+        is_mislabelled = seed in (0, 89)
+        label = NAMES[(seed + 1) % 3] if is_mislabelled else NAMES[seed % 3]
+        rows.append(f"{seed}.png\t{label}\t{'train' if seed < 60 else 'val'}")
     Path("labels.tsv").write_text("\n".join(rows), encoding="utf-8")
     result = resnetkit.train("labels.tsv", model=trained.run, steps=3)
     page = show(browser, result.report, width)
@@ -171,10 +174,8 @@ def test_a_detectors_report_says_first_what_it_finds(browser):
     result = resnetkit.eval(FIXTURES / "detector-1.onnx", "boxes", report="page.html")
     page, point = show(browser, "page.html", PHONE), result.operating_point
     first = page.locator("p").first.inner_text()
-    assert (
-        first
-        == f"It finds {point.recall:.0%} of the objects, and {point.precision:.0%} of its boxes are right"
-    )
+    recall, precision = f"{point.recall:.0%}", f"{point.precision:.0%}"
+    assert first == f"It finds {recall} of the objects, and {precision} of its boxes are right"
 
 
 def test_the_misses_start_with_the_weakest_class_and_each_gallery_says_that_it_is_cut(browser):
@@ -200,7 +201,8 @@ def test_a_mistake_of_several_labels_shows_the_score_of_the_class_that_it_names(
     """The table and the model are given by absolute paths, which the page must not show."""
     model = load_model(FIXTURES / "run-1/model.safetensors", Reporter())
     card = model.card.changed(task="multilabel", thresholds=(0.5, 0.5))
-    file.save(file.Model(card, model.network), weights := tmp_path / "several.safetensors")
+    weights = tmp_path / "several.safetensors"
+    file.save(file.Model(card, model.network), weights)
     images = [save(picture(seed % 2, seed), tmp_path / f"{seed}.png") for seed in range(40)]
     rows = [f"{image},{['b', 'a', 'a b', 'a b'][seed % 4]}" for seed, image in enumerate(images)]
     Path("labels.csv").write_text(
@@ -215,7 +217,8 @@ def test_a_mistake_of_several_labels_shows_the_score_of_the_class_that_it_names(
         label, percent, name = re.search(r"The score for (.) is (.*)%\.\n(.*)", caption).groups()
         scores = {score.label: score.score for score in loaded.predict(name)[0].top}
         assert float(percent) == pytest.approx(100 * scores[label], abs=0.06)
-    assert (len(captions), "only 18 of" in page.inner_text(".extent")) == (18, True)
+    assert len(captions) == 18
+    assert "only 18 of" in page.inner_text(".extent")
     assert str(tmp_path) not in all_text("page.html")
 
 
@@ -224,8 +227,8 @@ def test_stored_runs_with_one_name_are_told_apart_without_their_folders(browser,
         shutil.copytree(FIXTURES / "run-1", tmp_path / f"my {name}/run")
         for name in ("first", "second")
     ]
-    for given, name in [(runs, "my second/run"), (runs[0], "run")]:
-        out = resnetkit.report(given).out
+    for compared, name in [(runs, "my second/run"), (runs[0], "run")]:
+        out = resnetkit.report(compared).out
         assert name in show(browser, out, PHONE).inner_text("body")
         assert str(tmp_path) not in all_text(out)
 
@@ -236,7 +239,8 @@ def test_a_page_of_matches_says_how_many_it_shows(tmp_path, monkeypatch):
     single, cut = (
         render.search_page("a.png", picture(0, 0), [match] * count, tmp_path) for count in (1, 3)
     )
-    assert (b"<h2>The best match</h2>" in single, b"shows only" in single) == (True, False)
+    assert b"<h2>The best match</h2>" in single
+    assert b"shows only" not in single
     assert b"shows only 2 of 3" in cut
 
 
@@ -245,15 +249,13 @@ def test_the_figures_open_with_their_result_in_plain_words(browser):
     page = show(browser, "figures/figures.html", PHONE)
     result, terms = page.locator("p").all_inner_texts()[:2]
     assert result == (
-        "More layers made the plain network worse, both on its training images and on new ones: with 56 layers it got "
-        "13.4% of the new images wrong, and with 20 layers 9.5%. More layers made the residual network better on its "
-        "training images, but not clearly so on new ones: with 56 layers it got 7.6% of the new images wrong, and "
-        "with 20 layers 7.8%."
+        "More layers made the plain network worse, both on its training images and on new ones: "
+        "with 56 layers it got 13.4% of the new images wrong, and with 20 layers 9.5%. More layers "
+        "made the residual network better on its training images, but not clearly so on new ones: "
+        "with 56 layers it got 7.6% of the new images wrong, and with 20 layers 7.8%."
     )
-    assert ("A plain network is" in terms, "A residual network (ResNet) is" in terms) == (
-        True,
-        True,
-    )
+    assert "A plain network is" in terms
+    assert "A residual network (ResNet) is" in terms
     assert printed.startswith(f"{result}\n\n{terms}")
 
 
@@ -285,9 +287,21 @@ def test_a_query_from_a_pipe_has_its_picture(browser, trained, tmp_path):
         with os.fdopen(writing, "wb") as pipe:
             pipe.write(query.read_bytes())
         resnetkit.search("index", f"/dev/fd/{reading}", report="page.html")
-    assert (
-        show(browser, "page.html")
-        .get_by_alt_text("searched for")
-        .evaluate("image => image.naturalWidth")
-        == 160
-    )
+    query_picture = show(browser, "page.html").get_by_alt_text("searched for")
+    assert query_picture.evaluate("image => image.naturalWidth") == 160
+
+
+@pytest.mark.parametrize("width", [1100, PHONE])
+def test_the_pages_of_check_fit_the_screen_and_keep_names_as_text(browser, tmp_path, width):
+    rows = ["image\tlabel"]
+    for number, name in enumerate(NAMES):
+        save(picture(number, 0), tmp_path / f"{number}.png")
+        rows.append(f"{number}.png\t{name}")
+    Path("labels.tsv").write_text("\n".join(rows), encoding="utf-8")
+    page = show(browser, resnetkit.check("labels.tsv", report="classes.html").report, width)
+    assert set(page.locator("section h3").all_inner_texts()) == set(NAMES)
+
+    wide = picture(0, 0, (900, 400)), [("gem", (10, 10, 300, 300))]
+    boxes = coco(Path("boxes"), {"train": {"0": wide, "1": wide}})
+    page = show(browser, resnetkit.check(boxes, task="segment", report="boxes.html").report, width)
+    assert page.locator("figure").count() == 2
