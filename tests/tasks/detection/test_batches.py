@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from box_helpers import NAMES, coco, scene, scenes
 from helpers import COLOURS, LABELS, on_cpu
 
@@ -43,7 +44,7 @@ def batcher_for(split, **settings):
         detection=Detection(**dict(recipe.detector)),
     )
     job = SimpleNamespace(recipe=recipe, runtime=on_cpu(), workers=0, unreadable={})
-    return batches.Batcher(batches.detector_crops(split, card, job), card, job)
+    return batches.BoxBatcher(batches.detector_crops(split, card, job), card, job)
 
 
 def fixed(*uniforms):
@@ -132,3 +133,14 @@ def test_a_window_holds_its_object_and_stays_in_the_image():
         in_order = [(0, 0), region[:2], box[:2], box[2:], region[2:], image_size]
         assert np.diff(in_order, axis=0).min() > -1e-4
         assert region[2:] - region[:2] == pytest.approx([45, 60])
+
+
+@pytest.mark.parametrize("settings", [{"window": None}, {"window": 48}, {"tile": 48}])
+def test_an_image_that_has_become_unreadable_is_reported_and_teaches_nothing(tmp_path, settings):
+    split = training_split(tmp_path / "data", scenes(2, 0), "segment")
+    batcher = batcher_for(split, size=64, batch_size=2, steps=8, **settings)
+    for file in (tmp_path / "data").rglob("*.png"):
+        file.write_bytes(b"not an image")
+    labels = [labels for ((_, _, _, labels, _, _),) in batcher(0)]
+    assert torch.cat(labels).unique().tolist() == [IGNORED]
+    assert batcher.job.unreadable.keys() == set(split.names)

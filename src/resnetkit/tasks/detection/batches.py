@@ -1,10 +1,10 @@
 """Training batches for the networks on boxes.
 
-One `Batcher` draws, loads and sends the batches, from any step on. Its `ExampleSource` says what an
-example is: for a detector or a localizer's RPN, a `Crop` of an image with its objects; for a
-localizer's R-CNN, a warped proposal. Of an image, a crop is one of these:
+One `BoxBatcher` draws, loads and sends the batches, from any step on. Its `ExampleSource` says what
+an example is. For a localizer's R-CNN it is a warped proposal. For a detector or a localizer's RPN
+it is a `Crop` of an image with its objects, from one of these sources:
 
-    WholeImages  all of it, at about the size at which prediction sees it
+    WholeImages  the image, at about the size at which prediction sees it
     Windows      a square of that, most often over an object
     Tiles        a square at the scale of the tiles in which prediction sees it
 
@@ -13,8 +13,10 @@ long as each source draws its random numbers in the same order.
 """
 
 import abc
+import functools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -93,6 +95,7 @@ class RandomNumbers:
         return (1 + spread) ** self.signed()
 
     def index(self, count: int) -> int:
+        """Return a whole number under `count`."""
         return int(self.uniform() * count)
 
     def split_off(self, count: int) -> Self:
@@ -103,6 +106,8 @@ class RandomNumbers:
 
 
 class ExampleSource(abc.ABC, Generic[ExampleT]):
+    """What one phase of training learns from."""
+
     epoch_length: int  # in examples
     batch_size: int
 
@@ -115,7 +120,7 @@ class ExampleSource(abc.ABC, Generic[ExampleT]):
         """Return the arguments of a loss. The first is the pixels, as uint8 (N, H, W, 3)."""
 
 
-class Batcher:
+class BoxBatcher:
     """A `BatchStream` of the examples of a source."""
 
     def __init__(self, source: ExampleSource[Any], card: Card, job: Job[BoxRecipe]) -> None:
@@ -136,18 +141,17 @@ class Batcher:
     def __call__(self, start: int) -> Iterator[list[MicroBatch]]:
         """Yield this process's micro-batches for each step from `start` on."""
         job = self.job
-        requests = (self._requests(step) for step in range(start, job.recipe.schedule.steps))
+        loaders = (self._loaders(step) for step in range(start, job.recipe.schedule.steps))
         count = self.sampler.micro_batch_count(job.recipe.data.micro_batch)
-        for examples in map_batches(self._load, requests, job.workers, job.runtime.prefetch):
+        for examples in map_batches(operator.call, loaders, job.workers, job.runtime.prefetch):
             yield [self._micro_batch(examples[first::count]) for first in range(count)]
 
-    def _requests(self, step: int) -> Iterator[tuple[int, RandomNumbers, bool]]:
+    def _loaders(self, step: int) -> Iterator[Callable[[], Any]]:
+        """Yield a function for each of this process's examples in a step, which loads it."""
         draw = self.sampler.draw(step)
-        randoms = [RandomNumbers(uniforms) for uniforms in draw.uniforms.tolist()]
-        return zip(draw.indices.tolist(), randoms, draw.mirrored.tolist(), strict=True)
-
-    def _load(self, request: tuple[int, RandomNumbers, bool]) -> Any:
-        return self.source.load(*request)
+        for row, position in enumerate(draw.indices.tolist()):
+            random = RandomNumbers(draw.uniforms[row].tolist())
+            yield functools.partial(self.source.load, position, random, bool(draw.mirrored[row]))
 
     def _micro_batch(self, examples: Sequence[Any]) -> MicroBatch:
         pixels, *targets = (self.job.runtime.send(array) for array in self.source.stack(examples))
@@ -159,6 +163,8 @@ class Batcher:
 
 @dataclass(frozen=True)
 class Crop:
+    """A part of an image or all of it, scaled for the network, with its objects."""
+
     pixels: np.ndarray  # uint8 (H, W, 3)
     boxes: np.ndarray  # (n, 4), in those pixels
     labels: np.ndarray  # int64 (n,), with IGNORED for an object that is not trained on
@@ -213,7 +219,7 @@ class Cropper(ExampleSource[Crop]):
         return crop.relit(lighting, lighting_random) if lighting else crop
 
     def stack(self, examples: Sequence[Crop]) -> Sequence[np.ndarray]:
-        """Return the pixels, the fields of `losses.Targets`, and their fraction of the batch."""
+        """Return the pixels and then the fields of `losses.Targets`, padded to one shape."""
         count = len(examples)
         sizes = np.array([size_of(crop.pixels) for crop in examples])
         width, height = CANVAS_STEP * np.ceil(sizes.max(0) / CANVAS_STEP).astype(int)

@@ -20,6 +20,8 @@ REPORTED_MIN_SCORES = (0.05, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
 class BoxEvaluator(Evaluator[Picture, Detections]):
+    """Keeps every answer for each image, however low its score, as average precision needs."""
+
     predictor: ObjectPredictor
     codec = as_json(Detections)
     _last_matched: tuple[PerImage[Detections], MatchedSplit] | None = None

@@ -37,17 +37,19 @@ MASKS_PER_IMAGE = 12  # the regions that train the mask head, on average
 
 @dataclass(frozen=True)
 class Targets:
-    """The objects of a micro-batch."""
+    """The objects of a micro-batch. A loss gets these fields in order, after the inputs."""
 
     image_sizes: Tensor  # (N, 2): width and height, without the padding
     boxes: Tensor  # (N, M, 4)
     labels: Tensor  # (N, M): a class, PADDING or IGNORED
     masks: Tensor  # uint8 (N, M, side, side), each spanning its box
+    batch_fraction: Tensor  # a single number: N over the size of the whole batch
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def trained_boxes(self, image: int) -> Tensor:
+        """Return the boxes of one image that are neither padding nor ignored."""
         return self.boxes[image][self.labels[image] >= 0]
 
 
@@ -121,7 +123,7 @@ class TrainingRegions:
 class DetectorLoss(nn.Module, abc.ABC):
     """Trains both stages and any mask head jointly. The error is that of the regions' classes."""
 
-    region_matcher: Matcher
+    region_matcher: Matcher  # which candidate regions are positive, and which negative
 
     def __init__(self, network: Detector, regions_per_image: int, frozen_stages: int) -> None:
         super().__init__()
@@ -129,21 +131,13 @@ class DetectorLoss(nn.Module, abc.ABC):
         self.regions_per_image = regions_per_image
         self.frozen_stages = frozen_stages
 
-    def forward(
-        self,
-        inputs: Tensor,
-        image_sizes: Tensor,
-        boxes: Tensor,
-        labels: Tensor,
-        masks: Tensor,
-        batch_fraction: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, *target_fields: Tensor) -> tuple[Tensor, Tensor]:
+        targets = Targets(*target_fields)
         network = self.network
-        targets = Targets(image_sizes, boxes, labels, masks)
         maps = network.feature_maps(inputs, self.frozen_stages)
         rpn_loss, chosen = self.first_stage(network.rpn(maps), targets)
 
-        features = network.region_features(maps, chosen.regions, image_sizes)
+        features = network.region_features(maps, chosen.regions, targets.image_sizes)
         logits, deltas = network.siblings(features)
         region_loss, mask_boxes = self.second_stage(logits, deltas, chosen)
         loss = rpn_loss + region_loss
@@ -151,7 +145,7 @@ class DetectorLoss(nn.Module, abc.ABC):
             loss = loss + self._mask_loss(maps, mask_boxes, chosen, targets)
 
         error = (logits.argmax(1) != chosen.labels).sum() / max(1, len(logits))
-        return loss * batch_fraction, error * batch_fraction
+        return loss * targets.batch_fraction, error * targets.batch_fraction
 
     @abc.abstractmethod
     def first_stage(self, rpn: RpnOutputs, targets: Targets) -> tuple[Tensor, TrainingRegions]:
@@ -411,20 +405,13 @@ class ClassRpnLoss(nn.Module):
         self.network = network
         self.frozen_stages = frozen_stages
 
-    def forward(
-        self,
-        inputs: Tensor,
-        image_sizes: Tensor,
-        boxes: Tensor,
-        labels: Tensor,
-        masks: Tensor,
-        batch_fraction: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, *target_fields: Tensor) -> tuple[Tensor, Tensor]:
+        targets = Targets(*target_fields)
         outputs = self.network(inputs, self.frozen_stages)
         # DDP needs a gradient for every layer, even from a batch with no objects.
         loss = 0 * (outputs.class_logits.sum() + outputs.logits.sum() + outputs.deltas.sum())
         errors = outputs.class_logits.new_zeros(())
-        for image, image_labels in enumerate(labels):
+        for image, image_labels in enumerate(targets.labels):
             classes = image_labels[image_labels >= 0].unique().tolist()
             for label in classes:
                 rows = (image_labels == label) | (image_labels == IGNORED)
@@ -432,7 +419,7 @@ class ClassRpnLoss(nn.Module):
                     outputs.anchors,
                     outputs.logits[image, :, label],
                     outputs.deltas[image, :, label],
-                    boxes[image, rows],
+                    targets.boxes[image, rows],
                     image_labels[rows],
                     self.ANCHORS_PER_CLASS,
                 )
@@ -440,11 +427,12 @@ class ClassRpnLoss(nn.Module):
                 loss = loss + (rpn_loss - log_likelihood) / len(classes)
             if classes and int(outputs.class_logits[image].argmax()) not in classes:
                 errors += 1
-        return loss * batch_fraction / len(inputs), errors * batch_fraction / len(inputs)
+        fraction = targets.batch_fraction
+        return loss * fraction / len(targets), errors * fraction / len(targets)
 
 
 class RcnnLoss(nn.Module):
-    """Teaches whether a crop is positive, and if so its box. The error is that of the first."""
+    """Teaches whether a crop is positive, and if so its box. The error counts wrong scores."""
 
     def __init__(self, network: Rcnn, frozen_stages: int) -> None:
         super().__init__()

@@ -242,7 +242,7 @@ def cross_fitted_min_scores(
     return min_scores
 
 
-# A whole split
+# Both sets of rules on a whole split
 
 
 class MatchedSplit:

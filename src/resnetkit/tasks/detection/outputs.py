@@ -248,6 +248,8 @@ class DatasetWriter(Writer, abc.ABC):
 
 
 class YoloWriter(DatasetWriter):
+    """A text file for each image, with each box's centre and size as fractions of the image."""
+
     def add_labels(self, image: Path, size: Size, objects: Sequence[Object]) -> None:
         lines = []
         for detection in objects:
@@ -265,6 +267,8 @@ class YoloWriter(DatasetWriter):
 
 
 class VocWriter(DatasetWriter):
+    """An XML file for each image."""
+
     image_folder = "JPEGImages"
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
@@ -300,6 +304,8 @@ class VocWriter(DatasetWriter):
 
 
 class CocoWriter(DatasetWriter):
+    """One JSON file for all the images."""
+
     holds_masks = True
 
     def __init__(self, target: Path, job: PredictionJob) -> None:

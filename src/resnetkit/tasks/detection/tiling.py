@@ -178,9 +178,11 @@ class _TiledImage:
         return tiles.nms(together, self.boxes, self._nms_iou)
 
     def is_oversized(self, detections: ScoredBoxes) -> np.ndarray:
+        """Return whether each is too large to be pieced together from tiles."""
         return sides(detections.boxes).max(1) > OVERSIZED * self.side
 
     def nearest_tile(self, point: np.ndarray) -> int:
+        """Return the index of the tile whose centre is nearest."""
         return int(np.square(centres(self.boxes) - point).sum(1).argmin())
 
     def shrunken(self, tile_side: int) -> tuple[Image.Image, list[list[int]]]:

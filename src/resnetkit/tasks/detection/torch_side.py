@@ -27,6 +27,8 @@ from resnetkit.weights.file import Model
 
 
 class BoxTorchSide(TorchSide):
+    """Pairs a task with its kind of network, and what trains, runs and scores that."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
 

@@ -36,6 +36,7 @@ from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
 from resnetkit.training import loop
 from resnetkit.training.job import Job
+from resnetkit.training.optimizers import SlowBackbone
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
@@ -243,6 +244,8 @@ class BoxTrainer(Trainer[BoxPlan]):
 
 
 class DetectorTrainer(BoxTrainer):
+    """Trains all of a detector in one phase, and then chooses its minimum score."""
+
     def _box_data(self, train: Split) -> BoxData:
         return BoxData.of(train)
 
@@ -319,6 +322,8 @@ class DetectorTrainer(BoxTrainer):
 
 
 class LocalizerTrainer(BoxTrainer):
+    """Trains the classifier with its RPNs, and then the R-CNN on their proposals."""
+
     def _box_data(self, train: Split) -> BoxData:
         return BoxData.of(train, for_localizer=True)
 
@@ -358,19 +363,19 @@ def _detector_phase(model: Model[Detector], train: Split, job: BoxJob) -> loop.P
     settings = job.recipe.training
     loss_type = losses.DETECTOR_LOSSES[settings.box_loss]
     make_loss = functools.partial(loss_type, model.network, settings.regions)
-    batcher = batches.Batcher(batches.detector_crops(train, model.card, job), model.card, job)
+    batcher = batches.BoxBatcher(batches.detector_crops(train, model.card, job), model.card, job)
     return _phase("network", model.network.body, make_loss, batcher, job)
 
 
 def _rpn_phase(model: Model[Localizer], train: Split, job: BoxJob) -> loop.Phase:
     rpn = model.network.rpn
-    batcher = batches.Batcher(batches.WholeImages(train, model.card, job), model.card, job)
+    batcher = batches.BoxBatcher(batches.WholeImages(train, model.card, job), model.card, job)
     return _phase("network", rpn.body, functools.partial(losses.ClassRpnLoss, rpn), batcher, job)
 
 
 def _rcnn_phase(model: Model[Localizer], train: Split, job: BoxJob) -> loop.Phase:
     rcnn = model.network.rcnn
-    batcher = batches.Batcher(batches.WarpedProposals(train, model, job), model.card, job)
+    batcher = batches.BoxBatcher(batches.WarpedProposals(train, model, job), model.card, job)
     return _phase("r-cnn", rcnn.body, functools.partial(losses.RcnnLoss, rcnn), batcher, job)
 
 
@@ -378,7 +383,7 @@ def _phase(
     name: str,
     backbone: Backbone,
     make_loss: Callable[[int], nn.Module],
-    batcher: batches.Batcher,
+    batcher: batches.BoxBatcher,
     job: BoxJob,
 ) -> loop.Phase:
     """Freeze what the recipe says, and return the phase.
@@ -404,5 +409,5 @@ def _phase(
         batcher.source.batch_size,
         recipe.optimizer,
         recipe.schedule,
-        backbone=(backbone, recipe.training.backbone_rate),
+        backbone=SlowBackbone(backbone, recipe.training.backbone_rate),
     )
