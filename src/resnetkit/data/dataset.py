@@ -27,7 +27,7 @@ SPLIT_NAMES = {
     "testing": "test",
 }
 UNSPLIT = "all"  # the name of the only split of data that has none of its own
-SMALL_SIDES = range(16, 65)  # in pixels
+SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
 
 # What a caller gives as DATA: a path, a name, a list of those, or images and labels in Python.
 Data = object

@@ -3,6 +3,7 @@
 Its size is bounded, however many images and classes the data has.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -27,9 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One pictured image."""
-
+class _PicturedImage:
     path: str
     split: str
     labels: list[str]
@@ -37,12 +36,12 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Gallery:
+class _Gallery:
     """The samples of one class, or of the images that have none."""
 
     name: str | None
-    images: dict[str, int]  # how many each split has
-    samples: list[Sample]
+    counts: dict[str, int]  # of its images, in each split that has any
+    samples: list[_PicturedImage]
 
 
 def check_page(
@@ -54,16 +53,7 @@ def check_page(
     reporter: Reporter,
 ) -> bytes:
     """Return the page for checked data. `refusal` says why it cannot be trained on, if so."""
-    pictures = min(MAX_PICTURES, MAX_PIXELS // preview.side**2)
-    labels = _labels_to_show(dataset, pictures // MIN_SAMPLES - 1)  # one is kept for no label
-    samples_each = min(MAX_SAMPLES, pictures // (len(labels) + 1))
-    galleries = []
-    for done, label in enumerate([*labels, None], 1):
-        gallery = _gallery(dataset, label, samples_each, preview, workers)
-        if gallery.samples:
-            galleries.append(gallery)
-        reporter.advance("drawing samples", done, len(labels) + 1)
-
+    galleries = _galleries(dataset, preview, workers, reporter)
     sources = [str(path) for path in (dataset.path, *dataset.later_paths)]
     paths = [problem.path for problem in result.problems]
     for gallery in galleries:
@@ -78,12 +68,27 @@ def check_page(
         refusal=refusal,
         description=preview.description,
         galleries=galleries,
-        shown_classes=len(labels),
+        shown_classes=sum(gallery.name is not None for gallery in galleries),
         present_classes=np.count_nonzero(dataset.counts()),
         has_objects=dataset.label_kind.has_objects,
         has_several_labels=dataset.label_kind is LabelKind.SEVERAL_CLASSES,
         problems=by_kind(result.problems),
     )
+
+
+def _galleries(
+    dataset: Dataset, preview: InputPreview, workers: int, reporter: Reporter
+) -> list[_Gallery]:
+    """Draw a gallery for as many classes as there is room for, and one for images without any."""
+    max_pictures = min(MAX_PICTURES, MAX_PIXELS // preview.side**2)
+    max_galleries = max_pictures // MIN_SAMPLES
+    labels = [*_labels_to_show(dataset, max_galleries - 1), None]
+    samples_each = min(MAX_SAMPLES, max_pictures // len(labels))
+    galleries = []
+    for label in labels:
+        galleries.append(_gallery(dataset, label, samples_each, preview, workers))
+        reporter.advance("drawing samples", len(galleries), len(labels))
+    return [gallery for gallery in galleries if gallery.samples]
 
 
 def _labels_to_show(dataset: Dataset, limit: int) -> list[int]:
@@ -96,30 +101,26 @@ def _labels_to_show(dataset: Dataset, limit: int) -> list[int]:
 
 def _gallery(
     dataset: Dataset, label: int | None, count: int, preview: InputPreview, workers: int
-) -> Gallery:
+) -> _Gallery:
     """Draw up to `count` images of the class `label`, or for None of those that have no class."""
-    members = {}
+    candidates: list[tuple[str, int]] = []  # a split's name, and a position in it
     for split_name, split in dataset.splits.items():
         is_member = split.has_no_class() if label is None else split.has_class(label)
-        if is_member.any():
-            members[split_name] = np.flatnonzero(is_member).tolist()
-    candidates: list[tuple[str, int]] = []
-    for split_name, indices in members.items():
-        candidates += [(split_name, index) for index in indices]
+        candidates += [(split_name, index) for index in np.flatnonzero(is_member).tolist()]
 
-    def draw(candidate: tuple[str, int]) -> Sample:
+    def draw(candidate: tuple[str, int]) -> _PicturedImage:
         split_name, index = candidate
         split = dataset.splits[split_name]
         try:
             jpeg = base64_jpeg(preview.picture(split, index, label))
         except (UnreadableImage, UnusableLabels):
             jpeg = None
-        labels = [dataset.classes[label] for label in split.labels_of(index)]
-        return Sample(split.names[index], split_name, labels, jpeg)
+        labels = [dataset.classes[position] for position in split.labels_of(index)]
+        return _PicturedImage(split.names[index], split_name, labels, jpeg)
 
     [samples] = map_batches(draw, [_evenly_spaced(candidates, count)], workers, ahead=0)
     name = None if label is None else dataset.classes[label]
-    return Gallery(name, {split: len(indices) for split, indices in members.items()}, samples)
+    return _Gallery(name, Counter(split_name for split_name, _ in candidates), samples)
 
 
 def _evenly_spaced(values: list[T], count: int) -> list[T]:

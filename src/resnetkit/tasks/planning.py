@@ -37,7 +37,6 @@ MAX_HELD_OUT = 20_000  # images in a validation split that is made here
 MOST_UNVALIDATED = 0.2  # the fraction of the images whose classes a validation split may lack
 MAX_THUMBNAIL_BYTES = 10 << 30
 SMALLEST_THUMBNAIL = 256  # more than any default of `finetune` needs
-SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
 NO_FOLDS = (
     "--folds fits heads to a pretrained network's features, so it is for classifiers and "
     "--recipe finetune."
@@ -94,7 +93,7 @@ def first_draft(
         architecture=architecture_of(model, start),
         images=len(training_split(dataset)),
         side=None,
-        fixed_size=start.card.preprocessing.size if start else _small_square_side(dataset),
+        fixed_size=start.card.preprocessing.size if start else dataset.small_square_side,
         mirrorable=dataset.mirrorable and setup.overrides.get("mirror") != "none",
         accelerated=runtime.accelerated,
         device_memory=runtime.device_memory,
@@ -173,15 +172,6 @@ def _filter_scale(start: Model[Any] | None) -> float:
         return 0
     filters = [weight for weight in start.network.parameters() if weight.ndim == 4]
     return statistics.median(float(weight.detach().std()) for weight in filters)
-
-
-def _small_square_side(dataset: Dataset) -> int | None:
-    """Return the side of the images, if they are one array of small squares, as CIFAR's are."""
-    pixels = training_split(dataset).pixels
-    if pixels is None:
-        return None
-    height, width = pixels.shape[1:3]
-    return height if height == width and height in SMALL_SIDES else None
 
 
 def _validation_fraction(setup: TrainingSetup, recipe: Recipe) -> float:

@@ -15,7 +15,7 @@ from resnetkit.tasks.detection import drawing, recipes
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import seen_side
 
-LARGEST_PICTURE = 500  # pixels; two fit side by side on the page
+LARGEST_PICTURE = 500  # in pixels, which keeps the page small
 
 
 def box_preview(dataset: Dataset, localizes: bool) -> pictures.InputPreview:
@@ -52,10 +52,11 @@ class BoxPreview(pictures.InputPreview):
         else:
             view = f"each image scaled to a short side of {self.short_side} px"
         self.description = (
-            f"By default, on a CPU, the network gets {view}. No picture here is over "
-            f"{self.side} px. Objects that are marked difficult or as crowds are not trained on, "
-            "and are not drawn."
+            f"By default, on a CPU, the network gets {view}. Objects that are marked difficult or "
+            "as crowds are not trained on, and are not drawn."
         )
+        if self.side < self.long_side:
+            self.description += f" Here, larger pictures are shrunk to {self.side} px."
 
     def picture(self, split: Split, index: int, label: int | None) -> Image.Image:
         objects = split.objects[split.names[index]]
@@ -68,6 +69,7 @@ class BoxPreview(pictures.InputPreview):
         image = split.image(index, math.ceil(min(objects.size) * scale))  # perhaps shrunken
         decoded_region = region * np.tile(image.size, 2) / np.tile(objects.size, 2)
         picture = image.resize((width, height), Image.Resampling.BILINEAR, decoded_region.tolist())
+
         with_masks = split.label_kind is LabelKind.MASKS
         visible = self._visible_objects(objects, region, picture.size, with_masks)
         return drawing.drawn(picture, visible, self.classes, scores=False)
@@ -100,5 +102,5 @@ class BoxPreview(pictures.InputPreview):
             if with_masks:
                 patch = masks.patch(objects, index, part, math.ceil(max(width, height)))
                 mask = masks.pasted(np.asarray(patch, np.float32) / 255, box, size)
-            visible.append(Object(self.classes[objects.labels[index]], 1, box, mask))
+            visible.append(Object(self.classes[objects.labels[index]], score=1, box=box, mask=mask))
         return visible
