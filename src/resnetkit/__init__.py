@@ -1,6 +1,7 @@
 """Deep Residual Learning for Image Recognition (He et al., 2015) as software.
 
-The names in `__all__` are the whole public API. They load on first use, so that `resnet --help` imports no torch.
+The names in `__all__` are the whole public API. They load on first use, so that `resnet --help`
+imports no torch.
 """
 
 import importlib

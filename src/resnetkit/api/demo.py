@@ -1,4 +1,4 @@
-"""`demo`."""
+"""`demo`: a whole run on bundled images."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.results import DemoResult, runs
 
 SAMPLE = Path(__file__).parents[1] / "sample"
-PREDICTED = 5
+PREDICTED = 5  # images
 
 
 def demo(
@@ -24,7 +24,7 @@ def demo(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> DemoResult:
-    """Train on the bundled Fashion-MNIST sample, score its unseen images, and predict a few of them."""
+    """Train on the bundled Fashion-MNIST sample, score its unseen images, and predict a few."""
     hardware: dict[str, Any] = {
         "device": device,
         "precision": precision,
@@ -44,9 +44,8 @@ def demo(
     dataset = open_dataset(SAMPLE, Reporter())
     unseen = dataset.splits["test"]
     answers = load(result.run, **hardware).predict(map(unseen.image, range(PREDICTED)))
-    names = [
-        f"{name} ({dataset.classes[label]})"
-        for name, label in zip(unseen.names, unseen.labels, strict=True)
-    ]
-    predictions = [replace(answer, path=name) for answer, name in zip(answers, names, strict=False)]
+    predictions = []
+    for index, answer in enumerate(answers):
+        true_label = dataset.classes[unseen.labels[index]]
+        predictions.append(replace(answer, path=f"{unseen.names[index]} ({true_label})"))
     return DemoResult(**vars(result), predictions=predictions)

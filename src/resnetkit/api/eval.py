@@ -1,4 +1,4 @@
-"""`eval`."""
+"""`eval`: a model's score on labelled images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,26 +37,31 @@ def eval(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> Evaluation:
-    """Score `model` on the test split of `data`, else on its validation split, else on all of it."""
+    """Score `model` on the test split of `data`, else its validation split, else all of it."""
     read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
-    page, hardware = (
-        None if report is None else unused(report),
-        Hardware.checked(device, precision, threads, backend),
-    )
+    page = None if report is None else unused(report)
+    hardware = Hardware.checked(device, precision, threads, backend)
     started = runtime.start(hardware, distributed=True)
-    if (processes := started.group).size > 1:  # each has a GPU of its own
+    processes = started.group
+    if processes.size > 1:  # each has a GPU of its own
         hardware = replace(hardware, device=str(started.device))
-    reporter, models = Reporter(progress if processes.leader else None), [model, *as_list(ensemble)]
-    predictor = loading.open_predictor(
-        models, hardware, reporter, TestOptions(protocol, refine, tiles)
+    reporter = Reporter(progress if processes.leader else None)
+
+    models, options = [model, *as_list(ensemble)], TestOptions(protocol, refine, tiles)
+    scored = scoring.score(
+        loading.open_predictor(models, hardware, reporter, options),
+        models,
+        data,
+        split_name=split,
+        read_options=read_options,
+        group_pattern=group,
+        processes=processes,
+        reporter=reporter,
     )
-    scored = scoring.score(predictor, models, data, split, read_options, processes, reporter, group)
     if page is None:
         return scored.result
-    result, title = (
-        replace(scored.result, report=str(page)),
-        f"{Path(model).name} on {scored.data.name}",
-    )
+    result = replace(scored.result, report=str(page))
+    title = f"{Path(model).name} on {scored.data_path.name}"
     processes.lead(
         lambda: write_atomically(page, render.evaluation_page(title, result, scored.findings()))
     )

@@ -1,4 +1,4 @@
-"""`network`."""
+"""`network`: an architecture to use in one's own code."""
 
 from resnetkit.config import architectures
 from resnetkit.config.card import MAX_CLASSES
@@ -7,7 +7,7 @@ from resnetkit.models.network import Network
 
 
 def network(name: str, classes: int) -> Network:
-    """An architecture as an `nn.Module` with random weights."""
+    """Return an architecture as an `nn.Module` with random weights."""
     if not 1 <= classes <= MAX_CLASSES:
         raise ResnetkitError(f"A network has from 1 to {MAX_CLASSES:,} classes, not {classes}.")
     return Network(architectures.parse(name), classes)

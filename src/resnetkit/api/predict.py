@@ -1,4 +1,4 @@
-"""`predict`."""
+"""`predict`: a model's answers for files."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.readers import directories
 from resnetkit.results import PredictResult
 from resnetkit.tasks.outputs import PredictionJob
-from resnetkit.tasks.predictor import CENTER, TestOptions, check_limits
+from resnetkit.tasks.predictor import CENTER, DEFAULT_TOP, TestOptions, check_limits
 from resnetkit.workflows import loading, predicting
 
 
@@ -40,36 +40,47 @@ def predict(
     progress: ProgressCallback | None = None,
     stream: Callable[[PredictResult], None] | None = None,
 ) -> PredictResult:
-    """Label image files, all the images under folders, and videos' frames. An unreadable file gives an `error`.
+    """Predict for image files, the images under folders, and the frames of videos.
 
-    `stream` is called as each image is finished, with a result that holds just its prediction.
+    An unreadable file's prediction has an `error`. `stream` is called as each image is finished,
+    with a result that holds just its prediction.
     """
     if directories.is_image(os.fspath(model)):
         raise ResnetkitError(
             f"{model} is an image. The model comes first: resnet predict MODEL PATH..."
         )
-    given = (
-        [] if (one_image := hasattr(paths, "size")) else as_list(paths)
-    )  # Pillow images and arrays have a size
-    if one_image or not all(isinstance(path, str | os.PathLike) for path in given):
+    is_image = hasattr(paths, "size")  # as Pillow images and arrays have
+    if is_image or not all(isinstance(path, str | os.PathLike) for path in as_list(paths)):
         raise ResnetkitError(
             "This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES)."
         )
-    top, ranked = (predicting.TOP, False) if top is None else (top, True)
+    ranked = top is not None
+    if top is None:
+        top = DEFAULT_TOP
     check_limits(top, min_score)
     if every < 1:
         raise ResnetkitError(f"--every must be 1 or more, not {every}.")
     if format and dataset is None:
         raise ResnetkitError("--format is the layout that --dataset writes. Add --dataset FOLDER.")
-    outputs = {"csv": csv, "coco": coco, "maps": maps, "draw": draw, "dataset": dataset}
-    targets = predicting.output_paths(outputs | {"sort": sort, "embeddings": embeddings})
-    reporter, hardware = Reporter(progress), Hardware.checked(device, precision, threads, backend)
-    listed, category_ids = predicting.list_images(given, reporter)
-    predictor = loading.open_predictor(
-        [model, *as_list(ensemble)], hardware, reporter, TestOptions(protocol, refine, tiles)
+    targets = predicting.output_paths(
+        files={"csv": csv, "coco": coco, "embeddings": embeddings},
+        folders={"maps": maps, "draw": draw, "dataset": dataset, "sort": sort},
     )
-    files, image_ids = [file for file, _ in listed], [image_id for _, image_id in listed]
+    hardware = Hardware.checked(device, precision, threads, backend)
+
+    reporter = Reporter(progress)
+    inputs = predicting.list_inputs(as_list(paths), reporter)
+    models, options = [model, *as_list(ensemble)], TestOptions(protocol, refine, tiles)
     job = PredictionJob(
-        predictor, files, top, min_score, reporter, image_ids, category_ids, every, format, ranked
+        predictor=loading.open_predictor(models, hardware, reporter, options),
+        files=inputs.files,
+        top=top,
+        min_score=min_score,
+        reporter=reporter,
+        image_ids=inputs.image_ids,
+        category_ids=inputs.category_ids,
+        every=every,
+        dataset_format=format,
+        ranked=ranked,
     )
     return predicting.predict_files(job, targets, model, stream)

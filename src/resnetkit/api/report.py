@@ -1,6 +1,5 @@
-"""`report`."""
+"""`report`: a page about one run, or a comparison of several."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,21 +34,20 @@ def report(
 ) -> ReportResult:
     """Write one page for a run, or one that compares several and says which is better.
 
-    They are scored on `data`, or else on the validation images that they share. If those or the models are gone, the
-    page is still written, with no verdict.
+    They are scored on `data`, or else on the validation images that they share. If those or the
+    models are gone, the page is still written, with no verdict.
     """
     read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
-    if not (folders := list(map(run_of_model, as_list(runs)))):
+    folders = [run_of_model(run) for run in as_list(runs)]
+    if not folders:
         raise ResnetkitError("Give at least one run folder.")
-    defaults = (Path(f"report-{number}.html") for number in itertools.count(1))
-    target = unused(out or next(path for path in defaults if not os.path.lexists(path)))
-    records, hardware = (
-        list(map(render.RunRecord.read, folders)),
-        Hardware.checked(device, precision, threads, backend),
-    )
+    target = unused(out or _first_free_name())
+    records = [render.RunRecord.read(folder) for folder in folders]
+    hardware = Hardware.checked(device, precision, threads, backend)
+
     reporter, result = Reporter(progress), ReportResult(out="")
     if data is not None or len(folders) > 1:
-        from resnetkit.workflows import comparing  # which needs torch
+        from resnetkit.workflows import comparing  # imports torch
 
         try:
             result = comparing.compare(folders, data, read_options, group, hardware, reporter)
@@ -62,3 +60,10 @@ def report(
     result = replace(result, out=str(target), notes=reporter.notes)
     write_atomically(target, render.runs_page(records, result))
     return result
+
+
+def _first_free_name() -> Path:
+    number = 1
+    while os.path.lexists(f"report-{number}.html"):
+        number += 1
+    return Path(f"report-{number}.html")

@@ -1,4 +1,4 @@
-"""`train`."""
+"""`train`: from DATA to a run folder."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -44,25 +44,34 @@ def train(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> TrainResult:
-    """Train a classifier or a detector on `data`, and write it with its report into the run folder `out`.
+    """Train a model on `data`, and write it with its report into the run folder `out`.
 
     `data` may be a list of paths. For an image that is in two of them, the later label stands.
     """
-    read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
-    flags = {"name": recipe, "model": model and os.fspath(model), "epochs": epochs, "steps": steps}
-    flags |= {
+    flags = {
+        "name": recipe,
+        "model": model and os.fspath(model),
+        "epochs": epochs,
+        "steps": steps,
         "batch_size": batch_size,
         "lr": lr,
         "seed": seed,
         "teacher": teacher and os.fspath(teacher),
+        "minutes": minutes,
+        "group": group,
+        "folds": folds,
     }
-    given = settings.parse(
-        flags | {"minutes": minutes, "group": group, "folds": folds}, set, registry.setting_fields()
-    )
-    if "name" in given:
-        choose("recipe", given["name"], registry.recipe_names())
-    hardware = Hardware.checked(device, precision, threads, backend)
+    overrides = settings.parse(flags, set, registry.setting_fields())
+    if "name" in overrides:
+        choose("recipe", overrides["name"], registry.recipe_names())
     request = training.TrainRequest(
-        data, given, hardware, out, task, read_options, resume, tensorboard=tensorboard
+        data=data,
+        overrides=overrides,
+        hardware=Hardware.checked(device, precision, threads, backend),
+        out=out,
+        task=task,
+        read_options=ReadOptions.parse(layout, label_column, box_columns, label_separator),
+        resume=resume,
+        tensorboard=tensorboard,
     )
     return training.train(request, progress)

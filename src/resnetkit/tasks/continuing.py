@@ -1,4 +1,4 @@
-"""Going on from a model that the user trained: what it has learnt, and the classes that it must not lose unasked."""
+"""Going on from a model that the user trained: what it has learnt, and what it must not forget."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,12 @@ from resnetkit.core.files import PathLike
 from resnetkit.data import classes as class_names
 from resnetkit.results.runs import plan_of_model
 
-TRAINED_HERE = (
-    "fine-tuned from",
-    "trained by the recipe",
-    "trained from scratch",
-)  # how `train` begins an origin
+# How `train` begins the origin in a card.
+TRAINED_HERE = ("fine-tuned from", "trained by the recipe", "trained from scratch")
 
 
 def learnt_by(model: PathLike, card: Card) -> set[str]:
-    """Return the digests of the images that a model is known to have learnt from, by its card and its run folder."""
+    """Return the digests of the images that a model has learnt, by its card and its run folder."""
     plan = plan_of_model(model)
     return training_record.unpacked(card.trained_on).union(plan.trained_on if plan else ())
 
@@ -28,15 +25,17 @@ def is_users_own(card: Card) -> bool:
 
 
 def shares_classes(card: Card, classes: Sequence[str]) -> bool:
+    """Return whether any of the model's classes is among `classes`."""
     return len(class_names.missing(card.classes, classes)) < len(card.classes)
 
 
 def refuse_forgetting(model: str, card: Card, classes: Sequence[str]) -> None:
-    """Stop if a model that is trained on `classes` would keep some of the classes of `card`, and lose others."""
+    """Stop if training on `classes` would keep some of the classes of `card`, and lose others."""
     lost = class_names.missing(card.classes, classes)
     if lost and shares_classes(card, classes):
         raise ResnetkitError(
-            f"{model} knows {listing(lost)}, of which this data has no training images, so the new model would forget "
-            "them. To keep them, give the earlier data as well: `resnet train EARLIER_DATA NEW_DATA --model ...`. "
+            f"{model} knows {listing(lost)}, of which this data has no training images, so the new "
+            "model would forget them. To keep them, give the earlier data as well: "
+            "`resnet train EARLIER_DATA NEW_DATA --model ...`. "
             "To drop them, add --set forget_classes=true."
         )

@@ -1,4 +1,7 @@
-"""The one evaluation loop. Validation, the final score, `eval` and feature extraction all go through `run_over`."""
+"""The one evaluation loop, `run_over`, and a task's part in scoring, its `Evaluator`.
+
+Validation, the final score, `eval` and feature extraction all go through that loop.
+"""
 
 import abc
 import io
@@ -20,12 +23,9 @@ from resnetkit.results import Evaluation, Findings
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks.predictor import Batch, ImageLoader, Predictor
 
-SCORING, VALIDATING = (
-    "scoring",
-    "validating",
-)  # stages of the progress; a split's name follows the first
-SUMMARISING = "summarising features"  # a stage that reads a sample of the images, which does not grow with their number
-CROSS_FITTING_FOLDS = 10
+VALIDATING = "validating"  # stages of the progress
+SUMMARISING = "summarising features"
+CROSS_FITTING_FOLDS = 10  # for a score on images that also chose some of the model's settings
 P = TypeVar("P")  # an image, prepared for the network
 R = TypeVar("R")  # one image's result
 
@@ -39,40 +39,47 @@ class Codec(Generic[R]):
 
 
 def as_json(kind: Any) -> Codec[Any]:
-    """For results of the type `kind`."""
-    return Codec(
-        lambda results: to_json(results).encode(), lambda content: from_json(content, list[kind])
-    )
+    """Return the codec for results of the type `kind`."""
+
+    def encode(results: list[Any]) -> bytes:
+        return to_json(results).encode()
+
+    def decode(content: bytes) -> list[Any]:
+        return from_json(content, list[kind])
+
+    return Codec(encode, decode)
 
 
 def _encode_rows(rows: list[np.ndarray]) -> bytes:
-    np.save(buffer := io.BytesIO(), np.array(rows), allow_pickle=False)
+    buffer = io.BytesIO()
+    np.save(buffer, np.array(rows), allow_pickle=False)
     return buffer.getvalue()
 
 
-# For results that are arrays of one shape.
-AS_ARRAY: Codec[np.ndarray] = Codec(
-    _encode_rows, lambda content: np.load(io.BytesIO(content), allow_pickle=False)
-)
+def _decode_rows(content: bytes) -> Sequence[np.ndarray]:
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+AS_ARRAY = Codec(_encode_rows, _decode_rows)  # for results that are arrays of one shape
 
 
 @dataclass(frozen=True)
 class PerImage(Generic[R]):
+    """A small result for each image of a split, from which any of its figures can be computed."""
+
     split: Split  # without its unreadable images
     results: Sequence[R]  # one for each image of `split`
-    unreadable: dict[str, str]
+    unreadable: dict[str, str]  # why, by the image's name
 
     def where(self, keep: np.ndarray) -> "PerImage[R]":
-        return replace(
-            self,
-            split=self.split.where(keep),
-            results=[self.results[at] for at in np.flatnonzero(keep).tolist()],
-        )
+        """Return the images under the mask `keep`, with their results."""
+        results = [self.results[index] for index in np.flatnonzero(keep).tolist()]
+        return replace(self, split=self.split.where(keep), results=results)
 
 
 def run_over(
     split: Split,
-    predictor: ImageLoader[P],
+    loader: ImageLoader[P],
     process: Callable[[Batch[P]], Sequence[R]],
     codec: Codec[R],
     group: ProcessGroup,
@@ -81,35 +88,47 @@ def run_over(
 ) -> PerImage[R]:
     """Apply `process`, which gives a result for each image of a batch, to every image once.
 
-    Processes take whole batches in turn, so their number changes no result, and nothing is padded or counted twice.
+    Processes take whole batches in turn. So their number changes no result, and nothing is padded
+    or counted twice.
     """
-    mine = chunks(len(split), predictor.batch_size)[group.rank :: group.size]
+    batches = chunks(len(split), loader.batch_size)[group.rank :: group.size]
     results: dict[int, R] = {}
     unreadable: dict[str, str] = {}
     reporter.advance(stage, 0, len(split))
-    for indices, batch in zip(mine, predictor.load(split, mine), strict=True):
+    for indices, batch in zip(batches, loader.load(split, batches), strict=True):
         if batch.indices:
             results.update(zip(batch.indices, process(batch), strict=True))
         unreadable |= {split.names[index]: reason for index, reason in batch.failures.items()}
-        reporter.advance(stage, len(split) if indices is mine[-1] else indices.stop, len(split))
+        done = len(split) if indices is batches[-1] else indices.stop
+        reporter.advance(stage, done, len(split))
     if group.size > 1:
-        positions = group.gather(to_json(list(results)).encode())
-        for own, content in zip(
-            positions, group.gather(codec.encode(list(results.values()))), strict=True
-        ):
-            results.update(zip(from_json(own, list[int]), codec.decode(content), strict=True))
+        results = _from_all_processes(results, codec, group)
     unreadable = group.merged(unreadable)
     if not results:
         name, reason = unreadable.popitem()
         raise ResnetkitError(f"None of the images can be read. For one, {name}: {reason}.")
-    readable = np.isin(np.arange(len(split)), list(results))
-    return PerImage(
-        split.where(readable), [results[index] for index in sorted(results)], unreadable
-    )
+    is_readable = np.isin(np.arange(len(split)), list(results))
+    in_order = [results[index] for index in sorted(results)]
+    return PerImage(split.where(is_readable), in_order, unreadable)
+
+
+def _from_all_processes(
+    results: dict[int, R], codec: Codec[R], group: ProcessGroup
+) -> dict[int, R]:
+    """Exchange this process's `results`, which are by the image's position, for everyone's."""
+    indices_by_process = group.gather(to_json(list(results)).encode())
+    results_by_process = group.gather(codec.encode(list(results.values())))
+    merged: dict[int, R] = {}
+    for indices, encoded in zip(indices_by_process, results_by_process, strict=True):
+        merged.update(zip(from_json(indices, list[int]), codec.decode(encoded), strict=True))
+    return merged
 
 
 class Evaluator(abc.ABC, Generic[P, R]):
-    """A task's part in scoring: a small result for each image, and the figures that follow from all of them."""
+    """A task's part in scoring: a small result for each image, and the figures of them all.
+
+    A task writes `process` and `evaluate`. Callers use `run` and then `summarise`.
+    """
 
     codec: Codec[R]
 
@@ -118,7 +137,7 @@ class Evaluator(abc.ABC, Generic[P, R]):
         self.missing_classes: tuple[str, ...] = ()
 
     def also_score(self, classes: Sequence[str]) -> None:
-        """Score those of `classes` that the model lacks too, after its own. It never answers them."""
+        """Also score those of `classes` that the model lacks. They come after its own."""
         self.missing_classes = class_names.missing(classes, self.predictor.card.classes)
 
     @property
@@ -127,33 +146,36 @@ class Evaluator(abc.ABC, Generic[P, R]):
         card = self.predictor.card
         if not self.missing_classes:
             return card
-        thresholds = card.thresholds and (*card.thresholds, *[1.0] * len(self.missing_classes))
+        never_reached = (1.0,) * len(self.missing_classes)
+        thresholds = card.thresholds + never_reached if card.thresholds else card.thresholds
         return card.changed(classes=card.classes + self.missing_classes, thresholds=thresholds)
 
     @abc.abstractmethod
-    def process(self, split: Split, batch: Batch[P]) -> Sequence[R]: ...
+    def process(self, split: Split, batch: Batch[P]) -> Sequence[R]:
+        """Run a batch of the images of `split`, and return a result for each."""
 
     @abc.abstractmethod
     def evaluate(self, name: str, per_image: PerImage[R]) -> Evaluation:
-        """The figures of the split called `name`."""
+        """Return the figures of the split called `name`."""
 
     def without(
         self, name: str, per_image: PerImage[R], images: Collection[str]
     ) -> Evaluation | None:
-        """Return the figures of all but these images, or None if the others hold nothing to score."""
+        """Return the figures of all but these images, or None if the others have no labels."""
         others = per_image.where(~per_image.split.among(images))
         has_labels = len(others.split) and others.split.counts(len(self.card.classes)).any()
         return self.evaluate(name, others) if has_labels else None
 
     def image_scores(self, per_image: PerImage[R]) -> np.ndarray | None:
-        """Each image's own score, if the task's score is their mean. That makes comparing models quicker."""
+        """Return each image's score, if the task's is their mean. It makes comparing quicker."""
         return None
 
     def findings(self, per_image: PerImage[R]) -> Findings:
-        """What a report shows beyond the figures. It may be slow, and is asked for only when there is a report."""
+        """Return what a report shows beyond the figures. It may be slow."""
         return Findings(coverage=[], mistakes=[])
 
     def run(self, name: str, split: Split, group: ProcessGroup, reporter: Reporter) -> PerImage[R]:
+        """Return the result of every readable image of the split called `name`."""
         return run_over(
             split,
             self.predictor,
@@ -161,10 +183,11 @@ class Evaluator(abc.ABC, Generic[P, R]):
             self.codec,
             group,
             reporter,
-            f"{SCORING} {name}",
+            f"scoring {name}",
         )
 
     def summarise(self, name: str, per_image: PerImage[R]) -> Evaluation:
+        """Return the figures, with the task, the number of groups and the unreadable images."""
         evaluation = self.evaluate(name, per_image)
         task, problems = self.predictor.card.task, as_problems(per_image.unreadable)
         return replace(evaluation, task=task, groups=per_image.split.group_count, problems=problems)

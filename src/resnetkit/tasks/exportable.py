@@ -16,11 +16,13 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.results import ExportResult
 
-CHECKED_IMAGES = 24
+CHECKED_IMAGES = 24  # on which an export is compared with its model
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The input and the outputs of an exported graph."""
+
     example: Tensor  # the one input
     input: str
     outputs: Sequence[str]
@@ -32,40 +34,41 @@ class Int8Checks(abc.ABC):
 
     @abc.abstractmethod
     def inputs(self, split: Split) -> np.ndarray:
-        """The graph's input for each image of `split`, to calibrate on."""
+        """Return the graph's input for each image of `split`, to calibrate on."""
 
     @abc.abstractmethod
     def damage(self, export: Export, inputs: np.ndarray) -> float:
-        """How far the export's outputs are from the model's on the calibration `inputs`. It uses no labels."""
+        """Return how far the export's outputs are from the model's on the calibration `inputs`."""
 
     @abc.abstractmethod
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
-        """The accuracy of the export and of the model on the split called `name`."""
+        """Return the accuracy of the export and of the model on the split called `name`."""
 
     def card_for(self, export: Export, inputs: np.ndarray) -> Card:
-        """The card to store with the chosen export, with anything refitted to the calibration `inputs`."""
+        """Return the card to store with the chosen export, refitted to the calibration `inputs`."""
         return export.card
 
 
 class Exportable(abc.ABC):
+    """One model, as `exporting.exporter` needs it."""
+
     module: nn.Module  # from uint8 pixels to the outputs
     signature: Signature
 
     @abc.abstractmethod
     def verify(self, export: Export, split: Split | None) -> ExportResult:
-        """Compare a floating-point export with the model on some of `split` or on made-up images, or refuse it."""
+        """Compare a floating-point export with the model, and refuse it if they differ.
+
+        They are compared on some of `split`, or without one on made-up images.
+        """
 
     def int8_checks(self) -> Int8Checks:
+        """Return how to judge a quantised export, or refuse if the task has none."""
         raise ResnetkitError("--int8 is for classifiers, and this model is not one. Leave it out.")
 
 
 def blotches(size: int) -> np.ndarray:
-    """uint8 (N, size, size, 3): made-up pictures with colour and shape, for when there is no data to check on."""
+    """Return made-up pictures with colour and shape, as uint8 (N, size, size, 3)."""
     coarse = torch.rand(CHECKED_IMAGES // 3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    return (
-        (F.interpolate(coarse, size, mode="bilinear") * 255)
-        .byte()
-        .permute(0, 2, 3, 1)
-        .contiguous()
-        .numpy()
-    )
+    pictures = F.interpolate(coarse, size, mode="bilinear") * 255
+    return pictures.byte().permute(0, 2, 3, 1).contiguous().numpy()

@@ -16,86 +16,97 @@ from resnetkit.data.video import is_video
 from resnetkit.results import Prediction
 from resnetkit.tasks.predictor import Predicted, Predictor
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run such a cell
+LONGEST_STEM = 50  # characters of an image's name that go into the name of a picture of it
 
 
 @dataclass(frozen=True)
 class PredictionJob:
+    """What `predict` was asked to do."""
+
     predictor: Predictor[Any, Any]
     files: list[Path]
     top: int
     min_score: float | None
     reporter: Reporter
-    # From a COCO file that listed the images: an id or None for each file, and each category's id by its name.
+    # From a COCO file that listed the images: each file's id or None, and each category's id.
     image_ids: list[int | str | None] = field(default_factory=list)
     category_ids: dict[str, int] = field(default_factory=dict)
     every: int = 1  # of a video's frames, one in this many is taken
     dataset_format: str | None = None
     ranked: bool = False  # whether `top` was asked for, and is not just the default
 
+    @property
+    def has_videos(self) -> bool:
+        return any(is_video(file.name) for file in self.files)
+
 
 class Writer:
     """One output of `predict`, at `target`. Making it writes nothing, and may refuse the job."""
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
-        self.target, self.job = target, job
+        self.target = target
+        self.job = job
 
     def add(self, index: int, predicted: Predicted[Any, Any], prediction: Prediction) -> Prediction:
-        """Called for each readable image or frame. It returns the prediction, with the path of any file written."""
+        """Take a readable image or frame. Return its prediction, with the path of any new file."""
         return prediction
 
     def record(self, prediction: Prediction) -> None:
-        """Called for each image or frame, readable or not, once every writer has added to its prediction."""
+        """Take the prediction of any image or frame, readable or not, after every `add`."""
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
-        """Called once, with every image's prediction; or if the job stops early, with those that it finished."""
+        """Complete the output. If the job has stopped early, `predictions` are the finished ones."""
 
     def save_picture(
         self, picture: Image.Image, index: int, kind: str, frame: int | None = None
     ) -> str:
-        """Into the folder `target`. Names start with the image's number, since two images may have one name."""
-        files, buffer = self.job.files, io.BytesIO()
-        stem = files[index].stem[:50] + ("" if frame is None else f"-{frame:06}")
-        path = self.target / f"{index + 1:0{len(str(len(files)))}}-{stem}.{kind}"
+        """Save a picture of the format `kind` in the folder `target`, and return its path.
+
+        Its name starts with the image's number, since two images may have one name.
+        """
+        files = self.job.files
+        digits = len(str(len(files)))
+        stem = f"{index + 1:0{digits}}-{files[index].stem[:LONGEST_STEM]}"
+        if frame is not None:
+            stem += f"-{frame:06}"
+        path = self.target / f"{stem}.{kind}"
+        buffer = io.BytesIO()
         picture.save(buffer, kind, quality=90)
         write_atomically(path, buffer.getvalue())
         return str(path)
 
 
 WriterFactory = Callable[[Path, PredictionJob], Writer]
-Row = tuple[
-    str | None, float | None, Sequence[object]
-]  # a label, its score, and a cell for each extra column
+Row = tuple[str | None, float | None, Sequence[object]]  # a label, its score, and the extra cells
 
 
 class PredictionTable(Writer):
+    """`--csv`. A task may add `extra_columns`, and give an image several `rows`."""
+
     extra_columns: Sequence[str] = ()
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
-        self.video_columns = (
-            ("frame", "seconds") if any(is_video(file.name) for file in job.files) else ()
-        )
+        self.video_columns = ("frame", "seconds") if job.has_videos else ()
         header = ["path", "label", "score", "error", *self.extra_columns, *self.video_columns]
-        self.file = GrowingFile(
-            target, codecs.BOM_UTF8 + _as_csv([header])
-        )  # Excel needs the mark to read UTF-8
+        # Excel needs the byte order mark to read UTF-8.
+        self.file = GrowingFile(target, codecs.BOM_UTF8 + _as_csv([header]))
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         yield prediction.label, prediction.score, ()
 
     def record(self, prediction: Prediction) -> None:
-        of_video = [getattr(prediction, key) for key in self.video_columns]
-        self.file.append(
-            _as_csv(
-                (prediction.path, label, score_cell(score), prediction.error, *extra, *of_video)
-                for label, score, extra in self.rows(prediction)
-            )
-        )
+        video_cells = [getattr(prediction, column) for column in self.video_columns]
+        rows = [
+            (prediction.path, label, score_cell(score), prediction.error, *extra, *video_cells)
+            for label, score, extra in self.rows(prediction)
+        ]
+        self.file.append(_as_csv(rows))
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
         if not predictions:
-            self.file.append(b"")
+            self.file.append(b"")  # which writes the header
 
 
 def score_cell(score: float | None) -> str | None:
@@ -109,6 +120,6 @@ def _as_csv(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def as_cell(value: object) -> str:
-    """A cell that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Return the text of a cell, with an apostrophe in front if it would run as a formula."""
     cell = "" if value is None else str(value)
     return "'" + cell if cell.startswith(FORMULA_STARTS) else cell

@@ -1,4 +1,9 @@
-"""From images to answers, for any task. This imports no torch, so that an export can do without."""
+"""From images to answers, for any task.
+
+A `Predictor` has three steps: `prepare` decodes and resizes an image, `run` puts a batch through
+the network, and `answer` turns one output into a `Prediction`. This module imports no torch, so
+that an export can do without.
+"""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -21,7 +26,8 @@ if TYPE_CHECKING:
     from resnetkit.runtime import Runtime
     from resnetkit.weights.file import Model
 
-CENTER = "center"
+CENTER = "center"  # the default protocol
+DEFAULT_TOP = 5  # how many classes a prediction ranks
 # Pixels in a batch. A CPU is fastest when the maps stay in its cache.
 CPU_PIXELS = 8 * 224 * 224
 ACCELERATOR_PIXELS = 64 * 224 * 224
@@ -31,6 +37,8 @@ O = TypeVar("O")  # the network's output for one image  # noqa: E741
 
 @dataclass(frozen=True)
 class TestOptions:
+    """How a model is to see each image: `--protocol`, `--refine` and `--tiles`."""
+
     __test__ = False  # not a class of tests, whatever pytest makes of its name
 
     protocol: str = CENTER
@@ -78,6 +86,8 @@ class IndexedImages(Protocol):
 
 @dataclass(frozen=True)
 class Batch(Generic[P]):
+    """Some images, prepared for the network."""
+
     indices: list[int]  # of the readable images
     prepared: list[P]  # one for each of them
     failures: dict[int, str]  # why each of the others cannot be read
@@ -85,6 +95,8 @@ class Batch(Generic[P]):
 
 @dataclass(frozen=True)
 class Predicted(Generic[P, O]):
+    """One image as it went into the network, and what came out."""
+
     prepared: P
     output: O
 
@@ -104,7 +116,7 @@ class ImageLoader(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def prepare(self, images: IndexedImages, index: int) -> P:
-        """Decode and resize one image. It runs on a worker thread, and may raise `UnreadableImage`."""
+        """Decode and resize one image, on a worker thread, or raise `UnreadableImage`."""
 
     def load(self, images: IndexedImages, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
         """Prepare the images at the positions in `batches`, on threads."""
@@ -115,74 +127,78 @@ class ImageLoader(abc.ABC, Generic[P]):
             except UnreadableImage as error:
                 return error
 
-        for indices, outcomes in zip(
-            batches, map_batches(attempt, batches, self.threads, self.prefetch), strict=True
-        ):
-            pairs = list(zip(indices, outcomes, strict=True))
-            failures = {
-                index: outcome.reason
-                for index, outcome in pairs
-                if isinstance(outcome, UnreadableImage)
-            }
-            prepared = [outcome for outcome in outcomes if not isinstance(outcome, UnreadableImage)]
-            yield Batch([index for index in indices if index not in failures], prepared, failures)
+        attempts = map_batches(attempt, batches, self.threads, self.prefetch)
+        for indices, images_or_errors in zip(batches, attempts, strict=True):
+            batch: Batch[P] = Batch([], [], {})
+            for index, image in zip(indices, images_or_errors, strict=True):
+                if isinstance(image, UnreadableImage):
+                    batch.failures[index] = image.reason
+                else:
+                    batch.indices.append(index)
+                    batch.prepared.append(image)
+            yield batch
 
 
 class Predictor(ImageLoader[P], Generic[P, O]):
+    """Runs one model or an ensemble. `predict`, `load`, `serve` and scoring all share it."""
+
     def __init__(self, members: Sequence[Member]) -> None:
-        self.card, self.member_cards = members[0].card, [member.card for member in members]
-        self.threads, self.prefetch = members[0].threads, members[0].prefetch
+        self.card = members[0].card
+        self.member_cards = [member.card for member in members]
+        self.threads = members[0].threads
+        self.prefetch = members[0].prefetch
 
     @abc.abstractmethod
     def run(self, prepared: Sequence[P]) -> Sequence[O]:
-        """An output for each image of a batch."""
+        """Return an output for each image of a batch."""
 
     @abc.abstractmethod
     def answer(self, path: str | None, output: O, top: int, min_score: float | None) -> Prediction:
-        """A `min_score` of None stands for the task's default."""
+        """Return one image's answer. A `min_score` of None stands for the task's default."""
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
-        """Notes for the user about these answers."""
+        """Return any notes for the user about these answers."""
         return []
 
     def stream(self, images: ImageInputs) -> Iterator[Predicted[P, O] | str]:
-        """Each image's output in order, or why it cannot be read."""
+        """Yield each image's output in order, or the reason why it cannot be read."""
         batches = chunks(len(images), self.batch_size)
         for indices, batch in zip(batches, self.load(images, batches), strict=True):
-            outputs = map(
-                Predicted, batch.prepared, self.run(batch.prepared) if batch.prepared else ()
-            )
-            yield from (
-                batch.failures[index] if index in batch.failures else next(outputs)
-                for index in indices
-            )
+            outputs = self.run(batch.prepared) if batch.prepared else ()
+            by_index: dict[int, Predicted[P, O] | str] = dict(batch.failures)
+            for index, prepared, output in zip(batch.indices, batch.prepared, outputs, strict=True):
+                by_index[index] = Predicted(prepared, output)
+            for index in indices:
+                yield by_index[index]
 
     def prediction(
-        self, path: str | None, outcome: Predicted[P, O] | str, top: int, min_score: float | None
+        self, path: str | None, predicted: Predicted[P, O] | str, top: int, min_score: float | None
     ) -> Prediction:
-        if isinstance(outcome, str):
-            return Prediction(path, error=outcome)
-        return self.answer(path, outcome.output, top, min_score)
+        """Return the answer for an item of `stream`, with an `error` if it could not be read."""
+        if isinstance(predicted, str):
+            return Prediction(path, error=predicted)
+        return self.answer(path, predicted.output, top, min_score)
 
 
 def check_limits(top: int, min_score: float | None) -> None:
+    """Refuse a `--top` or a `--min-score` that is out of range."""
     if top < 1:
         raise ResnetkitError(f"--top must be 1 or more, not {top}.")
-    if not 0 <= (min_score or 0) <= 1:
+    if min_score is not None and not 0 <= min_score <= 1:
         raise ResnetkitError(f"--min-score must be from 0 to 1, not {min_score}.")
 
 
 def class_columns(first: Card, member: Card) -> list[int]:
-    """The position among `member`'s classes of each class of the ensemble's `first` model."""
+    """Return where `member` has each of the classes of the ensemble's `first` model."""
     if first.classes == member.classes:
         return list(range(len(first.classes)))
     positions = class_names.match(first.classes, member.classes)
     if len(first.classes) != len(member.classes) or min(positions) < 0:
-        each = (
+        descriptions = "; ".join(
             f"{card.architecture} has {len(card.classes):,}: {listing(card.classes)}"
             for card in (first, member)
         )
         raise ResnetkitError(
-            f"The models of an ensemble need the same task and classes. {'; '.join(each)}."
+            f"The models of an ensemble need the same task and classes. {descriptions}."
         )
     return positions

@@ -1,6 +1,7 @@
-"""The known tasks, and finding the one that a name, a card or a data set calls for."""
+"""The known tasks, and finding the one that a name, a card or a data set calls for.
 
-from typing import TYPE_CHECKING
+This is the one module that imports every family of tasks, so no family may import it.
+"""
 
 from pydantic.fields import FieldInfo
 
@@ -8,26 +9,25 @@ from resnetkit.config.card import Card
 from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.data.dataset import LabelKind
+from resnetkit.results.runs import StoredPlan
 from resnetkit.tasks.classification.task import Classify, Multilabel
 from resnetkit.tasks.detection.task import Detect, Localize, Segment
 from resnetkit.tasks.protocol import Task
 from resnetkit.weights.header import damaged_card
 
-if TYPE_CHECKING:
-    from resnetkit.results.runs import StoredPlan
-
-# Data that is opened with no task gets the first one here that takes its kind of labels.
+# Of the tasks that take one kind of labels, the first is the default.
 TASKS: dict[str, Task] = {
     task.name: task for task in (Classify(), Multilabel(), Detect(), Localize(), Segment())
 }
 
 
 def named(name: str) -> Task:
+    """Return the task of that name, or refuse with the names that there are."""
     return TASKS[choose("task", name, list(TASKS))]
 
 
 def of_card(card: Card, source: object) -> Task:
-    """The card's task, once it has accepted the card. `source` names the file in messages."""
+    """Return the card's task, once it has accepted the card. `source` names the file in errors."""
     if card.task not in TASKS:
         raise damaged_card(source, f"this release knows no task '{card.task}'")
     try:
@@ -43,37 +43,32 @@ def for_labels(label_kind: LabelKind) -> Task:
 
 
 def recipe_names() -> list[str]:
-    return list(dict.fromkeys(name for task in TASKS.values() for name in task.recipes))
+    """Return every name that `--recipe` takes, for any task."""
+    names: list[str] = []
+    for task in TASKS.values():
+        names += [name for name in task.recipes if name not in names]
+    return names
 
 
 def setting_fields() -> dict[str, FieldInfo]:
-    """Every key that `--set` takes, for any task."""
-    return {
-        key: field
-        for task in TASKS.values()
-        for key, field in task.recipe_type.flat_fields().items()
-    }
+    """Return every key that `--set` takes, for any task."""
+    fields: dict[str, FieldInfo] = {}
+    for task in TASKS.values():
+        fields |= task.recipe_type.flat_fields()
+    return fields
 
 
-def refuse_foreign_settings(task: Task, given: Settings) -> None:
-    for key in given:
-        if key not in task.recipe_type.flat_fields():
-            owner = next(
-                other for other in TASKS.values() if key in other.recipe_type.flat_fields()
-            )
+def refuse_foreign_settings(task: Task, overrides: Settings) -> None:
+    """Stop if the user gave a setting that only another task has."""
+    for key in overrides:
+        owners = [other for other in TASKS.values() if key in other.recipe_type.flat_fields()]
+        if task not in owners:
             raise ResnetkitError(
-                f"'{key}' is a setting for {owner.family}, and the task is {task.name}. Leave it out."
+                f"'{key}' is a setting for {owners[0].family}, and the task is {task.name}. "
+                "Leave it out."
             )
 
 
-def stored_settings(recipe: Recipe) -> Settings:
-    """What recipe.json holds: every key, with other tasks' at their defaults, so that each run has the same keys."""
-    defaults = {
-        key: None if field.is_required() else field.default
-        for key, field in setting_fields().items()
-    }
-    return defaults | recipe.flat()
-
-
-def recipe_of(plan: "StoredPlan") -> Recipe:
+def recipe_of(plan: StoredPlan) -> Recipe:
+    """Return a stored run's recipe, as the type that its task has for it."""
     return named(plan.manifest.task).recipe_type.from_flat(plan.settings)

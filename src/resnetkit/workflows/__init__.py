@@ -1,4 +1,11 @@
-"""What the commands do with a task: train, load, predict, score and compare.
+"""What the commands do with a task. The code here asks a `Task`, and never which one it is.
 
-The code here works for every task, by asking a `tasks.protocol.Task` and never which one it is.
+- `reading`: from DATA to a data set
+- `loading`, `models`: from MODEL to a predictor, or to PyTorch weights
+- `training`: `train`
+- `predicting`: `predict`
+- `scoring`: `eval`
+- `comparing`, `shared_images`, `significance`: `report` on several runs
+- `describing`: `info`
+- `single_head`: `convert --single-head`, which is for classifiers alone
 """

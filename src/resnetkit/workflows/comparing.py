@@ -1,9 +1,8 @@
 """Scoring several runs on the same images, and saying which is better."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,144 +17,167 @@ from resnetkit.data.dataset import Data
 from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, ReportResult
 from resnetkit.results.runs import Run
+from resnetkit.runtime.group import ProcessGroup
 from resnetkit.tasks import registry
 from resnetkit.tasks.evaluation import Evaluator, PerImage
 from resnetkit.tasks.protocol import Task
 from resnetkit.workflows import loading, scoring, shared_images, significance
+from resnetkit.workflows.shared_images import ComparedRun, SharedImages
+
+
+@dataclass(frozen=True)
+class _ScoredRun:
+    """One run's answers on the shared images."""
+
+    name: str
+    evaluator: Evaluator[Any, Any]
+    per_image: PerImage[Any]
+    result: Evaluation
 
 
 def compare(
-    runs: Sequence[Run],
+    folders: Sequence[Run],
     data: Data | None,
     read_options: ReadOptions,
     group_pattern: str | None,
     hardware: Hardware,
     reporter: Reporter,
 ) -> ReportResult:
-    """The result has no page yet."""
-    names, plans = [str(run.folder) for run in runs], [run.plan() for run in runs]
-    if len(tasks := list(dict.fromkeys(plan.manifest.task for plan in plans))) > 1:
-        raise ResnetkitError(f"Runs of the tasks {' and '.join(tasks)} have no score in common.")
-    task, processes = registry.named(tasks[0]), runtime.start(hardware).group
-    evaluators = [
-        task.torch_side().evaluator(loading.open_predictor([name], hardware, reporter))
-        for name in names
-    ]
-    cards = [evaluator.predictor.card for evaluator in evaluators]
-    entrants = list(
-        map(
-            shared_images.Entrant,
-            names,
-            plans,
-            cards,
-            (run.results().result.problems for run in runs),
+    """Score the runs on `data`, or on what they held out, and return a verdict with no page yet."""
+    plans = [folder.plan() for folder in folders]
+    task_names = list(dict.fromkeys(plan.manifest.task for plan in plans))
+    if len(task_names) > 1:
+        raise ResnetkitError(
+            f"Runs of the tasks {' and '.join(task_names)} have no score in common."
         )
-    )
-    shared = shared_images.choose(entrants, data, read_options, group_pattern, reporter)
-    images, answers = shared.split, []
-    if any(map(scoring.finds_twins, plans)):
+    task, processes = registry.named(task_names[0]), runtime.start(hardware).group
+    runs, evaluators = [], []
+    for folder, plan in zip(folders, plans, strict=True):
+        name = str(folder.folder)
+        predictor = loading.open_predictor([name], hardware, reporter)
+        evaluators.append(task.torch_side().evaluator(predictor))
+        runs.append(ComparedRun(name, plan, predictor.card, folder.results().result.problems))
+
+    shared = shared_images.choose(runs, data, read_options, group_pattern, reporter)
+    scored = _score_all(runs, evaluators, shared, hardware.workers, processes, reporter)
+    reporter.note_problems(scored[0].result.problems)
+
+    report = _verdict(task, scored, reporter)
+    report = _with_missing_classes(report, runs, shared)
+    verdict = report.verdict
+    if shared.unverified:
+        verdict = (
+            f"{verdict} It cannot be told whether {listing(shared.unverified)} trained on these "
+            "images."
+        )
+    return replace(report, verdict=verdict, evaluations=[run.result for run in scored])
+
+
+def _score_all(
+    runs: Sequence[ComparedRun],
+    evaluators: Sequence[Evaluator[Any, Any]],
+    shared: SharedImages,
+    workers: int,
+    processes: ProcessGroup,
+    reporter: Reporter,
+) -> list[_ScoredRun]:
+    """Score every run on those of the shared images that all can read, in the same groups."""
+    images = shared.split
+    if any(scoring.finds_twins(run.plan) for run in runs):
         images = scoring.caching_miniatures(images)
+    answers = []
     for evaluator in evaluators:
         evaluator.also_score(shared.classes)
-        own_images = relabel(images, shared.classes, evaluator.card.classes)[0]
-        answers.append(evaluator.run(shared.name, own_images, processes, reporter))
-    readable = set.intersection(*(set(own.split.names) for own in answers))
-    twin_groups = scoring.with_twins(
-        images.where(images.among(readable)), hardware.workers, processes, reporter
-    ).groups
-    answers = [own.where(own.split.among(readable)) for own in answers]
-    answers = [replace(own, split=replace(own.split, groups=twin_groups)) for own in answers]
-    results = [
-        evaluator.summarise(shared.name, own)
-        for evaluator, own in zip(evaluators, answers, strict=True)
+        relabelled, _ = relabel(images, shared.classes, evaluator.card.classes)
+        answers.append(evaluator.run(shared.name, relabelled, processes, reporter))
+
+    readable = set.intersection(*(set(per_image.split.names) for per_image in answers))
+    images = scoring.with_twins(images.where(images.among(readable)), workers, processes, reporter)
+    scored = []
+    for run, evaluator, per_image in zip(runs, evaluators, answers, strict=True):
+        per_image = per_image.where(per_image.split.among(readable))
+        per_image = replace(per_image, split=replace(per_image.split, groups=images.groups))
+        result = evaluator.summarise(shared.name, per_image)
+        scored.append(_ScoredRun(run.name, evaluator, per_image, result))
+    return scored
+
+
+def _verdict(task: Task, scored: Sequence[_ScoredRun], reporter: Reporter) -> ReportResult:
+    """Say whether the run with the highest score is better. It has to beat every other one."""
+    best, *others = sorted(scored, key=lambda run: -task.score(run.result))
+    best_score, images = task.score_text(best.result), counted(best.result.images, "image")
+    if best.result.groups:
+        images += f" in {counted(best.result.groups, 'group')}"
+    if not others:
+        return ReportResult(out="", verdict=f"{best.name} has {best_score} on {images}.")
+
+    best_parts = _score_parts(task, best, reporter)
+    p_values = [
+        significance.p_value(best_parts - _score_parts(task, run, reporter)) for run in others
     ]
-    reporter.note_problems(results[0].problems)
-    best, *others = sorted(range(len(runs)), key=lambda at: -task.score(results[at]))
-    parts = [
-        _parts(task, *pair, reporter) for pair in zip(evaluators, answers, strict=True) if others
-    ]
-    p_values = {at: significance.p_value(parts[best] - parts[at]) for at in others}
-    compared = _with_verdict(task, names, results, best, p_values)
-    scored = list(itertools.compress(shared.classes, shared.split.counts(len(shared.classes))))
-    compared = _with_missing_classes(compared, names, [card.classes for card in cards], scored)
-    if shared.unverified:
-        doubt = f"It cannot be told whether {listing(shared.unverified)} trained on these images."
-        return replace(compared, verdict=f"{compared.verdict} {doubt}")
-    return compared
+    too_close = [run for run, p in zip(others, p_values, strict=True) if p >= significance.LEVEL]
+    rivals = too_close or others
+    names = " and ".join(run.name for run in rivals)
+    scores = " and ".join(task.score_text(run.result) for run in rivals)
+    if too_close:
+        opening, better = f"{best.name} and {names} are too close to call", None
+    else:
+        opening, better = f"{best.name} is better than {names}", best.name
+    p_value = max(p_values)
+    verdict = (
+        f"{opening}: {best_score} against {scores}, on the same {images} ({_p_in_words(p_value)})."
+    )
+    return ReportResult(out="", verdict=verdict, better=better, p_value=p_value)
+
+
+def _p_in_words(p_value: float) -> str:
+    if p_value < 0.001:
+        return "p < 0.001"
+    return f"p = {p_value:.3f}" if p_value < 0.1 else f"p = {p_value:.2f}"
+
+
+def _score_parts(task: Task, run: _ScoredRun, reporter: Reporter) -> np.ndarray:
+    """Return the run's score as a sum of independent parts, which `significance` can test."""
+    groups = run.per_image.split.group_numbers
+    image_scores = run.evaluator.image_scores(run.per_image)
+    if image_scores is not None:
+        return significance.parts_of_mean(image_scores, groups)
+    done, total = itertools.count(1), significance.block_count(groups) + 1
+
+    def score_of(keep: np.ndarray) -> float:
+        reporter.advance("testing the difference", next(done), total)
+        if not keep.any():
+            return 0
+        try:
+            return task.score(run.evaluator.evaluate("", run.per_image.where(keep)))
+        except ResnetkitError:  # these images hold nothing to score
+            return 0
+
+    return significance.parts_by_jackknife(score_of, groups)
 
 
 def _with_missing_classes(
-    compared: ReportResult,
-    names: Sequence[str],
-    classes: Sequence[Sequence[str]],
-    scored: Sequence[str],
+    report: ReportResult, runs: Sequence[ComparedRun], shared: SharedImages
 ) -> ReportResult:
-    """Add to the verdict which run lacks which classes. `classes` are each run's, and `scored` have images.
+    """Add to the verdict which run lacks which classes.
 
-    Having fewer classes to choose from is an advantage, so it cannot win unless those classes are among the images.
+    Having fewer classes to choose from is an advantage. So such a run cannot be called better,
+    unless the classes that it lacks are among the images.
     """
-    every_class = list(dict.fromkeys(name for own in classes for name in own))
-    verdict, better = compared.verdict, compared.better
-    for name, own in zip(names, classes, strict=True):
-        if not (lacking := class_names.missing(every_class, own)):
-            continue
-        untested = class_names.missing(lacking, scored)
-        if name == better and untested:
-            refusal = (
-                f"No run is called better: {name} scores highest, but it lacks {listing(untested)}, of which these "
-                "images have none. Give --data with images of every class."
+    with_images = list(itertools.compress(shared.classes, shared.split.counts(len(shared.classes))))
+    all_classes = list(dict.fromkeys(itertools.chain(*(run.card.classes for run in runs))))
+    verdict = report.verdict
+    for run in runs:
+        lacking = class_names.missing(all_classes, run.card.classes)
+        untested = class_names.missing(lacking, with_images)
+        if untested and run.name == report.better:
+            verdict = (
+                f"No run is called better: {run.name} scores highest, but it lacks "
+                f"{listing(untested)}, of which these images have none. Give --data with images "
+                "of every class."
             )
-            return replace(compared, verdict=refusal, better=None)
-        verdict = f"{verdict} {name} lacks {listing(lacking)}{'.' if untested else ', which counts against it.'}"
-    return replace(compared, verdict=verdict)
-
-
-def _parts(
-    task: Task, evaluator: Evaluator[Any, Any], answers: PerImage[Any], reporter: Reporter
-) -> np.ndarray:
-    groups, done = answers.split.group_numbers, itertools.count(1)
-    if (image_scores := evaluator.image_scores(answers)) is not None:
-        return significance.parts_of_mean(image_scores, groups)
-
-    def score(keep: np.ndarray) -> float:
-        reporter.advance("testing the difference", next(done), significance.block_count(groups) + 1)
-        with contextlib.suppress(ResnetkitError):  # these images may hold nothing to score
-            return task.score(evaluator.evaluate("", answers.where(keep))) if keep.any() else 0
-        return 0
-
-    return significance.parts_by_jackknife(score, groups)
-
-
-def _with_verdict(
-    task: Task,
-    names: Sequence[str],
-    results: list[Evaluation],
-    best: int,
-    p_values: dict[int, float],
-) -> ReportResult:
-    """`p_values` has the other runs, the best first. To be called better, `best` has to beat every one of them."""
-    first, own = results[best], task.score_text(results[best])
-    images = counted(first.images, "image") + (
-        f" in {counted(first.groups, 'group')}" if first.groups else ""
-    )
-    if not p_values:
-        return ReportResult(
-            out="", verdict=f"{names[best]} has {own} on {images}.", evaluations=results
-        )
-    p_value, close = (
-        max(p_values.values()),
-        [at for at, p in p_values.items() if p >= significance.LEVEL],
-    )
-    rivals = " and ".join(names[at] for at in close or p_values)
-    theirs = " and ".join(task.score_text(results[at]) for at in close or p_values)
-    opening = (
-        f"{names[best]} and {rivals} are too close to call"
-        if close
-        else f"{names[best]} is better than {rivals}"
-    )
-    chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.{3 if p_value < 0.1 else 2}f}"
-    verdict = f"{opening}: {own} against {theirs}, on the same {images} ({chance})."
-    better = None if close else names[best]
-    return ReportResult(
-        out="", verdict=verdict, better=better, p_value=p_value, evaluations=results
-    )
+            return replace(report, verdict=verdict, better=None)
+        if lacking:
+            effect = "" if untested else ", which counts against it"
+            verdict = f"{verdict} {run.name} lacks {listing(lacking)}{effect}."
+    return replace(report, verdict=verdict)

@@ -1,14 +1,16 @@
-"""From MODEL to its weights, in the network that its task builds."""
+"""From MODEL to its PyTorch weights, in the network that its task builds."""
 
 from typing import Any
 
 from torch import nn
 
+from resnetkit.backends import choosing
 from resnetkit.config.card import Card
+from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
-from resnetkit.runtime import Runtime, torch_defaults
+from resnetkit.runtime import Runtime, start, torch_defaults
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.task import Classification
@@ -18,33 +20,48 @@ from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
 
+def open_torch_model(
+    model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False
+) -> TorchModel:
+    """Return a model with a runtime to predict on."""
+    runtime = start(hardware, reporter)
+    loaded = load_model(model, reporter, backbone)
+    choosing.choose(runtime, reporter, training=False)  # now, so that it can say if it compiles
+    return TorchModel(loaded, runtime)
+
+
 @torch_defaults()
 def load_model(model: PathLike, reporter: Reporter, backbone: bool = False) -> Model[Any]:
-    """`backbone` admits a model without classes."""
+    """Return the model that MODEL names. `backbone` admits one without classes."""
     return catalogue.load(model, reporter, _network, backbone)
 
 
 @torch_defaults()
 def load_starting_weights(model: PathLike, reporter: Reporter) -> Model[Any]:
-    """Any model or backbone. Of another library's checkpoint, the whole detector if it converts, else the backbone."""
+    """Return any model or backbone.
+
+    Of another library's checkpoint it is the whole detector if that converts, else the backbone.
+    """
     return catalogue.load_for_features(model, reporter, _network, detector=True)
 
 
 @torch_defaults()
 def load_classifier_for_features(model: PathLike, reporter: Reporter) -> Model:
-    """A classifier, a backbone, or the backbone in another library's checkpoint."""
+    """Return a classifier, a backbone, or the backbone in another library's checkpoint."""
     loaded = catalogue.load_for_features(model, reporter, _network)
     require_classifier(loaded.card, model)
     return loaded
 
 
 def load_classifier(model: PathLike, reporter: Reporter, backbone: bool = False) -> Model:
+    """Return the model that MODEL names, provided that it is a classifier."""
     loaded = load_model(model, reporter, backbone)
     require_classifier(loaded.card, model)
     return loaded
 
 
 def require_classifier(card: Card, model: object) -> None:
+    """Stop unless the card is a classifier's. `model` names it in the message."""
     task = registry.named(card.task)
     require_classification(
         task,
@@ -53,12 +70,13 @@ def require_classifier(card: Card, model: object) -> None:
 
 
 def require_classification(task: Task, refusal: str) -> None:
+    """Stop with the `refusal` unless the task is one of classification."""
     if not isinstance(task, Classification):
         raise ResnetkitError(refusal)
 
 
 def classifier_of(model: Model, runtime: Runtime, protocol: str = CENTER) -> Classifier:
-    """The predictor of a model that `load_classifier` gave, which has its inner layers at hand."""
+    """Return the predictor of a model that `load_classifier` gave."""
     task = registry.named(model.card.task)
     assert isinstance(task, Classification)
     return task.predictor([TorchModel(model, runtime)], TestOptions(protocol))

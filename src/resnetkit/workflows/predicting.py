@@ -1,94 +1,34 @@
-"""Running a predictor over files, and over a program's own images."""
+"""Running a predictor over image files and videos, and writing each answer as it comes.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+Few images are in memory at once, and a stop loses no finished one.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from resnetkit.core import extras
-from resnetkit.core.errors import Interrupted, ResnetkitError, counted, listing
+from resnetkit.core.errors import Interrupted, ResnetkitError, UnreadableImage, counted, listing
 from resnetkit.core.files import PathLike, unused, writable
+from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.core.signals import uninterrupted
-from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs, is_pipe
+from resnetkit.data.decode import FIRST_FRAME_ONLY
+from resnetkit.data.inputs import ImageInputs, is_pipe
 from resnetkit.data.readers import directories
 from resnetkit.data.readers.predictions import seal
-from resnetkit.data.video import is_video
+from resnetkit.data.video import Frame, Video, is_video
 from resnetkit.results import Prediction, PredictResult
 from resnetkit.tasks import registry
 from resnetkit.tasks.outputs import PredictionJob, Writer
-from resnetkit.tasks.predictor import Member, Predictor, TestOptions, TorchModel, check_limits
-from resnetkit.workflows import streaming
+from resnetkit.tasks.predictor import Predicted
+from resnetkit.tasks.protocol import Task
 
-TOP = 5  # how many classes a prediction ranks by default
-Listed = tuple[Path, int | str | None]  # an image, and its id if a COCO file listed it
-
-
-class LoadedModel:
-    """What `resnetkit.load` returns."""
-
-    def __init__(self, member: Member) -> None:
-        model = member.model if isinstance(member, TorchModel) else None
-        self.module: Any = model and model.network
-        """The `nn.Module`, in fp32 on the CPU; None for an export. `predict` runs its own copy, made at loading."""
-        self.mean_image: Any = model and model.mean_image
-        self.classes = list(member.card.classes)
-        self.preprocessing = member.card.preprocessing
-        self._predictor = registry.named(member.card.task).predictor([member], TestOptions())
-
-    def predict(
-        self,
-        images: ImageInput | Iterable[ImageInput],
-        top: int = TOP,
-        min_score: float | None = None,
-    ) -> list[Prediction]:
-        """One prediction for each image. An unreadable file's has an `error`."""
-        check_limits(top, min_score)
-        inputs = ImageInputs(as_inputs(images))
-        outcomes = zip(inputs.names, self._predictor.stream(inputs), strict=True)
-        return [
-            self._predictor.prediction(path, outcome, top, min_score) for path, outcome in outcomes
-        ]
-
-
-def output_paths(given: Mapping[str, PathLike | None]) -> dict[str, Path]:
-    """The outputs that were asked for, by their flags, provided that each can be written."""
-    targets = {flag: Path(path) for flag, path in given.items() if path is not None}
-    if "csv" in targets and targets["csv"].suffix.lower() in (".xlsx", ".xls", ".tsv"):
-        raise ResnetkitError(
-            "--csv writes comma-separated text, which spreadsheets open. End its name in .csv."
-        )
-    flags: dict[Path, str] = {}
-    for flag, path in targets.items():
-        if flag in ("draw", "maps", "dataset", "sort") and directories.is_image(path.name):
-            raise ResnetkitError(
-                f"--{flag} takes a folder for the pictures, and {path} is named as an image."
-            )
-        if (first := flags.setdefault(writable(unused(path)).resolve(), flag)) != flag:
-            raise ResnetkitError(f"--{first} and --{flag} name the same file. Give each its own.")
-    return targets
-
-
-def list_images(
-    paths: Sequence[PathLike], reporter: Reporter
-) -> tuple[list[Listed], dict[str, int]]:
-    """The image files and videos that `paths` stand for, and the category ids of the first COCO file among them."""
-    listed: list[Listed] = []
-    categories: list[dict[str, int]] = []
-    for path in map(Path, paths):
-        if path.suffix.lower() == ".json" and path.is_file():
-            from resnetkit.data.readers.boxes import (
-                coco,
-            )  # slow to import, and most jobs have no such file
-
-            images, missing = coco.listed_images(path)
-            if missing:
-                reporter.note(f"{path} lists images that are not found: {listing(missing)}.")
-            listed += images
-            categories = categories or [coco.listed_categories(path)]
-        else:
-            listed += _images(path, reporter)
-    return listed, next(iter(categories), {})
+PIXELS_AT_ONCE = 32_000_000  # of a video's frames
+# The outputs that copy the images into a data set. It is sealed, so that it can score no model.
+DATASET_OUTPUTS = ("dataset", "sort")
 
 
 def predict_files(
@@ -97,85 +37,228 @@ def predict_files(
     model: PathLike,
     stream: Callable[[PredictResult], None] | None,
 ) -> PredictResult:
-    """Each image goes into every output, and then to `stream`, before the next. So a stop loses no finished one."""
-    predictor: Predictor[Any, Any] = job.predictor
-    task = registry.named(predictor.card.task)
-    if foreign := [flag for flag in targets if flag not in task.outputs]:
-        offered = " or ".join(f"--{flag}" for flag in task.outputs)
-        raise ResnetkitError(
-            f"--{foreign[0]} does not apply, because {model} is {task.model_noun}. Give {offered}."
-        )
-    if (copying := sorted({"dataset", "sort"} & set(targets))) and (
-        pipe := next(filter(is_pipe, job.files), None)
-    ):
-        raise ResnetkitError(
-            f"--{copying[0]} copies the images, and {pipe} is a pipe. Save its image as a file."
-        )
-    if job.every > 1 and not any(is_video(file.name) for file in job.files):
-        job.reporter.note(
-            "--every skips frames of a video, and none was given. No image is skipped."
-        )
+    """Predict the job's files. Each image goes into every output, and to `stream`, before the next.
+
+    `targets` are the outputs by their flags, and `model` names the predictor in messages.
+    """
+    task, reporter = registry.named(job.predictor.card.task), job.reporter
+    _refuse_unsuitable_outputs(targets, job, task, model)
+    if job.every > 1 and not job.has_videos:
+        reporter.note("--every skips frames of a video, and none was given. No image is skipped.")
     writers = [task.outputs[flag](target, job) for flag, target in targets.items()]
     predictions: list[Prediction] = []
     try:
-        for outcome in streaming.outcomes(job):
+        for item in _run_files(job):
             with uninterrupted():
-                predictions.append(_written(outcome, job, writers))
+                predictions.append(_write(item, job, writers))
                 if stream:
                     stream(PredictResult(task=task.name, predictions=predictions[-1:]))
     except KeyboardInterrupt:
-        saved = [str(target) for target in targets.values()] if predictions else []
-        where = f" The answers so far are in {', '.join(saved)}." if saved else ""
-        raise Interrupted(f"Stopped after {counted(len(predictions), 'image')}.{where}") from None
+        message = f"Stopped after {counted(len(predictions), 'image')}."
+        if predictions and targets:
+            message += f" The answers so far are in {', '.join(map(str, targets.values()))}."
+        raise Interrupted(message) from None
     finally:
         with uninterrupted():
-            for writer in writers if predictions or not job.files else ():
-                writer.finish(predictions)
-            for flag in copying:
-                if targets[flag].is_dir():
+            if predictions or not job.files:  # a job that fails at once leaves no files
+                for writer in writers:
+                    writer.finish(predictions)
+            for flag in DATASET_OUTPUTS:
+                if flag in targets and targets[flag].is_dir():
                     seal(targets[flag])
-    written = (f"Wrote {target}" for target in targets.values() if target.exists())
-    for note in (*predictor.remarks(predictions, job.min_score), *written):
-        job.reporter.note(note)
-    return PredictResult(task=task.name, predictions=predictions, notes=job.reporter.notes)
+
+    for remark in job.predictor.remarks(predictions, job.min_score):
+        reporter.note(remark)
+    for target in targets.values():
+        if target.exists():
+            reporter.note(f"Wrote {target}")
+    return PredictResult(task=task.name, predictions=predictions, notes=reporter.notes)
 
 
-def _written(
-    outcome: streaming.Outcome, job: PredictionJob, writers: Sequence[Writer]
-) -> Prediction:
-    """An image's prediction, once it is in every output."""
-    prediction = job.predictor.prediction(
-        str(job.files[outcome.index]), outcome.predicted, job.top, job.min_score
-    )
-    if outcome.frame:
-        prediction = replace(prediction, frame=outcome.frame.number, seconds=outcome.frame.seconds)
-    if not isinstance(outcome.predicted, str):
-        for writer in writers:
-            prediction = writer.add(outcome.index, outcome.predicted, prediction)
-    for writer in writers:
-        writer.record(prediction)
-    return prediction
+# The inputs
 
 
-def _images(path: Path, reporter: Reporter) -> list[Listed]:
+@dataclass(frozen=True)
+class InputFiles:
+    """The image files and videos that the paths given to `predict` stand for."""
+
+    files: list[Path]
+    image_ids: list[int | str | None]  # if a COCO file listed it
+    category_ids: dict[str, int]  # of the first COCO file, by name
+
+
+def list_inputs(paths: Sequence[PathLike], reporter: Reporter) -> InputFiles:
+    """List the files that `paths` name: themselves, those under folders, or those in COCO files."""
+    files: list[Path] = []
+    image_ids: list[int | str | None] = []
+    category_ids = None
+    for path in map(Path, paths):
+        if path.suffix.lower() == ".json" and path.is_file():
+            from resnetkit.data.readers.boxes import coco  # slow to import, and seldom needed
+
+            images, missing = coco.listed_images(path)
+            if missing:
+                reporter.note(f"{path} lists images that are not found: {listing(missing)}.")
+            files += [file for file, _ in images]
+            image_ids += [image_id for _, image_id in images]
+            if category_ids is None:
+                category_ids = coco.listed_categories(path)
+        else:
+            at_path = _files_at(path, reporter)
+            files += at_path
+            image_ids += [None] * len(at_path)
+    return InputFiles(files, image_ids, category_ids or {})
+
+
+def _files_at(path: Path, reporter: Reporter) -> list[Path]:
+    """Return the file `path`, or the images under it if it is a folder."""
     if not path.exists():
         raise ResnetkitError(f"There is no file or folder named '{path}'.")
     if not path.is_dir():
         if is_video(path.name):
             extras.require("video", path)
-        return [(path, None)]
-    names = list(directories.walk(path))
-    found = [path / name for name in names if directories.is_image(name)]
-    if videos := list(filter(is_video, names)):
+        return [path]
+    images, videos, others = [], [], []
+    for name in directories.walk(path):
+        if directories.is_image(name):
+            images.append(path / name)
+        elif is_video(name):
+            videos.append(name)
+        else:
+            others.append(name)
+    if videos:
         reporter.note(
-            f"A video is read only if it is given by its own path, so these in {path} are not: {listing(videos)}."
+            f"A video is read only if it is given by its own path, so these in {path} are not: "
+            f"{listing(videos)}."
         )
-    if not found:
+    if not images:
         raise ResnetkitError(
             f"{path} holds no images. Give image files, or a folder that has some."
         )
-    if skipped := [name for name in names if not (directories.is_image(name) or is_video(name))]:
+    if others:
         reporter.note(
-            f"In {path}, these are not named as images, so they are skipped: {listing(skipped)}."
+            f"In {path}, these are not named as images, so they are skipped: {listing(others)}."
         )
-    return [(file, None) for file in found]
+    return images
+
+
+# Running the predictor
+
+
+@dataclass(frozen=True)
+class _ImageOutput:
+    """What the predictor made of one image or frame."""
+
+    index: int  # of its file in the job
+    predicted: Predicted[Any, Any] | str  # or why it cannot be read
+    frame: Frame | None = None
+
+
+def _run_files(job: PredictionJob) -> Iterator[_ImageOutput]:
+    """Yield the output for every image and frame, in order. Consecutive images share batches."""
+    animated: list[Problem] = []
+    stretches = itertools.groupby(range(len(job.files)), lambda at: is_video(job.files[at].name))
+    for are_videos, stretch in stretches:
+        indices = list(stretch)
+        if are_videos:
+            for index in indices:
+                yield from _run_video(job, index)
+            continue
+        paths = [job.files[index] for index in indices]
+        inputs = ImageInputs(paths)
+        for index, predicted in zip(indices, job.predictor.stream(inputs), strict=True):
+            yield _ImageOutput(index, predicted)
+            job.reporter.advance("predicting", index + 1, len(job.files))
+        for position in sorted(inputs.with_several_frames):
+            animated.append(Problem("several-frames", str(paths[position]), FIRST_FRAME_ONLY))
+    job.reporter.note_problems(animated)
+
+
+def _run_video(job: PredictionJob, index: int) -> Iterator[_ImageOutput]:
+    """Yield the output for each frame. If the video breaks off, the last one says why."""
+    video, reporter = Video(job.files[index], job.every), job.reporter
+    waiting: list[Frame] = []
+    fault = None
+    try:
+        for frame in video:
+            waiting.append(frame)
+            frames_at_once = PIXELS_AT_ONCE // (frame.image.width * frame.image.height)
+            if len(waiting) >= min(job.predictor.batch_size, frames_at_once):
+                yield from _run_frames(job, index, waiting)
+                waiting = []
+                total = max(video.listed, video.decoded + 1)  # a file may list too few frames
+                reporter.advance(video.path.name, video.decoded, total)
+    except UnreadableImage as error:
+        fault = error.reason
+    yield from _run_frames(job, index, waiting)
+    if video.decoded:
+        reporter.advance(video.path.name, video.decoded, video.decoded)
+    if fault:
+        yield _ImageOutput(index, fault)
+    elif video.decoded < video.listed:
+        reporter.note(
+            f"{video.path} lists {video.listed:,} frames, and has only {video.decoded:,}."
+        )
+
+
+def _run_frames(job: PredictionJob, index: int, frames: list[Frame]) -> Iterator[_ImageOutput]:
+    outputs = job.predictor.stream(ImageInputs([frame.image for frame in frames]))
+    for predicted, frame in zip(outputs, frames, strict=True):
+        yield _ImageOutput(index, predicted, frame)
+
+
+# The outputs
+
+
+def output_paths(
+    files: Mapping[str, PathLike | None], folders: Mapping[str, PathLike | None]
+) -> dict[str, Path]:
+    """Return the outputs that were asked for, by their flags, provided that each can be written."""
+    targets = {flag: Path(path) for flag, path in {**files, **folders}.items() if path is not None}
+    if "csv" in targets and targets["csv"].suffix.lower() in (".xlsx", ".xls", ".tsv"):
+        raise ResnetkitError(
+            "--csv writes comma-separated text, which spreadsheets open. End its name in .csv."
+        )
+    flag_by_path: dict[Path, str] = {}
+    for flag, path in targets.items():
+        if flag in folders and directories.is_image(path.name):
+            raise ResnetkitError(
+                f"--{flag} takes a folder for the pictures, and {path} is named as an image."
+            )
+        first_flag = flag_by_path.setdefault(writable(unused(path)).resolve(), flag)
+        if first_flag != flag:
+            raise ResnetkitError(
+                f"--{first_flag} and --{flag} name the same file. Give each its own."
+            )
+    return targets
+
+
+def _refuse_unsuitable_outputs(
+    targets: Mapping[str, Path], job: PredictionJob, task: Task, model: PathLike
+) -> None:
+    for flag in targets:
+        if flag not in task.outputs:
+            offered = " or ".join(f"--{name}" for name in task.outputs)
+            raise ResnetkitError(
+                f"--{flag} does not apply, because {model} is {task.model_noun}. Give {offered}."
+            )
+    for flag in targets.keys() & DATASET_OUTPUTS:
+        pipes = [file for file in job.files if is_pipe(file)]
+        if pipes:
+            raise ResnetkitError(
+                f"--{flag} copies the images, and {pipes[0]} is a pipe. Save its image as a file."
+            )
+
+
+def _write(item: _ImageOutput, job: PredictionJob, writers: Sequence[Writer]) -> Prediction:
+    """Put an image's prediction into every output, and return it."""
+    path = str(job.files[item.index])
+    prediction = job.predictor.prediction(path, item.predicted, job.top, job.min_score)
+    if item.frame:
+        prediction = replace(prediction, frame=item.frame.number, seconds=item.frame.seconds)
+    if isinstance(item.predicted, Predicted):
+        for writer in writers:
+            prediction = writer.add(item.index, item.predicted, prediction)
+    for writer in writers:
+        writer.record(prediction)
+    return prediction

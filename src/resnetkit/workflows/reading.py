@@ -1,20 +1,18 @@
 """Opening DATA: for a task, or for a model whose run remembers how its own data was read."""
 
-import os
-from dataclasses import replace
-from pathlib import Path
+import functools
+from dataclasses import dataclass, replace
 
 from resnetkit.config.card import Card
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Progress, Reporter
-from resnetkit.data import classes as class_names
 from resnetkit.data import groups
 from resnetkit.data.dataset import Data, Dataset
 from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.data.splitting import by_class_numbers
-from resnetkit.results.runs import Manifest, StoredPlan
-from resnetkit.tasks import registry
+from resnetkit.results.runs import StoredPlan
+from resnetkit.tasks import continuing, registry
 from resnetkit.tasks.protocol import Task
 
 
@@ -42,19 +40,14 @@ def open_for_model(
     The run's read options and its pattern of groups count where the user states none.
     """
     if plan is None:
-        dataset = _read(card, data, options, reporter)
-    elif _is_at_runs_paths(data, plan.manifest):
-        dataset = _read(card, data, options.over(plan.manifest.read_options), reporter)
-    else:
-        dataset = _read_other_data(card, data, options, plan.manifest.read_options, reporter)
-    runs_pattern = plan.settings.get("group") if plan else None
-    return groups.by_pattern(
-        dataset, group_pattern or runs_pattern, reporter, must_match=bool(group_pattern)
-    )
+        return groups.by_pattern(_read(card, data, options, reporter), group_pattern, reporter)
+    dataset = _read_as_remembered(card, plan, data, options, reporter)
+    pattern = group_pattern or plan.settings.get("group")
+    return groups.by_pattern(dataset, pattern, reporter, must_match=bool(group_pattern))
 
 
 def is_runs_data(dataset: Dataset, plan: StoredPlan) -> bool:
-    """Return whether a run was trained on this data, which may have been moved or edited since."""
+    """Return whether a run was trained on this data, which may since have been moved or edited."""
     return plan.manifest.data == dataset.location or plan.manifest.listing == dataset.fingerprint()
 
 
@@ -69,41 +62,59 @@ def _read(card: Card, data: Data, options: ReadOptions, reporter: Reporter) -> D
     return dataset
 
 
-def _is_at_runs_paths(data: Data, manifest: Manifest) -> bool:
-    sources = data if isinstance(data, list | tuple) else [data]
-    paths = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
-    return [str(path.resolve()) for path in paths] == manifest.all_data
+@dataclass(frozen=True)
+class _Trial:
+    """The data under options that may not apply to it. Its notes wait until it is accepted."""
+
+    dataset: Dataset
+    notes: list[str]
+
+    def accept(self, reporter: Reporter) -> Dataset:
+        for note in self.notes:
+            reporter.note(note)
+        return self.dataset
 
 
-def _read_other_data(
-    card: Card, data: Data, stated: ReadOptions, remembered: ReadOptions, reporter: Reporter
+def _read_as_remembered(
+    card: Card, plan: StoredPlan, data: Data, stated: ReadOptions, reporter: Reporter
 ) -> Dataset:
-    """Open data that the run has not seen, where what it `remembered` may or may not apply.
+    """Open the data with those of the run's options that suit it.
 
-    The first reading that gives any of the model's classes is taken. Label columns are tried
-    first, since a table either has those names or is refused. A layout and box columns prove
-    nothing about other files, so they are tried only if the data cannot be read without them.
+    The run's own data gets them all. For other data, the first of these readings that has any of
+    the model's classes is taken:
+
+    1. with the run's label columns, which a table either has by name or is refused for lacking;
+    2. with nothing but the run's label separator;
+    3. with the run's layout and box columns too, which other files could fit by mere chance.
     """
+    remembered = plan.manifest.read_options
     plain = stated.over(ReadOptions(label_separator=remembered.label_separator))
-    with_everything = stated.over(remembered)
-    if with_everything == plain:
+    as_the_run = stated.over(remembered)
+    if as_the_run == plain:
         return _read(card, data, plain, reporter)
 
-    def show_progress(event: Progress) -> None:
+    try_reading = functools.cache(functools.partial(_try_reading, card, data, reporter))
+    trial = try_reading(as_the_run)
+    if trial and is_runs_data(trial.dataset, plan):
+        return trial.accept(reporter)
+    for options in (replace(plain, label_columns=as_the_run.label_columns), plain, as_the_run):
+        trial = try_reading(options)
+        if trial and continuing.shares_classes(card, trial.dataset.classes):
+            if options != plain:
+                reporter.note(f"{trial.dataset.path} is read with the run's {options.flags()}.")
+            return trial.accept(reporter)
+    return _read(card, data, plain, reporter)  # so that the refusal is the usual one
+
+
+def _try_reading(card: Card, data: Data, reporter: Reporter, options: ReadOptions) -> _Trial | None:
+    """Return the data under `options`, or None if it is refused. `reporter` gets no notes."""
+
+    def pass_on_progress(event: Progress) -> None:
         if event.stage:
             reporter.advance(event.stage, event.done, event.total, event.text)
 
-    with_label_columns = replace(plain, label_columns=with_everything.label_columns)
-    for options in dict.fromkeys([with_label_columns, plain, with_everything]):
-        trial_reporter = Reporter(show_progress)  # the notes of a failed reading would mislead
-        try:
-            dataset = _read(card, data, options, trial_reporter)
-        except ResnetkitError:
-            continue
-        if len(class_names.missing(card.classes, dataset.classes)) < len(card.classes):
-            if options != plain:
-                reporter.note(f"Reading {dataset.path} with {options.flags()}, as the run did.")
-            for note in trial_reporter.notes:
-                reporter.note(note)
-            return dataset
-    return _read(card, data, plain, reporter)  # so that any refusal is the usual one
+    quiet = Reporter(pass_on_progress)
+    try:
+        return _Trial(_read(card, data, options, quiet), quiet.notes)
+    except ResnetkitError:
+        return None

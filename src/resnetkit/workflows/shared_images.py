@@ -1,4 +1,4 @@
-"""The images on which several runs can be compared fairly: none trained on them, and some run knows their classes."""
+"""The images on which runs can be compared fairly: none trained on them, and one knows each class."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,15 +23,11 @@ from resnetkit.workflows import reading, scoring
 
 
 @dataclass(frozen=True)
-class Entrant:
-    name: str  # of the run's folder
+class ComparedRun:
+    name: str  # of its folder
     plan: StoredPlan
     card: Card
     problems: list[Problem]  # that it found in its data
-
-    @property
-    def own_data(self) -> list[str]:
-        return self.plan.manifest.all_data
 
 
 @dataclass(frozen=True)
@@ -39,158 +35,195 @@ class SharedImages:
     name: str  # of the split that they come from
     split: Split
     classes: Sequence[str]  # which its labels index
-    unverified: list[
-        str
-    ]  # the runs of which it cannot be told whether they trained on these images
+    unverified: list[str]  # the runs of which it cannot be told whether they trained on these
 
 
 def choose(
-    entrants: Sequence[Entrant],
+    runs: Sequence[ComparedRun],
     data: Data | None,
     read_options: ReadOptions,
-    pattern: str | None,
+    group_pattern: str | None,
     reporter: Reporter,
 ) -> SharedImages:
-    """Without `data`, they are among the images that the runs held out, under the last run's labels."""
-    # A table that corrects one run's folder may lie in it, and was not there when another run read that folder.
-    tables = [
-        path for one in entrants for path in one.plan.manifest.later_data if Path(path).is_file()
-    ]
+    """Return the images of `data` to compare the runs on.
 
-    def opened(entrant: Entrant, notes: Reporter) -> tuple[Dataset, str, Split]:
-        given = entrant.own_data if data is None else data
-        with leaving_out(tables if data is None else ()):
-            dataset = reading.open_for_model(
-                entrant.card, entrant.plan, given, read_options, notes, pattern
-            )
-        for other in entrants if pattern is None else ():
-            dataset = groups.by_pattern(
-                dataset, other.plan.settings.get("group"), notes, must_match=False
-            )
-        if (
-            UNSPLIT in dataset.splits
-        ):  # one run may have trained on the twins of an image that another held out
-            for other in entrants:
-                if reading.is_runs_data(dataset, other.plan):
-                    whole = groups.with_twins(dataset.splits[UNSPLIT], other.plan.division.twins)
-                    dataset = replace(dataset, splits={UNSPLIT: whole})
-        name, split = next(
-            iter(scoring.splits_of(dataset, entrant.plan if data is None else None, notes).items())
-        )
-        if data is None and name in (UNSPLIT, "train"):
-            why = (
-                ": with --folds, it trained on them all"
-                if entrant.plan.settings.get("folds")
-                else ""
-            )
-            raise ResnetkitError(f"{entrant.name} has no validation images in {dataset.path}{why}.")
-        return dataset, name, split
-
-    dataset, name, images = opened(last := entrants[-1], reporter)
-    others = []  # what runs on other data held out. In the same data, it is enough not to have trained on an image.
-    for entrant in entrants if data is None else ():
-        if entrant.own_data != last.own_data:
-            other_dataset, _, other_images = opened(entrant, Reporter())
-            others.append(replace(other_dataset, splits={name: other_images}))
-    if others:
-        images, all_classes = _in_common(replace(dataset, splits={name: images}), others, entrants)
-        dataset = replace(dataset, classes=all_classes)
-    seen = {one.name: _trained_on(one, images, dataset) for one in entrants}
-    images = _without_seen(images, seen, reporter)
-    classes = _known_classes(entrants, images, dataset, reporter)
-    unverified = [
-        one.name
-        for one in entrants
-        if not (one.plan.manifest.read_files or reading.is_runs_data(dataset, one.plan))
-    ]
-    return SharedImages(name, relabel(images, dataset.classes, classes)[0], classes, unverified)
-
-
-def _in_common(
-    last: Dataset, others: Sequence[Dataset], entrants: Sequence[Entrant]
-) -> tuple[Split, tuple[str, ...]]:
-    """Return the held-out images that the runs share, with their classes. Each data set has one run's as its split.
-
-    Runs of different classes have held out different images. Then all of those count, so that every class does.
+    Without `data`, they are among the images that the runs held out, under the last run's labels.
     """
-    datasets = (*others, last)  # in a merge, the last labels stand
-    same_classes = all(
-        (_runs_knowing(dataset.classes, entrants) == len(entrants)).all() for dataset in datasets
+    if data is None:
+        dataset, name, images = _held_out_by_all(runs, read_options, group_pattern, reporter)
+    else:
+        dataset = _open(runs[-1], runs, data, read_options, group_pattern, reporter)
+        name, images = _best_split(dataset, None, reporter)
+    images = _without_seen(images, dataset, runs, reporter)
+    classes = _known_classes(images, dataset, runs, reporter)
+    images, _ = relabel(images, dataset.classes, classes)
+    unverified = [
+        run.name
+        for run in runs
+        if not (run.plan.manifest.read_files or reading.is_runs_data(dataset, run.plan))
+    ]
+    return SharedImages(name, images, classes, unverified)
+
+
+def _open(
+    run: ComparedRun,
+    runs: Sequence[ComparedRun],
+    data: Data,
+    read_options: ReadOptions,
+    group_pattern: str | None,
+    reporter: Reporter,
+) -> Dataset:
+    """Open the data for `run`, with the groups and the twins that any of the `runs` knows."""
+    dataset = reading.open_for_model(
+        run.card, run.plan, data, read_options, reporter, group_pattern
     )
-    hashes_of_each = [hashes.by_name(dataset) for dataset in datasets]
-    shared_hashes = set.intersection(*(set(file_hashes.values()) for file_hashes in hashes_of_each))
+    if group_pattern is None:
+        for other in runs:
+            pattern = other.plan.settings.get("group")
+            dataset = groups.by_pattern(dataset, pattern, reporter, must_match=False)
+    for other in runs:
+        # One run may have trained on the twins of an image that another held out.
+        if UNSPLIT in dataset.splits and reading.is_runs_data(dataset, other.plan):
+            whole = groups.with_twins(dataset.splits[UNSPLIT], other.plan.division.twins)
+            dataset = replace(dataset, splits={UNSPLIT: whole})
+    return dataset
+
+
+def _best_split(dataset: Dataset, plan: StoredPlan | None, reporter: Reporter) -> tuple[str, Split]:
+    return next(iter(scoring.scorable_splits(dataset, plan, reporter).items()))
+
+
+def _held_out_by_all(
+    runs: Sequence[ComparedRun],
+    read_options: ReadOptions,
+    group_pattern: str | None,
+    reporter: Reporter,
+) -> tuple[Dataset, str, Split]:
+    """Return the last run's data, and the name and the images of the split that the runs share."""
+    # A table that corrects a folder may lie in it, though it was not there when another run read it.
+    tables: list[str] = []
+    for run in runs:
+        tables += [path for path in run.plan.manifest.later_data if Path(path).is_file()]
+
+    def held_out_by(run: ComparedRun, notes: Reporter) -> tuple[Dataset, str, Split]:
+        with leaving_out(tables):
+            dataset = _open(
+                run, runs, run.plan.manifest.all_data, read_options, group_pattern, notes
+            )
+        name, images = _best_split(dataset, run.plan, notes)
+        if name in (UNSPLIT, "train"):
+            why = ": with --folds, it trained on them all" if run.plan.settings.get("folds") else ""
+            raise ResnetkitError(f"{run.name} has no validation images in {dataset.path}{why}.")
+        return dataset, name, images
+
+    dataset, name, images = held_out_by(runs[-1], reporter)
+    # For a run on the same data, it is enough that it has not trained on an image.
+    on_other_data = []
+    for run in runs:
+        if run.plan.manifest.all_data != runs[-1].plan.manifest.all_data:
+            other_dataset, _, other_images = held_out_by(run, Reporter())
+            on_other_data.append(replace(other_dataset, splits={name: other_images}))
+    if not on_other_data:
+        return dataset, name, images
+    last = replace(dataset, splits={name: images})
+    merged = _in_common([*on_other_data, last], name, runs)
+    return replace(dataset, classes=merged.classes), name, next(iter(merged.splits.values()))
+
+
+def _in_common(datasets: Sequence[Dataset], name: str, runs: Sequence[ComparedRun]) -> Dataset:
+    """Merge the images that every data set has in its split `name`. The last one's labels stand.
+
+    Runs of different classes have held out different images. Then all of those count, so that
+    every class does.
+    """
+    have_same_classes = all(
+        (_runs_knowing(dataset.classes, runs) == len(runs)).all() for dataset in datasets
+    )
+    hashes_by_dataset = [hashes.by_name(dataset) for dataset in datasets]
+    shared_hashes = set.intersection(*(set(by_name.values()) for by_name in hashes_by_dataset))
     parts = []
-    for dataset, file_hashes in zip(datasets, hashes_of_each, strict=True):
-        ((name, split),) = dataset.splits.items()
-        keep = np.array(
-            [file_hashes.get(image) in shared_hashes or not same_classes for image in split.names],
-            bool,
-        )
-        if keep.any():
-            parts.append(replace(dataset, splits={name: split.where(keep)}))
+    for dataset, file_hashes in zip(datasets, hashes_by_dataset, strict=True):
+        split = dataset.splits[name]
+        if have_same_classes:
+            is_shared = [file_hashes.get(image) in shared_hashes for image in split.names]
+            split = split.where(np.array(is_shared, bool))
+        if len(split):
+            parts.append(replace(dataset, splits={name: split}))
     if not parts:
         raise ResnetkitError("The runs share no validation image.")
-    merged = merging.merge(parts, Reporter())
-    return next(iter(merged.splits.values())), merged.classes
+    return merging.merge(parts, Reporter())
 
 
-def _runs_knowing(classes: Sequence[str], entrants: Sequence[Entrant]) -> np.ndarray:
+def _runs_knowing(classes: Sequence[str], runs: Sequence[ComparedRun]) -> np.ndarray:
     """Return how many of the runs know each class."""
-    positions = np.array([class_names.match(classes, entrant.card.classes) for entrant in entrants])
+    positions = np.array([class_names.match(classes, run.card.classes) for run in runs])
     return (positions >= 0).sum(0)
 
 
-def _trained_on(entrant: Entrant, images: Split, dataset: Dataset) -> np.ndarray:
-    """A mask of the images that the run is known to have trained on, or on whose groups."""
-    plan = entrant.plan
-    seen = hashes.among(images, plan.trained_on) | hashes.in_groups_of(
-        images, dataset.splits.values(), plan.trained_on
-    )
-    is_own = reading.is_runs_data(dataset, plan)
-    if (
-        is_own and not plan.division.left_out
-    ):  # it trained on the resized copies that its check found
-        seen |= images.among(problem.path for problem in entrant.problems if problem.kind == "leak")
-    if plan.manifest.read_files or not is_own:
-        return seen
-    used = ("train", UNSPLIT, "val") if plan.settings.get("folds") else ("train", UNSPLIT)
-    names = {
-        name for where in used if where in dataset.splits for name in dataset.splits[where].names
-    }
-    names, group_of = names - set(plan.held_out), groups.by_image(dataset)
-    related = {group_of[name] for name in names & group_of.keys()}
-    return seen | np.array(
-        [name in names or group_of.get(name) in related for name in images.names], dtype=bool
-    )
-
-
-def _without_seen(images: Split, seen: dict[str, np.ndarray], reporter: Reporter) -> Split:
-    if not (runs := [run for run, mask in seen.items() if mask.any()]):
+def _without_seen(
+    images: Split, dataset: Dataset, runs: Sequence[ComparedRun], reporter: Reporter
+) -> Split:
+    """Return the images that no run has trained on, and tell the user of the others."""
+    seen_by_run = {run.name: _trained_on(run, images, dataset) for run in runs}
+    seeing_runs = [name for name, is_seen in seen_by_run.items() if is_seen.any()]
+    if not seeing_runs:
         return images
-    left_out, also = (
-        np.logical_or.reduce(list(seen.values())),
-        " or on their groups" * bool(images.group_count),
-    )
-    if left_out.all():
+    is_seen = np.logical_or.reduce(list(seen_by_run.values()))
+    or_groups = " or on their groups" if images.group_count else ""
+    if is_seen.all():
         raise ResnetkitError(
-            f"{listing(runs)} trained on all the images{also}, so none is left to compare on."
+            f"{listing(seeing_runs)} trained on all the images{or_groups}, "
+            "so none is left to compare on."
         )
     reporter.note(
-        f"Left out {left_out.sum():,} of {len(images):,} images: {listing(runs)} trained on those{also}."
+        f"Left out {is_seen.sum():,} of {len(images):,} images: "
+        f"{listing(seeing_runs)} trained on those{or_groups}."
     )
-    return images.where(~left_out)
+    return images.where(~is_seen)
+
+
+def _trained_on(run: ComparedRun, images: Split, dataset: Dataset) -> np.ndarray:
+    """Return a mask of the images that the run is known to have trained on, or on whose groups."""
+    plan = run.plan
+    is_seen = hashes.among(images, plan.trained_on)
+    is_seen = is_seen | hashes.in_groups_of(images, dataset.splits.values(), plan.trained_on)
+    if not reading.is_runs_data(dataset, plan):
+        return is_seen
+    if not plan.division.left_out:  # so it trained on any resized copies that its check found
+        is_seen |= images.among(problem.path for problem in run.problems if problem.kind == "leak")
+    if not plan.manifest.read_files:
+        is_seen |= _trained_on_by_name(plan, images, dataset)
+    return is_seen
+
+
+def _trained_on_by_name(plan: StoredPlan, images: Split, dataset: Dataset) -> np.ndarray:
+    """Return the same mask for a run on this data that has no digests, by the images' names."""
+    training_splits = ["train", UNSPLIT]
+    if plan.settings.get("folds"):
+        training_splits.append("val")
+    trained: set[str] = set()
+    for name in dataset.splits.keys() & training_splits:
+        trained.update(dataset.splits[name].names)
+    trained -= set(plan.held_out)
+    group_of = groups.by_image(dataset)
+    trained_groups = {group_of[name] for name in trained & group_of.keys()}
+    is_seen = [name in trained or group_of.get(name) in trained_groups for name in images.names]
+    return np.array(is_seen, dtype=bool)
 
 
 def _known_classes(
-    entrants: Sequence[Entrant], images: Split, dataset: Dataset, reporter: Reporter
+    images: Split, dataset: Dataset, runs: Sequence[ComparedRun], reporter: Reporter
 ) -> list[str]:
-    known = _runs_knowing(dataset.classes, entrants) > 0
+    """Return the classes that some run knows, and tell the user of the others that have images."""
+    is_known = _runs_knowing(dataset.classes, runs) > 0
     counts = images.counts(len(dataset.classes))
-    if not counts[known].any():
+    if not counts[is_known].any():
         raise ResnetkitError(
-            f"No class of these images of {dataset.path} is known to any run. Classes match by name."
+            f"No class of these images of {dataset.path} is known to any run. "
+            "Classes match by name."
         )
-    if lacking := list(itertools.compress(dataset.classes, ~known & (counts > 0))):
-        lost = counted(int(counts[~known].sum()), "label")
-        reporter.note(f"No run knows {listing(lacking)}, which leaves {lost} unscored.")
-    return list(itertools.compress(dataset.classes, known))
+    unknown = list(itertools.compress(dataset.classes, ~is_known & (counts > 0)))
+    if unknown:
+        lost = counted(int(counts[~is_known].sum()), "label")
+        reporter.note(f"No run knows {listing(unknown)}, which leaves {lost} unscored.")
+    return list(itertools.compress(dataset.classes, is_known))

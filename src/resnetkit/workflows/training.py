@@ -301,8 +301,8 @@ def _record_of(
         compiled=_compiles(plan, backend.compilable, setup),
         versions=versions,
     )
-    settings = registry.stored_settings(plan.recipe)
-    return StoredPlan(manifest, settings, data.held_out, sorted(data.trained_on), data.division)
+    trained_on = sorted(data.trained_on)
+    return StoredPlan(manifest, plan.recipe.flat(), data.held_out, trained_on, data.division)
 
 
 def _compiles(plan: TrainingPlan[Any], is_compilable: bool, setup: TrainingSetup) -> bool:
