@@ -1,4 +1,12 @@
-"""The command line: parse, call one public function, print. It has no defaults of its own."""
+"""The command line: parse, call one public function, print. It has no defaults of its own.
+
+- `commands`: each command's arguments and help
+- `dispatch`: makes a command of each, with the options that all share
+- `calling`: calls the function of the command's name in `resnetkit`, and prints its result
+- `text`: a result as lines of text
+- `progress`: the progress bar, and notes
+- `streams`: writing to standard output and standard error
+"""
 
 import signal
 
@@ -11,6 +19,7 @@ from resnetkit.data.decode import MAX_PIXELS
 
 
 def main() -> None:
+    """Run `resnet`. It owns its process, so unlike the library it may change global settings."""
     host.tune_own_process()
     streams.prepare()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own is lower than some cameras need

@@ -1,4 +1,8 @@
-"""Each command's arguments and help. A command's body is empty: `command` hands them to the function of that name."""
+"""Each command's arguments and help.
+
+A command's body is empty. `@command` passes its arguments to the public function of the same name,
+so `resnet train` goes on in `api/train.py`. An option that is None is left to that function.
+"""
 
 from typing import Annotated
 
@@ -15,6 +19,8 @@ app = typer.Typer(
 )
 command = commands_of(app)
 
+# Arguments that several commands take
+
 WEIGHTS = (
     "A run folder, a model file, a Hugging Face id, or a name whose weights `resnet info` lists."
 )
@@ -24,8 +30,9 @@ Data = Annotated[
     list[str],
     Argument(
         metavar="DATA",
-        help="Class folders; a table; boxes as VOC, COCO, YOLO or a labelling tool's export; Parquet or WebDataset; "
-        "CIFAR, IDX or ILSVRC files; an archive of any of those; or cifar10, cifar100, mnist or fashion-mnist. "
+        help="Class folders; a table; boxes as VOC, COCO, YOLO or a labelling tool's export; "
+        "Parquet or WebDataset; CIFAR, IDX or ILSVRC files; an archive of any of those; "
+        "or cifar10, cifar100, mnist or fashion-mnist. "
         "Give several to join them: for an image in two, the later label stands.",
     ),
 ]
@@ -46,7 +53,7 @@ BoxColumns = Annotated[
     str | None,
     Option(metavar="NAMES", help="What each cell of a box's row is, such as x1,y1,x2,y2,label."),
 ]
-Separator = Annotated[
+LabelSeparator = Annotated[
     str | None,
     Option(metavar="CHARACTER", help="Split a table's label cell into several labels at this."),
 ]
@@ -57,7 +64,7 @@ Group = Annotated[
         help="The part of a file's name that images of one patient, product or video share.",
     ),
 ]
-Run = Annotated[
+RunFolder = Annotated[
     str | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")
 ]
 
@@ -75,7 +82,7 @@ Tiles = Annotated[
         help="For a detector: see images in overlapping tiles of N px. By default auto.",
     ),
 ]
-Others = Annotated[
+Ensemble = Annotated[
     list[str] | None, Option(metavar="MODEL", help="Average with this model too. Repeatable.")
 ]
 Epochs = Annotated[
@@ -88,6 +95,9 @@ BatchSize = Annotated[int | None, Option(metavar="N", help="Images in a step, ov
 Settings = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Any other recipe field. Repeatable.")
 ]
+
+
+# The commands
 
 
 @app.callback()
@@ -110,11 +120,12 @@ def train(
         str | None,
         Option(
             metavar="NAME",
-            help="finetune (the default for photos and boxes), paper (for CIFAR and IDX), fast or modern.",
+            help="finetune (the default for photos and boxes), "
+            "paper (for CIFAR and IDX), fast or modern.",
         ),
     ] = None,
     task: Task = None,
-    out: Run = None,
+    out: RunFolder = None,
     epochs: Epochs = None,
     steps: Steps = None,
     minutes: Annotated[
@@ -139,7 +150,7 @@ def train(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
     group: Group = None,
     folds: Annotated[
         int | None,
@@ -159,14 +170,14 @@ def eval(
         str | None, Option(metavar="NAME", help="By default test, else val, else all the data.")
     ] = None,
     protocol: Protocol = None,
-    ensemble: Others = None,
+    ensemble: Ensemble = None,
     refine: Refine = False,
     tiles: Tiles = None,
     report: Annotated[str | None, Option(metavar="FILE", help="Also write a report page.")] = None,
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
     group: Group = None,
 ) -> None:
     """Score a model on labelled images."""
@@ -226,7 +237,7 @@ def predict(
         int | None, Option(metavar="N", help="Of a video, take every Nth frame. By default all.")
     ] = None,
     protocol: Protocol = None,
-    ensemble: Others = None,
+    ensemble: Ensemble = None,
     refine: Refine = False,
     tiles: Tiles = None,
 ) -> None:
@@ -268,7 +279,7 @@ def check(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
     group: Group = None,
 ) -> None:
     """Find problems in data before training on it."""
@@ -291,7 +302,7 @@ def report(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
     group: Group = None,
 ) -> None:
     """Write a page about a run, or say which of several runs is better."""
@@ -343,7 +354,7 @@ def study(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
 ) -> None:
     """Draw the paper's figures, or rerun an experiment."""
 
@@ -361,7 +372,7 @@ def export(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
 ) -> None:
     """Write a model as one verified ONNX file."""
 
@@ -498,11 +509,11 @@ def convert(
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,
-    label_separator: Separator = None,
+    label_separator: LabelSeparator = None,
 ) -> None:
     """Convert weights from or to other libraries."""
 
 
 @command("resnet demo")
-def demo(out: Run = None) -> None:
+def demo(out: RunFolder = None) -> None:
     """Train, score and predict on bundled images."""

@@ -1,9 +1,6 @@
-"""What every command does alike: the shared options, the call, the output and the exit status."""
+"""Making a command of a declaration in `commands`, with the options that all commands share."""
 
-import contextlib
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -12,9 +9,8 @@ from typer import Option
 
 import resnetkit
 from resnetkit.core import host
-from resnetkit.core.errors import Interrupted, ResnetkitError
 
-SOME_UNREADABLE, MISTAKE, STOPPED, READER_LEFT = 1, 2, 130, 141
+Declaration = Callable[..., None]  # a function with no body, whose parameters are the arguments
 
 
 def _show_version(asked: bool) -> None:
@@ -29,7 +25,7 @@ Version = Annotated[
 ]
 
 
-def _shared(
+def _shared_options(
     *,
     json: Annotated[bool, Option("--json", help="Print only JSON to standard output.")] = False,
     device: Annotated[
@@ -45,65 +41,33 @@ def _shared(
         str | None, Option(metavar="NAME", help="native or torch. By default the faster.")
     ] = None,
     version: Version = False,
-) -> None: ...
+) -> None:
+    """Declare the options that every command has."""
 
 
-def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Callable[..., None]], None]]:
-    def command(example: str) -> Callable[[Callable[..., None]], None]:
-        def register(declared: Callable[..., None]) -> None:
-            def run(json: bool, version: bool, **arguments: Any) -> None:
-                raise typer.Exit(_call(declared.__name__, arguments, json))
+def commands_of(app: typer.Typer) -> Callable[[str], Callable[[Declaration], None]]:
+    """Return the decorator `@command(example)`, which adds a declared command to `app`."""
 
-            parameters = [
-                p
-                for function in (declared, _shared)
-                for p in inspect.signature(function).parameters.values()
-            ]
-            run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-            run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-            app.command(declared.__name__, help=declared.__doc__, epilog=f"Example: {example}")(run)
-
-        return register
+    def command(example: str) -> Callable[[Declaration], None]:
+        return lambda declaration: _add_command(app, declaration, example)
 
     return command
 
 
-def _call(name: str, arguments: dict[str, Any], as_json: bool) -> int:
-    with host.importing():
-        from resnetkit.cli import bars, output, printing
+def _add_command(app: typer.Typer, declaration: Declaration, example: str) -> None:
+    name = declaration.__name__
 
-    display = bars.Display()
-    printer = printing.Printer(
-        display, as_json, ranked=name == "predict" and arguments["top"] is not None
-    )
-    prints = os.environ.get("RANK", "0") == "0" or name not in (
-        "train",
-        "eval",
-        "study",
-    )  # once, under torchrun
-    try:
-        with display, contextlib.redirect_stdout(sys.stderr):
-            with host.importing():
-                function = getattr(resnetkit, name)
-            # Commands that run no network take the hardware options too, so that a script can pass them everywhere.
-            taken = inspect.signature(function).parameters
-            given = {**arguments, "progress": display, "stream": printer.print}
-            result = function(
-                **{key: value for key, value in given.items() if value is not None and key in taken}
-            )
-        if prints and "stream" not in taken:
-            printer.print(result)
-    except printing.ReaderLeft:
-        return READER_LEFT
-    except (ResnetkitError, OSError) as error:
-        print("Error:", "\n".join(map(output.printable, str(error).split("\n"))), file=sys.stderr)
-        return MISTAKE
-    except KeyboardInterrupt as stop:
-        hint = " Add --resume to the same command to go on." if "resume" in arguments else ""
-        if prints:
-            print(
-                output.printable(str(stop)) if isinstance(stop, Interrupted) else f"Stopped.{hint}",
-                file=sys.stderr,
-            )
-        return STOPPED
-    return SOME_UNREADABLE if printer.unreadable else 0
+    def run(json: bool, version: bool, **arguments: Any) -> None:
+        with host.importing():
+            from resnetkit.cli import calling  # here, so that --help does without its imports
+
+        raise typer.Exit(calling.call(name, arguments, json))
+
+    # Typer reads a command's arguments from its signature.
+    parameters = [
+        *inspect.signature(declaration).parameters.values(),
+        *inspect.signature(_shared_options).parameters.values(),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(name, help=declaration.__doc__, epilog=f"Example: {example}")(run)

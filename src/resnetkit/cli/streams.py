@@ -1,13 +1,50 @@
-"""Standard output and standard error, when they are closed or cannot be written."""
+"""Standard output and standard error, which may be closed, full, or a pipe with no reader."""
 
 import contextlib
 import os
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any, TextIO
 
+from resnetkit.core.errors import ResnetkitError
 
-class _Remarks:
-    """Standard error. A log whose disk is full, or whose reader has left, must not cost the work that it tells of."""
+# Control characters, and the surrogates that stand for the bytes of a name that is not Unicode.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class ReaderLeft(Exception):
+    """Standard output is a pipe into a program that has ended, as `head` does."""
+
+
+def prepare() -> None:
+    """Make both streams safe to write to. What is meant for a closed one is dropped."""
+    # Python has None for a stream that was closed when the process started.
+    sys.stdout = sys.stdout or _null_stream()
+    sys.stderr = _IgnoringErrors(sys.stderr or _null_stream())
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a file or class name cannot command the terminal."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)
+
+
+def write_lines(stdout: TextIO, lines: Iterable[str]) -> None:
+    """Write and flush `lines`, or raise `ReaderLeft` or an error that says why that failed."""
+    text = "".join(f"{line}\n" for line in lines)
+    try:
+        stdout.write(text)
+        stdout.flush()
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            stdout.close()  # or Python would try the same text again as it exits
+        if isinstance(error, BrokenPipeError):
+            raise ReaderLeft from error
+        raise ResnetkitError(f"Cannot write to standard output: {error.strerror}.") from error
+
+
+class _IgnoringErrors:
+    """A stream that drops what it cannot write. A full log must not cost the work it tells of."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -25,13 +62,6 @@ class _Remarks:
         return getattr(self._stream, name)
 
 
-def prepare() -> None:
-    """Python has None for a stream that was closed when the process started. What is meant for it is dropped."""
-    sys.stdout = sys.stdout or _nowhere()
-    sys.stderr = _Remarks(sys.stderr or _nowhere())
-
-
-def _nowhere() -> TextIO:
-    return os.fdopen(
-        os.open(os.devnull, os.O_WRONLY), "w", encoding="utf-8", errors="backslashreplace"
-    )
+def _null_stream() -> TextIO:
+    descriptor = os.open(os.devnull, os.O_WRONLY)
+    return os.fdopen(descriptor, "w", encoding="utf-8", errors="backslashreplace")

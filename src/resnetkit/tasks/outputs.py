@@ -56,7 +56,7 @@ class Writer:
         """Take the prediction of any image or frame, readable or not, after every `add`."""
 
     def finish(self, predictions: Sequence[Prediction]) -> None:
-        """Complete the output. If the job has stopped early, `predictions` are the finished ones."""
+        """Complete the output. If the job stopped early, `predictions` are the finished ones."""
 
     def save_picture(
         self, picture: Image.Image, index: int, kind: str, frame: int | None = None

@@ -40,9 +40,10 @@ def open_for_model(
     The run's read options and its pattern of groups count where the user states none.
     """
     if plan is None:
-        return groups.by_pattern(_read(card, data, options, reporter), group_pattern, reporter)
-    dataset = _read_as_remembered(card, plan, data, options, reporter)
-    pattern = group_pattern or plan.settings.get("group")
+        dataset, pattern = _read(card, data, options, reporter), group_pattern
+    else:
+        dataset = _read_as_remembered(card, plan, data, options, reporter)
+        pattern = group_pattern or plan.settings.get("group")
     return groups.by_pattern(dataset, pattern, reporter, must_match=bool(group_pattern))
 
 

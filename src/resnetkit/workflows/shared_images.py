@@ -1,4 +1,4 @@
-"""The images on which runs can be compared fairly: none trained on them, and one knows each class."""
+"""The images on which several runs can be compared fairly, since none has trained on them."""
 
 import itertools
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ def _held_out_by_all(
     reporter: Reporter,
 ) -> tuple[Dataset, str, Split]:
     """Return the last run's data, and the name and the images of the split that the runs share."""
-    # A table that corrects a folder may lie in it, though it was not there when another run read it.
+    # A table that corrects a folder may lie in it, but was not there when another run read it.
     tables: list[str] = []
     for run in runs:
         tables += [path for path in run.plan.manifest.later_data if Path(path).is_file()]
