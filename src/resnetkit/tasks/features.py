@@ -193,20 +193,20 @@ def read_features(
     extractor: FeatureExtractor,
     split: Split,
     reporter: Reporter,
-    stage: str,
+    progress_label: str,
     cache: FeatureCache | None = None,
     half: bool = False,
 ) -> SplitFeatures:
     """Return the features of every image of `split`, in half precision if `half` is set.
 
-    `stage` names the work in the progress.
+    `progress_label` is the stage that the progress shows.
     """
 
     def to_rows(features: Features) -> Tensor:
         rows = features.of_all_stages()
         return (rows.half() if half else rows).nan_to_num()  # a diverged network may overflow
 
-    rows = _read_rows(extractor, split, to_rows, reporter, stage, cache)
+    rows = _read_rows(extractor, split, to_rows, reporter, progress_label, cache)
     last, earlier = rows.values.tensor_split([extractor.width], dim=1)
     features = Features(last, earlier, extractor.earlier_channels)
     return SplitFeatures(rows.split, features, rows.unreadable)
@@ -216,7 +216,7 @@ def read_logits(
     extractor: FeatureExtractor,
     split: Split,
     reporter: Reporter,
-    stage: str,
+    progress_label: str,
     cache: FeatureCache | None = None,
 ) -> SplitLogits:
     """Return each head's logits for every image of `split`."""
@@ -224,7 +224,7 @@ def read_logits(
     def to_rows(features: Features) -> Tensor:
         return torch.cat([features.last, extractor.head_logits(features).flatten(1)], dim=1)
 
-    rows = _read_rows(extractor, split, to_rows, reporter, stage, cache)
+    rows = _read_rows(extractor, split, to_rows, reporter, progress_label, cache)
     last, logits = rows.values.tensor_split([extractor.width], dim=1)
     logits = logits.unflatten(1, (-1, len(extractor.card.classes)))
     return SplitLogits(rows.split, last, logits, rows.unreadable)
@@ -244,7 +244,7 @@ def _read_rows(
     split: Split,
     to_rows: Callable[[Features], Tensor],
     reporter: Reporter,
-    stage: str,
+    progress_label: str,
     cache: FeatureCache | None,
 ) -> _Rows:
     def process(batch: Batch[np.ndarray]) -> list[np.ndarray]:
@@ -253,7 +253,7 @@ def _read_rows(
 
     def compute() -> dict[str, Tensor]:
         group = extractor.runtime.group
-        per_image = run_over(split, extractor, process, AS_ARRAY, group, reporter, stage)
+        per_image = run_over(split, extractor, process, AS_ARRAY, group, reporter, progress_label)
         values = torch.from_numpy(np.array(per_image.results))
         return {"values": values, "unreadable": pack_json(per_image.unreadable)}
 

@@ -139,10 +139,23 @@ class ImageLoader(abc.ABC, Generic[P]):
             yield batch
 
 
+class MemberInfo(Protocol):
+    """What a predictor keeps of a `Member`. It need not hold on to the weights."""
+
+    @property
+    def card(self) -> Card: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def prefetch(self) -> int: ...
+
+
 class Predictor(ImageLoader[P], Generic[P, O]):
     """Runs one model or an ensemble. `predict`, `load`, `serve` and scoring all share it."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[MemberInfo]) -> None:
         self.card = members[0].card
         self.member_cards = [member.card for member in members]
         self.threads = members[0].threads

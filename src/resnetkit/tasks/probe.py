@@ -54,7 +54,10 @@ class Scaler:
 
     @classmethod
     def fit(cls, features: Tensor, standardise: bool, correction: int = 1) -> Self:
-        """Fit to a sample of `features`. To `standardise` also evens out their variances."""
+        """Fit to a sample of `features`. To `standardise` also evens out their variances.
+
+        `correction` is Bessel's, as in `torch.var`.
+        """
         sample = features[:: math.ceil(len(features) / STATISTICS_SAMPLE)]
         variance, mean = torch.var_mean(sample.float(), 0, correction=correction)
         scale = standardising_scale(variance) if standardise else torch.tensor(1.0)

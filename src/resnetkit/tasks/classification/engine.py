@@ -19,7 +19,6 @@ from resnetkit.runtime import Runtime, torch_defaults
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks.classification.predictor import BatchOutputs, Runner
 from resnetkit.tasks.features import FeatureExtractor, Features
-from resnetkit.tasks.predictor import TorchModel
 from resnetkit.weights.file import Model
 
 UNITS_THAT_POOL = ("pooled", "vgg", "anti-aliased")  # the others shrink maps by a stride
@@ -33,8 +32,10 @@ class Engine(Runner):
     @torch_defaults()
     @explaining_out_of_memory()
     def __init__(self, model: Model, runtime: Runtime) -> None:
-        self.member = TorchModel(model, runtime)
+        self.card = model.card
         self.runtime = runtime
+        self.threads = runtime.threads
+        self.prefetch = runtime.prefetch
         self.extractor = FeatureExtractor(model, runtime)
         self.batch_size = self.extractor.batch_size
         self.embedding_size = self.extractor.width

@@ -36,11 +36,13 @@ from resnetkit.weights.file import Model
 def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     """Run both stages from the weights `start`, whose heads are replaced."""
     recipe = context.recipe
-    tuned_card = finetuned_card(start, recipe.test_size, context)  # may refuse, so it comes first
+    # These two may refuse a size, so they come before any work.
+    untrained = with_new_heads(start, context)
+    tuned_card = _finetuned_card(start, recipe.test_size, context)
     estimate = minutes.estimate_finetune(start, context, timed_steps=1)
     context.job.forecast.announce(estimate.seconds(recipe.schedule.steps))
 
-    first_stage = _fit_frozen(start, context)
+    first_stage = _fit_frozen(untrained, context)
     if recipe.head.only:
         return first_stage
 
@@ -55,7 +57,7 @@ def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     return TrainedStages([frozen, tuned], images_per_second, first_stage.label_errors)
 
 
-def finetuned_card(start: Model, size: int, context: ClassifierContext) -> Card:
+def _finetuned_card(start: Model, size: int, context: ClassifierContext) -> Card:
     """Return the card of a model that goes on from `start`, and takes images of `size`."""
     recipe, preprocessing = context.recipe, start.card.preprocessing
     if preprocessing.per_pixel_mean and size != preprocessing.size:
@@ -77,7 +79,7 @@ def finetuned_card(start: Model, size: int, context: ClassifierContext) -> Card:
 
 def with_new_heads(start: Model, context: ClassifierContext) -> Model:
     """Give the network of `start` untrained heads for this run's classes, and return its model."""
-    card = finetuned_card(start, context.recipe.head_size, context)
+    card = _finetuned_card(start, context.recipe.head_size, context)
     start.network.new_heads(context.class_count, card.intermediate_head)
     return replace(start, card=card, summary=None)
 
@@ -85,10 +87,9 @@ def with_new_heads(start: Model, context: ClassifierContext) -> Model:
 # Stage 1
 
 
-def _fit_frozen(start: Model, context: ClassifierContext) -> TrainedStages:
-    """Fit new heads to the frozen network, validate them, and look for label errors."""
+def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
+    """Fit `model`'s heads to its frozen network, validate them, and look for label errors."""
     started = time.perf_counter()
-    model = with_new_heads(start, context)
     train = heads.read_training_features(model, context)
     out_of_fold: Iterable[np.ndarray] | None = heads.fit_heads(model, train, context)
     images_per_second = len(context.splits.train) / (time.perf_counter() - started)
@@ -97,6 +98,7 @@ def _fit_frozen(start: Model, context: ClassifierContext) -> TrainedStages:
     if out_of_fold is None:  # there are too many classes to cross-validate
         return TrainedStages([frozen], images_per_second)
 
+    # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
     if len(frozen.unseen.split) < selection.ENOUGH_TO_CALIBRATE:
         out_of_fold = list(out_of_fold)  # they are read again below
         logits = HeadLogits(train.split, np.concatenate(out_of_fold))

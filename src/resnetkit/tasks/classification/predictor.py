@@ -26,7 +26,6 @@ from resnetkit.tasks.predictor import (
     CENTER,
     Batch,
     IndexedImages,
-    Member,
     Predictor,
     class_columns,
     images_per_batch,
@@ -59,14 +58,12 @@ class BatchOutputs:
 class Runner(abc.ABC):
     """One classifier, from pixels to logits."""
 
-    member: Member
+    card: Card
+    threads: int  # that load its images
+    prefetch: int
     batch_size: int
     embedding_size: int | None
     has_activation_maps = False
-
-    @property
-    def card(self) -> Card:
-        return self.member.card
 
     @abc.abstractmethod
     def logits(self, pixels: np.ndarray) -> np.ndarray:
@@ -77,14 +74,15 @@ class Runner(abc.ABC):
         """Return the logits, with all else that the same pass gives."""
 
     def activation_map(self, pixels: np.ndarray, label: int) -> np.ndarray:
-        """Return (size, size): how much each place of one image counts for the class `label`."""
+        """Return (size, size): how much each place of one image counts for the class `label`.
+
+        Only a runner that `has_activation_maps` can.
+        """
         raise NotImplementedError
 
 
 class ExportRunner(Runner):
     """An ONNX export, whose graph is checked against its card."""
-
-    member: Export
 
     def __init__(self, export: Export) -> None:
         card, size = export.card, export.card.preprocessing.size
@@ -94,18 +92,21 @@ class ExportRunner(Runner):
             expected[DISTANCES] = []
         if any(shapes.get(name) != shape for name, shape in expected.items()):
             raise export.misfit()
-        self.member = export
+        self.export = export
+        self.card = card
+        self.threads = export.threads
+        self.prefetch = export.prefetch
         self.batch_size = images_per_batch(size, export.accelerated)
         self.embedding_size = shapes[EMBEDDINGS][0] if shapes.get(EMBEDDINGS) else None
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.dtype != np.uint8:  # a student's mixed images
             pixels = pixels.round().clip(0, 255).astype(np.uint8)
-        return self.member.run(pixels, [LOGITS])[0]
+        return self.export.run(pixels, [LOGITS])[0]
 
     def outputs(self, pixels: np.ndarray) -> BatchOutputs:
-        names = [name for name in (LOGITS, EMBEDDINGS, DISTANCES) if name in self.member.shapes]
-        outputs = dict(zip(names, self.member.run(pixels, names), strict=True))
+        names = [name for name in (LOGITS, EMBEDDINGS, DISTANCES) if name in self.export.shapes]
+        outputs = dict(zip(names, self.export.run(pixels, names), strict=True))
         return BatchOutputs(outputs[LOGITS], outputs.get(EMBEDDINGS), outputs.get(DISTANCES))
 
 
@@ -130,7 +131,7 @@ class Classifier(Predictor[PreparedImage, ImageOutput]):
     def __init__(
         self, scheme: LabelScheme, runners: Sequence[Runner], protocol: str = CENTER
     ) -> None:
-        super().__init__([runner.member for runner in runners])
+        super().__init__(runners)
         self.scheme = scheme
         self.runners = runners
         self.protocol = choose("protocol", protocol.lower().replace("centre", CENTER), PROTOCOLS)
