@@ -1,4 +1,4 @@
-"""A labelling session in this process, with its page on loopback, and steps to take on that page."""
+"""A labelling session in this process, with its page on loopback, and steps to take there."""
 
 import contextlib
 import csv
@@ -39,7 +39,7 @@ def rows(table="labels.csv"):
 
 @contextlib.contextmanager
 def block_writes(file):
-    """Makes writing this file fail, even for root: a folder is where its temporary file would go."""
+    """Make writing this file fail, even for root, by a folder where its temporary file goes."""
     obstacle = Path(f"{file}.partial")
     obstacle.mkdir()
     yield
@@ -63,12 +63,11 @@ class Client(httpx.Client):
         return self.ask("/grid", **body)["grid"]
 
     def decide(self, labels, status=None):
-        """Gives each photo its label, after adding any class that is new."""
-        known = {one["name"] for one in self.summary()["classes"]}
-        for name in dict.fromkeys(
-            label for label in labels.values() if label and label not in known
-        ):
-            self.ask("/classes", old=None, new=name)
+        """Give each photo its label, after adding any class that is new."""
+        known = {entry["name"] for entry in self.summary()["classes"]}
+        for label in dict.fromkeys(labels.values()):
+            if label and label not in known:
+                self.ask("/classes", old=None, new=label)
         marks = zip(labels, self.ask("/summary", names=list(labels))["marks"], strict=True)
         changes = [
             {"name": name, "was": was, "now": {"label": labels[name], "status": status}}
@@ -106,7 +105,7 @@ def wait_until(condition, step=lambda: time.sleep(0.01)):
 
 
 def settled(page):
-    """Waits until the page takes keys again. Its clock stands still unless a test moves it, so this does."""
+    """Move the page's stopped clock on until the page takes keys again."""
     wait_until(
         lambda: page.evaluate("document.body.ariaBusy") == "false",
         lambda: page.clock.fast_forward(600),
@@ -118,7 +117,7 @@ def wait_for_pictures(page):
 
 
 def let_poll(page):
-    """Lets the tab ask once what has happened elsewhere. Otherwise it is hidden, and does not."""
+    """Let the tab ask once what has happened elsewhere. Otherwise it is hidden, and does not."""
     answers = page.evaluate("answersRead")
     page.evaluate("isHidden = false")
     page.clock.run_for(1500)

@@ -9,18 +9,20 @@ from resnetkit.config.card import Preprocessing
 
 expect.set_options(timeout=60_000)
 
-# What `let_poll` needs: a switch for whether the tab is hidden, and a count of the answers that the page has read.
+# For `let_poll`: a switch for whether the tab is hidden, and a count of the answers it has read.
 PROBES = """
     Object.assign(window, {isHidden: true, answersRead: 0});
     Object.defineProperty(document, "hidden", {get: () => isHidden});
     const readJson = Response.prototype.json;
-    Response.prototype.json = function () { return readJson.call(this).finally(() => answersRead++); };
+    Response.prototype.json = function () {
+        return readJson.call(this).finally(() => answersRead++);
+    };
 """
 
 
 @pytest.fixture(scope="session")
 def backbone(tmp_path_factory):
-    """Random weights, which tell colours apart. Like ImageNet's, its classes are too many to start with."""
+    """Random weights, which tell colours apart. Its classes are too many to start with."""
     path = tmp_path_factory.mktemp("backbone") / "model.safetensors"
     with torch.random.fork_rng():
         model_file(
@@ -46,7 +48,7 @@ def doubting(trained, tmp_path_factory):
 
 @pytest.fixture
 def tabs(browser):
-    """Opens a tab with a stopped clock of its own. No script may fail, and none may ask another server for anything."""
+    """Open tabs, each with a stopped clock. No script may fail, or call another server."""
     contexts, faults = [], []
 
     def open_tab(address, **options):

@@ -21,7 +21,7 @@ from playwright.sync_api import expect
 
 @pytest.fixture
 def client(backbone):
-    """Forty photos and the classes 0, 1 and 2, whose keys are 1, 2 and 3. Each class has one labelled photo."""
+    """Forty photos, with one labelled for each of the classes 0, 1 and 2 (keys 1, 2 and 3)."""
     with labelling(heap("photos", 40), backbone) as client:
         client.decide({"0-0.png": "0", "1-1.png": "1", "2-2.png": "2"})
         yield client
@@ -145,11 +145,9 @@ def test_a_double_click_acts_once(tabs, client):
     ):
         page.dblclick(button)
         settled(page)
-    assert (new_rows(), client.summary()["skipped"], outlined(page)) == (
-        {names[0]: "2"},
-        1,
-        [names[2]],
-    )
+    assert new_rows() == {names[0]: "2"}
+    assert client.summary()["skipped"] == 1
+    assert outlined(page) == [names[2]]
     assert [entry["name"] for entry in client.summary()["classes"]] == ["0", "1", "2", "kept"]
 
 

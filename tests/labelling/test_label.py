@@ -32,6 +32,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def class_counts(client):
+    return [(entry["name"], entry["photos"]) for entry in client.summary()["classes"]]
+
+
 def test_from_no_labels_to_a_table_that_trains(backbone):
     before, kinds = contents(heap("photos", 90)), []
     with labelling("photos", backbone, "out/labels.csv") as client:
@@ -43,10 +47,8 @@ def test_from_no_labels_to_a_table_that_trains(backbone):
                 {card["name"]: f"colour {card['name'][0]}" for card in grid["cards"]}, status
             )
         assert kinds == [("explore", {0}), ("teach", {2}), ("check", {0})]
-        assert (client.summary()["estimate"]["right"], client.summary()["estimate"]["photos"]) == (
-            12,
-            12,
-        )
+        assert client.summary()["estimate"]["right"] == 12
+        assert client.summary()["estimate"]["photos"] == 12
         bulk = client.grid(view="bulk", only="colour 1")["cards"]
         assert {(card["name"][0], *card["suggestions"]) for card in bulk} == {("1", "colour 1")}
         assert len(set(client.grid(view="labelled")["listed"])) == 36
@@ -82,10 +84,10 @@ def test_awkward_names_reach_train_unchanged(backbone, out):
             "a table cannot hold its name" in note and "2 more" in note for note in client.notes
         )
     assert not any(cell.startswith(tuple("=+-@")) for row in rows(out).items() for cell in row)
-    found = {
+    read_back = {
         Path(out).parent.joinpath(name).resolve(): label for name, label in read(out)["all"].items()
     }
-    assert found == {
+    assert read_back == {
         Path("photos", name).resolve(): label for name, label in zip(files, classes, strict=True)
     }
     with labelling("photos", backbone, out) as client:
@@ -133,9 +135,8 @@ def test_conflicts_renames_and_a_restart(backbone):
             for name in ("0-3.png", "0-0.png")
         ]
         assert client.post("/decisions", json={"changes": stale}).status_code == 409
-        client.ask(
-            "/decisions", changes=[{"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}]
-        )  # sent twice
+        repeated = {"name": "0-0.png", "was": NO_MARK, "now": {"label": "red"}}
+        client.ask("/decisions", changes=[repeated])
         assert client.post("/classes", json={"old": "red", "new": "Green"}).status_code == 409
         assert client.post("/classes", json={"old": "red", "new": None}).status_code == 409
         for old, new in [("green", "lime"), (None, "unused"), (None, "gone"), ("gone", None)]:
@@ -147,11 +148,7 @@ def test_conflicts_renames_and_a_restart(backbone):
         )
     assert rows() == {"photos/0-0.png": "red", "photos/1-1.png": "lime"}
     with labelling("photos", backbone) as client:
-        assert [tuple(one.values()) for one in client.summary()["classes"]] == [
-            ("red", 1),
-            ("lime", 1),
-            ("unused", 0),
-        ]
+        assert class_counts(client) == [("red", 1), ("lime", 1), ("unused", 0)]
         assert [card["name"] for card in client.grid(view="skipped")["cards"]] == ["2-2.png"]
         assert {card["name"] for card in client.grid()["cards"]} <= {
             "0-3.png",
@@ -174,7 +171,8 @@ def test_a_spreadsheets_changes_and_other_folders_rows_are_kept(backbone):
             "elsewhere/9.png": "blue",
             "photos/1-1.png": "blue",
         }
-        Path("labels.csv").write_text(mine := "image,label,note\nphotos/0-0.png,red,blurred\n")
+        mine = "image,label,note\nphotos/0-0.png,red,blurred\n"
+        Path("labels.csv").write_text(mine)
         change = {"name": "2-2.png", "was": NO_MARK, "now": {"label": "red"}}
         assert (
             "just the columns"
@@ -210,10 +208,8 @@ def test_a_decision_that_cannot_be_written_is_not_made(backbone, monkeypatch):
 def test_another_kind_of_table_is_left_alone(table, reason):
     Path("labels.csv").write_text(table)
     assert reason in refusal("label", heap("photos", 1), "--out", "labels.csv", *PORT)
-    assert (Path("labels.csv").read_text(), sorted(map(str, Path().iterdir()))) == (
-        table,
-        ["labels.csv", "photos"],
-    )
+    assert Path("labels.csv").read_text() == table
+    assert sorted(map(str, Path().iterdir())) == ["labels.csv", "photos"]
 
 
 def test_what_the_command_prints_when_it_stops(backbone, monkeypatch):
@@ -222,17 +218,16 @@ def test_what_the_command_prints_when_it_stops(backbone, monkeypatch):
 
     monkeypatch.setattr(uvicorn.Server, "run", interrupted)
     command = ("label", heap("photos", 2), "--out", "labels.csv", "--model", backbone, *PORT)
-    assert (resnet(*command).stdout, Path("labels.csv").exists()) == (
-        "Nothing was labelled.\n",
-        False,
-    )
+    assert resnet(*command).stdout == "Nothing was labelled.\n"
+    assert not Path("labels.csv").exists()
     Path("labels.csv").write_text("image,label\nphotos/0-0.png,a\nphotos/1-1.png,\n")
     result = as_json(*command)
     assert (result["out"], result["labelled"]) == ("labels.csv", 1)
 
 
 def test_bad_arguments(monkeypatch):
-    heap("photos", 3), Path("empty").mkdir()
+    heap("photos", 3)
+    Path("empty").mkdir()
     assert "not a folder" in refusal("label", "nowhere", "--out", "labels.csv", *PORT)
     assert "no photos" in refusal("label", "empty", "--out", "labels.csv", *PORT)
     assert "must name a .csv" in refusal("label", "photos", "--out", "photos/0-0.png", *PORT)
@@ -246,17 +241,14 @@ def test_bad_arguments(monkeypatch):
 
 
 def test_only_the_photos_are_served_and_only_to_the_page(backbone):
-    (
-        heap("photos", 3),
-        Path("photos/notes.txt").write_text("private"),
-        Path("photos/broken.png").write_text("?"),
-    )
+    heap("photos", 3)
+    Path("photos/notes.txt").write_text("private")
+    Path("photos/broken.png").write_text("?")
     secret = save(picture(0, 0), Path("private/secret.png").absolute())
-    Path("photos/link.png").symlink_to(secret), Path("photos/linked").symlink_to(secret.parent)
-    (
-        Path("photos/inside.png").symlink_to("0-0.png"),
-        Path("photos/dangling.png").symlink_to("gone.png"),
-    )
+    Path("photos/link.png").symlink_to(secret)
+    Path("photos/linked").symlink_to(secret.parent)
+    Path("photos/inside.png").symlink_to("0-0.png")
+    Path("photos/dangling.png").symlink_to("gone.png")
     exif = Image.Exif()
     exif[0x0112] = 6
     save(picture(0, 0, (1000, 500)), Path("photos/turned.tif"), exif=exif)
@@ -268,7 +260,8 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
             480,
         )
         assert client.get("/photo?name=inside.png").status_code == 200
-        Path("photos/1-1.png").unlink(), Path("photos/1-1.png").symlink_to(secret)
+        Path("photos/1-1.png").unlink()
+        Path("photos/1-1.png").symlink_to(secret)
         outside = [
             "../private/secret.png",
             str(secret),
@@ -282,12 +275,14 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
             404
         }
         assert {
-            client.get(path).status_code for path in ("/..%2Fapp.py", "/app.py", "/openapi.json")
+            client.get(path).status_code
+            for path in ("/..%2Fserver.py", "/server.py", "/openapi.json")
         } == {404}
         change = {"name": "../private/secret.png", "was": NO_MARK, "now": {"status": "skipped"}}
         assert client.post("/decisions", json={"changes": [change]}).status_code == 409
 
-        added, port = {"old": None, "new": "planted"}, client.base_url.port
+        added = {"old": None, "new": "planted"}
+        port = client.base_url.port
         for headers in [
             {"Host": f"other.test:{port}"},
             {"Host": "127.0.0.1.other.test"},
@@ -298,10 +293,8 @@ def test_only_the_photos_are_served_and_only_to_the_page(backbone):
             {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"},
         ]:
             responses = [client.get(path, headers=headers) for path in ("/", "/photo?name=0-0.png")]
-            assert {
-                one.status_code
-                for one in (*responses, client.post("/classes", json=added, headers=headers))
-            } == {403}
+            responses.append(client.post("/classes", json=added, headers=headers))
+            assert {response.status_code for response in responses} == {403}
         assert (
             client.post("/classes", json=added, headers={"Content-Type": "text/plain"}).status_code
             == 415
@@ -336,11 +329,9 @@ def test_labelling_before_the_features_and_each_photo_through_the_network_once(
                 summary = client.decide(
                     {card["name"]: card["name"][0] for card in client.grid()["cards"]}
                 )
-            assert (summary["ready"], summary["labelled"], client.grid(view="bulk")["cards"]) == (
-                0,
-                24,
-                [],
-            )
+            assert summary["ready"] == 0
+            assert summary["labelled"] == 24
+            assert client.grid(view="bulk")["cards"] == []
             assert len(client.grid(view="labelled")["cards"]) == 24
         finally:
             go.set()
@@ -361,25 +352,24 @@ def test_suggestions_come_although_the_features_cannot_be_kept(backbone):
     with labelling(heap("photos", 9), backbone) as client:
         client.decide({"0-0.png": "0", "1-1.png": "1", "2-2.png": "2"})
     (cache,) = Path(".labels.csv.resnetkit").glob("features-*")
-    cache.unlink(), cache.mkdir()
+    cache.unlink()
+    cache.mkdir()
     with labelling("photos", backbone) as client:
-        assert [card["suggestions"][0] == card["name"][0] for card in client.grid()["cards"]] == [
-            True
-        ] * 6
+        cards = client.grid()["cards"]
+        assert len(cards) == 6
+        assert all(card["suggestions"][0] == card["name"][0] for card in cards)
         assert any("computes the features again" in note for note in client.notes)
 
 
 def test_format_1(backbone):
-    shutil.copytree(FIXTURES / "labelling-1", state := Path(".labels.csv.resnetkit"))
+    state = shutil.copytree(FIXTURES / "labelling-1", Path(".labels.csv.resnetkit"))
     shutil.move(state / "labels.csv", ".")
     ((positions, records),) = FeatureFile(state, "0" * 16, 2, 1).read([b"", b"k" * 16])
-    assert (positions, records["trained_on"].tolist(), records["features"].tolist()) == (
-        [1],
-        [True],
-        [[0.5, 2]],
-    )
+    assert positions == [1]
+    assert records["trained_on"].tolist() == [True]
+    assert records["features"].tolist() == [[0.5, 2]]
     with labelling(heap("photos", 3), backbone) as client:
-        assert [one["name"] for one in client.summary()["classes"]] == ["red", "unused"]
+        assert class_counts(client) == [("red", 1), ("unused", 0)]
         marks = client.ask("/summary", names=["0-0.png", "1-1.png"])["marks"]
         assert marks == [
             {"label": "red", "status": "reviewed"},
@@ -417,11 +407,7 @@ def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubtin
         assert [(card["name"], card["label"]) for card in client.grid()["cards"]] == [
             ("c/z.png", "blue")
         ]
-        assert [tuple(one.values()) for one in client.summary()["classes"]] == [
-            ("a", 41),
-            ("b", 39),
-            ("blue", 40),
-        ]
+        assert class_counts(client) == [("a", 41), ("b", 39), ("blue", 40)]
     expected = {
         name: "blue" if label == "c" else label for name, label in read(data)["all"].items()
     }
@@ -523,7 +509,8 @@ def test_a_run_that_found_the_table_in_its_folder(trained):
 
 def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
     _, run = doubting
-    files, state = sorted(heap("photos", 30).iterdir()), torch.get_rng_state()
+    files = sorted(heap("photos", 30).iterdir())
+    state = torch.get_rng_state()
     with labelling("photos", run.run) as client:
         assert any("are not shown" in note for note in client.notes)
         client.ask("/classes", old="b", new="green")
@@ -536,4 +523,6 @@ def test_a_model_suggests_its_own_classes_for_new_photos(doubting):
     assert torch.get_rng_state().equal(state)
     (batch,) = FrozenNetwork(load_classifier(run.run, Reporter()), on_cpu()).run(files)
     answers = resnetkit.load(run.run, precision="fp32", backend="torch").predict(files)
-    assert batch.scores.max(1) == pytest.approx(np.array([one.score for one in answers]), abs=1e-4)
+    assert batch.scores.max(1) == pytest.approx(
+        np.array([answer.score for answer in answers]), abs=1e-4
+    )

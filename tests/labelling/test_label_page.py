@@ -19,14 +19,17 @@ def name_class(page, name):
 def test_keys_undo_and_a_reload(tabs, backbone):
     with labelling(heap("photos", 90), backbone) as client:
         page, colours = tabs(client.base_url), []
-        for name in (first := shown(page)):
-            if (colour := Path(name).name[0]) in colours:
+        first = shown(page)
+        for name in first:
+            colour = Path(name).name[0]
+            if colour in colours:
                 press(page, str(colours.index(colour) + 1))
             else:
                 name_class(page, f"colour {colour}")
                 colours.append(colour)
         expect(page.locator("#grid")).to_have_attribute("data-kind", "teach")
-        assert rows() == (start := {name: f"colour {Path(name).name[0]}" for name in first})
+        start = {name: f"colour {Path(name).name[0]}" for name in first}
+        assert rows() == start
 
         second = shown(page)
         press(page, "Enter", "s", "Shift+ArrowRight", "3")
@@ -45,9 +48,8 @@ def test_keys_undo_and_a_reload(tabs, backbone):
         press(page, "a")
         expect(page.locator("#grid")).to_have_attribute("data-kind", "check")
         assert "colour" not in page.inner_text("#grid")
-        page.keyboard.type(
-            "".join(str(colours.index(Path(name).name[0]) + 1) for name in shown(page))
-        )  # no waiting
+        keys = [str(colours.index(Path(name).name[0]) + 1) for name in shown(page)]
+        page.keyboard.type("".join(keys))  # no waiting
         settled(page)
         expect(page.locator("#estimate")).to_contain_text("12 of your 12")
         assert len(rows()) == 36
@@ -112,10 +114,13 @@ def test_another_sites_page_can_neither_read_nor_write(browser, backbone, tmp_pa
     attempts = """async (address) => {
         const image = Object.assign(new Image(), {src: `${address}/photo?name=0-0.png`});
         const post = (mode, type) => fetch(`${address}/classes`, {
-            method: "POST", mode, headers: {"Content-Type": type}, body: '{"old": null, "new": "planted"}',
+            method: "POST", mode, headers: {"Content-Type": type},
+            body: '{"old": null, "new": "planted"}',
         }).then((response) => response.text());
-        const tries = [image.decode(), post("cors", "application/json"), post("no-cors", "text/plain")];
-        return (await Promise.allSettled(tries)).map((one) => one.status === "fulfilled" && one.value !== "");
+        const outcomes = await Promise.allSettled([
+            image.decode(), post("cors", "application/json"), post("no-cors", "text/plain"),
+        ]);
+        return outcomes.map(({status, value}) => status === "fulfilled" && value !== "");
     }"""
     (tmp_path / "site").mkdir()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")

@@ -25,7 +25,8 @@ def clusters(count, seed, noise=1.2, classes=4):
 
 
 def state(values, truth, answered, model_scores=None, trained_on=()):
-    labels, photos = np.full(len(truth), NO_LABEL), np.arange(len(truth))
+    labels = np.full(len(truth), NO_LABEL)
+    photos = np.arange(len(truth))
     labels[answered] = truth[answered]
     scores = torch.empty(len(truth), 0) if model_scores is None else model_scores
     vectors = PhotoVectors(np.ones(len(truth), bool), values, scores, np.isin(photos, trained_on))
@@ -160,7 +161,7 @@ def test_the_order_finds_rare_classes_and_beats_chance():
         kept = (truth < 2) | (np.arange(3000) % 20 == 0)
         values, truth = values[kept], truth[kept]
         answered = answer(values, truth, 60)
-        heads = (fitted(values, truth, own) for own in (answered, np.arange(len(answered))))
+        heads = (fitted(values, truth, photos) for photos in (answered, np.arange(len(answered))))
         ours, chance = (
             (head.best_classes(np.arange(len(truth))) == truth).mean() for head in heads
         )
@@ -185,10 +186,12 @@ def test_a_wrong_label_comes_first_among_the_labelled():
 def test_the_embedding_is_a_pca_of_the_first_photos_however_they_arrive(monkeypatch, batch):
     monkeypatch.setattr(suggestions, "DIMENSIONS", 5)
     monkeypatch.setattr(suggestions, "PCA_SAMPLE", 40)
-    features, made = np.random.default_rng(0).random((100, 60)), Embedding(101, 0)
+    features = np.random.default_rng(0).random((100, 60))
+    made = Embedding(101, 0)
     for start in range(0, 100, batch):
-        own = features[start : start + batch]
-        made.add(list(range(start, start + len(own))), own, own[:, :0], np.zeros(len(own), bool))
+        rows = features[start : start + batch]
+        photos = list(range(start, start + len(rows)))
+        made.add(photos, rows, rows[:, :0], np.zeros(len(rows), bool))
     reference = PCA(5).fit(features[:40]).transform(features)
     reference /= np.linalg.norm(reference, axis=1, keepdims=True)
     ours = made.vectors.values[:100, :5].numpy()

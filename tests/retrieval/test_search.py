@@ -25,7 +25,9 @@ def randn(*shape):
 
 
 def test_vlad_sums_each_centres_residuals():
-    local, centres, expected = randn(2, 30, 5), randn(4, 5), torch.zeros(2, 4, 5)
+    local = randn(2, 30, 5)
+    centres = randn(4, 5)
+    expected = torch.zeros(2, 4, 5)
     for image, descriptors in enumerate(local):
         for descriptor in descriptors:
             nearest = min(range(4), key=lambda k: ((descriptor - centres[k]) ** 2).sum())
@@ -109,7 +111,8 @@ def test_an_update_encodes_only_what_changed(tmp_path, trained, monkeypatch):
     assert len(encoded) == 2
     assert [problem.path for problem in result.problems] == ["empty.jpg"]
     resnetkit.index(trained.run, moved, out="fresh", precision="fp32")
-    updated, fresh = IndexFolder("index").read(), IndexFolder("fresh").read()
+    updated = IndexFolder("index").read()
+    fresh = IndexFolder("fresh").read()
     assert (updated.names, updated.stamps) == (fresh.names, fresh.stamps)
     assert updated.header.folder == str(moved)
     np.testing.assert_allclose(updated.vectors, fresh.vectors, atol=1e-3)

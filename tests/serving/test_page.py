@@ -52,7 +52,11 @@ def tab(browser):
 def page(tab):
     """A script's error fails the test."""
     errors = []
-    tab.on("pageerror", listener := lambda error: errors.append(error))
+
+    def listener(error):
+        errors.append(error)
+
+    tab.on("pageerror", listener)
     yield tab
     tab.remove_listener("pageerror", listener)
     tab.unroute_all()
@@ -62,7 +66,10 @@ def page(tab):
 def drop(page, contents):
     """Files by their names, dropped as from the desktop. A content of None is a folder."""
     for name, content in contents.items():
-        Path(name).mkdir() if content is None else Path(name).write_bytes(content)
+        if content is None:
+            Path(name).mkdir()
+        else:
+            Path(name).write_bytes(content)
     data = {
         "items": [],
         "files": [str(Path(name).resolve()) for name in contents],
@@ -79,11 +86,9 @@ def enter_token(page, token):
 
 
 def test_the_page_labels_a_dropped_photo_and_loads_nothing_from_elsewhere(locked, browser):
-    page, requests, address = (
-        browser.new_page(viewport={"width": 390, "height": 800}),
-        [],
-        str(locked.base_url),
-    )
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    requests = []
+    address = str(locked.base_url)
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address)
     page.set_input_files("#files", {"name": "<i>.jpg", "mimeType": "image/jpeg", "buffer": jpeg()})
@@ -134,14 +139,16 @@ def test_tags_leave_small_objects_visible_at_any_width(browser):
     assert page.locator("figure span").first.get_attribute("title") == "crowded 90%"
 
 
-def turned(kind):
+def rotated(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     return encoded(PHOTO.transpose(Image.Transpose.ROTATE_90), kind, exif=exif.tobytes())
 
 
 def test_each_format_is_shown_upright_with_its_boxes_on_the_objects(detector, page):
-    contents = {f"turned.{kind}": turned(kind) for kind in ("webp", "tiff", "jpeg", "png", "avif")}
+    contents = {
+        f"rotated.{kind}": rotated(kind) for kind in ("webp", "tiff", "jpeg", "png", "avif")
+    }
     contents |= {f"plain.{kind}": encoded(PHOTO, kind) for kind in ("ppm", "bmp", "gif")}
     page.goto(str(detector.base_url))
     drop(page, contents)
@@ -201,10 +208,8 @@ def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(bat
             ["Working", "This is a folder", "Waiting"]
         )
     expect(page.locator("article p").last).to_contain_text("not an image")
-    assert (page.locator("tr").count(), page.locator("article button:visible").count()) == (
-        len(NAMES),
-        0,
-    )
+    assert page.locator("tr").count() == len(NAMES)
+    assert page.locator("article button:visible").count() == 0
 
 
 def test_a_proxys_error_and_a_stopped_server_are_explained_and_can_be_tried_again(page):

@@ -62,9 +62,15 @@ def client(batcher):
 def scraped(client):
     """Each sample by its name and its labels' values, as Prometheus's own parser reads them."""
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return {
-        (one.name, *one.labels.values()): one.value for family in families for one in family.samples
-    }
+    samples = {}
+    for family in families:
+        for sample in family.samples:
+            samples[sample.name, *sample.labels.values()] = sample.value
+    return samples
+
+
+def answers_by_class(samples):
+    return {key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"}
 
 
 @contextlib.contextmanager
@@ -92,8 +98,10 @@ def test_several_files_get_the_answers_of_predict(client, model, tmp_path):
     expected = resnetkit.load(model, precision="fp32").predict(
         [f"{seed}.jpg" for seed in range(3)], top=2
     )
-    found = client.post("/predict?top=2", files=files(*map(jpeg, range(3)))).json()["predictions"]
-    assert [(one["path"], one["label"], one["score"], len(one["top"])) for one in found] == [
+    predictions = client.post("/predict?top=2", files=files(*map(jpeg, range(3)))).json()[
+        "predictions"
+    ]
+    assert [(one["path"], one["label"], one["score"], len(one["top"])) for one in predictions] == [
         (one.path, one.label, pytest.approx(one.score, abs=1e-5), 2) for one in expected
     ]
 
@@ -207,9 +215,8 @@ def test_stalled_uploads_do_not_fill_the_queue(model):
             stack.enter_context(half_sent(client))
         wait_for(client, 5)
         assert client.post("/predict", files=files(jpeg(), jpeg())).status_code == 200
-        assert [
-            scraped(client)[name,] for name in ("resnetkit_uploads", "resnetkit_queued_images")
-        ] == [5, 0]
+        assert scraped(client)["resnetkit_uploads",] == 5
+        assert scraped(client)["resnetkit_queued_images",] == 0
 
 
 def test_unfinished_uploads_share_a_limit_on_bytes(model):
@@ -223,10 +230,8 @@ def test_unfinished_uploads_share_a_limit_on_bytes(model):
 
 
 def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
-    before, left = (
-        batcher.images,
-        scraped(client).get(("resnetkit_requests_total", "/predict", "499"), 0),
-    )
+    before = batcher.images
+    left = scraped(client).get(("resnetkit_requests_total", "/predict", "499"), 0)
     with ThreadPoolExecutor(1) as pool:
         with held(batcher) as started:
             staying = pool.submit(client.post, "/predict", files=files(jpeg()))
@@ -236,10 +241,8 @@ def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
             wait_for(client, 1)
         assert staying.result().status_code == 200
     assert client.post("/predict", files=files(jpeg())).status_code == 200
-    assert (
-        batcher.images - before,
-        scraped(client)["resnetkit_requests_total", "/predict", "499"] - left,
-    ) == (2, 1)
+    assert batcher.images - before == 2
+    assert scraped(client)["resnetkit_requests_total", "/predict", "499"] - left == 1
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -258,38 +261,29 @@ def test_a_preview_is_upright_small_and_only_given_if_asked_for(client):
     assert client.post("/predict", files=upload).json()["previews"] is None
     (preview,) = client.post("/predict?preview=true", files=upload).json()["previews"]
     shown = Image.open(io.BytesIO(base64.b64decode(preview["jpeg"])))
-    assert (preview["width"], preview["height"], shown.size, dict(shown.getexif())) == (
-        1200,
-        600,
-        (960, 480),
-        {},
-    )
+    assert preview["width"] == 1200
+    assert preview["height"] == 600
+    assert shown.size == (960, 480)
+    assert dict(shown.getexif()) == {}
     assert np.abs(np.asarray(shown, float) - upright.resize(shown.size)).mean() < 3
 
 
 def test_metrics_count_requests_and_objects_by_class():
     images = [scene(1002)[0], scene(1003)[0], scene(5, count=0)[0]]
     with serving(batcher_of(FIXTURES / "detector-1.onnx")) as client:
-        found = client.post(
-            "/predict", files=files(*(encoded(one, "PNG") for one in images))
-        ).json()["predictions"]
+        upload = files(*(encoded(image, "PNG") for image in images))
+        predictions = client.post("/predict", files=upload).json()["predictions"]
         client.post("/predict", files=files(b"text"))
         assert client.get("/metrics", headers={"Authorization": ""}).status_code == 401
         samples = scraped(client)
-    labels = [one["label"] for own in found for one in own["objects"]]
-    assert ([one["label"] for one in found[0]["objects"]], found[2]["objects"]) == (
-        ["gem", "gem"],
-        [],
-    )
-    assert {
-        key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"
-    } == Counter(labels)
-    assert [
-        samples["resnetkit_requests_total", "/predict", status] for status in ("200", "415")
-    ] == [1, 1]
-    assert [
-        samples[name,] for name in ("resnetkit_images_total", "resnetkit_unlabelled_images_total")
-    ] == [3, 1]
+    labels = [one["label"] for prediction in predictions for one in prediction["objects"]]
+    assert [one["label"] for one in predictions[0]["objects"]] == ["gem", "gem"]
+    assert predictions[2]["objects"] == []
+    assert answers_by_class(samples) == Counter(labels)
+    assert samples["resnetkit_requests_total", "/predict", "200"] == 1
+    assert samples["resnetkit_requests_total", "/predict", "415"] == 1
+    assert samples["resnetkit_images_total",] == 3
+    assert samples["resnetkit_unlabelled_images_total",] == 1
     assert samples["resnetkit_request_seconds_count", "/predict"] == 2
     assert samples["resnetkit_request_seconds_sum", "/predict"] > 0
 
@@ -299,14 +293,14 @@ def test_metrics_count_unfamiliar_photos():
     with serving(batcher_of(FIXTURES / "classifier-4.safetensors")) as client:
         client.post("/predict", files=files(*photos))
         samples = scraped(client)
-    assert [
-        samples[name,] for name in ("resnetkit_images_total", "resnetkit_unfamiliar_images_total")
-    ] == [3, 2]
+    assert samples["resnetkit_images_total",] == 3
+    assert samples["resnetkit_unfamiliar_images_total",] == 2
 
 
 def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeypatch):
     monkeypatch.setattr(metrics, "MAX_CLASS_SERIES", 2)
-    names, batcher = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"], batcher_of(model)
+    names = ['a "b"\\\n', "\udce9", "c", "d", "\udce9"]
+    batcher = batcher_of(model)
     remaining = iter(names)
     monkeypatch.setattr(
         batcher.predictor, "answer", lambda path, *rest: Prediction(path, next(remaining), 1.0)
@@ -316,10 +310,7 @@ def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeyp
             client.post("/predict", files=files(jpeg()))
             client.get(f"/nowhere/{number}")
         samples = scraped(client)
-    answers = {
-        key[1]: value for key, value in samples.items() if key[0] == "resnetkit_answers_total"
-    }
-    assert answers == {names[0]: 1, "\\udce9": 2, "(other)": 2}
+    assert answers_by_class(samples) == {names[0]: 1, "\\udce9": 2, "(other)": 2}
     assert {key[1:] for key in samples if key[0] == "resnetkit_requests_total"} == {
         ("/predict", "200"),
         ("(other)", "404"),

@@ -86,10 +86,8 @@ def test_a_broken_study_resumes_and_takes_more_seeds(data, degradation):
     ).results
     assert weights(residual.trials[0].run) == weights(degradation.results[1].trials[0].run)
     assert weights(plain.trials[0].run) != weights(plain.trials[1].run)
-    assert (plain.steps, plain.train_error) == (
-        4,
-        sum(trial.train_error for trial in plain.trials) / 2,
-    )
+    assert plain.steps == 4
+    assert plain.train_error == sum(trial.train_error for trial in plain.trials) / 2
 
 
 def test_the_deepest_network_trains_first(data):

@@ -1,4 +1,5 @@
-// A card is a photo in the grid. The server gives its `name`, `mark`, `label` and `suggestions`, and the page adds:
+// A card is a photo in the grid. The server gives its `name`, `mark`, `label` and `suggestions`.
+// The page adds:
 //   shownWith   its mark when the grid came
 //   knownMark   the mark that the user knows of. A decision is refused if the server has another.
 //   saving      how many decisions about it are on their way
@@ -6,10 +7,37 @@
 //   wasInView   whether it has been on the screen
 //   unreadable  whether its picture failed to load
 
-export const sameMark = (first, second) => first.label === second.label && first.status === second.status;
-export const isDone = (card) => card.decided || card.unreadable || !sameMark(card.mark, card.shownWith);
-export const isOpen = (card) => !card.saving && !isDone(card);
-export const changedElsewhere = (card) => !card.saving && !sameMark(card.mark, card.knownMark);
+export function newCard(fromServer) {
+  return { ...fromServer, shownWith: fromServer.mark, knownMark: fromServer.mark, saving: 0 };
+}
+
+// Returns the names of cards, or of classes.
+export function namesOf(items) {
+  return items.map((item) => item.name);
+}
+
+function sameMark(first, second) {
+  return first.label === second.label && first.status === second.status;
+}
+
+export function isDone(card) {
+  return card.decided || card.unreadable || !sameMark(card.mark, card.shownWith);
+}
+
+export function isOpen(card) {
+  return !card.saving && !isDone(card);
+}
+
+export function changedElsewhere(card) {
+  return !card.saving && !sameMark(card.mark, card.knownMark);
+}
 
 // The outline passes over a photo only if the user knows that it is done.
-export const awaitsKey = (card) => isOpen(card) || changedElsewhere(card);
+export function awaitsKey(card) {
+  return isOpen(card) || changedElsewhere(card);
+}
+
+// Notes that the user has seen what another tab did to this photo, and so may change it.
+export function acknowledge(card) {
+  if (changedElsewhere(card)) card.knownMark = card.mark;
+}

@@ -1,53 +1,71 @@
 // Adding, renaming, merging and removing classes.
 
-import { changedElsewhere, isOpen } from "./cards.js";
-import { $ } from "./draw.js";
+import { changedElsewhere, isOpen, namesOf } from "./cards.js";
+import { drawStatus } from "./draw.js";
 import { askName } from "./naming.js";
 import { post } from "./server.js";
-import { hold, remember, setSummary, state, takeSummary } from "./state.js";
+import { hold, pushUndo, setSummary, state, takeSummary } from "./state.js";
 import { enqueue, enqueueChange } from "./tasks.js";
 
-// Adds a class, whose key works at once. Added from the N dialog, it is part of that decision and no step to undo.
-export function addClass(name, isStep) {
+// Adds a class, whose key works at once. If it is part of a decision, it is not `undoable` alone.
+export function addClass(name, { undoable }) {
   const newClass = { name };
-  state.newClasses.push(newClass);
-  enqueue(async () => {
+
+  async function save() {
     const answer = await post("classes", { old: null, new: name });
     newClass.name = answer.name;
     takeSummary(answer.summary);
-    $("#saved").textContent = "Added a class";
-    if (isStep) remember([...state.undos, { old: answer.name, new: null }]);
-  }, () => { state.newClasses = state.newClasses.filter((added) => added !== newClass); });
+    drawStatus("Added a class");
+    if (undoable) pushUndo({ old: answer.name, new: null });
+  }
+
+  function cleanUp() {
+    state.newClasses = state.newClasses.filter((added) => added !== newClass);
+  }
+
+  state.newClasses.push(newClass);
+  enqueue(save, cleanUp);
 }
 
-// Renames the class `old`, merges it into another, or with no `name` removes it.
-export async function changeClass(old, name, isUndo = false) {
-  const answer = await post("classes", { old, new: name, may_merge: !isUndo });
-  if (!isUndo) remember([...state.undos, answer.merge ? { merge: answer.merge } : { old: answer.name, new: old }]);
-  $("#saved").textContent = answer.merge ? "Merged two classes" : name ? "Renamed a class" : "Removed a class";
-  await followClassChange(answer.summary, old, answer.name);
-  if (!isUndo) hold.giveTimeToLook();  // the keys may have moved up
-}
-
-// Brings the cards up to date with this tab's own change of the classes, which makes no photo done.
-export async function followClassChange(summary, old, name) {
-  setSummary(summary);
-  const { cards } = state.grid, open = cards.filter(isOpen), known = cards.filter((card) => !changedElsewhere(card));
-  const { cards: current } = await post("cards", { names: cards.map((card) => card.name) });
-  cards.forEach((card, position) => {
-    const suggestions = card.suggestions.map((suggestion) => (suggestion === old ? name : suggestion));
-    card.suggestions = [...new Set(suggestions.filter(Boolean))];
-    Object.assign(card, { mark: current[position].mark, label: current[position].label });
-  });
-  for (const card of open) card.shownWith = card.mark;
-  for (const card of known) card.knownMark = card.mark;
-}
-
-export function remove(name) {
+export function removeClass(name) {
   enqueueChange(() => changeClass(name, null));
 }
 
-export function rename(old) {
-  const question = `A new name for “${old}”. The name of another class merges the two.`;
-  askName(question, { start: old }, (name) => name !== old && enqueueChange(() => changeClass(old, name)));
+export function renameClass(oldName) {
+  const question = `A new name for “${oldName}”. The name of another class merges the two.`;
+  askName(question, { start: oldName }, (newName) => {
+    if (newName !== oldName) enqueueChange(() => changeClass(oldName, newName));
+  });
+}
+
+// Renames a class, merges it into another, or with no `newName` removes it.
+async function changeClass(oldName, newName) {
+  const answer = await post("classes", { old: oldName, new: newName, may_merge: true });
+  if (answer.merge) {
+    pushUndo({ merge: answer.merge });
+    drawStatus("Merged two classes");
+  } else {
+    pushUndo({ old: answer.name, new: oldName });
+    drawStatus(newName ? "Renamed a class" : "Removed a class");
+  }
+  await followClassChange(answer.summary, oldName, answer.name);
+  hold.giveTimeToLook(); // the keys may have moved up
+}
+
+// Brings the cards up to date with this tab's own change of the classes. Their labels may be new,
+// but that neither makes a photo done nor counts as a change from elsewhere.
+export async function followClassChange(summary, oldName, newName) {
+  setSummary(summary);
+  const { cards } = state.grid;
+  const openCards = cards.filter(isOpen);
+  const knownCards = cards.filter((card) => !changedElsewhere(card));
+  const answer = await post("cards", { names: namesOf(cards) });
+  for (const [position, card] of cards.entries()) {
+    const renamed = card.suggestions.map((name) => (name === oldName ? newName : name));
+    card.suggestions = [...new Set(renamed.filter((name) => name !== null))];
+    card.mark = answer.cards[position].mark;
+    card.label = answer.cards[position].label;
+  }
+  for (const card of openCards) card.shownWith = card.mark;
+  for (const card of knownCards) card.knownMark = card.mark;
 }

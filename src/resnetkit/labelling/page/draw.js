@@ -1,173 +1,280 @@
-// Puts the state on the screen. Names are only ever set as text.
+// Puts the state on the screen. Names are only ever set as text, never as HTML.
 
-import { about, counted } from "./about.js";
+import { about, counted, errorsToReview } from "./about.js";
 import { isDone } from "./cards.js";
 
-export const $ = (selector) => document.querySelector(selector);
 export const CLASS_KEYS = [..."1234567890qwertyuiopdfghjklxcvbm"];
-export const PAGE = 24;  // photos, in the views that have pages
+export const PAGE_SIZE = 24; // LARGE_GRID_SIZE in ordering.py
+const SMALL_GRID_SIZE = 12; // GRID_SIZE there
+const GOLDEN_ANGLE = 137.5; // steps of it keep the hues of neighbouring classes far apart
+const FIRST_HUE = 250;
+const NO_CLASS_COLOUR = "#566273";
+const NO_BREAK_SPACE = "\u00a0";
+
+export function $(selector) {
+  return document.querySelector(selector);
+}
 
 export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter((child) => child));
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
-const percent = (share) => `${Math.round(100 * share)}%`;
-const text = (content, kind = "span") => element(kind, { className: "text", textContent: content, title: content });
-const address = (card, size) => `photo?${new URLSearchParams({ name: card.name, size })}`;
-
-function coloured(target, summary, label) {
-  const position = summary.classes.findIndex((one) => one.name === label);
-  // Steps of the golden angle keep the hues of neighbouring classes far apart.
-  target.style.setProperty("--colour", position < 0 ? "#566273" : `oklch(0.5 0.13 ${250 + 137.5 * position})`);
-  return position;
+// Returns an element that cuts long text short, and shows all of it in a tooltip.
+function text(content, tag = "span") {
+  return element(tag, { className: "text", textContent: content, title: content });
 }
 
-function keyOf(summary, label) {
-  const key = element("kbd", { className: "class" });
-  key.textContent = CLASS_KEYS[coloured(key, summary, label)]?.toUpperCase() ?? "\u00a0";
+function percent(fraction) {
+  return `${Math.round(100 * fraction)}%`;
+}
+
+function positionOfClass(summary, label) {
+  return summary.classes.findIndex(({ name }) => name === label);
+}
+
+function setClassColour(node, position) {
+  const hue = FIRST_HUE + GOLDEN_ANGLE * position;
+  node.style.setProperty("--colour", position < 0 ? NO_CLASS_COLOUR : `oklch(0.5 0.13 ${hue})`);
+}
+
+// Returns a key cap in the class's colour. It is blank if the class has no key.
+function classKey(summary, label) {
+  const position = positionOfClass(summary, label);
+  const letter = CLASS_KEYS[position]?.toUpperCase() ?? NO_BREAK_SPACE;
+  const key = element("kbd", { className: "class" }, letter);
+  setClassColour(key, position);
   return key;
 }
 
+// The side panel
+
 export function drawSummary(summary) {
-  document.title = $("#table").textContent = summary.table.split(/[\\/]/).pop();
+  const fileName = summary.table.split(/[\\/]/).pop();
+  document.title = fileName;
+  $("#table").textContent = fileName;
   $("#table").title = summary.table;
-  const extras = [
-    summary.skipped && `${summary.skipped.toLocaleString("en")} skipped`,
-    summary.label_errors && `${counted(summary.label_errors, "likely error")} to review`,
-  ];
-  const labelled = `${summary.labelled.toLocaleString("en")} of ${counted(summary.photos, "photo")} labelled`;
-  $("#progress").textContent = [labelled, ...extras.filter(Boolean)].join("\n");
-  $("#reading").hidden = summary.ready === summary.photos;
-  $("#reading progress").value = summary.ready / Math.max(1, summary.photos);
-  $("#reading span").textContent = summary.failure ?? `Features for ${counted(summary.ready, "photo")} so far. You can label meanwhile.`;
+  drawProgress(summary);
   drawUnreadable(summary);
-  const { estimate } = summary;
-  $("#estimate strong").textContent = estimate ? `${estimate.interval.map(percent).join(" to ")} right` : "No estimate";
-  $("#estimate span").textContent = estimate
-    ? `The suggestion matches ${estimate.right} of your ${counted(estimate.photos, "spot check")} (${percent(estimate.right / estimate.photos)}). The range is the 95% interval, for the suggestions in this folder.`
-    : summary.needed_for_estimate;
+  drawEstimate(summary);
 }
 
-function drawUnreadable({ unreadable, unreadable_files: files }) {
-  $("#unreadable").hidden = !unreadable;
-  $("#unreadable strong").textContent = `Left out: ${counted(unreadable, "unreadable file")}`;
+function drawProgress(summary) {
+  const labelled = summary.labelled.toLocaleString("en");
+  const lines = [`${labelled} of ${counted(summary.photos, "photo")} labelled`];
+  if (summary.skipped) lines.push(`${summary.skipped.toLocaleString("en")} skipped`);
+  if (summary.label_errors) lines.push(errorsToReview(summary));
+  $("#progress").textContent = lines.join("\n");
+
+  const soFar = `Features for ${counted(summary.ready, "photo")} so far. You can label meanwhile.`;
+  $("#reading").hidden = summary.ready === summary.photos;
+  $("#reading progress").value = summary.ready / Math.max(1, summary.photos);
+  $("#reading span").textContent = summary.failure ?? soFar;
+}
+
+function drawUnreadable({ unreadable: count, unreadable_files: files }) {
   const lines = files.map(({ path, detail }) => `${path}: ${detail}`);
-  if (unreadable > files.length) lines.push(`and ${unreadable - files.length} more`);
+  if (count > files.length) lines.push(`and ${count - files.length} more`);
+  $("#unreadable").hidden = !count;
+  $("#unreadable strong").textContent = `Left out: ${counted(count, "unreadable file")}`;
   $("#unreadable ul").replaceChildren(...lines.map((line) => element("li", {}, line)));
 }
 
-function classButton(command, name, properties, ...children) {
-  const button = element("button", properties, ...children);
-  Object.assign(button.dataset, { command, name });
-  return button;
+function drawEstimate({ estimate, needed_for_estimate: needed }) {
+  if (!estimate) {
+    $("#estimate strong").textContent = "No estimate";
+    $("#estimate span").textContent = needed;
+    return;
+  }
+  const { right, photos, interval } = estimate;
+  $("#estimate strong").textContent = `${percent(interval[0])} to ${percent(interval[1])} right`;
+  $("#estimate span").textContent =
+    `The suggestion matches ${right} of your ${counted(photos, "spot check")} ` +
+    `(${percent(right / photos)}). ` +
+    "The range is the 95% interval, for the suggestions in this folder.";
 }
 
 export function drawClasses(summary) {
-  const small = (title) => ({ title, ariaLabel: title, className: "quiet" });
-  $("#classes").replaceChildren(...summary.classes.map(({ name, photos }) => element(
-    "li", {},
-    classButton("label", name, { className: "choose", title: name },
-      keyOf(summary, name), text(name), element("span", { className: "count quiet" }, photos.toLocaleString("en"))),
-    !photos && classButton("remove", name, small(`Remove ${name}`), "×"),
-    classButton("rename", name, small(`Rename ${name}`), "✎"),
-  )));
+  const rows = summary.classes.map(({ name, photos }) => classRow(summary, name, photos));
+  $("#classes").replaceChildren(...rows);
 }
 
-export function drawChoiceOfClass(summary, only) {
+// Each button says in `data-command` and `data-name` what a click on it does.
+function classRow(summary, name, photos) {
+  const row = element("li");
+
+  function addButton(command, properties, ...children) {
+    const button = element("button", properties, ...children);
+    Object.assign(button.dataset, { command, name });
+    row.append(button);
+  }
+
+  function addIcon(command, title, icon) {
+    addButton(command, { title, ariaLabel: title, className: "quiet" }, icon);
+  }
+
+  const key = classKey(summary, name);
+  const count = element("span", { className: "count quiet" }, photos.toLocaleString("en"));
+  addButton("label", { className: "choose", title: name }, key, text(name), count);
+  if (!photos) addIcon("remove", `Remove ${name}`, "×");
+  addIcon("rename", `Rename ${name}`, "✎");
+  return row;
+}
+
+// Above the grid
+
+export function drawClassFilter(summary, only) {
   const options = summary.classes.map(({ name }) => new Option(name, name, false, name === only));
   $("#only").replaceChildren(new Option("Any class", ""), ...options);
 }
 
+export function drawStatus(message) {
+  $("#saved").textContent = message;
+}
+
+// A `warning` stays until it is dismissed. An `outage` goes when the server answers again.
+export function drawProblem({ warning, outage }) {
+  const message = warning ? `${warning} Keys do nothing until you go on.` : outage;
+  $("#problem").hidden = !message;
+  $("#problem span").textContent = message ?? "";
+  $("#problem button").hidden = !warning;
+}
+
+function drawTabs({ view }) {
+  for (const tab of document.querySelectorAll("nav [data-view]")) {
+    tab.ariaCurrent = tab.dataset.view === view;
+  }
+  $("#only").hidden = view !== "bulk" && view !== "labelled";
+}
+
 function drawPaging({ grid, listing }) {
-  const total = listing?.id === grid.listingId ? listing?.names.length : null;
+  // Undo can bring back a page of an earlier listing, which cannot be turned.
+  const canTurn = listing !== null && listing.id === grid.listingId;
+  const total = canTurn ? listing.names.length : 0;
+  const range = `${grid.start + 1} to ${grid.start + grid.cards.length} of ${total}`;
   $("#paging").hidden = !grid.listingId || !grid.cards.length;
-  $("#paging span").textContent = total ? `${grid.start + 1} to ${grid.start + grid.cards.length} of ${total}` : "";
-  $("#earlier").disabled = !total || !grid.start;
-  $("#later").disabled = !total || grid.start + PAGE >= total;
+  $("#paging span").textContent = total ? range : "";
+  $("#earlier").disabled = !total || grid.start === 0;
+  $("#later").disabled = !total || grid.start + PAGE_SIZE >= total;
 }
 
 function drawAbout(state) {
   const { heading, detail = "", command = "", offerNextUp = false } = about(state);
   $("#about strong").textContent = heading;
   $("#about span").textContent = detail;
-  $("#about code").hidden = !command;
-  if ($("#about code").textContent !== command) $("#about code").textContent = command;  // it may be selected
   $("#about button").hidden = !offerNextUp;
+  const code = $("#about code");
+  code.hidden = !command;
+  // Setting the same text again would clear the user's selection of it.
+  if (code.textContent !== command) code.textContent = command;
 }
 
-// Replaces the grid's pictures. Resolves when each has loaded, or its card is marked as unreadable.
-export async function drawPictures(grid, select) {
-  $("#grid").classList.toggle("many", grid.cards.length > 12);
+// The grid
+
+function pictureUrl(card, size) {
+  return `photo?${new URLSearchParams({ name: card.name, size })}`;
+}
+
+// Replaces the grid's pictures. Resolves when each has loaded, or its card is marked `unreadable`.
+export async function drawPictures(grid, onClick) {
+  const figures = [];
+  const loads = [];
+  for (const [position, card] of grid.cards.entries()) {
+    const src = pictureUrl(card, "small");
+    const image = element("img", { src, alt: card.name, draggable: false });
+    const figure = element("figure", { role: "option", title: card.name });
+    figure.append(image, element("figcaption"));
+    figure.onclick = (event) => onClick(position, event);
+    figures.push(figure);
+    loads.push(noteIfUnreadable(card, image));
+  }
+  $("#grid").classList.toggle("many", grid.cards.length > SMALL_GRID_SIZE);
   $("#grid").dataset.kind = grid.kind;
-  $("#grid").replaceChildren(...grid.cards.map((card, position) => element(
-    "figure", { role: "option", title: card.name, onclick: (event) => select(position, event) },
-    element("img", { src: address(card, "small"), alt: card.name, draggable: false }), element("figcaption"),
-  )));
-  await Promise.all(grid.cards.map(async (card, position) => {
-    card.unreadable = !await loads($("#grid").children[position].firstChild);
-  }));
+  $("#grid").replaceChildren(...figures);
+  await Promise.all(loads);
 }
 
-const loads = (image) => new Promise((resolve) => {
-  if (image.complete) return resolve(image.naturalWidth > 0);
-  image.addEventListener("load", () => resolve(true), { once: true });
-  image.addEventListener("error", () => resolve(false), { once: true });
-});
+async function noteIfUnreadable(card, image) {
+  if (!image.complete) {
+    await new Promise((resolve) => {
+      image.onload = resolve;
+      image.onerror = resolve;
+    });
+  }
+  card.unreadable = image.naturalWidth === 0;
+}
 
-// Marks the cards of which at least half is on the screen.
+// Sets `wasInView` on the cards of which at least half is on the screen.
 export function noteCardsInView(grid) {
   const frame = $("#grid").getBoundingClientRect();
-  const top = Math.max(0, frame.top), bottom = Math.min(innerHeight, frame.bottom, $("footer").getBoundingClientRect().top);
-  grid.cards.forEach((card, position) => {
-    const box = $("#grid").children[position].getBoundingClientRect(), middle = box.top + box.height / 2;
+  const top = Math.max(0, frame.top);
+  const bottom = Math.min(innerHeight, frame.bottom, $("footer").getBoundingClientRect().top);
+  for (const [position, card] of grid.cards.entries()) {
+    const box = $("#grid").children[position].getBoundingClientRect();
+    const middle = box.top + box.height / 2;
     if (top <= middle && middle <= bottom) card.wasInView = true;
-  });
-}
-
-export function drawGrid(state) {
-  const { summary, view, grid, cursor, selected } = state;
-  for (const tab of document.querySelectorAll("nav [data-view]")) tab.ariaCurrent = tab.dataset.view === view;
-  $("#only").hidden = view !== "bulk" && view !== "labelled";
-  drawPaging(state);
-  drawAbout(state);
-  const suggests = grid.cards.some((card) => card.suggestions.length);
-  for (const action of ["accept", "acceptAll"]) $(`[data-action=${action}]`).disabled = !suggests;
-
-  const shown = $("#grid");
-  grid.cards.forEach((card, position) => {
-    const figure = shown.children[position];
-    figure.ariaSelected = selected.has(position);
-    figure.className = card.saving ? "saving" : isDone(card) ? "done" : "";
-    coloured(figure, summary, card.mark.label);
-    figure.firstChild.style.visibility = card.unreadable ? "hidden" : "";
-    // A click is lost if what is under the pointer is replaced before the button is released.
-    const wanted = element("figcaption", {}, ...caption(summary, card, grid.kind));
-    if (!wanted.isEqualNode(figure.lastChild)) figure.lastChild.replaceWith(wanted);
-  });
-  const current = grid.cards[cursor];
-  if (!current) $("#large").hidden = true;
-  if (!$("#large").hidden) {
-    if ($("#large img").getAttribute("src") !== address(current, "large")) $("#large img").src = address(current, "large");
-    $("#large p").textContent = `${current.name}: ${shown.children[cursor].lastChild.innerText.replaceAll("\n", " ")}`;
   }
 }
 
-function caption(summary, card, kind) {
-  if (card.unreadable) return [text("Unreadable, left out")];
-  if (card.saving) return ["Saving…"];
-  if (isDone(card)) return [text(card.mark.status === "skipped" ? "Skipped" : card.mark.label ? `✓ ${card.mark.label}` : "No label")];
-  const [first, second] = card.suggestions;
-  const aside = (word, label) => element("span", { className: "other quiet" }, word, keyOf(summary, label), text(label));
-  if (first) return [keyOf(summary, first), text(`${first}?`, "strong"), card.label ? aside("was", card.label) : second && aside("or", second)];
-  if (card.mark.status === "skipped" && kind !== "skipped") return [text("Skipped")];
-  return card.label && kind !== "check" ? [keyOf(summary, card.label), text(card.label)] : [element("span", { className: "quiet" }, "Which class?")];
+// Brings all but the pictures and the side panel up to date.
+export function drawGrid(state) {
+  const { summary, grid, selected } = state;
+  drawTabs(state);
+  drawPaging(state);
+  drawAbout(state);
+  const hasSuggestions = grid.cards.some((card) => card.suggestions.length > 0);
+  $("[data-action=accept]").disabled = !hasSuggestions;
+  $("[data-action=acceptAll]").disabled = !hasSuggestions;
+  $("[data-action=undo]").disabled = !state.undos.length;
+
+  for (const [position, card] of grid.cards.entries()) {
+    const figure = $("#grid").children[position];
+    figure.ariaSelected = selected.has(position);
+    figure.classList.toggle("saving", card.saving > 0);
+    figure.classList.toggle("done", !card.saving && isDone(card));
+    setClassColour(figure, positionOfClass(summary, card.mark.label));
+    figure.firstChild.style.visibility = card.unreadable ? "hidden" : "";
+    // A click is lost if what is under the pointer is replaced before the button is released.
+    const caption = element("figcaption", {}, ...captionParts(summary, card, grid.kind));
+    if (!caption.isEqualNode(figure.lastChild)) figure.lastChild.replaceWith(caption);
+  }
+  drawEnlargement(state);
 }
 
-// A `warning` stays until it is dismissed. An `outage` goes by itself when the server answers again.
-export function drawProblem({ warning, outage }) {
-  $("#problem").hidden = !warning && !outage;
-  $("#problem span").textContent = warning ? `${warning} Keys do nothing until you go on.` : outage ?? "";
-  $("#problem button").hidden = !warning;
+function drawEnlargement({ grid, cursor }) {
+  const card = grid.cards[cursor];
+  if (!card) $("#large").hidden = true;
+  if ($("#large").hidden) return;
+  const url = pictureUrl(card, "large");
+  if ($("#large img").getAttribute("src") !== url) $("#large img").src = url;
+  const caption = $("#grid").children[cursor].lastChild.innerText;
+  $("#large p").textContent = `${card.name}: ${caption.replaceAll("\n", " ")}`;
+}
+
+function captionParts(summary, card, kind) {
+  const isSkipped = card.mark.status === "skipped";
+  if (card.unreadable) return [text("Unreadable, left out")];
+  if (card.saving) return ["Saving…"];
+  if (isDone(card)) {
+    if (isSkipped) return [text("Skipped")];
+    return [text(card.mark.label ? `✓ ${card.mark.label}` : "No label")];
+  }
+  if (card.suggestions.length) return suggestionParts(summary, card);
+  if (isSkipped && kind !== "skipped") return [text("Skipped")];
+  if (card.label && kind !== "check") return [classKey(summary, card.label), text(card.label)];
+  return [element("span", { className: "quiet" }, "Which class?")];
+}
+
+// The best suggestion, and beside it the photo's present label or else the second best.
+function suggestionParts(summary, card) {
+  const [best, secondBest] = card.suggestions;
+  const parts = [classKey(summary, best), text(`${best}?`, "strong")];
+  const other = card.label ?? secondBest;
+  if (other) {
+    const aside = element("span", { className: "other quiet" }, card.label ? "was" : "or");
+    aside.append(classKey(summary, other), text(other));
+    parts.push(aside);
+  }
+  return parts;
 }

@@ -1,17 +1,19 @@
 // Which photos are shown, and when the page moves on to others.
 
-import { awaitsKey, isOpen } from "./cards.js";
-import { $, PAGE, drawPictures } from "./draw.js";
-import { acknowledge, advance, moveTo, select } from "./outline.js";
+import { acknowledge, awaitsKey, isOpen, newCard } from "./cards.js";
+import { $, PAGE_SIZE, drawPictures } from "./draw.js";
+import { advance, clickPhoto, moveTo } from "./outline.js";
 import { post } from "./server.js";
 import { classNames, draw, hasPages, hold, state, sync, takeSummary } from "./state.js";
 import { enqueueChange } from "./tasks.js";
 
-const POLL_MS = 1500, PAUSE_MS = 250;
+const POLL_MS = 1500;
+const FINISHED_GRID_MS = 250; // for which a grid stays, to show its last photo as done
 
+// Shows a grid, and resolves when its pictures have loaded.
 export async function setGrid(grid, cursor = 0) {
   state.grid = grid;
-  const loaded = drawPictures(grid, select);
+  const loaded = drawPictures(grid, clickPhoto);
   moveTo(cursor);
   await loaded;
   if (grid.cards[state.cursor]?.unreadable) advance();
@@ -19,60 +21,73 @@ export async function setGrid(grid, cursor = 0) {
   if (grid.cards.length) hold.giveTimeToLook();
 }
 
-const asNewCards = (cards) => cards.map((card) => ({ ...card, shownWith: card.mark, knownMark: card.mark, saving: 0 }));
-
-export async function loadView(changes) {
-  const { view, only } = { ...state, ...changes };
+// Fetches and shows a new grid, by default of the present view and class.
+export async function loadView({ view = state.view, only = state.only } = {}) {
   const { summary, grid } = await post("grid", { view, only: only || null });
-  Object.assign(state, { view, only });
+  state.view = view;
+  state.only = only;
   state.listing = hasPages() ? { id: Math.random(), names: grid.listed } : null;
   takeSummary(summary);
-  await setGrid({ kind: grid.kind, cards: asNewCards(grid.cards), listingId: state.listing?.id, start: 0 });
+  const cards = grid.cards.map(newCard);
+  await setGrid({ kind: grid.kind, cards, listingId: state.listing?.id, start: 0 });
 }
 
-export const show = (changes = {}) => enqueueChange(() => loadView(changes));
+export function showView(choice) {
+  enqueueChange(() => loadView(choice));
+}
 
 export function turnPage(pages) {
-  const { grid, listing } = state, start = grid.start + pages * PAGE;
+  const { grid, listing } = state;
+  const start = grid.start + pages * PAGE_SIZE;
   enqueueChange(async () => {
-    const { summary, cards } = await post("cards", { names: listing.names.slice(start, start + PAGE) });
+    const names = listing.names.slice(start, start + PAGE_SIZE);
+    const { summary, cards } = await post("cards", { names });
     takeSummary(summary);
-    await setGrid({ ...grid, cards: asNewCards(cards), start });
+    await setGrid({ ...grid, cards: cards.map(newCard), start });
   });
 }
 
-const isIdle = () => !state.waiting && !state.warning && !state.outage && !$("#naming").open;
-
-function isFinished({ cards }) {
-  return cards.length > 0 && !cards.some((card) => card.saving || awaitsKey(card));
+// Whether the page may replace the grid without being asked to.
+function mayMoveOn() {
+  const isBusy = state.unfinishedTasks > 0 || $("#naming").open;
+  return !isBusy && !state.warning && !state.outage && !hasPages();
 }
 
 export function moveOnIfDone() {
-  if (!isIdle() || hasPages() || !isFinished(state.grid)) return;
+  const { cards } = state.grid;
+  const isFinished = cards.length > 0 && !cards.some((card) => card.saving || awaitsKey(card));
+  if (!isFinished || !mayMoveOn()) return;
   enqueueChange(async () => {
-    await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));  // to show the last photo as done
-    await loadView({});
+    await new Promise((resolve) => setTimeout(resolve, FINISHED_GRID_MS));
+    await loadView();
   });
 }
 
 async function poll() {
-  if (!state.waiting && !document.hidden) {
-    await sync().catch((error) => { state.outage = error.message; });
-    if (isIdle() && !state.grid.cards.length && !hasPages()) show();
+  if (!state.unfinishedTasks && !document.hidden) {
+    try {
+      await sync();
+    } catch (error) {
+      state.outage = error.message;
+    }
+    if (!state.grid.cards.length && mayMoveOn()) showView(); // it may have photos by now
     moveOnIfDone();
     draw();
   }
   pollLater();
 }
 
-export const pollLater = () => setTimeout(poll, POLL_MS);
+export function pollLater() {
+  setTimeout(poll, POLL_MS);
+}
 
-// The user has taken in the warning, and what other tabs have done.
-export function goOn() {
+// Goes on after the user has taken in the warning, and what other tabs have done.
+export function dismissWarning() {
   state.warning = null;
   for (const card of state.grid.cards) acknowledge(card);
-  const suggestsLostClass = (card) => isOpen(card) && card.suggestions.some((name) => !classNames().includes(name));
-  if (state.grid.cards.some(suggestsLostClass)) show();
+  const suggestions = state.grid.cards.filter(isOpen).flatMap((card) => card.suggestions);
+  const suggestsLostClass = suggestions.some((name) => !classNames().includes(name));
+  if (suggestsLostClass) showView();
   moveOnIfDone();
   moveTo(state.cursor);
 }

@@ -1,12 +1,12 @@
-// Holding back keys and clicks while the user cannot yet have seen the photo that they would reach.
+// Holding back keys and clicks while the user cannot yet have seen the photo they would reach.
 
 const LOOK_MS = 600;
 
 export class Hold {
-  #changes = 0;  // tasks that are replacing the photos
+  #changes = 0; // tasks that are replacing the photos
   #timer = null;
   #onEnd;
-  ignoring = false;  // whether this hold has ignored a key
+  ignoring = false; // whether this hold has ignored a key
 
   constructor(onEnd) {
     this.#onEnd = onEnd;
@@ -25,6 +25,7 @@ export class Hold {
     if (this.ignoring) this.giveTimeToLook();
   }
 
+  // Holds keys for LOOK_MS from now.
   giveTimeToLook() {
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => {
@@ -34,7 +35,8 @@ export class Hold {
     }, LOOK_MS);
   }
 
-  // The keys that follow an ignored one were meant for the photos after it. So the hold lasts until the typing pauses.
+  // The keys that follow an ignored one were meant for the photos after it. So the hold lasts
+  // until the typing pauses.
   ignoreKey() {
     this.ignoring = true;
     this.giveTimeToLook();

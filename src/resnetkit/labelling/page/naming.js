@@ -1,51 +1,69 @@
-// A dialog that asks for a class's name, and completes it from those that exist.
+// The dialog that asks for a class's name.
 
 import { $, element } from "./draw.js";
 
-const MOST_OPTIONS = 8;
+const MAX_OPTIONS = 8;
+const ARROW_STEPS = { ArrowDown: 1, ArrowUp: -1 };
 
-// Calls `answer` with the chosen or typed name, unless the dialog is dismissed.
-export function askName(question, { start = "", known = null }, answer) {
-  const dialog = $("#naming"), input = dialog.querySelector("input"), list = dialog.querySelector("ul");
-  let options = [], chosen = 0;
+// Opens the dialog with the text `start`. Given `classes`, it offers those that match the typing.
+// Calls `onAnswer` with the chosen or typed name, unless the dialog is dismissed.
+export function askName(question, { start = "", classes = null }, onAnswer) {
+  const input = $("#naming input");
+  let options = [];
+  let chosen = 0;
 
   function finish(name) {
-    dialog.close();
+    $("#naming").close();
     input.blur();
-    if (name) answer(name);
+    if (name) onAnswer(name);
   }
 
-  function draw() {
-    list.replaceChildren(...options.map((name, position) => element(
-      "li", { role: "option", className: "text", ariaSelected: position === chosen, onclick: () => finish(name) },
-      known.includes(name) ? name : `Add “${name}”`,
-    )));
+  function drawOptions() {
+    const items = options.map((name, position) => {
+      const item = element("li", { role: "option", className: "text" });
+      item.textContent = classes.includes(name) ? name : `Add “${name}”`;
+      item.ariaSelected = position === chosen;
+      item.onclick = () => finish(name);
+      return item;
+    });
+    $("#naming ul").replaceChildren(...items);
   }
 
-  input.oninput = () => {
-    if (!known) return draw();
-    const typed = input.value.trim().replace(/\s+/g, " ").normalize(), lower = typed.toLowerCase();
-    const where = (test) => known.filter((name) => test(name.toLowerCase()));
-    const exact = where((name) => name === lower), added = typed && !exact.length ? [typed] : [];
-    const starting = where((name) => name.startsWith(lower)).slice(0, MOST_OPTIONS - 1);
-    options = [...new Set([...exact, ...starting, ...added, ...where((name) => name.includes(lower))])].slice(0, MOST_OPTIONS);
+  function offerOptions() {
+    options = classes ? completions(input.value, classes) : [];
     chosen = 0;
-    draw();
-  };
+    drawOptions();
+  }
+
+  input.oninput = offerOptions;
   input.onkeydown = (event) => {
-    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    const step = ARROW_STEPS[event.key];
     if (!step || !options.length) return;
     event.preventDefault();
     chosen = (chosen + step + options.length) % options.length;
-    draw();
+    drawOptions();
   };
-  dialog.querySelector("form").onsubmit = (event) => {
+  $("#naming form").onsubmit = (event) => {
     event.preventDefault();
-    finish(known ? options[chosen] : input.value.trim());
+    finish(classes ? options[chosen] : input.value.trim());
   };
-  dialog.querySelector("label span").textContent = question;
+  $("#naming label span").textContent = question;
   input.value = start;
-  input.oninput();
-  dialog.showModal();
+  offerOptions();
+  $("#naming").showModal();
   input.select();
+}
+
+// Returns the class that is `text`, those that start with it, `text` itself if it would be a new
+// class, and then those that only contain it.
+function completions(text, classes) {
+  const typed = text.trim().replace(/\s+/g, " ").normalize();
+  const wanted = typed.toLowerCase();
+  const equal = classes.filter((name) => name.toLowerCase() === wanted);
+  const starting = classes.filter((name) => name.toLowerCase().startsWith(wanted));
+  const containing = classes.filter((name) => name.toLowerCase().includes(wanted));
+  const options = [...equal, ...starting.slice(0, MAX_OPTIONS - 1)]; // leaves room for a new one
+  if (typed && !equal.length) options.push(typed);
+  options.push(...containing);
+  return [...new Set(options)].slice(0, MAX_OPTIONS);
 }

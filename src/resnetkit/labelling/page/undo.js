@@ -1,34 +1,51 @@
-// Undoing this tab's latest step.
+// Undoing this tab's latest step. A step holds the request that reverses it, and is one of:
+//   { changes, view, only, grid, position }  a decision, with what was on the screen before it
+//   { old, new }                             adding, renaming or removing a class
+//   { merge }                                merging two classes
 
-import { changeClass, followClassChange } from "./classes.js";
-import { $, drawChoiceOfClass } from "./draw.js";
+import { namesOf } from "./cards.js";
+import { followClassChange } from "./classes.js";
+import { drawStatus } from "./draw.js";
 import { setGrid } from "./grids.js";
 import { moveTo } from "./outline.js";
-import { post } from "./server.js";
-import { classNames, remember, state, takeSummary } from "./state.js";
-
-async function undoStep(step) {
-  if (step.merge) return followClassChange((await post("undo-merge", { merge: step.merge })).summary);
-  if (!step.changes) return changeClass(step.old, step.new, true);
-  takeSummary((await post("decisions", { changes: step.changes })).summary);
-  const names = (grid) => JSON.stringify(grid.cards.map((card) => card.name));
-  const isSameGrid = step.grid.kind === state.grid.kind && names(step.grid) === names(state.grid);
-  Object.assign(state, { view: step.view, only: classNames().includes(step.only) ? step.only : "" });
-  drawChoiceOfClass(state.summary, state.only);
-  if (!isSameGrid) return setGrid(step.grid, step.position);
-  state.grid = step.grid;
-  moveTo(step.position);
-}
+import { CONFLICT, post } from "./server.js";
+import { dropLastUndo, isSame, setClassFilter, state, takeSummary } from "./state.js";
 
 export async function undo() {
   const step = state.undos.at(-1);
   if (!step) return;
   try {
-    await undoStep(step);
+    if (step.changes) await undoDecision(step);
+    else if (step.merge) await undoMerge(step);
+    else await undoClassChange(step);
   } catch (error) {
-    if (error.status === 409) remember(state.undos.slice(0, -1));  // another tab has made this step impossible
+    if (error.status === CONFLICT) dropLastUndo(); // another tab has made this step impossible
     throw error;
   }
-  remember(state.undos.slice(0, -1));
-  $("#saved").textContent = "Undone";
+  dropLastUndo();
+  drawStatus("Undone");
+}
+
+async function undoDecision({ changes, view, only, grid, position }) {
+  const { summary } = await post("decisions", { changes });
+  takeSummary(summary);
+  state.view = view;
+  setClassFilter(only);
+  const hasSamePhotos = isSame(namesOf(grid.cards), namesOf(state.grid.cards));
+  if (hasSamePhotos && grid.kind === state.grid.kind) {
+    state.grid = grid; // the pictures stay
+    moveTo(position);
+  } else {
+    await setGrid(grid, position);
+  }
+}
+
+async function undoMerge({ merge }) {
+  const { summary } = await post("undo-merge", { merge });
+  await followClassChange(summary);
+}
+
+async function undoClassChange(step) {
+  const { summary, name } = await post("classes", { old: step.old, new: step.new });
+  await followClassChange(summary, step.old, name);
 }
