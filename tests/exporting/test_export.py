@@ -9,8 +9,10 @@ import onnx
 import pytest
 from helpers import (
     CROP,
+    ROOT,
     as_json,
     class_folders,
+    code_blocks,
     finished,
     held_out,
     model_file,
@@ -21,7 +23,6 @@ from helpers import (
 )
 
 import resnetkit
-from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
@@ -29,11 +30,8 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.exporting import exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 
-EXAMPLE = re.search(
-    r"```python\n(.*?)```",
-    (Path(__file__).parents[2] / "docs/deployment.md").read_text(),
-    re.DOTALL,
-)[1]
+EXAMPLE = code_blocks(ROOT / "docs/deployment.md", "python")[0]
+ORIENTATION_TAG = 0x0112
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +46,15 @@ def traced_once(exported, monkeypatch):
 
 
 def assert_same_answers(model, export, images):
-    for source, own in zip(
-        *(resnetkit.load(m, precision="fp32").predict(images) for m in (model, export)), strict=True
-    ):
-        assert [(one.label, pytest.approx(one.score, abs=1e-4)) for one in source.top] == [
-            (one.label, one.score) for one in own.top
+    expected_answers = resnetkit.load(model, precision="fp32").predict(images)
+    answers = resnetkit.load(export, precision="fp32").predict(images)
+    for answer, expected in zip(answers, expected_answers, strict=True):
+        assert [(score.label, score.score) for score in answer.top] == [
+            (score.label, pytest.approx(score.score, abs=1e-4)) for score in expected.top
         ]
-        assert [one.label for one in source.labels or ()] == [one.label for one in own.labels or ()]
-        assert source.unfamiliar == own.unfamiliar
+        labels = [score.label for score in answer.labels or ()]
+        assert labels == [score.label for score in expected.labels or ()]
+        assert answer.unfamiliar == expected.unfamiliar
 
 
 def test_the_file_alone_gives_the_models_answers(tmp_path, exported, trained):
@@ -65,7 +64,7 @@ def test_the_file_alone_gives_the_models_answers(tmp_path, exported, trained):
     data = class_folders(tmp_path / "data", {"b": 3, "a": 3, "c": 3}, first_seed=100)
     scored = as_json("eval", "model.onnx", data, "--report", "page.html")
     assert scored["confusion"] == as_json("eval", trained.run, data)["confusion"]
-    assert Export.read(Path("model.onnx"), 1).layers() == resnetkit.info(trained.run).layers
+    assert "resnetkit.layers" in [entry.key for entry in onnx.load("model.onnx").metadata_props]
     assert as_json("info", "model.onnx") == as_json("info", trained.run)
 
 
@@ -88,16 +87,13 @@ def test_each_family_exports(tmp_path, monkeypatch, name, card):
 
 
 def test_the_example_in_the_docs_needs_no_torch(tmp_path, exported, trained):
-    model_file(
-        tmp_path / "crop.safetensors",
-        "plain18",
-        CROP.model_copy(update={"interpolation": "bicubic"}),
-    )
+    model_file(tmp_path / "crop.safetensors", "plain18", CROP.changed(interpolation="bicubic"))
     resnetkit.export("crop.safetensors", out="crop.onnx")
     Path("label.py").write_text(
         "import sys; sys.modules.update(torch=None, resnetkit=None)\n" + EXAMPLE
     )
-    (exif := picture(0, 0).getexif())[0x0112] = 6
+    exif = picture(0, 0).getexif()
+    exif[ORIENTATION_TAG] = 6  # rotated by a quarter
     for model, export, size in (
         (trained.run, exported.out, (90, 40)),
         ("crop.safetensors", "crop.onnx", (701, 333)),
@@ -120,29 +116,22 @@ def test_int8_calibrates_on_some_images_and_is_measured_on_others(
     trained, photos, exported, traced_once
 ):
     result = as_json("export", trained.run, "--out", "small.onnx", "--int8", "--data", photos)
-    assert (result["split"], result["images"], result["source_accuracy"]) == (
-        "val",
-        trained.images,
-        trained.top1,
-    )
+    assert (result["split"], result["images"]) == ("val", trained.images)
+    assert result["source_accuracy"] == trained.top1
     assert result["accuracy"] >= 0.99 * trained.top1
     assert not any("too easy" in note for note in result["notes"])
     assert 0 < result["max_difference"] < 0.2
     assert result["bytes"] < exported.bytes / 2
-    weights = [
-        onnx.numpy_helper.to_array(t)
-        for t in onnx.load("small.onnx").graph.initializer
-        if len(t.dims) == 4
-    ]
-    assert sorted(str(w.dtype) for w in weights) == ["float32"] + ["int8"] * 6
-    assert max(abs(w.astype(int)).max() for w in weights) <= 64  # so that no processor overflows
-    usual, strange = (
-        [picture(seed % 3, 900 + seed) for seed in range(60)],
-        [picture(4, seed) for seed in range(10)],
-    )
-    for model in (exported.out, "small.onnx"):
-        marked = [answer.unfamiliar for answer in resnetkit.load(model).predict(usual + strange)]
-        assert (sum(marked[:60]) <= 6, all(marked[60:])) == (True, True)
+    stored = onnx.load("small.onnx").graph.initializer
+    kernels = [onnx.numpy_helper.to_array(tensor) for tensor in stored if len(tensor.dims) == 4]
+    assert sorted(str(kernel.dtype) for kernel in kernels) == ["float32"] + ["int8"] * 6
+    assert max(abs(kernel.astype(int)).max() for kernel in kernels) <= 64  # so nothing overflows
+    usual = [picture(seed % 3, 900 + seed) for seed in range(60)]
+    strange = [picture(4, seed) for seed in range(10)]
+    for path in (exported.out, "small.onnx"):
+        model = resnetkit.load(path)
+        assert sum(answer.unfamiliar for answer in model.predict(usual)) <= 6
+        assert all(answer.unfamiliar for answer in model.predict(strange))
 
 
 def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, photos, traced_once):
@@ -168,11 +157,9 @@ def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     monkeypatch.setattr(quantising, "MAX_FLOAT_SEGMENTS", 1)
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)
     message = refusal("export", trained.run, "--out", "small.onnx", "--int8", "--data", data)
-    first, second = map(
-        int,
-        re.findall(r"against 100.00% on 21 images of 'all', with (\d)", message.split("Error")[1]),
-    )
-    assert first < second
+    attempts = message.split("Error")[1]
+    first, second = re.findall(r"against 100.00% on 21 images of 'all', with ([0-9])", attempts)
+    assert int(first) < int(second)
     assert not Path("small.onnx").exists()
 
 
@@ -199,14 +186,14 @@ def test_an_export_teaches_as_its_model_does(photos, trained, exported):
 
     by_export = first_loss(exported.out, 2)
     assert by_export == pytest.approx(first_loss(trained.run, 2), rel=0.02)
-    assert by_export != pytest.approx(
-        first_loss(exported.out, 0.2), rel=0.2
-    )  # so the loss is the teacher's
+    # The teacher's temperature changes it, so the loss is the teacher's.
+    assert by_export != pytest.approx(first_loss(exported.out, 0.2), rel=0.2)
 
 
 def test_mistakes_are_refused(tmp_path, trained, exported, photos):
     Path("half.onnx").write_bytes(Path(exported.out).read_bytes()[:9999])
-    (proto := onnx.load(exported.out)).ClearField("metadata_props")
+    proto = onnx.load(exported.out)
+    proto.ClearField("metadata_props")
     onnx.save(proto, "foreign.onnx")
     for arguments, cause in [
         (["export", trained.run, "--out", exported.out], "never overwritten"),

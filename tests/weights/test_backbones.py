@@ -1,12 +1,12 @@
-"""Weights without a usable last layer: a start for `train` and `index`, and refused by commands that need classes."""
+"""Weights without a usable last layer: `train` and `index` take them, and others refuse them."""
 
 from pathlib import Path
 
 import pytest
 import torch
-import torchvision
 from helpers import FIXTURES, as_json, picture, refusal, save
 from torch import nn
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, ResNet
 from weights_helpers import IMAGES, convert, linear, randomised, under
 
@@ -30,20 +30,14 @@ DINO_HEAD = linear("head.mlp.0", 64, 512) | {"head.last_layer.weight_v": torch.o
 
 def moco(head):
     encoders = under("encoder_q", BACKBONE | head) | under("encoder_k", OTHER | head)
-    return {
-        "state_dict": under(
-            "module", encoders | {"queue": torch.ones(128, 16), "queue_ptr": torch.zeros(1)}
-        )
-    }
+    queue = {"queue": torch.ones(128, 16), "queue_ptr": torch.zeros(1)}
+    return {"state_dict": under("module", encoders | queue)}
 
 
 def detector():
-    pyramid = torchvision.models.detection.backbone_utils.BackboneWithFPN(
-        NETWORK, {"layer4": "0"}, [512], 8
-    )
-    return under("backbone", pyramid.state_dict()) | linear(
-        "roi_heads.box_predictor.cls_score", 3, 512
-    )
+    pyramid = BackboneWithFPN(NETWORK, {"layer4": "0"}, [512], 8)
+    scores = linear("roi_heads.box_predictor.cls_score", 3, 512)
+    return under("backbone", pyramid.state_dict()) | scores
 
 
 CASES = {
@@ -95,14 +89,11 @@ def test_class_names_for_a_head_that_cannot_convert_are_refused():
 
 
 def test_commands_that_need_classes_refuse_a_backbone(photos):
-    model, photo = FIXTURES / "backbone-2.safetensors", save(picture(0, 0), Path("photo.png"))
-    commands = [
-        ("predict", model, photo),
+    model = FIXTURES / "backbone-2.safetensors"
+    for command in [
+        ("predict", model, save(picture(0, 0), Path("photo.png"))),
         ("eval", model, photos),
         ("export", model, "--out", "m.onnx"),
-    ]
-    for command in [
-        *commands,
         ("serve", model, "--port", 0),
         ("train", photos, "--model", model, "--teacher", model),
     ]:
@@ -115,13 +106,12 @@ def test_train_starts_from_a_checkpoint_as_from_its_conversion(photos):
     torch.save(moco(TWO_LAYERS), "moco.pth.tar")
     resnetkit.convert("moco.pth.tar", out="backbone.safetensors")
     settings = {"steps": 1, "batch_size": 4, "set": {"size": 32, "test_size": 32, "head_size": 32}}
-    runs = [
-        resnetkit.train(photos, model=model, **settings)
-        for model in ("moco.pth.tar", "backbone.safetensors")
-    ]
-    assert runs[0].top1 > 0.9
+    direct = resnetkit.train(photos, model="moco.pth.tar", **settings)
+    converted = resnetkit.train(photos, model="backbone.safetensors", **settings)
+    assert direct.top1 > 0.9
+    expected = resnetkit.load(converted.run).module.state_dict()
     torch.testing.assert_close(
-        *(resnetkit.load(run.run).module.state_dict() for run in runs), atol=0, rtol=0
+        resnetkit.load(direct.run).module.state_dict(), expected, atol=0, rtol=0
     )
 
 

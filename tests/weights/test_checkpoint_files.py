@@ -1,4 +1,4 @@
-"""Reading the files that `torch.save` writes: the same tensors as `torch.load`, and no code from the file."""
+"""Reading what `torch.save` writes: the tensors that `torch.load` gives, and no code is run."""
 
 import argparse
 import collections
@@ -15,7 +15,7 @@ import torch
 from helpers import refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from weights_helpers import assert_same_logits, convert, randomised
+from weights_helpers import Payload, assert_same_logits, convert, randomised
 
 import resnetkit
 from resnetkit import ResnetkitError
@@ -24,13 +24,6 @@ from resnetkit.weights import checkpoint
 
 NETWORK = randomised(resnetkit.network("cifar-resnet8-b", 3))
 FILE = Path("file.pth")
-
-
-class Payload:
-    """Unpickling this calls a function."""
-
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
 
 
 class History(list):
@@ -43,6 +36,7 @@ class Tagged(torch.Tensor):
 
 
 def extras():
+    """Return things that scripts save beside their weights, and two that would run code."""
     history = History([0.1, 0.2])
     history.name = "loss"
     cycle = {}
@@ -80,53 +74,54 @@ def test_views_and_types_are_read_as_torch_reads_them(archive):
     tensors = {
         "whole": values,
         "part": values[1, :, 1:3],
-        "turned": values.transpose(1, 3),
-        "one": values[1, 1, 1, 1],
-    }
-    tensors |= {
-        "last": values.contiguous(memory_format=torch.channels_last),
+        "transposed": values.transpose(1, 3),
+        "scalar": values[1, 1, 1, 1],
+        "channels last": values.contiguous(memory_format=torch.channels_last),
         "parameter": torch.nn.Parameter(values),
+        "half": values.half(),
+        "bfloat16": values.bfloat16(),
+        "int16": values.short(),
+        "bool": values.bool(),
     }
-    tensors |= {
-        str(dtype)[6:]: values.to(dtype)
-        for dtype in (torch.half, torch.bfloat16, torch.int16, torch.bool)
-    }
-    torch.save(
-        tensors | {"tagged": values.as_subclass(Tagged)},
-        FILE,
-        _use_new_zipfile_serialization=archive,
-    )
-    torch.testing.assert_close(
-        checkpoint.read_checkpoint(FILE).tensors, tensors | {"tagged": values}, atol=0, rtol=0
-    )
+    content = tensors | {"tagged": values.as_subclass(Tagged)}
+    torch.save(content, FILE, _use_new_zipfile_serialization=archive)
+    expected = tensors | {"tagged": values}
+    torch.testing.assert_close(checkpoint.read_checkpoint(FILE).tensors, expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("archive", [True, False])
-def test_a_damaged_file_gives_an_error_and_never_a_traceback(archive):
-    torch.save(
-        {"epoch": 1, "model": torch.nn.BatchNorm2d(2).state_dict()},
-        FILE,
-        _use_new_zipfile_serialization=archive,
-    )
+def test_a_damaged_file_is_refused_or_converts_and_never_gives_a_traceback(archive):
+    state = resnetkit.network("fast-8-8-8", 2).state_dict()
+    torch.save({"epoch": 1, "model": state}, FILE, _use_new_zipfile_serialization=archive)
     content = FILE.read_bytes()
+    outcomes = collections.Counter()
+
+    def convert_bytes(damaged):
+        FILE.write_bytes(damaged)
+        Path(resnetkit.convert(FILE, out="model.safetensors").out).unlink()
 
     @settings(max_examples=150)
     @given(st.integers(0, len(content) - 1), st.binary(min_size=1, max_size=3))
     def damage(position, junk):
-        FILE.write_bytes(content[:position])
         with pytest.raises(ResnetkitError, match=r"cut short|neither"):
-            checkpoint.read_checkpoint(FILE)
-        FILE.write_bytes(content[:position] + junk + content[position + len(junk) :])
-        with pytest.raises(ResnetkitError):
-            resnetkit.convert(FILE, out="model.safetensors")
+            convert_bytes(content[:position])
+        try:
+            convert_bytes(content[:position] + junk + content[position + len(junk) :])
+        except ResnetkitError:
+            outcomes["refused"] += 1
+        else:  # the junk fell on padding or, where there is no checksum, on a weight
+            outcomes["converted"] += 1
 
+    convert_bytes(content)
     damage()
+    assert outcomes["refused"] > 0
+    assert outcomes["converted"] > 0
 
 
 def archive_of(program, **members):
-    with zipfile.ZipFile(
-        FILE, "w", zipfile.ZIP_DEFLATED if members else zipfile.ZIP_STORED
-    ) as archive:
+    """Write FILE as `torch.save` would, around a pickle's instructions."""
+    compression = zipfile.ZIP_DEFLATED if members else zipfile.ZIP_STORED
+    with zipfile.ZipFile(FILE, "w", compression) as archive:
         for name, content in {"data.pkl": program, **members}.items():
             archive.writestr(f"archive/{name}", content)
 
@@ -170,9 +165,17 @@ def test_other_kinds_of_file_are_named():
         "pointer.pth": "git lfs pull",
         "page.pth": "download it again",
         "plain.pkl": "plain pickle",
+        "download.zip": "Unpack it",
+        "download.tar": "tar archive",
     }
-    for name, cause in (
-        causes | {"download.zip": "Unpack it", "download.tar": "tar archive"}
-    ).items():
+    for name, cause in causes.items():
         assert cause in refusal("convert", name, "--out", "model.safetensors")
     assert not Path("ran").exists()
+
+
+def test_files_without_a_resnet_are_refused():
+    torch.save({"encoder.weight": torch.zeros(2)}, "other.pth")
+    torch.save({"model": Payload()}, "object.pth")
+    for name, cause in {"other.pth": "'encoder.weight'", "object.pth": "never loaded"}.items():
+        assert cause in refusal("convert", name, "--arch", "resnet18", "--out", "m.safetensors")
+    assert sorted(path.name for path in Path().iterdir()) == ["object.pth", "other.pth"]

@@ -1,6 +1,7 @@
 """`convert` finds the network in checkpoints as training libraries and people write them."""
 
 import copy
+import re
 from pathlib import Path
 
 import pytest
@@ -12,15 +13,15 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 from torchvision import transforms
-from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet, resnet18, resnet50
 from weights_helpers import IMAGES, assert_same_logits, convert, linear, randomised, under
 
 import resnetkit
 from resnetkit import ResnetkitError
+from resnetkit.weights import key_names
 
-NETWORK = randomised(
-    ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3)
-)  # ResNet-10 keeps the files small
+# ResNet-10 keeps the files small.
+NETWORK = randomised(ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3))
 STATE = dict(NETWORK.state_dict())
 OTHER = dict(randomised(copy.deepcopy(NETWORK), seed=1).state_dict())
 BACKBONE = {key: tensor for key, tensor in STATE.items() if not key.startswith("fc.")}
@@ -99,50 +100,35 @@ def test_prefixes_wrappers_and_bystanders_change_nothing(prefixes, wrappers, bys
     assert_same_logits(convert(content)[0], NETWORK)
 
 
-@pytest.mark.parametrize(
-    ("content", "taken"),
-    [
-        ({"state_dict": OTHER, "state_dict_ema": STATE}, "state_dict_ema"),
-        (
-            {"state_dict": BACKBONE | linear("fc", 3, 512), "state_dict_ema": STATE},
-            "state_dict_ema",
-        ),
-        (
-            {"model": OTHER, "model_ema": under("module", STATE) | {"n_averaged": torch.tensor(9)}},
-            "model_ema.module",
-        ),
-        (
-            {
-                "state_dict": STATE,
-                "ema_state_dict": under("module", OTHER) | {"steps": torch.tensor(9)},
-            },
-            "state_dict",
-        ),
-        ({"state_dict": STATE, "current_model_state": OTHER}, "state_dict"),
-        (under("online_model", OTHER) | under("ema_model", STATE), "ema_model"),
-        ({"model": OTHER | STATISTICS, "ema": {"shadow": PARAMETERS}}, "ema.shadow"),
-        (
-            {
-                "body": OTHER_BACKBONE,
-                "head": nn.Linear(512, 3),
-                "body_ema": BACKBONE,
-                "head_ema": FC,
-            },
-            "body_ema",
-        ),
-    ],
-    ids=[
-        "timm",
-        "one backbone",
-        "torchvision",
-        "mmengine",
-        "Lightning",
-        "ema-pytorch",
-        "parameters",
-        "in parts",
-    ],
-)
-def test_averaged_weights_are_preferred(content, taken):
+STEPS = torch.tensor(9)
+# Each checkpoint, with the name under which it keeps NETWORK as the average.
+AVERAGED = {
+    "timm": ({"state_dict": OTHER, "state_dict_ema": STATE}, "state_dict_ema"),
+    "one backbone": (
+        {"state_dict": BACKBONE | linear("fc", 3, 512), "state_dict_ema": STATE},
+        "state_dict_ema",
+    ),
+    "torchvision": (
+        {"model": OTHER, "model_ema": under("module", STATE) | {"n_averaged": STEPS}},
+        "model_ema.module",
+    ),
+    "mmengine": (
+        {"state_dict": STATE, "ema_state_dict": under("module", OTHER) | {"steps": STEPS}},
+        "state_dict",
+    ),
+    "Lightning": ({"state_dict": STATE, "current_model_state": OTHER}, "state_dict"),
+    "ema-pytorch": (under("online_model", OTHER) | under("ema_model", STATE), "ema_model"),
+    "parameters": ({"model": OTHER | STATISTICS, "ema": {"shadow": PARAMETERS}}, "ema.shadow"),
+    "in parts": (
+        {"body": OTHER_BACKBONE, "head": nn.Linear(512, 3), "body_ema": BACKBONE, "head_ema": FC},
+        "body_ema",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", AVERAGED)
+def test_averaged_weights_are_preferred(layout):
+    content, taken = AVERAGED[layout]
     model, notes = convert(content)
     assert_same_logits(model, NETWORK)
     assert f"averaged (EMA) weights under '{taken}'" in notes
@@ -196,63 +182,52 @@ def test_a_bias_before_batch_norm_is_folded_in():
 
 
 def test_mmpretrains_names_for_a_deep_stem_and_squeeze_and_excitation():
-    reference = randomised(
-        timm.create_model("resnet14t", num_classes=3, block_args={"attn_layer": "se"})
-    )
-    names = {
+    arguments = {"num_classes": 3, "block_args": {"attn_layer": "se"}}
+    reference = randomised(timm.create_model("resnet14t", **arguments))
+    renamed_layers = {
         "conv1.0": "stem.0.conv",
         "conv1.1": "stem.0.bn",
         "conv1.3": "stem.1.conv",
         "conv1.4": "stem.1.bn",
+        "conv1.6": "stem.2.conv",
+        "bn1": "stem.2.bn",
+        "layer1.0.downsample.1": "layer1.0.downsample.0",
+        "layer1.0.downsample.2": "layer1.0.downsample.1",
     }
-    names |= {"conv1.6": "stem.2.conv", "bn1": "stem.2.bn"}
-    names |= {f"layer1.0.downsample.{at + 1}": f"layer1.0.downsample.{at}" for at in (0, 1)}
     state = {}
     for key, tensor in reference.state_dict().items():
-        layer, _, kind = key.rpartition(".")
-        layer = (
-            names.get(layer, layer)
-            .replace("se.fc1", "se_layer.conv1.conv")
-            .replace("se.fc2", "se_layer.conv2.conv")
-        )
-        state[f"{'head' if layer == 'fc' else 'backbone'}.{layer}.{kind}"] = tensor
-    model, _ = convert(
-        {"state_dict": state, "meta": {"dataset_meta": {"classes": ("x", "y", "z")}}}
-    )
+        layer, _, parameter = key.rpartition(".")
+        layer = re.sub(r"se\.fc(\d)", r"se_layer.conv\1.conv", renamed_layers.get(layer, layer))
+        module = "head" if layer == "fc" else "backbone"
+        state[f"{module}.{layer}.{parameter}"] = tensor
+    meta = {"dataset_meta": {"classes": ("x", "y", "z")}}
+    model, _ = convert({"state_dict": state, "meta": meta})
     assert_same_logits(model, reference)
     assert resnetkit.load(model).classes == ["x", "y", "z"]
 
 
 def test_recorded_class_indices_give_the_order():
-    assert resnetkit.load(
-        convert({"model": STATE, "class_to_idx": {"c": 2, "b": 0, "a": 1}})[0]
-    ).classes == list("bac")
+    model, _ = convert({"model": STATE, "class_to_idx": {"c": 2, "b": 0, "a": 1}})
+    assert resnetkit.load(model).classes == ["b", "a", "c"]
 
 
 def test_one_logit_is_a_sigmoid():
     content = BACKBONE | {"fc.weight": torch.zeros(1, 512), "fc.bias": torch.tensor([-4.0])}
     photo = save(picture(0, 0), Path("tile.png"))
     (answer,) = as_json("predict", convert(content, classes="cracked")[0], photo)
-    assert (answer["top"], answer["labels"]) == (
-        [{"label": "cracked", "score": pytest.approx(0.018, abs=1e-4)}],
-        [],
-    )
+    assert answer["top"] == [{"label": "cracked", "score": pytest.approx(0.018, abs=1e-4)}]
+    assert answer["labels"] == []
     (answer,) = as_json("predict", convert(content, classes="whole,cracked")[0], photo)
     assert (answer["label"], answer["score"]) == ("whole", pytest.approx(0.982, abs=1e-4))
 
 
 def test_a_multilabel_head_scores_each_class_alone():
-    torch.save(
-        BACKBONE | {"fc.weight": torch.zeros(3, 512), "fc.bias": torch.tensor([2.0, -1, 1])},
-        "tags.pth",
-    )
-    as_json(
-        "convert", "tags.pth", "--classes", "a,b,c", "--multilabel", "--out", "model.safetensors"
-    )
-    (answer,) = as_json("predict", "model.safetensors", save(picture(0, 0), Path("tile.png")))
-    assert {one["label"]: one["score"] for one in answer["labels"]} == pytest.approx(
-        {"a": 0.8808, "c": 0.7311}, abs=1e-4
-    )
+    head = {"fc.weight": torch.zeros(3, 512), "fc.bias": torch.tensor([2.0, -1, 1])}
+    torch.save(BACKBONE | head, "tags.pth")
+    as_json("convert", "tags.pth", "--classes", "a,b,c", "--multilabel", "--out", "m.safetensors")
+    (answer,) = as_json("predict", "m.safetensors", save(picture(0, 0), Path("tile.png")))
+    scores = {score["label"]: score["score"] for score in answer["labels"]}
+    assert scores == pytest.approx({"a": 0.8808, "c": 0.7311}, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -271,26 +246,15 @@ def test_a_multilabel_head_scores_each_class_alone():
 )
 def test_the_resize_rule_is_torchvisions(flags, resizing):
     torch.save(STATE, "theirs.pth")
-    as_json(
-        "convert",
-        "theirs.pth",
-        "--mean",
-        "0.5",
-        "--std",
-        "0.2,0.3,0.4",
-        *flags.split(),
-        "--out",
-        "m.safetensors",
-    )
-    transform = transforms.Compose(
-        [*resizing, transforms.ToTensor(), transforms.Normalize(0.5, (0.2, 0.3, 0.4))]
-    )
+    colours = ["--mean", "0.5", "--std", "0.2,0.3,0.4"]
+    as_json("convert", "theirs.pth", *colours, *flags.split(), "--out", "m.safetensors")
+    normalising = [transforms.ToTensor(), transforms.Normalize(0.5, (0.2, 0.3, 0.4))]
+    transform = transforms.Compose(resizing + normalising)
     photo = picture(0, 0, (90, 60))
     (answer,) = resnetkit.load("m.safetensors", precision="fp32").predict(photo)
     expected = NETWORK(transform(photo)[None]).softmax(1)[0]
-    assert {int(one.label): one.score for one in answer.top} == pytest.approx(
-        dict(enumerate(expected.tolist())), abs=1e-5
-    )
+    scores = {int(score.label): score.score for score in answer.top}
+    assert scores == pytest.approx(dict(enumerate(expected.tolist())), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -353,13 +317,9 @@ def test_a_bottlenecks_stride_is_never_guessed_silently():
     model, notes = convert(theirs.state_dict())
     assert "hence v1.5" in notes
     assert_same_logits(model, theirs)
+    meta = {"cfg": "backbone=dict(depth=50, style='caffe')"}
     with pytest.raises(ResnetkitError, match="Caffe's style"):
-        convert(
-            {
-                "state_dict": theirs.state_dict(),
-                "meta": {"cfg": "backbone=dict(depth=50, style='caffe')"},
-            }
-        )
+        convert({"state_dict": theirs.state_dict(), "meta": meta})
     with pytest.raises(ResnetkitError, match=r"fits 'resnet50', 'resnet50-v1\.5'.*--arch"):
         convert(resnetkit.load(model).module.state_dict())
 
@@ -368,9 +328,8 @@ def test_a_recorded_name_tells_a_residual_network_from_a_plain_one():
     network = randomised(resnetkit.network("cifar-plain8", 2))
     with pytest.raises(ResnetkitError, match="fits 'cifar-resnet8', 'cifar-plain8'"):
         convert(network.state_dict())
-    assert_same_logits(
-        convert({"arch": "cifar-plain8", "model": network.state_dict()})[0], network, atol=1e-6
-    )
+    model, _ = convert({"arch": "cifar-plain8", "model": network.state_dict()})
+    assert_same_logits(model, network, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -381,3 +340,45 @@ def test_our_own_state_dicts_are_recognised(name):
     model, notes = convert(under("module", network.state_dict()))
     assert f"those of {name}." in notes
     assert_same_logits(model, network, atol=1e-6)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
+def test_torchvisions_weights_convert_and_come_back(prefix):
+    reference = resnet18(num_classes=3)
+    reference(torch.randn(4, 3, 64, 64))  # this moves the BatchNorms' statistics
+    state = reference.eval().state_dict()
+    wrapped = {prefix + key: tensor for key, tensor in state.items()}
+    torch.save({"epoch": 3, "state_dict": wrapped}, "theirs.pth")
+    flags = ["--arch", "resnet18", "--classes", "x,y,z"]
+    as_json("convert", "theirs.pth", *flags, "--out", "ours.safetensors")
+    ours = resnetkit.load("ours.safetensors")
+    assert ours.classes == ["x", "y", "z"]
+    torch.testing.assert_close(ours.module(IMAGES), reference(IMAGES))
+    as_json("convert", "ours.safetensors", "--to", "torchvision", "--out", "back.pth")
+    torch.testing.assert_close(torch.load("back.pth"), dict(state), atol=0, rtol=0)
+
+
+def test_a_bottleneck_converts_only_as_v1_5():
+    reference = resnet50(num_classes=2).eval()
+    with pytest.raises(ResnetkitError, match=r"Give --arch resnet50-v1\.5"):
+        convert(reference.state_dict(), arch="resnet50")
+    model, _ = convert(reference.state_dict(), arch="resnet50-v1.5")
+    logits = resnetkit.load(model).module(IMAGES)
+    torch.testing.assert_close(logits, reference(IMAGES), atol=1e-3, rtol=1e-4)
+
+
+def test_the_cifar_repositories_key_names():
+    network = randomised(resnetkit.network("cifar-resnet8", 3))
+    state = {}
+    for key, tensor in network.state_dict().items():
+        if not key.endswith("num_batches_tracked"):  # those repositories predate the counters
+            state[key_names.torchvision_name(key).replace("fc.", "linear.")] = tensor
+    content = {"net": under("module", state)}
+    model, _ = convert(content, arch="cifar-resnet8")
+    assert torch.equal(resnetkit.load(model).module(IMAGES), network(IMAGES))
+    with pytest.raises(ResnetkitError, match=r"it lacks 'layer1\.1"):
+        convert(content, arch="cifar-resnet20")
+
+
+def test_converting_a_name_points_to_the_other_direction():
+    assert "give --to torchvision" in refusal("convert", "cifar-resnet20", "--out", "m.safetensors")

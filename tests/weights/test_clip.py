@@ -8,22 +8,21 @@ import timm
 import torch
 from helpers import as_json, class_folders, refusal
 from safetensors.torch import load_file
-from weights_helpers import assert_same_logits, assert_same_scores, convert, randomised
+from weights_helpers import SQUASHED, assert_same_logits, assert_same_scores, convert, randomised
 
 import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.models.attention_pool import AttentionPool
 from resnetkit.workflows.models import load_classifier_for_features
 
-IMAGES = torch.randn(
-    2, 3, 64, 32, generator=torch.Generator().manual_seed(0)
-)  # timm's pooling needs even sides
+# timm's pooling needs even sides.
+IMAGES = torch.randn(2, 3, 64, 32, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("name", ["resnet50_clip", "resnet50_clip_gap"])
 def test_a_checkpoint_is_not_taken_for_resnet_d_and_goes_back_to_timm(name):
     reference = randomised(timm.create_model(name, num_classes=5))
-    model, _ = convert(reference.state_dict(), size=32, resize="squash", mean=0.5, std=0.25)
+    model, _ = convert(reference.state_dict(), size=32, **SQUASHED)
     assert resnetkit.info(model).architecture == name
     assert_same_logits(model, reference, IMAGES)
     for backend in ("auto", "torch"):
@@ -32,9 +31,8 @@ def test_a_checkpoint_is_not_taken_for_resnet_d_and_goes_back_to_timm(name):
     assert_same_scores("model.onnx", reference, 32)
 
     resnetkit.convert(model, to="timm", out="folder")
-    assert torch.equal(
-        timm.create_model("local-dir:folder", pretrained=True).eval()(IMAGES), reference(IMAGES)
-    )
+    written = timm.create_model("local-dir:folder", pretrained=True).eval()
+    assert torch.equal(written(IMAGES), reference(IMAGES))
     assert load_file("folder/model.safetensors").keys() == reference.state_dict().keys()
     assert json.loads(Path("folder/config.json").read_text())["architecture"] == name
     assert_same_logits("folder", reference, IMAGES)
@@ -53,20 +51,20 @@ def test_under_our_own_key_names_it_cannot_be_told_from_resnet_d():
 @pytest.mark.parametrize("sides", [(7, 7), (2, 1), (3, 5), (10, 9)])
 def test_attention_pooling_has_timms_features_and_gradients(sides):
     torch.manual_seed(0)
-    ours, reference = (
-        AttentionPool(128),
-        timm.layers.AttentionPool2d(128, 7, num_heads=2, qkv_separate=True),
-    )
+    ours = AttentionPool(128)
+    reference = timm.layers.AttentionPool2d(128, 7, num_heads=2, qkv_separate=True)
     for layer in (ours.q, ours.k, ours.v):
         torch.nn.init.normal_(layer.bias)
     reference.load_state_dict(ours.state_dict(), strict=False)
     maps = torch.randn(3, 128, *sides)
-    own, expected = ours(maps), reference(maps, pre_logits=True)
-    torch.testing.assert_close(own, expected, atol=1e-5, rtol=1e-4)
-    (own.square().sum() + expected.square().sum()).backward()
+    features = ours(maps)
+    expected = reference(maps, pre_logits=True)
+    torch.testing.assert_close(features, expected, atol=1e-5, rtol=1e-4)
+    (features.square().sum() + expected.square().sum()).backward()
     for name in ("pos_embed", "q.weight", "k.weight", "v.weight"):
+        gradient = ours.get_parameter(name).grad
         torch.testing.assert_close(
-            *(one.get_parameter(name).grad for one in (ours, reference)), atol=1e-4, rtol=1e-3
+            gradient, reference.get_parameter(name).grad, atol=1e-4, rtol=1e-3
         )
 
 
@@ -95,11 +93,8 @@ def test_the_last_layer_reads_only_what_the_embeddings_hold():
 
 @pytest.mark.hub
 def test_the_published_weights_give_timms_features_and_embeddings():
-    reference = (
-        timm.create_model("hf-hub:timm/resnet50_clip.openai", pretrained=True)
-        .eval()
-        .requires_grad_(False)
-    )
+    reference = timm.create_model("hf-hub:timm/resnet50_clip.openai", pretrained=True)
+    reference.eval().requires_grad_(False)
     assert as_json("info", "timm/resnet50_clip.openai")["architecture"] == "resnet50_clip"
     ours = load_classifier_for_features("resnet50_clip", Reporter())
     embeddings = ours.network.pooled(IMAGES)[0] @ ours.projection.T + reference.head.proj.bias

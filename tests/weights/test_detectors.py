@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import json
+import math
 import re
 import threading
 from dataclasses import replace
@@ -40,82 +41,96 @@ from resnetkit.tasks.detection.resizing import Picture, input_pixels
 from resnetkit.weights import catalogue, checkpoint, extraction, rcnn
 from resnetkit.workflows.models import load_classifier_for_features, load_model
 
-WIDTH, SIZE = 8, 70
+WIDTH = 8  # of the pyramid and the heads
+SIZE = 70
 IMAGE = picture(0, 0, (171, 93))  # it is resized, to sides that are not multiples of 32
 COCO = detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1
 
 
 @functools.cache
 def theirs(version=2, with_masks=True, outputs=4):
-    """torchvision's layers as it assembles each version, but narrow and on a ResNet-10."""
+    """Return a detector as torchvision assembles each version, but narrow and on a ResNet-10."""
     torch.manual_seed(0)
     norm = nn.BatchNorm2d if version == 2 else None
-    stages = {f"layer{at + 1}": str(at) for at in range(4)}
+    stages = {"layer1": "0", "layer2": "1", "layer3": "2", "layer4": "3"}
     body = randomised(ResNet(BasicBlock, [1, 1, 1, 1]))
-    parts = {
-        "rpn_head": RPNHead(WIDTH, 3, conv_depth=version),
-        "box_head": FastRCNNConvFCHead((WIDTH, 7, 7), [WIDTH] * 4, [32], norm)
-        if norm
-        else TwoMLPHead(WIDTH * 49, 32),
-        "box_predictor": FastRCNNPredictor(32, outputs),
-    }
+    parts = {"rpn_head": RPNHead(WIDTH, 3, conv_depth=version)}
+    if version == 2:
+        parts["box_head"] = FastRCNNConvFCHead((WIDTH, 7, 7), [WIDTH] * 4, [32], norm)
+    else:
+        parts["box_head"] = TwoMLPHead(WIDTH * 49, 32)
+    parts["box_predictor"] = FastRCNNPredictor(32, outputs)
     if with_masks:
         parts["mask_head"] = MaskRCNNHeads(WIDTH, [WIDTH] * 4, 1, norm)
         parts["mask_predictor"] = MaskRCNNPredictor(WIDTH, WIDTH, outputs)
     backbone = BackboneWithFPN(body, stages, [64, 128, 256, 512], WIDTH, norm_layer=norm)
     build = detection.MaskRCNN if with_masks else detection.FasterRCNN
     model = randomised(build(backbone, min_size=SIZE, box_score_thresh=0.01, **parts))
-    for name, layer in list(model.backbone.body.named_modules()):
-        if version == 1 and isinstance(layer, nn.BatchNorm2d):
-            model.backbone.body.set_submodule(name, frozen := FrozenBatchNorm2d(layer.num_features))
+    if version == 1:
+        freeze_batch_norms(model.backbone.body)
+    standardise_logits(model)
+    return model
+
+
+def freeze_batch_norms(body):
+    for name, layer in list(body.named_modules()):
+        if isinstance(layer, nn.BatchNorm2d):
+            frozen = FrozenBatchNorm2d(layer.num_features)
             frozen.load_state_dict(layer.state_dict())
-    # Random layers give one class every region, with nearly tied scores, unless each logit is standardised.
-    scores, logits = model.roi_heads.box_predictor.cls_score, []
+            body.set_submodule(name, frozen)
+
+
+def standardise_logits(model):
+    """Spread the scores. Random layers give one class every region, with nearly tied scores."""
+    scores = model.roi_heads.box_predictor.cls_score
+    logits = []
     with scores.register_forward_hook(lambda layer, inputs, output: logits.append(output)):
         model([to_tensor(IMAGE)])
     scores.weight.div_(logits[0].std(0)[:, None])
     scores.bias.sub_(logits[0].mean(0)).div_(logits[0].std(0))
-    return model
+
+
+def has_match(objects, name, box, score, mask):
+    """Return whether the nearest of our `objects` of that class is the same as torchvision's."""
+    of_class = [candidate for candidate in objects if candidate.label == name]
+    if not of_class:
+        return False
+    nearest = min(of_class, key=lambda candidate: np.abs(box - candidate.box).max())
+    if mask is not None and not np.array_equal(masks.expand(nearest.mask), mask):
+        return False
+    return np.abs(box - nearest.box).max() < 0.02 and abs(nearest.score - score) < 1e-3
 
 
 def assert_same_objects(model, reference, image=IMAGE, names="0123", **hardware):
+    """Compare our objects with those of torchvision's `reference`, whose labels have `names`."""
     (expected,) = reference([to_tensor(image)])
     (answer,) = resnetkit.load(model, precision="fp32", **hardware).predict(image, min_score=0)
-    found = [
-        (at, names[label]) for at, label in enumerate(expected["labels"]) if names[label] != "N/A"
-    ]
-    assert len(found) > 10 and len({name for _, name in found}) > 1
-    same = []
-    for at, name in found:
-        box, score = expected["boxes"][at].numpy(), float(expected["scores"][at])
-        own = min(answer.objects, key=lambda one: (one.label != name, np.abs(box - one.box).max()))
-        same.append(
-            own.label == name
-            and np.abs(box - own.box).max() < 0.02
-            and abs(own.score - score) < 1e-3
-        )
-        if "masks" in expected:
-            same[-1] &= np.array_equal(masks.expand(own.mask), expected["masks"][at, 0] > 0.5)
-    assert "masks" not in expected or (expected["masks"] > 0.5).any()
-    assert np.mean(same) >= 0.95  # rounding can tip NMS, or move a mask's first pixel
-    assert "N/A" in list(names) or len(answer.objects) == len(found)
+    matches, classes = [], set()
+    for index, label in enumerate(expected["labels"]):
+        if names[label] == "N/A":
+            continue
+        box = expected["boxes"][index].numpy()
+        score = float(expected["scores"][index])
+        mask = expected["masks"][index, 0] > 0.5 if "masks" in expected else None
+        matches.append(has_match(answer.objects, names[label], box, score, mask))
+        classes.add(names[label])
+    assert len(matches) > 10
+    assert len(classes) > 1
+    assert np.mean(matches) >= 0.95  # rounding can tip NMS, or move a mask's first pixel
+    if "masks" in expected:
+        assert (expected["masks"] > 0.5).any()
+    if "N/A" not in list(names):
+        assert len(answer.objects) == len(matches)
 
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("converted")
-    torch.save(theirs().state_dict(), folder / "mask.pth")
-    as_json(
-        "convert",
-        folder / "mask.pth",
-        "--size",
-        SIZE,
-        "--classes",
-        "gem,cat,dog",
-        "--out",
-        folder / "mask.safetensors",
-    )
-    return folder / "mask.safetensors"
+    """Mask R-CNN v2 as a model file, with its checkpoint beside it."""
+    source = tmp_path_factory.mktemp("converted") / "mask.pth"
+    torch.save(theirs().state_dict(), source)
+    model = source.with_suffix(".safetensors")
+    as_json("convert", source, "--size", SIZE, "--classes", "gem,cat,dog", "--out", model)
+    return model
 
 
 def test_mask_rcnn_v2_gives_torchvisions_objects_on_each_back_end(converted):
@@ -124,18 +139,16 @@ def test_mask_rcnn_v2_gives_torchvisions_objects_on_each_back_end(converted):
 
 
 def test_version_1_converts_under_the_key_names_of_its_published_file():
-    def old(key):
+    def old_name(key):
         key = re.sub(r"(_blocks\.\d)\.0", r"\1", key.replace("head.conv.0.0", "head.conv"))
-        return re.sub(
-            r"mask_head\.(\d)\.0", lambda match: f"mask_head.mask_fcn{int(match[1]) + 1}", key
-        )
+        for index in range(4):
+            key = key.replace(f"mask_head.{index}.0", f"mask_head.mask_fcn{index + 1}")
+        return key
 
-    state = {old(key): tensor for key, tensor in theirs(1).state_dict().items()}
-    assert {
-        "rpn.head.conv.bias",
-        "backbone.fpn.inner_blocks.3.bias",
-        "roi_heads.mask_head.mask_fcn4.bias",
-    } < set(state)
+    state = {old_name(key): tensor for key, tensor in theirs(1).state_dict().items()}
+    assert "rpn.head.conv.bias" in state
+    assert "backbone.fpn.inner_blocks.3.bias" in state
+    assert "roi_heads.mask_head.mask_fcn4.bias" in state
     assert_same_objects(convert(state, size=SIZE)[0], theirs(1))
 
 
@@ -150,29 +163,30 @@ def test_faster_rcnn_is_found_inside_a_training_checkpoint():
 
 def test_anchors_and_pooling_on_every_level_are_torchvisions_in_training_too(converted):
     torch.manual_seed(0)
-    network, model, canvas = (
-        load_model(converted, Reporter()).network,
-        theirs(),
-        (800, 1056),
-    )  # 64 divides neither side
-    maps = [
-        torch.randn(2, WIDTH, *(-(-side // 2**k) for side in canvas), requires_grad=True)
-        for k in range(2, 7)
-    ]
+    network = load_model(converted, Reporter()).network
+    reference = theirs()
+    canvas = (800, 1056)  # 64 divides neither side
+    maps = []
+    for stride in (4, 8, 16, 32, 64):
+        height, width = (math.ceil(side / stride) for side in canvas)
+        maps.append(torch.randn(2, WIDTH, height, width, requires_grad=True))
     images = detection.image_list.ImageList(torch.empty(2, 0, *canvas), [canvas] * 2)
-    assert network.rpn(maps).anchors.equal(model.rpn.anchor_generator(images, maps)[0])
-    corners, sides = (
-        torch.rand(60, 2) * 300,
-        2 ** (torch.rand(60, 1) * 3 + torch.arange(60)[:, None] % 3 * 3.3),
-    )
-    boxes, weights = torch.cat([corners, corners + sides], 1), torch.randn(60, WIDTH, 7, 7)
-    expected = model.roi_heads.box_roi_pool(
-        dict(zip("0123", maps, strict=False)), list(boxes.split(30)), [canvas] * 2
-    )
+    assert network.rpn(maps).anchors.equal(reference.rpn.anchor_generator(images, maps)[0])
+
+    # Thirty boxes for each of two images, with sides from 1 to 800 px so that every level is used.
+    corners = torch.rand(60, 2) * 300
+    sides = 2 ** (torch.rand(60, 1) * 3 + torch.arange(60)[:, None] % 3 * 3.3)
+    boxes = torch.cat([corners, corners + sides], 1)
+    maps_by_name = dict(zip("0123", maps, strict=False))
+    expected = reference.roi_heads.box_roi_pool(maps_by_name, list(boxes.split(30)), [canvas] * 2)
     pooled = network.pooler(maps, Regions(boxes, torch.arange(60) // 30), 7)
-    pairs = [(own, torch.autograd.grad(own, maps[:4], weights)) for own in (pooled, expected)]
-    torch.testing.assert_close(*pairs, atol=1e-3, rtol=0)
-    assert all(gradient.any() for gradient in pairs[0][1])
+    torch.testing.assert_close(pooled, expected, atol=1e-3, rtol=0)
+
+    upstream = torch.randn(60, WIDTH, 7, 7)
+    gradients = torch.autograd.grad(pooled, maps[:4], upstream)
+    expected_gradients = torch.autograd.grad(expected, maps[:4], upstream)
+    torch.testing.assert_close(gradients, expected_gradients, atol=1e-3, rtol=0)
+    assert all(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.parametrize("shape", [(640, 480), (37, 53), (999, 250)])
@@ -186,17 +200,17 @@ def test_images_are_resized_as_torchvision_does(converted, shape):
 
 
 def test_the_published_first_versions_run_without_an_epsilon(monkeypatch):
-    weights = (detection.FasterRCNN_ResNet50_FPN_Weights, detection.MaskRCNN_ResNet50_FPN_Weights)
-    assert tuple(own.COCO_V1.url[-12:-4] for own in weights) == rcnn.HASHES_WITHOUT_EPSILON
-    model = theirs.__wrapped__(1, with_masks=False)
-    model.backbone.body.bn1.running_var.mul_(1e-6), model.backbone.body.bn1.weight.mul_(1e-3)
+    published = (detection.FasterRCNN_ResNet50_FPN_Weights, detection.MaskRCNN_ResNet50_FPN_Weights)
+    hashes = tuple(torch.hub.HASH_REGEX.search(weights.COCO_V1.url)[1] for weights in published)
+    assert hashes == rcnn.HASHES_WITHOUT_EPSILON
+    model = theirs.__wrapped__(1, with_masks=False)  # not the cached one, since this changes it
+    # With a tiny variance, the epsilon matters.
+    model.backbone.body.bn1.running_var.mul_(1e-6)
+    model.backbone.body.bn1.weight.mul_(1e-3)
     overwrite_eps(model, 0)
     torch.save(model.state_dict(), "v1.pth")
-    monkeypatch.setattr(
-        rcnn,
-        "HASHES_WITHOUT_EPSILON",
-        (hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()[:8],),
-    )
+    file_hash = hashlib.sha256(Path("v1.pth").read_bytes()).hexdigest()
+    monkeypatch.setattr(rcnn, "HASHES_WITHOUT_EPSILON", (file_hash[:8],))
     assert_same_objects(resnetkit.convert("v1.pth", size=SIZE, out="v1.safetensors").out, model)
 
 
@@ -222,46 +236,30 @@ def test_the_export_gives_torchvisions_objects(converted):
 
 def test_fine_tuning_keeps_every_layer_and_the_outputs_of_known_classes(tmp_path, converted):
     data = coco(tmp_path / "data", scenes(4, 1))
-    options = [
-        "--steps",
-        1,
-        "--set",
-        "size=48",
-        "--set",
-        "proposals=8",
-        "--set",
-        "regions=8",
-        "--precision",
-        "fp32",
-    ]
-    run = as_json("train", data, "--model", converted, "--task", "segment", "--lr", 1e-6, *options)[
-        "run"
-    ]
-    before, after = load_file(converted), load_file(Path(run, "model.safetensors"))
-    by_class = {"siblings.scores": 1, "siblings.deltas": 4, "mask_head.10": 1}
+    options = {"steps": 1, "precision": "fp32", "set": {"size": 48, "proposals": 8, "regions": 8}}
+    run = resnetkit.train(data, model=converted, task="segment", lr=1e-6, **options).run
+    before = load_file(converted)
+    after = load_file(Path(run, "model.safetensors"))
     assert before.keys() == after.keys()
+    assert_unchanged = functools.partial(torch.testing.assert_close, atol=1e-5, rtol=0)
+    rows_per_class = {"siblings.scores": 1, "siblings.deltas": 4, "mask_head.10": 1}
     for key, tensor in before.items():
-        if rows := by_class.get(
-            key.rpartition(".")[0]
-        ):  # gem was the first class, and now follows blob
-            torch.testing.assert_close(
-                after[key][rows : 2 * rows], tensor[:rows], atol=1e-5, rtol=0
-            )
+        rows = rows_per_class.get(key.rpartition(".")[0])
+        if rows:  # gem was the first class, and now follows blob
+            assert_unchanged(after[key][rows : 2 * rows], tensor[:rows])
             assert not torch.allclose(after[key][:rows], tensor[:rows], atol=1e-3)
         else:
-            torch.testing.assert_close(after[key], tensor, atol=1e-5, rtol=0)
+            assert_unchanged(after[key], tensor)
     assert not after["hidden.convs.0.weight"].equal(before["hidden.convs.0.weight"])
-    torch.testing.assert_close(
-        *(own["siblings.scores.weight"][-1] for own in (before, after)), atol=1e-5, rtol=0
+    background = -1
+    assert_unchanged(
+        after["siblings.scores.weight"][background], before["siblings.scores.weight"][background]
     )
-    direct = as_json(
-        "info", as_json("train", data, "--model", converted.with_suffix(".pth"), *options)["run"]
-    )
-    assert (direct["task"], direct["classes"], direct["detection"]["box_convs"]) == (
-        "detect",
-        ["blob", "gem"],
-        4,
-    )
+
+    direct = resnetkit.train(data, model=converted.with_suffix(".pth"), **options)
+    described = resnetkit.info(direct.run)
+    assert (described.task, described.classes) == ("detect", ["blob", "gem"])
+    assert described.detection.box_convs == 4
 
 
 @pytest.mark.parametrize(
@@ -297,17 +295,15 @@ def test_options_that_do_not_fit_are_refused(converted, options, cause):
 
 def test_a_converted_detector_is_described_and_takes_appendix_bs_options(converted):
     described = as_json("info", converted)
-    stored = sum(
-        tensor.numel()
-        for key, tensor in load_file(converted).items()
-        if key.endswith(("weight", "bias"))
-    )
-    assert (described["task"], described["parameters"]) == ("segment", stored)
+    tensors = load_file(converted)
+    parameters = sum(tensors[key].numel() for key in tensors if key.endswith(("weight", "bias")))
+    assert (described["task"], described["parameters"]) == ("segment", parameters)
     photo = save(IMAGE, Path("photo.png"))
-    plain, other = (
-        as_json("predict", converted, photo, *own)[0] for own in ([], ["--protocol", "multi-scale"])
-    )
-    assert plain["objects"] and other["objects"] and plain["objects"] != other["objects"]
+    (one_scale,) = as_json("predict", converted, photo)
+    (multi_scale,) = as_json("predict", converted, photo, "--protocol", "multi-scale")
+    assert one_scale["objects"]
+    assert multi_scale["objects"]
+    assert one_scale["objects"] != multi_scale["objects"]
 
 
 def test_an_image_in_which_nothing_scores_has_no_objects():
@@ -325,7 +321,7 @@ def test_labels_that_stand_for_no_class_still_share_the_softmax():
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    """The name `coco` leads to a small network with COCO's 91 outputs, on a local server. This is its file."""
+    """Make `coco` name a small network with COCO's 91 outputs, and yield the served file."""
     path = tmp_path / "site/weights.pth"
     path.parent.mkdir()
     torch.save(theirs(outputs=91).state_dict(), path)
@@ -360,9 +356,8 @@ def test_coco_is_downloaded_once_and_predicts_with_its_names_and_ids(served):
     served.unlink()
     assert_same_objects("coco", theirs(outputs=91), names=COCO.meta["categories"])
     ids = [row["category_id"] for row in json.loads(Path("results.json").read_text())]
-    assert [COCO.meta["categories"][own] for own in ids] == [
-        one["label"] for one in answer["objects"]
-    ]
+    labels = [detected["label"] for detected in answer["objects"]]
+    assert [COCO.meta["categories"][category_id] for category_id in ids] == labels
     assert load_classifier_for_features("coco", Reporter()).card.classes == ()
     Path("torch/hub/checkpoints/weights.pth").write_bytes(b"other")
     assert "fails its checksum. Delete it" in refusal("info", "coco")
@@ -376,4 +371,10 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(served, spo
     message = refusal("info", "coco")
     assert cause in message
     assert "checkpoints" in message
+    assert not Path("torch").exists()
+
+
+def test_a_download_over_the_limit_is_stopped(served, monkeypatch):
+    monkeypatch.setattr("resnetkit.core.downloads.MAX_BYTES", 10**6)
+    assert "the server sends over 1 MB" in refusal("info", "coco")
     assert not Path("torch").exists()

@@ -1,4 +1,4 @@
-"""Repositories of the hub, served by a stand-in on this machine: what loads, and the remedy for each failure."""
+"""Repositories of the hub, served by a local stand-in: what loads, and each failure's remedy."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ from weights_helpers import assert_same_logits, randomised
 
 import resnetkit
 from resnetkit.weights import catalogue
-from resnetkit.weights import hub as hub_module
+from resnetkit.weights.hub import PINNED_REVISIONS
 
 NETWORK = randomised(timm.create_model("resnet10t", num_classes=3))
 RETRAINED = randomised(timm.create_model("resnet10t", num_classes=3), seed=1)
@@ -32,7 +32,7 @@ MISSING = (404, "EntryNotFound")
 
 
 class StandInHub:
-    """One repository. A file is its bytes, or the HTTP status and the hub's error code that a request for it gets."""
+    """One repository. A file is its bytes, or the HTTP status and error code that it gets."""
 
     def __init__(self):
         self.revisions, self.requests = {}, []
@@ -44,12 +44,9 @@ class StandInHub:
         self.revisions[self.latest] = files
 
     def push_network(self, network, revision=None):
+        config = json.dumps(CONFIG).encode()
         self.push(
-            {
-                "config.json": json.dumps(CONFIG).encode(),
-                "model.safetensors": save(network.state_dict()),
-            },
-            revision,
+            {"config.json": config, "model.safetensors": save(network.state_dict())}, revision
         )
 
 
@@ -64,17 +61,15 @@ def hub(monkeypatch, tmp_path):
             revision, name = self.path.split("/")[-2:]
             revision = stand_in.latest if revision == "main" else revision
             answer = stand_in.revisions[revision].get(name, MISSING)
-            (status, code), body = (
-                ((200, ""), answer) if isinstance(answer, bytes) else (answer, b"")
-            )
+            if isinstance(answer, bytes):
+                status, code, body = 200, "", answer
+            else:
+                status, code, body = *answer, b""
             self.send_response(status)
-            headers = {
-                "X-Error-Code": code,
-                "X-Repo-Commit": revision,
-                "ETag": hashlib.sha1(body).hexdigest(),
-            }
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", revision)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", len(body))
             self.end_headers()
             return body
 
@@ -93,9 +88,7 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(huggingface_hub, name, local)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(
-            time, "sleep", lambda seconds: None
-        )  # the client waits between its tries
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between tries
         yield stand_in
         stand_in.answering.set()
         server.shutdown()
@@ -120,23 +113,24 @@ def test_the_cache_serves_when_the_hub_does_not(hub, monkeypatch, failure):
     hub.push({"config.json": (503, "")})
     if failure == "silence":
         hub.answering.clear()
-        monkeypatch.setattr(hub_module, "WAIT_SECONDS", 0.1)
+        monkeypatch.setattr("resnetkit.weights.hub.WAIT_SECONDS", 0.1)
     assert_same_logits("someone/network", NETWORK)
     assert any("the copy in the cache" in note for note in resnetkit.info("someone/network").notes)
 
 
 def test_a_catalogue_name_keeps_its_revision_and_asks_only_once(hub):
-    hub.push_network(NETWORK, hub_module.PINNED_REVISIONS[catalogue.WEIGHTS["resnet18"]])
+    hub.push_network(NETWORK, PINNED_REVISIONS[catalogue.WEIGHTS["resnet18"]])
     hub.push_network(RETRAINED)
     assert_same_logits("resnet18", NETWORK)
     hub.requests.clear()
     assert_same_logits(catalogue.WEIGHTS["resnet18"], NETWORK)
     assert hub.requests == []
-    assert hub_module.PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
+    assert PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
 
 
 def test_a_repository_with_only_pytorch_model_bin_loads_and_is_kept(hub, monkeypatch):
-    torch.save(NETWORK.state_dict(), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(NETWORK.state_dict(), buffer)
     hub.push({"config.json": json.dumps(CONFIG).encode(), "pytorch_model.bin": buffer.getvalue()})
     assert_same_logits("someone/network", NETWORK)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

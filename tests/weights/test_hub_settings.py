@@ -5,17 +5,16 @@ from pathlib import Path
 
 import pytest
 import timm
-import torch
 import transformers
 from helpers import refusal
 from safetensors.torch import save_file
-from weights_helpers import PHOTOS, assert_scores, randomised
+from weights_helpers import PHOTOS, assert_scores, randomised, timm_logits
 
 import resnetkit
 
 
 def edit_json(path, changes):
-    """A value of None removes its key."""
+    """Change settings in a JSON file. A value of None removes its key."""
     settings = json.loads(path.read_text()) | changes
     path.write_text(
         json.dumps({key: value for key, value in settings.items() if value is not None})
@@ -27,12 +26,10 @@ def saved_by_transformers(tmp_path_factory):
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=3
     )
-    network, folder = (
-        randomised(transformers.ResNetForImageClassification(config)),
-        tmp_path_factory.mktemp("saved"),
-    )
+    network = randomised(transformers.ResNetForImageClassification(config))
+    folder = tmp_path_factory.mktemp("saved")
     network.save_pretrained(folder)
-    # At this size both photos are cropped at the same pixel, though transformers rounds half a pixel another way.
+    # transformers rounds half a pixel another way, but at this size both photos are cropped alike.
     transformers.ConvNextImageProcessor(
         size={"shortest_edge": 35}, image_mean=[0.3, 0.4, 0.5]
     ).save_pretrained(folder)
@@ -41,7 +38,7 @@ def saved_by_transformers(tmp_path_factory):
 
 @pytest.fixture
 def transformers_network(saved_by_transformers):
-    """Its files are in ./folder."""
+    """Return the network, after copying its files to ./folder."""
     network, saved = saved_by_transformers
     Path("folder").mkdir()
     for path in saved.glob("*.json"):
@@ -127,9 +124,7 @@ def save_for_timm(settings, **arguments):
 )
 def test_a_timm_folder_gives_timms_scores(settings):
     save_for_timm(settings)
-    theirs = timm.create_model("local-dir:folder", pretrained=True).eval().requires_grad_(False)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
-    assert_scores("folder", theirs(torch.stack([transform(photo) for photo in PHOTOS])).softmax(1))
+    assert_scores("folder", timm_logits("folder", PHOTOS).softmax(1))
     assert resnetkit.load("folder").classes == settings.get("label_names", ["0", "1", "2"])
 
 

@@ -44,12 +44,10 @@ STATE = resnetkit.network("resnet10", 2).state_dict()
 def test_a_recorded_setting_that_contradicts_an_assumption_needs_its_option(recorded, options):
     torch.save({"model": STATE} | recorded, "theirs.pth")
     flags = ", ".join("--" + name.replace("_", "-") for name in options)
-    assert f"give `resnet convert` {flags}." in refusal(
-        "convert", "theirs.pth", "--out", "model.safetensors"
-    )
-    preprocessing = resnetkit.info(
-        resnetkit.convert("theirs.pth", out="model.safetensors", **options).out
-    ).preprocessing
+    message = refusal("convert", "theirs.pth", "--out", "model.safetensors")
+    assert f"give `resnet convert` {flags}." in message
+    resnetkit.convert("theirs.pth", out="model.safetensors", **options)
+    preprocessing = resnetkit.info("model.safetensors").preprocessing
     for name, value in options.items():
         assert getattr(preprocessing, name) in (value, (value,) * 3)
 

@@ -1,4 +1,4 @@
-"""The later ResNets against timm and torchvision: converted, on each back end, exported, and written back for timm."""
+"""The later ResNets against timm and torchvision: converted, run, exported and written back."""
 
 import json
 from pathlib import Path
@@ -13,17 +13,20 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from weights_helpers import (
     IMAGES,
     PHOTOS,
+    SQUASHED,
     assert_same_logits,
     assert_same_scores,
     assert_scores,
     convert,
     randomised,
+    timm_logits,
 )
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
 
-# It has every new part: a deep stem, pooled shortcuts, grouped convolutions and squeeze-and-excitation.
+# With these, resnet14t has every new part: a deep stem, pooled shortcuts, grouped convolutions and
+# squeeze-and-excitation.
 COMBINED = {"cardinality": 4, "base_width": 8, "block_args": {"attn_layer": "se"}}
 
 
@@ -45,7 +48,7 @@ def timm_network(name, **arguments):
 )
 def test_timms_networks_are_recognised_and_give_its_logits(name, arguments, ours):
     reference = timm_network(name, **arguments)
-    model, _ = convert(reference.state_dict(), size=33, resize="squash", mean=0.5, std=0.25)
+    model, _ = convert(reference.state_dict(), size=33, **SQUASHED)
     assert resnetkit.info(model).architecture == ours
     assert_same_logits(model, reference)
     for backend in ("auto", "torch"):
@@ -59,7 +62,7 @@ def test_torchvisions_networks_are_recognised_and_come_back(name, groups, width)
     reference = randomised(
         ResNet(Bottleneck, [1, 1, 1, 1], num_classes=5, groups=groups, width_per_group=width)
     )
-    model, notes = convert(reference.state_dict(), size=32, resize="squash", mean=0.5, std=0.25)
+    model, notes = convert(reference.state_dict(), size=32, **SQUASHED)
     assert f"those of {name}." in notes
     assert_same_logits(model, reference)
     assert_same_scores(model, reference, 32)
@@ -69,7 +72,7 @@ def test_torchvisions_networks_are_recognised_and_come_back(name, groups, width)
 
 def test_the_export_gives_timms_logits():
     reference = timm_network("resnet14t", **COMBINED)
-    model, _ = convert(reference.state_dict(), size=33, resize="squash", mean=0.5, std=0.25)
+    model, _ = convert(reference.state_dict(), size=33, **SQUASHED)
     resnetkit.export(model, out="model.onnx")
     assert_same_scores("model.onnx", reference, 33)
 
@@ -91,10 +94,8 @@ def test_a_variant_fine_tunes_and_exports_as_int8(photos):
             "resnet14t",
             Preprocessing(size=40, resize="squash", interpolation="bicubic", std=(0.3, 0.2, 0.1)),
         ),
-        (
-            "seresnext14d_4x8d",
-            Preprocessing(size=48, resize="crop", scale_to=59),
-        ),  # timm has no name for this one
+        # timm has no name for this one.
+        ("seresnext14d_4x8d", Preprocessing(size=48, resize="crop", scale_to=59)),
     ],
 )
 def test_timm_loads_the_folder_with_the_same_logits_classes_and_preprocessing(name, preprocessing):
@@ -103,8 +104,7 @@ def test_timm_loads_the_folder_with_the_same_logits_classes_and_preprocessing(na
     theirs = timm.create_model("local-dir:folder", pretrained=True).eval().requires_grad_(False)
     assert theirs.pretrained_cfg["label_names"] == ["chat", "été", "a,b"]
     assert_same_logits("ours.safetensors", theirs)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
-    expected = theirs(torch.stack([transform(photo) for photo in PHOTOS])).softmax(1)
+    expected = timm_logits("folder", PHOTOS).softmax(1)
     for model in ("ours.safetensors", "folder"):
         assert resnetkit.info(model).preprocessing == preprocessing
         assert_scores(model, expected)
@@ -136,24 +136,12 @@ def test_a_backbone_goes_to_timm_without_classes():
 
 def test_a_variant_is_a_detectors_backbone():
     torch.save(timm_network("resnet14t", **COMBINED).state_dict(), "theirs.pth")
-    options = [
-        "--steps",
-        2,
-        "--precision",
-        "fp32",
-        "--set",
-        "channels=16",
-        "--set",
-        "size=48",
-        *FEW,
-    ]
-    result = as_json("train", coco(Path("boxes"), scenes(4, 2)), "--model", "theirs.pth", *options)
+    data = coco(Path("boxes"), scenes(4, 2))
+    options = ["--steps", 2, "--precision", "fp32", "--set", "channels=16", "--set", "size=48"]
+    result = as_json("train", data, "--model", "theirs.pth", *options, *FEW)
     assert result["architecture"] == "seresnext14t_4x8d"
     trained = load_file(Path(result["run"], "model.safetensors"))
-    (gate,) = (
-        tensor for key, tensor in trained.items() if key.endswith("conv5.0.se.expand.weight")
-    )
+    gate = trained["body.stages.conv5.0.se.expand.weight"]
     start = torch.load("theirs.pth")["layer4.0.se.fc2.weight"]
-    assert (
-        0 < (gate - start).abs().max() < 0.1 * start.abs().max()
-    )  # it started from the checkpoint, and was trained
+    # It started from the checkpoint, and was trained.
+    assert 0 < (gate - start).abs().max() < 0.1 * start.abs().max()

@@ -1,4 +1,4 @@
-"""`convert --to`: timm and torchvision give our scores or the command refuses, and a failure leaves nothing."""
+"""`convert --to`: the libraries give our scores or it refuses, and a failure leaves nothing."""
 
 import errno
 import json
@@ -7,13 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import timm
 import torch
 import torchvision
 from helpers import as_json, class_folders, model_file, refusal, resnet
 from PIL import Image
 from torchvision import transforms
-from weights_helpers import PHOTOS, assert_scores, randomised
+from weights_helpers import PHOTOS, assert_scores, randomised, timm_logits
 
 import resnetkit
 from resnetkit.config.card import Card, Preprocessing
@@ -23,19 +22,11 @@ from resnetkit.weights import file
 SMALL = Preprocessing(size=32)
 
 
-def timm_logits(folder, photos):
-    network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().requires_grad_(False)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    return network(torch.stack([transform(photo) for photo in photos]))
-
-
 def torchvision_logits(result, network, photos):
-    """Prepares the photos with the transform that the command printed."""
+    """Return the logits of the written weights, after the transform that the command printed."""
     network.load_state_dict(torch.load(result.out))
-    (code,) = (
-        note.partition(" with ")[2].rstrip(".") for note in result.notes if "Compose" in note
-    )
-    transform = eval(code, vars(transforms).copy())
+    (note,) = (note for note in result.notes if "Compose" in note)
+    transform = eval(note.partition(" with ")[2].rstrip("."), vars(transforms).copy())
     return network.eval().requires_grad_(False)(torch.stack([transform(photo) for photo in photos]))
 
 
@@ -63,29 +54,22 @@ def test_both_libraries_give_the_calibrated_scores(preprocessing):
 
 def test_a_small_stem_loads_into_torchvision_as_the_note_says():
     model = save_model("ours.safetensors", "resnet18-small")
-    result, network = (
-        resnetkit.convert(model, to="torchvision", out="a.pth"),
-        torchvision.models.resnet18(num_classes=3),
-    )
-    network.conv1, network.maxpool = (
-        torch.nn.Conv2d(3, 64, 3, 1, 1, bias=False),
-        torch.nn.Identity(),
-    )
+    result = resnetkit.convert(model, to="torchvision", out="a.pth")
+    network = torchvision.models.resnet18(num_classes=3)
+    network.conv1 = torch.nn.Conv2d(3, 64, 3, 1, 1, bias=False)
+    network.maxpool = torch.nn.Identity()
     assert "conv1 = Conv2d(3, 64, 3, 1, 1, bias=False) and maxpool = Identity()" in result.notes[0]
     assert_scores(model, torchvision_logits(result, network, PHOTOS).softmax(1))
 
 
 def test_several_labels_keep_their_scores_and_thresholds():
+    thresholds = [0.01, 0.99, 0.123456789]
     model = save_model(
-        "ours.safetensors", task="multilabel", thresholds=(0.01, 0.99, 0.123456789), temperature=1.5
+        "ours.safetensors", task="multilabel", thresholds=thresholds, temperature=1.5
     )
     resnetkit.convert(model, to="timm", out="folder")
     assert_scores(model, timm_logits("folder", PHOTOS).sigmoid())
-    assert json.loads(Path("folder/config.json").read_text())["thresholds"] == [
-        0.01,
-        0.99,
-        0.123456789,
-    ]
+    assert json.loads(Path("folder/config.json").read_text())["thresholds"] == thresholds
     for path in (model, "folder"):
         (answer,) = resnetkit.load(path).predict(PHOTOS[0])
         assert {score.label for score in answer.labels} == {"a", "c"}
@@ -110,10 +94,8 @@ def test_a_part_that_the_libraries_lack_is_refused_until_single_head_replaces_it
         "convert", model, "--to", "timm", "--single-head", "--data", photos, "--out", "written"
     )
     assert 10 < result["images"] < 45  # about a fifth of 120
-    new_photos = [
-        Image.open(path)
-        for path in sorted(class_folders(Path("new"), dict.fromkeys("abc", 2), 99).glob("*/*"))
-    ]
+    new_folder = class_folders(Path("new"), {"a": 2, "b": 2, "c": 2}, first_seed=99)
+    new_photos = map(Image.open, sorted(new_folder.glob("*/*")))
     assert timm_logits("written", new_photos).argmax(1).tolist() == [0, 0, 1, 1, 2, 2]
 
 
@@ -126,7 +108,7 @@ def test_a_network_that_torchvision_cannot_build_is_refused(name):
 
 @pytest.fixture(scope="module")
 def noisy_run(tmp_path_factory):
-    """A default fine-tune, on data in which a quarter of each class's photos look like the other class."""
+    """A default fine-tune, on data in which a quarter of each class looks like the other."""
     root = tmp_path_factory.mktemp("noisy")
     for number, split in enumerate(("train", "val", "test")):
         class_folders(root / "data" / split, {"a": 18, "b": 18}, first_seed=100 * number)
@@ -153,25 +135,15 @@ def test_single_head_is_calibrated_and_its_figures_are_those_of_the_written_mode
     assert result.source_accuracy == pytest.approx(
         (original_answers == labels).float().mean().item()
     )
-    assert (
-        0.55 < result.accuracy < 0.85
-    )  # a layer that had seen these photos would know the odd ones too
+    # A layer that had seen these photos would know the odd ones too.
+    assert 0.55 < result.accuracy < 0.85
     assert best_scores.mean().item() == pytest.approx(result.accuracy, abs=0.12)
 
 
 def test_single_head_never_measures_on_images_that_the_model_trained_on(noisy_run):
     shutil.copytree(Path(noisy_run.run).parent / "data/train", "copy")
-    command = (
-        "convert",
-        noisy_run.run,
-        "--to",
-        "torchvision",
-        "--single-head",
-        "--data",
-        "copy",
-        "--out",
-        "state.pth",
-    )
+    flags = ["--to", "torchvision", "--single-head", "--data", "copy", "--out", "state.pth"]
+    command = ("convert", noisy_run.run, *flags)
     assert "cannot be measured" in refusal(*command)
     class_folders(Path("copy"), {"a": 2, "b": 2}, first_seed=900)
     assert "On 4 images" in resnet(*command).stdout
@@ -181,20 +153,16 @@ def test_single_head_fits_thresholds_for_several_labels(photos):
     model = save_model(
         "ours.safetensors", task="multilabel", thresholds=(0.999,) * 3, intermediate_head=True
     )
-    rows = [
-        f"{path},{path.parent.name}{';c' * (path.parent.name == 'a')}"
-        for path in photos.glob("*/*")
-    ]
+    tags = {"a": "a;c", "b": "b", "c": "c"}
+    rows = [f"{path},{tags[path.parent.name]}" for path in photos.glob("*/*")]
     Path("tags.csv").write_text("\n".join(["image,labels", *rows]))
     result = resnetkit.convert(
         model, to="timm", single_head=True, data="tags.csv", label_separator=";", out="folder"
     )
     assert result.accuracy > 0.95
     thresholds = torch.tensor(json.loads(Path("folder/config.json").read_text())["thresholds"])
-    assert (timm_logits("folder", PHOTOS).sigmoid() >= thresholds).tolist() == [
-        [True, False, True],
-        [False, True, False],
-    ]
+    applies = timm_logits("folder", PHOTOS).sigmoid() >= thresholds
+    assert applies.tolist() == [[True, False, True], [False, True, False]]
 
 
 def test_single_head_names_what_it_lacks(photos):

@@ -1,38 +1,41 @@
-"""int8 weights that are rounded for the outputs' sake, against rounding each to the nearest."""
+"""Quantising small graphs: the rounding of weights, and the packing of large matrices."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import helper, numpy_helper
+from torch import nn
 
 from resnetkit.backends.onnx import session
 from resnetkit.core.progress import Reporter
-from resnetkit.exporting import quantising, rounding
+from resnetkit.exporting import graph, quantising, rounding
+from resnetkit.models.attention_pool import AttentionPool
+from resnetkit.tasks.exportable import Signature
 
-CHANNELS, OUTPUTS = 32, 8
+CHANNELS = 32
+OUTPUTS = 8
 
 
 def images(count, seed):
-    """Channels that vary together around a mean, as a network's do."""
-    mixing, generator = (
-        np.random.default_rng(0).normal(size=(CHANNELS, 4)),
-        np.random.default_rng(seed),
-    )
-    sources = generator.normal(size=(count, 4, 8, 8))
+    """Return maps whose channels vary together around a mean, as a network's do."""
+    mixing = np.random.default_rng(0).normal(size=(CHANNELS, 4))
+    sources = np.random.default_rng(seed).normal(size=(count, 4, 8, 8))
     return (np.einsum("cs,nshw->nchw", mixing, sources) + 2).astype(np.float32)
 
 
 def filters(side):
-    """One large weight in each makes the steps coarse for the rest."""
-    weight = (
-        np.random.default_rng(1).normal(size=(OUTPUTS, CHANNELS, side, side)).astype(np.float32)
-    )
+    """Return random weights, with a large one in each filter to make the steps coarse."""
+    shape = (OUTPUTS, CHANNELS, side, side)
+    weight = np.random.default_rng(1).normal(size=shape).astype(np.float32)
     weight[:, 0, 0, 0] = 40
     return weight
 
 
-def graph(weight):
-    """The first convolution changes nothing, and stays in floating point."""
+def convolutions(weight):
+    """Return a graph of two convolutions. The first, which is never quantised, does nothing."""
     values = {"same": np.eye(CHANNELS, dtype=np.float32)[:, :, None, None], "weight": weight}
     values["bias"] = np.ones(OUTPUTS, np.float32)
     nodes = [
@@ -53,8 +56,10 @@ def outputs(proto, inputs):
 
 @pytest.mark.parametrize("side", [1, 3])
 def test_the_int8_graph_is_nearer_than_the_nearest_weights_would_be(side):
-    weight, unseen = filters(side), images(8, 3)
-    expected = outputs(proto := graph(weight), unseen)
+    weight = filters(side)
+    proto = convolutions(weight)
+    unseen = images(8, 3)
+    expected = outputs(proto, unseen)
 
     def damage(other):
         return float(np.sqrt(np.mean((outputs(other, unseen) - expected) ** 2)))
@@ -62,7 +67,7 @@ def test_the_int8_graph_is_nearer_than_the_nearest_weights_would_be(side):
     quantiser = quantising.Quantiser(proto, images(16, 2), damage, 1, Reporter())
     quantised = next(quantiser.graphs()).proto
     step = np.float32(40 / rounding.LEVELS)
-    assert damage(quantised) < 0.6 * damage(graph((weight / step).round() * step))
+    assert damage(quantised) < 0.6 * damage(convolutions((weight / step).round() * step))
 
 
 @pytest.mark.parametrize(
@@ -81,3 +86,23 @@ def test_weights_land_on_the_quantisers_steps_even_if_inputs_never_vary_or_a_fil
     np.testing.assert_allclose(
         new.sum((2, 3)) @ mean + bias, weight.sum((2, 3)) @ mean + 1, rtol=1e-3, atol=0.01
     )
+
+
+def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatch):
+    monkeypatch.setattr(quantising, "MIN_PACKED_VALUES", 256 * 256)
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 256, 1), nn.ReLU(), AttentionPool(256)
+    ).eval()
+    inputs = torch.randn(8, 3, 6, 6)
+    signature = Signature(inputs, "inputs", ["features"], {0: "batch"})
+    proto = graph.trace(SimpleNamespace(module=module, signature=signature))
+    quantiser = quantising.Quantiser(proto, inputs.numpy(), lambda _: 0, 1, Reporter())
+    packed = next(quantiser.graphs()).proto
+    onnx.checker.check_model(packed)
+    assert packed.ByteSize() < 0.35 * proto.ByteSize()
+    # Only the second convolution has these around it.
+    assert sum(node.op_type == "QuantizeLinear" for node in packed.graph.node) <= 4
+    (features,) = session(packed.SerializeToString(), 1).run(None, {"inputs": inputs.numpy()})
+    expected = module(inputs).detach().numpy()
+    assert 0 < np.linalg.norm(features - expected) < 0.02 * np.linalg.norm(expected)
