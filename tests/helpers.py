@@ -1,5 +1,6 @@
 """Small generated data, and the command as a user runs it."""
 
+import csv
 import json
 import os
 import re
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance
+from PIL import ExifTags, Image, ImageEnhance
+from safetensors import safe_open
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -70,6 +72,13 @@ def save(image, path, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, **options)
     return path
+
+
+def save_on_its_side(image, path, **options):
+    """Save an image as a phone would: rotated, with the EXIF orientation that sets it upright."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return save(image.transpose(Image.Transpose.ROTATE_90), path, exif=exif, **options)
 
 
 def class_folders(root, counts, first_seed=0, size=(40, 32)):
@@ -141,6 +150,11 @@ def weights(run):
     return {key: value.tolist() for key, value in load_file(Path(run, "model.safetensors")).items()}
 
 
+def trained_on(run):
+    """Return the digests of the images that a run's model has learnt."""
+    return json.loads(Path(run, "trained-on.json").read_text())
+
+
 def held_out(run):
     """Return the names of the images that a run made its validation split."""
     return json.loads(Path(run, "validation.json").read_text())
@@ -154,9 +168,27 @@ def history(run):
     return lines
 
 
+def text_of(path):
+    """Return the content of a UTF-8 file, such as a report."""
+    return Path(path).read_text(encoding="utf-8")
+
+
+def csv_rows(path):
+    """Return the rows of a table that `predict --csv` wrote, as dicts."""
+    with Path(path).open(encoding="utf-8-sig", newline="") as table:
+        return list(csv.DictReader(table))
+
+
+def stored_card(model):
+    """Return the card of a run or a model file, read from its header as any program could."""
+    path = Path(model, "model.safetensors") if Path(model).is_dir() else model
+    with safe_open(path, "pt") as stored:
+        return json.loads(stored.metadata()["resnetkit"])["card"]
+
+
 def code_blocks(page, language):
     """Return the blocks of code in one language on a Markdown page."""
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
 
 
 def resnet(*arguments):

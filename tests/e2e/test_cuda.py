@@ -20,19 +20,16 @@ def test_training_is_the_default_there_and_the_cpu_agrees(compiled):
     assert result.device == "cuda:0"
     assert json.loads(Path(result.run, "run.json").read_text())["compiled"] == compiled
     assert result.top1 > 0.85
-    assert resnetkit.eval(result.run, SAMPLE, device="cpu").top1 == pytest.approx(
-        result.top1, abs=0.01
-    )
+    on_cpu = resnetkit.eval(result.run, SAMPLE, device="cpu")
+    assert on_cpu.top1 == pytest.approx(result.top1, abs=0.01)
 
 
 def test_fp32_scores_equal_the_cpus(trained):
-    cpu, cuda = (
-        resnetkit.load(trained.run, device=name, precision="fp32").predict(picture(3, 0))
-        for name in ("cpu", "cuda")
-    )
-    assert [one.score for one in cuda[0].top] == pytest.approx(
-        [one.score for one in cpu[0].top], abs=1e-4
-    )
+    def scores(device):
+        model = resnetkit.load(trained.run, device=device, precision="fp32")
+        return [entry.score for entry in model.predict(picture(3, 0))[0].top]
+
+    assert scores("cuda") == pytest.approx(scores("cpu"), abs=1e-4)
 
 
 def test_fine_tuning_from_files(photos, trained):
@@ -69,16 +66,15 @@ def test_modern_with_a_teacher_and_recomputed_activations(photos, trained):
 
 @pytest.mark.parametrize("protocol", ["ten-crop", "dense"])
 def test_the_test_protocols_equal_the_cpus(photos, protocol):
-    run = resnetkit.train(
-        photos, **TINY, steps=20, batch_size=16, set={"augment": "scale-jitter"}
-    ).run
-    cpu, cuda = (
-        resnetkit.predict(
-            run, photos / "a/0.png", protocol=protocol, device=name, precision="fp32"
-        ).predictions[0]
-        for name in ("cpu", "cuda")
+    resnetkit.train(
+        photos, **TINY, steps=20, batch_size=16, set={"augment": "scale-jitter"}, out="run"
     )
-    assert cuda.score == pytest.approx(cpu.score, abs=1e-4)
+
+    def score(device):
+        options = {"protocol": protocol, "device": device, "precision": "fp32"}
+        return resnetkit.predict("run", photos / "a/0.png", **options).predictions[0].score
+
+    assert score("cuda") == pytest.approx(score("cpu"), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -86,15 +82,15 @@ def test_the_test_protocols_equal_the_cpus(photos, protocol):
 )
 def test_boxes_train_there_and_the_cpu_agrees(tmp_path, task, design):
     data = coco(tmp_path / "data", scenes(64, 10, count=1 if task == "localize" else 2))
-    settings = {"channels": 32, "size": 48, "regions": 32, "region_size": 8} | (
-        {"design": design} if design else {}
-    )
+    settings = {"channels": 32, "size": 48, "regions": 32, "region_size": 8}
+    if design:
+        settings["design"] = design
     result = resnetkit.train(
         data, model="cifar-resnet8", task=task, steps=120, batch_size=4, lr=0.004, set=settings
     )
-    assert (result.device, result.map50 > 0.7) == ("cuda:0", True)
+    assert result.device == "cuda:0"
+    assert result.map50 > 0.7
     options = {"precision": "fp32", "protocol": "multi-scale", "refine": task != "localize"}
-    cpu, cuda = (
-        resnetkit.eval(result.run, data, device=name, **options).map for name in ("cpu", "cuda")
-    )
-    assert cuda == pytest.approx(cpu, abs=0.02)
+    on_cpu = resnetkit.eval(result.run, data, device="cpu", **options)
+    on_cuda = resnetkit.eval(result.run, data, device="cuda", **options)
+    assert on_cuda.map == pytest.approx(on_cpu.map, abs=0.02)

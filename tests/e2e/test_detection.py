@@ -1,11 +1,9 @@
 """Detectors, masks and localizers, end to end through the command."""
 
-import contextlib
-import csv
-import io
 import json
 import re
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +11,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 from box_helpers import FEW, SMALL, WRITERS, coco, scene, scenes, voc
-from helpers import Crash, as_json, finished, python, refusal, save, stop_at, weights
+from helpers import (
+    ROOT,
+    Crash,
+    as_json,
+    code_blocks,
+    csv_rows,
+    finished,
+    python,
+    refusal,
+    save,
+    save_on_its_side,
+    stop_at,
+    stored_card,
+    text_of,
+    weights,
+)
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from safetensors import safe_open
 from safetensors.torch import load_file
 from tensorboard_helpers import assert_events_hold_the_history
 from torchvision.ops import box_iou
@@ -25,7 +37,6 @@ from torchvision.ops import box_iou
 import resnetkit
 
 SCENES = scenes(64, 10)
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(scope="module")
@@ -41,74 +52,82 @@ def detector(boxes, tmp_path_factory):
     )
 
 
-def overlaps(prediction, objects, scale=1):
-    """For each true object, the best IoU among the finds of its class."""
-    found = [
-        [one["box"] for one in prediction["objects"] if one["label"] == label]
-        for label, _ in objects
-    ]
-    pairs = zip(found, objects, strict=True)
-    return [
-        float(box_iou(torch.tensor(own), torch.tensor([box]) * scale).max()) if own else 0
-        for own, (_, box) in pairs
-    ]
+def fine_tune(detector, data, *options):
+    """Train on from `detector`, at the size that it was trained at."""
+    same_size = ["--precision", "fp32", "--set", "channels=16", "--set", "size=48"]
+    return as_json("train", data, "--model", detector["run"], *same_size, *FEW, *options)
+
+
+def mosaic(side):
+    """Return an image of `side` x `side` different scenes."""
+    image = Image.new("RGB", (80 * side, 64 * side))
+    for column, row in np.ndindex(side, side):
+        image.paste(scene(3 * column + row)[0], (80 * column, 64 * row))
+    return image
+
+
+def all_objects(lines):
+    """Return the objects of all the lines that `predict` printed."""
+    objects = []
+    for line in lines:
+        objects += line["objects"]
+    return objects
+
+
+def overlaps(prediction, truths, scale=1):
+    """Return for each true object its best IoU with a predicted object of its class."""
+    best = []
+    for label, box in truths:
+        boxes = [answer["box"] for answer in prediction["objects"] if answer["label"] == label]
+        ious = box_iou(torch.tensor(boxes).reshape(-1, 4), torch.tensor([box]) * scale)
+        best.append(max(ious.flatten().tolist(), default=0))
+    return best
 
 
 def test_it_learns_boxes_and_masks_and_eval_agrees(detector, boxes):
-    assert (
-        min(detector[key] for key in ("map50", "mask_map50", "voc_11_point", "voc_all_point")) > 0.8
-    )
-    assert as_json("eval", detector["run"], boxes, "--precision", "fp32")["map"] == pytest.approx(
-        detector["map"], abs=0.01
-    )
-    described = as_json("info", detector["run"])
+    for key in ("map50", "mask_map50", "voc_11_point", "voc_all_point"):
+        assert detector[key] > 0.8
+    scored = as_json("eval", detector["run"], boxes, "--precision", "fp32")
+    assert scored["map"] == pytest.approx(detector["map"], abs=0.01)
     stored = load_file(Path(detector["run"], "model.safetensors"))
-    assert described["parameters"] == sum(
-        v.numel() for key, v in stored.items() if key.endswith(("weight", "bias"))
-    )
+    sizes = [tensor.numel() for key, tensor in stored.items() if key.endswith(("weight", "bias"))]
+    assert as_json("info", detector["run"])["parameters"] == sum(sizes)
 
 
 def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
     labels = boxes / "annotations/instances_val2017.json"
     lines = as_json("predict", detector["run"], labels, "--coco", "results.json")
-    assert (
-        min(one["score"] for line in lines for one in line["objects"])
-        >= detector["operating_point"]["min_score"]
-    )
+    lowest_score = min(answer["score"] for answer in all_objects(lines))
+    assert lowest_score >= detector["operating_point"]["min_score"]
+    assert {row["category_id"] for row in json.loads(text_of("results.json"))} == {0, 90}
+
     ours = as_json("eval", detector["run"], boxes)
-    with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO(labels)
-        truth.dataset["info"] = {}
-        for annotation in truth.anns.values():
-            annotation |= {"area": 100, "iscrowd": 0}
-        for kind, prefix in (("bbox", ""), ("segm", "mask_")):
-            scorer = COCOeval(truth, truth.loadRes("results.json"), kind)
-            scorer.evaluate(), scorer.accumulate(), scorer.summarize()
-            assert [ours[prefix + "map"], ours[prefix + "map50"]] == pytest.approx(
-                scorer.stats[:2], abs=1e-9
-            )
-    assert {row["category_id"] for row in json.loads(Path("results.json").read_text())} == {0, 90}
+    truth = COCO(labels)
+    truth.dataset["info"] = {}
+    for annotation in truth.anns.values():
+        annotation |= {"area": 100, "iscrowd": 0}
+    for kind, keys in (("bbox", ("map", "map50")), ("segm", ("mask_map", "mask_map50"))):
+        scorer = COCOeval(truth, truth.loadRes("results.json"), kind)
+        scorer.evaluate()
+        scorer.accumulate()
+        scorer.summarize()
+        assert [ours[key] for key in keys] == pytest.approx(scorer.stats[:2], abs=1e-9)
 
 
 def test_predict_counts_at_the_stored_minimum_score_and_eval_says_what_that_finds(detector, boxes):
     point = as_json("eval", detector["run"], boxes, "--precision", "fp32")["operating_point"]
     assert point["min_score"] == as_json("info", detector["run"])["detection"]["min_score"]
+
     lines = as_json("predict", detector["run"], boxes / "val2017", "--precision", "fp32")
-    truths = [objects for _, objects in SCENES["val"].values()]
-    hits = sum(
-        iou >= 0.5 for line, own in zip(lines, truths, strict=True) for iou in overlaps(line, own)
-    )
-    found = sum(sum(line["counts"].values()) for line in lines)
-    assert (point["recall"], point["precision"]) == (hits / 20, hits / found)
-    assert [line["counts"] for line in lines] == [
-        Counter(one["label"] for one in line["objects"]) for line in lines
-    ]
-    page = re.sub("<.*?>", "", Path(detector["report"]).read_text(encoding="utf-8"))
-    assert (
-        0
-        < page.index(f"It finds {detector['operating_point']['recall']:.0%} of the objects")
-        < page.index("mAP@.5")
-    )
+    hits = 0
+    for line, (_, truths) in zip(lines, SCENES["val"].values(), strict=True):
+        assert line["counts"] == Counter(answer["label"] for answer in line["objects"])
+        hits += sum(iou >= 0.5 for iou in overlaps(line, truths))
+    assert (point["recall"], point["precision"]) == (hits / 20, hits / len(all_objects(lines)))
+
+    page = re.sub("<.*?>", "", text_of(detector["report"]))
+    headline = f"It finds {detector['operating_point']['recall']:.0%} of the objects"
+    assert page.index(headline) < page.index("mAP@.5")
 
 
 @pytest.mark.parametrize("wrong", ["val", "test"])
@@ -117,137 +136,90 @@ def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_imag
 ):
     """Labels that no answer matches give no minimum score."""
     splits = {"train": SCENES["train"], "val": {"v": scene(1002)}, "test": {"t": scene(1003)}}
-    splits[wrong] = {
-        name: (image, [("gem", (0, 0, 4, 4))]) for name, (image, _) in splits[wrong].items()
-    }
-    options = [*SMALL[2:], *FEW, "--model", detector["run"], "--steps", 1, "--lr", 1e-9]
-    result = as_json("train", voc(tmp_path / "data", splits), *options)
-    with safe_open(Path(result["run"], "model.safetensors"), "pt") as file:
-        stored = json.loads(file.metadata()["resnetkit"])
-    assert (stored["card"]["detection"]["min_score"] is not None) == (wrong == "test")
+    for name, (image, _) in splits[wrong].items():
+        splits[wrong][name] = image, [("gem", (0, 0, 4, 4))]
+    result = fine_tune(detector, voc(tmp_path / "data", splits), "--steps", 1, "--lr", 1e-9)
+    has_min_score = stored_card(result["run"])["detection"]["min_score"] is not None
+    assert has_min_score == (wrong == "test")
 
 
 def test_coco_results_take_the_category_ids_of_the_file_that_lists_the_images(tmp_path, detector):
     labels = coco(tmp_path / "other", scenes(0, 4)) / "annotations/instances_val2017.json"
-    labels.write_text(
-        json.dumps(json.loads(labels.read_text()) | {"categories": [{"id": 90, "name": "gem"}]})
-    )
-    lines = as_json(
-        "predict", detector["run"], labels, "--coco", "results.json", "--min-score", 0.3
-    )
-    gems = [one["score"] for line in lines for one in line["objects"] if one["label"] == "gem"]
-    rows = json.loads(Path("results.json").read_text())
-    assert (
-        [(row["category_id"], row["score"]) for row in rows]
-        == [(90, score) for score in gems]
-        != []
-    )
+    only_gems = json.loads(labels.read_text()) | {"categories": [{"id": 90, "name": "gem"}]}
+    labels.write_text(json.dumps(only_gems))
+    lines = as_json("predict", detector["run"], labels, "--coco", "all.json", "--min-score", 0.3)
+    expected = [(90, answer["score"]) for answer in all_objects(lines) if answer["label"] == "gem"]
+    assert expected
+    assert [
+        (row["category_id"], row["score"]) for row in json.loads(text_of("all.json"))
+    ] == expected
 
 
 def test_a_model_with_masks_is_scored_on_data_that_has_only_boxes(tmp_path, detector):
     result = as_json("eval", detector["run"], voc(tmp_path / "data", scenes(0, 4)))
-    assert (result["map50"] > 0.7, result["mask_map"]) == (True, None)
+    assert result["map50"] > 0.7
+    assert result["mask_map"] is None
 
 
 def test_the_three_formats_train_the_same_detector(tmp_path):
-    results = [
-        as_json(
-            "train",
-            write(tmp_path / name, scenes(4, 2)),
-            *SMALL,
-            *FEW,
-            "--steps",
-            2,
-            "--out",
-            f"run-{name}",
-        )
-        for name, write in WRITERS.items()
-    ]
+    scores = {}
+    for name, write in WRITERS.items():
+        data = write(tmp_path / name, scenes(4, 2))
+        result = as_json("train", data, *SMALL, *FEW, "--steps", 2, "--out", f"run-{name}")
+        scores[name] = result["per_class"]
     assert weights("run-voc") == weights("run-coco") == weights("run-yolo")
-    assert results[0]["per_class"] == results[1]["per_class"] == results[2]["per_class"]
+    assert scores["voc"] == scores["coco"] == scores["yolo"]
 
 
 def test_boxes_are_in_the_upright_originals_pixels(tmp_path, detector):
-    image, objects = SCENES["val"]["s1002"]
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    save(
-        image.resize((1600, 1280)).transpose(Image.Transpose.ROTATE_90),
-        tmp_path / "new/=big.jpg",
-        exif=exif,
-    )
+    image, truths = SCENES["val"]["s1002"]
+    save_on_its_side(image.resize((1600, 1280)), tmp_path / "new/=big.jpg")
     save(scene(5, count=0)[0], tmp_path / "new/empty.png")
-    big, empty = as_json(
-        "predict", detector["run"], "new", "--draw", "drawn", "--csv", "objects.csv"
-    )
-    assert min(overlaps(big, objects, 20)) > 0.6
+    big, empty = as_json("predict", detector["run"], "new", "--draw", "drawn", "--csv", "all.csv")
+    assert min(overlaps(big, truths, 20)) > 0.6
     assert big["objects"][0]["mask"]["size"] == [1280, 1600]
-    assert (empty["objects"], empty["label"], Image.open(big["drawing"]).size) == (
-        [],
-        None,
-        (1600, 1280),
-    )
+    assert Image.open(big["drawing"]).size == (1600, 1280)
+    assert (empty["objects"], empty["label"]) == ([], None)
     assert "--min-score" in resnetkit.predict(detector["run"], "new/empty.png").notes[0]
-    rows = list(csv.DictReader(Path("objects.csv").read_text(encoding="utf-8-sig").splitlines()))
-    assert [float(row["x2"]) for row in rows[:-1]] == [one["box"][2] for one in big["objects"]]
-    (loaded,) = resnetkit.load(detector["run"]).predict(np.asarray(image))
-    assert min(overlaps({"objects": list(map(vars, loaded.objects))}, objects)) > 0.6
+
+    rows_of_big = csv_rows("all.csv")[:-1]
+    assert [float(row["x2"]) for row in rows_of_big] == [
+        answer["box"][2] for answer in big["objects"]
+    ]
+    (from_array,) = resnetkit.load(detector["run"]).predict(np.asarray(image))
+    assert min(overlaps(asdict(from_array), truths)) > 0.6
 
 
-def test_each_option_of_appendix_b_changes_the_answer_and_keeps_it_right(tmp_path, detector, boxes):
-    other = as_json(
-        "train",
-        boxes,
-        *FEW,
-        *SMALL[2:],
-        "--model",
-        detector["run"],
-        "--task",
-        "segment",
-        "--steps",
-        2,
-        "--lr",
-        1e-4,
-    )
-    path, objects = boxes / "val2017/s1002.png", SCENES["val"]["s1002"][1]
+def test_each_option_of_appendix_b_changes_the_answer_and_keeps_it_right(detector, boxes):
+    other = fine_tune(detector, boxes, "--task", "segment", "--steps", 2, "--lr", 1e-4)
+    path = boxes / "val2017/s1002.png"
+    _, truths = SCENES["val"]["s1002"]
     (plain,) = as_json("predict", detector["run"], path, "--min-score", 0.2)
     for options in (["--refine"], ["--protocol", "multi-scale"], ["--ensemble", other["run"]]):
         (answer,) = as_json("predict", detector["run"], path, "--min-score", 0.2, *options)
         assert answer["objects"] != plain["objects"]
-        assert min(overlaps(answer, objects)) > 0.5
+        assert min(overlaps(answer, truths)) > 0.5
 
 
 def test_the_papers_detector_keeps_batchnorm_fixed(tmp_path, trained):
     data = voc(tmp_path / "data", scenes(4, 2))
-    options = [
-        "--recipe",
-        "paper",
-        "--model",
-        trained.run,
-        "--steps",
-        2,
-        "--set",
-        "size=48",
-        "--set",
-        "context=true",
-    ]
-    options += ["--lr", 0.1]
-    result = as_json("train", data, *options, "--set", "region_size=4", "--set", "evaluations=2")
-    before, after = (
-        load_file(Path(run, "model.safetensors")) for run in (trained.run, result["run"])
-    )
-    # Each tensor may be rescaled as a whole.
-    units = {
-        key: [F.normalize(v.flatten().float(), dim=0) for v in (value, after[f"body.{key}"])]
-        for key, value in before.items()
-        if key.startswith("st")
-    }
-    same = {key: torch.allclose(*pair, atol=1e-6, rtol=0) for key, pair in units.items()}
-    assert [key for key in same if not same[key]] == [
-        key for key in same if re.match(r"stages.conv[34].*conv.weight", key)
-    ]
-    settings = as_json("info", result["run"])["detection"]
-    assert (settings["design"], settings["proposals"], settings["nms"]) == ("conv4", 300, 0.3)
+    settings = {"size": 48, "context": True, "region_size": 4, "evaluations": 2}
+    result = resnetkit.train(data, recipe="paper", model=trained.run, steps=2, lr=0.1, set=settings)
+    before = load_file(Path(trained.run, "model.safetensors"))
+    after = load_file(Path(result.run, "model.safetensors"))
+
+    def direction(tensor):  # since each tensor may be rescaled as a whole
+        return F.normalize(tensor.flatten().float(), dim=0)
+
+    backbone = [key for key in before if key.startswith(("stem", "stages"))]
+    changed = []
+    for key in backbone:
+        if not direction(before[key]).allclose(direction(after[f"body.{key}"]), atol=1e-6, rtol=0):
+            changed.append(key)
+    assert changed
+    assert changed == [key for key in backbone if re.match(r"stages.conv[34].*conv.weight", key)]
+    detection = resnetkit.info(result.run).detection
+    assert (detection.design, detection.proposals, detection.nms) == ("conv4", 300, 0.3)
     assert after["siblings.scores.weight"].shape == (3, 2 * 64)
 
 
@@ -265,7 +237,8 @@ def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objec
         "region_size": 8,
         "checkpoint_steps": 2,
     }
-    settings |= {"window": 32} if task == "segment" else {}
+    if task == "segment":
+        settings["window"] = 32
     options = {"model": "cifar-resnet8", "task": task, "steps": 5, "batch_size": 2, "set": settings}
     resnetkit.train(coco(tmp_path / "data", splits), out="unbroken", **options)
     with pytest.raises(Crash):
@@ -280,103 +253,85 @@ def test_a_localizer_learns_classes_and_boxes(tmp_path):
     options = ["--task", "localize", "--steps", 60, "--lr", 0.004, "--set", "region_size=16"]
     result = as_json("train", data, *SMALL, *options)
     assert max(result[key] for key in ("top5_error", "true_class_error", "rpn_error")) <= 0.2
-    guesses = as_json(
-        "predict", result["run"], *sorted(data.glob("JPEGImages/s100?.png")), "--top", 1
-    )
-    assert (
-        np.mean(
-            [overlaps(guess, scene(1000 + at, 1)[1])[0] > 0.5 for at, guess in enumerate(guesses)]
-        )
-        >= 0.7
-    )
-    swapped = {
-        "val": {
-            name: (image, [(label, (0, 0, 9, 9))])
-            for name, (image, [(label, _)]) in scenes(0, 3, 1)["val"].items()
-        }
-    }
-    assert as_json("eval", result["run"], voc(tmp_path / "wrong", swapped))["top5_error"] == 1
+
+    validation_images = sorted(data.glob("JPEGImages/s100?.png"))
+    guesses = as_json("predict", result["run"], *validation_images, "--top", 1)
+    ious = [overlaps(guess, scene(seed, 1)[1])[0] for seed, guess in enumerate(guesses, 1000)]
+    assert np.mean(np.array(ious) > 0.5) >= 0.7
+
+    misplaced = {}
+    for name, (image, [(label, _)]) in scenes(0, 3, 1)["val"].items():
+        misplaced[name] = image, [(label, (0, 0, 9, 9))]
+    wrong_boxes = voc(tmp_path / "wrong", {"val": misplaced})
+    assert as_json("eval", result["run"], wrong_boxes)["top5_error"] == 1
     assert "do not export" in refusal("export", result["run"], "--out", "model.onnx")
 
 
 def test_one_class_can_be_picked_out(tmp_path):
-    result = as_json(
-        "train",
-        voc(tmp_path / "data", scenes(4, 4)),
-        *SMALL,
-        *FEW,
-        "--steps",
-        1,
-        "--set",
-        "classes=gem",
-    )
+    data = voc(tmp_path / "data", scenes(4, 4))
+    result = as_json("train", data, *SMALL, *FEW, "--steps", 1, "--set", "classes=gem")
     assert [score["label"] for score in result["per_class"]] == ["gem"]
-    assert "'blob', 'gem'" in refusal("train", "data", "--set", "classes=germ", *SMALL)
+    assert "'blob', 'gem'" in refusal("train", data, "--set", "classes=germ", *SMALL)
 
 
 @pytest.mark.pages
 def test_the_report_pictures_misses_and_false_alarms(tmp_path, detector):
-    image, objects = SCENES["val"]["s1002"]
-    wrong = {"val": {"&lt;i&gt;": (image, [objects[0], ("blob", (36, 50, 44, 62))])}}
+    image, (labelled, (unlabelled_class, _)) = SCENES["val"]["s1002"]
+    wrong = {"val": {"&lt;i&gt;": (image, [labelled, ("blob", (36, 50, 44, 62))])}}
     as_json("eval", detector["run"], coco(tmp_path / "wrong", wrong), "--report", "page.html")
-    page = Path("page.html").read_text(encoding="utf-8")
-    misses, alarms = (
-        page.split(f'id="{name}"')[1].split("<h2")[0] for name in ("misses", "false-alarms")
-    )
-    assert (misses.count("<figure>"), "<b>blob</b>" in misses, "&amp;lt;i" in misses) == (
-        1,
-        True,
-        True,
-    )
-    assert (f"<b>{objects[1][0]}</b>" in alarms, "matching no labelled box" in alarms) == (
-        True,
-        True,
-    )
+    page = text_of("page.html")
+
+    def section(name):
+        return page.split(f'id="{name}"')[1].split("<h2")[0]
+
+    assert section("misses").count("<figure>") == 1
+    assert "<b>blob</b>" in section("misses")
+    assert "&amp;lt;i" in section("misses")
+    assert f"<b>{unlabelled_class}</b>" in section("false-alarms")
+    assert "matching no labelled box" in section("false-alarms")
     assert 'alt="precision against recall"' in page
+
+
+def assert_same_objects(actual, expected):
+    for answer, reference in zip(actual.objects, expected.objects, strict=True):
+        assert answer.label == reference.label
+        assert answer.score == pytest.approx(reference.score, abs=0.05)
+        assert answer.box == pytest.approx(reference.box, abs=0.05)
 
 
 def test_the_export_gives_the_same_objects_at_any_size(tmp_path, detector):
     assert as_json("export", detector["run"], "--out", "model.onnx")["agreement"] > 0.95
     image = SCENES["val"]["s1002"][0]
-    busy = Image.fromarray(
-        np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(2)] for y in range(2)])
-    )
-    images = [
-        image,
-        image.resize((333, 517)),
-        image.resize((900, 31)),
-        Image.new("RGB", (1, 1)),
-        scene(5, 0)[0],
-        busy,
-    ]
-    images.append(
-        Image.fromarray(
-            np.block([[[np.asarray(scene(3 * x + y)[0])] for x in range(3)] for y in range(3)])
-        )
-    )
-    source, default, export = (
-        resnetkit.load(model, precision="fp32", backend=backend).predict(images, min_score=0.3)
-        for model, backend in (
-            (detector["run"], "torch"),
-            (detector["run"], "auto"),
-            ("model.onnx", "auto"),
-        )
-    )
-    assert source[0].objects and not export[4].objects
-    assert source[-1].tiles == export[-1].tiles == 20
-    pairs = list(zip(source, export, strict=True))
-    # Every anchor of the blank image ties, and Winograd's rounding breaks the ties in another order.
-    pairs += [pair for index, pair in enumerate(zip(default, export, strict=True)) if index != 3]
-    for expected, own in pairs:
-        assert [
-            (o.label, pytest.approx([o.score, *o.box], abs=0.05)) for o in expected.objects
-        ] == [(o.label, [o.score, *o.box]) for o in own.objects]
-    assert "runs alone" in refusal(
-        "predict", "model.onnx", save(image, tmp_path / "a.png"), "--refine"
-    )
-    example = re.findall(r"```python\n(.*?)```", (DOCS / "deployment.md").read_text(), re.DOTALL)[-1]
+    images = {
+        "plain": image,
+        "tall": image.resize((333, 517)),
+        "strip": image.resize((900, 31)),
+        "blank": Image.new("RGB", (1, 1)),
+        "no objects": scene(5, 0)[0],
+        "busy": mosaic(2),
+        "tiled": mosaic(3),
+    }
+
+    def predictions(model, backend):
+        loaded = resnetkit.load(model, precision="fp32", backend=backend)
+        return dict(zip(images, loaded.predict(list(images.values()), min_score=0.3), strict=True))
+
+    on_torch = predictions(detector["run"], "torch")
+    by_default = predictions(detector["run"], "auto")
+    exported = predictions("model.onnx", "auto")
+    assert on_torch["plain"].objects
+    assert not exported["no objects"].objects
+    assert on_torch["tiled"].tiles == exported["tiled"].tiles == 20
+    for name in images:
+        assert_same_objects(exported[name], on_torch[name])
+        if name != "blank":  # all its anchors tie, and Winograd's rounding orders them differently
+            assert_same_objects(exported[name], by_default[name])
+
+    save(image, tmp_path / "a.png")
+    assert "runs alone" in refusal("predict", "model.onnx", "a.png", "--refine")
+    example = code_blocks(ROOT / "docs/deployment.md", "python")[-1]
     printed = finished(python("-c", example, "model.onnx", "a.png"))[0].splitlines()
-    best = source[0].objects[0]
+    best = on_torch["plain"].objects[0]
     assert printed[0] == f"{best.label} {best.score:.2f} {[round(x) for x in best.box]}"
 
 
@@ -418,18 +373,7 @@ def test_mistakes_are_refused_before_anything_is_written(
 
 
 def test_context_added_to_a_trained_detector_starts_with_its_answers(boxes, detector):
-    options = [
-        *SMALL[2:],
-        *FEW,
-        "--task",
-        "segment",
-        "--steps",
-        1,
-        "--lr",
-        1e-9,
-        "--set",
-        "context=true",
-    ]
-    widened = as_json("train", boxes, "--model", detector["run"], *options)
+    options = ["--task", "segment", "--steps", 1, "--lr", 1e-9, "--set", "context=true"]
+    widened = fine_tune(detector, boxes, *options)
     assert as_json("info", widened["run"])["detection"]["context"]
     assert widened["map"] == pytest.approx(detector["map"], abs=0.005)

@@ -23,16 +23,11 @@ from safetensors.torch import load_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 TRAIN = [
-    "--recipe",
-    "paper",
-    "--model",
-    "cifar-resnet8",
-    "--batch-size",
-    16,
-    "--device",
-    "cpu",
-    "--precision",
-    "fp32",
+    "--recipe=paper",
+    "--model=cifar-resnet8",
+    "--batch-size=16",
+    "--device=cpu",
+    "--precision=fp32",
 ]
 
 
@@ -53,18 +48,16 @@ def test_two_nodes_resume_exactly_after_one_is_killed(photos):
     assert history("run") == history("unbroken")
 
 
+def parameters(run):
+    """Return a run's weights and biases, without BatchNorm's statistics."""
+    tensors = load_file(f"{run}/model.safetensors")
+    return {key: tensor for key, tensor in tensors.items() if key.endswith(("weight", "bias"))}
+
+
 def test_two_processes_equal_accumulation_in_one(photos):
     result_of(torchrun(1, 2, "train", photos, *TRAIN, "--steps", 3, "--out", "two"))
     as_json("train", photos, *TRAIN, "--steps", 3, "--set", "micro_batch=8", "--out", "one")
-    one, two = (
-        {
-            key: value
-            for key, value in load_file(f"{run}/model.safetensors").items()
-            if key.endswith(("weight", "bias"))
-        }
-        for run in ("one", "two")
-    )
-    torch.testing.assert_close(one, two, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(parameters("one"), parameters("two"), atol=1e-3, rtol=1e-3)
 
 
 WATCHED = """
@@ -88,20 +81,13 @@ def test_fine_tuning_on_two_processes_leaves_no_thread_to_abort_the_exit(photos,
 @pytest.mark.parametrize(("counts", "processes"), [((6, 5), 2), ((6, 5), 3), ((1, 1), 3)])
 def test_evaluation_counts_every_image_once(tmp_path, counts, processes):
     data = class_folders(tmp_path / "data", dict(zip("ac", counts, strict=True)), first_seed=100)
+    few = class_folders(tmp_path / "few", {"a": 2, "c": 2})
     # At 320 px a batch is three images, so that several processes have work.
-    large = as_json(
-        "train",
-        class_folders(tmp_path / "few", {"a": 2, "c": 2}),
-        *TRAIN,
-        "--steps",
-        1,
-        "--set",
-        "test_size=320",
-    )
+    large = as_json("train", few, *TRAIN, "--steps", 1, "--set", "test_size=320")
     command = ["eval", large["run"], data, "--device", "cpu"]
-    alone, together = as_json(*command), result_of(torchrun(1, processes, *command))
+    together = result_of(torchrun(1, processes, *command))
     assert together["images"] == sum(counts)
-    assert together["confusion"] == alone["confusion"]
+    assert together["confusion"] == as_json(*command)["confusion"]
 
 
 def test_a_detector_trains_on_two_processes_and_scores_each_image_once(tmp_path):

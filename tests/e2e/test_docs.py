@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import typer
-from helpers import ROOT, as_json, code_blocks, picture, save
+from helpers import ROOT, as_json, code_blocks, picture, save, text_of
 
 import resnetkit
 from resnetkit.cli.commands import app
@@ -24,7 +24,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 def prose(page):
     """Return the text of a page without its blocks of code."""
-    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
 
 
 def anchors(page):
@@ -88,7 +88,7 @@ def test_the_readme_links_to_every_page():
 def test_the_pages_that_the_source_names_exist():
     named = set()
     for path in [ROOT / "Dockerfile", *ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py")]:
-        named.update(re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8")))
+        named.update(re.findall(r"docs/[\w-]+\.md", text_of(path)))
     assert named
     assert [name for name in named if not (ROOT / name).is_file()] == []
 

@@ -15,7 +15,8 @@ from resnetkit.reports import plots
 
 PROGRAM = """
 import ctypes, json, logging, os, platform, random, signal, sys
-import matplotlib, numpy, sklearn.cluster, torch  # what merely importing a dependency does is not ours to undo
+# What merely importing a dependency does is not ours to undo, so these are imported first.
+import matplotlib, numpy, sklearn.cluster, torch
 from PIL import Image
 
 def mapped_blocks():
@@ -24,8 +25,10 @@ def mapped_blocks():
         return None
     class Info(ctypes.Structure):
         _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
-    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Info
-    before, block = mallinfo().field3, torch.empty(1 << 28, dtype=torch.uint8)
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Info
+    before = mallinfo().field3  # hblks: the number of mapped blocks
+    block = torch.empty(1 << 28, dtype=torch.uint8)
     return mallinfo().field3 - before
 
 def state():
@@ -49,10 +52,11 @@ torch.set_grad_enabled(False)
 states = {"before": state()}
 import resnetkit
 photos, start, fixtures = sys.argv[1:]
+photo = f"{photos}/a/0.png"
 for name, call in {
     "train": lambda: resnetkit.train(photos, model=start, steps=2, threads=1, out="run"),
-    "load": lambda: resnetkit.load("run", threads=1).predict(f"{photos}/a/0.png"),
-    "load an export": lambda: resnetkit.load(f"{fixtures}/export-1.onnx").predict(f"{photos}/a/0.png"),
+    "load": lambda: resnetkit.load("run", threads=1).predict(photo),
+    "load an export": lambda: resnetkit.load(f"{fixtures}/export-1.onnx").predict(photo),
     "eval": lambda: resnetkit.eval("run", photos, threads=1, report="page.html"),
     "info": lambda: resnetkit.info(f"{fixtures}/detector-1.safetensors"),
     "export": lambda: resnetkit.export("run", out="model.onnx", threads=1),
@@ -78,38 +82,32 @@ def test_the_threads_that_were_asked_for_are_in_force_during_the_call(photos):
 
 
 def test_two_threads_train_the_same_weights_as_one(photos):
-    options = {
-        "model": "cifar-resnet8",
-        "recipe": "modern",
-        "steps": 12,
-        "batch_size": 8,
-        "device": "cpu",
-    }
-    options["set"] = {
-        "stochastic_depth": 0.5,
-        "zero_last_norm": False,
-        "evaluations": 0,
-    }  # it draws at every step
-    alone = weights(resnetkit.train(photos, **options).run)
+    # Stochastic depth draws from torch's generator at every step.
+    settings = {"stochastic_depth": 0.5, "zero_last_norm": False, "evaluations": 0}
+
+    def trained_weights(out):
+        options = {"model": "cifar-resnet8", "recipe": "modern", "steps": 12, "batch_size": 8}
+        return weights(resnetkit.train(photos, **options, set=settings, device="cpu", out=out).run)
+
+    alone = trained_weights("alone")
     with ThreadPoolExecutor(2) as pool:
-        runs = [
-            pool.submit(resnetkit.train, photos, **options, out=name)
-            for name in ("first", "second")
-        ]
-    assert [weights(run.result().run) == alone for run in runs] == [True, True]
+        first, second = pool.map(trained_weights, ["first", "second"])
+    assert first == second == alone
 
 
 def test_plots_from_two_threads_leave_no_style_behind():
-    """Unguarded, the second thread would save the first one's style as the caller's, and put that back last."""
-    before, entered, first_left = dict(matplotlib.rcParams), threading.Event(), threading.Event()
+    """Unguarded, the second thread would take the first one's style for the caller's."""
+    before = dict(matplotlib.rcParams)
+    entered, first_left = threading.Event(), threading.Event()
 
     def second():
         with plots.styled():
             entered.set()
             first_left.wait(10)
 
+    thread = threading.Thread(target=second)
     with plots.styled():
-        (thread := threading.Thread(target=second)).start()
+        thread.start()
         entered.wait(0.2)
     first_left.set()
     thread.join()
@@ -120,16 +118,11 @@ def test_plots_from_two_threads_leave_no_style_behind():
 def test_an_export_answers_without_torch(tmp_path, name):
     photo = save(picture(1, 1000), tmp_path / "photo.png")
     script = "import sys; sys.modules.update(torch=None); from resnetkit.cli import main; main()"
-    answer = json.loads(
-        finished(
-            python("-c", script, "predict", FIXTURES / name, photo, "--min-score", 0, "--json")
-        )[0]
-    )
+    process = python("-c", script, "predict", FIXTURES / name, photo, "--min-score", 0, "--json")
+    answer = json.loads(finished(process)[0])
     (expected,) = resnetkit.load(FIXTURES / name).predict(photo, min_score=0)
-    assert (answer["label"], answer["score"]) == (
-        expected.label,
-        pytest.approx(expected.score, abs=1e-5),
-    )
+    assert answer["label"] == expected.label
+    assert answer["score"] == pytest.approx(expected.score, abs=1e-5)
 
 
 @contextlib.contextmanager
@@ -146,13 +139,12 @@ def double_precision():
     "mode", [double_precision, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
 def test_the_callers_modes_change_no_result(photos, trained, mode):
+    def predict(model):
+        return resnetkit.load(model, device="cpu").predict(picture(0, 999), min_score=0)
+
     def outcome():
         run = resnetkit.train(photos, model=trained.run, steps=2, device="cpu").run
-        models = (
-            resnetkit.load(model, device="cpu")
-            for model in (run, FIXTURES / "detector-1.safetensors")
-        )
-        return weights(run), [model.predict(picture(0, 999), min_score=0) for model in models]
+        return weights(run), predict(run), predict(FIXTURES / "detector-1.safetensors")
 
     with mode():
         inside = outcome()
@@ -161,14 +153,8 @@ def test_the_callers_modes_change_no_result(photos, trained, mode):
 
 def test_a_callers_autocast_does_not_keep_the_first_steps_weights(photos):
     def outcome():
-        options = {
-            "steps": 3,
-            "batch_size": 4,
-            "device": "cpu",
-            "precision": "bf16",
-            "backend": "torch",
-        }
-        return weights(resnetkit.train(photos, **TINY, **options).run)
+        hardware = {"device": "cpu", "precision": "bf16", "backend": "torch"}
+        return weights(resnetkit.train(photos, **TINY, steps=3, batch_size=4, **hardware).run)
 
     with torch.autocast("cpu"):
         inside = outcome()

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import yaml
 from box_helpers import FEW, SMALL, masks_of, opened, scene, stored_detector
-from helpers import as_json, refusal, resnet, save
+from helpers import as_json, refusal, resnet, save, save_on_its_side, text_of
 from PIL import Image
+from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from torchvision.datasets import VOCDetection
 
 import resnetkit
-from resnetkit.data import masks
 
 ODD = ("no", '<é & "x">: 007,\n#y')
 NAMES = [
@@ -36,51 +36,52 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    root, exif = tmp_path_factory.mktemp("pool"), Image.Exif()
+    """Photos with awkward names, one stored on its side, and one with no objects."""
+    root = tmp_path_factory.mktemp("pool")
     for seed, name in enumerate(NAMES):
         save(scene(1000 + seed)[0], root / name)
-    exif[0x0112] = 6
-    save(
-        scene(1010)[0].transpose(Image.Transpose.ROTATE_90),
-        root / "turned.jpg",
-        exif=exif,
-        quality=95,
-    )
+    save_on_its_side(scene(1010)[0], root / "turned.jpg", quality=95)
     save(scene(5, count=0)[0], root / "empty.jpg")
     return root
+
+
+def objects_by_torchvision(voc_file):
+    """Return the (label, box) pairs that torchvision reads from a VOC file."""
+    annotation = VOCDetection.parse_voc_xml(parse(voc_file).getroot())["annotation"]
+    objects = []
+    for entry in annotation["object"]:
+        box = tuple(int(entry["bndbox"][side]) for side in ("xmin", "ymin", "xmax", "ymax"))
+        objects.append((entry["name"], box))
+    return objects
 
 
 @pytest.mark.parametrize(("layout", "tolerance"), [("yolo", 0.011), ("voc", 0.5), ("coco", 0.011)])
 def test_each_image_reads_back_upright_with_its_own_objects(model, pool, layout, tolerance):
     result = resnetkit.predict(model, pool, dataset="val", format=layout)
     splits, problems = opened(Path("val"))
-    (read,) = splits.values()
-    assert (len(read), problems, read["empty"], len(read["turned"])) == (9, [], [], 2)
+    (objects,) = splits.values()
+    assert (len(objects), problems) == (9, [])
+    assert (objects["empty"], len(objects["turned"])) == ([], 2)
+
     copies = {path.stem: Image.open(path) for path in Path("val").glob("*[iI]mages/*")}
     assert not any(copy.getexif() for copy in copies.values())
     for prediction in result.predictions:
-        original = np.asarray(
-            scene(1010)[0] if "turned" in prediction.path else Image.open(prediction.path), int
-        )
-        (stem,) = (stem for stem, copy in copies.items() if np.abs(original - copy).mean() < 4)
-        assert read[stem] == [
-            (one.label, pytest.approx(one.box, abs=tolerance)) for one in prediction.objects
+        upright = scene(1010)[0] if "turned" in prediction.path else Image.open(prediction.path)
+        pixels = np.asarray(upright, int)
+        (stem,) = (stem for stem, copy in copies.items() if np.abs(pixels - copy).mean() < 4)
+        assert objects[stem] == [
+            (answer.label, pytest.approx(answer.box, abs=tolerance))
+            for answer in prediction.objects
         ]
     assert Path(copies["empty"].filename).read_bytes() == (pool / "empty.jpg").read_bytes()
-    assert ("boxes alone" in " ".join(result.notes), "names differ" in " ".join(result.notes)) == (
-        layout != "coco",
-        True,
-    )
+
+    notes = " ".join(result.notes)
+    assert "names differ" in notes
+    assert ("boxes alone" in notes) == (layout != "coco")
     if layout == "yolo":
         assert yaml.safe_load(Path("val/data.yaml").read_text())["names"] == dict(enumerate(ODD))
     if layout == "voc":
-        parsed = VOCDetection.parse_voc_xml(parse("val/Annotations/turned.xml").getroot())[
-            "annotation"
-        ]
-        sides = ("xmin", "ymin", "xmax", "ymax")
-        assert [
-            (o["name"], tuple(int(o["bndbox"][s]) for s in sides)) for o in parsed["object"]
-        ] == read["turned"]
+        assert objects_by_torchvision("val/Annotations/turned.xml") == objects["turned"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -88,12 +89,11 @@ def test_masks_go_to_coco_and_train_takes_them(model, pool):
     lines = as_json("predict", model, pool, "--dataset", "draft")
     index = COCO("draft/annotations/instances_default.json")
     for image, line in zip(index.imgs, lines, strict=True):
-        for row, one in zip(index.imgToAnns[image], line["objects"], strict=True):
-            assert np.array_equal(index.annToMask(row), masks.expand(one["mask"]))
-            assert (index.cats[row["category_id"]]["name"], row["area"]) == (
-                one["label"],
-                index.annToMask(row).sum(),
-            )
+        for annotation, answer in zip(index.imgToAnns[image], line["objects"], strict=True):
+            mask = index.annToMask(annotation)
+            assert np.array_equal(mask, coco_masks.decode(answer["mask"]))
+            assert index.cats[annotation["category_id"]]["name"] == answer["label"]
+            assert annotation["area"] == mask.sum()
     assert all(mask.any() for mask in masks_of(Path("draft")))
     Path("draft/.predictions.json").unlink()
     result = as_json("train", "draft", "--task", "segment", *SMALL, *FEW, "--steps", 1)
@@ -103,15 +103,14 @@ def test_masks_go_to_coco_and_train_takes_them(model, pool):
 @pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
 def test_no_format_offers_a_split_to_score_on_or_names_the_users_folders(model, pool, layout):
     resnetkit.predict(model, pool, dataset="draft", format=layout)
-    written = [path for path in Path("draft").rglob("*.*") if path.suffix not in (".png", ".jpg")]
-    assert not [
-        path for path in Path("draft").rglob("*") if "val" in path.name or "test" in path.name
-    ]
-    assert not [path for path in written if str(pool.parent) in path.read_text(encoding="utf-8")]
-    if layout == "yolo":
-        assert list(yaml.safe_load(Path("draft/data.yaml").read_text())) == ["train", "names"]
+    for path in Path("draft").rglob("*"):
+        assert "val" not in path.name
+        assert "test" not in path.name
+        if path.is_file() and path.suffix not in (".png", ".jpg"):
+            assert str(pool.parent) not in text_of(path)
     assert "came from `predict`" in refusal("eval", model, "draft")
     if layout == "yolo":
+        assert list(yaml.safe_load(Path("draft/data.yaml").read_text())) == ["train", "names"]
         unchecked = as_json("train", "draft/data.yaml", *SMALL, *FEW, "--steps", 1)
         assert (unchecked["images"], unchecked["map"]) == (0, None)
         corrected = next(path for path in Path("draft/labels").iterdir() if path.read_text())
@@ -129,26 +128,17 @@ def test_coco_results_tell_images_apart_without_their_absolute_paths(model, pool
 
 def test_an_unreadable_image_is_left_out(tmp_path, model):
     Path("broken.jpg").write_bytes(b"\xff\xd8\xff")
-    result = resnet(
-        "predict",
-        model,
-        "broken.jpg",
-        save(scene(1002)[0], tmp_path / "a.png"),
-        "--dataset",
-        "draft",
-    )
-    assert (result.exit_code, os.listdir("draft/images")) == (1, ["a.png"])  # noqa: PTH208
+    save(scene(1002)[0], tmp_path / "a.png")
+    assert resnet("predict", model, "broken.jpg", "a.png", "--dataset", "draft").exit_code == 1
+    assert [path.name for path in Path("draft/images").iterdir()] == ["a.png"]
 
 
 def test_mistakes_are_refused_before_anything_is_written(tmp_path, model, pool, trained):
     bell = stored_detector(model.with_name("bell.safetensors"), classes=("a\a", "b"))
-    assert "XML cannot hold" in refusal(
-        "predict", bell, pool, "--dataset", "draft", "--format", "voc"
-    )
-    assert "Did you mean 'yolo'" in refusal(
-        "predict", model, pool, "--dataset", "draft", "--format", "yolo8"
-    )
+    draft = [pool, "--dataset", "draft"]
+    assert "XML cannot hold" in refusal("predict", bell, *draft, "--format", "voc")
+    assert "Did you mean 'yolo'" in refusal("predict", model, *draft, "--format", "yolo8")
+    assert "is a classifier" in refusal("predict", trained.run, *draft)
     assert "Add --dataset" in refusal("predict", model, pool, "--format", "voc")
     assert "never overwritten" in refusal("predict", model, pool, "--dataset", pool)
-    assert "is a classifier" in refusal("predict", trained.run, pool, "--dataset", "draft")
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""What later releases must keep: the public surface as the reference lists it, and every stored format."""
+"""What later releases must keep: the reference's public surface, and every stored format."""
 
 import dataclasses
 import inspect
@@ -12,6 +12,7 @@ import typer
 from box_helpers import FEWEST, coco, scene, scenes
 from helpers import (
     FIXTURES,
+    ROOT,
     TINY,
     Crash,
     as_json,
@@ -22,6 +23,7 @@ from helpers import (
     python,
     refusal,
     stop_at,
+    text_of,
     weights,
 )
 
@@ -32,77 +34,81 @@ from resnetkit.core.problems import Problem
 from resnetkit.results import studies
 from resnetkit.tasks import registry
 
-DOCS = Path(__file__).parents[2] / "docs"
 HARDWARE = "device precision threads backend"
-SURFACE = {  # positional arguments, keywords that are also flags, and the other keywords
-    "train": (
+READING = "layout label_column box_columns label_separator"
+
+
+@dataclasses.dataclass
+class Command:
+    """The names of a command's parameters, separated by spaces."""
+
+    positional: str
+    options: str  # keywords in Python, and flags on the command line
+    other_keywords: str = f"{HARDWARE} progress"  # though every command has the hardware's flags
+
+
+SURFACE = {
+    "train": Command(
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume layout label_column box_columns label_separator group folds "
-        "tensorboard",
-        f"{HARDWARE} progress",
+        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume "
+        f"group folds tensorboard {READING}",
     ),
-    "eval": (
-        "model data",
-        "split protocol ensemble refine tiles report layout label_column box_columns label_separator group",
-        f"{HARDWARE} progress",
-    ),
-    "predict": (
+    "eval": Command("model data", f"split protocol ensemble refine tiles report group {READING}"),
+    "predict": Command(
         "model paths",
-        "top min_score csv maps sort embeddings draw coco dataset format every protocol ensemble refine tiles",
+        "top min_score csv maps sort embeddings draw coco dataset format every protocol "
+        "ensemble refine tiles",
         f"{HARDWARE} progress stream",
     ),
-    "label": ("photos", "out model port", f"{HARDWARE} progress"),
-    "check": (
-        "data",
-        "task items report layout label_column box_columns label_separator group",
-        "threads progress",
+    "label": Command("photos", "out model port"),
+    "check": Command("data", f"task items report group {READING}", "threads progress"),
+    "report": Command("runs", f"out data group {READING}"),
+    "study": Command(
+        "name data", f"out depths highway seeds epochs steps batch_size set run resume {READING}"
     ),
-    "report": (
-        "runs",
-        "out data layout label_column box_columns label_separator group",
-        f"{HARDWARE} progress",
-    ),
-    "study": (
-        "name data",
-        "out depths highway seeds epochs steps batch_size set run resume layout label_column box_columns label_separator",
-        f"{HARDWARE} progress",
-    ),
-    "export": (
-        "model",
-        "out int8 data layout label_column box_columns label_separator",
-        "threads progress",
-    ),
-    "serve": ("model", "host port token open_to_all queue", f"{HARDWARE} progress"),
-    "index": ("model folder", "out encoding dimensions whiten", f"{HARDWARE} progress"),
-    "search": ("index image", "top report", f"{HARDWARE} progress"),
-    "info": ("model", "", "progress"),
-    "convert": (
+    "export": Command("model", f"out int8 data {READING}", "threads progress"),
+    "serve": Command("model", "host port token open_to_all queue"),
+    "index": Command("model folder", "out encoding dimensions whiten"),
+    "search": Command("index image", "top report"),
+    "info": Command("model", "", "progress"),
+    "convert": Command(
         "file",
-        "out arch classes mean std to multilabel size resize scale_to interpolation prefix long_side single_head data "
-        "layout label_column box_columns label_separator",
-        f"{HARDWARE} progress",
+        "out arch classes mean std to multilabel size resize scale_to interpolation prefix "
+        f"long_side single_head data {READING}",
     ),
-    "demo": ("", "out", f"{HARDWARE} progress"),
+    "demo": Command("", "out"),
 }
 KEYS = {
-    results.Evaluation: "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes problems "
-    "report notes protocol ensemble map50 voc_11_point voc_all_point mask_map mask_map50 top5_error "
-    "true_class_error rpn_error refined task operating_point tiled groups folds cross_fitted",
-    results.TrainResult: "top1 run architecture recipe steps seconds images_per_second device precision stages stage "
-    "label_errors estimated_label_errors backend",
+    results.Evaluation: (
+        "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes "
+        "problems report notes protocol ensemble map50 voc_11_point voc_all_point mask_map "
+        "mask_map50 top5_error true_class_error rpn_error refined task operating_point tiled "
+        "groups folds cross_fitted"
+    ),
+    results.TrainResult: (
+        "top1 run architecture recipe steps seconds images_per_second device precision stages "
+        "stage label_errors estimated_label_errors backend"
+    ),
     results.DemoResult: "top1 run predictions",
-    results.Prediction: "path label score top labels activation_map error objects drawing counts tiles frame seconds "
-    "unfamiliar",
+    results.Prediction: (
+        "path label score top labels activation_map error objects drawing counts tiles frame "
+        "seconds unfamiliar"
+    ),
     results.OperatingPoint: "min_score precision recall",
     results.Object: "label score box mask",
     results.CheckResult: "images classes task splits problems notes groups report",
-    results.ModelInfo: "architecture depth parameters macs layers classes task preprocessing origin detection notes",
+    results.ModelInfo: (
+        "architecture depth parameters macs layers classes task preprocessing origin detection "
+        "notes"
+    ),
     results.KnownNames: "architectures weights recipes data notes",
     results.Written: "out notes",
     results.ConvertResult: "out agreement images split accuracy source_accuracy",
     results.ReportResult: "out verdict better p_value evaluations notes",
-    results.ExportResult: "out bytes images agreement max_difference split accuracy source_accuracy calibration "
-    "float_layers",
+    results.ExportResult: (
+        "out bytes images agreement max_difference split accuracy source_accuracy calibration "
+        "float_layers"
+    ),
     results.Served: "url images batches",
     results.LabelResult: "out labelled",
     results.IndexResult: "out images added changed removed encoding dimensions problems",
@@ -117,41 +123,51 @@ KEYS = {
     results.Metric: "phase step epoch seconds lr loss train_error split error event",
     studies.StudyResult: "out study data report shortened conclusion claims results notes",
     studies.Claim: "claim verdict evidence",
-    studies.NetworkResult: "model kind depth parameters steps split protocol train_error error response paper_error "
-    "learnt paper_source trials curve responses gradients initial_gradients",
+    studies.NetworkResult: (
+        "model kind depth parameters steps split protocol train_error error response paper_error "
+        "learnt paper_source trials curve responses gradients initial_gradients"
+    ),
     studies.Trial: "run seed train_error train_images error images response",
     studies.Point: "step train_error error",
 }
 
 
 def documented(page):
-    return set(re.findall(r"`([^`\n]+)`", (DOCS / page).read_text(encoding="utf-8")))
+    """Return every name that a page of the manual shows as code."""
+    return set(re.findall(r"`([^`\n]+)`", text_of(ROOT / "docs" / page)))
+
+
+def flags_of(name):
+    """Return the long options that a command takes."""
+    flags = set()
+    for parameter in typer.main.get_command(app).commands[name].params:
+        flags.update(flag for flag in parameter.opts if flag.startswith("--"))
+    return flags
 
 
 @pytest.mark.parametrize("name", SURFACE)
 def test_keywords_and_flags(name):
-    positional, keywords, others = map(str.split, SURFACE[name])
+    command = SURFACE[name]
+    positional, options = command.positional.split(), command.options.split()
     parameters = list(inspect.signature(getattr(resnetkit, name)).parameters)
     assert parameters[: len(positional)] == positional
-    assert set(parameters) == {*positional, *keywords, *others}
-    flags = {
-        "--" + keyword.replace("_", "-")
-        for keyword in [*keywords, *HARDWARE.split(), "json", "version"]
-    }
-    command = typer.main.get_command(app).commands[name]
-    assert {
-        flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")
-    } == flags
-    assert flags <= documented("reference.md")
+    assert set(parameters) == {*positional, *options, *command.other_keywords.split()}
+
+    options += [*HARDWARE.split(), "json", "version"]
+    assert flags_of(name) == {"--" + option.replace("_", "-") for option in options}
+    assert flags_of(name) <= documented("reference.md")
+
+
+def test_the_reference_shows_no_flag_that_the_commands_lack():
+    shown = {name for name in documented("reference.md") if re.fullmatch(r"--[\w-]+", name)}
+    assert shown == set().union(*map(flags_of, SURFACE))
 
 
 @pytest.mark.parametrize("kind", KEYS)
 def test_json_keys(kind):
-    assert (
-        set(KEYS[kind].split())
-        <= {field.name for field in dataclasses.fields(kind)}
-        <= documented("reference.md")
-    )
+    fields = {field.name for field in dataclasses.fields(kind)}
+    assert set(KEYS[kind].split()) <= fields
+    assert fields <= documented("reference.md")
 
 
 def test_every_public_name_and_recipe_field_is_known():
@@ -166,17 +182,15 @@ def test_help_imports_no_torch():
 
 
 def test_model_format_1():
-    (answer,) = resnetkit.load(FIXTURES / "run-1/model.safetensors", precision="fp32").predict(
-        picture(1, 1000)
-    )
-    assert [(one.label, one.score) for one in answer.top] == [
-        (label, pytest.approx(score, abs=1e-3)) for label, score in [("b", 0.5721), ("a", 0.4279)]
-    ]
+    model = resnetkit.load(FIXTURES / "run-1/model.safetensors", precision="fp32")
+    (answer,) = model.predict(picture(1, 1000))
+    assert [entry.label for entry in answer.top] == ["b", "a"]
+    assert [entry.score for entry in answer.top] == pytest.approx([0.5721, 0.4279], abs=1e-3)
 
 
 def test_run_format_1_is_reported_and_scored(tmp_path):
     run, data = FIXTURES / "run-1", class_folders(tmp_path / "data", {"a": 15, "b": 15})
-    assert "fast-8-8-8" in Path(as_json("report", run)["out"]).read_text(encoding="utf-8")
+    assert "fast-8-8-8" in text_of(as_json("report", run)["out"])
     scored = as_json("eval", run, data)
     assert (scored["split"], scored["images"]) == ("val", 6)
 
@@ -184,10 +198,9 @@ def test_run_format_1_is_reported_and_scored(tmp_path):
 def test_an_unfinished_run_of_format_1_resumes(tmp_path):
     data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
     run = shutil.copytree(FIXTURES / "run-1-unfinished", tmp_path / "run")
-    steps = []
-    result = resnetkit.train(
-        data, out=run, resume=True, progress=lambda e: e.stage == "network" and steps.append(e.done)
-    )
+    events = []
+    result = resnetkit.train(data, out=run, resume=True, progress=events.append)
+    steps = [event.done for event in events if event.stage == "network"]
     assert (steps[0], steps[-1], result.top1) == (10, 20, 1)
 
 
@@ -197,78 +210,67 @@ def test_a_run_from_a_later_release_is_refused(tmp_path):
     assert "run format 99" in refusal("report", "run")
 
 
+def stored_answer(name, image):
+    """Return the prediction of a model among the fixtures."""
+    (answer,) = resnetkit.load(FIXTURES / name, precision="fp32").predict(image)
+    return answer
+
+
+def assert_finds(answer, objects):
+    expected = [(label, pytest.approx(box, abs=4)) for label, box in sorted(objects)]
+    assert sorted((detection.label, detection.box) for detection in answer.objects) == expected
+
+
 def test_export_format_1():
-    stored, source = (
-        resnetkit.load(FIXTURES / name, precision="fp32") for name in ("export-1.onnx", "run-1")
-    )
-    assert stored.predict(picture(1, 1000))[0].score == pytest.approx(
-        source.predict(picture(1, 1000))[0].score, abs=1e-4
-    )
+    image = picture(1, 1000)
+    expected = stored_answer("run-1", image).score
+    assert stored_answer("export-1.onnx", image).score == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["detector-1.safetensors", "detector-1.onnx"])
 def test_format_1_of_a_detector(name):
     image, objects = scene(1002)
-    (answer,) = resnetkit.load(FIXTURES / name, precision="fp32").predict(image)
-    found = sorted((one.label, one.box) for one in answer.objects)
-    assert found == [(label, pytest.approx(box, abs=4)) for label, box in sorted(objects)]
-    assert all(one.mask["size"] == [64, 80] for one in answer.objects)
+    answer = stored_answer(name, image)
+    assert_finds(answer, objects)
+    assert all(detection.mask["size"] == [64, 80] for detection in answer.objects)
 
 
 def test_format_3_of_a_detector_with_a_pyramids_options():
     image, objects = scene(1002)
-    (answer,) = resnetkit.load(FIXTURES / "detector-3.safetensors", precision="fp32").predict(image)
-    found = sorted((one.label, one.box) for one in answer.objects)
-    assert found == [(label, pytest.approx(box, abs=4)) for label, box in sorted(objects)]
+    assert_finds(stored_answer("detector-3.safetensors", image), objects)
 
 
 def test_format_1_of_a_localizer():
     image, [(label, box)] = scene(1002, count=1)
-    (answer,) = resnetkit.load(FIXTURES / "localizer-1.safetensors", precision="fp32").predict(
-        image
-    )
+    answer = stored_answer("localizer-1.safetensors", image)
     assert (answer.label, answer.objects[0].box) == (label, pytest.approx(box, abs=5))
 
 
 def test_index_format_1_is_searched_and_updated(tmp_path):
-    data, index = (
-        class_folders(tmp_path / "data", {"a": 15, "b": 15}),
-        shutil.copytree(FIXTURES / "index-1", "index"),
-    )
+    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    index = shutil.copytree(FIXTURES / "index-1", "index")
     (match,) = resnetkit.search(index, data / "b/3.png", top=1, precision="fp32").matches
-    assert (match.path[-7:], match.score) == ("b/3.png", pytest.approx(1, abs=0.01))
+    assert match.path.endswith("b/3.png")
+    assert match.score == pytest.approx(1, abs=0.01)
     updated = resnetkit.index(FIXTURES / "run-1", data, out=index)
-    assert (updated.images, updated.added, updated.encoding, updated.dimensions) == (
-        30,
-        0,
-        "vlad",
-        8,
-    )
+    assert (updated.images, updated.added) == (30, 0)
+    assert (updated.encoding, updated.dimensions) == ("vlad", 8)
 
 
 def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
-    data, folder = (
-        class_folders(tmp_path / "data", {"a": 15, "b": 15}),
-        shutil.copytree(FIXTURES / "study-1", "study"),
-    )
+    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    folder = shutil.copytree(FIXTURES / "study-1", "study")
     result = resnetkit.study("activation", data, depths=[8], out=folder, resume=True)
-    assert [(entry.model, entry.steps) for entry in result.results] == [
-        ("cifar-resnet8", 2),
-        ("cifar-preact8", 2),
-    ]
+    runs = [(entry.model, entry.steps) for entry in result.results]
+    assert runs == [("cifar-resnet8", 2), ("cifar-preact8", 2)]
 
 
 @pytest.mark.parametrize("model", ["cifar-resnet20", "cifar-resnet56", "cifar-plain20"])
 def test_a_detector_starts_from_the_packaged_weights(tmp_path, model):
-    settings = {"size": 48, "frozen_stages": 1}
-    result = resnetkit.train(
-        coco(tmp_path / "boxes", scenes(4, 1)), model=model, steps=1, set=settings
-    )
-    packaged = resnetkit.load(model).module.state_dict()
-    assert (
-        weights(result.run)["body.stem.layer.conv.weight"]
-        == packaged["stem.layer.conv.weight"].tolist()
-    )
+    data = coco(tmp_path / "boxes", scenes(4, 1))
+    result = resnetkit.train(data, model=model, steps=1, set={"size": 48, "frozen_stages": 1})
+    packaged = resnetkit.load(model).module.state_dict()["stem.layer.conv.weight"]
+    assert weights(result.run)["body.stem.layer.conv.weight"] == packaged.tolist()
 
 
 def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_path):
@@ -285,9 +287,9 @@ def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_pa
     for name, added_key in (("recipe.json", "pretrained"), ("run.json", "contents")):
         stored = json.loads(Path("run", name).read_text())
         del stored[added_key]
-        Path("run", name).write_text(
-            json.dumps(stored | ({"format": 1} if "format" in stored else {}))
-        )
+        if name == "run.json":
+            stored["format"] = 1
+        Path("run", name).write_text(json.dumps(stored))
     Path("run/division.json").unlink()
     assert weights(resnetkit.train(data, out="run", resume=True).run) == weights(unbroken.run)
 
@@ -296,16 +298,14 @@ def test_an_unfinished_detector_of_format_1_goes_on_from_its_random_start(tmp_pa
 def test_run_format_2_and_model_format_5_know_their_training_images(tmp_path, name):
     source = FIXTURES / name
     model = source if source.is_dir() else shutil.copy(source, f"copy{source.suffix}")
-    scored = resnetkit.eval(
-        model, [(picture(label, seed), "ab"[label]) for label in (0, 1) for seed in range(15)]
-    )
+    pairs = [(picture(0, seed), "a") for seed in range(15)]
+    pairs += [(picture(1, seed), "b") for seed in range(15)]
+    scored = resnetkit.eval(model, pairs)
     assert (scored.images, scored.top1) == (len(held_out(FIXTURES / "run-2")), 1)
 
 
 def test_run_format_2_is_reported():
-    assert "fast-8-8-8" in Path(as_json("report", FIXTURES / "run-2")["out"]).read_text(
-        encoding="utf-8"
-    )
+    assert "fast-8-8-8" in text_of(as_json("report", FIXTURES / "run-2")["out"])
 
 
 def test_the_seal_of_format_1_marks_predictions():

@@ -1,8 +1,8 @@
 """Groups, splits that follow content, and cross-validation, through the commands."""
 
 import itertools
-import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ from helpers import (
     resnet,
     save,
     stop_at,
+    text_of,
+    trained_on,
     weights,
 )
 from PIL import ImageEnhance
@@ -31,27 +33,19 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
 from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.tasks.classification import heads
 
 PRODUCT = r"p\d+"
-
-
-def three_shots_of(looks, root):
-    for (number, look), shot in itertools.product(enumerate(looks), range(3)):
-        image = ImageEnhance.Brightness(look).enhance(1 + 0.03 * shot)
-        save(
-            image.rotate(4 * shot, fillcolor=image.getpixel((0, 0))),
-            root / f"{'xy'[number % 2]}/p{number}_{shot}.png",
-        )
-    return root
 
 
 @pytest.fixture(scope="module")
 def products(tmp_path_factory):
     """Three shots of each of 30 products, whose labels say nothing about their looks."""
-    return three_shots_of(
-        [picture(n // 2, 200 + n) for n in range(30)], tmp_path_factory.mktemp("products")
-    )
+    root = tmp_path_factory.mktemp("products")
+    for number, shot in itertools.product(range(30), range(3)):
+        image = ImageEnhance.Brightness(picture(number // 2, 200 + number)).enhance(1 + 0.03 * shot)
+        image = image.rotate(4 * shot, fillcolor=image.getpixel((0, 0)))
+        save(image, root / f"{'xy'[number % 2]}/p{number}_{shot}.png")
+    return root
 
 
 def product_of(name):
@@ -62,50 +56,53 @@ def groups_in(data):
     return groups.by_image(open_dataset(data, Reporter()))
 
 
+def wilson(fraction, count):
+    """Return Wilson's 95% interval, as the roots of the equation that defines it."""
+    spread = stats.norm.ppf(0.975) ** 2 / count
+    return sorted(np.roots([1 + spread, -2 * fraction - spread, fraction**2]))
+
+
 def test_groups_stay_on_one_side_and_the_interval_counts_them(products, trained):
     result = as_json(
         "train", products, "--model", trained.run, "--steps", 1, "--group", PRODUCT, "--out", "run"
     )
     count = len(set(map(product_of, held_out("run"))))
     assert (result["groups"], result["images"]) == (count, 3 * count)
-    assert f"in {count} groups" in Path("run/report.html").read_text(encoding="utf-8")
+    assert f"in {count} groups" in text_of("run/report.html")
     for scored in (result, as_json("eval", "run", products)):
-        share, z = scored["top1"], stats.norm.ppf(0.975)
-        ends = np.roots(
-            [1 + z * z / count, -2 * share - z * z / count, share * share]
-        )  # Wilson's, for so many groups
-        assert scored["interval"] == pytest.approx(sorted(ends), abs=1e-5)
+        assert scored["interval"] == pytest.approx(wilson(scored["top1"], count), abs=1e-5)
+
     shutil.copytree(products, "more")
-    save(
-        picture(0, 777),
-        Path("more", min({f"x/p{n}_0.png" for n in range(0, 30, 2)} - {*held_out("run")}) + ".png"),
-    )
-    assert any(
-        "trained on its group" in one["detail"]
-        for one in as_json("eval", "run", "more")["problems"]
-    )
+    first_shots = {f"x/p{number}_0.png" for number in range(0, 30, 2)}
+    learnt_shot = min(first_shots - set(held_out("run")))
+    save(picture(0, 777), Path("more", f"{learnt_shot}.png"))  # a new image of that product
+    problems = resnetkit.eval("run", "more").problems
+    assert any("trained on its group" in problem.detail for problem in problems)
 
 
 def test_evals_interval_is_wilsons_of_the_groups(trained, tmp_path):
-    rows = [(f"{n}.png", "abc"[n // 4 % 3], n // 4) for n in range(40)]
-    for name, _, group in rows:  # the model is wrong on the whole of three groups
-        save(picture((group + (group < 3)) % 3, 500 + int(name[:-4])), tmp_path / name)
-    pd.DataFrame(rows, columns=["image", "label", "Group ID"]).to_csv("labels.csv", index=False)
+    rows = ["image,label,Group ID"]
+    for number in range(40):
+        group = number // 4
+        label = group % 3
+        colour = (label + 1) % 3 if group < 3 else label  # the model is wrong on three whole groups
+        save(picture(colour, 500 + number), tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,{'abc'[label]},{group}")
+    Path("labels.csv").write_text("\n".join(rows))
     result = as_json("eval", trained.run, "labels.csv")
     assert (result["top1"], result["groups"], result["problems"]) == (0.7, 10, [])
-    assert result["interval"] == pytest.approx(
-        stats.binomtest(7, 10).proportion_ci(method="wilson"), abs=1e-6
-    )
+    expected = stats.binomtest(7, 10).proportion_ci(method="wilson")
+    assert result["interval"] == pytest.approx(expected, abs=1e-6)
 
 
 def test_check_reports_a_group_in_two_splits(tmp_path):
-    for seed, name in enumerate(
-        ["train/a/p1_0", "train/a/p1_1", "train/b/p2/x", "val/a/p1_2", "val/b/p3_0", "val/b/y"]
-    ):
+    names = ["train/a/p1_0", "train/a/p1_1", "train/b/p2/x", "val/a/p1_2", "val/b/p3_0", "val/b/y"]
+    for seed, name in enumerate(names):
         save(picture(0, seed), tmp_path / f"data/{name}.png")
     result = as_json("check", "data", "--group", r"p(\d)")
-    leaks = [(one["path"], one["detail"]) for one in result["problems"] if one["kind"] == "leak"]
-    assert leaks == [("val/a/p1_2.png", "its group '1' has 2 images in train and 1 image in val")]
+    (leak,) = [problem for problem in result["problems"] if problem["kind"] == "leak"]
+    assert leak["path"] == "val/a/p1_2.png"
+    assert leak["detail"] == "its group '1' has 2 images in train and 1 image in val"
     assert (result["groups"], as_json("check", "data")["groups"]) == (4, None)
     assert "misses 1 image" in result["notes"][-2]
     assert result["notes"][-1] == "The largest group is '1', with 3 images."
@@ -117,10 +114,8 @@ def test_check_reports_a_group_in_two_splits(tmp_path):
 def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
     files = [save(picture(0, seed), tmp_path / f"{seed}.png") for seed in range(3)]
     Path("t.csv").write_text("image,group,kind\n0.png,x,a\n1.png,,b\n2.png,x,b\n")
-    assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == (
-        {"0.png": "x", "2.png": "x"},
-        "a",
-    )
+    assert groups_in("t.csv") == {"0.png": "x", "2.png": "x"}
+    assert read("t.csv")["all"]["0.png"] == "a"
     Path("later.csv").write_text("image,label\n0.png,b\n")
     assert (
         groups_in(["t.csv", "later.csv"]) == groups_in(pd.read_csv("t.csv")) == groups_in("t.csv")
@@ -130,18 +125,15 @@ def test_a_column_gives_groups_unless_it_holds_the_labels(tmp_path):
     Path("t.csv").write_text("image,group,portrait\n0.png,1,1\n1.png,0,1\n")
     assert (groups_in("t.csv"), read("t.csv")["all"]["0.png"]) == ({}, ["group", "portrait"])
     images = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
-    write_parquet(
-        tmp_path / "p/0.parquet",
-        {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]},
-        {},
-    )
+    columns = {"image": images, "label": ["a", "b", "b"], "group": [7, 7, None]}
+    write_parquet(tmp_path / "p/0.parquet", columns, {})
     assert groups_in("p") == {"0.png": "7", "1.png": "7"}
 
 
 def test_a_group_is_one_however_it_is_spelt(tmp_path):
     cells = ["7", "7.0", "007", "\uff170", "P1", "p1", "7.5"]
     class_folders(tmp_path, {"data": len(cells)})
-    rows = "".join(f"data/{at}.png,{'ab'[at % 2]},{cell}\n" for at, cell in enumerate(cells))
+    rows = "".join(f"data/{row}.png,{'ab'[row % 2]},{cell}\n" for row, cell in enumerate(cells))
     Path("t.csv").write_text("image,label,group\n" + rows)
     assert list(groups_in("t.csv").values()) == ["7", "7", "7", "70", "p1", "p1", "7.5"]
     Path("t.csv").write_text("image,label,Patient ID\n" + rows)
@@ -153,10 +145,8 @@ def test_a_pattern_finds_folders_in_each_source(tmp_path, pattern):
     class_folders(tmp_path / "data", {"a/patient1": 2, "b/patient2": 2})
     class_folders(tmp_path / "more", {"a/patient1": 1, "b/patient3": 1}, first_seed=5)
     checked = resnetkit.check(["data", "more"], group=pattern)
-    assert (checked.groups, checked.notes[-1]) == (
-        3,
-        "The largest group is 'patient1', with 3 images.",
-    )
+    assert checked.groups == 3
+    assert checked.notes[-1] == "The largest group is 'patient1', with 3 images."
 
 
 def test_groups_of_boxes_stay_on_one_side(tmp_path):
@@ -164,87 +154,58 @@ def test_groups_of_boxes_stay_on_one_side(tmp_path):
     for seed in range(16):
         image, objects = scene(seed)
         save(image, tmp_path / f"{seed}.png")
-        rows += [
-            ",".join(map(str, (f"{seed}.png", label, *box, f"video {seed // 4}")))
-            for label, box in objects
-        ]
+        for label, (x1, y1, x2, y2) in objects:
+            rows.append(f"{seed}.png,{label},{x1},{y1},{x2},{y2},video {seed // 4}")
     Path("boxes.csv").write_text("\n".join(rows))
+
+    options = {"model": "cifar-resnet8", "set": {"size": 32}, "out": "run"}
     with pytest.raises(Crash):
-        resnetkit.train(
-            "boxes.csv",
-            model="cifar-resnet8",
-            set={"size": 32},
-            out="run",
-            progress=stop_at("network", 1),
-        )
-    assert set(np.bincount([int(name[:-4]) // 4 for name in held_out("run")])) <= {
-        0,
-        4,
-    } and held_out("run")
-    assert "for classifiers" in refusal(
-        "train", "boxes.csv", "--model", "cifar-resnet8", "--folds", 2
-    )
+        resnetkit.train("boxes.csv", **options, progress=stop_at("network", 1))
+    frames_by_video = Counter(int(Path(name).stem) // 4 for name in held_out("run"))
+    assert set(frames_by_video.values()) == {4}
+
+    assert "for classifiers" in refusal("train", "boxes.csv", "--model=cifar-resnet8", "--folds=2")
     Path("boxes.csv").write_text("\n".join(rows).replace("video 1", "video 0"))
     assert "groups differ" in refusal("train", "boxes.csv", "--out", "run", "--resume")
 
 
 def test_correcting_renaming_and_adding_leave_the_split_as_it_was(photos):
-    options = {
-        **TINY,
-        "steps": 1,
-        "batch_size": 4,
-        "set": {"twins": False},
-    }  # a new twin can move an image
+    # Twins are off, because a new twin can move an image.
+    options = {**TINY, "steps": 1, "batch_size": 4, "set": {"twins": False}}
     before = held_out(resnetkit.train(photos, **options).run)
+
     data = class_folders(shutil.copytree(photos, Path("data")), {"a": 10, "b": 10}, first_seed=900)
-    moved = {
-        name: f"c/was-{name.replace('/', '-')}"
-        for name in [*before[:2], "a/0.png", "a/1.png", "b/0.png"]
-    }
-    for name, new in moved.items():
-        Path(data, name).rename(Path(data, new))
+    added = {path.relative_to(data).as_posix() for path in data.glob("*/9??.png")}
+    new_names = {}
+    for name in {*before[:2], "a/0.png", "a/1.png", "b/0.png"}:
+        new_names[name] = f"c/was-{name.replace('/', '-')}"
+        Path(data, name).rename(Path(data, new_names[name]))
+
     after = held_out(resnetkit.train(data, **options).run)
-    assert {name for name in after if len(Path(name).stem) != 3} == {
-        moved.get(name, name) for name in before
-    }
+    assert set(after) - added == {new_names.get(name, name) for name in before}
 
 
-def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained, monkeypatch):
-    passes, read_features = [], heads.read_features
-
-    def counted_pass(extractor, split, reporter, stage, *args, **kwargs):
-        passes.append(stage)
-        return read_features(extractor, split, reporter, stage, *args, **kwargs)
-
-    monkeypatch.setattr(heads, "read_features", counted_pass)
-    options = ["--model", trained.run, "--folds", 3, "--set", "head_decay=0.0001"]
-    honest = as_json(
-        "train",
-        products,
-        *options,
-        "--group",
-        PRODUCT,
-        "--set",
-        "intermediate_head=false",
-        "--out",
-        "run",
+def test_folds_score_every_image_unseen_from_one_pass_of_features(products, trained):
+    events = []
+    options = {"model": trained.run, "folds": 3}
+    settings = {"head_decay": 0.0001, "intermediate_head": False}
+    honest = resnetkit.train(
+        products, **options, group=PRODUCT, set=settings, out="run", progress=events.append
     )
-    assert passes.count("features of train") == 1
-    assert (honest["folds"], honest["images"], honest["groups"], held_out("run")) == (3, 90, 30, [])
-    assert len(json.loads(Path("run/trained-on.json").read_text())) == 90 + 120 - trained.images
-    flattered = as_json("train", products, *options, "--set", "twins=false")
-    assert honest["top1"] < 0.5 < flattered["interval"][0]
-    before, after = (
-        weights(run)["stages.conv4.0.layers.0.conv.weight"] for run in (trained.run, "run")
-    )
-    assert (honest["stage"], honest["steps"], before == after) == (
-        "head",
-        0,
-        True,
-    )  # so it is what the folds scored
-    assert (
-        "each scored out of 3 folds" in resnet("train", products, "--out", "run", "--resume").stdout
-    )
+    features = [event for event in events if event.stage == "features of train"]
+    assert sum(event.done == event.total for event in features) == 1
+    assert (honest.folds, honest.images, honest.groups, held_out("run")) == (3, 90, 30, [])
+    assert len(trained_on("run")) == 90 + 120 - trained.images
+
+    flattered = resnetkit.train(products, **options, set={"head_decay": 0.0001, "twins": False})
+    assert honest.top1 < 0.5 < flattered.interval[0]
+
+    # The saved network is the frozen one that the folds scored.
+    assert (honest.stage, honest.steps) == ("head", 0)
+    layer = "stages.conv4.0.layers.0.conv.weight"
+    assert weights("run")[layer] == weights(trained.run)[layer]
+    printed = resnet("train", products, "--out", "run", "--resume").stdout
+    assert "each scored out of 3 folds" in printed
 
 
 def test_folds_take_in_the_validation_split_spare_the_test_split_and_resume(trained, tmp_path):
@@ -270,10 +231,8 @@ def test_folds_keep_the_frozen_network_if_tuning_wrecks_it_and_know_what_the_sta
     result = resnetkit.train(photos, model=trained.run, steps=4, lr=1, folds=2)
     assert (result.stage, resnetkit.eval(result.run, photos, split="train").top1) == ("head", 1)
     assert "--split train" in refusal("eval", result.run, photos)
-    assert (result.images, result.stages["network"] < result.stages["head"]) == (
-        trained.images,
-        True,
-    )
+    assert result.images == trained.images
+    assert result.stages["network"] < result.stages["head"]
 
 
 def test_folds_that_cannot_be_made_are_refused(products, trained):

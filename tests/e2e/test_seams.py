@@ -1,4 +1,4 @@
-"""Each line of "Where a change goes" in docs/architecture.md, tried by adding to the named table and nothing else."""
+"""Each change that docs/architecture.md describes, made only by adding to the table it names."""
 
 import ast
 import io
@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 import typer
-from box_helpers import FEW, SMALL, scenes, voc
-from helpers import TINY, as_json, picture
+from box_helpers import FEW, FEWEST, SMALL, scenes, voc
+from helpers import TINY, as_json, picture, stored_card
 from torch import nn
 from typer.testing import CliRunner
 
@@ -37,46 +37,40 @@ from resnetkit.tasks.classification import recipes as classifier_recipes
 from resnetkit.tasks.classification.recipes import ClassifierRecipe, LossSettings
 from resnetkit.tasks.classification.task import Classification
 from resnetkit.tasks.detection import recipes as box_recipes
-from resnetkit.weights import file
 
 PACKAGE = Path(resnetkit.__file__).parent
 
 
+def compared_constants(path):
+    """Yield each constant in a comparison in a Python file."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Compare):
+            yield from (part for part in ast.walk(node) if isinstance(part, ast.Constant))
+
+
 def test_no_code_outside_tasks_compares_the_names_of_tasks():
-    found = []
-    for path in PACKAGE.rglob("*.py"):
-        if path.relative_to(PACKAGE).parts[0] != "tasks":
-            comparisons = (
-                node
-                for node in ast.walk(ast.parse(path.read_bytes()))
-                if isinstance(node, ast.Compare)
-            )
-            constants = (
-                part
-                for node in comparisons
-                for part in ast.walk(node)
-                if isinstance(part, ast.Constant)
-            )
-            found += [f"{path}:{one.lineno}" for one in constants if one.value in registry.TASKS]
-    assert found == []
+    places = []
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("tasks/**/*.py")):
+        for constant in compared_constants(path):
+            if constant.value in registry.TASKS:
+                places.append(f"{path}:{constant.lineno}")
+    assert places == []
 
 
 def test_a_recipe_for_classifiers(photos, monkeypatch):
-    def quick(situation, given):
-        return classifier_recipes.RECIPES["paper"](situation, given) | {"steps": 3, "batch_size": 8}
+    def quick(context, given):
+        return classifier_recipes.RECIPES["paper"](context, given) | {"steps": 3, "batch_size": 8}
 
     monkeypatch.setitem(classifier_recipes.RECIPES, "quick", quick)
     result = as_json("train", photos, "--recipe", "quick", "--model", "cifar-resnet8")
-    assert (result["recipe"], result["steps"], "quick" in as_json("info")["recipes"]) == (
-        "quick",
-        3,
-        True,
-    )
+    assert result["recipe"] == "quick"
+    assert result["steps"] == 3
+    assert "quick" in as_json("info")["recipes"]
 
 
 def test_a_recipe_for_boxes(tmp_path, monkeypatch):
-    def quick(situation, shapes, given):
-        return box_recipes.RECIPES["finetune"](situation, shapes, given) | {"epochs": 1}
+    def quick(context, shapes, given):
+        return box_recipes.RECIPES["finetune"](context, shapes, given) | {"epochs": 1}
 
     monkeypatch.setitem(box_recipes.RECIPES, "quick", quick)
     result = as_json(
@@ -140,17 +134,18 @@ def test_a_back_end_serves_training_and_prediction(photos, monkeypatch):
 
     monkeypatch.setattr(choosing, "choose", lambda runtime, *_, **__: Counting(runtime))
     run = resnetkit.train(photos, **TINY, steps=1, set={"mirror": "random"}).run
-    assert calls[0] == "training" and set(calls[1:]) == {"inference"}
+    assert calls[0] == "training"
+    assert set(calls[1:]) == {"inference"}
     calls.clear()
     resnetkit.predict(run, photos / "a/0.png")
     assert calls == ["inference"]
 
 
 def test_a_study(photos, monkeypatch):
-    own = replace(
+    gates = replace(
         experiments.EXPERIMENTS["activation"], names=lambda depth, small: [f"cifar-highway{depth}"]
     )
-    monkeypatch.setitem(experiments.EXPERIMENTS, "gates", own)
+    monkeypatch.setitem(experiments.EXPERIMENTS, "gates", gates)
     result = resnetkit.study("gates", photos, depths=[8], steps=2, batch_size=8)
     assert [entry.model for entry in result.results] == ["cifar-highway8"]
 
@@ -170,39 +165,26 @@ def test_a_stem_a_block_and_a_head(tmp_path, photos, monkeypatch):
     monkeypatch.setitem(stems.STEMS, "halving", lambda width: HalvingStem(nn.Conv2d(3, 16, 2, 2)))
     monkeypatch.setitem(blocks.BLOCKS, "damped", DampedBlock)
     monkeypatch.setitem(heads.HEADS, "corner", CornerHead)
-    own = replace(
+    custom = replace(
         architectures.parse("cifar-resnet8"),
-        name="own",
+        name="custom",
         stem="halving",
         unit="damped",
         head="corner",
     )
-    monkeypatch.setitem(architectures.FIXED_NAMES, "own", own)
+    monkeypatch.setitem(architectures.FIXED_NAMES, "custom", custom)
     run = resnetkit.train(
-        photos, model="own", recipe="paper", epochs=1, batch_size=32, set={"size": 32}
+        photos, model="custom", recipe="paper", epochs=1, batch_size=32, set={"size": 32}
     ).run
     model, image = resnetkit.load(run, precision="fp32"), picture(4, 0)
-    logits = model.module(
-        Normalize(model.preprocessing)(torch.tensor(fit(image, model.preprocessing))[None])
-    )
-    expected = (
-        (logits / file.load(Path(run, "model.safetensors")).card.temperature)
-        .softmax(1)
-        .max()
-        .item()
-    )
-    assert model.predict(image)[0].score == pytest.approx(expected, abs=1e-3)
-    detector = as_json(
-        "train",
-        voc(tmp_path / "data", scenes(4, 2)),
-        *SMALL[2:],
-        *FEW,
-        "--model",
-        run,
-        "--steps",
-        1,
-    )
-    assert resnetkit.load(detector["run"]).module.body.strides == [2, 4, 8]
+    pixels = torch.tensor(fit(image, model.preprocessing))[None]
+    logits = model.module(Normalize(model.preprocessing)(pixels))
+    scores = (logits / stored_card(run)["temperature"]).softmax(1)
+    assert model.predict(image)[0].score == pytest.approx(scores.max().item(), abs=1e-3)
+
+    boxes = voc(tmp_path / "data", scenes(4, 2))
+    detector = resnetkit.train(boxes, model=run, steps=1, set=FEWEST)
+    assert resnetkit.load(detector.run).module.body.strides == [2, 4, 8]
 
 
 def test_a_recipe_field(photos, trained, monkeypatch):
@@ -215,10 +197,8 @@ def test_a_recipe_field(photos, trained, monkeypatch):
     monkeypatch.setattr(Classification, "recipe_type", Recipe)
     monkeypatch.setattr(classifier_recipes, "ClassifierRecipe", Recipe)
     run = resnetkit.train(photos, **TINY, steps=1, set=["focus=2"]).run
-    assert [registry.recipe_of(Run(folder).plan()).loss.focus for folder in (run, trained.run)] == [
-        2,
-        0,
-    ]
+    assert registry.recipe_of(Run(run).plan()).loss.focus == 2
+    assert registry.recipe_of(Run(trained.run).plan()).loss.focus == 0
 
 
 def test_a_command(monkeypatch):
@@ -227,7 +207,10 @@ def test_a_command(monkeypatch):
     )
     monkeypatch.setattr(resnetkit, "__all__", [*resnetkit.__all__, "greet"])
 
-    @commands_of(app := typer.Typer())("resnet greet world")
+    app = typer.Typer()
+    command = commands_of(app)
+
+    @command("resnet greet world")
     def greet(out: str) -> None: ...
 
     assert CliRunner().invoke(app, ["world", "--threads", "1"]).stdout == "Wrote world\n"

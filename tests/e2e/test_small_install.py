@@ -1,4 +1,4 @@
-"""The install without PyTorch, in a process that can import only what deploy/pyproject.toml brings."""
+"""The install without PyTorch, in a process that can import only what deploy/ installs."""
 
 import json
 import os
@@ -12,18 +12,20 @@ from pathlib import Path
 import httpx
 import pytest
 from box_helpers import scene
-from helpers import FIXTURES, as_json, finished, python, save
+from helpers import FIXTURES, ROOT, as_json, finished, python, save, text_of
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from resnetkit.core import extras
 
-ROOT = Path(__file__).parents[2]
-FULL, SMALL = (
-    tomllib.loads((ROOT / name).read_text())["project"]
-    for name in ("pyproject.toml", "deploy/pyproject.toml")
-)
+FULL = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]
+SMALL = tomllib.loads(text_of(ROOT / "deploy/pyproject.toml"))["project"]
 CLASSIFIER, DETECTOR = str(FIXTURES / "export-1.onnx"), str(FIXTURES / "detector-1.onnx")
+HIDE_MODULES = """
+import sys
+for name in set({absent}) - set(sys.modules) - sys.stdlib_module_names:
+    sys.modules[name] = None
+"""
 RUN_EACH = """
 import json
 from typer.testing import CliRunner
@@ -35,33 +37,35 @@ for arguments in json.loads(sys.argv[1]):
 
 
 def brought_by(requirements):
+    """Return the distributions that installing `requirements` brings, with their dependencies."""
     names = set()
     for requirement in map(Requirement, requirements):
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            names |= {
-                canonicalize_name(requirement.name),
-                *brought_by(metadata.requires(requirement.name) or ()),
-            }
+            names.add(canonicalize_name(requirement.name))
+            names |= brought_by(metadata.requires(requirement.name) or ())
     return names
 
 
 @pytest.fixture(scope="module")
 def small():
-    """Starts a script in which every other installed library is absent."""
-    brought = brought_by(SMALL["dependencies"]) | {"resnetkit"}
-    owners = metadata.packages_distributions()
-    absent = [
-        module
-        for module, names in owners.items()
-        if brought.isdisjoint(map(canonicalize_name, names))
-    ]
+    """A function that starts a script, in which every other installed library is absent."""
+    installed = brought_by(SMALL["dependencies"]) | {"resnetkit"}
+    absent = []
+    for module, distributions in metadata.packages_distributions().items():
+        if installed.isdisjoint(map(canonicalize_name, distributions)):
+            absent.append(module)
     assert {*extras.FULL_INSTALL, "onnx"} <= set(absent)
-    hide = f"import sys; sys.modules.update(dict.fromkeys(set({absent}) - set(sys.modules) - sys.stdlib_module_names))\n"
-    return lambda script, *arguments: python("-c", hide + script, *arguments)
+
+    def start(script, *arguments):
+        return python("-c", HIDE_MODULES.format(absent=absent) + script, *arguments)
+
+    return start
 
 
 def run_each(small, commands):
-    return list(map(json.loads, finished(small(RUN_EACH, json.dumps(commands)))[0].splitlines()))
+    """Run the commands in one process, and return each one's status, output and errors."""
+    output, _ = finished(small(RUN_EACH, json.dumps(commands)))
+    return [json.loads(line) for line in output.splitlines()]
 
 
 def test_it_asks_for_the_same_releases_as_the_full_install():
@@ -83,42 +87,29 @@ def test_all_leaves_out_video_whose_wheels_have_gpl_codecs():
 def test_exports_give_the_full_installs_answers(small):
     save(scene(1002)[0], Path("new/a.png"))
     outputs = [
-        "--csv",
-        "all.csv",
-        "--coco",
-        "all.json",
-        "--draw",
-        "drawn",
-        "--dataset",
-        "draft",
-        "--format",
-        "coco",
+        "--csv=all.csv",
+        "--coco=all.json",
+        "--draw=drawn",
+        "--dataset=draft",
+        "--format=coco",
     ]
+    heic = str(FIXTURES / "picture.heic")
     commands = [
-        [
-            "predict",
-            CLASSIFIER,
-            "new",
-            str(FIXTURES / "picture.heic"),
-            "--protocol",
-            "ten-crop",
-            "--ensemble",
-            CLASSIFIER,
-        ],
+        ["predict", CLASSIFIER, "new", heic, "--protocol", "ten-crop", "--ensemble", CLASSIFIER],
         ["predict", DETECTOR, "new", "--tiles", "64"],
         ["predict", DETECTOR, "draft/annotations/instances_default.json"],
         ["info", str(FIXTURES / "export-layers-1.onnx")],
         ["info", str(FIXTURES / "export-5.onnx")],
     ]
-    written, *outcomes = run_each(
-        small, [["predict", DETECTOR, "new", *outputs], *([*one, "--json"] for one in commands)]
-    )
-    assert (written[0], written[2].count("Wrote"), len(list(Path("drawn").iterdir()))) == (0, 4, 1)
+    ((status, _, errors),) = run_each(small, [["predict", DETECTOR, "new", *outputs]])
+    assert (status, errors.count("Wrote")) == (0, 4)
+    assert len(list(Path("drawn").iterdir())) == 1
+
+    outcomes = run_each(small, [[*command, "--json"] for command in commands])
     for command, (status, output, errors) in zip(commands, outcomes, strict=True):
-        lines = list(map(json.loads, output.splitlines()))
-        assert (status, lines if command[0] == "predict" else lines[0]) == (0, as_json(*command)), (
-            errors
-        )
+        assert status == 0, errors
+        lines = [json.loads(line) for line in output.splitlines()]
+        assert as_json(*command) == (lines if command[0] == "predict" else lines[0])
 
 
 @pytest.mark.parametrize("export", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
@@ -149,17 +140,15 @@ def test_whatever_needs_more_says_how_to_get_it(small):
         (["predict", CLASSIFIER, "clip.mp4"], 'pip install "./deploy[video]"'),
     ]
     outcomes = run_each(small, [command for command, _ in causes])
-    assert [
-        (status, cause in errors)
-        for (status, _, errors), (_, cause) in zip(outcomes, causes, strict=True)
-    ] == [(2, True)] * len(causes), outcomes
+    for (command, cause), (status, _, errors) in zip(causes, outcomes, strict=True):
+        assert status == 2, command
+        assert cause in errors, command
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are always Unicode")
 def test_an_export_whose_name_is_not_unicode_opens():
-    assert as_json("info", shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))) == as_json(
-        "info", CLASSIFIER
-    )
+    copy = shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))
+    assert as_json("info", copy) == as_json("info", CLASSIFIER)
 
 
 @pytest.mark.parametrize("model", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
@@ -167,12 +156,10 @@ def test_it_serves(small, model):
     photo = save(scene(1002)[0], Path("a.png"))
     process = small("from resnetkit.cli import main; main()", "serve", model, "--port", 0)
     try:
-        with httpx.Client(
-            base_url=process.stderr.readline().split()[-1], timeout=60, trust_env=False
-        ) as client:
-            answer = client.post(
-                "/predict?preview=true", files={"file": ("a.png", photo.read_bytes())}
-            ).json()
+        url = process.stderr.readline().split()[-1]
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+            files = {"file": ("a.png", photo.read_bytes())}
+            answer = client.post("/predict?preview=true", files=files).json()
             assert answer["predictions"] == as_json("predict", model, photo)
             assert "resnetkit_images_total 1.0" in client.get("/metrics").text
         process.send_signal(signal.SIGTERM)

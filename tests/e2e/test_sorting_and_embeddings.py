@@ -26,15 +26,12 @@ def contents(folder):
 
 @pytest.fixture
 def pool():
-    """Two photos of a with one name, a third with the name that the second would get, one of b, and two odd files."""
-    for name, colour, seed in [
-        ("1/x", 0, 900),
-        ("2/x", 0, 903),
-        ("3/x-2", 0, 906),
-        ("4/y", 1, 901),
-        ("5/odd", 3, 0),
-    ]:
-        save(picture(colour, seed), Path(f"pool/{name}.png"))
+    """Photos whose names would clash in a sorted folder, an unfamiliar one and a broken file."""
+    save(picture(0, 900), Path("pool/1/x.png"))
+    save(picture(0, 903), Path("pool/2/x.png"))
+    save(picture(0, 906), Path("pool/3/x-2.png"))  # the name that the second x.png would get
+    save(picture(1, 901), Path("pool/4/y.png"))
+    save(picture(3, 0), Path("pool/5/odd.png"))
     Path("pool/1/broken.png").write_text("not an image")
     return contents("pool")
 
@@ -43,17 +40,15 @@ def pool():
 def test_photos_are_copied_by_class_and_none_is_overwritten(pool, model):
     os.utime("pool/4/y.png", (1e9, 1e9))
     resnetkit.predict(model, "pool", sort="sorted")
-    places = {
-        "a/x": "1/x",
-        "a/x-2": "2/x",
-        "a/x-2-2": "3/x-2",
-        "b/y": "4/y",
-        "_unfamiliar/odd": "5/odd",
-    }
     assert contents("sorted") == {
-        f"{copy}.png": pool[f"{source}.png"] for copy, source in places.items()
+        "a/x.png": pool["1/x.png"],
+        "a/x-2.png": pool["2/x.png"],
+        "a/x-2-2.png": pool["3/x-2.png"],
+        "b/y.png": pool["4/y.png"],
+        "_unfamiliar/odd.png": pool["5/odd.png"],
     }
-    assert (contents("pool"), Path("sorted/b/y.png").stat().st_mtime) == (pool, 1e9)
+    assert contents("pool") == pool
+    assert Path("sorted/b/y.png").stat().st_mtime == 1e9
     assert sorted(read("sorted")["all"].values()) == ["a", "a", "a", "b"]
     assert "never overwritten" in refusal("predict", model, "pool", "--sort", "sorted")
 
@@ -94,19 +89,15 @@ def test_several_labels_none_and_names_that_no_folder_can_have():
 )
 def test_every_class_gets_a_safe_folder_of_its_own(classes):
     folders = list(folder_names(classes).values())
-    distinct = {unicodedata.normalize("NFD", name.casefold()) for name in folders} - {
-        "_unfamiliar",
-        "_unlabelled",
-    }
-    assert len(distinct) == len(classes)
+    distinct = {unicodedata.normalize("NFD", name.casefold()) for name in folders}
+    assert len(distinct - {"_unfamiliar", "_unlabelled"}) == len(classes)
     for name in folders:
-        assert (PureWindowsPath(name).parts, PureWindowsPath(name).is_reserved()) == (
-            (name,),
-            False,
-        )
-        assert (name[0] == ".", name[-1] in ". ", "\0" in name, len(name.encode()) > 255) == (
-            False,
-        ) * 4
+        assert PureWindowsPath(name).parts == (name,)
+        assert not PureWindowsPath(name).is_reserved()
+        assert not name.startswith(".")
+        assert not name.endswith((".", " "))
+        assert "\0" not in name
+        assert len(name.encode()) <= 255
 
 
 def test_a_copy_that_fails_leaves_no_part_of_itself(pool, monkeypatch):
@@ -121,13 +112,14 @@ def test_a_copy_that_fails_leaves_no_part_of_itself(pool, monkeypatch):
 
 def test_embeddings_are_the_pooled_features_with_a_row_for_every_line():
     model_file(Path("model"), preprocessing=Preprocessing(size=32, mean=(0, 0, 0), std=(1, 1, 1)))
-    images = [
-        picture(seed, seed, (32, 32)) for seed in range(12)
-    ]  # so that the count gains a digit
+    # With twelve, the count of rows in the file's header gains a digit as it grows.
+    images = [picture(seed, seed, (32, 32)) for seed in range(12)]
     for number, image in enumerate(images):
         save(image, Path(f"pool/{number:02}.png"))
-    Path("pool/00.png").write_text("not an image"), Path("pool/05.png").write_text("nor this")
+    Path("pool/00.png").write_text("not an image")
+    Path("pool/05.png").write_text("nor this")
     resnetkit.predict("model", "pool", embeddings="out/all.npy", precision="fp32")
+
     inputs = torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 255
     expected = resnetkit.load("model").module.features(inputs).mean((2, 3)).detach().numpy()
     expected[[0, 5]] = np.nan
@@ -135,17 +127,8 @@ def test_embeddings_are_the_pooled_features_with_a_row_for_every_line():
 
 
 def test_an_export_gives_its_models_embeddings(pool):
-    for name, model in (("model", MODEL), ("export", EXPORT)):
-        as_json(
-            "predict",
-            model,
-            "pool/4",
-            "pool/5",
-            "--embeddings",
-            f"{name}.npy",
-            "--precision",
-            "fp32",
-        )
+    for model, out in ((MODEL, "model.npy"), (EXPORT, "export.npy")):
+        as_json("predict", model, "pool/4", "pool/5", "--embeddings", out, "--precision", "fp32")
     np.testing.assert_allclose(np.load("export.npy"), np.load("model.npy"), atol=1e-4)
 
 

@@ -11,9 +11,11 @@ import pandas as pd
 import pytest
 from container_helpers import class_label, write_parquet, write_tar
 from helpers import (
+    ROOT,
     TINY,
     Crash,
     class_folders,
+    code_blocks,
     finished,
     held_out,
     picture,
@@ -41,19 +43,21 @@ def forms(tmp_path_factory):
     folder = class_folders(root / "pets", {"a": 10, "b": 10})
     files = sorted(folder.glob("*/*"))
     for number, rows in enumerate(np.random.default_rng(0).permutation(20).reshape(2, 10)):
-        images = [
-            {"bytes": files[row].read_bytes(), "path": files[row].relative_to(folder).as_posix()}
-            for row in rows
-        ]
-        labels = (rows // 10).tolist()
-        columns, features = {"image": images, "label": labels}, {"label": class_label("a", "b")}
+        columns = {"image": [], "label": []}
+        members = {}
+        for row in rows:
+            name = files[row].relative_to(folder).as_posix()
+            content, label = files[row].read_bytes(), int(row // 10)
+            columns["image"].append({"bytes": content, "path": name})
+            columns["label"].append(label)
+            members[name] = content
+            members[name.replace(".png", ".cls")] = str(label)
+        features = {"label": class_label("a", "b")}
         write_parquet(root / f"parquet/{number}.parquet", columns, features, row_group_size=3)
-        members = {image["path"]: image["bytes"] for image in images}
-        members |= {
-            image["path"][:-3] + "cls": str(label)
-            for image, label in zip(images, labels, strict=True)
-        }
-        write_tar(root / f"shards/{number}.tar{'.gz' * number}", members, "w:gz" if number else "w")
+        if number == 0:
+            write_tar(root / "shards/0.tar", members, "w")
+        else:
+            write_tar(root / "shards/1.tar.gz", members, "w:gz")
     (root / "shards/classnames.txt").write_text("a\nb\n")
     return {
         "folder": folder,
@@ -82,11 +86,9 @@ def test_each_form_resumes_to_the_folders_weights_and_finds_its_validation_split
     assert Path(result.run).name == f"{'pets' if form == 'zip' else form}-1"
     assert weights(result.run) == weights(from_folder.run)
     scored = resnetkit.eval(result.run, forms[form])
-    assert (scored.split, scored.images, scored.top1) == (
-        "val",
-        from_folder.images,
-        from_folder.top1,
-    )
+    assert scored.split == "val"
+    assert scored.images == from_folder.images
+    assert scored.top1 == from_folder.top1
     assert "resnetkit-" not in Path(result.run, "run.json").read_text()
 
 
@@ -97,31 +99,26 @@ def arrays(count, first_seed=0, side=32):
 
 def test_a_run_on_arrays_knows_them_from_other_arrays():
     data, others = arrays(20), arrays(20, first_seed=100)
+    options = {"model": "cifar-resnet8", "steps": 6}
     with pytest.raises(Crash):
         resnetkit.train(
-            data,
-            steps=6,
-            model="cifar-resnet8",
-            set={"checkpoint_steps": 2},
-            progress=stop_at("network", 3),
+            data, **options, set={"checkpoint_steps": 2}, progress=stop_at("network", 3)
         )
     with pytest.raises(
         resnetkit.ResnetkitError, match="is not the data that this run was started on"
     ):
         resnetkit.train(others, resume=True)
+
     result = resnetkit.train(data, resume=True)
     assert (Path(result.run).name, result.recipe) == ("arrays-1", "paper")
-    assert weights(result.run) == weights(resnetkit.train(data, steps=6, model="cifar-resnet8").run)
-    assert re.fullmatch(
-        "<arrays [0-9a-f]{8}>", json.loads(Path(result.run, "run.json").read_text())["data"]
-    )
-    assert [
-        (one.split, one.images)
-        for one in (resnetkit.eval(result.run, given) for given in (data, others))
-    ] == [
-        ("val", len(held_out(result.run))),
-        ("all", 20),
-    ]
+    assert weights(result.run) == weights(resnetkit.train(data, **options).run)
+    stored_name = json.loads(Path(result.run, "run.json").read_text())["data"]
+    assert re.fullmatch("<arrays [0-9a-f]{8}>", stored_name)
+
+    on_same = resnetkit.eval(result.run, data)
+    assert (on_same.split, on_same.images) == ("val", len(held_out(result.run)))
+    on_others = resnetkit.eval(result.run, others)
+    assert (on_others.split, on_others.images) == ("all", 20)
 
 
 def test_large_images_in_memory_are_fine_tuned_as_files_are(trained):
@@ -137,13 +134,10 @@ def test_large_images_in_memory_are_fine_tuned_as_files_are(trained):
 def test_check_finds_duplicates_and_leaks_among_arrays():
     images, labels = arrays(24)
     images[23] = images[1]
-    found = resnetkit.check(
-        {"train": (images[:22], labels[:22]), "val": (images[22:], labels[22:])}
-    )
-    assert (found.splits, [(one.kind, one.path) for one in found.problems]) == (
-        {"train": 22, "val": 2},
-        [("leak", "val#1")],
-    )
+    data = {"train": (images[:22], labels[:22]), "val": (images[22:], labels[22:])}
+    result = resnetkit.check(data)
+    assert result.splits == {"train": 22, "val": 2}
+    assert [(problem.kind, problem.path) for problem in result.problems] == [("leak", "val#1")]
 
 
 def test_export_and_study_take_python_objects(trained, photos):
@@ -155,19 +149,19 @@ def test_export_and_study_take_python_objects(trained, photos):
     study = resnetkit.study(
         "degradation", arrays(20), depths=[8, 14], steps=2, batch_size=4, out="study"
     )
-    assert (study.data.startswith("<arrays "), len(study.results)) == (True, 4)
+    assert study.data.startswith("<arrays ")
+    assert len(study.results) == 4
 
 
 def test_the_manuals_example(capsys):
-    page = Path(__file__).parents[2] / "docs/data.md"
-    exec(re.search(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1], {})
+    exec(code_blocks(ROOT / "docs/data.md", "python")[0], {})
     assert 0 <= float(capsys.readouterr().out) <= 1
 
 
 def test_predict_says_that_it_used_the_first_frame(trained):
     save(picture(0, 0), Path("film.gif"), save_all=True, append_images=[picture(1, 0)])
     result = resnetkit.predict(trained.run, ["film.gif", save(picture(1, 0), Path("still.gif"))])
-    assert [one.label for one in result.predictions] == ["a", "b"]
+    assert [prediction.label for prediction in result.predictions] == ["a", "b"]
     assert result.notes == [
         "several-frames: film.gif: has several frames or pages, and only the first is used."
     ]
@@ -175,11 +169,8 @@ def test_predict_says_that_it_used_the_first_frame(trained):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_parquet_resumes_under_torchrun_to_the_weights_that_shards_give(forms, scratch):
-    options = [
-        *(f"--{key.replace('_', '-')}={value}" for key, value in SHORT.items()),
-        "--device",
-        "cpu",
-    ]
+    options = ["--device=cpu"]
+    options += [f"--{key.replace('_', '-')}={value}" for key, value in SHORT.items()]
     options += [f"--set={key}={value}" for key, value in STREAMED.items()]
     Path("crashing.py").write_text(CRASHING)
     result_of(torchrun(1, 2, "train", forms["shards"], *options, "--out", "unbroken"))
@@ -198,6 +189,10 @@ import os
 from resnetkit.cli import main
 from resnetkit.core.progress import Reporter
 
-Reporter.advance = lambda self, stage, done, total, text="": (stage, done) == ("network", 5) and os._exit(1)
+def crash_at_step_5(self, stage, done, total, text=""):
+    if (stage, done) == ("network", 5):
+        os._exit(1)
+
+Reporter.advance = crash_at_step_5
 main()
 """

@@ -1,6 +1,5 @@
 """`predict` gives each answer as it is finished, and a stop or a bad output loses none."""
 
-import csv
 import errno
 import io
 import json
@@ -16,7 +15,18 @@ import numpy as np
 import pytest
 import torch
 from box_helpers import opened, scene
-from helpers import FIXTURES, as_json, picture, python, read, refusal, resnet, save
+from helpers import (
+    FIXTURES,
+    as_json,
+    csv_rows,
+    picture,
+    python,
+    read,
+    refusal,
+    resnet,
+    save,
+    text_of,
+)
 from PIL import Image
 
 import resnetkit
@@ -27,13 +37,9 @@ CLASSIFIER, DETECTOR = FIXTURES / "export-1.onnx", FIXTURES / "detector-1.onnx"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and limits that Windows lacks")
 
 
-def table(path):
-    return list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
-
-
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
-    """20,000 files. Their lines are more than a pipe holds, so a command cannot end before they are read."""
+    """20,000 files, whose lines overfill a pipe, so a command cannot end before they are read."""
     first = save(picture(0, 0, (8, 8)), tmp_path_factory.mktemp("many") / "00000.png")
     content = first.read_bytes()
     for number in range(1, 20_000):
@@ -46,24 +52,34 @@ def scenes():
     return [save(scene(1002)[0], Path(f"scenes/{number}.png")) for number in range(6)]
 
 
+# A shell's background jobs ignore SIGINT, so this sets Python's usual handler again.
+INTERRUPTIBLE = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from resnetkit.cli import main
+main()
+"""
+
+
 @posix
 @pytest.mark.parametrize(("stop", "options"), [(signal.SIGINT, ["--json"]), (signal.SIGTERM, [])])
 def test_a_stop_among_20000_files_keeps_every_finished_line(many, stop, options):
-    script = "import signal; signal.signal(2, signal.default_int_handler); from resnetkit.cli import main; main()"
-    with python(
-        "-c", script, "predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options
-    ) as process:
+    command = ["predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options]
+    with python("-c", INTERRUPTIBLE, *command) as process:
         lines = [process.stdout.readline() for _ in range(100)]
         process.send_signal(stop)
         lines += process.stdout.readlines()
         errors = process.stderr.read()
-    paths = [json.loads(line)["path"] if options else line.rpartition(": ")[0] for line in lines]
-    assert (process.returncode, lines[-1][-1], 100 <= len(lines) < 20_000) == (130, "\n", True)
-    assert (
-        paths
-        == [row["path"] for row in table("all.csv")]
-        == [str(many / f"{n:05}.png") for n in range(len(lines))]
-    )
+    assert process.returncode == 130
+    assert 100 <= len(lines) < 20_000
+    assert lines[-1].endswith("\n")
+
+    if "--json" in options:
+        printed = [json.loads(line)["path"] for line in lines]
+    else:
+        printed = [line.rpartition(": ")[0] for line in lines]
+    assert printed == [str(many / f"{number:05}.png") for number in range(len(lines))]
+    assert printed == [row["path"] for row in csv_rows("all.csv")]
     assert errors.endswith(
         f"Stopped after {len(lines):,} images. The answers so far are in all.csv.\n"
     )
@@ -79,30 +95,20 @@ def test_ctrl_c_in_the_middle_of_an_image_leaves_it_in_every_output(scenes, monk
         return add(self, index, *rest)
 
     monkeypatch.setattr(CocoResults, "add", interrupted)
-    outputs = [
-        "--csv",
-        "all.csv",
-        "--coco",
-        "all.json",
-        "--draw",
-        "drawn",
-        "--dataset",
-        "draft",
-        "--format",
-        layout,
-    ]
-    before = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a shell ignores it in background jobs
+    outputs = ["--csv=all.csv", "--coco=all.json", "--draw=drawn", "--dataset=draft"]
+    outputs.append(f"--format={layout}")
+    # A shell's background jobs ignore SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         result = resnet("predict", DETECTOR, *scenes, *outputs, "--json")
     finally:
         signal.signal(signal.SIGINT, before)
     lines = list(map(json.loads, result.stdout.splitlines()))
     assert (result.exit_code, [line["path"] for line in lines]) == (130, list(map(str, scenes[:3])))
-    assert [row["path"] for row in table("all.csv")] == [
-        line["path"] for line in lines for _ in line["objects"]
-    ]
+    row_paths = []
+    for line in lines:
+        row_paths += [line["path"]] * len(line["objects"])
+    assert [row["path"] for row in csv_rows("all.csv")] == row_paths
     assert {row["image_id"] for row in json.loads(Path("all.json").read_text())} == {0, 1, 2}
     assert len(list(Path("drawn").iterdir())) == 3
     assert [list(split) for split in opened(Path("draft"))[0].values()] == [["0", "1", "2"]]
@@ -113,30 +119,26 @@ def test_a_stop_leaves_sorted_copies_and_embeddings_for_each_finished_image(scen
         if result.predictions[0].path == str(scenes[2]):
             raise KeyboardInterrupt
 
+    outputs = {"sort": "sorted", "embeddings": "all.npy", "maps": "maps"}
     with pytest.raises(KeyboardInterrupt, match="after 3 images"):
-        resnetkit.predict(
-            FIXTURES / "run-1",
-            scenes,
-            sort="sorted",
-            embeddings="all.npy",
-            maps="maps",
-            stream=stop,
-        )
-    assert [
-        len(np.load("all.npy")),
-        *(len(list(Path(name).rglob("*.png"))) for name in ("sorted", "maps")),
-    ] == [3] * 3
+        resnetkit.predict(FIXTURES / "run-1", scenes, **outputs, stream=stop)
+    assert len(np.load("all.npy")) == 3
+    for folder in ("sorted", "maps"):
+        assert len(list(Path(folder).rglob("*.png"))) == 3
 
 
 def test_the_files_are_whole_after_each_image(scenes):
-    seen = []
+    streamed = []
 
-    def look(result):
-        ids = {row["image_id"] for row in json.loads(Path("all.json").read_text())}
-        seen.append((result.predictions, table("all.csv")[-1]["path"], len(ids)))
+    def check_files(result):
+        (prediction,) = result.predictions
+        streamed.append(prediction)
+        assert csv_rows("all.csv")[-1]["path"] == prediction.path
+        assert len({row["image_id"] for row in json.loads(text_of("all.json"))}) == len(streamed)
 
-    whole = resnetkit.predict(DETECTOR, scenes, csv="all.csv", coco="all.json", stream=look)
-    assert seen == [([one], one.path, at + 1) for at, one in enumerate(whole.predictions)]
+    whole = resnetkit.predict(DETECTOR, scenes, csv="all.csv", coco="all.json", stream=check_files)
+    assert len(streamed) == len(scenes)
+    assert streamed == whole.predictions
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scenes, monkeypatch):
@@ -179,10 +181,8 @@ def test_standard_output_on_a_full_disk_is_an_error_with_its_cause(scenes):
     with Path("/dev/full").open("w") as full:
         command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, scenes[0], "--json"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, done.stderr) == (
-        2,
-        "Error: Cannot write to standard output: No space left on device.\n",
-    )
+    assert done.returncode == 2
+    assert done.stderr == "Error: Cannot write to standard output: No space left on device.\n"
 
 
 @posix
@@ -190,20 +190,21 @@ def test_a_reader_that_leaves_ends_the_command_quietly(many):
     with python("-m", "resnetkit", "predict", CLASSIFIER, many, "--threads", 1) as process:
         process.stdout.readline()
         process.stdout.close()
-        assert (process.wait(), "Error" in process.stderr.read()) == (141, False)
+        assert process.wait() == 141
+        assert "Error" not in process.stderr.read()
 
 
 def test_top_3_gives_the_table_three_labels_and_it_reads_back(trained):
     for colour in range(3):
         save(picture(colour, 900), Path(f"pool/{colour}.png"))
     lines = as_json("predict", trained.run, "pool", "--top", 3, "--csv", "top.csv")
-    for line, row in zip(lines, table("top.csv"), strict=True):
-        assert [(row[f"label_{rank}"], float(row[f"score_{rank}"])) for rank in (1, 2, 3)] == [
-            (one["label"], pytest.approx(one["score"], abs=1e-4)) for one in line["top"]
-        ]
+    for line, row in zip(lines, csv_rows("top.csv"), strict=True):
+        for rank, entry in zip((1, 2, 3), line["top"], strict=True):
+            assert row[f"label_{rank}"] == entry["label"]
+            assert float(row[f"score_{rank}"]) == pytest.approx(entry["score"], abs=1e-4)
     assert read("top.csv")["all"] == {"pool/0.png": "a", "pool/1.png": "b", "pool/2.png": "c"}
     as_json("predict", trained.run, "pool", "--csv", "plain.csv")
-    assert "label_1" not in table("plain.csv")[0]
+    assert "label_1" not in csv_rows("plain.csv")[0]
 
 
 def test_the_notes_on_coco_results_are_true(scenes):
@@ -212,61 +213,46 @@ def test_the_notes_on_coco_results_are_true(scenes):
     assert min(row["score"] for row in json.loads(Path("all.json").read_text())) < 0.5
     assert "all.json also gets the objects with low scores" in " ".join(result.notes)
     result = resnetkit.predict(DETECTOR, empty, coco="sure.json", min_score=0.99)
-    assert (Path("sure.json").read_text(), "low scores" in " ".join(result.notes)) == ("[]", False)
+    assert Path("sure.json").read_text() == "[]"
+    assert "low scores" not in " ".join(result.notes)
 
 
 def test_bytes_a_file_object_and_a_tensor_get_the_files_answer():
     path, model = save(picture(1, 7), Path("a.png")), resnetkit.load(CLASSIFIER)
     tensor = torch.from_numpy(np.array(picture(1, 7))).permute(2, 0, 1)
     for image in (path.read_bytes(), io.BytesIO(path.read_bytes()), tensor, tensor[None]):
-        assert [one.top for one in model.predict(image)] == [model.predict(path)[0].top]
+        assert [answer.top for answer in model.predict(image)] == [model.predict(path)[0].top]
 
 
 def test_a_damaged_or_empty_pillow_image_gets_an_error_and_the_rest_an_answer():
     content = save(picture(1, 7), Path("a.png")).read_bytes()
     images = [Image.open(io.BytesIO(content[:-200])), Image.new("RGB", (0, 0)), picture(1, 7)]
     cut, empty, whole = resnetkit.load(CLASSIFIER).predict(images)
-    assert ("truncated" in cut.error, empty.error, whole.error) == (
-        True,
-        "the image has no pixels",
-        None,
-    )
+    assert "truncated" in cut.error
+    assert empty.error == "the image has no pixels"
+    assert whole.error is None
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("redirection", ["2>/dev/full", ">&- 2>&-"])
 def test_a_log_that_cannot_be_written_loses_no_answer(scenes, redirection):
     scenes[1].write_text("not an image")
-    command = [
-        sys.executable,
-        "-m",
-        "resnetkit",
-        "predict",
-        CLASSIFIER,
-        "scenes",
-        "--csv",
-        "all.csv",
-    ]
-    done = subprocess.run(
-        ["sh", "-c", f'"$@" {redirection}', "sh", *command], stdout=subprocess.DEVNULL
-    )
-    assert (done.returncode, [row["path"] for row in table("all.csv")]) == (
-        1,
-        list(map(str, scenes)),
-    )
+    command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, "scenes", "--csv=all.csv"]
+    in_shell = ["sh", "-c", f'"$@" {redirection}', "sh", *command]
+    assert subprocess.run(in_shell, stdout=subprocess.DEVNULL).returncode == 1
+    assert [row["path"] for row in csv_rows("all.csv")] == list(map(str, scenes))
 
 
 @posix
 @pytest.mark.parametrize(("model", "copying"), [(CLASSIFIER, "--sort"), (DETECTOR, "--dataset")])
 def test_a_pipe_is_read_if_it_is_named_and_passed_over_in_a_folder(scenes, model, copying):
-    os.mkfifo(pipe := Path("scenes/pipe.png"))
+    pipe = Path("scenes/pipe.png")
+    os.mkfifo(pipe)
     Path("scenes/link.png").symlink_to(pipe.name)
     assert sorted(directories.walk(Path("scenes"))) == [path.name for path in scenes]
     assert "is a pipe" in refusal("predict", model, pipe, copying, "copies")
     threading.Thread(target=pipe.write_bytes, args=[scenes[0].read_bytes()], daemon=True).start()
     piped, stored = resnetkit.predict(model, [pipe, scenes[0]]).predictions
-    assert (piped.path, piped.label, piped.score) == (
-        str(pipe),
-        stored.label,
-        pytest.approx(stored.score),
-    )
+    assert piped.path == str(pipe)
+    assert piped.label == stored.label
+    assert piped.score == pytest.approx(stored.score)

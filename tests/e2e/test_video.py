@@ -1,13 +1,13 @@
 """`predict` on videos."""
 
-import csv
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
 import pytest
 from box_helpers import opened, scene
-from helpers import FIXTURES, as_json, picture, refusal, resnet, save
+from helpers import FIXTURES, as_json, csv_rows, picture, refusal, resnet, save
 from PIL import Image
 
 import resnetkit
@@ -18,22 +18,24 @@ DETECTOR = FIXTURES / "detector-1.onnx"
 FRAMES = [scene(1000 + number)[0] for number in range(7)]
 
 
-def filmed(name, images, rotation=0, codec="png", **options):
-    """Five frames a second. PNG loses nothing."""
+def filmed(name, images, codec="png", **options):
+    """Write a video of five frames a second, and return its name. PNG loses nothing."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=5, width=images[0].width, height=images[0].height)
         stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
-    if (
-        rotation
-    ):  # as a phone that is held upright marks it: a quarter turn clockwise, in the track's matrix
-        content, one = bytearray(Path(name).read_bytes()), 1 << 16
-        at = content.rindex(b"tkhd") + 44
-        content[at : at + 20] = np.array([0, one, 0, -one, 0], ">i4").tobytes()
-        Path(name).write_bytes(content)
     return name
+
+
+def mark_a_quarter_turn(name):
+    """Set a clockwise quarter turn in the track's matrix, as a phone that is held upright does."""
+    content = bytearray(Path(name).read_bytes())
+    matrix_start = content.rindex(b"tkhd") + 44
+    unit = 1 << 16  # 1.0 in fixed point
+    content[matrix_start : matrix_start + 20] = np.array([0, unit, 0, -unit, 0], ">i4").tobytes()
+    Path(name).write_bytes(content)
 
 
 def test_frames_give_what_the_same_pictures_give_in_order_among_images(tmp_path):
@@ -42,48 +44,37 @@ def test_frames_give_what_the_same_pictures_give_in_order_among_images(tmp_path)
     lines = as_json("predict", DETECTOR, files[3], filmed("clip.mov", FRAMES), files[1])
     assert [line["objects"] for line in lines] == [expected[3], *expected, expected[1]]
     assert [line["frame"] for line in lines] == [None, *range(7), None]
-    turned = filmed("turned.mov", [FRAMES[2].transpose(Image.Transpose.ROTATE_90)], rotation=90)
-    assert as_json("predict", DETECTOR, turned)[0]["objects"] == expected[2] != []
+
+    mark_a_quarter_turn(filmed("upright.mov", [FRAMES[2].transpose(Image.Transpose.ROTATE_90)]))
+    assert expected[2]
+    assert as_json("predict", DETECTOR, "upright.mov")[0]["objects"] == expected[2]
 
 
 def test_every_third_frame_goes_to_each_output():
     options = ["--every", 3, "--csv", "all.csv", "--draw", "drawn", "--dataset", "draft"]
     result = resnet("predict", DETECTOR, filmed("clip.mp4", FRAMES, codec="mpeg4"), *options)
     assert "clip.mp4, frame 6: " in result.stdout
-    rows = csv.DictReader(Path("all.csv").read_text(encoding="utf-8-sig").splitlines())
-    assert {(row["frame"], row["seconds"]) for row in rows} == {
-        ("0", "0.0"),
-        ("3", "0.6"),
-        ("6", "1.2"),
-    }
-    stems = [f"clip-00000{number}" for number in (0, 3, 6)]
-    assert sorted(path.name for path in Path("drawn").iterdir()) == [
-        f"1-{stem}.jpeg" for stem in stems
-    ]
+    times = {(row["frame"], row["seconds"]) for row in csv_rows("all.csv")}
+    assert times == {("0", "0.0"), ("3", "0.6"), ("6", "1.2")}
+    stems = ["clip-000000", "clip-000003", "clip-000006"]
+    drawings = sorted(path.name for path in Path("drawn").iterdir())
+    assert drawings == [f"1-{stem}.jpeg" for stem in stems]
     assert list(opened(Path("draft"))[0]["all"]) == stems
 
 
 def test_a_classifier_labels_frames(trained):
-    lines = as_json(
-        "predict",
-        trained.run,
-        filmed("clip.mov", [picture(n, 0) for n in (2, 0, 1)]),
-        "--maps",
-        "maps",
-    )
-    assert ([line["label"] for line in lines], len(list(Path("maps").iterdir()))) == (
-        ["c", "a", "b"],
-        3,
-    )
+    clip = filmed("clip.mov", [picture(colour, 0) for colour in (2, 0, 1)])
+    lines = as_json("predict", trained.run, clip, "--maps", "maps")
+    assert [line["label"] for line in lines] == ["c", "a", "b"]
+    assert len(list(Path("maps").iterdir())) == 3
 
 
-def test_frames_are_decoded_as_they_are_needed(monkeypatch):
-    decoded, to_frame, seen = [], video.Frame, []
-    monkeypatch.setattr(video, "Frame", lambda *parts: decoded.append(parts[0]) or to_frame(*parts))
-    resnetkit.predict(
-        DETECTOR, filmed("clip.mov", FRAMES), progress=lambda event: seen.append(len(decoded))
-    )
-    assert seen[0] < seen[-1] == len(FRAMES)
+def test_frames_are_decoded_as_they_are_needed():
+    clip = filmed("clip.mov", FRAMES)
+    decoded = []  # how many frames there were at each report of progress
+    with mock.patch.object(video, "Frame", wraps=video.Frame) as spy:
+        resnetkit.predict(DETECTOR, clip, progress=lambda event: decoded.append(spy.call_count))
+    assert decoded[0] < decoded[-1] == len(FRAMES)
 
 
 def test_a_damaged_video_gives_its_good_frames_and_then_an_error():
@@ -91,21 +82,17 @@ def test_a_damaged_video_gives_its_good_frames_and_then_an_error():
     Path("cut.mov").write_bytes(content[: len(content) * 2 // 3])
     Path("text.mp4").write_text("ffconcat version 1.0\nfile clip.mov\n")
     *good, cut, text = resnetkit.predict(DETECTOR, ["cut.mov", "text.mp4"]).predictions
-    assert [one.frame for one in good] == [0, 1, 2, 3]
-    assert ("damaged after frame 3" in cut.error, "not a readable video" in text.error) == (
-        True,
-        True,
-    )
+    assert [prediction.frame for prediction in good] == [0, 1, 2, 3]
+    assert "damaged after frame 3" in cut.error
+    assert "not a readable video" in text.error
 
 
 def test_limits_and_mistakes(monkeypatch):
     clip = filmed("clip.mov", FRAMES)
     monkeypatch.setattr(video, "MAX_FRAMES", 4)
     (refused,) = resnetkit.predict(DETECTOR, clip).predictions
-    assert ("--every" in refused.error, len(as_json("predict", DETECTOR, clip, "--every", 2))) == (
-        True,
-        4,
-    )
+    assert "--every" in refused.error
+    assert len(as_json("predict", DETECTOR, clip, "--every", 2)) == 4
     monkeypatch.setattr(video, "MAX_PIXELS", 5000)
     assert "5,000 pixels" in resnetkit.predict(DETECTOR, clip, every=2).predictions[0].error
     assert "1 or more" in refusal("predict", DETECTOR, clip, "--every", 0)
