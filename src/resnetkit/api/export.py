@@ -74,7 +74,7 @@ def export(
 def _splits_for_int8(
     model: PathLike, card: Card, data: Data, read_options: ReadOptions, reporter: Reporter
 ) -> dict[str, Split]:
-    """Return the splits to calibrate and measure on. Refuse data that the model has only learnt."""
+    """Return the splits to calibrate and measure on. Refuse them if the model has learnt them."""
     dataset, splits = scoring.open_splits(model, card, data, read_options, reporter)
     if list(splits) == ["train"]:
         is_learnt = hashes.among(splits["train"], training_record.unpacked(card.trained_on))

@@ -89,7 +89,7 @@ class StoredBackbone:
 
 
 @dataclass(frozen=True)
-class Selection:
+class BackboneSelection:
     backbone: StoredBackbone
     # The tensors beside it that are not another network's. Any last layer is among them.
     other_tensors: dict[str, Tensor]
@@ -204,7 +204,7 @@ def select_backbone(
     prefix: str | None,
     fits: Callable[[StoredBackbone], bool],
     reporter: Reporter,
-) -> Selection:
+) -> BackboneSelection:
     """Return the network to convert, with the other tensors that go with it.
 
     `prefix` is the user's choice, if any. `fits` says whether a network has the architecture that
@@ -235,8 +235,8 @@ def select_backbone(
         )
     other_tensors = _tensors_beside(chosen, rivals, checkpoint)
     if averaged:
-        return Selection(_with_statistics(selected, rivals), other_tensors)
-    return Selection(selected, _without_averaged_tensors(other_tensors, selected, reporter))
+        return BackboneSelection(_with_statistics(selected, rivals), other_tensors)
+    return BackboneSelection(selected, _without_averaged_tensors(other_tensors, selected, reporter))
 
 
 def _list_names(backbones: list[StoredBackbone], limit: int) -> str:

@@ -13,7 +13,7 @@ from resnetkit.weights.backbones import Naming
 from resnetkit.weights.checkpoint import Checkpoint, origin_of, read_checkpoint
 from resnetkit.weights.extraction import ExtractedWeights, build_model, extract_weights
 from resnetkit.weights.file import Model
-from resnetkit.weights.last_layer import IMAGENET_CLASSES, NoLastLayer
+from resnetkit.weights.last_layer import IMAGENET_CLASSES, BackboneOnly
 from resnetkit.weights.options import (
     ConvertOptions,
     check_recorded_settings,
@@ -42,19 +42,19 @@ def convert(path: Path, options: ConvertOptions, reporter: Reporter) -> Model[An
         detector = _as_detector(path, checkpoint, weights, options, reporter)
         if detector:
             return detector
-    except NoLastLayer as reason:
+    except BackboneOnly as reason:
         weights = weights.without_last_layer(str(reason))
 
     if weights.last_layer:
         weights = _settle_activation(weights, stated_classes, options.multilabel, reporter)
     elif stated_classes is not None or options.multilabel:
         raise ResnetkitError(
-            f"{path} {weights.why_no_last_layer}. It converts only as a backbone, so leave out "
+            f"{path} {weights.why_backbone_only}. It converts only as a backbone, so leave out "
             "--classes and --multilabel."
         )
     else:
         reporter.note(
-            f"{path} {weights.why_no_last_layer}. Took its backbone, which `train --model` and "
+            f"{path} {weights.why_backbone_only}. Took its backbone, which `train --model` and "
             "`index` accept."
         )
     classes = _choose_classes(stated_classes, weights, checkpoint, reporter)
@@ -81,7 +81,7 @@ def starting_point(path: Path, reporter: Reporter, detector: bool) -> Model[Any]
                 "its classes."
             )
             return model
-    except NoLastLayer as reason:
+    except BackboneOnly as reason:
         reporter.note(f"{path} {reason}.")
     reporter.note(
         f"Took the backbone of {path}, assuming ImageNet's mean and std. `resnet convert` can set "
@@ -117,7 +117,7 @@ def _as_detector(
 ) -> Model[Any] | None:
     """Return torchvision's Faster or Mask R-CNN as our detector, or None for any other checkpoint.
 
-    Raise NoLastLayer for one that was changed in a way that our detector cannot follow.
+    Raise BackboneOnly for one that was changed in a way that our detector cannot follow.
     """
     prefix = weights.backbone.prefix
     root = prefix.removesuffix(RCNN_BACKBONE)

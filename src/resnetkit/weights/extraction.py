@@ -11,9 +11,9 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.models.network import Network, meta_network
 from resnetkit.weights import file, identification, key_names
-from resnetkit.weights.backbones import Selection, StoredBackbone, select_backbone
+from resnetkit.weights.backbones import BackboneSelection, StoredBackbone, select_backbone
 from resnetkit.weights.checkpoint import Checkpoint
-from resnetkit.weights.last_layer import LastLayer, NoLastLayer, clip_projection, find_last_layer
+from resnetkit.weights.last_layer import BackboneOnly, LastLayer, clip_projection, find_last_layer
 
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue in grey, as Pillow and torchvision have it
 FIRST_CONVOLUTION_KEYS = ("conv1.weight", "conv1.0.weight")
@@ -29,7 +29,7 @@ class ExtractedWeights:
     backbone: StoredBackbone
     is_for_grey: bool  # whether it was trained on one channel; the backbone takes RGB either way
     last_layer: LastLayer | None = None
-    why_no_last_layer: str = ""  # the rest of a sentence that starts with the file's name
+    why_backbone_only: str = ""  # the message of a BackboneOnly
     projection: Tensor | None = None  # as in `file.Model`
 
     @property
@@ -37,7 +37,7 @@ class ExtractedWeights:
         return len(self.last_layer.weight) if self.last_layer else 0
 
     def without_last_layer(self, reason: str = "") -> "ExtractedWeights":
-        return replace(self, last_layer=None, why_no_last_layer=reason)
+        return replace(self, last_layer=None, why_backbone_only=reason)
 
     def with_zero_logit_first(self) -> "ExtractedWeights":
         """Return these weights with their one logit z made into the two logits (0, z).
@@ -74,12 +74,12 @@ def extract_weights(
     selection = select_backbone(checkpoint, prefix, fits_spec, reporter)
     if spec and spec.head != "attention":
         selection = replace(selection, backbone=selection.backbone.without_attention())
-    weights = _identified(selection.backbone, spec, checkpoint, reporter)
+    weights = _with_architecture(selection.backbone, spec, checkpoint, reporter)
     try:
         last_layer = find_last_layer(selection, _feature_count(weights.spec), class_count)
-    except NoLastLayer as reason:
+    except BackboneOnly as reason:
         projection = clip_projection(selection, class_count)
-        return replace(weights, why_no_last_layer=str(reason), projection=projection)
+        return replace(weights, why_backbone_only=str(reason), projection=projection)
     if len(last_layer.weight) > MAX_CLASSES:
         raise ResnetkitError(
             f"{checkpoint.source} has {len(last_layer.weight):,} classes, and the limit is "
@@ -120,7 +120,7 @@ def build_model(
     return file.Model(card, build_network(weights, len(classes)), projection=weights.projection)
 
 
-def _identified(
+def _with_architecture(
     backbone: StoredBackbone, spec: Architecture | None, checkpoint: Checkpoint, reporter: Reporter
 ) -> ExtractedWeights:
     """Return the backbone with its architecture, or refuse it if no network of ours can hold it."""
@@ -179,7 +179,9 @@ def _feature_count(spec: Architecture) -> int:
     return meta_network(one_block_a_stage, 1).head.fc.in_features
 
 
-def _note_unused_tensors(selection: Selection, last_layer: LastLayer, reporter: Reporter) -> None:
+def _note_unused_tensors(
+    selection: BackboneSelection, last_layer: LastLayer, reporter: Reporter
+) -> None:
     used = (f"{last_layer.name}.weight", f"{last_layer.name}.bias")
     unused = [key for key in selection.other_tensors if key not in used]
     if unused:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from resnetkit.core.errors import listing
-from resnetkit.weights.backbones import DETECTOR_WORDS, Selection
+from resnetkit.weights.backbones import DETECTOR_WORDS, BackboneSelection
 from resnetkit.weights.checkpoint import last_part
 from resnetkit.weights.key_names import words
 
@@ -37,8 +37,8 @@ CLIP_PROJECTION_SHAPES = ((1024, 2048), (512, 2048))  # in its ResNet-50 and its
 MAX_IMAGE_CHANNELS = 16  # of a convolution that makes RGB for the backbone from other images
 
 
-class NoLastLayer(Exception):
-    """The message completes a sentence that starts with the file's name."""
+class BackboneOnly(Exception):
+    """Only the backbone converts. The message says why, in words that follow the file's name."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ class LastLayer:
     bias: Tensor  # (classes,)
 
 
-def find_last_layer(selection: Selection, features: int, class_count: int | None) -> LastLayer:
-    """Return the linear layer from the backbone's `features` to logits, or raise NoLastLayer.
+def find_last_layer(
+    selection: BackboneSelection, features: int, class_count: int | None
+) -> LastLayer:
+    """Return the linear layer from the backbone's `features` to logits, or raise BackboneOnly.
 
     `class_count` is the number of class names that the user gave, which can tell two heads apart.
     """
@@ -62,7 +64,7 @@ def find_last_layer(selection: Selection, features: int, class_count: int | None
     }
     _refuse_other_kinds_of_model(selection, layers, class_count)
     if not layers:
-        raise NoLastLayer("has no last layer")
+        raise BackboneOnly("has no last layer")
 
     heads = []
     for name, weight in layers.items():
@@ -71,7 +73,7 @@ def find_last_layer(selection: Selection, features: int, class_count: int | None
         if takes_features and (name == _after_attention(selection) or not named_for_other_use):
             heads.append(name)
     if not heads:
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"has no linear layer from {features:,} features to classes, only {listing(layers, 3)}"
         )
     heads = [name for name in heads if len(layers[name]) == class_count] or heads
@@ -80,12 +82,12 @@ def find_last_layer(selection: Selection, features: int, class_count: int | None
     name = heads[0]
     chained = _chained_layers(name, layers, tensors, prefix)
     if chained:
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"has a head that is not one linear layer: {listing([name, *chained], 4)}"
         )
     if len(heads) > 1:
         sizes = ", ".join(f"'{head}' for {len(layers[head]):,} classes" for head in heads[:4])
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"has several last layers ({sizes}), and the number of --classes does not single one "
             "out"
         )
@@ -94,7 +96,7 @@ def find_last_layer(selection: Selection, features: int, class_count: int | None
     return LastLayer(name, weight, bias)
 
 
-def clip_projection(selection: Selection, class_count: int | None) -> Tensor | None:
+def clip_projection(selection: BackboneSelection, class_count: int | None) -> Tensor | None:
     """Return the matrix from CLIP's pooled features to its embeddings.
 
     There is none in another network, nor if a classifier has taken its place.
@@ -106,7 +108,7 @@ def clip_projection(selection: Selection, class_count: int | None) -> Tensor | N
     return weight.float()
 
 
-def _after_attention(selection: Selection) -> str | None:
+def _after_attention(selection: BackboneSelection) -> str | None:
     """Return timm's name for the layer after attention pooling, if the backbone has that."""
     backbone = selection.backbone
     return f"{backbone.prefix}head.proj" if backbone.has_attention else None
@@ -118,20 +120,20 @@ def _words_beyond(prefix: str, name: str) -> set[str]:
 
 
 def _refuse_other_kinds_of_model(
-    selection: Selection, layers: dict[str, Tensor], class_count: int | None
+    selection: BackboneSelection, layers: dict[str, Tensor], class_count: int | None
 ) -> None:
-    """Raise NoLastLayer for a detector, and for a network that was trained to give embeddings."""
+    """Raise BackboneOnly for a detector, and for a network that was trained to give embeddings."""
     prefix = selection.backbone.prefix
     for name in layers:
         if _words_beyond(prefix, name) & DETECTOR_WORDS:
-            raise NoLastLayer(f"is a detector, with layers such as '{name}'")
+            raise BackboneOnly(f"is a detector, with layers such as '{name}'")
     has_moco_queue = any(last_part(key) == "queue_ptr" for key in selection.other_tensors)
     if has_moco_queue or "encoder_q" in prefix:
-        raise NoLastLayer(
+        raise BackboneOnly(
             "is from self-supervised training, so its head gives embeddings, not classes"
         )
     if clip_projection(selection, class_count) is not None:
-        raise NoLastLayer("is CLIP's, so its head gives embeddings, not classes")
+        raise BackboneOnly("is CLIP's, so its head gives embeddings, not classes")
 
 
 def _likeliest_heads(heads: list[str], layers: dict[str, Tensor], prefix: str) -> list[str]:

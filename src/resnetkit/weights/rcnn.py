@@ -30,7 +30,7 @@ from resnetkit.models.network import shapes_only
 from resnetkit.weights import file
 from resnetkit.weights.checkpoint import Checkpoint, origin_of
 from resnetkit.weights.extraction import ExtractedWeights, build_network
-from resnetkit.weights.last_layer import NoLastLayer
+from resnetkit.weights.last_layer import BackboneOnly
 from resnetkit.weights.options import (
     MAX_SIZE,
     ConvertOptions,
@@ -107,7 +107,7 @@ class RcnnLayers:
 def find_layers(checkpoint: Checkpoint, root: str, spec: Architecture) -> RcnnLayers:
     """Return the layers of the detector whose names start with `root`.
 
-    Raise NoLastLayer if it is not built as torchvision builds it by default.
+    Raise BackboneOnly if it is not built as torchvision builds it by default.
     """
     remaining = _RemainingTensors(checkpoint, root)
     box_head = remaining.take_all("roi_heads.box_head")
@@ -132,7 +132,7 @@ def find_layers(checkpoint: Checkpoint, root: str, spec: Architecture) -> RcnnLa
     )
     unknown = [key for key in remaining.tensors if not key.startswith(KEYPOINTS_PREFIX)]
     if unknown:
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"is a detector with layers that resnetkit's lacks: {listing(unknown, 3)}"
         )
     _check_default_shapes(layers, spec)
@@ -163,7 +163,7 @@ class _RemainingTensors:
     def take_one(self, module: str) -> WeightAndBias:
         layers = self.take_all(module)
         if len(layers) != 1:
-            raise NoLastLayer(f"is a detector without torchvision's layer '{module}'")
+            raise BackboneOnly(f"is a detector without torchvision's layer '{module}'")
         return layers[0]
 
     def _take(self, name: str) -> WeightAndBias:
@@ -194,18 +194,18 @@ def _numbers_in(name: str) -> list[int]:
 
 
 def _check_default_shapes(layers: RcnnLayers, spec: Architecture) -> None:
-    """Raise NoLastLayer at any sign that the detector's settings were not torchvision's defaults.
+    """Raise BackboneOnly at any sign that the detector's settings were not torchvision's defaults.
 
     Its anchors and its pooling are not in the file, so other settings cannot be followed.
     """
     stages = len(layers.pyramid_lateral)
     if stages != PYRAMID_STAGES or len(spec.blocks) != PYRAMID_STAGES:
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"is a detector whose pyramid reads {stages} stages, and not all {PYRAMID_STAGES}"
         )
     anchors = layers.rpn_scores.outputs
     if anchors != len(ANCHOR_RATIOS):
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"is a detector with {anchors} anchors a cell, whose sizes are not in the file"
         )
 
@@ -213,11 +213,11 @@ def _check_default_shapes(layers: RcnnLayers, spec: Architecture) -> None:
     first_shape = (features, layers.channels * REGION_SIZE**2)
     shapes = [tuple(layer.weight.shape) for layer in layers.box_linears]
     if shapes not in ([first_shape], [first_shape, (features, features)]):
-        raise NoLastLayer(
+        raise BackboneOnly(
             "is a detector whose box head has other widths than torchvision's defaults"
         )
     if any(layer.outputs != layers.channels for layer in layers.box_convs + layers.mask_hidden):
-        raise NoLastLayer("is a detector whose heads are not as wide as its pyramid")
+        raise BackboneOnly("is a detector whose heads are not as wide as its pyramid")
 
     label_count = layers.scores.outputs
     heads_agree = (
@@ -226,7 +226,7 @@ def _check_default_shapes(layers: RcnnLayers, spec: Architecture) -> None:
         and (layers.mask_logits is None or layers.mask_logits.has_outputs(label_count))
     )
     if label_count < 2 or not heads_agree:
-        raise NoLastLayer(
+        raise BackboneOnly(
             "is a detector whose scores, boxes and masks are not for the same classes"
         )
 
@@ -325,7 +325,7 @@ def _detection_settings(layers: RcnnLayers, long_side: int) -> Detection:
             return settings.changed(mask_convs=len(layers.mask_hidden) - 1, class_masks=True)
         return settings
     except ValidationError as error:
-        raise NoLastLayer(
+        raise BackboneOnly(
             f"is a detector past the limits of resnetkit's ({explain(error)})"
         ) from error
 
