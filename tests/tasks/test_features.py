@@ -9,7 +9,9 @@ from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.models.network import Network
-from resnetkit.tasks.features import FeatureExtractor, read_features, read_logits
+from resnetkit.results.runs import Run
+from resnetkit.tasks.features import FeatureCache, FeatureExtractor, read_features, read_logits
+from resnetkit.training.checkpoints import Checkpoints
 from resnetkit.weights.file import Model
 
 PIXELS = np.stack([picture(seed, seed, (24, 24)) for seed in range(5)])
@@ -41,3 +43,14 @@ def test_the_heads_logits_add_up_to_the_networks(intermediate_head):
     outputs = read_logits(FeatureExtractor(model, on_cpu()), SPLIT, Reporter(), "logits")
     assert outputs.logits.shape == (5, 2 if intermediate_head else 1, 2)
     torch.testing.assert_close(outputs.logits.sum(1), model.network(IMAGES))
+
+
+def test_cached_features_are_not_computed_again(tmp_path):
+    cache = FeatureCache(Checkpoints(Run(tmp_path), on_cpu()), "features")
+    extractor = FeatureExtractor(random_model(intermediate_head=True), on_cpu())
+    first = read_features(extractor, SPLIT, Reporter(), "features", cache, half=True)
+    events = []
+    again = read_features(extractor, SPLIT, Reporter(events.append), "features", cache, half=True)
+    assert events == []
+    assert again.features.last.dtype == torch.half
+    assert torch.equal(again.features.of_all_stages(), first.features.of_all_stages())

@@ -57,21 +57,17 @@ def test_one_mirrored_pair_among_other_classes_is_enough(photos, tmp_path, task)
 
 @pytest.mark.parametrize("draw", [arrow, disc])
 def test_objects_whose_class_is_their_direction_or_their_side(tmp_path, draw):
-    drawn = {f"s{seed}": draw(seed, seed % 2) for seed in range(40)}
-    splits = {
-        "train": {
-            name: (image, [("ab"[at % 2], box)])
-            for at, (name, (image, box)) in enumerate(drawn.items())
-        }
-    }
-    assert flips_of(voc(tmp_path / "boxes", splits), model="cifar-resnet8", set=FEWEST) == "none"
+    train = {}
+    for seed in range(40):
+        image, box = draw(seed, seed % 2)
+        train[f"s{seed}"] = image, [("ab"[seed % 2], box)]
+    data = voc(tmp_path / "boxes", {"train": train})
+    assert flips_of(data, model="cifar-resnet8", set=FEWEST) == "none"
 
 
 def test_other_objects_keep_their_flips(tmp_path):
-    assert (
-        flips_of(voc(tmp_path / "boxes", scenes(30, 2)), model="cifar-resnet8", set=FEWEST)
-        == "random"
-    )
+    data = voc(tmp_path / "boxes", scenes(30, 2))
+    assert flips_of(data, model="cifar-resnet8", set=FEWEST) == "random"
 
 
 def test_shoes_that_all_point_left_keep_their_flips():

@@ -163,10 +163,8 @@ def test_the_distillation_loss_is_hintons():
         losses.CrossEntropy().divergence(student, taught, 3),
         9 * (target * (target.log() - (student / 3).log_softmax(1))).sum(1),
     )
-    cross, entropy = (
-        F.binary_cross_entropy_with_logits(x, taught.sigmoid(), reduction="none")
-        for x in (student, taught)
-    )
+    cross = F.binary_cross_entropy_with_logits(student, taught.sigmoid(), reduction="none")
+    entropy = F.binary_cross_entropy_with_logits(taught, taught.sigmoid(), reduction="none")
     torch.testing.assert_close(
         losses.BinaryCrossEntropy().divergence(student, taught, 1), (cross - entropy).sum(1)
     )

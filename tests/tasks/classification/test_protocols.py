@@ -80,11 +80,8 @@ def test_eval_counts_what_predict_answers(tmp_path, trained):
     scored = resnetkit.eval(trained.run, data, report="page.html", **options)
     predictions = resnetkit.predict(trained.run, data, **options).predictions
     answers = [answer for answer in predictions if not answer.error]
-    assert (scored.images, scored.protocol, scored.ensemble) == (
-        9,
-        "ten-crop",
-        ["other.safetensors"],
-    )
+    assert (scored.images, scored.protocol) == (9, "ten-crop")
+    assert scored.ensemble == ["other.safetensors"]
     assert 0 < scored.top1 == sum(f"/{answer.label}/" in answer.path for answer in answers) / 9
     assert (
         "by ten-crop testing, in an ensemble with other.safetensors"

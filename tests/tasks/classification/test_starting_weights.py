@@ -61,9 +61,8 @@ def test_the_better_weights_are_chosen_and_stored(tmp_path, stand_ins, imagenet,
     stand_ins(imagenet, clip)
     photos = class_folders(tmp_path / "data", {"a": 10, "b": 10}, size=(70, 70))
     result = resnetkit.train(photos, steps=1, set={"size": 32})
-    (note,) = (
-        note for note in result.notes if note.startswith("Chose the weights seeing.safetensors")
-    )
+    (note,) = [note for note in result.notes if note.startswith("Chose the weights")]
+    assert note.startswith("Chose the weights seeing.safetensors")
     assert reason in note
     assert json.loads(Path(result.run, "recipe.json").read_text())["model"] == "seeing.safetensors"
     assert result.top1 == 1

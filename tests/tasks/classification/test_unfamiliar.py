@@ -30,9 +30,8 @@ def marked(model, images):
 def test_the_distance_is_mahalanobis_under_probabilistic_pca(monkeypatch, images):
     monkeypatch.setattr(unfamiliar, "MAX_COMPONENTS", 6)
     generator, width = np.random.default_rng(0), 40
-    features = (
-        generator.normal(size=(images + 5, width)) * np.geomspace(3, 0.1, width) + 1
-    ).astype(np.float32)
+    features = generator.normal(size=(images + 5, width)) * np.geomspace(3, 0.1, width) + 1
+    features = features.astype(np.float32)
     known, new = normalize(features[5:].astype(float)), normalize(features[:5])
     pca, total = PCA(6, svd_solver="full").fit(known), known.var(0, ddof=1).sum()
     shared = (total - pca.explained_variance_.sum()) / (width - 6) + 0.5 * total / width
