@@ -207,6 +207,7 @@ class Decisions:
         return merge_id
 
     def undo_merge(self, merge_id: str) -> None:
+        """Give a merged class its photos and its place back, unless they have changed since."""
         self.refresh()
         merge = self._merges.get(merge_id)
         if merge is None:

@@ -42,7 +42,7 @@ class _DataOpener:
     table: Path
 
     def open(self, data: Sequence[str]) -> Dataset:
-        """Read a table that lies in `data` only if the rest lacks the run's classes."""
+        """Open `data`, with a table that lies in it only if the rest lacks the run's classes."""
         with contextlib.suppress(ResnetkitError):
             dataset = self.open_without_table(data)
             if set(dataset.classes) & set(self.classes):
@@ -81,6 +81,7 @@ def read(
         errors_here = {located[error.path].name: error for error in errors if error.path in located}
         count = counted(len(errors_here), "likely label error")
         reporter.note(f"{model} found {count} among these photos.")
+        # The run's own labels are those that its data has without the table.
         other_data = [path for path in data if Path(path) != table]
         if not other_data:
             located = {}
@@ -117,7 +118,7 @@ def _copies_of_data(
 
 
 def _is_folder_or_table(path: str) -> bool:
-    """Other data, such as an archive, has no files under PHOTOS, and would take long to open."""
+    """Whether this DATA can have files under PHOTOS. An archive cannot, and is slow to open."""
     return Path(path).is_dir() or Path(path).suffix.lower() in TABLE_SUFFIXES
 
 

@@ -65,6 +65,7 @@ class FrozenNetwork:
             self.width += 2 * self._extractor.earlier_channels[-1]
 
     def run(self, paths: Sequence[Path]) -> Iterator[PhotoBatch]:
+        """Yield the features and scores of these files, batch by batch."""
         batches = chunks(len(paths), self._extractor.batch_size)
         for batch in self._extractor.load(ImageInputs(paths), batches):
             if batch.indices:
@@ -151,7 +152,7 @@ class Extraction:
     def __init__(
         self, photos: Photos, network: FrozenNetwork, folder: Path, trained_on: Collection[str]
     ) -> None:
-        """`trained_on` has the digests of the images that the network was trained on."""
+        """Keep the features in `folder`. `trained_on` has the digests of the network's images."""
         self.photos = photos
         self.embedding = Embedding(len(photos), len(network.classes))
         self.failure: str | None = None  # why no more features will come

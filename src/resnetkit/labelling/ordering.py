@@ -75,7 +75,7 @@ class Ordering:
         model_columns: Sequence[int],
         flags: PhotoFlags,
     ) -> None:
-        """All arguments but the last are those of `SuggestionHead`."""
+        """Fit the head, whose arguments these are but for `flags`, without the spot checks."""
         self.vectors = vectors
         self.labels = labels
         # Each of these has a bool for every photo.
@@ -83,11 +83,13 @@ class Ordering:
         self.decided = self.labelled | flags.skipped
         self.answered_unaided = (self.labelled & flags.checked) | flags.skipped
         self.new_to_model = ~(vectors.trained_on | flags.unreadable)
-        self.set_aside = np.zeros(len(labels), bool)
 
+        # The spot checks, as positions and as a bool for every photo.
         new_photos = np.flatnonzero(self.new_to_model)
         self.checks = new_photos[: spot_check_count(len(new_photos))]
+        self.set_aside = np.zeros(len(labels), bool)
         self.set_aside[self.checks] = True
+
         self.may_suggest = ~(self.decided | flags.unreadable | self.set_aside)
         labels_to_fit = np.where(self.set_aside, NO_LABEL, labels)
         self.head = SuggestionHead(vectors, labels_to_fit, class_count, model_columns)

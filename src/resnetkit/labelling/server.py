@@ -95,6 +95,7 @@ def run(
 
 
 def build_app(session: LabellingSession) -> FastAPI:
+    """Return the application: the page's files, the photos, and the routes that the page calls."""
     app = new_app(dependencies=[Depends(require_same_origin), Depends(require_json)])
     _add_post_route(app, session, "/grid", GridRequest, _grid)
     _add_post_route(app, session, "/cards", PhotosRequest, _cards)

@@ -118,8 +118,10 @@ class SuggestionHead:
         class_count: int,
         model_columns: Sequence[int],
     ) -> None:
-        """`labels` has a class or `NO_LABEL` for each photo, and `model_columns` likewise for each
-        of the model's own classes."""
+        """Fit to `labels`, which has a class or `NO_LABEL` for each photo.
+
+        `model_columns` has the same for each of the model's own classes.
+        """
         self.vectors = vectors
         self.fitted_on = np.flatnonzero(vectors.ready & (labels != NO_LABEL))
         self._labels = labels
@@ -147,6 +149,7 @@ class SuggestionHead:
         return self._predict(photos).masked_fill(~self._is_known, -torch.inf)
 
     def best_classes(self, photos: np.ndarray) -> np.ndarray:
+        """Return the class that is suggested for each photo."""
         return self.scores(photos).argmax(1).numpy()
 
     def leave_one_out_scores(self, photos: np.ndarray) -> Tensor:

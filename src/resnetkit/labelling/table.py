@@ -89,6 +89,7 @@ class LabelsCsv:
         return labels
 
     def write(self, labels: Mapping[str, str]) -> None:
+        """Replace the file with these rows. Paths that it had already keep their spelling."""
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(HEADER)

@@ -161,6 +161,7 @@ def _result(
     problems: list[Problem],
     reporter: Reporter,
 ) -> IndexResult:
+    """Count what an update has added, changed and removed."""
     old = before.stamps_by_name() if before else {}
     new = after.stamps_by_name()
     return IndexResult(

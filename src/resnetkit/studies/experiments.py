@@ -18,7 +18,7 @@ class Experiment:
     source: str  # where the paper has it
     cifar_depths: tuple[int, ...]  # the default depths of each family of networks
     imagenet_depths: tuple[int, ...]
-    names: Callable[[int, bool], list[str]]  # the networks of a depth, if for CIFAR or not
+    names: Callable[[int, bool], list[str]]  # from a depth, and whether the family is CIFAR's
     claims: Callable[[Networks], Iterator[Claim]]
     quotes: Mapping[str, Mapping[str, float]]  # for the page: captions, each over published errors
     ten_crop: bool = True  # whether ImageNet networks are scored again, as in Tables 2 and 3
