@@ -1,5 +1,7 @@
 """A back end computes what the module does, and replaces only what it recognises exactly."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import on_cpu
@@ -73,25 +75,23 @@ def test_a_changed_block_keeps_its_meaning(change, backend):
 def test_only_the_changed_block_is_left_to_pytorch():
     stages, _ = layers_and_inputs()
     CHANGES["an added layer"](stages[1][0])
-    fused = [
-        isinstance(block, onednn.FusedBlock)
-        for stage in onednn.OneDnn(on_cpu()).for_inference(stages)
-        for block in stage
-    ]
+    blocks = itertools.chain.from_iterable(onednn.OneDnn(on_cpu()).for_inference(stages))
+    fused = [isinstance(block, onednn.FusedBlock) for block in blocks]
     assert fused == [True, True, False, True, True, True]
 
 
 @pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="needs a processor with bf16")
+@torch.no_grad()
 def test_the_fused_path_in_bf16_is_as_close_to_fp32_as_eager_is():
-    (stages, inputs), runtime = layers_and_inputs(), on_cpu("bf16")
+    stages, inputs = layers_and_inputs()
+    runtime = on_cpu("bf16")
     assert onednn.available(runtime)
-    with torch.no_grad():
-        fused, eager = (
-            (backend(runtime).for_inference(stages)(inputs.bfloat16()) - stages(inputs)).norm()
-            / stages(inputs).norm()
-            for backend in (onednn.OneDnn, Eager)
-        )
-    assert fused < min(1.5 * eager, 0.03)
+    exact = stages(inputs)
+
+    def relative_error(backend):
+        return (backend.for_inference(stages)(inputs.bfloat16()) - exact).norm() / exact.norm()
+
+    assert relative_error(onednn.OneDnn(runtime)) < min(1.5 * relative_error(Eager(runtime)), 0.03)
 
 
 def test_without_the_private_operators_pytorch_does_the_work(monkeypatch):
@@ -99,7 +99,6 @@ def test_without_the_private_operators_pytorch_does_the_work(monkeypatch):
         raise AttributeError("no such operator")
 
     monkeypatch.setattr(onednn._PackedConv, "forward", gone)
-    monkeypatch.setattr(
-        onednn, "_operators_work", onednn._operators_work.__wrapped__
-    )  # without its cache
+    without_cache = onednn._operators_work.__wrapped__
+    monkeypatch.setattr(onednn, "_operators_work", without_cache)
     assert type(choosing.choose(on_cpu())) is Eager

@@ -47,17 +47,17 @@ SIZES = [
 
 @pytest.mark.parametrize(("name", "parameters", "macs"), SIZES)
 def test_sizes_equal_the_tables(name, parameters, macs):
-    found = as_json("info", name)
-    assert found["parameters"] == parameters
+    info = as_json("info", name)
+    assert info["parameters"] == parameters
     if macs:
-        assert found["macs"] == pytest.approx(macs, rel=0.01)
+        assert info["macs"] == pytest.approx(macs, rel=0.01)
 
 
 def test_option_c_has_13_more_projections_than_b():
-    b, c = (
-        meta_network(architectures.parse(f"resnet34-{option}"), 2).state_dict() for option in "bc"
-    )
-    assert sum(key.endswith("shortcut.conv.weight") for key in set(c) - set(b)) == 13
+    option_b = meta_network(architectures.parse("resnet34-b"), 2).state_dict()
+    option_c = meta_network(architectures.parse("resnet34-c"), 2).state_dict()
+    added = option_c.keys() - option_b.keys()
+    assert sum(key.endswith("shortcut.conv.weight") for key in added) == 13
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,15 @@ def test_only_a_residual_block_passes_its_input_on():
         block = Network(architectures.parse(name), 2).stages[0][0]
         torch.nn.init.zeros_(block.layers[-1].norm.weight)
         assert torch.equal(block(x), expected)
+
+
+@pytest.mark.parametrize("name", ["cifar-resnet8", "cifar-preact8"])
+def test_a_zero_initialised_block_starts_as_its_shortcut(name):
+    block = resnetkit.network(name, 2).stages[0][0]
+    x = torch.rand(2, 16, 8, 8)
+    assert not torch.equal(block(x), x)
+    block.zero_init()
+    assert torch.equal(block(x), x)
 
 
 def test_he_initialisation():

@@ -1,4 +1,4 @@
-"""Pre-activation, highway and VGG networks against other libraries and their formulas, and recomputed activations."""
+"""Pre-activation, highway and VGG networks against references, and recomputed activations."""
 
 import copy
 import platform
@@ -30,39 +30,42 @@ def in_order_of_use(network, images, kinds):
 def test_timm_has_as_many_preactivation_parameters(depth):
     with torch.device("meta"):
         reference = timm.create_model(f"resnetv2_{depth}")
-    counts = [
-        sum(p.numel() for p in net.parameters())
-        for net in (meta_network(architectures.parse(f"preact{depth}"), 1000), reference)
+    expected = sum(parameter.numel() for parameter in reference.parameters())
+    assert resnetkit.info(f"preact{depth}").parameters == expected
+
+
+def weighted_layers(network, shortcut_name):
+    """Return the convolutions and linear layers in order, with the shortcuts' last."""
+    layers = [
+        (name, module)
+        for name, module in network.named_modules()
+        if isinstance(module, nn.Conv2d | nn.Linear)
     ]
-    assert counts[0] == counts[1]
+    in_branches = [module for name, module in layers if shortcut_name not in name]
+    in_shortcuts = [module for name, module in layers if shortcut_name in name]
+    return in_branches + in_shortcuts
 
 
 @torch.no_grad()
 def test_preactivation_logits_equal_timms():
     torch.manual_seed(0)
-    ours, theirs = (
-        Network(architectures.parse("preact50-v1.5"), 5).eval(),
-        timm.create_model("resnetv2_50", num_classes=5).eval(),
-    )
+    ours = Network(architectures.parse("preact50-v1.5"), 5).eval()
+    theirs = timm.create_model("resnetv2_50", num_classes=5).eval()
     images = torch.randn(2, 3, 64, 64)
-    for mine, other in zip(
-        *(in_order_of_use(net, images, nn.BatchNorm2d) for net in (ours, theirs)), strict=True
-    ):
-        mine.weight.uniform_(0.3, 1), mine.bias.normal_(std=0.1), mine.running_mean.normal_(std=0.1)
-        other.load_state_dict(mine.state_dict())
-    for projections in (True, False):
-        convs = [
-            [
-                m
-                for name, m in net.named_modules()
-                if isinstance(m, nn.Conv2d | nn.Linear) and (key in name) == projections
-            ]
-            for net, key in ((ours, "shortcut"), (theirs, "downsample"))
-        ]
-        for mine, other in zip(*convs, strict=True):
-            other.load_state_dict(
-                {k: v.view_as(other.state_dict()[k]) for k, v in mine.state_dict().items()}
-            )
+
+    our_norms = in_order_of_use(ours, images, nn.BatchNorm2d)
+    their_norms = in_order_of_use(theirs, images, nn.BatchNorm2d)
+    for our_norm, their_norm in zip(our_norms, their_norms, strict=True):
+        our_norm.weight.uniform_(0.3, 1)
+        our_norm.bias.normal_(std=0.1)
+        our_norm.running_mean.normal_(std=0.1)
+        their_norm.load_state_dict(our_norm.state_dict())
+
+    our_layers = weighted_layers(ours, "shortcut")
+    their_layers = weighted_layers(theirs, "downsample")
+    for our_layer, their_layer in zip(our_layers, their_layers, strict=True):
+        for source, target in zip(our_layer.parameters(), their_layer.parameters(), strict=True):
+            target.copy_(source.view_as(target))
     torch.testing.assert_close(ours(images), theirs(images), atol=1e-3, rtol=1e-4)
 
 
@@ -73,10 +76,10 @@ def test_vgg_logits_equal_torchvisions():
     with torch.device("meta"):
         theirs = torchvision.models.vgg16(num_classes=5).eval()
     pool = torch.randn(1_000_003)  # tiled, since drawing 134 million numbers takes seconds
-    values = [
-        (pool * (2 / p[0].numel()) ** 0.5).repeat(p.numel() // len(pool) + 1)[: p.numel()]
-        for p in ours.parameters()
-    ]
+    values = []
+    for parameter in ours.parameters():
+        scaled = pool * (2 / parameter[0].numel()) ** 0.5
+        values.append(scaled.repeat(parameter.numel() // len(pool) + 1)[: parameter.numel()])
     for net in (ours, theirs):
         state = {
             key: value.view(like.shape)
@@ -93,34 +96,40 @@ def test_a_highway_layer_gates_between_its_transform_and_its_input():
     highway, x = network.stages[0][0][0], torch.rand(2, 16, 8, 8)
     gate = F.conv2d(x, highway.gate.weight, torch.full((16,), -2.0), padding=1).sigmoid()
     torch.testing.assert_close(highway(x), highway.layer(x).relu() * gate + x * (1 - gate))
-    assert (
-        sum(name.endswith("gate.bias") for name in network.state_dict()) == 16
-    )  # two of 18 change the shape
+    gates = [name for name in network.state_dict() if name.endswith("gate.bias")]
+    assert len(gates) == 16  # two of the 18 layers change the shape
+
+
+def values_saved_in_a_step(network, images):
+    """Run forward and backward, and return how many values were saved between the two."""
+    sizes = []
+
+    def count(tensor):
+        sizes.append(tensor.numel())
+        return tensor
+
+    torch.manual_seed(0)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        loss = network(images).square().sum()
+    loss.backward()
+    return sum(sizes)
+
+
+def gradients(network):
+    return [parameter.grad for parameter in network.parameters()]
 
 
 @pytest.mark.parametrize("name", ["cifar-resnet26", "cifar-preact26"])
 def test_recomputing_changes_no_gradient_or_statistic_and_keeps_less(name):
-    whole = Network(architectures.parse(name), 2)
-    for block in whole.residual_blocks():
+    plain = Network(architectures.parse(name), 2)
+    for block in plain.residual_blocks():
         block.drop = 0.3
-    sparing, images, kept = copy.deepcopy(whole), torch.randn(4, 3, 16, 16), []
-    sparing.recompute()
-    for network in (whole, sparing):
-        kept.append(0)
-
-        def count(tensor):
-            kept[-1] += tensor.numel()
-            return tensor
-
-        torch.manual_seed(0)
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            loss = network(images).square().sum()
-        loss.backward()
-    torch.testing.assert_close(sparing.state_dict(), whole.state_dict(), atol=0, rtol=0)
-    torch.testing.assert_close(
-        *([p.grad for p in net.parameters()] for net in (sparing, whole)), atol=0, rtol=0
-    )
-    assert kept[1] < kept[0] / 4
+    recomputing = copy.deepcopy(plain)
+    recomputing.recompute()
+    images = torch.randn(4, 3, 16, 16)
+    assert values_saved_in_a_step(recomputing, images) < values_saved_in_a_step(plain, images) / 4
+    torch.testing.assert_close(recomputing.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(gradients(recomputing), gradients(plain), atol=0, rtol=0)
 
 
 PEAK_OF_A_STEP = """
@@ -141,10 +150,11 @@ print(peak() - before)
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures glibc's heap")
 def test_recomputing_saves_the_process_memory():
-    kept = (
-        100 * 4 * (16 * 32**2 + 32 * 16**2 + 64 * 8**2) * 32 * 4
-    )  # blocks, maps of each, values, images, bytes
-    assert int(finished(python("-c", PEAK_OF_A_STEP))[0]) < kept / 4
+    blocks_per_stage, maps_per_block, images, bytes_per_value = 100, 4, 32, 4
+    values_in_three_stages = 16 * 32**2 + 32 * 16**2 + 64 * 8**2
+    bytes_per_image = blocks_per_stage * maps_per_block * values_in_three_stages * bytes_per_value
+    output, _ = finished(python("-c", PEAK_OF_A_STEP))
+    assert int(output) < images * bytes_per_image / 4
 
 
 def test_a_run_that_recomputes_ends_with_the_same_weights(photos):

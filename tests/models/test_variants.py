@@ -26,8 +26,8 @@ def test_timm_has_the_same_tensors_under_that_name(name):
     [("resnext50_32x4d", 25_028_904, 4.23e9), ("wide_resnet50_2", 68_883_240, 11.40e9)],
 )
 def test_sizes_equal_those_that_torchvision_publishes(name, parameters, macs):
-    found = as_json("info", name)
-    assert (found["parameters"], found["macs"]) == (parameters, pytest.approx(macs, rel=0.005))
+    info = as_json("info", name)
+    assert (info["parameters"], info["macs"]) == (parameters, pytest.approx(macs, rel=0.005))
 
 
 @pytest.mark.parametrize(

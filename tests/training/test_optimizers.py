@@ -13,9 +13,8 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
         left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
         values = left.T @ orthogonalise(left @ torch.linspace(0.1, 1, 8).diag() @ right) @ right.T
         torch.testing.assert_close(values, values.diagonal().diag(), atol=1e-4, rtol=0)
-        assert (
-            0.65 < values.diagonal().min() < values.diagonal().max() < 1.25
-        )  # they started tenfold apart
+        # They started tenfold apart.
+        assert 0.65 < values.diagonal().min() < values.diagonal().max() < 1.25
 
 
 def test_each_update_is_pytorchs_muon_on_filters_of_unit_length():
@@ -30,9 +29,8 @@ def test_each_update_is_pytorchs_muon_on_filters_of_unit_length():
         matrix.data = filters.detach().flatten(1) * 6**0.5 / filters.detach().norm()
         ours.step()
         reference.step()
-        torch.testing.assert_close(
-            filters.flatten(1), matrix, atol=3e-3, rtol=0
-        )  # the reference works in bf16
+        # The reference works in bf16.
+        torch.testing.assert_close(filters.flatten(1), matrix, atol=3e-3, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(64, 576), (40, 27), (1, 9)])

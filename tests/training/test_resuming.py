@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -34,18 +35,7 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.tasks.classification.losses import Objective
 from resnetkit.weights import file
 
-FLAGS = [
-    "--recipe",
-    "paper",
-    "--model",
-    "cifar-resnet8",
-    "--steps",
-    60,
-    "--batch-size",
-    16,
-    "--out",
-    "run",
-]
+FLAGS = shlex.split("--recipe paper --model cifar-resnet8 --steps 60 --batch-size 16 --out run")
 OPTIONS = {**TINY, "steps": 60, "batch_size": 16, "out": "run", "set": {"checkpoint_steps": 7}}
 CHECKPOINT = Path("run/resume/network.safetensors")
 # Dies with half of the third checkpoint written.
@@ -54,7 +44,8 @@ import os
 from resnetkit.cli import main
 saves, fsync = [], os.fsync
 def dying(descriptor):
-    saves.extend([descriptor] * (os.fstat(descriptor).st_size > 100_000))
+    if os.fstat(descriptor).st_size > 100_000:
+        saves.append(descriptor)
     if len(saves) == 3:
         os.ftruncate(descriptor, 50_000)
         os.kill(os.getpid(), 9)
@@ -69,6 +60,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def running(photos, *flags):
+    """Start a run in a process of its own, and return that once it has logged ten steps."""
     process = python("-m", "resnetkit", "train", photos, *FLAGS, *flags)
     metrics = Path("run/metrics.jsonl")
     while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 9):
@@ -77,15 +69,12 @@ def running(photos, *flags):
 
 
 def resumes_to(unbroken, photos):
+    """Check that the stopped run goes on from a checkpoint, and ends as the unbroken one did."""
     assert not Path("run/results.json").exists()
-    steps = []
-    result = resnetkit.train(
-        photos,
-        **OPTIONS,
-        resume=True,
-        progress=lambda e: e.stage == "network" and steps.append(e.done),
-    )
-    assert steps[0] > 0
+    events = []
+    result = resnetkit.train(photos, **OPTIONS, resume=True, progress=events.append)
+    first_step = next(event.done for event in events if event.stage == "network")
+    assert first_step > 0
     assert weights("run") == weights(unbroken.run)
     assert history("run") == history(unbroken.run)
     assert result.confusion == unbroken.confusion
@@ -204,14 +193,12 @@ def test_a_full_disk_keeps_the_last_checkpoint(photos, trained, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    def fill_the_disk_at_step_10(event):
+        if (event.stage, event.done) == ("network", 10):
+            patch.setattr(os, "fsync", full)
+
     with monkeypatch.context() as patch, pytest.raises(ResnetkitError, match="No space left"):
-        resnetkit.train(
-            photos,
-            **OPTIONS,
-            progress=lambda e: (
-                (e.stage, e.done) == ("network", 10) and patch.setattr(os, "fsync", full)
-            ),
-        )
+        resnetkit.train(photos, **OPTIONS, progress=fill_the_disk_at_step_10)
     resumes_to(trained, photos)
 
 
@@ -261,7 +248,7 @@ def test_resuming_under_another_task_is_refused_and_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("role", ["model", "teacher"])
 def test_the_default_fine_tune_resumes_exactly_but_not_from_replaced_weights(photos, role):
-    """On a CPU the stem and three stages are frozen, so they are read from --model again, not from the checkpoint."""
+    """Frozen stages are not in the checkpoint, so they are read from --model again."""
     model_file(Path("start.safetensors"), "resnet18")
     model_file(Path("teacher.safetensors"))
     options = {
@@ -269,7 +256,8 @@ def test_the_default_fine_tune_resumes_exactly_but_not_from_replaced_weights(pho
         "steps": 4,
         "set": {"size": 64, "frozen_stages": 3, "checkpoint_steps": 2},
     }
-    options |= {"teacher": "teacher.safetensors"} if role == "teacher" else {}
+    if role == "teacher":
+        options["teacher"] = "teacher.safetensors"
     with pytest.raises(Crash):
         resnetkit.train(photos, **options, out="run", progress=stop_at("network", 3))
     path, before = Path(options[role]), contents("run")

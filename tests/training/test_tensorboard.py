@@ -27,15 +27,6 @@ def test_the_flag_can_be_added_to_a_finished_run(photos):
 
 
 def test_a_refused_run_leaves_its_folder_free(photos):
-    refusal(
-        "train",
-        photos,
-        "--recipe",
-        "fast",
-        "--set",
-        "augment=crop",
-        "--tensorboard",
-        "--out",
-        "run",
-    )
+    impossible = ("--recipe", "fast", "--set", "augment=crop")
+    refusal("train", photos, *impossible, "--tensorboard", "--out", "run")
     assert list(Path("run").iterdir()) == []

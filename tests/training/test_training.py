@@ -1,6 +1,7 @@
 """Training from scratch, end to end."""
 
 import json
+import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -33,30 +34,15 @@ from resnetkit.training.step import TrainingStep
 
 
 def test_a_run_is_written_whole_and_a_fresh_process_gives_its_score():
-    result = as_json(
-        "train",
-        SAMPLE,
-        "--model",
-        "cifar-resnet8",
-        "--steps",
-        80,
-        "--batch-size",
-        32,
-        "--precision",
-        "fp32",
-    )
-    assert (result["split"], result["images"], result["steps"], result["recipe"]) == (
-        "test",
-        800,
-        80,
-        "paper",
-    )
+    flags = shlex.split("--model cifar-resnet8 --steps 80 --batch-size 32 --precision fp32")
+    result = as_json("train", SAMPLE, *flags)
+    assert (result["split"], result["images"]) == ("test", 800)
+    assert (result["steps"], result["recipe"]) == (80, "paper")
     assert result["top1"] > 0.45
     run = Path(result["run"])
     assert run.parent == Path("runs")
-    assert {"model.safetensors", "recipe.json", "metrics.jsonl", "report.html"} < {
-        path.name for path in run.iterdir()
-    }
+    files = {path.name for path in run.iterdir()}
+    assert {"model.safetensors", "recipe.json", "metrics.jsonl", "report.html"} < files
     assert json.loads((run / "run.json").read_text())["precision"] == "fp32"
     output, _ = finished(
         python("-m", "resnetkit", "eval", run, SAMPLE, "--precision", "fp32", "--json")
@@ -132,13 +118,15 @@ def test_memory_is_flat_after_the_second_epoch(photos):
 
 
 def test_loading_starts_no_process(photos):
-    """That is why it works under any start method, and in a script with no `if __name__ == "__main__"`."""
-    own, during = psutil.Process(), set()
-    before, threads = set(own.children()), threading.active_count()
+    """So it works under any start method, and in a script with no `__name__` guard."""
+    this_process, during = psutil.Process(), set()
+    before, threads = set(this_process.children()), threading.active_count()
 
     def watch(event):
         if event.stage == "network" and event.done:
-            during.add((bool(set(own.children()) - before), threading.active_count() > threads))
+            during.add(
+                (bool(set(this_process.children()) - before), threading.active_count() > threads)
+            )
 
     resnetkit.train(
         photos, **TINY, steps=3, batch_size=8, set={"augment": "crop", "workers": 2}, progress=watch
@@ -151,35 +139,35 @@ def test_a_file_that_proves_unreadable_late_is_named_and_left_out(photos):
     Path("data/a/0.png").write_bytes(b"not a picture")
     settings = {"check_limit": 10, "augment": "crop", "validation": 0}
     result = resnetkit.train("data", **TINY, epochs=1, batch_size=40, set=settings)
-    assert [problem.path for problem in result.problems if problem.kind == "unreadable"] == [
-        "a/0.png"
-    ]
+    unreadable = [problem.path for problem in result.problems if problem.kind == "unreadable"]
+    assert unreadable == ["a/0.png"]
     assert result.images == 119
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_a_step_equals_plain_pytorchs(micro_batches):
-    """Also in micro_batches, and with an image whose weight of zero leaves it out."""
+    """Also in micro-batches, and with an image whose weight of zero leaves it out."""
     recipe = recipe_for("paper", "cifar-resnet8")
     ours, plain = (Network(architectures.parse("cifar-resnet8"), 3).eval() for _ in range(2))
     plain.load_state_dict(ours.state_dict())
-    inputs, labels, counted = (
-        torch.randn(6, 3, 16, 16),
-        torch.tensor([0, 1, 2] * 2),
-        torch.tensor([1.0] * 5 + [0]),
+    inputs = torch.randn(6, 3, 16, 16)
+    labels = torch.tensor([0, 1, 2] * 2)
+    image_weights = torch.tensor([1.0] * 5 + [0])
+    chunks = [tensor.chunk(micro_batches) for tensor in (inputs, labels, image_weights)]
+    batch = list(zip(*chunks, strict=True))
+    runtime, objective = (
+        on_cpu(),
+        Objective(ours, CrossEntropy(), recipe.loss, 6, frozen_norms=False),
     )
-    here, objective = on_cpu(), Objective(ours, CrossEntropy(), recipe.loss, 6, frozen_norms=False)
     step = TrainingStep(
-        objective, optimizers.build(objective, recipe.optimizer, 6, here), here, compiled=False
+        objective,
+        optimizers.build(objective, recipe.optimizer, 6, runtime),
+        runtime,
+        compiled=False,
     )
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
     for _ in range(2):
-        step(
-            list(
-                zip(*(part.chunk(micro_batches) for part in (inputs, labels, counted)), strict=True)
-            ),
-            1,
-        )
+        step(batch, lr_factor=1)
         optimizer.zero_grad()
         (F.cross_entropy(plain(inputs[:5]), labels[:5], reduction="sum") / 6).backward()
         optimizer.step()
@@ -188,30 +176,9 @@ def test_a_step_equals_plain_pytorchs(micro_batches):
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_a_machine_with_no_working_compiler_still_trains(photos, compiler):
-    options = (
-        "--recipe",
-        "paper",
-        "--model",
-        "cifar-resnet8",
-        "--steps",
-        2,
-        "--batch-size",
-        8,
-        "--device",
-        "cpu",
-    )
-    process = python(
-        "-m",
-        "resnetkit",
-        "train",
-        photos,
-        *options,
-        "--set",
-        "compile=true",
-        "--out",
-        "run",
-        CXX=compiler,
-    )
+    flags = shlex.split("--recipe paper --model cifar-resnet8 --steps 2 --batch-size 8 --out run")
+    compiling = ("--device", "cpu", "--set", "compile=true")
+    process = python("-m", "resnetkit", "train", photos, *flags, *compiling, CXX=compiler)
     assert "uncompiled" in finished(process)[1]
     assert all(value.isfinite().all() for value in load_file("run/model.safetensors").values())
     assert not json.loads(Path("run/run.json").read_text())["compiled"]
@@ -226,37 +193,40 @@ def test_a_compiled_run_follows_an_uncompiled_one(photos):
         for flag in (False, True)
     )
     assert json.loads(Path(compiled, "run.json").read_text())["compiled"]
-    assert (
-        torch._dynamo.utils.counters["stats"]["unique_graphs"] >= graphs + 2
-    )  # the trial, and the step
+    new_graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
+    assert new_graphs >= 2  # the trial, and the step
     assert [line["loss"] for line in history(compiled)] == pytest.approx(
         [line["loss"] for line in history(plain)], rel=0.01
     )
 
 
-def test_the_first_share_of_a_run_trains_at_the_start_size(photos, monkeypatch):
-    sides, forward = [], Objective.forward
-    monkeypatch.setattr(
-        Objective,
-        "forward",
-        lambda self, x, *rest: sides.append(x.shape[2:]) or forward(self, x, *rest),
-    )
+@pytest.fixture
+def batches(monkeypatch):
+    """A list that receives the arguments of each training pass."""
+    calls = []
+    forward = Objective.forward
+
+    def recording(objective, *arguments):
+        calls.append(arguments)
+        return forward(objective, *arguments)
+
+    monkeypatch.setattr(Objective, "forward", recording)
+    return calls
+
+
+def test_the_first_part_of_a_run_trains_at_the_start_size(photos, batches):
     resnetkit.train(
         photos, **TINY, steps=5, batch_size=8, set={"start_size": 16, "start_share": 0.4}
     )
+    sides = [inputs.shape[2:] for inputs, *_ in batches]
     assert sides == [(16, 16)] * 2 + [(32, 32)] * 3
 
 
 @pytest.mark.parametrize(("balance", "rare_over_common"), [(0, 1), (0.5, 3), (1, 9)])
-def test_balance_weighs_a_rare_class_more(tmp_path, monkeypatch, balance, rare_over_common):
-    batches, forward = [], Objective.forward
-    monkeypatch.setattr(
-        Objective, "forward", lambda self, *batch: batches.append(batch) or forward(self, *batch)
-    )
+def test_balance_weighs_a_rare_class_more(tmp_path, batches, balance, rare_over_common):
     data = class_folders(tmp_path / "data", {"common": 18, "rare": 2})
     resnetkit.train(data, **TINY, steps=1, batch_size=20, set={"balance": balance, "validation": 0})
     ((_, labels, image_weights),) = batches
-    assert (image_weights[labels == 1][0] / image_weights[labels == 0][0]).item() == pytest.approx(
-        rare_over_common
-    )
+    common, rare = image_weights[labels == 0][0], image_weights[labels == 1][0]
+    assert (rare / common).item() == pytest.approx(rare_over_common)
     assert image_weights.mean().item() == pytest.approx(1)

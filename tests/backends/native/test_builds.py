@@ -1,4 +1,4 @@
-"""The same source under other compilers, for other processors, and under the sanitizers. Warnings are errors."""
+"""The kernels under other compilers, for other processors, and under the sanitizers."""
 
 import os
 import platform
@@ -20,20 +20,14 @@ from native_helpers import (
 from resnetkit.backends.native import compiler, jobs, library
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
-KERNELS = (
-    "pack_filters",
-    "convolve",
-    "batch_norm",
-    "pointwise",
-    "max_pool",
-)  # as remote.cpp numbers them
-AVX2, AVX512 = library.INSTRUCTION_FLAGS["avx2"], library.INSTRUCTION_FLAGS["avx512"]
-AVX512_LOGIC = (
-    "-DLANES=16",
-    "-DPANEL_VECTORS=4",
-    "-Wno-psabi",
-)  # its vectors and panels, on any processor
-AVX512_BF16, NEON_BF16 = (("-DBF16", *library.BF16_EXTENSIONS[name].flags) for name in ("avx512", "neon"))
+# In the order that remote.cpp numbers them.
+KERNELS = ("pack_filters", "convolve", "batch_norm", "pointwise", "max_pool")
+AVX2 = library.INSTRUCTION_FLAGS["avx2"]
+AVX512 = library.INSTRUCTION_FLAGS["avx512"]
+# AVX-512's vectors and panels, on any processor.
+AVX512_LOGIC = ("-DLANES=16", "-DPANEL_VECTORS=4", "-Wno-psabi")
+AVX512_BF16 = ("-DBF16", *library.BF16_EXTENSIONS["avx512"].flags)
+NEON_BF16 = ("-DBF16", *library.BF16_EXTENSIONS["neon"].flags)
 SANITIZERS = ("-O1", "-fsanitize=address")
 
 pytestmark = pytest.mark.skipif(
@@ -49,30 +43,29 @@ def require(*programs):
 
 
 class Remote:
-    """Stands in for a Library, and sends each job to remote.cpp."""
+    """Stands in for a KernelLibrary, and sends each job to remote.cpp."""
 
     def __init__(self, process):
         self.process = process
         self.lanes, self.panel = array("q", process.stdout.read(16))
 
     def call(self, kernel, job):
-        blocks = {}
+        blocks = {}  # the bytes of each tensor's storage, by its address
 
-        def place(tensor):
+        def offset_and_block(tensor):
             storage = tensor.untyped_storage()
-            blocks.setdefault(
-                storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-            )
-            return tensor.data_ptr() - storage.data_ptr(), 1 + list(blocks).index(
-                storage.data_ptr()
-            )
+            address = storage.data_ptr()
+            blocks.setdefault(address, torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+            return tensor.data_ptr() - address, 1 + list(blocks).index(address)
 
-        words = [word if isinstance(word, tuple) else (word, 0) for word in jobs.words(job, place)]
+        words = jobs.words(job, offset_and_block)
         send = self.process.stdin.write
         send(array("q", [KERNELS.index(kernel), torch.get_num_threads(), len(blocks)]))
         for block in blocks.values():
             send(array("q", [len(block)]).tobytes() + block.tobytes())
-        send(array("q", [len(words), *(half for word in words for half in word)]))
+        send(array("q", [len(words)]))
+        for word in words:
+            send(array("q", word if isinstance(word, tuple) else (word, 0)))  # 0: in no block
         self.process.stdin.flush()
         for block in blocks.values():
             assert self.process.stdout.readinto(block) == len(block), f"{kernel} ended the program"
@@ -111,29 +104,16 @@ def test_another_build_computes_the_same(program, flags, emulator, lanes, monkey
     dtype = torch.bfloat16 if "-DBF16" in flags else torch.float32
     require(program, *emulator)
     source = Path(__file__).with_name("remote.cpp")
-    subprocess.run(
-        [
-            program,
-            *compiler.FLAGS,
-            *WARNINGS,
-            *flags,
-            "-I",
-            compiler.SOURCES,
-            source,
-            "-o",
-            "remote",
-        ],
-        check=True,
-    )
+    command = [program, *compiler.FLAGS, *WARNINGS, *flags, "-I", compiler.SOURCES]
+    subprocess.run([*command, source, "-o", "remote"], check=True)
     with subprocess.Popen(
         [*emulator, "./remote"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
         remote = Remote(process)
         assert remote.lanes == lanes
         monkeypatch.setattr(library, "load", lambda dtype: remote)
-        monkeypatch.setattr(
-            library.KernelLibrary, "lanes", lanes
-        )  # channels are padded for this build, not the processor's
+        # Channels are padded for this build, not the processor's.
+        monkeypatch.setattr(library.KernelLibrary, "lanes", lanes)
         torch.set_num_threads(2)
         for seed in range(2 * len(CONVOLUTIONS)):
             check_convolution(seed, dtype)
@@ -147,7 +127,5 @@ def test_it_compiles_for_avx512_with_bf16(monkeypatch, tmp_path):
     require("g++")
     monkeypatch.setenv("CXX", "g++")
     compiler.compile_library(tmp_path / "library.so", (*AVX512, *AVX512_BF16, *WARNINGS))
-    assert (
-        "vdpbf16ps"
-        in subprocess.run(["objdump", "-d", "library.so"], capture_output=True, text=True).stdout
-    )
+    listing = subprocess.run(["objdump", "-d", "library.so"], capture_output=True, text=True).stdout
+    assert "vdpbf16ps" in listing

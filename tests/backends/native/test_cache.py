@@ -1,4 +1,4 @@
-"""Compiling on first use. A one-line source takes the kernels' place, so that each compilation is quick."""
+"""Compiling on first use. A one-line source takes the kernels' place, to compile quickly."""
 
 import subprocess
 import sys
@@ -7,6 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from resnetkit.backends.native import compiler
+
+# This runs the module by its path, so that it imports nothing else of the package.
+OPEN_IN_A_NEW_PROCESS = """
+import pathlib, runpy
+open_library = runpy.run_path({module!r})["open_library"]
+open_library.__globals__["SOURCES"] = pathlib.Path({sources!r})
+assert open_library(()).answer() == 1
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +46,7 @@ def test_other_sources_or_flags_are_compiled_anew(source):
 
 def test_a_half_written_library_is_replaced_and_never_loaded():
     """Loading one would kill the process, so each attempt has its own."""
-    script = f"import runpy, pathlib; c = runpy.run_path({compiler.__file__!r})['open_library']; "
-    script += f"c.__globals__['SOURCES'] = pathlib.Path({str(compiler.SOURCES)!r}); exit(c(()).answer() - 1)"
+    script = OPEN_IN_A_NEW_PROCESS.format(module=compiler.__file__, sources=str(compiler.SOURCES))
     subprocess.run([sys.executable, "-c", script], check=True)
     (path,) = cached()
     whole = path.read_bytes()

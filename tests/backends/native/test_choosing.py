@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import TINY, Crash, on_cpu, stop_at
+from helpers import TINY, Crash, history, on_cpu, stop_at
 from safetensors.torch import load_file
 from torch import nn
 
@@ -15,9 +15,7 @@ from resnetkit.backends import choosing, onednn
 from resnetkit.backends.native import library, trial
 from resnetkit.backends.native.inference import PackedBlock
 from resnetkit.backends.native.training import NativeBlock
-from resnetkit.config import architectures
 from resnetkit.core.progress import Reporter
-from resnetkit.models.network import Network
 
 
 @pytest.fixture
@@ -106,8 +104,9 @@ def test_a_processor_with_amx_gets_a_trial_in_bf16(unmeasured, monkeypatch):
 
 @pytest.mark.parametrize("name", ["cifar-resnet8", "cifar-resnet11-bottleneck", "cifar-preact8"])
 def test_whole_networks_work_in_bf16(name):
-    backend = choosing.choose(runtime := on_cpu("bf16", "native"))
-    network, x = Network(architectures.parse(name), 3), torch.randn(4, 3, 12, 12)
+    runtime = on_cpu("bf16", "native")
+    backend = choosing.choose(runtime)
+    network, x = resnetkit.network(name, 3).train(), torch.randn(4, 3, 12, 12)
     layers = nn.Sequential(network.stem, network.stages)
     with runtime.autocast():
         trained = backend.for_training(layers)(x)
@@ -122,10 +121,8 @@ def test_whole_networks_work_in_bf16(name):
 def test_grouped_blocks_are_predicted_by_onednn():
     if not onednn.available(on_cpu()):
         pytest.skip("needs oneDNN")
-    stage, x = (
-        Network(architectures.parse("cifar-resnet14"), 3).stages[0].eval(),
-        torch.randn(2, 16, 6, 6),
-    )
+    stage = resnetkit.network("cifar-resnet14", 3).stages[0].eval()
+    x = torch.randn(2, 16, 6, 6)
     stage[1].layers[0].conv = nn.Conv2d(16, 16, 3, padding=1, groups=4, bias=False)
     fast = choosing.choose(on_cpu(backend="native")).for_inference(stage)
     assert [type(block) for block in fast] == [PackedBlock, onednn.FusedBlock]
@@ -154,10 +151,7 @@ def test_a_run_follows_pytorchs_losses_and_keeps_its_back_end_when_resumed(
             signal.raise_signal(signal.SIGINT)
 
     def losses(out):
-        return [
-            json.loads(line)["loss"]
-            for line in (tmp_path / out / "metrics.jsonl").read_text().splitlines()
-        ]
+        return [line["loss"] for line in history(out)]
 
     train("whole", backend="native")
     train("pytorch", backend="torch")

@@ -59,9 +59,8 @@ def test_a_block_whose_width_does_not_fill_whole_vectors(name):
 
 
 def test_gelu_is_exact_to_rounding_over_its_whole_range():
-    x = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e30, 1e30, 0, -1e-30])]).view(
-        4, 16, 8, 8
-    )
+    extremes = torch.tensor([-1e30, 1e30, 0, -1e-30])
+    x = torch.cat([torch.linspace(-12, 12, 4092), extremes]).view(4, 16, 8, 8)
     exact_x = x.double().requires_grad_()
     ours = activate(x.requires_grad_(), torch.tensor([[0.0], [1.0]]).repeat(1, 16), Activation.GELU)
     exact = F.gelu(exact_x)

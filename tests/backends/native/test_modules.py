@@ -1,4 +1,4 @@
-"""Whole networks on the native kernels: what is replaced, what is shared, and what is left to PyTorch."""
+"""Whole networks on the native kernels: what is replaced, shared, and left to PyTorch."""
 
 import copy
 
@@ -28,7 +28,7 @@ def network(name="cifar-resnet14"):
 
 
 def step(module, owner, images):
-    """The logits, then every gradient and buffer."""
+    """Run `module`, and return its logits, then every gradient and buffer of `owner`."""
     torch.manual_seed(1)
     logits = module(images)
     logits.square().mean().backward()
@@ -37,6 +37,13 @@ def step(module, owner, images):
 
 def native_step(owner, images):
     return step(for_training(owner), owner, images)
+
+
+def assert_steps_agree(ours, theirs, images):
+    """Check a native step of `ours` against PyTorch's module step of `theirs`."""
+    results = native_step(ours, images)
+    for result, expected in zip(results, step(theirs, theirs, images), strict=True):
+        assert_close(result, expected, tolerance=1e-3)
 
 
 def count(module, kind):
@@ -57,26 +64,22 @@ def test_a_step_repeats_bit_for_bit():
     torch.set_num_threads(5)
     images = torch.randn(16, 3, 32, 32)
     first, *others = (native_step(network(), images) for _ in range(3))
-    assert all(
-        torch.equal(one, other) for again in others for one, other in zip(first, again, strict=True)
-    )
+    for again in others:
+        torch.testing.assert_close(again, first, atol=0, rtol=0)
 
 
 def test_checkpointed_activations_change_nothing_and_count_a_batch_once():
     images, recomputing = torch.randn(4, 3, 16, 16), network()
     recomputing.recompute()
-    for one, other in zip(
-        native_step(network(), images), native_step(recomputing, images), strict=True
-    ):
-        assert torch.equal(one, other)
+    expected = native_step(network(), images)
+    torch.testing.assert_close(native_step(recomputing, images), expected, atol=0, rtol=0)
 
 
 def test_stochastic_depth_drops_the_same_images_as_pytorch():
     images, ours, theirs = torch.randn(6, 3, 8, 8), network(), network()
     for block in (*ours.residual_blocks(), *theirs.residual_blocks()):
         block.drop = 0.5
-    for one, other in zip(native_step(ours, images), step(theirs, theirs, images), strict=True):
-        assert_close(one, other, tolerance=1e-3)
+    assert_steps_agree(ours, theirs, images)
 
 
 @pytest.mark.parametrize("drop", [0, 0.5])
@@ -87,24 +90,26 @@ def test_an_anti_aliased_block_trains_as_in_pytorch(drop):
     ours.drop = drop
     maps, theirs = torch.randn(6, 32, 9, 6), copy.deepcopy(ours)
     assert type(for_training(ours)) is NativeAntiAliasedBlock
-    for one, other in zip(native_step(ours, maps), step(theirs, theirs, maps), strict=True):
-        assert_close(one, other, tolerance=1e-3)
+    assert_steps_agree(ours, theirs, maps)
 
 
 def test_frozen_parameters_get_no_gradient_and_the_others_get_theirs():
     images, ours, theirs = torch.randn(2, 3, 8, 8), network(), network()
-    for own in (ours, theirs):
-        for frozen in (own.stem, own.stages[0][0].layers[0], own.stages[1][0].layers[1].conv):
+    for module in (ours, theirs):
+        for frozen in (
+            module.stem,
+            module.stages[0][0].layers[0],
+            module.stages[1][0].layers[1].conv,
+        ):
             frozen.requires_grad_(False).eval()
-    for one, other in zip(native_step(ours, images), step(theirs, theirs, images), strict=True):
-        assert_close(one, other, tolerance=1e-3)
+    assert_steps_agree(ours, theirs, images)
 
 
 def test_images_that_need_a_gradient_get_it():
     images, original = torch.randn(2, 3, 8, 8, requires_grad=True), network().eval()
     gradients = [
-        torch.autograd.grad(own(images).sum(), images)[0]
-        for own in (for_training(original), original)
+        torch.autograd.grad(module(images).sum(), images)[0]
+        for module in (for_training(original), original)
     ]
     assert_close(*gradients, tolerance=1e-3)
 
@@ -114,7 +119,7 @@ def test_the_maps_have_the_type_that_autocast_gives_pytorchs():
     for enabled in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled):
             ours, theirs = (
-                own.stages(own.stem(images)) for own in (for_training(original), original)
+                module.stages(module.stem(images)) for module in (for_training(original), original)
             )
         assert ours.dtype == theirs.dtype == (torch.bfloat16 if enabled else torch.float32)
 
@@ -150,7 +155,8 @@ def test_a_block_that_is_not_exactly_as_expected_stays_with_pytorch(change):
     assert count(native, NativeBlock) == 0
     assert type(native.layers[0]) is NativeConvNorm
     assert_close(native(x), block(x))
-    forward_only = for_inference(plain := folded(block))
+    plain = folded(block)
+    forward_only = for_inference(plain)
     assert count(forward_only, PackedBlock) == 0
     assert_close(forward_only(x), plain(x))
 

@@ -1,4 +1,4 @@
-"""BatchNorm on channels whose mean is far larger than their deviation, against PyTorch's in float32 and float64."""
+"""BatchNorm on channels whose mean is far larger than their deviation, against PyTorch's."""
 
 import copy
 
@@ -17,7 +17,7 @@ CHANNELS = 48
 
 
 def offset_maps(mean):
-    """The deviation is 1. Only a few channels have the mean, so that some vectors of channels have none of them."""
+    """Return maps of deviation 1 in which only two channels, so only some vectors, have `mean`."""
     maps = torch.randn(8, CHANNELS, 20, 20)
     maps[:, 3] += mean
     maps[:, 40] -= mean
@@ -67,9 +67,9 @@ def test_the_gradient_is_as_exact_as_pytorchs():
     our_gradient, their_gradient, exact_gradient = (
         torch.autograd.grad((output * weights).sum(), inputs)[0] for output in (ours, theirs, exact)
     )
-    assert (our_gradient - exact_gradient).abs().max() <= 2 * (
-        their_gradient - exact_gradient
-    ).abs().max()
+    our_error = (our_gradient - exact_gradient).abs().max()
+    their_error = (their_gradient - exact_gradient).abs().max()
+    assert our_error <= 2 * their_error
 
 
 def test_in_bf16_the_variance_is_that_of_the_rounded_maps():
