@@ -21,7 +21,7 @@ from resnetkit.workflows import loading
 
 @pytest.fixture
 def second_of_two(monkeypatch):
-    """The second of two processes, on a machine with two GPUs. Lists the back ends that it asks torch for."""
+    """Be the second of two processes with two GPUs. Returns the back ends asked of torch."""
     for name, value in {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": 1}.items():
         monkeypatch.setenv(name, str(value))
     cuda, asked = accelerators.ACCELERATORS["cuda"], []

@@ -124,9 +124,9 @@ def test_loading_starts_no_process(photos):
 
     def watch(event):
         if event.stage == "network" and event.done:
-            during.add(
-                (bool(set(this_process.children()) - before), threading.active_count() > threads)
-            )
+            has_new_process = bool(set(this_process.children()) - before)
+            has_new_thread = threading.active_count() > threads
+            during.add((has_new_process, has_new_thread))
 
     resnetkit.train(
         photos, **TINY, steps=3, batch_size=8, set={"augment": "crop", "workers": 2}, progress=watch
@@ -155,16 +155,10 @@ def test_a_step_equals_plain_pytorchs(micro_batches):
     image_weights = torch.tensor([1.0] * 5 + [0])
     chunks = [tensor.chunk(micro_batches) for tensor in (inputs, labels, image_weights)]
     batch = list(zip(*chunks, strict=True))
-    runtime, objective = (
-        on_cpu(),
-        Objective(ours, CrossEntropy(), recipe.loss, 6, frozen_norms=False),
-    )
-    step = TrainingStep(
-        objective,
-        optimizers.build(objective, recipe.optimizer, 6, runtime),
-        runtime,
-        compiled=False,
-    )
+    runtime = on_cpu()
+    objective = Objective(ours, CrossEntropy(), recipe.loss, 6, frozen_norms=False)
+    our_optimizers = optimizers.build(objective, recipe.optimizer, 6, runtime)
+    step = TrainingStep(objective, our_optimizers, runtime, compiled=False)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9, weight_decay=1e-4)
     for _ in range(2):
         step(batch, lr_factor=1)

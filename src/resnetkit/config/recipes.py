@@ -15,7 +15,7 @@ from resnetkit.config.card import Frozen, Positive
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import explain
 
-Share = Annotated[float, Field(ge=0, lt=1)]
+FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Size = Annotated[int, Field(ge=16, le=1024)]
@@ -27,7 +27,7 @@ RELATIVE_LR = 0.007  # Adam's learning rate in fine-tuning, divided by the typic
 class OptimizerSettings(Frozen):
     kind: Literal["sgd", "adamw", "muon"] = Field("sgd", alias="optimizer")
     lr: Annotated[Positive, Field(le=1e30)]
-    momentum: Share = 0.9
+    momentum: FractionBelowOne = 0.9
     weight_decay: Annotated[float, Field(ge=0, le=10)] = 1e-4
     decay_norms: bool = True
 
@@ -38,9 +38,9 @@ class ScheduleSettings(Frozen):
     # The time that `steps` was chosen to take.
     minutes: Annotated[float, Field(gt=0, le=10**5)] | None = None
     kind: Literal["cuts", "plateau", "cosine", "linear"] = Field(alias="schedule")
-    cuts: tuple[Share, ...] = (0.5, 0.75)
-    warmup: Share = 0
-    warmup_until_error: Share | None = None
+    cuts: tuple[FractionBelowOne, ...] = (0.5, 0.75)
+    warmup: FractionBelowOne = 0
+    warmup_until_error: FractionBelowOne | None = None
     evaluations: Annotated[int, Field(ge=0)] = 10
 
 

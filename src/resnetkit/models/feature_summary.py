@@ -5,14 +5,15 @@ from torch import Tensor, nn
 
 
 class FeatureSummary(nn.Module):
-    """A Gaussian over features of unit length: its mean, and its principal components.
+    """A Gaussian over features of unit length, stored as its mean and principal components.
 
-    All other directions share one variance, as in probabilistic PCA. So the size does not grow with the number of
-    images or classes, and no image's own features are kept.
+    All other directions share one variance, as in probabilistic PCA. So its size does not grow with
+    the number of images or classes, and no image's own features are kept.
     """
 
     mean: Tensor  # (features,)
-    components: Tensor  # (count, features). The more that the images vary along one, the nearer its length is to 1.
+    # (count, features). The more that the images vary along one, the nearer its length is to 1.
+    components: Tensor
 
     def __init__(self, mean: Tensor, components: Tensor) -> None:
         super().__init__()
@@ -20,10 +21,8 @@ class FeatureSummary(nn.Module):
         self.register_buffer("components", components)
 
     def forward(self, features: Tensor) -> Tensor:
-        """(N,): the Mahalanobis distance, times the square root of the shared variance."""
+        """Return (N,): each image's Mahalanobis distance, times the root of the shared variance."""
         offsets = F.normalize(features, dim=1) - self.mean
-        return (
-            (offsets.square().sum(1) - (offsets @ self.components.T).square().sum(1))
-            .clamp(min=0)
-            .sqrt()
-        )
+        squared_length = offsets.square().sum(1)
+        explained = (offsets @ self.components.T).square().sum(1)
+        return (squared_length - explained).clamp(min=0).sqrt()

@@ -34,7 +34,7 @@ class Job(Generic[R]):
         self.compiled = compiled  # whether the run uses torch.compile
         self.checkpoints = Checkpoints(run, runtime)
         self.forecast = Forecast(reporter)
-        self.events: TensorBoardLog | None = None
+        self.tensorboard: TensorBoardLog | None = None  # set by the caller, for --tensorboard
         self.history: list[Metric] = []  # of all the phases so far
         # The images that proved unreadable after the check, with the reasons.
         self.unreadable: dict[str, str] = {}
@@ -54,8 +54,8 @@ class Job(Generic[R]):
 
         def write() -> None:
             self.run.add_metric(metric)
-            if self.events:
-                self.events.add([metric])
+            if self.tensorboard:
+                self.tensorboard.add([metric])
 
         self.runtime.group.lead(write)
 
@@ -64,8 +64,8 @@ class Job(Generic[R]):
 
         def write() -> None:
             self.run.save_metrics(self.history)
-            if self.events:
-                self.events.add(self.history)
+            if self.tensorboard:
+                self.tensorboard.add(self.history)
 
         self.runtime.group.lead(write)
 

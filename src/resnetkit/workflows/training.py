@@ -122,7 +122,7 @@ def _plan_and_fit(
         reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
 
     job = Job(run, plan.recipe, setup.runtime, reporter, stored.manifest.compiled)
-    job.events = events
+    job.tensorboard = events
     try:
         _fit_and_save(trainer, plan, stored, job)
     except ResnetkitError:

@@ -40,7 +40,7 @@ def native_step(owner, images):
 
 
 def assert_steps_agree(ours, theirs, images):
-    """Check a native step of `ours` against PyTorch's module step of `theirs`."""
+    """Check a native step of `ours` against PyTorch's own step of `theirs`."""
     results = native_step(ours, images)
     for result, expected in zip(results, step(theirs, theirs, images), strict=True):
         assert_close(result, expected, tolerance=1e-3)
@@ -96,11 +96,8 @@ def test_an_anti_aliased_block_trains_as_in_pytorch(drop):
 def test_frozen_parameters_get_no_gradient_and_the_others_get_theirs():
     images, ours, theirs = torch.randn(2, 3, 8, 8), network(), network()
     for module in (ours, theirs):
-        for frozen in (
-            module.stem,
-            module.stages[0][0].layers[0],
-            module.stages[1][0].layers[1].conv,
-        ):
+        first_block, later_block = module.stages[0][0], module.stages[1][0]
+        for frozen in (module.stem, first_block.layers[0], later_block.layers[1].conv):
             frozen.requires_grad_(False).eval()
     assert_steps_agree(ours, theirs, images)
 

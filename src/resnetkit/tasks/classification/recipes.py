@@ -15,10 +15,10 @@ from resnetkit.config.recipes import (
     Count,
     ExecutionSettings,
     Fraction,
+    FractionBelowOne,
     Recipe,
     RecipeContext,
     Settings,
-    Share,
     Size,
 )
 
@@ -33,7 +33,7 @@ class InputSettings(Frozen):
     test_size: Size | None = None
     resize: Resize = "squash"
     start_size: Size | None = None
-    start_share: Share = 0.5
+    start_share: FractionBelowOne = 0.5
     mirror_test: bool = False
 
 
@@ -42,7 +42,7 @@ class AugmentationSettings(Frozen):
     shift: Annotated[int, Field(ge=0, le=15)] = 4
     padding: Literal["zeros", "reflect"] = "zeros"
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.6
-    colour_noise: Share = 0
+    colour_noise: FractionBelowOne = 0
     trivial_augment: bool = False
     erasing: Fraction = 0
     mixup: Alpha = 0
@@ -50,7 +50,7 @@ class AugmentationSettings(Frozen):
 
 
 class LossSettings(Frozen):
-    label_smoothing: Share = 0
+    label_smoothing: FractionBelowOne = 0
     balance: Fraction = 0
     teacher: str | None = None
     teacher_share: Fraction = 1
@@ -60,8 +60,8 @@ class LossSettings(Frozen):
 class NetworkSettings(Frozen):
     norm_batches: Annotated[int, Field(ge=0)] = 0
     zero_last_norm: bool = False
-    stochastic_depth: Share = 0
-    averaging: Share = 0
+    stochastic_depth: FractionBelowOne = 0
+    averaging: FractionBelowOne = 0
 
 
 class HeadSettings(Frozen):
