@@ -1,95 +1,174 @@
-"""`--minutes`, and what a run says about time. The clock is made up, so that nothing here depends on this machine."""
+"""`--minutes`, and what a run says about time.
 
-import itertools
+The clock is simulated, so nothing here depends on this machine's speed.
+"""
+
 import json
+import re
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from box_helpers import FEW, SMALL, coco, scenes
-from helpers import (
-    TINY,
-    Crash,
-    as_json,
-    class_folders,
-    labelled,
-    recipe_for,
-    refusal,
-    stop_at,
-    weights,
-)
+import torch
+from box_helpers import FEWEST, coco, scenes
+from helpers import TINY, Crash, class_folders, labelled, recipe_for, refusal, stop_at, weights
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import resnetkit
+from resnetkit.backends import choosing
+from resnetkit.backends.eager import Eager
 from resnetkit.config import architectures
+from resnetkit.reports import render
 from resnetkit.results import Metric
+from resnetkit.results.runs import Run
 from resnetkit.tasks import timing
 from resnetkit.tasks.classification import diagnostics
 from resnetkit.tasks.classification.minutes import choose_finetune
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
-from resnetkit.training.step import TrainingStep
 from resnetkit.weights import catalogue
 
-STEP_SECONDS = 5
+# The simulated machine. A 32 px image takes cifar-resnet8 about 0.1 s, and a step on it 0.3 s.
+FLOPS = 250e6
+DECODE_SECONDS = 0.05
+CLOCK_TICK = 1e-6
+# In inference mode these arrive whole, and it is their parts whose work can be counted.
+COMPOSITES = {torch.ops.aten.conv2d, torch.ops.aten.linear, torch.ops.aten.matmul}
+UNMIRRORED = {"mirror": "none"}  # the trial of flips would take minutes on such a machine
+
+
+class SimulatedClock(TorchDispatchMode):
+    """Charges for all the work of a run, whichever code does it.
+
+    That is every convolution and matrix product, every image file that is opened, and the report.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.flops = FLOPS
+        self.charges = []  # decoding threads append to it too
+        self.seconds = 0.0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operator.overloadpacket in COMPOSITES:
+            with self:
+                return operator.decompose(*args, **kwargs)
+        output = operator(*args, **kwargs)
+        count_flops = flop_registry.get(operator.overloadpacket)
+        if count_flops:
+            self.charges.append(count_flops(*args, **kwargs, out_val=output) / self.flops)
+        return output
+
+    def charging(self, function, seconds):
+        """Return `function` as one that takes so many seconds."""
+
+        def charged(*args, **kwargs):
+            self.charges.append(seconds)
+            return function(*args, **kwargs)
+
+        return charged
+
+    def read(self):
+        while self.charges:
+            self.seconds += self.charges.pop()
+        self.seconds += CLOCK_TICK
+        return self.seconds
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Only training steps on images take time, apart from a tick at each reading."""
-    steps, ticks, step = [], itertools.count(), TrainingStep.__call__
+    clock = SimulatedClock()
+    monkeypatch.setattr(time, "perf_counter", clock.read)
+    monkeypatch.setattr(Image, "open", clock.charging(Image.open, DECODE_SECONDS))
+    monkeypatch.setattr(render, "run_page", clock.charging(render.run_page, timing.REPORT_SECONDS))
+    # The other back ends have kernels of their own, whose work the clock would not see.
+    monkeypatch.setattr(choosing, "choose", lambda runtime, *args, **kwargs: Eager(runtime))
+    with clock:
+        yield clock
 
-    def counted(self, micro_batches, lr_factor):
-        steps.extend([STEP_SECONDS] * (micro_batches[0][0].ndim > 2))
-        return step(self, micro_batches, lr_factor)
 
-    monkeypatch.setattr(TrainingStep, "__call__", counted)
-    monkeypatch.setattr(time, "perf_counter", lambda: sum(steps) + next(ticks) * 1e-6)
+@pytest.fixture
+def new_photos(tmp_path):
+    """Photos that the model `trained` has not seen."""
+    return class_folders(tmp_path / "data", {"a": 30, "b": 30, "c": 30}, first_seed=100)
+
+
+def seconds_in_steps(result):
+    """Return how long a run's steps on images took, by its curves."""
+    last_lines = {metric.phase: metric for metric in Run(result.run).metrics()}
+    return sum(last_lines[phase].seconds for phase in last_lines.keys() & {"network", "r-cnn"})
+
+
+def assert_fills(result, minutes):
+    """The run takes its time, of which the work outside its steps is too much to overlook."""
+    print("FILL", result.seconds, seconds_in_steps(result), result.steps, result.notes)
+    assert result.seconds == pytest.approx(60 * minutes, rel=0.08)
+    assert result.steps > 1 and seconds_in_steps(result) < 0.7 * result.seconds
+
+
+def announced_seconds(text):
+    return int(re.fullmatch(r".* should take about (\d+) s\.", text)[1])
 
 
 def test_from_scratch_the_steps_fill_the_time(photos, clock):
-    result = as_json(
-        "train",
-        photos,
-        "--model",
-        "cifar-resnet8",
-        "--recipe",
-        "paper",
-        "--batch-size",
-        4,
-        "--minutes",
-        2,
+    result = resnetkit.train(photos, **TINY, batch_size=4, minutes=1.5, set=UNMIRRORED)
+    assert_fills(result, 1.5)
+    assert any(note.startswith("For --minutes 1.5 on this machine") for note in result.notes)
+
+
+def test_scores_on_the_way_are_allowed_for(photos, clock):
+    settings = UNMIRRORED | {"evaluations": 12}
+    assert_fills(resnetkit.train(photos, **TINY, batch_size=4, minutes=2, set=settings), 2)
+
+
+@pytest.mark.parametrize(("folds", "minutes"), [(None, 2), (2, 5)])
+def test_a_fine_tune_allows_for_its_features_and_heads(new_photos, trained, clock, folds, minutes):
+    result = resnetkit.train(
+        new_photos, model=trained.run, batch_size=4, minutes=minutes, folds=folds, set=UNMIRRORED
     )
-    assert result["seconds"] == pytest.approx(120, abs=2 * STEP_SECONDS)
-    assert any(
-        note.startswith("For --minutes 2 on this machine, the plan is") for note in result["notes"]
+    assert_fills(result, minutes)
+
+
+@pytest.mark.parametrize(("task", "minutes"), [("detect", 1), ("localize", 1)])
+def test_a_model_for_boxes_allows_for_its_scoring(tmp_path, clock, task, minutes):
+    data = coco(tmp_path / "data", scenes(20, 20))
+    settings = UNMIRRORED | FEWEST
+    if task == "localize":
+        settings = UNMIRRORED | {"size": 48, "proposals": 4, "regions": 4, "region_size": 32}
+    result = resnetkit.train(
+        data, task=task, model="cifar-resnet8", batch_size=2, minutes=minutes, set=settings
     )
+    assert_fills(result, minutes)
+
+
+def test_a_detectors_epochs_count_its_crops(tmp_path, clock):
+    data, settings = coco(tmp_path / "data", scenes(4, 2)), FEWEST | {"window": 32, "crops": 3}
+    result = resnetkit.train(
+        data, model="cifar-resnet8", batch_size=2, minutes=0.5, set=UNMIRRORED | settings
+    )
+    epochs = result.steps * 2 / (4 * 3)
+    assert result.steps > 1
+    assert any(f"the plan is {epochs:.1f} epochs" in note for note in result.notes)
 
 
 def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
     photos = class_folders(tmp_path / "data", {"a": 7, "b": 7, "c": 7}, first_seed=100)
-    options = {"model": trained.run, "minutes": 1, "batch_size": 4, "set": {"checkpoint_steps": 2}}
+    settings = UNMIRRORED | {"checkpoint_steps": 2}
+    options = {"model": trained.run, "minutes": 0.7, "batch_size": 4, "set": settings}
     unbroken = resnetkit.train(photos, **options)
-    assert unbroken.seconds == pytest.approx(60, rel=0.25)
     with pytest.raises(Crash):
         resnetkit.train(photos, **options, out="run", progress=stop_at("network", 3))
     assert json.loads(Path("run/recipe.json").read_text())["steps"] == unbroken.steps
-    assert "started with minutes=1" in refusal(
-        "train", photos, "--out", "run", "--resume", "--minutes", 5
-    )
+    other_time = refusal("train", photos, "--out", "run", "--resume", "--minutes", 5)
+    assert "started with minutes=0.7" in other_time
+
+    clock.flops *= 10  # which would get another plan
     resnetkit.train(photos, **options, out="run", resume=True)
     assert weights("run") == weights(unbroken.run)
-
-
-def test_a_detectors_schedule_is_scaled(tmp_path, clock):
-    data, crops = coco(tmp_path / "data", scenes(4, 2)), ["--set", "window=32", "--set", "crops=3"]
-    result = as_json("train", data, *SMALL, *FEW, *crops, "--batch-size", 2, "--minutes", 1)
-    assert result["steps"] > 1
-    assert any(
-        f"the plan is {result['steps'] * 2 / (4 * 3):.1f} epochs" in note
-        for note in result["notes"]
-    )
-    assert result["seconds"] == pytest.approx(60, abs=2 * STEP_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -101,21 +180,22 @@ def test_a_detectors_schedule_is_scaled(tmp_path, clock):
     ],
 )
 def test_time_for_several_runs_buys_a_detector_a_larger_backbone(
-    tmp_path, monkeypatch, clock, minutes, given, model
+    tmp_path, monkeypatch, minutes, given, model
 ):
-    """The usual run has 60 steps, and each takes a second."""
+    """The usual run has 60 steps. Each takes a second, and nothing else takes any time."""
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "cifar-resnet8")
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", "cifar-resnet14")
+    monkeypatch.setattr(time, "perf_counter", SimulatedClock().read)
     monkeypatch.setattr(timing, "seconds_per_step", lambda *_: 1)
+    data = coco(tmp_path / "data", scenes(4, 2))
     with pytest.raises(Crash):
-        data = coco(tmp_path / "data", scenes(4, 2))
         resnetkit.train(data, minutes=minutes, out="run", progress=stop_at("network", 0), **given)
     recipe = json.loads(Path("run/recipe.json").read_text())
     assert (recipe["model"], recipe["steps"]) == (model, pytest.approx(60 * minutes, abs=6))
 
 
 def test_too_little_time_is_said_and_the_run_still_ends(photos, clock):
-    result = resnetkit.train(photos, **TINY, batch_size=4, minutes=0.01)
+    result = resnetkit.train(photos, **TINY, batch_size=4, minutes=0.01, set=UNMIRRORED)
     assert result.steps == 1
     assert any("will overrun --minutes" in note for note in result.notes)
 
@@ -128,40 +208,48 @@ def test_refusals(photos, flags, cause):
     assert cause in refusal("train", photos, "--minutes", *flags)
 
 
+def train_and_time_forecast(clock, data, **options):
+    """Return a run's result, its one forecast, and the seconds that it really took after that."""
+    forecasts = []
+
+    def listen(event):
+        if "should take about" in event.text:
+            forecasts.append((event.text, clock.read()))
+
+    result = resnetkit.train(data, **options, progress=listen)
+    ((forecast, announced_at),) = forecasts
+    print("FORECAST", forecast, clock.read() - announced_at, result.seconds)
+    return result, forecast, clock.read() - announced_at
+
+
 def test_a_run_says_how_long_it_will_take_after_its_first_steps(photos, clock):
-    events = []
-    result = resnetkit.train(
-        photos, **TINY, steps=14, batch_size=8, set={"evaluations": 0}, progress=events.append
+    settings = UNMIRRORED | {"evaluations": 0}
+    result, forecast, seconds = train_and_time_forecast(
+        clock, photos, **TINY, steps=34, batch_size=8, set=settings
     )
-    (at,) = (at for at, event in enumerate(events) if "should take about" in event.text)
-    assert events[at - 1].done == 5
-    # Eight steps are left, and scoring 24 images would count as one more.
-    assert (
-        events[at].text
-        == f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
-    )
+    assert forecast.startswith("Training should take")
+    assert announced_seconds(forecast) == pytest.approx(seconds, rel=0.25)
     assert result.top1 == 1
     assert "no mistakes left to measure" in Path(result.report).read_text(encoding="utf-8")
 
 
-def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(
-    photos, clock, monkeypatch
-):
-    options = {
-        **TINY,
-        "steps": 34,
-        "batch_size": 8,
-        "out": "run",
-        "set": {"evaluations": 0, "checkpoint_steps": 1},
-    }
-    with monkeypatch.context() as faster, pytest.raises(Crash):
-        faster.setitem(globals(), "STEP_SECONDS", 0.1)
-        resnetkit.train(photos, **options, progress=stop_at("network", 20))
-    result = resnetkit.train(photos, **options, resume=True)
-    assert (
-        f"Training should take about {round((8 + result.images / 24) * STEP_SECONDS)} s."
-        in result.notes
+def test_a_fine_tune_says_how_long_the_whole_run_will_take(new_photos, trained, clock):
+    result, forecast, _ = train_and_time_forecast(
+        clock, new_photos, model=trained.run, steps=5, batch_size=4, set=UNMIRRORED
     )
+    assert forecast.startswith("A whole run should take")
+    assert announced_seconds(forecast) == pytest.approx(result.seconds, rel=0.1)
+
+
+def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(photos, clock):
+    settings = UNMIRRORED | {"evaluations": 0, "checkpoint_steps": 10}
+    options = {**TINY, "steps": 54, "batch_size": 8, "out": "run", "set": settings}
+    clock.flops = 50 * FLOPS
+    with pytest.raises(Crash):
+        resnetkit.train(photos, **options, progress=stop_at("network", 20))
+    clock.flops = FLOPS
+    _, forecast, seconds = train_and_time_forecast(clock, photos, **options, resume=True)
+    assert announced_seconds(forecast) == pytest.approx(seconds, rel=0.25)
 
 
 def plan(minutes, images=1500, usual="resnet50", **given):

@@ -93,28 +93,31 @@ def seconds_per_step(phase: loop.Phase, job: Job[Any]) -> float:
     )
     # Capturing a graph is repaid only by a measurement that the length of the run depends on.
     graphed = job.recipe.execution.cuda_graphs and bool(job.recipe.schedule.minutes)
-    step = TrainingStep(phase.objective.train(), phase_optimizers, runtime, False, graphed)
-    clock = []
+    step = TrainingStep(
+        phase.objective.train(), phase_optimizers, runtime, compiled=False, graphed=graphed
+    )
+    finished_at = []  # the warm-up, and the last step
     with forked_rng(runtime.device), torch.enable_grad():
         for done, micro_batches in enumerate(phase.batches(0), 1):
             figures = step(micro_batches, 0)
             if done in (warm_up, phase.schedule.steps):
                 figures.cpu()  # waits for an accelerator to finish
-                clock.append(time.perf_counter())
-    return (clock[1] - clock[0]) / (phase.schedule.steps - warm_up)
+                finished_at.append(time.perf_counter())
+    return (finished_at[1] - finished_at[0]) / (phase.schedule.steps - warm_up)
 
 
 def seconds_per_image(predictor: Predictor[Any, Any], split: Split, batches: int) -> float:
-    """Time reading and predicting so many `batches` of the images, after one to warm up."""
+    """Time reading and predicting so many `batches` of the images, after a warm-up."""
     size = min(predictor.batch_size, len(split))
-    positions = [position % len(split) for position in range(size * (1 + batches))]
+    warm_up = 1 + predictor.prefetch  # batches that are read during the first one would be free
+    positions = [position % len(split) for position in range(size * (warm_up + batches))]
     indices = [positions[first : first + size] for first in range(0, len(positions), size)]
-    clock = []
+    finished_at = []
     for batch in predictor.load(split, indices):
         if batch.prepared:
             predictor.run(batch.prepared)
-        clock.append(time.perf_counter())
-    return (clock[-1] - clock[0]) / (batches * size)
+        finished_at.append(time.perf_counter())
+    return (finished_at[-1] - finished_at[warm_up - 1]) / (batches * size)
 
 
 def _warm_up_steps(runtime: Runtime) -> int:
