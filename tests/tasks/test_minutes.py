@@ -105,7 +105,6 @@ def seconds_in_steps(result):
 
 def assert_fills(result, minutes):
     """The run takes its time, of which the work outside its steps is too much to overlook."""
-    print("FILL", result.seconds, seconds_in_steps(result), result.steps, result.notes)
     assert result.seconds == pytest.approx(60 * minutes, rel=0.08)
     assert result.steps > 1 and seconds_in_steps(result) < 0.7 * result.seconds
 
@@ -125,7 +124,7 @@ def test_scores_on_the_way_are_allowed_for(photos, clock):
     assert_fills(resnetkit.train(photos, **TINY, batch_size=4, minutes=2, set=settings), 2)
 
 
-@pytest.mark.parametrize(("folds", "minutes"), [(None, 2), (2, 5)])
+@pytest.mark.parametrize(("folds", "minutes"), [(None, 1.5), (2, 4)])
 def test_a_fine_tune_allows_for_its_features_and_heads(new_photos, trained, clock, folds, minutes):
     result = resnetkit.train(
         new_photos, model=trained.run, batch_size=4, minutes=minutes, folds=folds, set=UNMIRRORED
@@ -133,7 +132,7 @@ def test_a_fine_tune_allows_for_its_features_and_heads(new_photos, trained, cloc
     assert_fills(result, minutes)
 
 
-@pytest.mark.parametrize(("task", "minutes"), [("detect", 1), ("localize", 1)])
+@pytest.mark.parametrize(("task", "minutes"), [("detect", 1), ("localize", 2)])
 def test_a_model_for_boxes_allows_for_its_scoring(tmp_path, clock, task, minutes):
     data = coco(tmp_path / "data", scenes(20, 20))
     settings = UNMIRRORED | FEWEST
@@ -218,7 +217,6 @@ def train_and_time_forecast(clock, data, **options):
 
     result = resnetkit.train(data, **options, progress=listen)
     ((forecast, announced_at),) = forecasts
-    print("FORECAST", forecast, clock.read() - announced_at, result.seconds)
     return result, forecast, clock.read() - announced_at
 
 

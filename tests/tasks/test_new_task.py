@@ -1,9 +1,12 @@
-"""A task that the package knows nothing of: it says whether an image shows the first class, from its mean colour.
+"""A task that the package knows nothing of: whether an image shows the first class, by its colour.
 
-Everything that it needs is in this file, so this fails if code outside `tasks/` comes to assume the built-in tasks.
+Everything that it needs is in this file. So these tests fail if code outside a family of tasks
+comes to assume the built-in ones.
 """
 
+import functools
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +22,7 @@ from resnetkit.config.recipes import Recipe
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.sampling import Sampler
 from resnetkit.results import Evaluation, Prediction
-from resnetkit.tasks import planning, registry
+from resnetkit.tasks import planning, registry, timing
 from resnetkit.tasks.evaluation import Evaluator
 from resnetkit.tasks.evaluation import as_json as json_codec
 from resnetkit.tasks.predictor import Predictor, TorchModel
@@ -28,6 +31,8 @@ from resnetkit.tasks.splits import divide
 from resnetkit.tasks.trainer import Fitted, Trainer, TrainingPlan
 from resnetkit.training import loop
 from resnetkit.weights.file import Model
+
+ARCHITECTURE = "cifar-resnet8"
 
 
 class HingeSettings(Frozen):
@@ -85,56 +90,80 @@ def resolve(settings, context, start):
     return SpotRecipe.resolved(defaults, settings, context)
 
 
+def new_model(classes):
+    # A card must name an architecture, though this task builds its own network.
+    card = Card(
+        architecture=ARCHITECTURE,
+        classes=classes,
+        preprocessing=Preprocessing(size=16),
+        task="spot",
+    )
+    model = Model(card, SpotTorchSide().network(card))
+    for parameter in model.network.parameters():
+        nn.init.zeros_(parameter)
+    return model
+
+
+def hinge_phase(model, train, recipe):
+    colours = torch.from_numpy(np.stack([mean_colour(train, index) for index in range(len(train))]))
+    signs = torch.from_numpy(np.where(train.labels == 0, 1.0, -1.0))
+    sampler = Sampler(len(train), recipe.data.batch_size, recipe.seed, "none")
+
+    def batches(start):
+        for step in range(start, recipe.schedule.steps):
+            indices = sampler.draw(step).indices
+            yield [(colours[indices], signs[indices])]
+
+    objective = Hinge(model.network, recipe.hinge.margin)
+    return loop.Phase(
+        "network",
+        objective,
+        batches,
+        len(train),
+        sampler.batch_size,
+        recipe.optimizer,
+        recipe.schedule,
+    )
+
+
 class SpotTrainer(Trainer):
     def plan(self):
-        if self.setup.resumed:
-            recipe = planning.resumed_recipe(self.setup, SpotRecipe)
-            data = planning.resumed_data(self.setup, recipe)
-        else:
-            # A card must name an architecture, though this task builds its own network.
-            draft = planning.first_draft(self.setup, resolve, "colour", "cifar-resnet8")
-            data = planning.check_and_divide(self.setup, draft)
-            recipe = planning.adapt_to_data(self.setup, draft, data).recipe
-        return TrainingPlan(recipe=recipe, data=data, splits=divide(data.dataset, data.held_out))
+        setup = self.setup
+        if setup.resumed:
+            recipe = planning.resumed_recipe(setup, SpotRecipe)
+            data = planning.resumed_data(setup, recipe)
+            return TrainingPlan(
+                recipe=recipe, data=data, splits=divide(data.dataset, data.held_out)
+            )
+
+        draft = planning.first_draft(setup, resolve, "colour", ARCHITECTURE)
+        data = planning.check_and_divide(setup, draft)
+        draft = planning.adapt_to_data(setup, draft, data)
+        splits = divide(data.dataset, data.held_out)
+        if draft.recipe.schedule.minutes:
+            budget = timing.TimeBudget(setup, draft, splits, load_start=lambda model: None)
+            draft = budget.settle(budget.fill({}, functools.partial(self.estimate, splits)))
+        return TrainingPlan(recipe=draft.recipe, data=data, splits=splits)
+
+    def estimate(self, splits, draft):
+        model = new_model(splits.classes)
+        job = timing.trial_job(draft.recipe, self.runtime, timing.timed_steps(draft.recipe))
+        per_step = timing.seconds_per_step(hinge_phase(model, splits.train, job.recipe), job)
+        predictor = SpotPredictor([TorchModel(model, self.runtime)])
+        per_image = timing.seconds_per_image(predictor, splits.train, batches=1)
+        images = len(splits.train) + timing.scored_images(splits, draft.recipe)
+        return timing.TimeEstimate(per_step, images * per_image)
 
     def fit(self, plan, job):
-        recipe, splits, train = plan.recipe, plan.splits, plan.splits.train
-        card = Card(
-            architecture=recipe.model,
-            classes=splits.classes,
-            preprocessing=Preprocessing(size=16),
-            task="spot",
-        )
-        model = Model(card, SpotTorchSide().network(card))
-        for parameter in model.network.parameters():
-            nn.init.zeros_(parameter)
-        colours = torch.from_numpy(np.stack([mean_colour(train, at) for at in range(len(train))]))
-        signs = torch.from_numpy(np.where(train.labels == 0, 1.0, -1.0))
-        sampler = Sampler(len(train), recipe.data.batch_size, recipe.seed, "none")
+        model = new_model(plan.splits.classes)
+        phase = hinge_phase(model, plan.splits.train, plan.recipe)
+        rate = loop.train(phase, job).steps_per_second * phase.batch_size
 
-        def batches(start):
-            for step in range(start, recipe.schedule.steps):
-                yield [(colours[at := sampler.draw(step).indices], signs[at])]
-
-        objective = Hinge(model.network, recipe.hinge.margin)
-        phase = loop.Phase(
-            "network",
-            objective,
-            batches,
-            len(train),
-            sampler.batch_size,
-            recipe.optimizer,
-            recipe.schedule,
-        )
-        rate = loop.train(phase, job).steps_per_second * sampler.batch_size
-        evaluator, (name, split) = (
-            SpotEvaluator(SpotPredictor([TorchModel(model, job.runtime)])),
-            splits.final,
-        )
+        evaluator = SpotEvaluator(SpotPredictor([TorchModel(model, job.runtime)]))
+        name, split = plan.splits.final
         per_image = evaluator.run(name, split, job.runtime.group, job.reporter)
-        return Fitted(
-            model, evaluator.summarise(name, per_image), evaluator.findings(per_image), rate
-        )
+        evaluation = evaluator.summarise(name, per_image)
+        return Fitted(model, evaluation, evaluator.findings(per_image), rate)
 
 
 class SpotTorchSide(TorchSide):
@@ -171,13 +200,10 @@ def test_it_trains_scores_predicts_and_reports(photos, tmp_path):
         "train", photos, "--task", "spot", "--set", "margin=2", "--device", "cpu", "--out", "run"
     )
     count = len(held_out("run"))
-    assert (trained["task"], trained["split"], trained["images"], trained["top1"]) == (
-        "spot",
-        "val",
-        count,
-        1,
-    )
-    assert json.loads(Path("run/recipe.json").read_text())["margin"] == 2
+    assert (trained["task"], trained["split"]) == ("spot", "val")
+    assert (trained["images"], trained["top1"]) == (count, 1)
+    settings = json.loads(Path("run/recipe.json").read_text())
+    assert settings["margin"] == 2 and settings.keys() == SpotRecipe.flat_fields().keys()
     assert f"Score 100.0%, on {count} images" in resnet("eval", "run", photos).stdout
     new = [save(picture(colour, 999), tmp_path / f"{colour}.png") for colour in range(3)]
     lines = as_json("predict", "run", *new, "--csv", "answers.csv")
@@ -194,6 +220,20 @@ def test_it_resumes_exactly(photos):
         resnetkit.train(photos, **options, out="run", progress=stop_at("network", 12))
     resnetkit.train(photos, out="run", resume=True)
     assert weights("run") == weights(resnetkit.train(photos, **options).run)
+
+
+def test_it_fills_the_minutes(photos, monkeypatch):
+    """On this clock each step takes a second, and nothing else takes any time."""
+    steps, forward = [], Hinge.forward
+
+    def counted_forward(*args):
+        steps.append(1)
+        return forward(*args)
+
+    monkeypatch.setattr(Hinge, "forward", counted_forward)
+    monkeypatch.setattr(time, "perf_counter", lambda: float(len(steps)))
+    result = resnetkit.train(photos, task="spot", device="cpu", minutes=1)
+    assert result.seconds == 60 - timing.REPORT_SECONDS
 
 
 def test_what_it_does_not_offer_is_refused(photos):

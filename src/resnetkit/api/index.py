@@ -1,4 +1,4 @@
-"""`index`."""
+"""`index`: a folder of images, made searchable."""
 
 import os
 from pathlib import Path
@@ -28,16 +28,12 @@ def index(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> IndexResult:
-    """Index the images under `folder`. If `out` is an index already, only what has changed is done."""
+    """Index the images under `folder`. An existing index `out` is brought up to date."""
     extras.require("search", "resnet index")
-    options, reporter = (
-        updating.IndexOptions(encoding and encoding.lower(), dimensions, whiten),
-        Reporter(progress),
-    )
-    started, loaded = (
-        runtime.start(Hardware.checked(device, precision, threads, backend), reporter),
-        load_classifier_for_features(model, reporter),
-    )
+    options = updating.IndexOptions(encoding and encoding.lower(), dimensions, whiten)
+    reporter = Reporter(progress)
+    started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+    loaded = load_classifier_for_features(model, reporter)
     with started.applied():
         return updating.update(
             IndexFolder(out), Path(folder), loaded, os.fspath(model), options, started, reporter

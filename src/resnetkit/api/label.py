@@ -1,4 +1,4 @@
-"""`label`."""
+"""`label`: a page on which to label photos."""
 
 from pathlib import Path
 
@@ -22,7 +22,10 @@ def label(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> LabelResult:
-    """Serve the labelling page on loopback until Ctrl-C or SIGTERM. Each decision is in the table `out` at once."""
+    """Serve the labelling page on loopback until Ctrl-C or SIGTERM.
+
+    Each decision is in the table `out` at once.
+    """
     extras.require("serve", "resnet label")
     from resnetkit.labelling import server
 

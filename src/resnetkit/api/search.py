@@ -1,4 +1,4 @@
-"""`search`."""
+"""`search`: the indexed images that are most like one."""
 
 from pathlib import Path
 
@@ -26,18 +26,16 @@ def search(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> SearchResult:
-    """The indexed images that are most like `image`, the best first."""
+    """Return the indexed images that are most like `image`, the best first."""
     extras.require("search", "resnet search")
-    page, reporter = None if report is None else unused(report), Reporter(progress)
+    page = None if report is None else unused(report)
+    reporter = Reporter(progress)
     started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
-    query = ImageInputs(
-        [Path(image)]
-    )  # which keeps the content of a pipe, since that can be read only once
+    query = ImageInputs([Path(image)])  # keeps the content of a pipe, which can be read only once
     ranking = best_matches(IndexFolder(index), query, top, started, reporter)
     if page:
-        write_atomically(
-            page, render.search_page(str(image), query.image(0), ranking.matches, ranking.folder)
-        )
+        html = render.search_page(str(image), query.image(0), ranking.matches, ranking.folder)
+        write_atomically(page, html)
     return SearchResult(
         matches=ranking.matches, report=str(page) if page else None, notes=reporter.notes
     )

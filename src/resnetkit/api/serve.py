@@ -1,4 +1,4 @@
-"""`serve`."""
+"""`serve`: a model's answers over HTTP."""
 
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
@@ -24,9 +24,10 @@ def serve(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> Served:
-    """Answer HTTP requests until Ctrl-C or SIGTERM, then finish those in flight. Port 0 takes any free one.
+    """Answer HTTP requests until Ctrl-C or SIGTERM, then finish those in flight.
 
-    If other machines can reach `host` and there is no token, one is made and sent to `progress`, unless `open_to_all`.
+    Port 0 takes any free one. If other machines can reach `host` and there is no token, one is made
+    and sent to `progress`, unless `open_to_all`.
     """
     extras.require("serve", "resnet serve")
     from resnetkit.serving import server

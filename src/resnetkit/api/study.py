@@ -1,4 +1,4 @@
-"""`study`."""
+"""`study`: one of the paper's experiments."""
 
 from collections.abc import Mapping, Sequence
 
@@ -38,7 +38,7 @@ def study(
     backend: str | None = None,
     progress: ProgressCallback | None = None,
 ) -> StudyResult:
-    """Rerun one of the paper's experiments on `data`, and write its figures and page into the folder `out`.
+    """Rerun one of the paper's experiments on `data`, and write its page into the folder `out`.
 
     Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
     """

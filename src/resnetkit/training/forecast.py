@@ -27,6 +27,10 @@ class Forecast:
         self._announced = True
         self._note("A whole run", time.perf_counter() - self.started + seconds)
 
+    def omit(self) -> None:
+        """Note nothing, because the user has set the run's time."""
+        self._announced = True
+
     def from_steps(self, phase: str, steps_left: int, step_seconds: float, batch_size: int) -> None:
         """Note the time that a phase still needs, unless the whole run's was announced."""
         if self._announced:

@@ -62,6 +62,8 @@ class TrainRequest:
 
 def train(request: TrainRequest, progress: ProgressCallback | None) -> TrainResult:
     """Carry out a run, or what is left of it, and return its result."""
+    if request.tensorboard:
+        extras.require("tensorboard", "--tensorboard")  # before any time is spent on the data
     # This also makes a second thread wait, before it has read any of torch's settings.
     with forked_rng():
         started, reporter = time.perf_counter(), Reporter(progress)

@@ -39,8 +39,11 @@ def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     # These two may refuse a size, so they come before any work.
     untrained = with_new_heads(start, context)
     tuned_card = _finetuned_card(start, recipe.test_size, context)
-    estimate = minutes.estimate_finetune(start, context, timed_steps=1)
-    context.job.forecast.announce(estimate.seconds(recipe.schedule.steps))
+    if recipe.schedule.minutes:  # measuring again would take time that the plan has given away
+        context.job.forecast.omit()
+    else:
+        estimate = minutes.estimate_finetune(start, context, timed_steps=1)
+        context.job.forecast.announce(estimate.seconds(recipe.schedule.steps))
 
     first_stage = _fit_frozen(untrained, context)
     if recipe.head.only:

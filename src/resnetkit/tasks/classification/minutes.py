@@ -16,7 +16,14 @@ from resnetkit.config.card import Preprocessing
 from resnetkit.config.recipes import Settings
 from resnetkit.runtime import forked_rng
 from resnetkit.tasks import timing
-from resnetkit.tasks.classification import heads, network_phase, recipes, scratch, unfamiliar
+from resnetkit.tasks.classification import (
+    heads,
+    network_phase,
+    recipes,
+    scratch,
+    selection,
+    unfamiliar,
+)
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.predictor import Classifier
@@ -72,16 +79,11 @@ def estimate_finetune(start: Model, context: ClassifierContext, timed_steps: int
         fixed = images * rates.per_image + head_seconds + ENGINES_WITHOUT_TUNING * rates.per_engine
         return runtime.group.decide(lambda: TimeEstimate(0, fixed), TimeEstimate)
 
-    images = fitted_images + len(splits.held_out.get("val", ()))  # through the frozen network
-    images += held_out_images or len(splits.train)  # scored by the tuned one
-    if recipe.refits_intermediate_head(len(network.channels)):
-        images += fitted_images
-    else:
-        images += _summarised_images(context)
-    fixed = images * rates.per_image + head_seconds + ENGINES_WITH_TUNING * rates.per_engine
-    per_step = _measure_training(model, context, timed_steps).per_step
     tunings = 1 + (recipe.data.folds or 0)
-    estimate = TimeEstimate(tunings * per_step, tunings * fixed)
+    per_tuning = head_seconds + ENGINES_WITH_TUNING * rates.per_engine
+    fixed = _predicted_images(context, len(network.channels)) * rates.per_image
+    per_step = _measure_training(model, context, timed_steps).per_step
+    estimate = TimeEstimate(tunings * per_step, fixed + tunings * per_tuning)
     return runtime.group.decide(lambda: estimate, TimeEstimate)
 
 
@@ -104,6 +106,26 @@ def estimate_from_scratch(context: ClassifierContext, timed_steps: int) -> TimeE
     fixed = images * prediction.per_image + engines * prediction.per_engine
     fixed += len(splits.train) * training.per_loaded_image
     return TimeEstimate(per_step, fixed)
+
+
+def _predicted_images(context: ClassifierContext, stage_count: int) -> int:
+    """Return how many images a fine-tune puts through its network outside the training steps."""
+    recipe, splits = context.recipe, context.splits
+    fitted_images = min(len(splits.train), recipe.head.images)
+    held_out_images = sum(len(split) for split in splits.held_out.values())
+    if recipe.refits_intermediate_head(stage_count):
+        for_heads, summarised = 2 * fitted_images, 0
+    else:
+        for_heads, summarised = fitted_images, _summarised_images(context)
+    if recipe.data.folds:
+        # Heads are fitted to each image once for the saved model, and once for each other fold.
+        return recipe.data.folds * for_heads + summarised + len(splits.train) + held_out_images
+
+    validation_images = len(splits.held_out.get("val", ()))  # which both stages score
+    scored = validation_images + (held_out_images or len(splits.train))
+    if validation_images < selection.ENOUGH_TO_CALIBRATE:
+        scored += min(fitted_images, selection.MAX_CALIBRATION_SAMPLE)
+    return for_heads + summarised + scored
 
 
 def _summarised_images(context: ClassifierContext) -> int:
