@@ -1,14 +1,12 @@
-"""ResNet-50 from files to answers: timm in fp32 beside `resnet eval` in fp32 and at its default precision.
+"""ResNet-50 from files to answers: timm in fp32, beside `resnet eval` at two precisions.
 
 It also compares the answers of the two back ends with those of PyTorch's operators in fp32.
-
 PHOTOS has folders named by ImageNet's WordNet ids.
 """
 
-import argparse
-
 import timm
 import torch
+from common import parser_for
 from contestants import WEIGHTS
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -18,38 +16,40 @@ import resnetkit
 
 @torch.no_grad()
 def reference(photos):
-    """timm's top-1, and the largest difference between its logits and ours on the same inputs."""
+    """Return timm's top-1, and the largest gap between its logits and ours on the same inputs."""
     network = timm.create_model(f"hf-hub:{WEIGHTS}", pretrained=True).eval()
-    images = ImageFolder(
-        photos, timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    images = ImageFolder(photos, transform)
     synsets = timm.data.ImageNetInfo().label_names()
-    positions = torch.tensor([synsets.index(name) for name in images.classes])
-    ours, hits, gap = resnetkit.load(WEIGHTS).module, 0, 0.0
+    imagenet_labels = torch.tensor([synsets.index(name) for name in images.classes])
+    ours = resnetkit.load(WEIGHTS).module
+    hits = 0
+    gap = 0.0
     for inputs, labels in DataLoader(images, 8):
         logits = network(inputs)
-        hits += int((logits.argmax(1) == positions[labels]).sum())
+        hits += int((logits.argmax(1) == imagenet_labels[labels]).sum())
         gap = max(gap, float((logits - ours(inputs)).abs().max()))
     return hits / len(images), gap
 
 
 def compare_back_ends(photos):
-    def answers(backend, precision):
+    def predictions(backend, precision):
         return resnetkit.predict(WEIGHTS, photos, backend=backend, precision=precision).predictions
 
-    expected = answers("torch", "fp32")
+    exact_predictions = predictions("torch", "fp32")
     for backend, precision in (("native", "fp32"), ("native", "auto"), ("torch", "auto")):
-        pairs = list(zip(answers(backend, precision), expected, strict=True))
-        same = sum(one.label == other.label for one, other in pairs)
-        gaps = [abs(one.score - other.score) for one, other in pairs]
+        pairs = list(zip(predictions(backend, precision), exact_predictions, strict=True))
+        same = sum(prediction.label == exact.label for prediction, exact in pairs)
+        gaps = [abs(prediction.score - exact.score) for prediction, exact in pairs]
         print(
-            f"{backend} at precision {precision}: the same label for {same} of {len(pairs)} photos. "
-            f"The best score is off by {sum(gaps) / len(gaps):.1e} on average, and by {max(gaps):.1e} at most."
+            f"{backend} at precision {precision}: the same label for {same} of {len(pairs)} "
+            f"photos. The best score is off by {sum(gaps) / len(gaps):.1e} on average, "
+            f"and by {max(gaps):.1e} at most."
         )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("photos")
     photos = parser.parse_args().photos
     top1, gap = reference(photos)

@@ -1,4 +1,7 @@
-"""Why a detector's mAP@.5 is under 1. The kinds of error follow TIDE (Bolya et al., arXiv 2008.08115)."""
+"""Why a detector's mAP@.5 is under 1, in the kinds of error of TIDE (arXiv 2008.08115).
+
+`truth` is an image's labelled objects, and its `detections` are the model's answers.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -10,134 +13,159 @@ from resnetkit.results import Object
 from resnetkit.tasks.detection.boxes import as_coco
 from resnetkit.tasks.detection.metrics import coco_precisions
 
-HIT, NEAR = 0.5, 0.1  # IoU
-FOUND, IGNORED = "found", "ignored"
-KINDS = CLASS, PLACEMENT, MISS, FALSE_ALARM = "wrong class", "misplaced", "missed", "false alarm"
-# The root of a box's share of its image's area. These are COCO's 32 and 96 px in an image of 640 x 480.
+HIT_IOU = 0.5
+NEAR_IOU = 0.1
+
+FOUND = "found"
+IGNORED = "ignored"  # it is on a crowd, or on a difficult object
+WRONG_CLASS = "wrong class"
+MISPLACED = "misplaced"
+MISSED = "missed"
+FALSE_ALARM = "false alarm"
+ERROR_KINDS = (WRONG_CLASS, MISPLACED, MISSED, FALSE_ALARM)
+
+# Upper limits on the root of the fraction of its image that a box covers. They are COCO's 32 and
+# 96 px in an image of 640 x 480.
 SIZES = {"small": 0.058, "medium": 0.173, "large": np.inf}
 
 
 @dataclass(frozen=True)
-class Judged:
-    answer: Object
+class Verdict:
+    detection: Object
     kind: str
-    target: int | None = (
-        None  # the true object that it finds, or that it would find if it were mended
+    target: int | None = None  # the true object that it finds, or would find if it were mended
+
+
+def judge(truth, detections, classes):
+    """Return a verdict on each of one image's detections, best first.
+
+    An error on an object that is found, or that a better error is on, counts as a false alarm,
+    since mending it would only make a duplicate.
+    """
+    detections = sorted(detections, key=lambda detection: -detection.score)
+    verdicts = [Verdict(detection, FALSE_ALARM) for detection in detections]
+    if not detections or len(truth) == 0:
+        return verdicts
+
+    # These two are (detections, objects).
+    overlaps = iou(
+        np.array([as_coco(detection.box) for detection in detections]),
+        np.array([as_coco(box) for box in truth.boxes.tolist()]),
+        truth.crowd.astype(np.uint8),
     )
+    labels = np.array([classes.index(detection.label) for detection in detections])
+    same_class = labels[:, None] == truth.labels
+    unmatched = truth.counted.copy()
+    undecided = np.ones(len(detections), bool)
+
+    def match(kind, allowed, min_iou):
+        """Give each undecided detection the unmatched object that it overlaps most."""
+        for row in np.flatnonzero(undecided):
+            candidates = overlaps[row] * allowed[row] * unmatched
+            if candidates.max() >= min_iou:
+                target = int(candidates.argmax())
+                verdicts[row] = Verdict(detections[row], kind, target)
+                undecided[row] = unmatched[target] = False
+
+    def settle(kind, allowed):
+        """Decide the detections that hit an allowed object, without matching them to it."""
+        hits = (overlaps * allowed).max(1) >= HIT_IOU
+        for row in np.flatnonzero(undecided & hits):
+            verdicts[row] = Verdict(detections[row], kind)
+            undecided[row] = False
+
+    match(FOUND, same_class, HIT_IOU)
+    settle(IGNORED, same_class & ~truth.counted)
+    settle(FALSE_ALARM, same_class)  # duplicates
+    match(WRONG_CLASS, ~same_class, HIT_IOU)
+    match(MISPLACED, same_class, NEAR_IOU)
+    return verdicts
 
 
-def judge(objects, answers, classes):
-    """One image's answers, best first. An error on an object that is found, or that a better error is on, is a false
-    alarm, since mending it would only make a duplicate."""
-    answers = sorted(answers, key=lambda one: -one.score)
-    if not (answers and len(objects)):
-        return [Judged(one, FALSE_ALARM) for one in answers]
-    boxes = [
-        np.array([as_coco(box) for box in own])
-        for own in ([one.box for one in answers], objects.boxes.tolist())
-    ]
-    overlaps = iou(*boxes, objects.crowd.astype(np.uint8))
-    same = np.array([classes.index(one.label) for one in answers])[:, None] == objects.labels
-    free, judged = objects.counted, {}
-
-    def take(kind, candidates, least):
-        for row, own in enumerate(overlaps * candidates):
-            if row not in judged and (own * free).max() >= least:
-                judged[row] = Judged(answers[row], kind, target := int((own * free).argmax()))
-                free[target] = False
-
-    take(FOUND, same, HIT)
-    for row in np.flatnonzero((overlaps * same * ~objects.counted).max(1) >= HIT).tolist():
-        judged.setdefault(row, Judged(answers[row], IGNORED))
-    for row in np.flatnonzero((overlaps * same).max(1) >= HIT).tolist():  # duplicates
-        judged.setdefault(row, Judged(answers[row], FALSE_ALARM))
-    take(CLASS, ~same, HIT)
-    take(PLACEMENT, same, NEAR)
-    return [judged.get(row, Judged(one, FALSE_ALARM)) for row, one in enumerate(answers)]
-
-
-def size_of(box, objects):
-    share = np.sqrt((box[2] - box[0]) * (box[3] - box[1]) / np.prod(objects.size))
-    return next(name for name, limit in SIZES.items() if share < limit)
+def size_of(box, truth):
+    """Return the key in SIZES of a box in the image of `truth`."""
+    x1, y1, x2, y2 = box
+    relative_side = np.sqrt((x2 - x1) * (y2 - y1) / np.prod(truth.size))
+    return next(name for name, limit in SIZES.items() if relative_side < limit)
 
 
 class Breakdown:
-    def __init__(self, truths, answers, classes):
-        self.truths, self.answers, self.classes = truths, answers, classes
-        self.judged = [
-            judge(objects, own, classes) for objects, own in zip(truths, answers, strict=True)
-        ]
+    """The errors over a split. `truths` and `detections` have an entry for each image."""
+
+    def __init__(self, truths, detections, classes):
+        self.classes = classes
+        self.images = list(zip(truths, detections, strict=True))
+        self.judged = [(truth, judge(truth, answers, classes)) for truth, answers in self.images]
 
     def gains(self):
-        """How much mAP@.5 rises if one kind of error alone is mended."""
-        before = self._map50(zip(self.truths, self.answers, strict=True))
-        images = list(zip(self.truths, self.judged, strict=True))
-        return {
-            kind: self._map50(self._mended(kind, *image) for image in images) - before
-            for kind in KINDS
-        }
+        """Return how much mAP@.5 rises if each kind of error alone is mended."""
+        before = self._map50(self.images)
+        gains = {}
+        for kind in ERROR_KINDS:
+            mended = [self._mended(kind, truth, verdicts) for truth, verdicts in self.judged]
+            gains[kind] = self._map50(mended) - before
+        return gains
 
     def map50_of(self, size):
-        """By COCO's rule: objects of other sizes are ignored, with their finds and with false alarms of those sizes."""
+        """Return the mAP@.5 on objects of one size.
+
+        By COCO's rule, other objects are ignored, with their hits and with errors of other sizes.
+        """
         images = []
-        for objects, judged in zip(self.truths, self.judged, strict=True):
-            others = np.array([size_of(box, objects) != size for box in objects.boxes], bool)
-            kept = [
-                one.answer
-                for one in judged
-                if one.kind == FOUND or size_of(one.answer.box, objects) == size
+        for truth, verdicts in self.judged:
+            other_size = np.array([size_of(box, truth) != size for box in truth.boxes], bool)
+            detections = [
+                verdict.detection
+                for verdict in verdicts
+                if verdict.kind == FOUND or size_of(verdict.detection.box, truth) == size
             ]
-            images.append((replace(objects, difficult=objects.difficult | others), kept))
+            images.append((replace(truth, difficult=truth.difficult | other_size), detections))
         return self._map50(images)
 
     def best_min_score(self):
-        """The one with the highest F1. Detectors score on different scales, so no fixed one would be fair."""
-        ranked = sorted(
-            (one.answer.score, one.kind == FOUND)
-            for own in self.judged
-            for one in own
-            if one.kind != IGNORED
-        )
-        if not ranked:
+        """Return the minimum score with the highest F1. No fixed one suits every detector."""
+        scores_and_hits = []
+        for _, verdicts in self.judged:
+            for verdict in verdicts:
+                if verdict.kind != IGNORED:
+                    scores_and_hits.append((verdict.detection.score, verdict.kind == FOUND))
+        if not scores_and_hits:
             return 1.0
-        scores, hits = np.array(ranked[::-1]).T
-        objects = sum(own.counted.sum() for own in self.truths)
-        return float(scores[(hits.cumsum() / (objects + np.arange(1, len(hits) + 1))).argmax()])
+        scores, hits = np.array(sorted(scores_and_hits, reverse=True)).T
+        objects = sum(truth.counted.sum() for truth, _ in self.images)
+        f1 = 2 * hits.cumsum() / (objects + np.arange(1, len(hits) + 1))
+        return float(scores[f1.argmax()])
 
     def counts(self, min_score):
-        """By (size, kind). Each true object is found, of the wrong class, misplaced or missed."""
+        """Count by (size, kind): each true object once, and each false alarm."""
         counts = Counter()
-        for objects, answers in zip(self.truths, self.answers, strict=True):
-            judged = judge(
-                objects, [one for one in answers if one.score >= min_score], self.classes
-            )
-            kinds = {one.target: one.kind for one in judged}
-            for at in np.flatnonzero(objects.counted).tolist():
-                counts[size_of(objects.boxes[at], objects), kinds.get(at, MISS)] += 1
-            counts.update(
-                (size_of(one.answer.box, objects), one.kind)
-                for one in judged
-                if one.kind == FALSE_ALARM
-            )
+        for truth, detections in self.images:
+            confident = [detection for detection in detections if detection.score >= min_score]
+            verdicts = judge(truth, confident, self.classes)
+            kind_of_object = {verdict.target: verdict.kind for verdict in verdicts}
+            for index in np.flatnonzero(truth.counted).tolist():
+                counts[size_of(truth.boxes[index], truth), kind_of_object.get(index, MISSED)] += 1
+            for verdict in verdicts:
+                if verdict.kind == FALSE_ALARM:
+                    counts[size_of(verdict.detection.box, truth), FALSE_ALARM] += 1
         return counts
 
-    def _mended(self, kind, objects, judged):
-        if kind == MISS:
-            missed = ~np.isin(
-                np.arange(len(objects)), [one.target for one in judged if one.target is not None]
-            )
-            objects = replace(objects, difficult=objects.difficult | (missed & objects.counted))
-        answers = [one.answer for one in judged if one.kind != kind]
-        for one in judged:
-            if one.kind == kind and one.target is not None:
-                label, box = (
-                    self.classes[objects.labels[one.target]],
-                    tuple(objects.boxes[one.target].tolist()),
-                )
-                answers.append(replace(one.answer, label=label, box=box))
-        return objects, answers
+    def _mended(self, kind, truth, verdicts):
+        """Return one image's truth and detections, without its errors of this kind."""
+        if kind == MISSED:
+            targets = [verdict.target for verdict in verdicts if verdict.target is not None]
+            missed = truth.counted & ~np.isin(np.arange(len(truth)), targets)
+            truth = replace(truth, difficult=truth.difficult | missed)
+        detections = [verdict.detection for verdict in verdicts if verdict.kind != kind]
+        for verdict in verdicts:
+            if verdict.kind == kind and verdict.target is not None:
+                label = self.classes[truth.labels[verdict.target]]
+                box = tuple(truth.boxes[verdict.target].tolist())
+                detections.append(replace(verdict.detection, label=label, box=box))
+        return truth, detections
 
     def _map50(self, images):
-        """NaN if there is nothing to find."""
-        precisions = coco_precisions(*zip(*images, strict=True), self.classes, of_masks=False)[0]
+        """Return the mAP@.5 of (truth, detections) pairs, or NaN if there is nothing to find."""
+        truths, detections = zip(*images, strict=True)
+        precisions = coco_precisions(truths, detections, self.classes, of_masks=False)[0]
         return float("nan") if np.isnan(precisions).all() else float(np.nanmean(precisions))

@@ -18,11 +18,13 @@ from resnetkit.data.readers.layouts import open_dataset
 from resnetkit.results import Object
 from resnetkit.runtime import has_bf16
 
-BATCH, WARMUP, MAX_GRADIENT_NORM = 2, 0.1, 5
+BATCH = 2
+WARMUP = 0.1  # of the run
+MAX_GRADIENT_NORM = 5
 
 
-def opened(data):
-    """With masks, if it has them."""
+def open_boxes(data):
+    """Return the data set, with masks if it has them."""
     try:
         dataset = open_dataset(data, Reporter(), LabelKind.MASKS)
     except NoMasks:
@@ -33,36 +35,42 @@ def opened(data):
 
 
 def load_backbone(model, name):
-    """The weights that resnetkit starts from."""
-    state = timm.create_model(f"{name}.a1_in1k", pretrained=True).state_dict()
-    model.backbone.body.load_state_dict(
-        {key: state[key] for key in model.backbone.body.state_dict()}
-    )
+    """Give `model` the pretrained weights that resnetkit starts from."""
+    pretrained = timm.create_model(f"{name}.a1_in1k", pretrained=True).state_dict()
+    body = model.backbone.body
+    body.load_state_dict({key: pretrained[key] for key in body.state_dict()})
 
 
 def example(split, index, with_masks):
-    """Mirrored half of the time."""
-    image, objects = to_tensor(split.image(index)), split.objects[split.names[index]]
+    """Return an image and its target as torchvision takes them, mirrored half of the time."""
+    image = to_tensor(split.image(index))
+    _, height, width = image.shape
+    objects = split.objects[split.names[index]]
     rows = np.flatnonzero(objects.counted)
-    target = {
-        "boxes": torch.from_numpy(objects.boxes[rows]),
-        "labels": torch.from_numpy(objects.labels[rows] + 1),
-    }
+    boxes = torch.from_numpy(objects.boxes[rows])
+    target = {"boxes": boxes, "labels": torch.from_numpy(objects.labels[rows] + 1)}
     if with_masks:
-        drawn = [
-            masks.bitmap(objects, at).resize(objects.size, Image.Resampling.NEAREST) for at in rows
+        bitmaps = [
+            masks.bitmap(objects, row).resize(objects.size, Image.Resampling.NEAREST)
+            for row in rows
         ]
-        target["masks"] = torch.from_numpy(
-            np.array(drawn, bool).reshape(-1, *image.shape[1:])
-        ).byte()
+        stacked = np.array(bitmaps, bool).reshape(-1, height, width)
+        target["masks"] = torch.from_numpy(stacked).byte()
     if random.random() < 0.5:
-        image, target["boxes"][:, ::2] = image.flip(2), image.shape[2] - target["boxes"][:, [2, 0]]
-        target |= {"masks": target["masks"].flip(2)} if with_masks else {}
+        image = image.flip(2)
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        if with_masks:
+            target["masks"] = target["masks"].flip(2)
     return image, target
 
 
+def endless_shuffles(count):
+    while True:
+        yield from random.sample(range(count), count)
+
+
 def keep_boxes_in_fp32(model):
-    """torchvision's anchors and proposals take the dtype of these outputs, and bf16 can round a box's side to 0."""
+    """Convert the outputs whose dtype anchors and proposals take, since bf16 can flatten a box."""
     for part in (model.backbone, model.rpn.head, model.roi_heads.box_predictor):
         part.register_forward_hook(
             lambda _part, _inputs, outputs: tree_map(torch.Tensor.float, outputs)
@@ -70,27 +78,27 @@ def keep_boxes_in_fp32(model):
 
 
 def fit(model, split, progress, lr=5e-4):
-    """AdamW with a warm-up and a linear decay, in bf16 where the processor has it. Returns the number of steps.
+    """Train with AdamW, a warm-up and a linear decay, and return the number of steps.
 
-    `progress` maps the steps taken to the share of the run that is done, so a run can be measured in seconds.
+    `progress` maps the steps taken to the fraction of the run that is done, so a run's length can
+    be given in seconds. It trains in bf16 where the processor has that.
     """
     model.to(memory_format=torch.channels_last).train()
     keep_boxes_in_fp32(model)
-    optimizer = torch.optim.AdamW(
-        [own for own in model.parameters() if own.requires_grad], fused=True
-    )
-    order = itertools.chain.from_iterable(
-        random.sample(range(len(split)), len(split)) for _ in itertools.count()
-    )
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, fused=True)
+    order = endless_shuffles(len(split))
+    with_masks = model.roi_heads.has_mask()
     steps = 0
-    while (done := progress(steps)) < 1:
+    while True:
+        done = progress(steps)
+        if done >= 1:
+            return steps
         optimizer.param_groups[0]["lr"] = lr * min(0.05 + done / WARMUP, 1 - done)
-        batch = [
-            example(split, index, model.roi_heads.has_mask())
-            for index in itertools.islice(order, BATCH)
-        ]
+        batch = [example(split, index, with_masks) for index in itertools.islice(order, BATCH)]
+        images, targets = zip(*batch, strict=True)
         with torch.autocast("cpu", enabled=has_bf16(torch.device("cpu"))):
-            loss = sum(model(*map(list, zip(*batch, strict=True))).values())
+            loss = sum(model(list(images), list(targets)).values())
         loss.backward()
         # A peer that diverged would score 0, and look beaten.
         torch.nn.utils.clip_grad_norm_(
@@ -99,17 +107,15 @@ def fit(model, split, progress, lr=5e-4):
         optimizer.step()
         optimizer.zero_grad()
         steps += 1
-    return steps
 
 
 @torch.no_grad()
-def answer(model, image, classes):
-    """In fp32."""
-    (found,) = model.eval()([to_tensor(image)])
-    outlines = [
-        masks.encode(own[0].numpy() > 0.5) for own in found.get("masks", ())
-    ] or itertools.repeat(None)
-    rows = zip(
-        *(found[key].tolist() for key in ("labels", "scores", "boxes")), outlines, strict=False
-    )
-    return [Object(classes[label - 1], score, tuple(box), mask) for label, score, box, mask in rows]
+def detect(model, image, classes):
+    """Return the objects that `model` finds in one image, in fp32."""
+    (output,) = model.eval()([to_tensor(image)])
+    objects = []
+    for row, label in enumerate(output["labels"].tolist()):
+        mask = masks.encode(output["masks"][row, 0].numpy() > 0.5) if "masks" in output else None
+        box = tuple(output["boxes"][row].tolist())
+        objects.append(Object(classes[label - 1], output["scores"][row].item(), box, mask))
+    return objects

@@ -1,22 +1,23 @@
-"""`resnet train` on sets of boxes, beside torchvision's detector trained for as long, with the errors of both.
+"""`resnet train` on boxes, beside torchvision's detector trained for as long, with their errors.
 
-The peer is Faster R-CNN, or Mask R-CNN where the data has masks, on a pyramid of the ResNet-18 that ours starts from.
+The peer is Faster R-CNN, or Mask R-CNN where the data has masks, on a pyramid of the ResNet-18 that
+ours starts from.
 """
 
 import argparse
 import json
 import random
 import shlex
-import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import box_peer
 import numpy as np
 import torch
-from box_errors import FOUND, KINDS, SIZES, Breakdown
-from common import measured, train
+from box_errors import ERROR_KINDS, FOUND, SIZES, Breakdown
+from common import measured, parser_for, print_table, train
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
@@ -25,28 +26,41 @@ from resnetkit.data.dataset import LabelKind
 from resnetkit.results import Object
 from resnetkit.tasks.detection.metrics import coco_precisions
 
-REGIONS, PROPOSALS = (
-    128,
-    300,
-)  # torchvision's 512 and 1,000 or more are sized for a GPU, and would cost it steps
+# torchvision's own 512 and 1,000 or more are sized for a GPU, and would cost it steps.
+PEER_REGIONS = 128
+PEER_PROPOSALS = 300
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One trained detector, and what it found in the validation images."""
+
+    name: str
+    size: int  # in pixels
+    images_seen: float  # in training
+    seconds: float
+    peak_gb: float
+    detections: list[list[Object]]
 
 
 def validation_images(dataset):
-    return map(dataset.splits["val"].image, range(len(dataset.splits["val"])))
+    split = dataset.splits["val"]
+    return map(split.image, range(len(split)))
 
 
-def peer(data, seconds, size, seed, threads):
-    """Only its training steps count towards `seconds`."""
+def train_peer(data, seconds, size, seed, threads):
+    """Train torchvision's detector for `seconds`, counting only its steps, and return JSON."""
     random.seed(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
-    dataset = box_peer.opened(data)
-    model = (MaskRCNN if dataset.label_kind is LabelKind.MASKS else FasterRCNN)(
+    dataset = box_peer.open_boxes(data)
+    detector_type = MaskRCNN if dataset.label_kind is LabelKind.MASKS else FasterRCNN
+    model = detector_type(
         resnet_fpn_backbone(backbone_name="resnet18", weights=None),
         len(dataset.classes) + 1,
         min_size=size,
-        box_batch_size_per_image=REGIONS,
-        rpn_post_nms_top_n_test=PROPOSALS,
+        box_batch_size_per_image=PEER_REGIONS,
+        rpn_post_nms_top_n_test=PEER_PROPOSALS,
         box_score_thresh=0.01,  # as ours
     )
     box_peer.load_backbone(model, "resnet18")
@@ -54,103 +68,105 @@ def peer(data, seconds, size, seed, threads):
     steps = box_peer.fit(
         model, dataset.splits["train"], lambda _: (time.perf_counter() - started) / seconds
     )
-    trained = time.perf_counter() - started
-    answers = [
-        list(map(vars, box_peer.answer(model, image, dataset.classes)))
-        for image in validation_images(dataset)
-    ]
-    return {"answers": answers, "images": steps * box_peer.BATCH, "counted": trained}
+    training_seconds = time.perf_counter() - started
+    detections = []
+    for image in validation_images(dataset):
+        objects = box_peer.detect(model, image, dataset.classes)
+        detections.append([vars(detection) for detection in objects])
+    return {"detections": detections, "steps": steps, "training_seconds": training_seconds}
 
 
-def ours(data, dataset, options):
-    """Its name, size, images trained on, seconds, peak memory and answers. It is timed as a whole command."""
+def peer_entry(data, seconds, size, options):
+    """Run `train_peer` in a process of its own, whose memory can be measured."""
+    arguments = json.dumps([seconds, size, options.seed, options.threads])
+    result = measured(__file__, data, "--peer", arguments)
+    detections = []
+    for objects in result["detections"]:
+        detections.append([Object(**fields) for fields in objects])
+    images = result["steps"] * box_peer.BATCH
+    return Entry(
+        "torchvision", size, images, result["training_seconds"], result["peak_gb"], detections
+    )
+
+
+def our_entry(data, dataset, options):
+    """Run `resnet train`, which is timed as a whole command."""
     task = "segment" if dataset.label_kind is LabelKind.MASKS else "detect"
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
-        shared = ["--task", task, "--seed", options.seed, "--threads", options.threads]
-        result = train(data, run, *shared, *shlex.split(options.train))
+        flags = ["--task", task, "--seed", options.seed, "--threads", options.threads]
+        result = train(data, run, *flags, *shlex.split(options.train))
         recipe = json.loads((run / "recipe.json").read_text())
         model = resnetkit.load(run, threads=options.threads)
-        answers = [
+        detections = [
             model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)
         ]
     images = recipe["steps"] * recipe["batch_size"] / recipe["crops"]
-    return "ours", recipe["size"], images, result["seconds"], result["peak_gb"], answers
+    return Entry("ours", recipe["size"], images, result["seconds"], result["peak_gb"], detections)
 
 
-def contestants(data, dataset, options):
-    """For each, what `ours` gives."""
+def entries_for(data, dataset, options):
     if options.peer_alone:
         seconds, our_size = options.peer_alone
     else:
-        yield (own := ours(data, dataset, options))
-        _, our_size, _, seconds, _, _ = own
-    for size in (round(scale * our_size) for scale in options.peer_scales):
-        own = measured(
-            __file__, data, "--peer", json.dumps([seconds, size, options.seed, options.threads])
-        )
-        answers = [[Object(**one) for one in image] for image in own["answers"]]
-        yield "torchvision", size, own["images"], own["counted"], own["peak_gb"], answers
+        ours = our_entry(data, dataset, options)
+        seconds, our_size = ours.seconds, ours.size
+        yield ours
+    for scale in options.peer_scales:
+        yield peer_entry(data, seconds, round(scale * our_size), options)
 
 
-def table(headings, rows):
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (headings, *rows)]
-    print("\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]]), end="\n\n", flush=True)
-
-
-def figure(value, form=".3f"):
+def cell(value, form=".3f"):
     return "" if np.isnan(value) else format(value, form)
 
 
+def map_cells(truths, detections, classes, of_masks):
+    """Return the mAP and the mAP@.5."""
+    precisions = coco_precisions(truths, detections, classes, of_masks)
+    return [cell(np.nanmean(precisions)), cell(np.nanmean(precisions[0]))]
+
+
 def compare(data, options):
-    dataset, scores, gains, sizes = box_peer.opened(data), [], [], []
-    truths = [dataset.splits["val"].objects[name] for name in dataset.splits["val"].names]
-    kinds = (False, True) if dataset.label_kind is LabelKind.MASKS else (False,)
-    for name, size, images, seconds, peak, answers in contestants(data, dataset, options):
-        name = f"{name}, {size} px"
-        precisions = [
-            coco_precisions(truths, answers, dataset.classes, of_masks) for of_masks in kinds
-        ]
-        means = [figure(np.nanmean(part)) for own in precisions for part in (own, own[0])]
-        scores.append(
-            [
-                name,
-                *means,
-                f"{images / len(dataset.splits['train']):.2f}",
-                f"{seconds:.0f}",
-                f"{peak:.1f}",
-            ]
-        )
-        errors = Breakdown(truths, answers, dataset.classes)
-        gains.append([name, *(figure(gain, "+.3f") for gain in errors.gains().values())])
-        counts = errors.counts(min_score := errors.best_min_score())
-        for own in SIZES:
-            cells = [counts[own, kind] for kind in (FOUND, *KINDS)]
-            sizes.append([name, own, figure(errors.map50_of(own)), f"{min_score:.2f}", *cells])
+    dataset = box_peer.open_boxes(data)
+    has_masks = dataset.label_kind is LabelKind.MASKS
+    val = dataset.splits["val"]
+    truths = [val.objects[name] for name in val.names]
+    score_rows, gain_rows, size_rows = [], [], []
+    for entry in entries_for(data, dataset, options):
+        name = f"{entry.name}, {entry.size} px"
+        scores = map_cells(truths, entry.detections, dataset.classes, of_masks=False)
+        if has_masks:
+            scores += map_cells(truths, entry.detections, dataset.classes, of_masks=True)
+        epochs = entry.images_seen / len(dataset.splits["train"])
+        costs = [f"{epochs:.2f}", f"{entry.seconds:.0f}", f"{entry.peak_gb:.1f}"]
+        score_rows.append([name, *scores, *costs])
+
+        errors = Breakdown(truths, entry.detections, dataset.classes)
+        gain_rows.append([name, *(cell(gain, "+.3f") for gain in errors.gains().values())])
+        min_score = errors.best_min_score()
+        counts = errors.counts(min_score)
+        for size in SIZES:
+            by_kind = [counts[size, kind] for kind in (FOUND, *ERROR_KINDS)]
+            map50 = cell(errors.map50_of(size))
+            size_rows.append([name, size, map50, f"{min_score:.2f}", *by_kind])
+
     print(f"## {data.name}\n")
-    headings = [f"{'mask ' * of_masks}{name}" for of_masks in kinds for name in ("mAP", "mAP@.5")]
-    table(["", *headings, "epochs", "seconds", "peak GB"], scores)
-    table(["mAP@.5 gained by mending", *KINDS], gains)
-    table(["", "objects", "mAP@.5", "minimum score", FOUND, *KINDS], sizes)
+    mask_headings = ["mask mAP", "mask mAP@.5"] if has_masks else []
+    print_table(["", "mAP", "mAP@.5", *mask_headings, "epochs", "seconds", "peak GB"], score_rows)
+    print_table(["mAP@.5 gained by mending", *ERROR_KINDS], gain_rows)
+    print_table(["", "objects", "mAP@.5", "minimum score", FOUND, *ERROR_KINDS], size_rows)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main():
+    parser = parser_for(__doc__)
     parser.add_argument(
-        "data",
-        type=Path,
-        nargs="+",
-        help="boxes in any layout, with a training and a validation split",
+        "data", type=Path, nargs="+", help="boxes with a training and a validation split"
     )
     parser.add_argument(
         "--train", default="", help='options for ours, as in --train="--set levels=4"'
     )
     parser.add_argument(
-        "--peer-scales",
-        type=float,
-        nargs="*",
-        default=[1, 0.6],
-        help="its sizes, as shares of ours",
+        "--peer-scales", type=float, nargs="*", default=[1, 0.6], help="its sizes, relative to ours"
     )
     parser.add_argument(
         "--peer-alone", type=int, nargs=2, metavar=("SECONDS", "SIZE"), help="as in a run of ours"
@@ -160,9 +176,14 @@ if __name__ == "__main__":
     parser.add_argument("--peer", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
-        print(json.dumps(peer(options.data[0], *options.peer)))
-        sys.exit()
-    if missing := [str(data) for data in options.data if not data.exists()]:
+        print(json.dumps(train_peer(options.data[0], *options.peer)))
+        return
+    missing = [str(data) for data in options.data if not data.exists()]
+    if missing:
         parser.error(f"there is no {', '.join(missing)}")
     for data in options.data:
         compare(data, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,9 +1,10 @@
 """`resnet train` on several sets of photos, beside fastai and a frozen DINOv2.
 
-A set has `train` and `val` folders of class folders. Each of PHOTOS is a set, or a folder that holds the usual four.
+A set has `train` and `val` folders of class folders. Each of PHOTOS is a set, or a folder that
+holds the usual four.
 """
 
-import argparse
+import itertools
 import random
 import shutil
 import statistics
@@ -11,22 +12,22 @@ import tempfile
 from pathlib import Path
 
 import photo_peers
-from common import measured, train
+from common import measured, parser_for, print_headings, print_row, train
 
 USUAL_SETS = ("clothing", "coffee_leaf", "grocery", "trashnet")
 
 
 def sets_in(folder):
     sets = [folder] if (folder / "train").is_dir() else [folder / name for name in USUAL_SETS]
-    if missing := [
-        str(one / split) for one in sets for split in ("train", "val") if not (one / split).is_dir()
-    ]:
-        raise SystemExit(f"There is no folder {missing[0]}.")
+    for photos in sets:
+        for split in ("train", "val"):
+            if not (photos / split).is_dir():
+                raise SystemExit(f"There is no folder {photos / split}.")
     return sets
 
 
 def with_few_photos(photos, shots, target):
-    """A copy of the set with `shots` training photos of each class."""
+    """Copy the set to `target` with only `shots` training photos of each class."""
     shutil.copytree(photos / "val", target / "val")
     for folder in sorted((photos / "train").iterdir()):
         files = sorted(folder.iterdir())
@@ -37,7 +38,7 @@ def with_few_photos(photos, shots, target):
 
 
 def runs_on(photos, options, scratch):
-    """Each contestant's name with one of its results. Ours has one for each seed, as has its frozen head."""
+    """Yield each contestant's name with a result. Ours and its frozen head have one a seed."""
     minutes = ["--minutes", options.minutes] if options.minutes else []
     for seed in range(options.seeds):
         result = train(photos, scratch / f"{photos.name}-{seed}", "--seed", seed, *minutes)
@@ -47,20 +48,24 @@ def runs_on(photos, options, scratch):
         yield peer, measured(photo_peers.__file__, peer, photos)
 
 
-def row(name, by_set):
-    """The mean accuracy on each set and over all, the sum of the sets' mean times, and the most memory."""
-    scores = [statistics.fmean(run["top1"] for run in runs) for runs in by_set]
-    cells = [name, *(f"{score:.1%}" for score in (*scores, statistics.fmean(scores))), "", ""]
-    if "seconds" in by_set[0][0]:
-        cells[-2] = (
-            f"{sum(statistics.fmean(run['seconds'] for run in runs) for runs in by_set):.0f} s"
-        )
-        cells[-1] = f"{max(run['peak_gb'] for runs in by_set for run in runs):.1f} GB"
-    return f"| {' | '.join(cells)} |"
+def print_summary(name, runs_by_set):
+    """Print the mean accuracy on each set and over all, the total time and the peak memory."""
+    accuracies = [mean_of("top1", runs) for runs in runs_by_set]
+    accuracies.append(statistics.fmean(accuracies))
+    all_runs = list(itertools.chain.from_iterable(runs_by_set))
+    time = memory = ""
+    if "seconds" in all_runs[0]:
+        time = f"{sum(mean_of('seconds', runs) for runs in runs_by_set):.0f} s"
+        memory = f"{max(run['peak_gb'] for run in all_runs):.1f} GB"
+    print_row(name, *(f"{accuracy:.1%}" for accuracy in accuracies), time, memory)
+
+
+def mean_of(key, runs):
+    return statistics.fmean(run[key] for run in runs)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("photos", nargs="+", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--minutes", type=float, help="passed on to resnet train")
@@ -69,20 +74,23 @@ def main():
         "--peers", nargs="*", choices=photo_peers.PEERS, default=list(photo_peers.PEERS)
     )
     options = parser.parse_args()
-    sets, results = [one for folder in options.photos for one in sets_in(folder)], {}
+    sets = []
+    for folder in options.photos:
+        sets += sets_in(folder)
+    results = {}  # by contestant, then by set
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if options.shots:
-            sets = [with_few_photos(one, options.shots, scratch / one.name) for one in sets]
+            sets = [with_few_photos(path, options.shots, scratch / path.name) for path in sets]
         for photos in sets:
             for name, result in runs_on(photos, options, scratch):
                 results.setdefault(name, {}).setdefault(photos, []).append(result)
                 seconds = f" in {result['seconds']:.0f} s" if "seconds" in result else ""
                 print(f"{photos.name}, {name}: {result['top1']:.2%}{seconds}", flush=True)
-        print(f"\n| | {' | '.join(one.name for one in sets)} | mean | time | peak memory |")
-        print("|---" * (len(sets) + 4) + "|")
-        for name, by_set in results.items():
-            print(row(name, list(by_set.values())), flush=True)
+    print()
+    print_headings("", *(photos.name for photos in sets), "mean", "time", "peak memory")
+    for name, by_set in results.items():
+        print_summary(name, list(by_set.values()))
 
 
 if __name__ == "__main__":

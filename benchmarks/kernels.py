@@ -1,13 +1,15 @@
-"""The native back end beside PyTorch's, on whole networks without loading, in images a second of processor time.
+"""The native back end beside PyTorch's, on whole networks without loading.
 
-Turns alternate and the best of each counts. With one thread, the default, a busy machine barely changes the ratios.
+Rates are in images a second of processor time. Turns alternate, and the best of each counts. With
+one thread, the default, a busy machine barely changes the ratios.
 """
 
-import argparse
 import functools
 import time
+from typing import NamedTuple
 
 import torch
+from common import parser_for, print_headings, print_row
 from torch import nn
 
 from resnetkit import runtime
@@ -17,32 +19,40 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core import host
 from resnetkit.models.network import Network
 
-# The network, the batch, the images' side, and whether it trains.
-JOBS = (
-    ("cifar-resnet20", 128, 32, True),
-    ("fast-64-128-256", 250, 32, True),
-    ("resnet18", 32, 224, True),
-    ("resnet50-v1.5", 16, 192, True),
-    ("resnet18", 8, 224, False),
-    ("resnet50-v1.5", 8, 224, False),
-    ("resnet50-v1.5", 1, 224, False),
+
+class Workload(NamedTuple):
+    model: str
+    batch: int
+    side: int
+    training: bool
+
+
+WORKLOADS = (
+    Workload("cifar-resnet20", batch=128, side=32, training=True),
+    Workload("fast-64-128-256", batch=250, side=32, training=True),
+    Workload("resnet18", batch=32, side=224, training=True),
+    Workload("resnet50-v1.5", batch=16, side=192, training=True),
+    Workload("resnet18", batch=8, side=224, training=False),
+    Workload("resnet50-v1.5", batch=8, side=224, training=False),
+    Workload("resnet50-v1.5", batch=1, side=224, training=False),
 )
 
 
-def train(network, images, here):
-    with here.autocast():
+def forward_and_backward(network, images, machine):
+    with machine.autocast():
         loss = network(images).square().mean()
     loss.backward()
     network.zero_grad()
 
 
-def prepared(network, images, trains, here):
-    backend = choosing.choose(here)
-    if trains:
-        return functools.partial(train, backend.for_training(network), images, here)
-    return functools.partial(
-        backend.for_inference(nn.Sequential(network.stem, network.stages)), images.to(here.dtype)
-    )
+def runner(network, images, training, machine):
+    """Return a function that runs one batch on the back end of `machine`."""
+    backend = choosing.choose(machine)
+    if training:
+        trainable = backend.for_training(network)
+        return functools.partial(forward_and_backward, trainable, images, machine)
+    layers = backend.for_inference(nn.Sequential(network.stem, network.stages))
+    return functools.partial(layers, images.to(machine.dtype))
 
 
 def seconds(work):
@@ -52,29 +62,30 @@ def seconds(work):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     host.tune_own_process()
     torch.set_num_threads(options.threads)
-    runtimes = [
-        runtime.start(Hardware("cpu", options.precision, backend=name))
-        for name in ("torch", "native")
-    ]
-    print(
-        f"{runtimes[0].hardware}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}\n"
-    )
-    print("| job | batch | torch | native | native / torch |\n" + "|---" * 5 + "|")
-    for name, batch, side, trains in JOBS:
-        network = runtimes[0].place(Network(architectures.parse(name), 10))
+    pytorch = runtime.start(Hardware("cpu", options.precision, backend="torch"))
+    native = runtime.start(Hardware("cpu", options.precision, backend="native"))
+    instructions = torch.backends.cpu.get_cpu_capability()
+    print(f"{native.hardware}, {instructions}, torch {torch.__version__}\n")
+
+    print_headings("job", "batch", "torch", "native", "native / torch")
+    for model, batch, side, training in WORKLOADS:
+        network = native.place(Network(architectures.parse(model), 10))
         images = torch.randn(batch, side, side, 3).permute(0, 3, 1, 2)
-        works = [prepared(network, images, trains, here) for here in runtimes]
-        turns = [[seconds(work) for work in works] for _ in range(options.rounds)]
-        theirs, ours = (batch / min(own) for own in zip(*turns, strict=True))
-        job = f"`{name}`, {side} px, {'forward and backward' if trains else 'prediction'}"
-        print(f"| {job} | {batch} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |", flush=True)
+        run_pytorch = runner(network, images, training, pytorch)
+        run_native = runner(network, images, training, native)
+        theirs = ours = 0.0
+        for _ in range(options.rounds):
+            theirs = max(theirs, batch / seconds(run_pytorch))
+            ours = max(ours, batch / seconds(run_native))
+        job = f"`{model}`, {side} px, {'forward and backward' if training else 'prediction'}"
+        print_row(job, batch, f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""How many swapped labels the list of likely label errors holds, and how long the list is with none swapped.
+"""How many swapped labels the list of likely errors holds, and its length with none swapped.
 
-It runs the first phase of `resnet train` with its defaults. A set's frozen features are computed once, for all trials.
+It runs the first phase of `resnet train` with its defaults. A set's frozen features are computed
+once, for all trials.
 """
 
-import argparse
 import shutil
 import tempfile
 import time
@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from common import parser_for, print_headings, print_row
 
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
@@ -25,11 +26,14 @@ from resnetkit.workflows import reading
 from resnetkit.workflows.training import RunModelLoader
 
 
-def first_phase(photos, model, run, on):
-    """The training labels, and a function from other labels to the positions that are listed as errors."""
+def first_phase(photos, model, run, machine):
+    """Return the training labels, and a function from any labels to those listed as errors."""
     task, dataset = reading.open_data(photos, None, ReadOptions(), Reporter())
-    overrides, loader = {"model": model} if model else {}, RunModelLoader(on, Reporter())
-    setup = TrainingSetup(dataset, overrides, None, loader, on, Reporter(), time.perf_counter())
+    overrides = {"model": model} if model else {}
+    loader = RunModelLoader(machine, Reporter())
+    setup = TrainingSetup(
+        dataset, overrides, None, loader, machine, Reporter(), time.perf_counter()
+    )
     plan = task.torch_side().trainer(setup).plan()
     recipe, start, splits = plan.recipe, plan.start, plan.splits
 
@@ -37,7 +41,7 @@ def first_phase(photos, model, run, on):
         for checkpoint in run.state.glob("*"):
             if checkpoint.stem != heads.TRAINING_FEATURES:
                 checkpoint.unlink()
-        job = Job(run, recipe, on, Reporter(), compiled=False)
+        job = Job(run, recipe, machine, Reporter(), compiled=False)
         relabelled = replace(splits, train=replace(splits.train, labels=labels))
         context = ClassifierContext(task.scheme, relabelled, job)
         frozen = finetune.with_new_heads(start, context)
@@ -51,14 +55,29 @@ def first_phase(photos, model, run, on):
     return splits.train.labels, listed
 
 
+def trial(labels, listed, count, seed):
+    """Swap `count` labels, and return the list's length, its recall and its precision."""
+    generator = np.random.default_rng(seed)
+    classes = labels.max() + 1
+    swapped = generator.permutation(len(labels)) < count
+    shifts = swapped * generator.integers(1, classes, len(labels))
+    suspects = listed((labels + shifts) % classes)
+    hits = swapped[suspects].sum()
+    return len(suspects), hits / count, hits / max(1, len(suspects))
+
+
+def mean_and_range(values, form):
+    return f"{np.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument(
         "photos", nargs="+", type=Path, help="sets with train and val folders of class folders"
     )
     parser.add_argument("--model", help="the starting weights, if not the default ones")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--share", type=float, default=0.05, help="of the labels, to swap")
+    parser.add_argument("--fraction", type=float, default=0.05, help="of the labels, to swap")
     parser.add_argument(
         "--features",
         type=Path,
@@ -66,35 +85,26 @@ def main():
     )
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    on = runtime.start(Hardware.checked(None, None, options.threads, None))
+    machine = runtime.start(Hardware.checked(None, None, options.threads, None))
     folder = options.features or Path(tempfile.mkdtemp())
-    print("| set | images | listed with none swapped | swapped | listed | recall | precision |")
-    print("|---" * 7 + "|")
+    print_headings(
+        "set", "images", "listed with none swapped", "swapped", "listed", "recall", "precision"
+    )
     for photos in options.photos:
-        with on.applied():
-            labels, listed = first_phase(photos, options.model, Run(folder / photos.name), on)
-            count, classes, trials = round(options.share * len(labels)), labels.max() + 1, []
-            for seed in range(100, 100 + options.seeds):
-                generator = np.random.default_rng(seed)
-                swapped = generator.permutation(len(labels)) < count
-                found = listed(
-                    (labels + swapped * generator.integers(1, classes, len(labels))) % classes
-                )
-                trials.append(
-                    (
-                        len(found),
-                        swapped[found].sum() / count,
-                        swapped[found].sum() / max(1, len(found)),
-                    )
-                )
-            clean = len(listed(labels))
-        cells = [
-            f"{np.mean(own):{form}} ({min(own):{form}} to {max(own):{form}})"
-            for own, form in zip(zip(*trials, strict=True), (".0f", ".0%", ".0%"), strict=True)
-        ]
-        print(
-            f"| {photos.name} | {len(labels):,} | {clean} | {count} | {' | '.join(cells)} |",
-            flush=True,
+        with machine.applied():
+            labels, listed = first_phase(photos, options.model, Run(folder / photos.name), machine)
+            count = round(options.fraction * len(labels))
+            trials = [trial(labels, listed, count, 100 + seed) for seed in range(options.seeds)]
+            listed_when_clean = len(listed(labels))
+        lengths, recalls, precisions = zip(*trials, strict=True)
+        print_row(
+            photos.name,
+            f"{len(labels):,}",
+            listed_when_clean,
+            count,
+            mean_and_range(lengths, ".0f"),
+            mean_and_range(recalls, ".0%"),
+            mean_and_range(precisions, ".0%"),
         )
     if not options.features:
         shutil.rmtree(folder)

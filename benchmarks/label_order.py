@@ -1,14 +1,15 @@
-"""How many labels `resnet label` saves, and whether its estimate of accuracy holds. The true labels do the answering.
+"""How many labels `resnet label` saves, and whether its estimate of accuracy holds.
 
-DATA has class folders under train/ and val/. The training photos are labelled in the page's own order, spot checks
-included. A head is then fitted to that table and scored on the validation photos. Each seed shuffles the photos anew.
+DATA has class folders under train/ and val/, and its true labels do the answering. The training
+photos are labelled in the page's own order, spot checks included. A head is then fitted to those
+labels and scored on the validation photos. Each seed shuffles the photos anew.
 """
 
-import argparse
 from pathlib import Path
 
 import numpy as np
 import torch
+from common import parser_for
 from sklearn.linear_model import LogisticRegression
 
 from resnetkit import runtime
@@ -20,123 +21,142 @@ from resnetkit.labelling.ordering import Ordering, PhotoFlags
 from resnetkit.labelling.suggestions import NO_LABEL, Embedding, PhotoVectors, SuggestionHead
 from resnetkit.workflows.models import load_classifier_for_features
 
-RANDOM, TARGET = 300, 220
-COUNTS = np.array([60, 120, *range(160, RANDOM + 1, 10)])
+# The question is whether PAGE_LABELS in the page's order are worth RANDOM_LABELS in a random one.
+RANDOM_LABELS = 300
+PAGE_LABELS = 220
+COUNTS = [60, 120, *range(160, RANDOM_LABELS + 1, 10)]  # at which the page's order is scored
 
 
-def features_of(data, name, split, arguments):
-    kept = arguments.keep / f"{data.name}-{name}-{Path(arguments.model).name}.npy"
-    if not kept.exists():
-        model = load_classifier_for_features(arguments.model, Reporter())
-        network = FrozenNetwork(model, runtime.start(Hardware.checked(None, None, None, None)))
+def features_of(data, name, split, options):
+    """Return a split's features, which are computed only the first time."""
+    path = options.keep / f"{data.name}-{name}-{Path(options.model).name}.npy"
+    if not path.exists():
+        model = load_classifier_for_features(options.model, Reporter())
+        network = FrozenNetwork(model, runtime.start(Hardware()))
         batches = network.run([split.source.path(image) for image in split.names])
-        arguments.keep.mkdir(parents=True, exist_ok=True)
-        np.save(kept, np.concatenate([batch.features for batch in batches]).astype(np.float16))
-    return np.load(kept)
+        options.keep.mkdir(parents=True, exist_ok=True)
+        np.save(path, np.concatenate([batch.features for batch in batches]).astype(np.float16))
+    return np.load(path)
 
 
-def state(values, truth, answered):
-    """The arguments of a head."""
-    labels = np.full(len(values), NO_LABEL)
-    labels[answered] = truth[answered]
-    vectors = PhotoVectors(
-        np.ones(len(values), bool), values, torch.empty(len(values), 0), np.zeros(len(values), bool)
-    )
-    return vectors, labels, truth.max() + 1, []
+def embed(train_features, val_features):
+    """Return the page's vectors for the training photos, followed by the validation photos."""
+    count = len(train_features)
+    embedding = Embedding(count, 0)
+    order = np.random.default_rng(0).permutation(count).tolist()
+    embedding.add(order, train_features[order], np.empty((count, 0)), np.zeros(count, bool))
+    val_vectors = embedding.project(torch.from_numpy(val_features).float())
+    return torch.cat([embedding.vectors.values, val_vectors])
 
 
-def page(values, truth, answered):
-    nothing = np.zeros(len(truth), bool)
-    return Ordering(
-        *state(values, truth, answered),
-        PhotoFlags(skipped=nothing, checked=~nothing, unreadable=nothing),
-    )
+class Labeller:
+    """Answers the page with the true labels. `answered` is always a list of photos' positions."""
+
+    def __init__(self, vectors, truth):
+        self.vectors = vectors
+        self.truth = truth
+
+    def head(self, answered):
+        return SuggestionHead(*self._state(answered))
+
+    def page(self, answered):
+        nothing = np.zeros(len(self.truth), bool)
+        flags = PhotoFlags(skipped=nothing, checked=~nothing, unreadable=nothing)
+        return Ordering(*self._state(answered), flags)
+
+    def follow_the_page(self):
+        """Return the photos in the order that the page asks for them."""
+        answered = []
+        while len(answered) < RANDOM_LABELS:
+            _, photos = self.page(answered).next_grid()
+            answered += photos.tolist()
+        return answered
+
+    def accuracy(self, scores, photos):
+        return (scores.argmax(1).numpy() == self.truth[photos]).mean()
+
+    def estimates(self, answered):
+        """Return the page's estimate, leave-one-out on all labels, the truth, and the coverage.
+
+        The truth is measured on the spot checks that were never asked for, which are a random
+        sample too. The coverage is whether the page's interval holds it.
+        """
+        page = self.page(answered)
+        estimate = page.estimate()
+        unasked = np.flatnonzero(page.set_aside & ~page.labelled)
+        truth = self.accuracy(page.head.scores(unasked), unasked)
+        left_out = self.head(answered).leave_one_out_scores(np.array(answered))
+        low, high = estimate.interval
+        covered = low <= truth <= high
+        return estimate.right / estimate.photos, self.accuracy(left_out, answered), truth, covered
+
+    def _state(self, answered):
+        count = len(self.truth)
+        labels = np.full(count, NO_LABEL)
+        labels[answered] = self.truth[answered]
+        vectors = PhotoVectors(
+            np.ones(count, bool), self.vectors, torch.empty(count, 0), np.zeros(count, bool)
+        )
+        return vectors, labels, self.truth.max() + 1, []
 
 
-def in_the_pages_order(values, truth):
-    answered = []
-    while len(answered) < RANDOM:
-        answered += page(values, truth, answered).next_grid()[1].tolist()
-    return answered
-
-
-def estimates(values, truth, answered):
-    """The page's estimate, leave-one-out on all the labels, the truth, and whether the interval holds it.
-
-    The truth is measured on the spot checks that were never asked for, which are a random sample too.
-    """
-    now, head = page(values, truth, answered), SuggestionHead(*state(values, truth, answered))
-    rest, estimate = np.flatnonzero(now.set_aside & ~now.labelled), now.estimate()
-    true = (now.head.scores(rest).argmax(1).numpy() == truth[rest]).mean()
-    naive = (
-        head.leave_one_out_scores(np.array(answered)).argmax(1).numpy() == truth[answered]
-    ).mean()
-    return (
-        estimate.right / estimate.photos,
-        naive,
-        true,
-        estimate.interval[0] <= true <= estimate.interval[1],
-    )
-
-
-def simulate(data, arguments):
+def simulate(data, options):
     splits = open_dataset(data, Reporter()).splits
-    train, val = (features_of(data, name, splits[name], arguments) for name in ("train", "val"))
-    embedding = Embedding(len(train), 0)
-    shuffled = np.random.default_rng(0).permutation(len(train)).tolist()
-    embedding.add(shuffled, train[shuffled], np.empty((len(train), 0)), np.zeros(len(train), bool))
-    values = torch.cat([embedding.vectors.values, embedding.project(torch.from_numpy(val).float())])
-    truth, held_out = (
-        np.concatenate([splits["train"].labels, splits["val"].labels]),
-        np.arange(len(train), len(values)),
-    )
+    train = features_of(data, "train", splits["train"], options)
+    val = features_of(data, "val", splits["val"], options)
+    vectors = embed(train, val)
+    truth = np.concatenate([splits["train"].labels, splits["val"].labels])
+    held_out = np.arange(len(train), len(vectors))
+    scorer = Labeller(vectors, truth)
 
     def accuracy(answered):
-        return (
-            SuggestionHead(*state(values, truth, answered)).scores(held_out).argmax(1).numpy()
-            == truth[held_out]
-        ).mean()
+        return scorer.accuracy(scorer.head(answered).scores(held_out), held_out)
 
-    def by_another_head(answered):
-        return (
-            LogisticRegression(C=10, max_iter=500)
-            .fit(train[answered], truth[answered])
-            .score(val, truth[held_out])
-        )
+    def logistic_accuracy(answered):
+        regression = LogisticRegression(C=10, max_iter=500).fit(train[answered], truth[answered])
+        return regression.score(val, truth[held_out])
 
-    curves, baselines, others, honesty = [], [], [], []
-    for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
-        order = np.random.default_rng(seed).permutation(len(train))
-        answered = in_the_pages_order(values[order], truth[order])
-        curves.append([accuracy(order[answered[:count]]) for count in COUNTS])
-        baselines.append([accuracy(order[:count]) for count in (TARGET, RANDOM)])
-        others.append([by_another_head(order[answered[:TARGET]]), by_another_head(order[:RANDOM])])
-        honesty.append(estimates(values[order], truth[order], answered[:TARGET]))
-    curves, baselines = np.array(curves), np.array(baselines)
-    (few, many), lead = baselines.mean(0), curves[:, COUNTS == TARGET][:, 0] - baselines[:, 1]
-    enough = COUNTS[curves.mean(0) >= many]
-    print(f"{data.name}, means of {arguments.seeds} seeds")
-    print(f"  random: {few:.1%} with {TARGET} labels, {many:.1%} with {RANDOM}")
+    # Each has a row for every seed.
+    curves, baselines, logistic, estimates = [], [], [], []
+    for seed in range(options.first_seed, options.first_seed + options.seeds):
+        shuffled = np.random.default_rng(seed).permutation(len(train))
+        labeller = Labeller(vectors[shuffled], truth[shuffled])
+        answered = labeller.follow_the_page()
+        page_order = shuffled[answered]
+        curves.append([accuracy(page_order[:count]) for count in COUNTS])
+        baselines.append([accuracy(shuffled[:PAGE_LABELS]), accuracy(shuffled[:RANDOM_LABELS])])
+        rivals = (page_order[:PAGE_LABELS], shuffled[:RANDOM_LABELS])
+        logistic.append([logistic_accuracy(photos) for photos in rivals])
+        estimates.append(labeller.estimates(answered[:PAGE_LABELS]))
+
+    print(f"{data.name}, means of {options.seeds} seeds")
+    print_savings(np.array(curves), np.array(baselines))
+    by_page, by_chance = np.mean(logistic, 0)
+    print(f"  by a logistic regression: page {by_page:.1%}, random {by_chance:.1%}")
+    estimate, left_out, true_accuracy, coverage = np.mean(estimates, 0)
     print(
-        "  page:",
-        ", ".join(
-            f"{mean:.1%} with {count}" for count, mean in zip(COUNTS, curves.mean(0), strict=True)
-        ),
+        f"  estimate {estimate:.1%}; from all labels {left_out:.1%}; truth {true_accuracy:.1%}; "
+        f"the interval holds it in {coverage:.0%} of the seeds",
+        flush=True,
     )
-    print(
-        f"  labels that reach {RANDOM} random ones: {enough[0] if len(enough) else f'over {RANDOM}'}"
-    )
-    error = lead.std(ddof=1) / len(lead) ** 0.5
-    print(
-        f"  lead with {TARGET}: {100 * lead.mean():+.1f} points, standard error {100 * error:.1f}"
-    )
-    print("  by a logistic regression: page {:.1%}, random {:.1%}".format(*np.mean(others, 0)))
-    shown = "  estimate {:.1%}; from all labels {:.1%}; truth {:.1%}; the interval holds it in {:.0%} of the seeds"
-    print(shown.format(*np.mean(honesty, 0)), flush=True)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def print_savings(curves, baselines):
+    with_few, with_many = baselines.mean(0)
+    curve = dict(zip(COUNTS, curves.mean(0), strict=True))
+    enough = next((count for count in COUNTS if curve[count] >= with_many), f"over {RANDOM_LABELS}")
+    leads = 100 * (curves[:, COUNTS.index(PAGE_LABELS)] - baselines[:, 1])
+    error = leads.std(ddof=1) / len(leads) ** 0.5
+    print(
+        f"  random: {with_few:.1%} with {PAGE_LABELS} labels, {with_many:.1%} with {RANDOM_LABELS}"
+    )
+    print("  page:", ", ".join(f"{mean:.1%} with {count}" for count, mean in curve.items()))
+    print(f"  labels that reach {RANDOM_LABELS} random ones: {enough}")
+    print(f"  lead with {PAGE_LABELS}: {leads.mean():+.1f} points, standard error {error:.1f}")
+
+
+def main():
+    parser = parser_for(__doc__)
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--model", default="resnet50_clip_gap")
     parser.add_argument("--seeds", type=int, default=30)
@@ -144,6 +164,10 @@ if __name__ == "__main__":
     parser.add_argument(
         "--keep", type=Path, default=Path("runs/label-features"), help="where features are kept"
     )
-    arguments = parser.parse_args()
-    for data in arguments.data:
-        simulate(data, arguments)
+    options = parser.parse_args()
+    for data in options.data:
+        simulate(data, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,10 @@
 """How quickly `resnet label` answers with many photos.
 
-The photos are copies of one tiny file, and their cached features are random, so this times all but the network.
+The photos are copies of one tiny file, and their cached features are random, so this times all but
+the network.
 """
 
-import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-import psutil
+from common import parser_for, running_server
 from PIL import Image
 
 from resnetkit import runtime
@@ -25,99 +24,91 @@ from resnetkit.labelling.photos import Photos
 from resnetkit.workflows.models import load_classifier_for_features
 
 CLASSES = 20
+FEW_LABELS = 300
+CHUNK = 2500  # photos whose features are written at once
 
 
 def prepare(root, count, cached):
-    """Returns the photos' names. The first `cached` of them have features."""
+    """Write the photos, and features for the first `cached` of them. Return their names."""
     Image.new("RGB", (8, 8)).save(root / "one.png")
+    content = (root / "one.png").read_bytes()
     for number in range(count):
-        (folder := root / "photos" / str(number // 1000)).mkdir(parents=True, exist_ok=True)
-        (folder / f"{number}.png").write_bytes((root / "one.png").read_bytes())
-    started = runtime.start(Hardware.checked(None, None, None, "torch"))
-    network = FrozenNetwork(load_classifier_for_features("resnet50_clip_gap", Reporter()), started)
-    photos, rows = (
-        Photos(root / "photos", Reporter()),
-        np.random.default_rng(0).random((2500, network.width)),
-    )
+        folder = root / "photos" / str(number // 1000)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.png").write_bytes(content)
+    photos = Photos(root / "photos", Reporter())
+
+    model = load_classifier_for_features("resnet50_clip_gap", Reporter())
+    network = FrozenNetwork(model, runtime.start(Hardware(backend="torch")))
+    features = np.random.default_rng(0).random((CHUNK, network.width))
+    cached_names = photos.names[:cached]
     with locked_folder(root / "labels.csv") as folder:
         cache = FeatureFile(folder, network.digest, network.width, 0)
-        for start in range(0, cached, len(rows)):
-            keys = [
-                photos.key(name) for name in photos.names[start : min(cached, start + len(rows))]
-            ]
-            cache.add(keys, [False] * len(keys), rows[: len(keys)], np.empty((len(keys), 0)))
+        for start in range(0, cached, CHUNK):
+            keys = [photos.key(name) for name in cached_names[start : start + CHUNK]]
+            cache.add(keys, [False] * len(keys), features[: len(keys)], np.empty((len(keys), 0)))
     return photos.names
 
 
-def rounds(client):
-    """The median milliseconds of a decision, and of the refit and the next grid after it."""
-    decisions, grids, (card, *_) = [], [], client.post("/grid", json={}).json()["grid"]["cards"]
+def write_labels(root, names):
+    rows = [f"photos/{name},{number % CLASSES}\n" for number, name in enumerate(names)]
+    (root / "labels.csv").write_text("image,label\n" + "".join(rows))
+
+
+def time_decisions(client):
+    """Describe the median time of a decision, and of the refit and the next grid after it."""
+    decision_ms, grid_ms = [], []
+    grid = client.post("/grid", json={})
     for _ in range(3):
+        card = grid.json()["grid"]["cards"][0]
         change = {"name": card["name"], "was": card["mark"], "now": {"label": "0"}}
-        decisions.append(
-            client.post("/decisions", json={"changes": [change]}).raise_for_status().elapsed
-        )
-        response = client.post("/grid", json={}).raise_for_status()
-        grids.append(response.elapsed)
-        card = response.json()["grid"]["cards"][0]
-    times = (
-        1000 * statistics.median(one.total_seconds() for one in own) for own in (decisions, grids)
+        decision = client.post("/decisions", json={"changes": [change]}).raise_for_status()
+        grid = client.post("/grid", json={}).raise_for_status()
+        decision_ms.append(1000 * decision.elapsed.total_seconds())
+        grid_ms.append(1000 * grid.elapsed.total_seconds())
+    return (
+        f"a decision {statistics.median(decision_ms):.0f} ms, "
+        f"a refit and the next grid {statistics.median(grid_ms):.0f} ms"
     )
-    return "a decision {:.0f} ms, a refit and the next grid {:.0f} ms".format(*times)
 
 
 def measure(root, names, cached, threads):
-    def label(count):
-        rows = (f"photos/{name},{number % CLASSES}\n" for number, name in enumerate(names[:count]))
-        (root / "labels.csv").write_text("image,label\n" + "".join(rows))
-
-    label(300)
-    command = [
-        "-m",
-        "resnetkit",
-        "label",
-        root / "photos",
-        "--out",
-        root / "labels.csv",
-        "--port",
-        0,
-        *threads,
-    ]
+    write_labels(root, names[:FEW_LABELS])
+    command = [sys.executable, "-m", "resnetkit", "label", root / "photos"]
+    command += ["--out", root / "labels.csv"]
+    if threads:
+        command += ["--threads", threads]
     started = time.perf_counter()
-    server = psutil.Popen([sys.executable, *map(str, command)], stderr=subprocess.PIPE, text=True)
-    try:
-        address = next(line for line in server.stderr if "Label at" in line).split()[-1]
-        with httpx.Client(base_url=address, timeout=600, trust_env=False) as client:
-            client.post("/grid", json={}).raise_for_status()
-            print(
-                f"The first grid of {len(names):,} photos: {time.perf_counter() - started:.1f} s after the command"
-            )
-            while client.post("/summary", json={"names": []}).json()["summary"]["ready"] < cached:
-                time.sleep(0.5)
-            print(f"{cached:,} cached features in use: {time.perf_counter() - started:.1f} s")
-            for count in (300, len(names) * 9 // 10):
-                label(count)
-                print(f"With {count:,} labels: {rounds(client)}")
-            print(f"Memory: {server.memory_info().rss / 1e9:.1f} GB")
-    finally:
-        server.terminate()
-        server.wait()
+    with (
+        running_server(command, "Label at") as (server, address),
+        httpx.Client(base_url=address, timeout=600, trust_env=False) as client,
+    ):
+        client.post("/grid", json={}).raise_for_status()
+        seconds = time.perf_counter() - started
+        print(f"The first grid of {len(names):,} photos: {seconds:.1f} s after the command")
+        while client.post("/summary", json={"names": []}).json()["summary"]["ready"] < cached:
+            time.sleep(0.5)
+        print(f"{cached:,} cached features in use: {time.perf_counter() - started:.1f} s")
+        for count in (FEW_LABELS, len(names) * 9 // 10):
+            write_labels(root, names[:count])
+            print(f"With {count:,} labels: {time_decisions(client)}")
+        print(f"Memory: {server.memory_info().rss / 1e9:.1f} GB")
+    server.wait()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main():
+    parser = parser_for(__doc__)
     parser.add_argument("--photos", type=int, default=50_000)
     parser.add_argument(
         "--missing", type=int, default=0, help="photos whose features are computed meanwhile"
     )
     parser.add_argument("--threads", type=int)
-    arguments = parser.parse_args()
+    options = parser.parse_args()
+    cached = options.photos - options.missing
     with tempfile.TemporaryDirectory() as folder:
-        cached = arguments.photos - arguments.missing
-        names = prepare(Path(folder), arguments.photos, cached)
-        measure(
-            Path(folder),
-            names,
-            cached,
-            ["--threads", arguments.threads] if arguments.threads else [],
-        )
+        names = prepare(Path(folder), options.photos, cached)
+        measure(Path(folder), names, cached, options.threads)
+
+
+if __name__ == "__main__":
+    main()

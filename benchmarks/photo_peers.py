@@ -1,12 +1,14 @@
-"""What people use in place of `resnet train`. `photo_peers.py PEER PHOTOS` prints the accuracy on `val` as JSON."""
+"""What people use in place of `resnet train`. It prints a peer's accuracy on `val`, as JSON."""
 
 import json
 import sys
 from pathlib import Path
 
+from common import parser_for
+
 
 def fastai(photos):
-    """fastai's own tutorial, on timm's default weights for ResNet-50. Like ours, it takes bf16 if the CPU has it."""
+    """Run fastai's own tutorial on timm's ResNet-50. Like ours, it takes bf16 if the CPU has it."""
     import torch
     from fastai.vision.all import (
         ImageDataLoaders,
@@ -28,14 +30,12 @@ def fastai(photos):
 
         def forward(self, images):
             with torch.autocast("cpu", torch.bfloat16):
-                return self.body(
-                    images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)
-                ).float()
+                images = images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)
+                return self.body(images).float()
 
     set_seed(0)
-    batch_size = min(
-        64, len(list(photos.glob("train/*/*")))
-    )  # fastai drops a batch that is not full
+    # fastai drops a batch that is not full.
+    batch_size = min(64, len(list(photos.glob("train/*/*"))))
     loaders = ImageDataLoaders.from_folder(
         photos, valid="val", bs=batch_size, item_tfms=Resize(224), batch_tfms=aug_transforms()
     )
@@ -48,7 +48,7 @@ def fastai(photos):
 
 
 def dinov2(photos):
-    """A logistic regression on DINOv2-small's standardised class token, of the photo squashed to 224 px."""
+    """Fit a logistic regression to DINOv2-small's class token, on photos squashed to 224 px."""
     import torch
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
@@ -76,5 +76,9 @@ def dinov2(photos):
 PEERS = {"fastai": fastai, "dinov2": dinov2}
 
 if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("photos", type=Path)
+    options = parser.parse_args()
     del sys.path[0]  # or transformers would take kernels.py here for the package of that name
-    print(json.dumps({"top1": PEERS[sys.argv[1]](Path(sys.argv[2]))}))
+    print(json.dumps({"top1": PEERS[options.peer](options.photos)}))

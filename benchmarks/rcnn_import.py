@@ -1,13 +1,12 @@
-"""Has torchvision train its ResNet-50 detectors briefly, converts them, and compares their answers with its own."""
+"""Has torchvision train its ResNet-50 detectors briefly, converts them, and compares answers."""
 
-import argparse
 import random
 from pathlib import Path
 
 import box_peer
 import numpy as np
 import torch
-from detection import table
+from common import parser_for, print_table
 from pycocotools import mask as rle
 from torchvision.models import get_model
 from torchvision.ops import FrozenBatchNorm2d
@@ -15,12 +14,13 @@ from torchvision.ops import FrozenBatchNorm2d
 import resnetkit
 from resnetkit.data.dataset import LabelKind
 
-LEAST_SCORE = 0.05  # torchvision gives nothing lower
-BOX_TOLERANCE, SCORE_TOLERANCE = 0.05, 0.001  # the first in pixels of the original
+MIN_SCORE = 0.05  # torchvision gives nothing lower
+BOX_TOLERANCE = 0.05  # in pixels of the original
+SCORE_TOLERANCE = 0.001
 
 
-def built(name, classes, size):
-    """With its own settings for testing. Only the number of regions that it trains on is cut, to save time."""
+def build(name, classes, size):
+    """Return torchvision's model. Only the regions that it trains on are cut, to save time."""
     model = get_model(
         name,
         weights_backbone=None,
@@ -35,58 +35,49 @@ def built(name, classes, size):
     return model
 
 
+def gaps_to_nearest(detection, others):
+    """Return the gaps in box and score to the nearest of `others`, and their masks' IoU."""
+    rivals = [other for other in others if other.label == detection.label]
+    if not rivals:
+        return np.inf, np.inf, np.nan
+    box_gaps = [np.abs(np.subtract(detection.box, rival.box)).max() for rival in rivals]
+    nearest = rivals[np.argmin(box_gaps)]
+    if not detection.mask:
+        mask_iou = np.nan
+    elif detection.mask == nearest.mask:  # also if both are empty
+        mask_iou = 1
+    else:
+        mask_iou = rle.iou([detection.mask], [nearest.mask], [0])[0, 0]
+    return min(box_gaps), abs(detection.score - nearest.score), mask_iou
+
+
 def differences(theirs, ours):
-    """For each object of either side, against the nearest on the other: the gaps in box and score, and mask IoU."""
-    theirs, ours = ([one for one in own if one.score > LEAST_SCORE] for own in (theirs, ours))
-    for objects, others in ((theirs, ours), (ours, theirs)):
-        for one in objects:
-            gaps = [
-                np.abs(np.subtract(one.box, other.box)).max()
-                if other.label == one.label
-                else np.inf
-                for other in others
-            ]
-            if not gaps:
-                yield np.inf, np.inf, np.nan
-                continue
-            nearest = others[np.argmin(gaps)]
-            overlap = np.nan
-            if one.mask:
-                overlap = (
-                    1
-                    if one.mask == nearest.mask
-                    else rle.iou([one.mask], [nearest.mask], [0])[0, 0]
-                )
-            yield min(gaps), abs(one.score - nearest.score), overlap
+    """Return `gaps_to_nearest` for each object of either side, against the other side."""
+    theirs = [detection for detection in theirs if detection.score > MIN_SCORE]
+    ours = [detection for detection in ours if detection.score > MIN_SCORE]
+    gaps = [gaps_to_nearest(detection, ours) for detection in theirs]
+    return gaps + [gaps_to_nearest(detection, theirs) for detection in ours]
 
 
-def row(name, answers):
-    boxes, scores, overlaps = np.reshape(
-        [gap for pair in answers for gap in differences(*pair)], (-1, 3)
-    ).T
-    same = (boxes <= BOX_TOLERANCE) & (scores <= SCORE_TOLERANCE)
-    if not same.any():
-        return [name, len(same), 0, "", "", ""]
-    masks = "" if np.isnan(overlaps[same]).all() else f"{overlaps[same].mean():.4f}"
-    return [
-        name,
-        len(same),
-        same.sum(),
-        f"{boxes[same].max():.3f}",
-        f"{scores[same].max():.0e}",
-        masks,
-    ]
+def row(name, gaps):
+    box_gaps, score_gaps, mask_ious = np.reshape(gaps, (-1, 3)).T
+    matched = (box_gaps <= BOX_TOLERANCE) & (score_gaps <= SCORE_TOLERANCE)
+    if not matched.any():
+        return [name, len(matched), 0, "", "", ""]
+    box_cell = f"{box_gaps[matched].max():.3f}"
+    score_cell = f"{score_gaps[matched].max():.0e}"
+    mask_cell = "" if np.isnan(mask_ious[matched]).all() else f"{mask_ious[matched].mean():.4f}"
+    return [name, len(matched), matched.sum(), box_cell, score_cell, mask_cell]
 
 
 def compare(data, version, options):
-    dataset = box_peer.opened(data)
-    name = (
-        f"{'mask' if dataset.label_kind is LabelKind.MASKS else 'faster'}rcnn_resnet50_fpn{version}"
-    )
+    dataset = box_peer.open_boxes(data)
+    family = "maskrcnn" if dataset.label_kind is LabelKind.MASKS else "fasterrcnn"
+    name = f"{family}_resnet50_fpn{version}"
     checkpoint = options.out / f"{data.name}-{name}.pth"
     random.seed(0)
     torch.manual_seed(0)
-    model = built(name, len(dataset.classes), options.size)
+    model = build(name, len(dataset.classes), options.size)
     if not checkpoint.exists():
         box_peer.load_backbone(model, "resnet50")
         box_peer.fit(model, dataset.splits["train"], lambda steps: steps / options.steps)
@@ -97,16 +88,16 @@ def compare(data, version, options):
     resnetkit.convert(checkpoint, out=converted, classes=dataset.classes, size=options.size)
     ours = resnetkit.load(converted, precision="fp32", threads=options.threads)
     split = dataset.splits["val"]
-    images = map(split.image, np.linspace(0, len(split) - 1, options.images, dtype=int))
-    answers = [
-        (box_peer.answer(model, one, dataset.classes), ours.predict(one, min_score=0)[0].objects)
-        for one in images
-    ]
-    return row(f"{name} on {data.name}", answers)
+    gaps = []
+    for index in np.linspace(0, len(split) - 1, options.images, dtype=int):
+        image = split.image(index)
+        theirs = box_peer.detect(model, image, dataset.classes)
+        gaps += differences(theirs, ours.predict(image, min_score=0)[0].objects)
+    return row(f"{name} on {data.name}", gaps)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main():
+    parser = parser_for(__doc__)
     parser.add_argument(
         "data", type=Path, nargs="+", help="boxes for Faster R-CNN, or masks for Mask R-CNN"
     )
@@ -120,5 +111,12 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
-    rows = [compare(data, version, options) for data in options.data for version in ("", "_v2")]
-    table(["", "objects of both", "matched", "largest gap, px", "in score", "mean mask IoU"], rows)
+    rows = []
+    for data in options.data:
+        rows += [compare(data, version, options) for version in ("", "_v2")]
+    headings = ["", "objects of both", "matched", "largest gap, px", "in score", "mean mask IoU"]
+    print_table(headings, rows)
+
+
+if __name__ == "__main__":
+    main()

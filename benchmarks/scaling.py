@@ -10,15 +10,19 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from common import measured, photos_of, resized, train
+from common import CAMERA_PIXELS, measured, parser_for, photos_of, resized, train
 
-FEW, IMAGENET_FILES, IMAGENET_CLASSES = 120, 1_281_167, 1000
+FEW = 120
+SMALL_PIXELS = 256 * 340
+IMAGENET_FILES = 1_281_167
+IMAGENET_CLASSES = 1000
 TURNS = 3
 MODEL = ("--model", "resnet18")
 
 
 def larger(photos, scratch):
-    sizes = {"small": 256 * 340, "12 MP": 12_000_000}
+    """Train on the same photos at two sizes."""
+    sizes = {"small": SMALL_PIXELS, "12 MP": CAMERA_PIXELS}
     folders = {
         name: resized(photos_of(photos, FEW), scratch / name, pixels)
         for name, pixels in sizes.items()
@@ -28,22 +32,26 @@ def larger(photos, scratch):
         for name, data in folders.items():
             runs[name].append(train(data, scratch / f"{name} run {turn}", *MODEL, "--epochs", 10))
     for name, results in runs.items():
-        rate, seconds, peak = (
-            median(r[key] for r in results) for key in ("images_per_second", "seconds", "peak_gb")
-        )
+        rate = median(result["images_per_second"] for result in results)
+        seconds = median(result["seconds"] for result in results)
+        peak = median(result["peak_gb"] for result in results)
         print(
-            f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; {seconds:.0f} s in all; {peak:.2f} GB"
+            f"{FEW} photos, {name}: epochs at {rate:.1f} images a second; "
+            f"{seconds:.0f} s in all; {peak:.2f} GB"
         )
 
 
 def more(photos, scratch):
+    """Train on a few photos, and on ten times as many."""
     for count in (2 * FEW, 20 * FEW):
-        data = resized((photos_of(photos, count) * 20)[:count], scratch / str(count), 256 * 340)
+        repeated = photos_of(photos, count) * 20  # in case the set has too few
+        data = resized(repeated[:count], scratch / str(count), SMALL_PIXELS)
         result = train(data, scratch / f"{count} run", *MODEL, "--epochs", 2)
         print(f"{count:,} photos: {result['seconds']:.0f} s; {result['peak_gb']:.2f} GB")
 
 
 def listing(photos, scratch):
+    """Time the start of a run on as many files as ImageNet has, which are links to one photo."""
     (photo,) = photos_of(photos, 1)
     for number in range(IMAGENET_CLASSES):
         folder = scratch / "many" / f"n{number:08}"
@@ -59,6 +67,7 @@ def listing(photos, scratch):
 
 
 def first_step(scratch):
+    """Print the time and the memory that a run has taken at its first step, and exit."""
     started = time.perf_counter()
     from resnetkit import train as train_here
 
@@ -80,8 +89,8 @@ def first_step(scratch):
 
 
 def main():
-    parts = {part.__name__: part for part in (larger, more, listing)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"larger": larger, "more": more, "listing": listing}
+    parser = parser_for(__doc__)
     parser.add_argument("photos", type=Path, help="class folders of JPEG files")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)

@@ -1,62 +1,60 @@
-"""The server under 16 clients beside `predict` on the same files, then under a long mix of good and bad requests."""
+"""The server under 16 clients beside `predict`, then under a mix of good and bad requests."""
 
-import argparse
 import collections
 import io
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
-from common import photos_of, resized
+from common import IMAGENET_PIXELS, median_and_range, parser_for, photos_of, resized, running_server
 from PIL import Image
-from speed import IMAGENET_PIXELS, spread
 
 import resnetkit
 
-CLIENTS, FILES = 16, 160
+CLIENTS = 16
+FILES = 160
 
 
-def rates(model, files, client, pool, rounds):
-    loaded, contents, direct, served = (
-        resnetkit.load(model),
-        [file.read_bytes() for file in files],
-        [],
-        [],
-    )
-    for _ in range(rounds + 1):  # the first warms up
+def compare_with_predict(model, files, client, pool, rounds):
+    loaded = resnetkit.load(model)
+    contents = [file.read_bytes() for file in files]
+
+    def send(content):
+        return client.post("/predict", files={"file": content})
+
+    direct_rates, served_rates = [], []
+    for _ in range(1 + rounds):
         started = time.perf_counter()
-        expected = loaded.predict(files)
+        predictions = loaded.predict(files)
         between = time.perf_counter()
-        answers = list(
-            pool.map(lambda content: client.post("/predict", files={"file": content}), contents)
-        )
-        direct.append(len(files) / (between - started))
-        served.append(len(files) / (time.perf_counter() - between))
-    pairs = [
-        (one, answer.json()["predictions"][0])
-        for one, answer in zip(expected, answers, strict=True)
-    ]
-    share = statistics.median(served[1:]) / statistics.median(direct[1:])
-    print(f"predict {spread(direct[1:])}, serve {spread(served[1:])} images a second: {share:.0%}")
+        responses = list(pool.map(send, contents))
+        direct_rates.append(len(files) / (between - started))
+        served_rates.append(len(files) / (time.perf_counter() - between))
+    del direct_rates[0], served_rates[0]  # the first round warms up
+    ratio = statistics.median(served_rates) / statistics.median(direct_rates)
     print(
-        f"The same label for {sum(a.label == b['label'] for a, b in pairs)} of {len(pairs)}; ",
-        end="",
+        f"predict {median_and_range(direct_rates)}, "
+        f"serve {median_and_range(served_rates)} images a second: {ratio:.0%}"
     )
+
+    answers = [response.json()["predictions"][0] for response in responses]
+    pairs = list(zip(predictions, answers, strict=True))
+    same = sum(direct.label == served["label"] for direct, served in pairs)
+    gap = max(abs(direct.score - served["score"]) for direct, served in pairs)
     print(
-        f"scores differ by at most {max(abs(a.score - b['score']) for a, b in pairs):.1g}",
-        flush=True,
+        f"The same label for {same} of {len(pairs)}; scores differ by at most {gap:.1g}", flush=True
     )
 
 
 def soak(files, client, pool, server, count):
+    """Send `count` requests of all kinds, and print their outcomes and the server's memory."""
     good = [file.read_bytes() for file in files]
-    Image.new("1", (12_000, 12_000)).save(huge := io.BytesIO(), "PNG")
+    huge = io.BytesIO()
+    Image.new("1", (12_000, 12_000)).save(huge, "PNG")
     kinds = {  # each with the status that it must get
         "one": (200, lambda photo: {"files": {"file": photo}}),
         "two": (200, lambda photo: {"files": [("file", photo), ("file", good[0])]}),
@@ -72,10 +70,10 @@ def soak(files, client, pool, server, count):
         generator = random.Random(number)
         status, build = generator.choice(list(kinds.values()))
         try:
-            found = client.post("/predict", **build(generator.choice(good))).status_code
+            outcome = client.post("/predict", **build(generator.choice(good))).status_code
         except httpx.TransportError as error:
-            found = type(error).__name__
-        return found if found == status else f"{found} in place of {status}"
+            outcome = type(error).__name__
+        return outcome if outcome == status else f"{outcome} in place of {status}"
 
     outcomes, memory = collections.Counter(), []
     for tenth in range(10):
@@ -85,25 +83,24 @@ def soak(files, client, pool, server, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("model")
     parser.add_argument("photos", help="class folders of JPEG files")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=10_000, help="in the mix; 0 leaves it out")
     options = parser.parse_args()
-    command = [sys.executable, "-m", "resnetkit", "serve", options.model, "--port", "0"]
-    server = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
-    try:
-        address = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-        client = httpx.Client(base_url=address, timeout=120, trust_env=False)
-        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CLIENTS) as pool, client:
-            resized(photos_of(options.photos, FILES), scratch, IMAGENET_PIXELS)
-            rates(options.model, photos_of(scratch), client, pool, options.rounds)
-            if options.requests:
-                soak(photos_of(scratch), client, pool, server, options.requests)
-    finally:
-        server.terminate()
-        print(server.stderr.read(), end="")
+    command = [sys.executable, "-m", "resnetkit", "serve", options.model]
+    with (
+        running_server(command, "Serving") as (server, address),
+        httpx.Client(base_url=address, timeout=120, trust_env=False) as client,
+        ThreadPoolExecutor(CLIENTS) as pool,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        files = photos_of(resized(photos_of(options.photos, FILES), scratch, IMAGENET_PIXELS))
+        compare_with_predict(options.model, files, client, pool, options.rounds)
+        if options.requests:
+            soak(files, client, pool, server, options.requests)
+    print(server.stderr.read(), end="")
 
 
 if __name__ == "__main__":

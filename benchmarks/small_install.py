@@ -1,9 +1,9 @@
 """The small install's size, a cold start of `predict`, and the server's memory.
 
-It carries out the Dockerfile's steps in a new virtual environment, so it checks those where there is no Docker.
+It carries out the Dockerfile's steps in a new virtual environment, so it checks those where there
+is no Docker.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -17,14 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
-from common import photos_of, resized
+from common import CAMERA_PIXELS, parser_for, photos_of, resized, running_server
 
 ROOT = Path(__file__).parents[1]
-CLIENTS, PHONE_PIXELS = 8, 12_000_000
+CLIENTS = 8
 
 
 def steps(instruction):
+    """Return the arguments of each of the Dockerfile's lines with this instruction."""
     lines = (ROOT / "Dockerfile").read_text().splitlines()
     return [
         line.removeprefix(instruction).strip()
@@ -35,11 +35,11 @@ def steps(instruction):
 
 def install(folder, environment):
     venv.create(folder / "venv", with_pip=True, symlinks=True)
-    (context := folder / "source").mkdir()
+    context = folder / "source"
+    context.mkdir()
     for source, target in map(str.split, steps("COPY")):
-        (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(
-            ROOT / source, context / target
-        )
+        copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
+        copy(ROOT / source, context / target)
     for command in steps("RUN"):
         subprocess.run(
             command, shell=True, cwd=context, env=environment, check=True, stdout=subprocess.DEVNULL
@@ -47,12 +47,12 @@ def install(folder, environment):
 
 
 def megabytes(folder):
-    """On disk, as `du` counts them."""
+    """Return a folder's size on disk, as `du` counts it."""
     return sum(path.lstat().st_blocks for path in folder.rglob("*")) * 512 / 1e6
 
 
 def cold_start(model, photo, options, environment):
-    """A new process each time. The operating system has the files in its cache."""
+    """Time `predict` in new processes. The operating system has the files in its cache."""
     seconds = []
     for _ in range(options.rounds):
         started = time.perf_counter()
@@ -69,41 +69,36 @@ def peak_megabytes(process):
 
 
 def served(model, loads, environment):
-    """The server's peak memory once it listens, and after each load."""
-    entry, arguments, check = (
-        json.loads(steps(name)[0]) for name in ("ENTRYPOINT", "CMD", "HEALTHCHECK CMD")
-    )
-    local = {"/model.onnx": str(model), "0.0.0.0": "127.0.0.1"}
-    command = [*entry, *(local.get(argument, argument) for argument in arguments), "--port", "0"]
-    server = psutil.Popen(
-        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    )
-    try:
-        address = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-        subprocess.run(
-            [part.replace("8000", address.rpartition(":")[2]) for part in check],
-            env=environment,
-            check=True,
-        )
+    """Describe the server's peak memory once it listens, and after each load."""
+    in_place_of_dockers = {"/model.onnx": str(model), "0.0.0.0": "127.0.0.1"}
+    command = json.loads(steps("ENTRYPOINT")[0])
+    for argument in json.loads(steps("CMD")[0]):
+        command.append(in_place_of_dockers.get(argument, argument))
+    popen_options = {"env": environment, "stdout": subprocess.DEVNULL}
+    with (
+        running_server(command, "Serving", **popen_options) as (server, address),
+        httpx.Client(base_url=address, timeout=300, trust_env=False) as client,
+    ):
+        port = address.rpartition(":")[2]
+        health_check = json.loads(steps("HEALTHCHECK CMD")[0])
+        health_check = [part.replace("8000", port) for part in health_check]
+        subprocess.run(health_check, env=environment, check=True)
+
+        def send(file):
+            client.post("/predict", files={"file": file.read_bytes()}).raise_for_status()
+
         peaks = {"started": peak_megabytes(server)}
-        with httpx.Client(base_url=address, timeout=300, trust_env=False) as client:
-
-            def send(file):
-                client.post("/predict", files={"file": file.read_bytes()}).raise_for_status()
-
-            for name, (clients, files) in loads.items():
-                with ThreadPoolExecutor(clients) as pool:
-                    list(pool.map(send, files))
-                peaks[name] = peak_megabytes(server)
-    finally:
-        server.terminate()
+        for name, (clients, files) in loads.items():
+            with ThreadPoolExecutor(clients) as pool:
+                list(pool.map(send, files))
+            peaks[name] = peak_megabytes(server)
     if server.wait():
         sys.exit(server.stderr.read())
     return ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items())
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("photos", help="class folders of JPEG files")
     parser.add_argument("models", nargs="+", type=Path, help=".onnx exports")
     parser.add_argument("--rounds", type=int, default=7, help="of the cold start")
@@ -120,11 +115,10 @@ def main():
         environment["PATH"] = f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}"
         if not (folder / "venv").exists():
             install(folder, environment)
-            resized(photos_of(options.photos, CLIENTS), folder / "large", PHONE_PIXELS)
+            resized(photos_of(options.photos, CLIENTS), folder / "large", CAMERA_PIXELS)
         has_torch = any(folder.glob("venv/lib/*/site-packages/torch"))
-        print(
-            f"The environment has {megabytes(folder / 'venv'):.0f} MB, {'with' if has_torch else 'without'} torch."
-        )
+        size = megabytes(folder / "venv")
+        print(f"The environment has {size:.0f} MB, {'with' if has_torch else 'without'} torch.")
         photos = photos_of(options.photos, options.requests)
         loads = {
             "one client": (1, photos[:CLIENTS]),
@@ -133,14 +127,11 @@ def main():
         }
         for model in options.models:
             if options.rounds:
-                print(
-                    f"{model.name}: a cold start takes {cold_start(model, photos[0], options, environment)}"
-                )
+                seconds = cold_start(model, photos[0], options, environment)
+                print(f"{model.name}: a cold start takes {seconds}")
             if options.requests:
-                print(
-                    f"{model.name}: the server's peak MB: {served(model, loads, environment)}",
-                    flush=True,
-                )
+                peaks = served(model, loads, environment)
+                print(f"{model.name}: the server's peak MB: {peaks}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""Images a second, loading included: ours beside the stock script and a tuned peer, in interleaved rounds."""
+"""Images a second, loading included: ours beside the stock script and tuned peers.
 
-import argparse
+The contestants, which contestants.py describes, take turns in several rounds.
+"""
+
 import os
 import statistics
 import subprocess
@@ -10,14 +12,24 @@ import timeit
 from pathlib import Path
 
 import torch
-from common import photos_of, resized, train
+from common import (
+    CAMERA_PIXELS,
+    IMAGENET_PIXELS,
+    median_and_range,
+    parser_for,
+    photos_of,
+    print_headings,
+    print_row,
+    resized,
+    train,
+)
 
 from resnetkit import runtime
 from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 
-IMAGENET_PIXELS, CAMERA_PIXELS = 500 * 375, 12_000_000
-PAPER_IMAGES = 64_000 * 128
+ROWS = ["cifar-resnet20", "resnet18", "predict", "predict-12mp", "fast"]
+PAPER_IMAGES = 64_000 * 128  # that the paper's CIFAR-10 run trains on
 # For PyTorch's own kernels and ours, for oneDNN (also inside OpenVINO), and for MKL.
 AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -26,15 +38,16 @@ AVX2_ONLY = {
 }
 
 
-def race(job, data, rounds, contestants, *more):
-    """Each contestant's rate in each round. All are warmed up first, and only one runs at a time."""
-    script, processes = Path(__file__).with_name("contestants.py"), {}
+def race(job, data, rounds, contestants, *more_arguments):
+    """Return each contestant's rate in each round. All warm up first, and one runs at a time."""
+    script = Path(__file__).with_name("contestants.py")
+    processes = {}
     for name in contestants:
-        command = [sys.executable, script, job, name, data, *more]
+        command = [sys.executable, script, job, name, data, *more_arguments]
         processes[name] = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        processes[name].stdout.readline()
+        processes[name].stdout.readline()  # the rate of the warm-up
     rates = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, process in processes.items():
@@ -45,30 +58,66 @@ def race(job, data, rounds, contestants, *more):
     return rates
 
 
-def matmul_rate(here):
-    """Multiply-adds a second, at the precision that we train in."""
-    side = 8192 if here.accelerated else 2048
-    matrix = torch.randn(side, side).to(here.device, here.dtype)
-    return side**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=20))
+def matmul_rate(machine):
+    """Return the multiply-adds a second, at the precision that we train in."""
+    side = 8192 if machine.accelerated else 2048
+    matrix = torch.randn(side, side).to(machine.device, machine.dtype)
+    seconds = timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=20)
+    return side**3 / min(seconds)
 
 
-def spread(rates):
-    return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
+def data_for(row, options, scratch):
+    if row.startswith("cifar"):
+        return options.cifar
+    if row.endswith("-12mp"):
+        return resized(photos_of(options.photos, 32), scratch / row, CAMERA_PIXELS)
+    return resized(photos_of(options.photos, 500), scratch / row, IMAGENET_PIXELS)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def race_row(row, machine, options, scratch):
+    job = row.removesuffix("-12mp")
+    tuned_peers = ["eager"] if options.uncompiled else ["eager", "compiled"]
+    contestants = ["stock", *tuned_peers, "ours"]
+    if job == "predict" and not machine.accelerated:
+        contestants.append("openvino")
+    rates = race(job, data_for(row, options, scratch), options.rounds, contestants)
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    best_peer = max(tuned_peers, key=medians.get)
+    print_row(
+        row,
+        median_and_range(rates["stock"]),
+        f"{median_and_range(rates[best_peer])}, {best_peer}",
+        median_and_range(rates["openvino"]) if "openvino" in rates else "",
+        median_and_range(rates["ours"]),
+        f"{medians['ours'] / medians['stock']:.2f}",
+        f"{medians['ours'] / medians[best_peer]:.2f}",
+    )
+
+
+def time_the_fast_recipe(machine, options, scratch):
+    """Compare a whole `fast` run with the time that the stock script needs for the paper's."""
+    # A shared machine's speed drifts, so stock is timed just before and just after.
+    before = race("cifar-resnet20", options.cifar, options.rounds, ["stock"])["stock"]
+    flags = ["--recipe", "fast", "--precision", machine.precision]
+    result = train(options.cifar, scratch / "fast", *flags)
+    after = race("cifar-resnet20", options.cifar, options.rounds, ["stock"])["stock"]
+    stock_seconds = PAPER_IMAGES / statistics.median(before + after)
+    seconds = result["seconds"]
+    print(
+        f"\nfast: {result['top1']:.2%} (mirrored: {result['mirrored']}) in {seconds:.0f} s, "
+        f"{stock_seconds / seconds:.1f} times sooner than stock's {stock_seconds:,.0f} s"
+    )
+
+
+def parse_options():
+    parser = parser_for(__doc__)
     parser.add_argument("--cifar", default="cifar10", help="CIFAR-10, as DATA")
     parser.add_argument(
         "--photos",
         help="class folders of JPEG files; without them, the rows on photos are left out",
     )
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--rows",
-        nargs="+",
-        default=["cifar-resnet20", "resnet18", "predict", "predict-12mp", "fast"],
-    )
+    parser.add_argument("--rows", nargs="+", default=ROWS)
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], help="for all but stock; by default the faster"
     )
@@ -79,64 +128,39 @@ def main():
         "--uncompiled", action="store_true", help="save the minutes that compiling the peer takes"
     )
     options = parser.parse_args()
-    if options.avx2 and options.precision == "bf16":
-        parser.error("AVX2 has no bf16")
-    if (
-        options.avx2 and not AVX2_ONLY.items() <= os.environ.items()
-    ):  # they count only if set before torch loads
+    if options.avx2:
+        if options.precision == "bf16":
+            parser.error("AVX2 has no bf16")
+        options.precision = "fp32"
+    return options
+
+
+def main():
+    options = parse_options()
+    already_held_to_avx2 = AVX2_ONLY.items() <= os.environ.items()
+    if options.avx2 and not already_held_to_avx2:
+        # The variables count only if they are set before torch loads, so start again with them.
         sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | AVX2_ONLY).returncode)
-    here = runtime.start(
-        Hardware(precision="fp32" if options.avx2 else options.precision or "auto")
-    )
-    os.environ["BENCHMARK_PRECISION"] = here.precision
-    peak = matmul_rate(here)
-    print(f"{here.hardware}, {here.threads} threads, {here.precision}, torch {torch.__version__}")
+
+    machine = runtime.start(Hardware(precision=options.precision or "auto"))
+    os.environ["BENCHMARK_PRECISION"] = machine.precision
+    gigaflops = 2 * matmul_rate(machine) / 1e9
     print(
-        f"Instructions: {torch.backends.cpu.get_cpu_capability()}. Our back end: {choosing.choose(here).name}"
+        f"{machine.hardware}, {machine.threads} threads, {machine.precision}, "
+        f"torch {torch.__version__}"
     )
-    print(f"Matrix multiplication: {2 * peak / 1e9:,.0f} GFLOP/s\n")
-    print("| job | stock | optimised | OpenVINO | ours | ours/stock | ours/optimised |")
-    print("|---" * 7 + "|")
+    instructions = torch.backends.cpu.get_cpu_capability()
+    print(f"Instructions: {instructions}. Our back end: {choosing.choose(machine).name}")
+    print(f"Matrix multiplication: {gigaflops:,.0f} GFLOP/s\n")
+
+    print_headings("job", "stock", "optimised", "OpenVINO", "ours", "ours/stock", "ours/optimised")
     with tempfile.TemporaryDirectory() as scratch:
         for row in options.rows:
-            if row == "fast" or not (options.photos or row.startswith("cifar")):
-                continue
-            job, camera, data = row.removesuffix("-12mp"), row.endswith("-12mp"), options.cifar
-            if not row.startswith("cifar"):
-                files = photos_of(options.photos, 32 if camera else 500)
-                data = resized(
-                    files, Path(scratch, row), CAMERA_PIXELS if camera else IMAGENET_PIXELS
-                )
-            with_openvino = job == "predict" and not here.accelerated
-            peers = ("eager",) if options.uncompiled else ("eager", "compiled")
-            rates = race(
-                job, data, options.rounds, ("stock", *peers, "ours", *["openvino"] * with_openvino)
-            )
-            medians = {name: statistics.median(values) for name, values in rates.items()}
-            tuned, ours, stock = max(peers, key=medians.get), medians["ours"], medians["stock"]
-            print(
-                f"| {row} | {spread(rates['stock'])} | {spread(rates[tuned])}, {tuned} "
-                f"| {spread(rates['openvino']) if with_openvino else ''} | {spread(rates['ours'])} "
-                f"| {ours / stock:.2f} | {ours / medians[tuned]:.2f} |",
-                flush=True,
-            )
+            has_data = options.photos or row.startswith("cifar")
+            if row != "fast" and has_data:
+                race_row(row, machine, options, Path(scratch))
         if "fast" in options.rows:
-            # A shared machine's speed drifts, so stock is timed just before and just after.
-            before = race("cifar-resnet20", options.cifar, options.rounds, ["stock"])["stock"]
-            result = train(
-                options.cifar,
-                Path(scratch, "fast"),
-                "--recipe",
-                "fast",
-                "--precision",
-                here.precision,
-            )
-            after = race("cifar-resnet20", options.cifar, options.rounds, ["stock"])["stock"]
-            paper = PAPER_IMAGES / statistics.median(before + after)
-            print(
-                f"\nfast: {result['top1']:.2%} (mirrored: {result['mirrored']}) in {result['seconds']:.0f} s, "
-                f"{paper / result['seconds']:.1f} times sooner than stock's {paper:,.0f} s"
-            )
+            time_the_fast_recipe(machine, options, Path(scratch))
 
 
 if __name__ == "__main__":

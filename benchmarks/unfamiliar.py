@@ -3,16 +3,23 @@
 The model is trained on PHOTOS/train alone, so PHOTOS/val plays no part in setting the threshold.
 """
 
-import argparse
 import statistics
 import tempfile
 from pathlib import Path
 
+from common import parser_for, print_headings, print_row
+
 import resnetkit
 
 
+def unfamiliar_fraction(model, folder, threads):
+    predictions = resnetkit.predict(model, folder, threads=threads).predictions
+    marks = [prediction.unfamiliar for prediction in predictions if not prediction.error]
+    return statistics.fmean(marks)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument(
         "photos", type=Path, help="a folder with train and val folders of class folders"
     )
@@ -25,32 +32,21 @@ def main():
     parser.add_argument("--exports", nargs="*", choices=["fp32", "int8"], default=[])
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    train, folders, threads = (
-        options.photos / "train",
-        [options.photos / "val", *options.others],
-        options.threads,
-    )
+    train = options.photos / "train"
+    folders = [options.photos / "val", *options.others]
+    threads = options.threads
     with tempfile.TemporaryDirectory() as scratch:
         run = options.run or Path(scratch, "run")
-        models = {"model": resnetkit.train(train, out=run, resume=True, threads=threads).run}
+        resnetkit.train(train, out=run, resume=True, threads=threads)
+        models = {"model": run}
         for kind in options.exports:
             out = Path(scratch, f"{kind}.onnx")
-            models[f"{kind} export"] = resnetkit.export(
-                run, out=out, int8=kind == "int8", data=train, threads=threads
-            ).out
-        print(
-            f"| marked as unfamiliar | {' | '.join(map(str, folders))} |\n"
-            + "|---" * (len(folders) + 1)
-            + "|"
-        )
+            resnetkit.export(run, out=out, int8=kind == "int8", data=train, threads=threads)
+            models[f"{kind} export"] = out
+        print_headings("marked as unfamiliar", *folders)
         for name, model in models.items():
-            answers = (
-                resnetkit.predict(model, folder, threads=threads).predictions for folder in folders
-            )
-            shares = (
-                statistics.fmean(one.unfamiliar for one in own if not one.error) for own in answers
-            )
-            print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+            fractions = [unfamiliar_fraction(model, folder, threads) for folder in folders]
+            print_row(name, *(f"{fraction:.1%}" for fraction in fractions))
 
 
 if __name__ == "__main__":
