@@ -251,7 +251,7 @@ def test_a_run_resumed_on_a_slower_machine_forecasts_from_that_machines_steps(ph
 
 
 def plan(minutes, images=1500, usual="resnet50", **given):
-    """On a machine like two of today's cores."""
+    """Return the fine-tune that is chosen for a machine with two cores."""
 
     def recipe(chosen):
         settings = {"model": usual} | chosen | given
@@ -282,7 +282,7 @@ def plan(minutes, images=1500, usual="resnet50", **given):
 
 def test_more_time_buys_a_larger_network_larger_images_and_deeper_tuning():
     plans = [plan(minutes) for minutes in (0.4, 2, 20, 200)]
-    assert [(one.model, one.data.size, one.freezing.stages) for one in plans] == [
+    assert [(recipe.model, recipe.data.size, recipe.freezing.stages) for recipe in plans] == [
         ("resnet18", 128, 3),
         ("resnet50", 192, 3),
         ("resnet50", 224, 1),
@@ -292,15 +292,15 @@ def test_more_time_buys_a_larger_network_larger_images_and_deeper_tuning():
 
 def test_clip_is_kept_however_short_the_time_and_trains_at_the_size_that_it_is_tested_at():
     plans = [plan(minutes, usual="resnet50_clip") for minutes in (0.3, 0.7, 8, 20, 200)]
-    assert {one.model for one in plans} == {"resnet50_clip"}
-    assert [(one.data.size, one.freezing.stages) for one in plans] == [
+    assert {recipe.model for recipe in plans} == {"resnet50_clip"}
+    assert [(recipe.data.size, recipe.freezing.stages) for recipe in plans] == [
         (160, 3),
         (224, 3),
         (224, 2),
         (224, 1),
         (256, 0),
     ]
-    assert all(one.data.size == one.input.test_size == one.head.size for one in plans)
+    assert all(recipe.data.size == recipe.input.test_size == recipe.head.size for recipe in plans)
 
 
 def test_what_was_given_stands_and_the_heads_do_not_take_all_the_time():

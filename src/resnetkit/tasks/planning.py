@@ -59,7 +59,7 @@ class Draft(Generic[R]):
         return self.resolve(self.choices | self.overrides, self.context, self.start)
 
     def keeping(self, settings: Settings) -> Self:
-        """Return this draft with `settings` as though the user gave them, unless they differ."""
+        """Return this draft with `settings` among its overrides, below those of the user."""
         return replace(self, overrides=settings | self.overrides)
 
     def with_weights(self, model: str, start: Model[Any] | None) -> Self:

@@ -64,7 +64,8 @@ def train(request: TrainRequest, progress: ProgressCallback | None) -> TrainResu
     """Carry out a run, or what is left of it, and return its result."""
     if request.tensorboard:
         extras.require("tensorboard", "--tensorboard")  # before any time is spent on the data
-    # This also makes a second thread wait, before it has read any of torch's settings.
+    # Besides sparing the caller's random state, this makes a run on a second thread wait, before
+    # it has read any of torch's settings.
     with forked_rng():
         started, reporter = time.perf_counter(), Reporter(progress)
         runtime = start(request.hardware, reporter, distributed=True, training=True)
@@ -99,24 +100,25 @@ def _plan_and_fit(
 ) -> None:
     """Plan the run, and unless it has finished already, train it and save its results."""
     group, reporter = setup.runtime.group, setup.reporter
-    events = _event_log(request, run, open_files)
+    tensorboard = _open_tensorboard(request, run, open_files)
     trainer = task.torch_side().trainer(setup)
     plan = trainer.plan()
 
-    record = _record_of(plan, task, setup, request.read_options)
-    stored = group.decide(lambda: record, StoredPlan)  # the first process's plan stands
-    if stored.manifest.fingerprint != record.manifest.fingerprint:
+    # Under torchrun each process has planned for its own hardware. The first one's plan stands.
+    in_this_process = _to_store(plan, task, setup, request.read_options)
+    stored = group.decide(lambda: in_this_process, StoredPlan)
+    if stored.manifest.fingerprint != in_this_process.manifest.fingerprint:
         raise ResnetkitError(
             f"{setup.dataset.path} differs between the machines. Give each the same copy."
         )
     plan = replace(plan, recipe=registry.recipe_of(stored))
     if setup.resumed and not group.decide(lambda: run.finished, bool):
-        _refuse_replaced_weights(setup.resumed.manifest, record.manifest)
+        _refuse_replaced_weights(setup.resumed.manifest, in_this_process.manifest)
 
     if not group.decide(lambda: _claim(run, stored, setup, open_files), bool):
         reporter.note(f"{run.folder} has finished already. This is its result.")
-        if events and request.tensorboard:
-            group.lead(lambda: events.add(run.metrics()))
+        if tensorboard and request.tensorboard:
+            group.lead(lambda: tensorboard.add(run.metrics()))
         return
     if setup.resumed:
         _note_other_hardware(setup.resumed.manifest, stored.manifest, reporter)
@@ -124,7 +126,7 @@ def _plan_and_fit(
         reporter.note(f"{run.folder} holds no run to resume, so a new one starts there.")
 
     job = Job(run, plan.recipe, setup.runtime, reporter, stored.manifest.compiled)
-    job.tensorboard = events
+    job.tensorboard = tensorboard
     try:
         _fit_and_save(trainer, plan, stored, job)
     except ResnetkitError:
@@ -169,7 +171,7 @@ def _claim(
     return True
 
 
-def _event_log(
+def _open_tensorboard(
     request: TrainRequest, run: Run, open_files: contextlib.ExitStack
 ) -> TensorBoardLog | None:
     """Open TensorBoard's event files if asked to, or if an unfinished run has been writing them."""
@@ -255,7 +257,7 @@ class RunModelLoader:
 def _open_data(
     request: TrainRequest, resumed: StoredPlan | None, reporter: Reporter
 ) -> tuple[Task, Dataset]:
-    """Return the run's task, and its data with the groups and the splits that its settings ask."""
+    """Return the run's task and its grouped data. A resumed run's must be as it was."""
     task, dataset = reading.open_data(request.data, request.task, request.read_options, reporter)
     settings = resumed.settings if resumed else request.overrides
     dataset = groups.by_pattern(dataset, settings.get("group"), reporter)
@@ -273,7 +275,7 @@ def _open_data(
     return task, dataset
 
 
-def _record_of(
+def _to_store(
     plan: TrainingPlan[Any], task: Task, setup: TrainingSetup, read_options: ReadOptions
 ) -> StoredPlan:
     """Return what the run folder keeps of `plan`, and of the hardware that it runs on."""
