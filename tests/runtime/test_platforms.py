@@ -28,12 +28,9 @@ def second_of_two(monkeypatch):
     monkeypatch.setattr(cuda, "module", SimpleNamespace(device_count=lambda: 2))
     monkeypatch.setattr(cuda, "obstacle", lambda device, training: None)
     monkeypatch.setattr(group.atexit, "register", lambda function: None)
-    for name, function in {
-        "init_process_group": asked.append,
-        "get_rank": int,
-        "get_world_size": lambda: 2,
-    }.items():
-        monkeypatch.setattr(group.dist, name, function)
+    monkeypatch.setattr(group.dist, "init_process_group", asked.append)
+    monkeypatch.setattr(group.dist, "get_rank", lambda: 0)
+    monkeypatch.setattr(group.dist, "get_world_size", lambda: 2)
     return asked
 
 

@@ -33,9 +33,9 @@ class TrainResult(Evaluation):
     # Each fine-tuning stage's validation score.
     stages: dict[str, float] = field(default_factory=dict)
     stage: str = "network"  # the stage whose model was saved
-    # None if they were not looked for.
+    # The training images whose labels are probably wrong. None if they were not looked for.
     label_errors: list[Mistake] | None = field(default=None, repr=False)
-    # How many training labels are wrong. The list stops there.
+    # An estimate of how many labels are wrong, which limits the length of that list.
     estimated_label_errors: int | None = None
 
 

@@ -56,11 +56,14 @@ class Evaluation(Result):
     # Whether these images were also used to choose something, such as a threshold. Each was then
     # scored with the choice made from the other folds.
     cross_fitted: bool = False
+    # classify
     top1: float | None = None
     top5: float | None = None
     interval: tuple[float, float] | None = None  # 95%, of top1
+    # multilabel; detect and segment also have `map`
     map: float | None = None
     f1: float | None = None
+    # detect and segment
     map50: float | None = None
     voc_11_point: float | None = None
     voc_all_point: float | None = None
@@ -68,14 +71,17 @@ class Evaluation(Result):
     mask_map50: float | None = None
     # Of a detector, over all classes at its own minimum score.
     operating_point: OperatingPoint | None = None
-    top5_error: float | None = None  # of a localizer, as are the next two
+    # localize
+    top5_error: float | None = None
     true_class_error: float | None = None
     rpn_error: float | None = None
+    # How the scores were taken.
     tiled: int | None = None  # how many of the images a detector saw in tiles
     refined: bool = False
     mirrored: bool = False
     protocol: str = "center"
     ensemble: list[str] = field(default_factory=list)  # the models beside the first
+    # The details, for any task.
     per_class: list[ClassScore] = field(default_factory=list, repr=False)
     # Only the cells that are not zero.
     confusion: list[Confusion] = field(default_factory=list, repr=False)
@@ -133,7 +139,7 @@ class Findings:
     # The next four are for tasks on boxes.
     curves: list[Curve] = field(default_factory=list)
     operating_points: list[OperatingPoint] = field(default_factory=list)
-    # Here an empty label stands for the background.
+    # In these two, an empty label stands for the background.
     misses: list[PicturedMistake] = field(default_factory=list)
     false_alarms: list[PicturedMistake] = field(default_factory=list)
     # How many there are in all, pictured or not. None if they were not counted.

@@ -24,7 +24,7 @@ class Prediction:
     label: str | None = None  # None under the minimum score, and for a file that cannot be read
     score: float | None = None
     top: list[Score] = field(default_factory=list)
-    # For several labels an image: those that reach their thresholds.
+    # For multilabel: the labels that reach their thresholds.
     labels: list[Score] | None = None
     activation_map: str | None = None
     error: str | None = None

@@ -21,9 +21,9 @@ from resnetkit.backends.native import library
 from resnetkit.backends.native.jobs import (
     Convolution,
     Filters,
+    MapShape,
     Method,
     Output,
-    Shape,
     Source,
     as_maps,
     gradient_source,
@@ -59,7 +59,7 @@ class Geometry(NamedTuple):
         """Whether the kernels can compute it. They cannot for stems, whose inputs are images."""
         return self.winograd or self.side == 1
 
-    def output_shape(self, inputs: Shape, channels: int) -> Shape:
+    def output_shape(self, inputs: MapShape, channels: int) -> MapShape:
         height = (inputs.height + 2 * self.padding - self.side) // self.stride + 1
         width = (inputs.width + 2 * self.padding - self.side) // self.stride + 1
         if self.even:
@@ -69,14 +69,14 @@ class Geometry(NamedTuple):
             raise RuntimeError(
                 f"Maps of {inputs.height} x {inputs.width} are too small for this layer."
             )
-        return Shape(inputs.images, height, width, channels)
+        return MapShape(inputs.images, height, width, channels)
 
-    def forward_job(self, inputs: Shape, output: Shape, source: Source) -> Convolution:
+    def forward_job(self, inputs: MapShape, output: MapShape, source: Source) -> Convolution:
         """Return the job of the forward pass, without its filters or its destination."""
         method = self._method(output, source)
         return Convolution(method, inputs, output, self.side, self.stride, self.padding, source)
 
-    def backward_job(self, inputs: Shape, output: Shape, gradient: Source) -> Convolution:
+    def backward_job(self, inputs: MapShape, output: MapShape, gradient: Source) -> Convolution:
         """Return the job that convolves the output's gradient into the input's.
 
         With 1x1 filters, the stride must be 1.
@@ -89,7 +89,7 @@ class Geometry(NamedTuple):
             method, output, inputs, self.side, stride=1, padding=padding, input=gradient
         )
 
-    def _method(self, output: Shape, source: Source) -> Method:
+    def _method(self, output: MapShape, source: Source) -> Method:
         if not self.winograd:
             return Method.DIRECT
         if self.stride == 2:
@@ -195,7 +195,7 @@ class _Convolve(torch.autograd.Function):
         wants_sums: bool,
         shortcut_stride: int,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        input_shape = Shape.of(x)
+        input_shape = MapShape.of(x)
         output_shape = geometry.output_shape(input_shape, len(weight))
         y = output_shape.empty(x.dtype)
         sums = output_shape.empty_sums() if wants_sums else None
@@ -245,7 +245,7 @@ class _Convolve(torch.autograd.Function):
 class _Backward(NamedTuple):
     """One backward pass. Either method also fills `weight_gradient`, unless that is None."""
 
-    output_shape: Shape
+    output_shape: MapShape
     output_gradient: Source
     affine: Tensor | None
     weight: Tensor
@@ -254,7 +254,7 @@ class _Backward(NamedTuple):
     def for_weight_alone(self, geometry: Geometry, x: Tensor) -> None:
         if self.weight_gradient is None:
             return
-        job = geometry.forward_job(Shape.of(x), self.output_shape, Source(x, self.affine))
+        job = geometry.forward_job(MapShape.of(x), self.output_shape, Source(x, self.affine))
         job = job._replace(
             cotangent=self.output_gradient, filter_gradient=Filters.of(self.weight_gradient)
         )
@@ -266,7 +266,7 @@ class _Backward(NamedTuple):
         """Return the gradient of `x`, with `shortcut_gradient` added, and that of the affine."""
         if geometry.side == 1 and geometry.stride > 1:
             return self._for_strided_1x1(geometry, x, shortcut_gradient)
-        input_shape = Shape.of(x)
+        input_shape = MapShape.of(x)
         x_gradient = input_shape.empty(x.dtype)
         if self.affine is None:
             addend = None if shortcut_gradient is None else as_maps(shortcut_gradient)

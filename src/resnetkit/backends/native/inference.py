@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from resnetkit.backends.native import library, supported
 from resnetkit.backends.native.convolution import Geometry, check_maps, padded
-from resnetkit.backends.native.jobs import Filters, Output, Packing, Shape, Source, as_maps
+from resnetkit.backends.native.jobs import Filters, MapShape, Output, Packing, Source, as_maps
 from resnetkit.backends.native.pointwise import gelu
 from resnetkit.backends.native.pooling import max_pool
 from resnetkit.backends.native.supported import is_folded
@@ -114,11 +114,11 @@ class PackedConv(nn.Module):
         """
         check_maps(x, self.inputs)
         x = as_maps(padded(x, 1) if self.geometry.winograd else x, self.dtype)
-        input_shape = Shape.of(x)
+        input_shape = MapShape.of(x)
         output_shape = self.geometry.output_shape(input_shape, self.padded_outputs)
         if addend is not None:
             addend = as_maps(addend, x.dtype)
-            if Shape.of(addend) != output_shape:
+            if MapShape.of(addend) != output_shape:
                 raise RuntimeError(f"A shortcut of {addend.shape} does not fit its branch.")
 
         y = addend if in_place and addend is not None else output_shape.empty(x.dtype)

@@ -30,16 +30,18 @@ class Activation(IntEnum):
     GELU = 3
 
 
-class Shape(NamedTuple):
+class MapShape(NamedTuple):
+    """The sizes of a batch of maps, in the order that they have in memory. It is Shape in C++."""
+
     images: int
     height: int
     width: int
     channels: int
 
     @staticmethod
-    def of(maps: Tensor) -> "Shape":
+    def of(maps: Tensor) -> "MapShape":
         images, channels, height, width = maps.shape
-        return Shape(images, height, width, channels)
+        return MapShape(images, height, width, channels)
 
     def empty(self, dtype: torch.dtype) -> Tensor:
         """Return uninitialised maps (N, C, H, W) of this shape, with the channels last."""
@@ -96,8 +98,8 @@ class Output(NamedTuple):
 
 class Convolution(NamedTuple):
     method: Method
-    input_shape: Shape
-    output_shape: Shape
+    input_shape: MapShape
+    output_shape: MapShape
     side: int
     stride: int
     padding: int
@@ -133,7 +135,7 @@ class BatchNorm(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    shape: Shape
+    shape: MapShape
     activation: Activation
     input: Tensor
     affine: Tensor
@@ -146,8 +148,8 @@ class Pointwise(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    input_shape: Shape
-    output_shape: Shape
+    input_shape: MapShape
+    output_shape: MapShape
     side: int
     input: Tensor | None = None
     scale: Tensor | None = None

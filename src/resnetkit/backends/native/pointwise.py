@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.jobs import Activation, Pointwise, Shape, as_maps
+from resnetkit.backends.native.jobs import Activation, MapShape, Pointwise, as_maps
 
 
 def activate(
@@ -34,7 +34,7 @@ class _Activate(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, affine: Tensor, addend: Tensor | None, activation: Activation
     ) -> Tensor:
-        shape = Shape.of(x)
+        shape = MapShape.of(x)
         output = shape.empty(x.dtype)
         job = Pointwise(shape, activation, x, affine, addend, output)
         library.load(x.dtype).call("pointwise", job)
@@ -49,7 +49,7 @@ class _Activate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, affine, output = ctx.saved_tensors
-        shape = Shape.of(x)
+        shape = MapShape.of(x)
         job = Pointwise(
             shape,
             ctx.activation,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.jobs import Pooling, Shape, as_maps, gradient_source
+from resnetkit.backends.native.jobs import MapShape, Pooling, as_maps, gradient_source
 
 
 def max_pool(
@@ -26,7 +26,7 @@ class _MaxPool(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, side: int, scale: Tensor | None, wants_sums: bool
     ) -> tuple[Tensor, Tensor | None]:
-        input_shape = Shape.of(x)
+        input_shape = MapShape.of(x)
         padding = (side - 1) // 2
         output_shape = input_shape._replace(
             height=(input_shape.height + 2 * padding - side) // 2 + 1,
