@@ -14,7 +14,7 @@ from resnetkit.core.errors import NoMasks
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.data.dataset import LabelKind
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.results import Object
 from resnetkit.runtime import has_bf16
 

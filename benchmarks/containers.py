@@ -24,7 +24,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 IMAGES_IN_A_SHARD = 5000
 ROWS_IN_A_GROUP = 100  # as on the Hugging Face hub, for images

@@ -107,7 +107,7 @@ def cifar_resnet20():
 class Cifar(Dataset):
     def __init__(self, data, transform):
         from resnetkit.core.progress import Reporter
-        from resnetkit.data.readers.layouts import open_dataset
+        from resnetkit.data.opening import open_dataset
 
         self.split = open_dataset(data, Reporter()).splits["train"]
         self.transform = transform

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.labelling.features import FrozenNetwork
 from resnetkit.labelling.ordering import Ordering, PhotoFlags
 from resnetkit.labelling.suggestions import NO_LABEL, Embedding, PhotoVectors, SuggestionHead

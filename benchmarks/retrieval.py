@@ -18,7 +18,7 @@ from sklearn.metrics import average_precision_score
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.data.transforms.preprocess import fit
 from resnetkit.retrieval import encodings, searching
 from resnetkit.retrieval.encodings import descriptors_of

@@ -12,7 +12,7 @@ from PIL import Image
 
 import resnetkit
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 SHEET_WIDTH = 6000
 SHEET_HEIGHT = 4000

@@ -15,7 +15,7 @@ from common import parser_for, print_headings, print_row
 from resnetkit.core.progress import Reporter
 from resnetkit.data import merging, splitting
 from resnetkit.data.checks import hashes, twins
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 THREADS = 2
 

@@ -15,7 +15,7 @@ from common import parser_for
 
 import resnetkit
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 WINDOW = 0.75  # of the photo's sides
 MIN_VISIBLE = 0.5  # of an object, for it to be labelled

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.results import Object
 from resnetkit.weights import file
 from resnetkit.workflows.models import load_model

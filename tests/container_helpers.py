@@ -8,7 +8,7 @@ from pathlib import Path
 from helpers import picture
 
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 
 def png(colour, seed=0, size=(40, 32)):

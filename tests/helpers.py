@@ -25,7 +25,7 @@ from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import LabelKind, Split
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.data.sources.files import Files
 from resnetkit.models.network import Network
 from resnetkit.tasks.classification import recipes

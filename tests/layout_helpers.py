@@ -8,7 +8,7 @@ from pathlib import Path
 from helpers import picture
 
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 _numbers = itertools.count()
 _png = io.BytesIO()

@@ -12,7 +12,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
 from resnetkit.data.checks import alignment, histograms, twins
 from resnetkit.data.dataset import Split
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 
 def as_split(images, labels):

@@ -32,7 +32,7 @@ from scipy import stats
 import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 
 PRODUCT = r"p\d+"
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
+import pipe_format
 import pytest
 import torch
 import typer
-from box_helpers import FEW, FEWEST, SMALL, scenes, voc
-from helpers import TINY, as_json, picture, stored_card
+from box_helpers import FEW, FEWEST, NAMES, SMALL, labels_of, opened, scenes, voc, write
+from helpers import TINY, as_json, picture, save, stored_card
 from torch import nn
 from typer.testing import CliRunner
 
@@ -22,9 +22,9 @@ from resnetkit.backends import choosing
 from resnetkit.backends.eager import Eager
 from resnetkit.cli.dispatch import commands_of
 from resnetkit.config import architectures
-from resnetkit.data.dataset import UNSPLIT, Dataset, Split
-from resnetkit.data.readers import layouts
-from resnetkit.data.readers.claims import Claim
+from resnetkit.data.formats import catalogue
+from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.pipeline.records import Inventory, Item
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.transforms.preprocess import fit
@@ -92,23 +92,38 @@ class Drawn(ImageSource):
         return len(name)
 
 
+def test_a_format_of_boxes_is_one_file_and_one_line(monkeypatch):
+    """`pipe_format.py` only parses. Stale paths, splits and class names are the pipeline's work."""
+    monkeypatch.setattr(catalogue, "FORMATS", [*catalogue.FORMATS, pipe_format.FORMAT])
+    expected = scenes(4, 2)
+    rows = []
+    for split, images in expected.items():
+        write(Path(f"data/{split}.txt"), "\n".join(images))
+        for name, (image, objects) in images.items():
+            save(image, Path(f"data/shots/{name}.png"))
+            boxes = [" ".join(map(str, [NAMES.index(label), *box])) for label, box in objects]
+            rows.append("|".join([f"C:/old/{name.upper()}.PNG", *boxes]))
+    write(Path("data/boxes.pipe"), "\n".join([*rows, "gone.png|0 1 1 9 9"]))
+    write(Path("data/classes.txt"), "\n".join(NAMES))
+
+    assert opened("data") == (labels_of(expected), [("missing", "gone.png")])
+    checked = as_json("check", "data", "--layout", "pipe")
+    assert (checked["task"], checked["splits"]) == ("detect", {"train": 4, "val": 2})
+
+
 def test_a_layout_and_an_image_source(monkeypatch):
-    def read(path):
-        names = path.read_text().split()
-        return Dataset(
-            path,
-            ("red", "green"),
-            {UNSPLIT: Split(names, np.array([int(n[0]) for n in names]), Drawn())},
-        )
+    def detect(tree, request):
+        return Match(tree, [tree.file], False) if tree.path.suffix == ".seeds" else None
 
-    def claim(path, request):
-        return (
-            Claim("a list of seeds", "its suffix", lambda: read(path))
-            if path.suffix == ".seeds"
-            else None
-        )
+    def read(match, request):
+        inventory = Inventory(match.tree, "a list of seeds", source=Drawn(), are_images_found=True)
+        inventory.declare_classes(["red", "green"])
+        for name in inventory.text(match.tree.file).split():
+            inventory.add(Item(name, match.tree.file, (int(name[0]),)))
+        return inventory
 
-    monkeypatch.setattr(layouts, "READERS", (*layouts.READERS, claim))
+    seeds = Format("seeds", "a list of seeds", "a .seeds file", detect, read)
+    monkeypatch.setattr(catalogue, "FORMATS", [*catalogue.FORMATS, seeds])
     Path("data.seeds").write_text(
         " ".join(f"{colour}-{seed}" for colour in range(2) for seed in [*range(20), "00"])
     )

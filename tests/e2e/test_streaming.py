@@ -30,7 +30,7 @@ from helpers import (
 from PIL import Image
 
 import resnetkit
-from resnetkit.data.readers import directories
+from resnetkit.data.tree import Tree
 from resnetkit.tasks.detection.outputs import CocoResults
 
 CLASSIFIER, DETECTOR = FIXTURES / "export-1.onnx", FIXTURES / "detector-1.onnx"
@@ -249,7 +249,7 @@ def test_a_pipe_is_read_if_it_is_named_and_passed_over_in_a_folder(scenes, model
     pipe = Path("scenes/pipe.png")
     os.mkfifo(pipe)
     Path("scenes/link.png").symlink_to(pipe.name)
-    assert sorted(directories.walk(Path("scenes"))) == [path.name for path in scenes]
+    assert sorted(Tree(Path("scenes")).walk()) == [path.name for path in scenes]
     assert "is a pipe" in refusal("predict", model, pipe, copying, "copies")
     threading.Thread(target=pipe.write_bytes, args=[scenes[0].read_bytes()], daemon=True).start()
     piped, stored = resnetkit.predict(model, [pipe, scenes[0]]).predictions

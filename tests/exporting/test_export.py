@@ -26,7 +26,7 @@ import resnetkit
 from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.exporting import exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 

@@ -8,7 +8,7 @@ from resnetkit.api.load import load
 from resnetkit.api.train import train
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.results import DemoResult, runs
 
 SAMPLE = Path(__file__).parents[1] / "sample"

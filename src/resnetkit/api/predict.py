@@ -7,7 +7,7 @@ from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, as_list
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.data.readers import directories
+from resnetkit.data.tree import is_image
 from resnetkit.results import PredictResult
 from resnetkit.tasks.outputs import PredictionJob
 from resnetkit.tasks.predictor import CENTER, DEFAULT_TOP, TestOptions, check_limits
@@ -45,12 +45,12 @@ def predict(
     An unreadable file's prediction has an `error`. `stream` is called as each image is finished,
     with a result that holds just its prediction.
     """
-    if directories.is_image(os.fspath(model)):
+    if is_image(os.fspath(model)):
         raise ResnetkitError(
             f"{model} is an image. The model comes first: resnet predict MODEL PATH..."
         )
-    is_image = hasattr(paths, "size")  # as Pillow images and arrays have
-    if is_image or not all(isinstance(path, str | os.PathLike) for path in as_list(paths)):
+    is_in_memory = hasattr(paths, "size")  # as Pillow images and arrays have
+    if is_in_memory or not all(isinstance(path, str | os.PathLike) for path in as_list(paths)):
         raise ResnetkitError(
             "This takes paths. For images in memory, use resnetkit.load(MODEL).predict(IMAGES)."
         )

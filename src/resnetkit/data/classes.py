@@ -3,7 +3,7 @@
 import functools
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from importlib import resources
 
 # In place of a label, this keeps an image out of the data, whatever an earlier source says.
@@ -90,3 +90,8 @@ def missing(names: Sequence[str], classes: Sequence[str]) -> tuple[str, ...]:
     """Return those of `names` that match none of `classes`."""
     positions = match(names, classes)
     return tuple(name for name, position in zip(names, positions, strict=True) if position < 0)
+
+
+def is_one_to_one(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+    """Return whether two labellings of the same images divide them in the same way."""
+    return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))

@@ -17,15 +17,6 @@ from resnetkit.data.objects import Objects
 from resnetkit.data.sources.memory import Memory
 from resnetkit.data.sources.protocol import ImageSource
 
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 UNSPLIT = "all"  # the name of the only split of data that has none of its own
 SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
 

@@ -17,10 +17,6 @@ from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.wrappers import Gathered
 
-HEADINGS = ("group", "groupid")  # of a table's column, without case or punctuation
-LIKELY_HEADING = re.compile(
-    r"(patient|subject|participant|person|lesion|product|video)(id|no|number)?"
-)
 WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 
 

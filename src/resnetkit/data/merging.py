@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os.path import realpath, relpath
 from pathlib import Path
@@ -13,12 +13,13 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
+from resnetkit.data import vocabulary
 from resnetkit.data.checks import hashes
-from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Dataset, LabelKind, Split, class_counts
+from resnetkit.data.dataset import UNSPLIT, Dataset, LabelKind, Split, class_counts
 from resnetkit.data.objects import Objects
 from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
-from resnetkit.data.sources.wrappers import Gathered
+from resnetkit.data.sources.wrappers import Gathered, Prefixed
 from resnetkit.data.splitting import relabel
 
 SPLIT_ORDER = ("train", "val", "test", UNSPLIT)
@@ -77,6 +78,43 @@ def merge(parts: Sequence[Dataset], reporter: Reporter) -> Dataset:
         category_ids={spellings.get(name, name): number for name, number in category_ids.items()},
         layout=" and ".join(dict.fromkeys(part.layout for part in parts)),
         later_paths=tuple(part.path for part in parts[1:]),
+    )
+
+
+def as_splits(path: Path, parts: Mapping[str, Dataset], problems: list[Problem]) -> Dataset:
+    """Join data sets as the splits of one. Each name gains its split, to keep them apart."""
+    shared = with_shared_classes(list(parts.values()))
+    splits, problems = {}, list(problems)
+    for split_name, part in zip(parts, shared, strict=True):
+        if len(part.splits) > 1:
+            raise ResnetkitError(
+                f"The data for '{split_name}' has splits of its own, {listing(part.splits)}. "
+                "Give it alone."
+            )
+        split = part.first_split
+        prefix = split_name if split.names[0].startswith("#") else f"{split_name}/"
+        splits[split_name] = replace(
+            split,
+            names=[prefix + name for name in split.names],
+            objects={prefix + name: objects for name, objects in split.objects.items()},
+            groups={prefix + name: group for name, group in split.groups.items()},
+            unscored=frozenset(prefix + name for name in split.unscored),
+            source=Prefixed(split.source, prefix),
+        )
+        for problem in part.problems:
+            problems.append(
+                replace(problem, path=f"{split_name}/{problem.path}".replace("/#", "#"))
+            )
+    return Dataset(
+        path,
+        shared[0].classes,
+        splits,
+        problems,
+        mirrorable=all(part.mirrorable for part in shared),
+        small_images=all(part.small_images for part in shared),
+        category_ids=_category_ids(shared, shared[0].classes),
+        layout=" and ".join(dict.fromkeys(part.layout for part in shared)),
+        content_digest=b"".join(part.content_digest for part in shared),
     )
 
 
@@ -146,7 +184,7 @@ def _images(part: Dataset, position: int = 0) -> list[_Image]:
     images = []
     for split_name, split in part.splits.items():
         if split_name == UNSPLIT:  # `data/train` and `data/val`, given side by side, are two splits
-            split_name = SPLIT_NAMES.get(part.path.stem.lower(), UNSPLIT)
+            split_name = vocabulary.split_named(part.path.stem) or UNSPLIT
         for name, labels in zip(split.names, split.labels, strict=True):
             image = _Image(
                 name=name,

@@ -11,10 +11,9 @@ from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
+from resnetkit.data import vocabulary
 from resnetkit.data.dataset import Dataset, LabelKind
-from resnetkit.data.readers.directories import leaving_out
-from resnetkit.data.readers.layouts import open_dataset
-from resnetkit.data.readers.tables.opening import SUFFIXES as TABLE_SUFFIXES
+from resnetkit.data.opening import Without, open_dataset
 from resnetkit.labelling.decisions import MAX_CLASSES
 from resnetkit.labelling.photos import Photos
 from resnetkit.results import Mistake
@@ -50,8 +49,8 @@ class _DataOpener:
         return open_dataset(data, Reporter(), LabelKind.ONE_CLASS, self.options)
 
     def open_without_table(self, data: Sequence[str]) -> Dataset:
-        with leaving_out([self.table]):
-            return open_dataset(data, Reporter(), LabelKind.ONE_CLASS, self.options)
+        others = Without(data, [self.table])
+        return open_dataset(others, Reporter(), LabelKind.ONE_CLASS, self.options)
 
 
 def read(
@@ -119,7 +118,7 @@ def _copies_of_data(
 
 def _is_folder_or_table(path: str) -> bool:
     """Whether this DATA can have files under PHOTOS. An archive cannot, and is slow to open."""
-    return Path(path).is_dir() or Path(path).suffix.lower() in TABLE_SUFFIXES
+    return Path(path).is_dir() or Path(path).suffix.lower() in vocabulary.LABEL_FILE_SUFFIXES
 
 
 def _locate(dataset: Dataset, photos: Photos) -> dict[str, _LabelledPhoto]:

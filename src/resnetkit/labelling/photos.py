@@ -12,7 +12,7 @@ from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data.decode import HEIC_SUFFIXES, decode
-from resnetkit.data.readers.directories import is_image, walk
+from resnetkit.data.tree import Tree, is_image
 
 MAX_PHOTOS = 200_000
 KEY_BYTES = 16
@@ -80,7 +80,7 @@ class Photos:
         """Return the names of the photos that can be labelled, and note the others."""
         names = []
         problems = []
-        for name in filter(is_image, walk(self.root)):
+        for name in filter(is_image, Tree(self.root).walk()):
             reason = self._reason_to_leave_out(name)
             if reason:
                 problems.append(Problem("left out", name, reason))

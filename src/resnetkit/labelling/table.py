@@ -16,10 +16,9 @@ from resnetkit.core.files import write_atomically
 from resnetkit.core.progress import Reporter
 from resnetkit.data.classes import LEFT_OUT, loose, tidy
 from resnetkit.data.dataset import LabelKind
-from resnetkit.data.readers import sheets
-from resnetkit.data.readers.claims import Request
-from resnetkit.data.readers.tables import cells, headings
-from resnetkit.data.readers.tables.locating import normalised
+from resnetkit.data.parsing import headings, sheets
+from resnetkit.data.pipeline.cells import LabelColumn
+from resnetkit.data.tree import normalised
 from resnetkit.labelling.photos import name_under
 from resnetkit.tasks.outputs import FORMULA_STARTS, as_cell
 
@@ -192,4 +191,5 @@ def _reads_back(name: str, other_classes: Sequence[str]) -> bool:
 
 def _as_train_reads(column: list[str], path: Path) -> list[list[str]]:
     """Return the classes that `train` reads in each cell of a column of labels."""
-    return cells.labels(path, "label", column, Request(LabelKind.ONE_CLASS, None, Reporter()), [])
+    labels = LabelColumn(path, "label", LabelKind.ONE_CLASS).labels(column)
+    return [list(labels[cell]) for cell in column]

@@ -20,7 +20,7 @@ from resnetkit.core.errors import Interrupted, ResnetkitError, choose, counted
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import Reporter
 from resnetkit.data.decode import decode
-from resnetkit.data.readers import directories
+from resnetkit.data.tree import Tree
 from resnetkit.data.workers import chunks
 from resnetkit.results import IndexResult
 from resnetkit.retrieval import encodings
@@ -115,7 +115,7 @@ def update(
 def _list_images(root: Path) -> list[str]:
     if not root.is_dir():
         raise ResnetkitError(f"There is no folder named '{root}'.")
-    names = [name for name in directories.walk(root) if directories.is_image(name)]
+    names = Tree(root).images_under()
     if not 0 < len(names) <= MAX_IMAGES:
         raise ResnetkitError(
             f"{root} holds {len(names):,} images. An index takes from 1 to {MAX_IMAGES:,}."

@@ -26,7 +26,7 @@ from resnetkit.data import groups, splitting
 from resnetkit.data.checks import hashes, twins
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset, Split
-from resnetkit.data.readers import predictions
+from resnetkit.data.predicted import REMEDY_FOR_SCORING
 from resnetkit.results.runs import Division
 from resnetkit.runtime import Runtime
 
@@ -327,5 +327,5 @@ def _note_unscored(dataset: Dataset, seen: set[str], reporter: Reporter) -> None
     if predicted:
         reporter.note(
             f"{counted(predicted, 'label')} came from `predict`, so no score uses them. "
-            f"{predictions.REMEDY}"
+            f"{REMEDY_FOR_SCORING}"
         )

@@ -24,7 +24,7 @@ IMAGENET_CLASSES = 1000
 def known_names() -> KnownNames:
     """Return the names that MODEL, --recipe and DATA take."""
     extras.require_full_install("The list of names")
-    from resnetkit.data.readers import download
+    from resnetkit.data import named_sets
     from resnetkit.weights import catalogue
 
     published_urls = {name: file.remote.url for name, file in catalogue.PUBLISHED.items()}
@@ -32,7 +32,7 @@ def known_names() -> KnownNames:
         architectures=list(architectures.KNOWN_NAMES),
         weights=catalogue.WEIGHTS | published_urls,
         recipes=registry.recipe_names(),
-        data=list(download.DOWNLOADS),
+        data=list(named_sets.NAMED_SETS),
     )
 
 

@@ -17,8 +17,8 @@ from resnetkit.core.progress import Reporter
 from resnetkit.core.signals import uninterrupted
 from resnetkit.data.decode import FIRST_FRAME_ONLY
 from resnetkit.data.inputs import ImageInputs, is_pipe
-from resnetkit.data.readers import directories
-from resnetkit.data.readers.predictions import seal
+from resnetkit.data.predicted import seal
+from resnetkit.data.tree import Tree, is_image
 from resnetkit.data.video import Frame, Video, is_video
 from resnetkit.results import Prediction, PredictResult
 from resnetkit.tasks import registry
@@ -94,15 +94,15 @@ def list_inputs(paths: Sequence[PathLike], reporter: Reporter) -> InputFiles:
     category_ids = None
     for path in map(Path, paths):
         if path.suffix.lower() == ".json" and path.is_file():
-            from resnetkit.data.readers.boxes import coco  # slow to import, and seldom needed
+            from resnetkit.data.formats import coco  # slow to import, and seldom needed
 
-            images, missing = coco.listed_images(path)
-            if missing:
-                reporter.note(f"{path} lists images that are not found: {listing(missing)}.")
-            files += [file for file, _ in images]
-            image_ids += [image_id for _, image_id in images]
+            listed = coco.listed_images(path)
+            if listed.missing:
+                reporter.note(f"{path} lists images that are not found: {listing(listed.missing)}.")
+            files += [file for file, _ in listed.files]
+            image_ids += [image_id for _, image_id in listed.files]
             if category_ids is None:
-                category_ids = coco.listed_categories(path)
+                category_ids = listed.category_ids
         else:
             at_path = _files_at(path, reporter)
             files += at_path
@@ -119,8 +119,8 @@ def _files_at(path: Path, reporter: Reporter) -> list[Path]:
             extras.require("video", path)
         return [path]
     images, videos, others = [], [], []
-    for name in directories.walk(path):
-        if directories.is_image(name):
+    for name in Tree(path).walk():
+        if is_image(name):
             images.append(path / name)
         elif is_video(name):
             videos.append(name)
@@ -221,7 +221,7 @@ def output_paths(
         )
     flag_by_path: dict[Path, str] = {}
     for flag, path in targets.items():
-        if flag in folders and directories.is_image(path.name):
+        if flag in folders and is_image(path.name):
             raise ResnetkitError(
                 f"--{flag} takes a folder for the pictures, and {path} is named as an image."
             )

@@ -9,7 +9,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Progress, Reporter
 from resnetkit.data import groups
 from resnetkit.data.dataset import Data, Dataset
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.data.splitting import by_class_numbers
 from resnetkit.results.runs import StoredPlan
 from resnetkit.tasks import continuing, registry

@@ -11,10 +11,10 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
-from resnetkit.data import groups
+from resnetkit.data import groups, vocabulary
 from resnetkit.data.checks import hashes, twins
-from resnetkit.data.dataset import SPLIT_NAMES, UNSPLIT, Data, Dataset, LabelKind, Split
-from resnetkit.data.readers import predictions
+from resnetkit.data.dataset import UNSPLIT, Data, Dataset, LabelKind, Split
+from resnetkit.data.predicted import REMEDY_FOR_SCORING
 from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, Findings
 from resnetkit.results.runs import StoredPlan, plan_of_model, run_of_model
@@ -53,7 +53,7 @@ def score(
     for model, member_card in zip(models, predictor.member_cards, strict=True):
         learnt |= continuing.learnt_by(model, member_card)
 
-    asked = SPLIT_NAMES.get(split_name.lower(), split_name.lower()) if split_name else None
+    asked = (vocabulary.split_named(split_name) or split_name.lower()) if split_name else None
     listed = scorable_splits(dataset, plan, reporter)
     dataset, unseen = _without_learnt(dataset, listed, learnt, reporter, asked)
     name = _split_to_score(asked, listed, unseen, models[0], dataset)
@@ -134,7 +134,7 @@ def scorable_splits(
     splits = {name: split.scorable for name, split in dataset.splits.items()}
     if not any(splits.values()):
         raise ResnetkitError(
-            f"These labels came from `predict`, so they cannot score a model. {predictions.REMEDY}"
+            f"These labels came from `predict`, so they cannot score a model. {REMEDY_FOR_SCORING}"
         )
     whole = splits.get("train") or splits.get(UNSPLIT)
     lacks_validation = plan and plan.held_out and "val" not in splits

@@ -16,7 +16,7 @@ from resnetkit.data import classes as class_names
 from resnetkit.data import groups, merging
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, Split
-from resnetkit.data.readers.directories import leaving_out
+from resnetkit.data.opening import Without
 from resnetkit.data.splitting import relabel
 from resnetkit.results.runs import StoredPlan
 from resnetkit.workflows import reading, scoring
@@ -106,10 +106,8 @@ def _held_out_by_all(
         tables += [path for path in run.plan.manifest.later_data if Path(path).is_file()]
 
     def held_out_by(run: ComparedRun, notes: Reporter) -> tuple[Dataset, str, Split]:
-        with leaving_out(tables):
-            dataset = _open(
-                run, runs, run.plan.manifest.all_data, read_options, group_pattern, notes
-            )
+        data = Without(run.plan.manifest.all_data, tables)
+        dataset = _open(run, runs, data, read_options, group_pattern, notes)
         name, images = _best_split(dataset, run.plan, notes)
         if name in (UNSPLIT, "train"):
             why = ": with --folds, it trained on them all" if run.plan.settings.get("folds") else ""

@@ -26,7 +26,7 @@ from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.core.version import VERSION
 from resnetkit.data import groups, merging
 from resnetkit.data.dataset import Data, Dataset
-from resnetkit.data.readers.layouts import short_name
+from resnetkit.data.opening import short_name
 from resnetkit.reports import render
 from resnetkit.results import TrainResult
 from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, default_folder

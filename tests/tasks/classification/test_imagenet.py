@@ -27,7 +27,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import resnetkit
-from resnetkit.data.readers.ilsvrc import DEVKIT, META, SOLUTION, TRUTH
+from resnetkit.data.formats.ilsvrc import DEVKIT, META, SOLUTION, TRUTH
 from resnetkit.data.transforms import augment
 from resnetkit.results import Metric
 from resnetkit.tasks.classification.batches import random_crop

@@ -14,7 +14,7 @@ from resnetkit.config.card import Card, Detection, Preprocessing
 from resnetkit.config.recipes import RecipeContext
 from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
-from resnetkit.data.readers.layouts import open_dataset
+from resnetkit.data.opening import open_dataset
 from resnetkit.tasks.detection import batches, recipes
 from resnetkit.tasks.detection.losses import IGNORED
 

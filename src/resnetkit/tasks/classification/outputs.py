@@ -15,8 +15,8 @@ from PIL import Image
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import GrowingFile, writing
 from resnetkit.data.classes import tidy
-from resnetkit.data.readers.names import SORTED_UNFAMILIAR, SORTED_UNLABELLED
 from resnetkit.data.video import is_video
+from resnetkit.data.vocabulary import SORTED_UNFAMILIAR, SORTED_UNLABELLED
 from resnetkit.results import Prediction
 from resnetkit.tasks.classification.predictor import Classifier, ImageOutput, PreparedImage, Runner
 from resnetkit.tasks.outputs import PredictionJob, PredictionTable, Row, Writer, score_cell

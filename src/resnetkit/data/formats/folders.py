@@ -1,0 +1,293 @@
+"""A folder for each class, with or without folders or lists for the splits."""
+
+import re
+
+from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.data import classes as class_names
+from resnetkit.data import vocabulary
+from resnetkit.data.classes import tidy
+from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.parsing import documents
+from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Order, Request
+from resnetkit.data.tree import Tree, folder_of, is_image, normalised
+from resnetkit.data.vocabulary import SPLITS
+
+LAYOUT = "class folders"
+LISTS_LAYOUT = "class folders with lists of splits"
+MASK_FILE = re.compile(r"(.*)_mask(?:_\d+)?\.\w+", re.IGNORECASE)
+MASK_FOLDER_DETAIL = "annotations, not images"
+MASK_FILE_DETAIL = "named as the mask of another image"
+NO_CLASS = {"unknown", "none", "0"}  # what a test split's only folder is called, to suit loaders
+
+ImagesByClass = dict[str, list[str]]
+
+
+def detect(tree: Tree, request: Request) -> Match | None:
+    if tree.file:
+        return None
+    classes = _class_names(tree, "")
+    if classes:
+        confidence = Confidence.FOLDER_NAMES if len(classes) > 1 else Confidence.HINT
+        return Match(tree, [""], False, confidence, listing(classes, 3))
+
+    # The classes may be inside images/. With annotations beside it, they are more likely scenes.
+    prefix = _only_image_folder(tree)
+    is_annotated = any(map(vocabulary.is_annotation_folder, tree.folders())) or any(
+        map(vocabulary.may_hold_labels, tree.files())
+    )
+    is_likely = len(tree.folders()) > 1 and not is_annotated
+    if prefix and (is_likely or request.options.layout == FORMAT.name):
+        classes = _class_names(tree, prefix)
+        if classes:
+            return Match(tree, [prefix], False, Confidence.HINT, listing(classes, 3))
+    return None
+
+
+def read(match: Match, request: Request) -> Inventory:
+    inventory = list_classes(match.tree, match.files[0])
+    if request.options.label_separator:
+        inventory.notes.note(
+            "Each class folder is one label. --label-separator applies only to tables."
+        )
+    return inventory
+
+
+FORMAT = Format("folders", LAYOUT, "a folder of images for each class", detect, read)
+
+
+def list_classes(tree: Tree, prefix: str) -> Inventory:
+    """Return the images in the class folders, or in the split folders, under `prefix`."""
+    inventory = Inventory(tree, LAYOUT, order=Order.AS_LISTED, are_images_found=True)
+    inventory.folder_splits = FolderSplits.NEVER  # `train` and `test_tube` may be classes
+    places = _split_places(tree, prefix)
+    if None not in places:
+        for name in tree.folders(prefix):
+            if not any(place.startswith(f"{prefix}{name}/") for place in places.values()):
+                inventory.report("ignored", prefix + name, "not named train, val or test")
+
+    by_split = {split: _images_by_class(inventory, place) for split, place in places.items()}
+    for held_out in ("val", "test"):
+        if _is_placeholder_class(by_split.get(held_out, {}), by_split.get("train", {})):
+            (images,) = by_split.pop(held_out).values()
+            inventory.report_unlabelled_split(places[held_out].rstrip("/"), len(images))
+    by_split = _splits_inside_classes(tree, prefix, by_split.get(None, {})) or by_split
+
+    for split, images_by_class in by_split.items():
+        # A split may spell a class otherwise than an earlier one does, as `Cat` for `cat`.
+        positions = class_names.match(list(images_by_class), inventory.classes)
+        for (name, images), position in zip(images_by_class.items(), positions, strict=True):
+            if position < 0:
+                inventory.classes = [*inventory.classes, name]
+            labels = (name if position < 0 else inventory.classes[position],)
+            inventory.items += [Item(image, "", labels, split=split) for image in images]
+        if split in (None, "train") and split in places:
+            _report_wrong_level(inventory, places[split], images_by_class)
+    return inventory
+
+
+def _only_image_folder(tree: Tree) -> str | None:
+    image_folders = list(filter(vocabulary.is_image_folder, tree.folders()))
+    return f"{image_folders[0]}/" if len(image_folders) == 1 else None
+
+
+def _class_names(tree: Tree, prefix: str) -> list[str]:
+    names = []
+    for place in _split_places(tree, prefix).values():
+        parts = vocabulary.layout_parts(tree.folders(place))
+        for name in tree.folders(place):
+            if name not in parts and tree.has_images(f"{place}{name}/"):
+                names.append(tidy(name))
+    return list(dict.fromkeys(names))
+
+
+def _split_places(tree: Tree, prefix: str) -> dict[str | None, str]:
+    """Return the prefix of each split's class folders. Data with no splits has the split None."""
+    folders = tree.folders(prefix)
+    parts = vocabulary.layout_parts(folders)
+    mentioned = vocabulary.splits_mentioned(folders)
+    places = {name: vocabulary.undoubled(tree, f"{prefix}{name}/") for name in mentioned}
+
+    # Longer names, such as `seg_train` and `seg_test`, count in pairs and above class folders.
+    splits = {name: split for name, split in mentioned.items() if vocabulary.split_named(name)}
+    if "train" not in splits.values():
+        longer = dict(splits)
+        for name, split in mentioned.items():
+            is_part = name in parts and not vocabulary.is_annotation_folder(name)
+            if is_part or len(tree.folders(places[name])) > 1:
+                longer[name] = split
+        if vocabulary.has_training_and_held_out(longer.values()):
+            splits = longer
+
+    # A folder named `train` that holds photos, beside `bus` and `car`, is a class.
+    hold_photos = all(
+        tree.images_in(places[name]) and len(tree.folders(places[name])) < 2 for name in splits
+    )
+    if not splits or (hold_photos and len(splits) < len(folders) and not splits.keys() <= parts):
+        return {None: prefix}
+
+    chosen: dict[str | None, str] = {}
+    for split in SPLITS:
+        names = [name for name in splits if splits[name] == split]
+        if len(names) > 1 and any(tree.folders(places[name]) for name in names):
+            raise ResnetkitError(
+                f"{tree.root} has two {split} folders: {listing(names)}. Merge them or move one."
+            )
+        if names:
+            chosen[split] = places[names[0]]
+    return chosen
+
+
+def _images_by_class(inventory: Inventory, prefix: str) -> ImagesByClass:
+    tree = inventory.tree
+    folders, loose_images = tree.folders(prefix), tree.images_in(prefix)
+    if prefix and loose_images and not folders:
+        inventory.report_unlabelled_split(prefix.rstrip("/"), len(loose_images))
+        return {}
+    for name in loose_images:
+        inventory.report("unlabelled", prefix + name, "not in a class folder")
+
+    classes: ImagesByClass = {}
+    parts = vocabulary.layout_parts(folders)
+    for name in folders:
+        images = [] if name in parts else _images_of_class(inventory, f"{prefix}{name}/")
+        if images:
+            classes.setdefault(tidy(name), []).extend(images)
+        elif name in parts:
+            detail = "its name is that of a part of a layout, not a class"
+            inventory.report("ignored", prefix + name, detail)
+        else:
+            inventory.report("ignored", prefix + name, "a class folder with no images")
+    return classes
+
+
+def _images_of_class(inventory: Inventory, prefix: str) -> list[str]:
+    """Return the images under a class's folder, without the masks that come with them."""
+    mask_folders = []
+    for name in sorted(vocabulary.layout_parts(inventory.tree.folders(prefix))):
+        if vocabulary.is_annotation_folder(name):
+            mask_folders.append(f"{prefix}{name}/")
+            inventory.report("ignored", prefix + name, MASK_FOLDER_DETAIL)
+    names = list(inventory.tree.walk(prefix))
+    stems = {name.rpartition(".")[0] for name in names}
+    images = []
+    for name in names:
+        if name.startswith(tuple(mask_folders)):
+            continue
+        mask = MASK_FILE.fullmatch(name) if "_mask" in name.lower() else None
+        if not is_image(name):
+            inventory.report("ignored", name, "not a supported kind of image")
+        elif mask and mask[1] in stems:
+            inventory.report("ignored", name, MASK_FILE_DETAIL)
+        else:
+            images.append(name)
+    return images
+
+
+def _is_placeholder_class(held_out: ImagesByClass, training: ImagesByClass) -> bool:
+    if len(held_out) != 1 or not training:
+        return False
+    (name,) = held_out
+    return name not in training and name.lower() in NO_CLASS
+
+
+def _splits_inside_classes(
+    tree: Tree, prefix: str, classes: ImagesByClass
+) -> dict[str | None, ImagesByClass] | None:
+    """Return each split's classes, if every image is at CLASS/SPLIT/NAME."""
+    by_split: dict[str | None, ImagesByClass] = {split: {} for split in SPLITS}
+    inner_folders = set()
+    for label, images in classes.items():
+        for image in images:
+            _, folder, *rest = image.removeprefix(prefix).split("/")
+            split = vocabulary.split_named(folder) if rest else None
+            if split is None:
+                return None
+            by_split[split].setdefault(label, []).append(image)
+            if len(rest) > 1:
+                inner_folders.add((label, rest[0]))
+    if not by_split["train"]:
+        return None
+    if len(classes) > 1 and len(inner_folders) > len(classes):
+        raise ResnetkitError(
+            f"{tree.root} holds several data sets, each with its own splits: {listing(classes)}. "
+            "Give one."
+        )
+    return by_split
+
+
+def _report_wrong_level(inventory: Inventory, prefix: str, classes: ImagesByClass) -> None:
+    """Report signs that the classes are the folders one level further down."""
+    if len(classes) < 2:
+        return
+    inner_by_class = [_inner_folders(prefix, images) for images in classes.values()]
+    shared = set.intersection(*inner_by_class) - {""}
+    every = set.union(*inner_by_class)
+    # Folders of patients, videos or days have numbers in their names, and classes seldom do.
+    are_words = all(re.fullmatch(r"\D+", name) for name in every)
+    if len(shared) > 1:
+        sign = f"each holds {listing(sorted(shared))}"
+    elif are_words and len(every) > len(classes):
+        sign = f"they hold {listing(sorted(every))}"
+    else:
+        return
+    detail = (
+        f"its folders {listing(classes)} are taken as the classes, though {sign}. If those inside "
+        "are the classes, give one outer folder as DATA, or move the inner ones up"
+    )
+    if not prefix:
+        detail += ". If the outer ones are splits, name them train, val and test"
+    inventory.report("similar-classes", prefix.rstrip("/") or inventory.root.resolve().name, detail)
+
+
+def _inner_folders(prefix: str, images: list[str]) -> set[str]:
+    """Return the folders just inside a class's that hold its images, with "" for loose ones."""
+    names = set()
+    for folder in {folder_of(image) for image in images}:
+        inner = folder.removeprefix(prefix).split("/")[1:]
+        names.add(next(name for name in inner if not vocabulary.is_image_folder(name)))
+    return names
+
+
+def detect_lists(tree: Tree, request: Request) -> Match | None:
+    """Detect class folders inside images/ with a list for each split, as Food-101 has."""
+    prefix = None if tree.file else _only_image_folder(tree)
+    classes = set(tree.folders(prefix)) if prefix else set()
+    if prefix is None or len(classes) < 2 or vocabulary.layout_parts(classes):
+        return None
+    annotations = [f"{name}/" for name in tree.folders() if vocabulary.is_annotation_folder(name)]
+    if any(classes.intersection(tree.folders(place)) for place in annotations):
+        return None  # annotations that mirror the images are not labels of classes
+
+    lists: dict[str, str] = {}
+    for place in ["", *annotations]:
+        for name, split in vocabulary.splits_mentioned(tree.files(place, ".txt")).items():
+            lists.setdefault(split, place + name)  # of train1.txt and train2.txt, the first
+    if "train" not in lists:
+        return None
+    paths = _listed_paths(documents.read_lines(tree.root / lists["train"]), prefix)
+    if not paths or not all("/" in path and path.partition("/")[0] in classes for path in paths):
+        return None
+    return Match(tree, list(lists.values()), False, Confidence.STRUCTURE)
+
+
+def read_lists(match: Match, request: Request) -> Inventory:
+    inventory = Inventory(match.tree, LISTS_LAYOUT)
+    prefix = _only_image_folder(match.tree) or ""
+    for name in match.files:
+        split = vocabulary.split_of_file(name)
+        for path in _listed_paths(inventory.lines(name), prefix):
+            inventory.add(Item(prefix + path, name, (path.partition("/")[0],), split=split))
+    return inventory
+
+
+def _listed_paths(lines: list[str], prefix: str) -> list[str]:
+    return [normalised(line).removeprefix(prefix) for line in lines]
+
+
+LISTS_FORMAT = Format(
+    "folder-lists",
+    LISTS_LAYOUT,
+    "class folders inside images/, and a train.txt that lists CLASS/NAME on each line",
+    detect_lists,
+    read_lists,
+)

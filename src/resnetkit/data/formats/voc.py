@@ -1,0 +1,222 @@
+"""PASCAL VOC: an XML file for each image, in `Annotations/` or beside the images.
+
+Labelling tools have added rotation and polygons to the format, each in its own way.
+"""
+
+import itertools
+import math
+import re
+from xml.etree.ElementTree import Element
+
+from resnetkit.core.errors import ResnetkitError
+from resnetkit.data import vocabulary
+from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.objects import UnusableLabels
+from resnetkit.data.parsing import documents
+from resnetkit.data.pipeline.finding import Namesakes
+from resnetkit.data.pipeline.records import Inventory, Item, Request
+from resnetkit.data.pipeline.shapes import Convention, Polygon, Quadrilateral, Rectangle, Shape
+from resnetkit.data.tree import Tree, file_name, normalised, without_suffix
+
+LAYOUT = "VOC"
+LABEL_FOLDERS = ("annotations", "annotation", "annots", "xml", "xmls", "labels")
+MASK_FOLDERS = ("segmentationobject", "masks", "instances")
+SIDES = ("xmin", "ymin", "xmax", "ymax")
+UNUSED_TAGS = ("angle", "bndbox/angle", "keypoints", "segment_polygons")
+TOP_TAG = re.compile(rb"<(\w+:)?annotation[\s>]", re.IGNORECASE)
+FILES_PROBED = 50
+
+
+def detect(tree: Tree, request: Request) -> Match | None:
+    if tree.file:
+        if tree.file.lower().endswith(".xml") and TOP_TAG.search(documents.head(tree.path)):
+            raise ResnetkitError(
+                f"{tree.path} is PASCAL VOC's file for one image. Give the folder of all of them."
+            )
+        return None
+    if tree.root.absolute().name.lower() in LABEL_FOLDERS and not tree.has_images():
+        tree = tree.above()
+    files, has_masks = [], False
+    for place in vocabulary.split_prefixes(tree):
+        files += _label_files(tree, place)[1]
+        has_masks |= tree.child(place, MASK_FOLDERS) is not None
+    if not any(TOP_TAG.search(documents.head(tree.root / name)) for name in files[:FILES_PROBED]):
+        return None
+    # CVAT writes polygons only as PNGs, beside XML files with no objects.
+    if has_masks and not any(documents.mentions(tree.root / name, b"<object") for name in files):
+        return None
+    return Match(tree, files, True)
+
+
+def read(match: Match, request: Request) -> Inventory:
+    inventory = Inventory(match.tree, LAYOUT, has_objects=True, are_images_found=True)
+    for place in vocabulary.split_prefixes(match.tree):
+        _read_place(inventory, place)
+        use_image_sets(inventory, place, "main")
+    return inventory
+
+
+FORMAT = Format("voc", LAYOUT, "an XML file for each image", detect, read)
+
+
+def use_image_sets(inventory: Inventory, place: str, kind: str) -> None:
+    """Take the splits from the lists in `ImageSets/kind`. Those for other tasks are passed over."""
+    image_sets = inventory.tree.child(place, ["imagesets"])
+    if image_sets is None:
+        return
+    inventory.used_files.update(inventory.tree.walk(image_sets))
+    prefix = inventory.tree.child(image_sets, [kind]) or image_sets
+    names = inventory.tree.files(prefix, ".txt")
+    lists = [prefix + name for name in names if vocabulary.split_named(without_suffix(name))]
+    inventory.split_lists = [*inventory.split_lists, *lists]
+
+
+def masks_by_image(tree: Tree, prefix: str | None, namesakes: Namesakes) -> dict[str, str]:
+    """Return the PNG under `prefix` that is named after each image, perhaps with `_mask` added."""
+    if prefix is None:
+        return {}
+    by_image: dict[str, str] = {}
+    for name in tree.walk(prefix):
+        if name.lower().endswith(".png"):
+            by_image |= dict.fromkeys(namesakes.of(name.removeprefix(prefix), "_mask"), name)
+    return by_image
+
+
+def _label_files(tree: Tree, place: str) -> tuple[str, list[str]]:
+    """Return the prefix of one split's XML files, and their names."""
+    labels = tree.child(place, LABEL_FOLDERS)
+    for prefix in filter(None, [labels, tree.child(place, vocabulary.IMAGE_FOLDERS)]):
+        files = [name for name in tree.walk(prefix) if name.lower().endswith(".xml")]
+        if files:
+            return prefix, files
+    files = [place + name for name in tree.files(place, ".xml")]
+    if files or labels is None:
+        return place, files
+    return labels, [name for name in tree.walk(labels) if name == without_suffix(name)]
+
+
+def _read_place(inventory: Inventory, place: str) -> None:
+    tree = inventory.tree
+    label_prefix, files = _label_files(tree, place)
+    if not files:
+        return
+    image_prefix = tree.child(place, vocabulary.IMAGE_FOLDERS) or place
+    images = [place + name for name in tree.images_in(place)]
+    if image_prefix != place:
+        images = tree.images_under(image_prefix)
+    namesakes = Namesakes(images, image_prefix)
+    images_of = {name: namesakes.of(name.removeprefix(label_prefix)) for name in files}
+    unclaimed = set(images).difference(
+        *(paired for paired in images_of.values() if len(paired) == 1)
+    )
+    instance_files = masks_by_image(tree, tree.child(place, MASK_FOLDERS), namesakes)
+
+    for name, candidates in images_of.items():
+        inventory.used_files.add(name)
+        item = _parse(inventory, name)
+        if item is None:
+            continue
+        # Renaming files leaves <filename> behind, so it counts only where the name finds no image.
+        stated = image_prefix + file_name(normalised(item.image))
+        if len(candidates) != 1 and stated in unclaimed:
+            candidates = [stated]
+        if len(candidates) != 1:
+            inventory.report("missing", name, "no one image has its name")
+            continue
+        item.image, item.split = candidates[0], vocabulary.split_of_folders(name)
+        if item.image in instance_files:
+            item.instances = tree.root / instance_files[item.image]
+        unclaimed.discard(inventory.add(item).image)
+    for image in sorted(unclaimed):
+        inventory.report("unlabelled", image, "it has no XML file")
+
+
+def _parse(inventory: Inventory, name: str) -> Item | None:
+    """Return a file's item under the image that it states, or None for XML of another kind."""
+    item = Item("", name)
+    with item.parsing():
+        top = documents.read_xml(inventory.root / name)
+        if top.tag != "annotation":
+            inventory.report("ignored", name, "not a VOC annotation")
+            return None
+        item.image = _text(top, "filename")
+        width = _text(top, "size/width") or _text(top, "imagesize/ncols")  # as MIT's LabelMe has
+        height = _text(top, "size/height") or _text(top, "imagesize/nrows")
+        item.stated_size = (documents.number(width or "0"), documents.number(height or "0"))
+        # An object's parts, such as a person's head, are not objects.
+        objects = top.findall("object") + top.findall("objects/object")
+        objects = [element for element in objects if _text(element, "deleted") != "1"]
+        item.shapes = [_shape(element) for element in objects]
+        for element, tag in itertools.product(objects, UNUSED_TAGS):
+            extra = element.find(tag)
+            if extra is not None and "".join(extra.itertext()).strip(" \n\t0."):
+                inventory.report_unused(name, f"the objects' <{tag}>")
+    return item
+
+
+def _text(parent: Element, path: str) -> str:
+    return (parent.findtext(path) or "").strip()
+
+
+def _shape(element: Element) -> Shape:
+    label = _text(element, "name") or _text(element, "possibleresult/name")
+    polygon, rotated, upright = _polygon(element), element.find("robndbox"), element.find("bndbox")
+    shape: Shape
+    if rotated is not None:
+        shape = _rotated_box(label, rotated)
+    elif upright is not None and upright.find("x1") is not None:
+        shape = Quadrilateral(label, _numbered_points(upright))
+    elif upright is not None:
+        sides = [_text(upright, side) for side in SIDES]
+        if not all(sides):
+            raise UnusableLabels("an object lacks a side of its box")
+        shape = Rectangle(label, list(map(documents.number, sides)), degrees=_degrees(element))
+    elif polygon:
+        shape = Polygon(label, [polygon])
+    else:
+        raise UnusableLabels("an object lacks its box")
+    shape.difficult = documents.flag(element.findtext("difficult"), "<difficult>")
+    shape.mask = [polygon] if polygon else None
+    return shape
+
+
+def _degrees(element: Element) -> float:
+    for attribute in element.iterfind("attributes/attribute"):  # CVAT's
+        if _text(attribute, "name") == "rotation" and _text(attribute, "value"):
+            return documents.number(_text(attribute, "value"))
+    return documents.number(_text(element, "rotation") or "0")
+
+
+def _rotated_box(label: str, element: Element) -> Shape:
+    """roLabelImg gives the centre, the size and an angle in radians. Others give four corners."""
+    if element.find("cx") is None:
+        texts = [child.text or "" for child in element if child.tag[:1] in "xy"]
+        return Quadrilateral(label, list(map(documents.number, texts)))
+    tags = ("cx", "cy", "w", "h", "angle")
+    *numbers, radians = (documents.number(_text(element, tag)) for tag in tags)
+    return Rectangle(label, numbers, Convention.CXCYWH, math.degrees(radians))
+
+
+def _polygon(element: Element) -> list[float]:
+    """Roboflow numbers the tags, MIT's LabelMe has a <pt> for each point, and others a <point>."""
+    polygon = element.find("polygon")
+    texts: list[str] = []
+    if polygon is None:
+        for point in element.iterfind("points/point"):
+            texts += filter(str.strip, (point.text or "").split(","))
+    else:
+        for point in polygon.findall("pt") or polygon.findall("point"):
+            texts += [_text(point, "x"), _text(point, "y")]
+        if not texts:
+            return _numbered_points(polygon)
+    return list(map(documents.number, texts))
+
+
+def _numbered_points(element: Element) -> list[float]:
+    """Return the points in <x1>, <y1>, <x2> and so on."""
+    texts = {child.tag: child.text or "" for child in element}
+    points = []
+    for number in range(len(texts) + 1):
+        if f"x{number}" in texts:
+            points += [texts[f"x{number}"], texts.get(f"y{number}", "")]
+    return list(map(documents.number, points))

@@ -1,0 +1,1 @@
+"""Kinds of file, whatever they label: text, JSON, XML, spreadsheets and archives."""

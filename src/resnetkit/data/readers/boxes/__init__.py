@@ -1,1 +1,0 @@
-"""Labelled boxes and masks. Each reader lists what its files say, and `assembly` checks that against the images."""
