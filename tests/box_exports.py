@@ -1,4 +1,7 @@
-"""Writers of the same scenes as each labelling tool exports them. `splits` maps a split to its named scenes."""
+"""Writers of the same scenes as each labelling tool exports them.
+
+`splits` maps a split to its named scenes.
+"""
 
 import base64
 import csv
@@ -100,7 +103,8 @@ def cvat_box(box, more=""):
 def cvat_images(root, splits):
     save_images(root, splits, "images/{cvat}")
     images = [
-        f'<image id="0" name="{name}.png" subset="{CVAT_SUBSETS[split]}" width="{image.width}" height="{image.height}">'
+        f'<image id="0" name="{name}.png" subset="{CVAT_SUBSETS[split]}" '
+        f'width="{image.width}" height="{image.height}">'
         + "\n".join(cvat_box(box, f"label={quoteattr(label)}") for label, box in objects)
         + "</image>\n"
         for split, name, image, objects in each(splits)
@@ -264,7 +268,8 @@ def label_studio(root, splits, form="json"):
     for split, scenes in splits.items():
         tasks = []
         for number, (name, (image, objects)) in enumerate(scenes.items(), 1):
-            url = f"/data/upload/7/{hashlib.md5(name.encode()).hexdigest()[:8]}-{quote(name.replace(' ', '_'))}.png"
+            upload = hashlib.md5(name.encode()).hexdigest()[:8]
+            url = f"/data/upload/7/{upload}-{quote(name.replace(' ', '_'))}.png"
             size = {"original_width": image.width, "original_height": image.height}
             regions = [region(label, box, image) for label, box in objects]
             if form == "json":
@@ -432,7 +437,6 @@ EXPORTS = {
     "yolo_pose_3": partial(
         ultralytics, row=partial(pose_row, flag=[1]), settings="kpt_shape: [5, 3]"
     ),
-    "yolo_pose_2_bare": partial(ultralytics, row=pose_row, settings=None),
     "yolo_pose_3_bare": partial(ultralytics, row=partial(pose_row, flag=[2]), settings=None),
     "tensorflow_csv": partial(
         table,

@@ -6,6 +6,8 @@ import numpy as np
 from helpers import COLOURS, FIXTURES, LABELS, save
 from PIL import Image, ImageDraw
 
+from resnetkit.config.reading import ReadOptions
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.data.opening import open_dataset
@@ -28,7 +30,8 @@ SMALL = [
 ]
 FEW = ["--set", "proposals=30", "--set", "regions=24", "--set", "region_size=4"]
 FEWEST = {"channels": 16, "size": 48, "proposals": 8, "regions": 8, "region_size": 4}
-# A block of small objects with one of another class in its middle, and two that stand alone, one of them in a corner.
+# A block of small objects with one of another class in its middle, and two that stand alone,
+# one of them in a corner.
 CROWD_SIZE = (600, 400)
 CROWD = [
     *(
@@ -93,7 +96,8 @@ def xml(objects, size=SIZE, extra=""):
         f"<object><name>{label}</name>{extra}{sides.format(*box)}</object>"
         for label, box in objects
     )
-    return f"<annotation><size><width>{size[0]}</width><height>{size[1]}</height></size>{listed}</annotation>"
+    stated_size = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>{stated_size}{listed}</annotation>"
 
 
 def voc(root, splits):
@@ -173,9 +177,9 @@ def stored_detector(path, classes=NAMES, **detection):
     return path
 
 
-def opened(data, task=None):
-    """Each split's images by stem with their (label, box) pairs, and the problems as (kind, path)."""
-    dataset = open_dataset(data, Reporter(), LABELS.get(task))
+def opened(data, task=None, **options):
+    """Return each split's (label, box) pairs by image stem, and the problems as (kind, path)."""
+    dataset = open_dataset(data, Reporter(), LABELS.get(task), ReadOptions(**options))
     boxes = {
         name: {
             image.rpartition("/")[2].rpartition(".")[0]: [
@@ -222,3 +226,18 @@ def masks_of(data):
     objects = next(iter(open_dataset(data, Reporter(), LABELS["segment"]).splits.values())).objects
     own = objects[min(objects)]
     return [np.asarray(masks.bitmap(own, at)) > 0 for at in range(len(own))]
+
+
+def is_read_inside_its_images(data, task):
+    """Return whether scenes are read. Boxes must be in bounds, and a refusal must name them."""
+    try:
+        splits, _ = opened(data, task)
+    except ResnetkitError as error:
+        assert data in str(error) or "labelled more than once" in str(error)
+        return False
+    objects = [pair for images in splits.values() for pairs in images.values() for pair in pairs]
+    assert objects
+    assert all(
+        0 <= x1 < x2 <= SIZE[0] and 0 <= y1 < y2 <= SIZE[1] for _, (x1, y1, x2, y2) in objects
+    )
+    return True

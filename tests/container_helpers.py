@@ -18,7 +18,7 @@ def png(colour, seed=0, size=(40, 32)):
 
 
 def write_tar(path, members, mode="w"):
-    """`members` is a dict or pairs, of a name and its bytes or text; or of a name and (type, link's target)."""
+    """`members` is a dict or pairs, from a name to its content or to (type, link's target)."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, mode) as tar:
         for name, content in members.items() if isinstance(members, dict) else members:

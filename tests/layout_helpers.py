@@ -16,7 +16,7 @@ picture(0, 0).save(_png, "PNG")
 
 
 def tree(images=(), files=None, root=None):
-    """A new folder with a picture at each of `images`, and `files` as text, lists of lines or JSON."""
+    """Make a folder with a picture at each of `images`, and `files` of text, lines or JSON."""
     root = Path(root or f"data{next(_numbers)}")
     for name, content in (dict.fromkeys(images, _png.getvalue()) | (files or {})).items():
         if isinstance(content, dict) or (isinstance(content, list) and name.endswith(".json")):

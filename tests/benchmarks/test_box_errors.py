@@ -19,7 +19,7 @@ LARGE, MEDIUM, SMALL, FAR = (
 
 
 def breakdown(*answers):
-    """Class a has a large and a medium object, and class b a small one. The answers are best first."""
+    """Class a has a large and a medium object, and b a small one. The best answer is first."""
     boxes, no = np.float32([LARGE, MEDIUM, SMALL]), np.zeros(3, bool)
     truth = Objects((1000, 1000), boxes, np.array([0, 0, 1]), no, no, (), (1000, 1000))
     ranked = [Object(label, 0.9 - rank / 10, box) for rank, (label, box) in enumerate(answers)]

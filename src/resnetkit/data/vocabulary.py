@@ -201,4 +201,6 @@ def undoubled(tree: Tree, prefix: str) -> str:
 
 def split_prefixes(tree: Tree) -> list[str]:
     """Return the root's prefix, and those of the folders in it that mention a split."""
-    return ["", *(f"{name}/" for name in splits_mentioned(tree.folders()))]
+    splits = splits_mentioned(tree.folders())
+    in_order = sorted(splits, key=lambda name: SPLITS.index(splits[name]))
+    return ["", *(f"{name}/" for name in in_order)]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from container_helpers import contents, opened, png, problems, write_tar
 from helpers import as_json, class_folders, finished, picture, python, read, refusal, save
-from hypothesis import HealthCheck, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from resnetkit import ResnetkitError
@@ -246,18 +246,28 @@ def test_processes_share_one_copy_and_a_killed_ones_is_removed(scratch):
     assert held.splits["all"].image(0).size == (40, 32)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(["zip", "gz", "xz"]), st.floats(0, 1, exclude_max=True), st.integers(0, 255))
-def test_a_damaged_archive_is_refused_or_gives_the_same_images(kind, place, change):
-    """A change of 0 cuts the file short."""
-    path = write_zip("a.zip", PHOTOS) if kind == "zip" else write_tar("a.tar", PHOTOS, f"w:{kind}")
-    content = bytearray(path.read_bytes())
-    at = int(place * len(content))
-    content[at] ^= change
-    path.write_bytes(content if change else content[:at])
-    try:
-        found = contents(path)
-    except ResnetkitError as error:
-        assert path.name in str(error)
-    else:
-        assert found == {"all": sorted((image, name[:3]) for name, image in PHOTOS.items())}
+def test_a_damaged_archive_is_refused_or_gives_the_same_images():
+    outcomes = set()
+
+    @given(st.sampled_from(["zip", "gz", "xz"]), st.integers(0, 10**6), st.integers(0, 255))
+    @example("gz", 4, 1)  # the time in gzip's header, which nothing depends on
+    def damage(kind, place, change):
+        """A change of 0 cuts the file short."""
+        path = (
+            write_zip("a.zip", PHOTOS) if kind == "zip" else write_tar("a.tar", PHOTOS, f"w:{kind}")
+        )
+        content = bytearray(path.read_bytes())
+        at = place % len(content)
+        content[at] ^= change
+        path.write_bytes(content if change else content[:at])
+        try:
+            images = contents(path)
+        except ResnetkitError as error:
+            assert path.name in str(error)
+            outcomes.add("refused")
+        else:
+            assert images == {"all": sorted((image, name[:3]) for name, image in PHOTOS.items())}
+            outcomes.add("read")
+
+    damage()
+    assert outcomes == {"read", "refused"}

@@ -1,4 +1,4 @@
-"""Percentages, stated areas, tables with no header, and the files of particular tools and data sets."""
+"""Percentages, stated areas, tables with no header, and the files of particular tools."""
 
 import json
 
@@ -22,7 +22,8 @@ def coco(image, **annotation):
 
 
 FILES = {
-    "studio.csv": "image,label,x,y,width,height,original_width,original_height\na.png,cup,10,25,40,25,80,64",
+    "studio.csv": "image,label,x,y,width,height,original_width,original_height\n"
+    "a.png,cup,10,25,40,25,80,64",
     "suffix.csv": "image,label,xmin_pct,ymin_pct,xmax_pct,ymax_pct\na.png,cup,10,25,50,50",
     "sign.csv": "image,label,left (%),top (%),width (%),height (%)\na.png,cup,10,25,40,25",
     "nih.csv": "Image Index,Finding Label,Bbox [x,y,w,h],,,\na.png,cup,8,16,32,16",

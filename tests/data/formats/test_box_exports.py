@@ -6,17 +6,15 @@ import warnings
 import numpy as np
 import pytest
 from box_exports import EXPORTS
-from box_helpers import labels_of, opened, scenes
+from box_helpers import is_read_inside_its_images, labels_of, opened, scenes
 from helpers import as_json, refusal
 from PIL import Image
-
-from resnetkit import ResnetkitError
 
 CLASSES = ["café cup", "fork", "R&D", "007", "no"]
 
 
 def random_scenes(seed):
-    """Images of several sizes. Some have no object, and coordinates go in steps of a quarter of a pixel."""
+    """Return images of several sizes, some with no object. Coordinates go in quarter pixels."""
     rng, splits = np.random.default_rng(seed), {}
     for split, count in (("train", 6), ("val", 3), ("test", 2)):
         splits[split] = {}
@@ -117,25 +115,17 @@ JUNK = [
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-def test_damage_gives_a_message_or_boxes_inside_their_images(tmp_path, name, rounds=5):
+def test_damage_gives_a_message_or_boxes_inside_their_images(tmp_path, name):
     rng, splits = random.Random(name), scenes(2, 1)
     EXPORTS[name](tmp_path / "data", splits)
     files = sorted(path for path in (tmp_path / "data").rglob("*.*") if path.suffix != ".png")
-    for _ in range(rounds):
-        whole = (path := rng.choice(files)).read_text()
+    read_count = 0
+    for _ in range(25):
+        path = rng.choice(files)
+        whole = path.read_text()
         at = rng.randrange(len(whole))
         path.write_text(whole[:at] + rng.choice(JUNK) + whole[at + rng.randrange(6) :])
-        try:
-            with warnings.catch_warnings(action="error", category=RuntimeWarning):
-                found, _ = opened("data", "detect")
-        except ResnetkitError as error:
-            assert "data" in str(error) or "labelled more than once" in str(error)
-        else:
-            boxes = [
-                box
-                for images in found.values()
-                for objects in images.values()
-                for _, box in objects
-            ]
-            assert all(0 <= x1 < x2 <= 80 and 0 <= y1 < y2 <= 64 for x1, y1, x2, y2 in boxes)
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            read_count += is_read_inside_its_images("data", "detect")
         path.write_text(whole)
+    assert read_count, "damage to one image's labels must not stop the others from being read"

@@ -12,7 +12,8 @@ from PIL import Image
 from pycocotools import mask as rle
 
 IMAGE = scene(0)[0]
-# A rectangle of 40 x 10 about (40, 30), turned by the angle of the 3-4-5 triangle, and the upright box around it.
+# A rectangle of 40 x 10 about (40, 30), turned by the angle of the 3-4-5 triangle,
+# and the upright box around it.
 RADIANS = math.atan2(3, 4)
 DEGREES = math.degrees(RADIANS)
 CORNERS, AROUND = [27, 14, 59, 38, 53, 46, 21, 22], (21, 14, 59, 46)
@@ -28,22 +29,26 @@ def yolo(root, rows, settings="", count=1):
 
 
 @pytest.mark.parametrize(
-    ("shape", "points"), [("[2, 2]", "0.5 0.4 0.7 0.6"), ("[2, 3]", "0.5 0.4 2 0.7 0.6 2")]
+    ("points", "settings"),
+    [
+        ("0.5 0.4 0.7 0.6", "kpt_shape: [2, 2]"),
+        ("0.5 0.4 2 0.7 0.6 2", "kpt_shape: [2, 3]"),
+        ("0.5 0.4 2 0.7 0.6 2", ""),
+    ],
 )
-@pytest.mark.parametrize("has_yaml", [True, False])
-def test_a_pose_gives_its_box_and_no_mask(tmp_path, shape, points, has_yaml):
-    yolo(
-        tmp_path / "data",
-        f"0 0.6 0.5 0.4 0.4 {points}",
-        f"kpt_shape: {shape}" if has_yaml else None,
-        count=4,
-    )
-    assert (
-        list(opened("data")[0]["train"].values())
-        == [[("heron" if has_yaml else "0", (80, 30, 160, 70))]] * 4
-    )
+def test_a_pose_gives_its_box_and_no_mask(tmp_path, points, settings):
+    yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 {points}", settings, count=4)
+    assert list(opened("data")[0]["train"].values()) == [[("heron", (80, 30, 160, 70))]] * 4
     assert "keypoints" in said("data")
     assert "no masks" in refusal("train", "data", "--task", "segment")
+
+
+@pytest.mark.parametrize("settings", ["", None])
+def test_a_layout_says_whether_rows_are_poses_or_polygons(tmp_path, settings):
+    yolo(tmp_path / "data", "0 0.6 0.5 0.4 0.4 0.5 0.4 0.7 0.6", settings)
+    assert "--layout yolo-polygons or --layout yolo-pose" in refusal("check", "data")
+    for layout, box in (("yolo-pose", (80, 30, 160, 70)), ("yolo-polygons", (80, 40, 140, 60))):
+        assert opened("data", layout=layout)[0]["train"]["0"][0][1] == box
 
 
 def test_rows_that_could_be_poses_or_polygons_are_refused_until_a_yaml_file_says(tmp_path):
@@ -141,7 +146,7 @@ def test_five_numbers_are_read_only_where_the_images_show_their_meaning(tmp_path
     assert only_image(coco(tmp_path / "data", {"bbox": [70, 40, 30, 10, 90]})) == [
         ("cup", (65, 25, 75, 55))
     ]
-    assert "the centre, width and height, and an angle in degrees" in said("data")
+    assert "in degrees, are read as the centre, width and height" in said("data")
 
 
 def test_coco_keypoints_and_a_run_length_mask_with_no_bbox(tmp_path):

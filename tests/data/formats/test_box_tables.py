@@ -70,7 +70,7 @@ def test_the_usual_headings(tmp_path, header, cells):
     ("header", "cells", "cause"),
     [
         ("bbox", "8 16 40 32", "bbox_xywh, bbox_xyxy"),
-        ("x,y,w,h", "0.4,0.4,0.2,0.2", "x_center and y_center"),
+        ("x,y,w,h", "0.4,0.4,0.2,0.2", "--box-columns image,label,cx,cy,w,h"),
         ("cx,cy,w,h,angle", "40,30,20,10,1.5", "degrees or radians"),
         ("x,y,w,h,rotation", "4,3,20,10,30", "their centres or their corners"),
         ("xmin,ymin,xmax,y_mx", "8,16,40,32", "three of a box's four"),

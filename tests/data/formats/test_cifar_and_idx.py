@@ -126,6 +126,7 @@ def test_a_changed_byte_is_named_or_changes_one_value(tmp_path, write, name):
     path = write(tmp_path / "data") / name
     content, whole = path.read_bytes(), open_dataset(path.parent, Reporter()).splits["train"]
     reach = min(len(content), 200)  # the structure is at the two ends
+    changed_counts = []
 
     @settings(max_examples=300)
     @given(st.integers(-reach, reach - 1), st.integers(0, 255))
@@ -138,11 +139,11 @@ def test_a_changed_byte_is_named_or_changes_one_value(tmp_path, write, name):
         except ResnetkitError as error:
             assert name in str(error)
         else:
-            assert (split.pixels != whole.pixels).any(3).sum() + (
-                split.labels != whole.labels
-            ).sum() <= 1
+            changed_pixels = (split.pixels != whole.pixels).any(3).sum()
+            changed_counts.append(changed_pixels + (split.labels != whole.labels).sum())
 
     change()
+    assert changed_counts and max(changed_counts) <= 1
 
 
 @each_kind_of_file

@@ -363,7 +363,9 @@ def test_train_names_the_layout(trained):
 
 def test_nesting_is_limited():
     assert "limit of 100" in refusal("check", tree(["a/1.jpg", "b/" + "x/" * 120 + "1.jpg"]))
-    assert "not valid JSON" in refusal("check", tree(["1.jpg"], {"metadata.jsonl": "[" * 100_000}))
+    assert "nested too deeply" in refusal(
+        "check", tree(["1.jpg"], {"metadata.jsonl": "[" * 100_000})
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from box_helpers import NAMES, SIZE, labels_of, masks_of, opened, said, scene, scenes, write, xml
+from box_helpers import NAMES, SIZE, labels_of, masks_of, opened, scene, scenes, write, xml
 from helpers import refusal, save
 from PIL import Image, ImageFilter
 
@@ -75,22 +75,22 @@ def test_instance_masks_get_no_problem(tmp_path):
         lambda seed, boxes: Image.fromarray(painted(enumerate(boxes[: 1 + seed % 2], 1))),
     )
     assert opened("data")[1] == []
-    folder(tmp_path / "binary", lambda _, boxes: Image.fromarray(painted([(255, boxes[0])])))
-    assert opened("binary")[1] == []
 
 
 @pytest.mark.parametrize(
     ("values", "sign"),
     [
-        (lambda _, boxes: painted((255, box) for box in boxes), "several separate regions"),
+        (lambda _, boxes: painted((255, box) for box in boxes), "only one value"),
         (lambda seed, boxes: painted([(1 + seed % 3, boxes[0])]), "the same few values recur"),
         (lambda _, boxes: painted([(1, boxes[0])]) + 1, "no background"),
     ],
 )
-def test_semantic_masks_are_named(tmp_path, values, sign):
+def test_masks_that_could_be_semantic_are_read_only_under_a_stated_layout(tmp_path, values, sign):
     folder(tmp_path / "data", lambda seed, boxes: Image.fromarray(values(seed, boxes)))
-    assert opened("data")[1] == [("semantic-masks", "masks")]
-    assert sign in said("data")
+    message = refusal("check", "data")
+    assert sign in message and "--layout instance-masks" in message
+    boxes, problems = opened("data", layout="instance-masks")
+    assert (len(boxes["all"]), problems) == (12, [])
 
 
 @pytest.mark.parametrize(

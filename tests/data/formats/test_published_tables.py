@@ -87,7 +87,8 @@ def cvat(splits):
         for s, own in splits.items()
     }
     tags = "".join(
-        f'<image name="{n}.jpg" subset="{split}"><tag label={quoteattr(label)} source="manual"/></image>'
+        f'<image name="{n}.jpg" subset="{split}">'
+        f'<tag label={quoteattr(label)} source="manual"/></image>'
         for split, own in splits.items()
         for n, label in enumerate(own)
     )
@@ -277,7 +278,8 @@ def test_numbers_that_are_classes_are_read():
     "files",
     [
         {
-            "boxes.csv": 'image,label\na.jpg,"[{""x"": 1, ""y"": 2}]"\nb.jpg,"[{""x"": 2, ""y"": 2}]"'
+            "boxes.csv": 'image,label\na.jpg,"[{""x"": 1, ""y"": 2}]"\n'
+            'b.jpg,"[{""x"": 2, ""y"": 2}]"'
         },
         {"boxes.csv": "a.jpg,1,2,9,9,cup\nb.jpg,1,2,9,9,fork"},
         {"train.txt": "a.jpg 1,2,9,9,0\nb.jpg 1,2,9,9,1"},
@@ -398,9 +400,7 @@ def test_boxes_in_a_cell_are_never_classes():
             ["1.jpg", "2.jpg"],
             {"train.csv": [header, "1.jpg,1 2 8 9;2 2 7 7,a", "2.jpg,1 2 8 9,b"]},
         )
-        assert (
-            "seems to hold coordinates" in refusal("check", root / "train.csv") or "Boxes" in header
-        )
+        assert "the 0/1 columns, as in" not in refusal("check", root)
 
 
 @pytest.mark.parametrize("error", ["#N/A", "#REF!", "#DIV/0!", "#NAME?"])

@@ -59,7 +59,7 @@ def test_labels_of_folders_and_of_a_lone_folder_are_not_passed_over():
         {"image": f"p{n}.jpg", "prefix": "detect", "suffix": f"<loc{n}> cat"} for n in range(3)
     ]
     root = tree([f"set/p{n}.jpg" for n in range(3)], {"set/_annotations.jsonl": records})
-    assert "_annotations.jsonl seems to label" in refusal("check", root)
+    assert "_annotations.jsonl has no column named 'label'" in refusal("check", root)
     assert "list them in a table" in refusal(
         "check", tree(["faces/20_1_0.jpg", "faces/31_0_0.jpg"])
     )
@@ -139,20 +139,18 @@ def test_splits_that_are_published_apart(write, by_table):
     round_trip()
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"train.txt": IMAGES[:8], "test.txt": IMAGES[6:]},
-        {"test.txt": IMAGES[6:]},
-        {
-            "train1.txt": IMAGES[:6],
-            "test1.txt": IMAGES[6:],
-            "train2.txt": IMAGES[6:],
-            "test2.txt": IMAGES[:6],
-        },
-    ],
-)
-def test_splits_that_are_not_one_division_are_named(files):
+def test_an_image_in_two_lists_is_not_trained_on():
+    root = tree(IMAGES, {"train.txt": IMAGES[:8], "test.txt": IMAGES[7:]})
+    assert {name: set(images) for name, images in read(root).items()} == {
+        "train": set(IMAGES[:7]),
+        "test": set(IMAGES[7:]),
+    }
+    assert problems(root) == {("leak", IMAGES[7])}
+
+
+def test_splits_that_are_not_one_division_are_named():
+    files = {"train1.txt": IMAGES[:6], "test1.txt": IMAGES[6:]}
+    files |= {"train2.txt": IMAGES[6:], "test2.txt": IMAGES[:6]}
     dataset = opened(tree(IMAGES, files))
     assert list(dataset.splits) == ["all"]
     assert {

@@ -290,7 +290,9 @@ def _beside_class_folders(by_folder: _Reading, others: list[_Reading]) -> list[_
 
 def _note_choice(winner: _Reading, survey: _Survey, request: Request) -> None:
     note = request.reporter.note
-    note(f"Layout: {winner.dataset.layout} ({winner.match.evidence}).")
+    ignored = {problem.path for problem in winner.dataset.problems if problem.kind == "ignored"}
+    used = replace(winner.match, files=[name for name in winner.match.files if name not in ignored])
+    note(f"Layout: {winner.dataset.layout} ({used.evidence}).")
     if isinstance(winner.parsed, Inventory):
         for text in winner.parsed.notes.notes:
             note(text)

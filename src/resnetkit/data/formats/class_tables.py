@@ -11,7 +11,7 @@ from resnetkit.data import predicted, vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.formats import coordinates, label_files, tables
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, Match
 from resnetkit.data.formats.tables import Table, TableOpener
 from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Sheet
@@ -57,7 +57,11 @@ def detect(tree: Tree, request: Request) -> Match | None:
     for name, failure in failures.items():
         if not chosen or _could_be_one_of(chosen, name):  # its split must not vanish unnoticed
             raise failure
-    return Match(tree, [table.name for table in chosen], False) if chosen else None
+    if not chosen:
+        return None
+    has_images = any(map(opener.lists_images, chosen))
+    confidence = Confidence.LABEL_FILES if has_images else Confidence.HINT
+    return Match(tree, [table.name for table in chosen], False, confidence)
 
 
 def read(match: Match, request: Request) -> Inventory:

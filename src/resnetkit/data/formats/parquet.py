@@ -127,7 +127,8 @@ def _roles(file: ParquetFile, names_in_card: ClassNames, request: Request) -> _R
     boxes = [c for c in plain if headings.first([c, *file.fields(c)], BOX_HEADINGS)]
     others = [c for c in plain if c not in (name, roles.split, *boxes) and not file.fields(c)]
 
-    stated = [column for column in request.options.label_columns if column in others]
+    stated = [headings.first(others, [headings.key(c)]) for c in request.options.label_columns]
+    stated = list(filter(None, stated))
     named = [column for column in others if column in with_names]
     label = headings.first(named, headings.LABEL) or headings.first(others, headings.LABEL)
     label = label or (named[0] if len(named) == 1 else None)
