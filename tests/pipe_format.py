@@ -1,14 +1,14 @@
 """A made-up format of boxes, with lines such as `a.png|0 10 20 60 70|1 5 5 30 30`."""
 
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.pipeline.records import Inventory, Item
 from resnetkit.data.pipeline.shapes import Rectangle
 
 
 def detect(tree, request):
     names = label_files.for_many_images(tree, ".pipe")
-    return Match(tree, names, has_objects=True) if names else None
+    return FormatMatch(tree, names, has_objects=True) if names else None
 
 
 def read(match, request):

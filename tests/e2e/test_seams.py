@@ -23,7 +23,7 @@ from resnetkit.backends.eager import Eager
 from resnetkit.cli.dispatch import commands_of
 from resnetkit.config import architectures
 from resnetkit.data.formats import catalogue
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.pipeline.records import Inventory, Item
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms.normalize import Normalize
@@ -113,7 +113,7 @@ def test_a_format_of_boxes_is_one_file_and_one_line(monkeypatch):
 
 def test_a_layout_and_an_image_source(monkeypatch):
     def detect(tree, request):
-        return Match(tree, [tree.file], False) if tree.path.suffix == ".seeds" else None
+        return FormatMatch(tree, [tree.file], False) if tree.path.suffix == ".seeds" else None
 
     def read(match, request):
         inventory = Inventory(match.tree, "a list of seeds", source=Drawn(), are_images_found=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import shapes, splits
@@ -34,13 +34,13 @@ class _AzureObject:
     isCrowd: bool | None = None
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.starting_like(tree, ".jsonl", _looks_right)
-    return Match(tree, names, True) if names else None
+    return FormatMatch(tree, names, True) if names else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True)
     for name, split in splits.of_label_files(inventory, match.files).items():
         inventory.used_files.add(name)

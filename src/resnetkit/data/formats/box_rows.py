@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from resnetkit.data.formats import box_tables, coordinates, yolo, yolo_rows
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.formats.tables import Table
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing.sheets import Row, Sheet
@@ -15,13 +15,13 @@ LAYOUT = "rows of boxes"
 LABEL_FOLDERS = (*yolo.LABEL_FOLDERS, "annotations", "annotation", "gt")
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     if tree.file or not request.options.box_columns:
         return None
     return yolo.match_text_files(tree, LABEL_FOLDERS)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     """Join the files into one table of boxes, and read that."""
     inventory = Inventory(match.tree, LAYOUT, has_objects=True, are_images_found=True)
     header = ["image", *coordinates.stated_roles(request.options.box_columns)]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import predicted
 from resnetkit.data.formats import coordinates, label_files, tables
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.formats.tables import Table, TableOpener
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents, headings, sheets
@@ -43,7 +43,7 @@ NAMED_NUMBER = re.compile(rf"""["'](\w+)["']\s*:\s*({documents.NUMBER})""")
 NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints np.float64(1.5)
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     opener = TableOpener(tree, request, most_rows=tables.SAMPLED_ROWS)
     names = []
@@ -56,10 +56,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
             raise
         if sheet and coordinates.lists_boxes(sheet):
             names.append(name)
-    return Match(tree, names, True) if names else None
+    return FormatMatch(tree, names, True) if names else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True)
     opener = TableOpener(match.tree, request, inventory.notes)
     tables_with_splits = []

@@ -22,7 +22,7 @@ from resnetkit.data.formats import (
     side_by_side,
     unread,
 )
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.formats.side_by_side import SideBySide
 from resnetkit.data.pipeline import assembly, finding
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
@@ -36,7 +36,7 @@ class _Reading:
     """One format's match. It is parsed when that is first needed, and at most once."""
 
     format: Format
-    match: Match
+    match: FormatMatch
     request: Request
     wrappers: Sequence[Tree]
 

@@ -13,7 +13,7 @@ from resnetkit.core import pickles
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, Split
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline.records import Request
 from resnetkit.data.tree import Tree
 
@@ -47,15 +47,15 @@ RELEASES = (
 )
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     for release in () if tree.file else RELEASES:
         files = list(filter(tree.has_file, (*release.train, release.test)))
         if files:
-            return Match(tree, files, False, Confidence.SIGNATURE, "batch files")
+            return FormatMatch(tree, files, False, Confidence.SIGNATURE, "batch files")
     return None
 
 
-def read(match: Match, request: Request) -> Dataset:
+def read(match: FormatMatch, request: Request) -> Dataset:
     folder = match.tree.root
     release = next(option for option in RELEASES if match.files[0] in (*option.train, option.test))
     splits = {}

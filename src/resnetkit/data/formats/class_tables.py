@@ -11,7 +11,7 @@ from resnetkit.data import predicted, vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.formats import coordinates, label_files, tables
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.formats.tables import Table, TableOpener
 from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Sheet
@@ -33,7 +33,7 @@ class LabelColumns:
     unused: Sequence[int] = ()
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     if request.wants_objects:
         return None
     names = label_files.for_many_images(tree, *SUFFIXES)
@@ -61,10 +61,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
         return None
     has_images = any(map(opener.lists_images, chosen))
     confidence = Confidence.LABEL_FILES if has_images else Confidence.HINT
-    return Match(tree, [table.name for table in chosen], False, confidence)
+    return FormatMatch(tree, [table.name for table in chosen], False, confidence)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT)
     files = splits.one_file_for_each(inventory, splits.of_label_files(inventory, match.files))
     opener = TableOpener(match.tree, request, inventory.notes)

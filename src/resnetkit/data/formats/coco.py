@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import masks, vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import Instance, Polygons, UnusableLabels
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import conventions, shapes, splits
@@ -85,7 +85,7 @@ class _CocoFile(_Contents):
     annotations: list[_CocoAnnotation]
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.for_many_images(tree, ".json")
     # COCO's own download has captions and keypoints beside the instances.
@@ -96,10 +96,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
     has_shapes = any(documents.mentions(tree.root / name, ANY_SHAPE) for name in names)
     has_labels = any(documents.mentions(tree.root / name, b'"category_id"') for name in names)
     has_objects = has_shapes or not has_labels
-    return Match(tree, names, has_objects, rules_out_folders=not has_objects)
+    return FormatMatch(tree, names, has_objects, rules_out_folders=not has_objects)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     layout = LAYOUT if match.has_objects else f"{LAYOUT}, with labels of whole images"
     inventory = Inventory(match.tree, layout, has_objects=bool(match.has_objects))
     files = splits.of_label_files(inventory, match.files, keeps_lone_split=True)

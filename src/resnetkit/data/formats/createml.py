@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import shapes, splits
 from resnetkit.data.pipeline.records import Inventory, Item, OpenConvention, Request
@@ -40,14 +40,14 @@ class _CreateMlImage:
     annotation: Any = None  # Apple's own spelling
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.starting_like(tree, ".json", _looks_right)
     has_boxes = any(b'"coordinates"' in documents.head(tree.root / name) for name in names)
-    return Match(tree, names, True) if has_boxes else None
+    return FormatMatch(tree, names, True) if has_boxes else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True)
     contents = {}
     for name in match.files:

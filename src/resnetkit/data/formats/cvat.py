@@ -12,7 +12,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.masks import Size
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
@@ -30,7 +30,7 @@ FRAME_NAME = re.compile(r"(?:frame_?)?(\d{1,9})", re.IGNORECASE)
 FrameKey = tuple[str | None, int]  # a split, and a frame's number in it
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.for_many_images(tree, ".xml")
     names = [name for name in names if TOP_TAG.search(documents.head(tree.root / name))]
@@ -38,10 +38,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
         return None
     has_shapes = any(documents.mentions(tree.root / name, ANY_SHAPE) for name in names)
     has_tags = any(documents.mentions(tree.root / name, rb"<tag\s") for name in names)
-    return Match(tree, names, has_shapes or not has_tags)
+    return FormatMatch(tree, names, has_shapes or not has_tags)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     has_objects = bool(match.has_objects)
     inventory = Inventory(match.tree, LAYOUT if has_objects else "CVAT tags", has_objects)
     for name, split in splits.of_label_files(inventory, match.files).items():

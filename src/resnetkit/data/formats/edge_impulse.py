@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.records import Inventory, Item, Request
 from resnetkit.data.pipeline.shapes import Convention, Rectangle
@@ -43,13 +43,13 @@ class _ImpulseFile:
         return [_ImpulseImage(path, "", boxes) for path, boxes in by_name] + (self.files or [])
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.starting_like(tree, ".labels", lambda start: b'"boundingBoxes"' in start)
-    return Match(tree, names, True) if names else None
+    return FormatMatch(tree, names, True) if names else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True)
     items: dict[str, Item] = {}
     for name in match.files:

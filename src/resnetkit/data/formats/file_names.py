@@ -6,7 +6,7 @@ from collections import Counter
 from resnetkit.core.errors import listing
 from resnetkit.data import vocabulary
 from resnetkit.data.classes import tidy
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline.records import Inventory, Item, Request
 from resnetkit.data.tree import Tree
 
@@ -22,7 +22,7 @@ NO_CLASS = {
 }
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     places = None if tree.file else _places(tree)
     if places is None:
         return None
@@ -42,10 +42,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
     is_partly_split = None in splits and len(splits) > 1
     if len(counts) < 2 or counts.total() < 2 * len(counts) or is_partly_split:
         return None
-    return Match(tree, list(places), False, Confidence.HINT, listing(sorted(counts), 3))
+    return FormatMatch(tree, list(places), False, Confidence.HINT, listing(sorted(counts), 3))
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, are_images_found=True)
     for prefix, split in (_places(match.tree) or {}).items():
         names = match.tree.images_in(prefix)

@@ -6,7 +6,7 @@ from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import vocabulary
 from resnetkit.data.classes import tidy
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Order, Request
 from resnetkit.data.tree import Tree, folder_of, is_image, normalised
@@ -22,13 +22,13 @@ NO_CLASS = {"unknown", "none", "0"}  # what a test split's only folder is called
 ImagesByClass = dict[str, list[str]]
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     if tree.file:
         return None
     classes = _class_names(tree, "")
     if classes:
         confidence = Confidence.FOLDER_NAMES if len(classes) > 1 else Confidence.HINT
-        return Match(tree, [""], False, confidence, listing(classes, 3))
+        return FormatMatch(tree, [""], False, confidence, listing(classes, 3))
 
     # The classes may be inside images/. With annotations beside it, they are more likely scenes.
     prefix = _only_image_folder(tree)
@@ -39,11 +39,11 @@ def detect(tree: Tree, request: Request) -> Match | None:
     if prefix and (is_likely or request.options.layout == FORMAT.name):
         classes = _class_names(tree, prefix)
         if classes:
-            return Match(tree, [prefix], False, Confidence.HINT, listing(classes, 3))
+            return FormatMatch(tree, [prefix], False, Confidence.HINT, listing(classes, 3))
     return None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = list_classes(match.tree, match.files[0])
     if request.options.label_separator:
         inventory.notes.note(
@@ -248,7 +248,7 @@ def _inner_folders(prefix: str, images: list[str]) -> set[str]:
     return names
 
 
-def detect_lists(tree: Tree, request: Request) -> Match | None:
+def detect_lists(tree: Tree, request: Request) -> FormatMatch | None:
     """Detect class folders inside images/ with a list for each split, as Food-101 has."""
     prefix = None if tree.file else _only_image_folder(tree)
     classes = set(tree.folders(prefix)) if prefix else set()
@@ -267,10 +267,10 @@ def detect_lists(tree: Tree, request: Request) -> Match | None:
     paths = _listed_paths(documents.read_lines(tree.root / lists["train"]), prefix)
     if not paths or not all("/" in path and path.partition("/")[0] in classes for path in paths):
         return None
-    return Match(tree, list(lists.values()), False, Confidence.STRUCTURE)
+    return FormatMatch(tree, list(lists.values()), False, Confidence.STRUCTURE)
 
 
-def read_lists(match: Match, request: Request) -> Inventory:
+def read_lists(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LISTS_LAYOUT)
     prefix = _only_image_folder(match.tree) or ""
     for name in match.files:

@@ -7,7 +7,7 @@ from typing import Any
 
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import Polygons, UnusableLabels
 from resnetkit.data.parsing import documents, headings
 from resnetkit.data.pipeline import shapes, splits
@@ -39,17 +39,17 @@ class _HubObject:
     area: Any
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.starting_like(tree, ".jsonl", _looks_right)
     prefix = None if tree.file else tree.child("", ["data"])  # where the hub keeps the splits
     if prefix:
         inner = label_files.starting_like(tree.inside(prefix), ".jsonl", _looks_right)
         names += [prefix + name for name in inner]
-    return Match(tree, names, True) if names else None
+    return FormatMatch(tree, names, True) if names else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True, folder_splits=FolderSplits.ALWAYS)
     columns = []
     for name, file_split in splits.of_label_files(inventory, match.files).items():

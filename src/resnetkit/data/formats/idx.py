@@ -14,7 +14,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Dataset, Split
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline.records import Request
 from resnetkit.data.tree import Tree
 
@@ -34,13 +34,13 @@ FASHION_MNIST_LABELS = (
 )
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     candidates = [] if tree.file else tree.files("", "ubyte", "ubyte.gz")
     files = list(filter(FILE_NAME.fullmatch, candidates))
-    return Match(tree, files, False, Confidence.SIGNATURE, DESCRIPTION) if files else None
+    return FormatMatch(tree, files, False, Confidence.SIGNATURE, DESCRIPTION) if files else None
 
 
-def read(match: Match, request: Request) -> Dataset:
+def read(match: FormatMatch, request: Request) -> Dataset:
     folder = match.tree.root
     splits, is_fashion = {}, False
     for split, files in _files_by_split(folder, match.files).items():

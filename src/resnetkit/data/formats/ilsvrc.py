@@ -9,7 +9,7 @@ from pathlib import Path
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data.formats import folders
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import headings, sheets
 from resnetkit.data.pipeline.records import Inventory, Item, Order, Request
 from resnetkit.data.tree import Tree, folder_of, without_suffix
@@ -30,7 +30,7 @@ MAX_DEVKIT_BYTES = 64 << 20  # for each of its two files; together they take und
 WordnetIds = dict[int, str]  # by the number of a validation image
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     """Match a folder that holds the splits, or is the validation folder. `files` has the latter."""
     if tree.file:
         return None
@@ -41,13 +41,13 @@ def detect(tree: Tree, request: Request) -> Match | None:
             break
         val = None
         if nesting and folders.detect(tree.inside(nesting), request):  # sorted into class folders
-            return Match(tree.inside(nesting), [], False, Confidence.SIGNATURE, DESCRIPTION)
+            return FormatMatch(tree.inside(nesting), [], False, Confidence.SIGNATURE, DESCRIPTION)
     if val is None or (tree.files("", *sheets.SUFFIXES) and not _label_source(tree, val)):
         return None  # the user's own table may label the images
-    return Match(tree, [val], False, Confidence.SIGNATURE, DESCRIPTION)
+    return FormatMatch(tree, [val], False, Confidence.SIGNATURE, DESCRIPTION)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     tree = match.tree
     inventory = _with_flat_validation(tree, match.files[0]) if match.files else None
     inventory = inventory or folders.list_classes(tree, "")

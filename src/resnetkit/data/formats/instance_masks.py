@@ -15,7 +15,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import decode, masks, vocabulary
 from resnetkit.data.formats import label_files, voc
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.pipeline.finding import Namesakes
 from resnetkit.data.pipeline.records import UNNAMED_CLASS, FolderSplits, Inventory, Item, Request
@@ -41,7 +41,7 @@ class _Folders:
     masks: str
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     every = [] if tree.file else _folders(tree)
     if not every:
         return None
@@ -51,10 +51,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
     )
     confidence = Confidence.STRUCTURE if has_other_labels else Confidence.LABEL_FILES
     prefixes = [folders.masks for folders in every]
-    return Match(tree, prefixes, True, confidence, rules_out_folders=True)
+    return FormatMatch(tree, prefixes, True, confidence, rules_out_folders=True)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True, are_images_found=True)
     inventory.folder_splits = FolderSplits.ALWAYS
     is_stated = request.options.layout == FORMAT.name

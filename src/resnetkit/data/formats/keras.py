@@ -6,7 +6,7 @@ Each line has an image's path, and then `left,top,right,bottom,class` in pixels 
 import re
 
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import splits
@@ -18,14 +18,14 @@ LAYOUT = "YOLO Keras"
 FIRST_BOX = re.compile(rb"\.[A-Za-z]{3,4}[ \t]+(-?[\d.]+,){4}\d+(\s|$)")
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.for_many_images(tree, ".txt")
     names = [name for name in names if FIRST_BOX.search(documents.head(tree.root / name))]
-    return Match(tree, names, True) if names else None
+    return FormatMatch(tree, names, True) if names else None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True)
     for name, split in splits.of_label_files(inventory, match.files).items():
         for line in inventory.lines(name):

@@ -18,7 +18,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.masks import Size
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents, headings, sheets
@@ -94,18 +94,18 @@ class _Geometry:
     rle: list[int] | None = None
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = []
     for suffix in (".json", ".csv", ".tsv"):
         names += label_files.starting_like(tree, suffix, _looks_right)
     for has_objects, pattern in ((True, ANY_REGION), (False, ANY_CHOICE)):
         if any(documents.mentions(tree.root / name, pattern) for name in names):
-            return Match(tree, names, has_objects)
+            return FormatMatch(tree, names, has_objects)
     return None
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     has_objects = bool(match.has_objects)
     inventory = Inventory(match.tree, LAYOUT if has_objects else f"{LAYOUT} choices", has_objects)
     files = splits.of_label_files(inventory, match.files)

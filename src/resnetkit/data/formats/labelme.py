@@ -21,7 +21,7 @@ from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose
 from resnetkit.data.formats import label_files
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.masks import Size
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
@@ -69,7 +69,7 @@ class _LabelmeFile:
     flags: dict[str, Any] | None = None
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     names = label_files.starting_like(tree, ".json", _looks_right)
     are_in_subfolders = not names and not tree.file
@@ -80,12 +80,12 @@ def detect(tree: Tree, request: Request) -> Match | None:
     paths = [tree.root / name for name in names]
     has_shapes = any(documents.mentions(path, ANY_SHAPE) for path in paths)
     if not has_shapes and any(re.search(ANY_FLAG, documents.head(path)) for path in paths):
-        return Match(tree, names, False, rules_out_folders=True)
+        return FormatMatch(tree, names, False, rules_out_folders=True)
     rules_out_folders = are_in_subfolders and _labels_differ_from_folders(tree, names)
-    return Match(tree, names, True, rules_out_folders=rules_out_folders)
+    return FormatMatch(tree, names, True, rules_out_folders=rules_out_folders)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     tree = match.tree
     layout = LAYOUT if match.has_objects else f"{LAYOUT}, with labels of whole images"
     inventory = Inventory(tree, layout, bool(match.has_objects), are_images_found=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data.formats import coordinates, hugging_face, shards, value_tables
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import headings, hub_cards, sheets
 from resnetkit.data.parsing.hub_cards import ClassNames
 from resnetkit.data.parsing.parquet_files import ParquetFile
@@ -48,7 +48,7 @@ class _Roles:
         return by_column.get(f"{start}{headings.first(fields, *hugging_face.CLASS_TIERS)}", [])
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     names, has_loose_images = shards.find(tree, SUFFIXES)
     if has_loose_images and not names:
         names = tree.files("", *SUFFIXES)
@@ -60,13 +60,13 @@ def detect(tree: Tree, request: Request) -> Match | None:
     if roles is None:
         has_boxes = coordinates.is_header(list(file.types))
         is_for_boxes = has_boxes and (request.wanted is None or request.wants_objects)
-        return Match(tree, names, is_for_boxes or bool(request.options.box_columns))
+        return FormatMatch(tree, names, is_for_boxes or bool(request.options.box_columns))
     confidence = Confidence.LABEL_FILES if has_loose_images else Confidence.SIGNATURE
     description = f"{first} has images in its column '{roles.image}'"
-    return Match(tree, names, roles.objects is not None, confidence, description)
+    return FormatMatch(tree, names, roles.objects is not None, confidence, description)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     tree = match.tree
     inventory = Inventory(tree, LAYOUT, path=tree.path, used_files=set(HUB_FILES))
     card = hub_cards.read(tree.root, match.files)

@@ -21,7 +21,7 @@ class Confidence(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Match:
+class FormatMatch:
     """A format's evidence that DATA is in its layout."""
 
     tree: Tree  # the data's root, which may lie above a label file that was given as DATA
@@ -47,10 +47,10 @@ class Format:
     needs: str  # what DATA must have, for the message when --layout does not fit
     # It looks at names and at the starts of files. It may raise a ResnetkitError over a damaged
     # one, which stops the command unless another format has a good match.
-    detect: Callable[[Tree, Request], Match | None]
+    detect: Callable[[Tree, Request], FormatMatch | None]
     # A format whose files are whole arrays of pixels and labels has nothing to resolve, and
     # returns the data set itself.
-    read: Callable[[Match, Request], Inventory | Dataset]
+    read: Callable[[FormatMatch, Request], Inventory | Dataset]
     has_columns: bool = False  # whether --label-column or --box-columns can apply
     may_lie_side_by_side: bool = True  # whether several folders of its boxes are one data set
     other_names: Sequence[str] = ()  # for --layout, where they settle a doubt about the content

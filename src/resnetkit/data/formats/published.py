@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.records import Inventory, Item, Request
 from resnetkit.data.tree import Tree
@@ -72,12 +72,12 @@ class PublishedSet:
     signs: tuple[str, ...]  # files, and folders that are not empty, which it always has
     unread: dict[str, str]  # other paths of it, each with the reason
 
-    def detect(self, tree: Tree, request: Request) -> Match | None:
+    def detect(self, tree: Tree, request: Request) -> FormatMatch | None:
         if tree.file or not all(_is_present(tree, sign) for sign in self.signs):
             return None
-        return Match(tree, self.signs[:1], False, Confidence.SIGNATURE)
+        return FormatMatch(tree, self.signs[:1], False, Confidence.SIGNATURE)
 
-    def read(self, match: Match, request: Request) -> Inventory:
+    def read(self, match: FormatMatch, request: Request) -> Inventory:
         inventory = Inventory(match.tree, self.title, reviews_side_files=False)
         inventory.items = list(self.items(match.tree))
         for name, reason in self.unread.items():

@@ -11,7 +11,7 @@ from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import vocabulary
 from resnetkit.data.classes import loose
 from resnetkit.data.dataset import LabelKind
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline import assembly, class_files, splits
 from resnetkit.data.pipeline.records import Inventory, Request
 from resnetkit.data.tree import Tree, file_name, folder_of, normalised
@@ -34,7 +34,7 @@ class _Part:
 
     prefix: str
     format: Format
-    match: Match
+    match: FormatMatch
     inventory: Inventory | None = None  # once it has been read
 
 
@@ -55,7 +55,7 @@ class SideBySide:
         detail = "it has boxes of its own, which are not used. To use them, give its path as DATA"
         self._report_unread(inventory, detail, lambda prefix: bool(self._parts_in(prefix)))
 
-    def _detect(self, tree: Tree, request: Request) -> Match | None:
+    def _detect(self, tree: Tree, request: Request) -> FormatMatch | None:
         prefixes = [] if tree.file else self._siblings("")
         if not request.wants_objects:
             prefixes = prefixes[:: len(prefixes) // FOLDERS_PROBED + 1]
@@ -76,10 +76,10 @@ class SideBySide:
         if len(prefixes) > len(names):
             description = f"in folders such as {listing(names)}"
         if request.wants_objects or self._are_exports(judged):
-            return Match(tree, names, True, Confidence.LABEL_FILES, description, True)
-        return Match(tree, names, True, Confidence.HINT, description)
+            return FormatMatch(tree, names, True, Confidence.LABEL_FILES, description, True)
+        return FormatMatch(tree, names, True, Confidence.HINT, description)
 
-    def _read(self, match: Match, request: Request) -> Inventory:
+    def _read(self, match: FormatMatch, request: Request) -> Inventory:
         errors: list[ResnetkitError] = []
         parts = list(self._parts(self._siblings(""), errors))
         if errors:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import archives, vocabulary
 from resnetkit.data.formats import not_class_folders
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.records import Request
 from resnetkit.data.tree import Tree, file_name, is_image
@@ -82,7 +82,7 @@ CONTAINERS = {
 OTHER_SPREADSHEETS = r"^[^/]*\.(xls|ods|numbers)$"
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     """Return a match whose description is the message to refuse with."""
     paths = [tree.file] if tree.file else _sample(tree)
     has_images = any(map(is_image, paths))
@@ -97,7 +97,7 @@ def detect(tree: Tree, request: Request) -> Match | None:
     return match
 
 
-def read(match: Match, request: Request) -> NoReturn:
+def read(match: FormatMatch, request: Request) -> NoReturn:
     raise ResnetkitError(match.description)
 
 
@@ -121,13 +121,13 @@ def _first(pattern: str, paths: list[str]) -> str:
 
 def _refusal(
     tree: Tree, layout: str, sign: str, remedy: str, confidence: Confidence = Confidence.STRUCTURE
-) -> Match:
+) -> FormatMatch:
     subject = layout if tree.file else f"{layout} ({sign})"
     message = f"{tree.path} looks like {subject}, which resnetkit does not read. {remedy}"
-    return Match(tree, [sign], None, confidence, message)
+    return FormatMatch(tree, [sign], None, confidence, message)
 
 
-def _by_arrangement(tree: Tree, paths: list[str]) -> Match | None:
+def _by_arrangement(tree: Tree, paths: list[str]) -> FormatMatch | None:
     for layout, (remedy, *patterns) in ARRANGEMENTS.items():
         signs = [_first(f"(?:^|/)(?:{pattern})$", paths) for pattern in patterns]
         if all(signs):
@@ -135,7 +135,7 @@ def _by_arrangement(tree: Tree, paths: list[str]) -> Match | None:
     return None
 
 
-def _by_files_of_regions(tree: Tree, paths: list[str]) -> Match | None:
+def _by_files_of_regions(tree: Tree, paths: list[str]) -> FormatMatch | None:
     files = filter(tree.has_file, filter(vocabulary.may_hold_labels, paths))
     for name in itertools.islice(files, PROBED_FILES):
         start = documents.head(tree.root / name)[:8000]
@@ -145,7 +145,7 @@ def _by_files_of_regions(tree: Tree, paths: list[str]) -> Match | None:
     return None
 
 
-def _by_containers(tree: Tree, paths: list[str]) -> Match | None:
+def _by_containers(tree: Tree, paths: list[str]) -> FormatMatch | None:
     for layout, pattern in CONTAINERS.items():
         sign = _first(f"(?:{pattern})$", paths)
         if sign:
@@ -159,7 +159,7 @@ def _by_containers(tree: Tree, paths: list[str]) -> Match | None:
     return None
 
 
-def _by_spreadsheets(tree: Tree, paths: list[str]) -> Match | None:
+def _by_spreadsheets(tree: Tree, paths: list[str]) -> FormatMatch | None:
     sign = _first(OTHER_SPREADSHEETS, paths)
     if not sign:
         return None
@@ -167,7 +167,7 @@ def _by_spreadsheets(tree: Tree, paths: list[str]) -> Match | None:
     return _refusal(tree, layout, sign, "Save it as xlsx or CSV.", Confidence.HINT)
 
 
-def _by_archives(tree: Tree) -> Match | None:
+def _by_archives(tree: Tree) -> FormatMatch | None:
     """Refuse a kind of archive that is not read, and a folder whose data is still packed."""
     if tree.file:
         if not tree.file.lower().endswith(UNREAD_ARCHIVES):
@@ -176,7 +176,7 @@ def _by_archives(tree: Tree) -> Match | None:
             f"{tree.path} is a kind of archive that is not read; zip and tar are. "
             "Unpack it, and give the folder."
         )
-        return Match(tree, [tree.file], None, Confidence.STRUCTURE, message)
+        return FormatMatch(tree, [tree.file], None, Confidence.STRUCTURE, message)
     packed = tree.files("", *archives.SUFFIXES, *UNREAD_ARCHIVES)
     if not packed:
         return None
@@ -187,10 +187,10 @@ def _by_archives(tree: Tree) -> Match | None:
         f"{tree.root / example}; or, if the data is spread over several, unpack them into one "
         "folder."
     )
-    return Match(tree, packed, None, Confidence.HINT, message)
+    return FormatMatch(tree, packed, None, Confidence.HINT, message)
 
 
-def _by_unknown_annotations(tree: Tree, paths: list[str]) -> Match | None:
+def _by_unknown_annotations(tree: Tree, paths: list[str]) -> FormatMatch | None:
     """Refuse annotations that no format knew, in a folder of their own or at the top."""
     annotations = list(filter(vocabulary.is_among_annotations, paths))
     masks = list(filter(is_image, annotations))
@@ -211,4 +211,4 @@ def _by_unknown_annotations(tree: Tree, paths: list[str]) -> Match | None:
     for name in files:
         if "/" not in name and tree.has_file(name) and not (tree.root / name).stat().st_size:
             message = f"{tree.root / name} is empty. Save or export it again."
-    return Match(tree, files, None, Confidence.HINT, message)
+    return FormatMatch(tree, files, None, Confidence.HINT, message)

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import vocabulary
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.finding import Namesakes
@@ -27,7 +27,7 @@ TOP_TAG = re.compile(rb"<(\w+:)?annotation[\s>]", re.IGNORECASE)
 FILES_PROBED = 50
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     if tree.file:
         if tree.file.lower().endswith(".xml") and TOP_TAG.search(documents.head(tree.path)):
             raise ResnetkitError(
@@ -45,10 +45,10 @@ def detect(tree: Tree, request: Request) -> Match | None:
     # CVAT writes polygons only as PNGs, beside XML files with no objects.
     if has_masks and not any(documents.mentions(tree.root / name, b"<object") for name in files):
         return None
-    return Match(tree, files, True)
+    return FormatMatch(tree, files, True)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, has_objects=True, are_images_found=True)
     for place in vocabulary.split_prefixes(match.tree):
         _read_place(inventory, place)

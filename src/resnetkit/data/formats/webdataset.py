@@ -19,7 +19,7 @@ from resnetkit.config.card import MAX_CLASSES
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.classes import tidy
 from resnetkit.data.formats import shards
-from resnetkit.data.formats.protocol import Confidence, Format, Match
+from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents, headings, members
 from resnetkit.data.parsing.members import Member, MemberKind
 from resnetkit.data.pipeline import cells, naming, records
@@ -82,7 +82,7 @@ class _ShardSample:
 Bundle = tuple[list[_ShardSample], dict[str, str]]  # the images of one key, and its texts by name
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     names, has_loose_images = shards.find(tree, members.TAR_SUFFIXES)
     if not names:
         return None
@@ -91,10 +91,12 @@ def detect(tree: Tree, request: Request) -> Match | None:
     if not is_shard(tree.root / first, strict=has_loose_images or tree.file is not None):
         return None
     confidence = Confidence.LABEL_FILES if has_loose_images else Confidence.SIGNATURE
-    return Match(tree, names, False, confidence, f"{first} has a label file beside each image")
+    return FormatMatch(
+        tree, names, False, confidence, f"{first} has a label file beside each image"
+    )
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     tree = match.tree
     inventory = Inventory(tree, LAYOUT, order=Order.BY_CLASS, path=tree.path)
     inventory.are_images_found, inventory.label_heading = True, "label"

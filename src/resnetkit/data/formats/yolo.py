@@ -17,7 +17,7 @@ from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import yolo_rows
-from resnetkit.data.formats.protocol import Format, Match
+from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import class_files
 from resnetkit.data.pipeline.finding import ImageFinder, Namesakes
@@ -52,12 +52,12 @@ class DataConfig:
         return self.name.lower().endswith(".data")
 
 
-def detect(tree: Tree, request: Request) -> Match | None:
+def detect(tree: Tree, request: Request) -> FormatMatch | None:
     config = _config(tree, Reporter())
     if config:
         # Class folders may have label files beside their images, but not folders of labels too.
         has_label_folders = any(tree.child(prefix, LABEL_FOLDERS) for prefix in tree.levels(2))
-        return Match(tree, [config.name], True, rules_out_folders=has_label_folders)
+        return FormatMatch(tree, [config.name], True, rules_out_folders=has_label_folders)
     if tree.file:
         if tree.file.lower().endswith(CONFIG_SUFFIXES):
             raise ResnetkitError(
@@ -67,7 +67,7 @@ def detect(tree: Tree, request: Request) -> Match | None:
     return match_text_files(tree, LABEL_FOLDERS)
 
 
-def read(match: Match, request: Request) -> Inventory:
+def read(match: FormatMatch, request: Request) -> Inventory:
     tree = match.tree
     inventory = Inventory(tree, LAYOUT, has_objects=True, are_images_found=True)
     config = _config(tree, inventory.notes)
@@ -87,11 +87,11 @@ NEEDS = "a text file of boxes for each image, in labels/ or beside it"
 FORMAT = Format("yolo", LAYOUT, NEEDS, detect, read, other_names=yolo_rows.LAYOUTS)
 
 
-def match_text_files(tree: Tree, label_folders: Sequence[str]) -> Match | None:
+def match_text_files(tree: Tree, label_folders: Sequence[str]) -> FormatMatch | None:
     """Match text files of numbers that are named after images in the usual places."""
     files = list(_label_files(tree, usual_images(tree), label_folders)[0].values())
     has_rows = any(_has_rows(tree, name) for name in files[:FILES_PROBED])
-    return Match(tree, files, True) if has_rows else None
+    return FormatMatch(tree, files, True) if has_rows else None
 
 
 def usual_images(tree: Tree) -> ImageSplits:
