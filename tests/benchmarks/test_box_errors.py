@@ -10,16 +10,14 @@ from resnetkit.data.objects import Objects
 from resnetkit.results import Object
 
 Breakdown = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/box_errors.py"))["Breakdown"]
-LARGE, MEDIUM, SMALL, FAR = (
-    (0, 0, 300, 300),
-    (400, 0, 500, 100),
-    (600, 0, 620, 20),
-    (0, 800, 100, 900),
-)
+LARGE = (0, 0, 300, 300)
+MEDIUM = (400, 0, 500, 100)
+SMALL = (600, 0, 620, 20)
+FAR = (0, 800, 100, 900)  # from every object
 
 
 def breakdown(*answers):
-    """Class a has a large and a medium object, and b a small one. The best answer is first."""
+    """Judge answers, best first. Class a has a large and a medium object, and b a small one."""
     boxes, no = np.float32([LARGE, MEDIUM, SMALL]), np.zeros(3, bool)
     truth = Objects((1000, 1000), boxes, np.array([0, 0, 1]), no, no, (), (1000, 1000))
     ranked = [Object(label, 0.9 - rank / 10, box) for rank, (label, box) in enumerate(answers)]
@@ -33,11 +31,8 @@ def breakdown(*answers):
         ([("a", MEDIUM), ("b", (610, 0, 630, 20))], "misplaced", 0.5),
         ([("b", SMALL)], "missed", 50 / 101 / 2),
         ([("a", MEDIUM), ("b", FAR), ("b", SMALL)], "false alarm", 0.25),
-        (
-            [("a", LARGE), ("a", MEDIUM), ("b", SMALL)],
-            "false alarm",
-            50 / 101 / 3 / 2,
-        ),  # a duplicate
+        # A duplicate of the large object.
+        ([("a", LARGE), ("a", MEDIUM), ("b", SMALL)], "false alarm", 50 / 101 / 3 / 2),
     ],
 )
 def test_one_error_is_charged_to_its_kind_alone(answers, kind, gain):
