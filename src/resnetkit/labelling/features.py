@@ -26,6 +26,7 @@ from resnetkit.labelling.suggestions import Embedding
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import registry
 from resnetkit.tasks.features import FeatureExtractor
+from resnetkit.tasks.probe import signed_square_root
 from resnetkit.weights import file
 
 FORMAT = 1  # of the file of features
@@ -79,9 +80,8 @@ class FrozenNetwork:
         parts = [pooled.last]
         if pooled.earlier_channels:
             parts += pooled.of_earlier_stage(-1)
-        # Square roots keep a few strong channels from deciding everything, and unit length gives
-        # every part the same weight.
-        features = torch.cat([F.normalize(part.sign() * part.abs().sqrt()) for part in parts], 1)
+        # Unit length gives every part the same weight.
+        features = torch.cat([F.normalize(signed_square_root(part)) for part in parts], 1)
         logits = self._extractor.head_logits(pooled).sum(1)[:, : len(self.classes)]
         scores = (logits / self._extractor.card.temperature).softmax(1)
         return features.nan_to_num().cpu().numpy(), scores.nan_to_num().cpu().numpy()

@@ -20,6 +20,7 @@ from resnetkit.tasks.probe import Ridge, principal_components
 DIMENSIONS = 512  # so that the vectors of 50,000 photos take 100 MB
 PCA_SAMPLE = 2048  # photos
 NEGLIGIBLE_VARIANCE = 1e-5  # as a fraction of the first axis's
+LEAST_SCATTER = 1e-3  # summed over the photos. If all are alike, even the first axis is noise.
 BIAS = 0.3  # the last value of every vector, whose weight in a head is that head's bias
 PENALTY = 0.6
 NO_LABEL = -1
@@ -80,9 +81,7 @@ class Embedding:
         features = torch.cat(self._early_features)
         sample = features[:PCA_SAMPLE]
         pca = principal_components(sample, DIMENSIONS)
-        # Few photos, or copies, leave axes with no variance. Those point anywhere, so they go.
-        least_variance = NEGLIGIBLE_VARIANCE * max(float(pca.variances[0]), 1e-3 / len(sample))
-        axes = pca.axes[pca.variances > least_variance].T
+        axes = pca.projection(NEGLIGIBLE_VARIANCE, variance_floor=LEAST_SCATTER / len(sample))
         self._axes = F.pad(axes, (0, DIMENSIONS - axes.shape[1]))
         self._mean = pca.mean
         self._sample_size = len(sample)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.tasks.features import FeatureExtractor
-from resnetkit.tasks.probe import principal_components
+from resnetkit.tasks.probe import principal_components, signed_square_root
 
 ENCODINGS = ("pooled", "vlad", "fisher")
 CENTRES = {"vlad": 16, "fisher": 8}  # with LOCAL_DIMENSIONS, both come to 2,048 values
@@ -81,15 +81,11 @@ class Encoder:
         fitted = self.fitted
         local = (F.normalize(descriptors, dim=-1) - fitted["local_centre"]) @ fitted["local_axes"]
         if self.encoding == "vlad":
-            blocks = F.normalize(_signed_root(vlad(local, fitted["centres"])), dim=2)
+            blocks = F.normalize(signed_square_root(vlad(local, fitted["centres"])), dim=2)
         else:
             gradients = fisher(local, fitted["weights"], fitted["means"], fitted["variances"])
-            blocks = _signed_root(gradients)
+            blocks = signed_square_root(gradients)
         return blocks.flatten(1)
-
-
-def _signed_root(values: Tensor) -> Tensor:
-    return values.sign() * values.abs().sqrt()
 
 
 def fit(
@@ -159,8 +155,7 @@ def _fit_codebook(encoding: str, descriptors: Tensor) -> dict[str, Tensor]:
 def _fit_projection(rows: Tensor, dimensions: int, whiten: bool = False) -> tuple[Tensor, Tensor]:
     """Return the mean of `rows`, and their main axes as columns."""
     pca = principal_components(rows, dimensions)
-    # Copies of an image leave axes with no variance. Those point anywhere, so they are zeroed.
-    axes = pca.axes.T * (pca.variances > NEGLIGIBLE_VARIANCE * pca.variances[0])
+    axes = pca.projection(NEGLIGIBLE_VARIANCE)
     if whiten:
         axes = axes / (pca.variances + ADDED_VARIANCE * pca.variances.mean() + 1e-12).sqrt()
     return pca.mean, axes.contiguous()

@@ -40,6 +40,11 @@ class LinearLayer:
 # Standardising and whitening
 
 
+def signed_square_root(features: Tensor) -> Tensor:
+    """Return each value's square root with its sign, so that a few large ones do not dominate."""
+    return features.sign() * features.abs().sqrt()
+
+
 def standardising_scale(variance: Tensor) -> Tensor:
     """Return the factor that brings each feature to a variance of about 1."""
     return (variance + ADDED_VARIANCE * variance.mean() + EPSILON).rsqrt()
@@ -130,6 +135,15 @@ class PrincipalComponents:
     axes: Tensor  # (count, F): unit vectors, the one with the most variance first
     variances: Tensor  # (count,): along each axis
     remaining_variance: Tensor  # the sum over all other directions
+
+    def projection(self, negligible_fraction: float, variance_floor: float = 0) -> Tensor:
+        """Return the axes as columns (F, count), with zeros for those that have no variance.
+
+        Few images, or copies of one, leave such axes, and they point anywhere. An axis needs over
+        `negligible_fraction` of the first one's variance, or of `variance_floor` if that is more.
+        """
+        least_variance = negligible_fraction * self.variances[0].clamp(min=variance_floor)
+        return self.axes.T * (self.variances > least_variance)
 
 
 def principal_components(features: Tensor, count: int) -> PrincipalComponents:
