@@ -12,7 +12,7 @@ Shapes:
 import collections
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from resnetkit.backends import choosing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
-from resnetkit.data.transforms.preprocess import fit, fits_already
+from resnetkit.data.transforms.preprocess import fit
 from resnetkit.models.heads import IntermediateHead
 from resnetkit.models.network import Network
 from resnetkit.runtime import Runtime, torch_defaults
@@ -79,6 +79,7 @@ class FeatureExtractor(ImageLoader[np.ndarray]):
         segments = _cut_after_stages(network, len(self.earlier_channels))
         self._segments = [backend.for_inference(segment) for segment in segments]
 
+        self.only_preprocessing = self.card.preprocessing
         self.threads = runtime.threads
         self.prefetch = runtime.prefetch
         self.batch_size = images_per_batch(
@@ -89,13 +90,8 @@ class FeatureExtractor(ImageLoader[np.ndarray]):
         preprocessing = self.card.preprocessing
         return fit(images.image(index, preprocessing.short_side), preprocessing)
 
-    def load(
-        self, images: IndexedImages, batches: Sequence[Sequence[int]]
-    ) -> Iterator[Batch[np.ndarray]]:
-        pixels = images.pixels
-        if pixels is None or not fits_already(pixels, self.card.preprocessing):
-            return super().load(images, batches)
-        return (Batch(list(indices), list(pixels[indices]), {}) for indices in batches)
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels
 
     @torch.no_grad()
     def stage_maps(self, pixels: np.ndarray | Tensor) -> Iterator[Tensor]:

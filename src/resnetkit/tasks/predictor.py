@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.backends.onnx import Export
-from resnetkit.config.card import Card
+from resnetkit.config.card import Card, Preprocessing
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data.inputs import ImageInputs
+from resnetkit.data.transforms.preprocess import fits_already
 from resnetkit.data.workers import chunks, map_batches
 from resnetkit.results import Prediction
 
@@ -113,14 +114,32 @@ class ImageLoader(abc.ABC, Generic[P]):
     batch_size = 16
     threads: int
     prefetch: int
+    # Set if `prepare` does no more than fit an image to this. Images in memory that fit it already
+    # then go through `from_pixels`, with no decoding and no threads.
+    only_preprocessing: Preprocessing | None = None
 
     @abc.abstractmethod
     def prepare(self, images: IndexedImages, index: int) -> P:
         """Decode and resize one image, on a worker thread, or raise `UnreadableImage`."""
 
-    def load(self, images: IndexedImages, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
-        """Prepare the images at the positions in `batches`, on threads."""
+    def from_pixels(self, pixels: np.ndarray) -> P:
+        """Return one image that fits `only_preprocessing`, as `prepare` would."""
+        raise NotImplementedError
 
+    def load(self, images: IndexedImages, batches: Sequence[Sequence[int]]) -> Iterator[Batch[P]]:
+        """Yield the images at the positions in each of `batches`, prepared."""
+        preprocessing = self.only_preprocessing
+        pixels = images.pixels if preprocessing else None  # asking may copy them all
+        if preprocessing and pixels is not None and fits_already(pixels, preprocessing):
+            for indices in batches:
+                prepared = [self.from_pixels(pixels[index]) for index in indices]
+                yield Batch(list(indices), prepared, {})
+        else:
+            yield from self._load_on_threads(images, batches)
+
+    def _load_on_threads(
+        self, images: IndexedImages, batches: Sequence[Sequence[int]]
+    ) -> Iterator[Batch[P]]:
         def attempt(index: int) -> P | UnreadableImage:
             try:
                 return self.prepare(images, index)

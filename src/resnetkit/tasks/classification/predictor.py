@@ -10,7 +10,7 @@ Shapes:
 
 import abc
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,12 +19,11 @@ from PIL import Image
 from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError, choose
-from resnetkit.data.transforms.preprocess import centre, fit, fits_already, scaled
+from resnetkit.data.transforms.preprocess import centre, fit, scaled
 from resnetkit.results import Prediction
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.predictor import (
     CENTER,
-    Batch,
     IndexedImages,
     Predictor,
     class_columns,
@@ -142,6 +141,8 @@ class Classifier(Predictor[PreparedImage, ImageOutput]):
             _refuse_fixed_sizes(runners)
         self._has_one_view = len(runners) == 1 and self.protocol == CENTER
         self.card = cards[0] if self._has_one_view else self._joint_card(cards)
+        if self._has_one_view:
+            self.only_preprocessing = self.card.preprocessing
         self._short_side = max(
             max(_short_sides(card.preprocessing, self.protocol)) for card in cards
         )
@@ -160,15 +161,8 @@ class Classifier(Predictor[PreparedImage, ImageOutput]):
         ]
         return PreparedImage(centre_view, views)
 
-    def load(
-        self, images: IndexedImages, batches: Sequence[Sequence[int]]
-    ) -> Iterator[Batch[PreparedImage]]:
-        pixels = images.pixels if self._has_one_view else None
-        if pixels is None or not fits_already(pixels, self.card.preprocessing):
-            yield from super().load(images, batches)
-            return
-        for indices in batches:
-            yield Batch(list(indices), [PreparedImage(pixels[index]) for index in indices], {})
+    def from_pixels(self, pixels: np.ndarray) -> PreparedImage:
+        return PreparedImage(pixels)
 
     def logits(self, prepared: Sequence[PreparedImage]) -> np.ndarray:
         """Return logits for `self.card` to turn into scores."""
