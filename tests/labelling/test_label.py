@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -412,6 +413,20 @@ def test_a_run_opens_on_its_label_errors_and_the_table_corrects_its_data(doubtin
         name: "blue" if label == "c" else label for name, label in read(data)["all"].items()
     }
     assert read([data, "labels.csv"])["all"] == expected | {"b/x.png": "a"}
+
+
+def test_the_line_that_trains_reads_the_runs_data_as_the_run_did():
+    photos = heap("photos", 30)
+    lines = [f"{path.name},other,{'abc'[int(path.name[0])]}" for path in Path(photos).iterdir()]
+    Path("kinds.csv").write_text("\n".join(["image,label,my kind", *lines]))
+    options = {"layout": "table", "label_column": "my kind"}
+    run = resnetkit.train("kinds.csv", **TINY, **options, steps=2, batch_size=8)
+    with labelling(photos, run.run) as client:
+        client.decide({"0-0.png": "new"})
+        arguments = client.summary()["train_on"]
+    assert arguments.endswith("labels.csv --layout table --label-column 'my kind'")
+    checked = as_json("check", *shlex.split(arguments))
+    assert (checked["images"], sorted(checked["classes"])) == (30, ["a", "b", "c", "new"])
 
 
 def test_train_leaves_out_a_skipped_photo_of_a_run(doubting):

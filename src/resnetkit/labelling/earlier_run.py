@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,13 @@ class EarlierRun:
     labels: dict[str, str] = field(default_factory=dict)  # by the photos' names
     label_errors: dict[str, Mistake] = field(default_factory=dict)  # likewise, the likeliest first
     data: list[str] = field(default_factory=list)  # what `train` needs as DATA, before the table
+    read_options: ReadOptions = ReadOptions()  # that `data` needs
+
+    def train_arguments(self, table: str) -> str:
+        """Return what to type after `resnet train`, for the run's data with the page's `table`."""
+        paths = shlex.join([*self.data, table])
+        flags = self.read_options.flags() if self.data else ""
+        return f"{paths} {flags}" if flags else paths
 
 
 class _LabelledPhoto(NamedTuple):
@@ -87,7 +95,7 @@ def read(
         elif other_data != data:
             located = _locate(opener.open_without_table(other_data), photos)
         labels = {photo.name: photo.label for photo in located.values()}
-        return EarlierRun(labels, errors_here, other_data)
+        return EarlierRun(labels, errors_here, other_data, manifest.read_options)
 
     if errors:
         reporter.note(

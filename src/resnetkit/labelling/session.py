@@ -5,7 +5,6 @@ The dataclasses that it returns go to the page as JSON.
 """
 
 import contextlib
-import shlex
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -164,7 +163,7 @@ class LabellingSession:
         table = str(self.decisions.table.path)
         return LabellingSummary(
             table=table,
-            train_on=shlex.join([*self._run.data, table]),
+            train_on=self._run.train_arguments(table),
             photos=int(readable.sum()),
             ready=int((self._extraction.embedding.vectors.ready & readable).sum()),
             unreadable=len(snapshot.unreadable_files),
