@@ -1,57 +1,89 @@
-"""`--layout`, `--label-column` and `--box-columns` reach the readers, and a run remembers them.
-
-A stand-in takes the readers' place. Its DATA has a folder of classes for each way to read it, named
-after the stated layout or label column, or `plain`. Any other way is refused.
-"""
+"""`--layout`, `--label-column` and the like reach the readers, and a run remembers them."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import TINY, Crash, as_json, class_folders, refusal, stop_at, weights
+from helpers import (
+    TINY,
+    Crash,
+    as_json,
+    class_folders,
+    picture,
+    read,
+    refusal,
+    save,
+    stop_at,
+    weights,
+)
 
 import resnetkit
-from resnetkit.config.reading import ReadOptions
-from resnetkit.workflows import reading
 
 SHORT = {**TINY, "steps": 4, "batch_size": 8, "set": {"mirror": "none", "checkpoint_steps": 2}}
+FEW_REGIONS = {"channels": 16, "size": 32, "proposals": 4, "regions": 4, "region_size": 4}
+SHORT_DETECTOR = {
+    "model": "cifar-resnet8",
+    "steps": 4,
+    "batch_size": 2,
+    "set": FEW_REGIONS | {"checkpoint_steps": 2},
+}
+BOX_COLUMNS = ["label", "image", "x", "y", "w", "h"]
 CLASSES = {"a": 10, "b": 10}
+FEW = {"a": 3, "b": 2}
 
 
-@pytest.fixture(autouse=True)
-def options_read(monkeypatch):
-    """The options of each reading so far."""
-    options_read, open_dataset = [], reading.open_dataset
-
-    def stand_in(data, reporter, wanted, options):
-        options_read.append(options)
-        way = options.layout or ",".join(options.label_columns) or "plain"
-        folder = Path(data[0] if isinstance(data, list) else data, way)
-        if not folder.is_dir():
-            reporter.note(f"Trying {way}.")
-            raise resnetkit.ResnetkitError(f"It cannot be read as {way}.")
-        return open_dataset(folder, reporter, wanted)
-
-    monkeypatch.setattr(reading, "open_dataset", stand_in)
-    return options_read
+def write_table(path, header, cells, first_seed=100):
+    """Write a table with a row for each of `cells`, and a new image for its `{image}`."""
+    lines = [header] if header else []
+    for number, text in enumerate(cells):
+        save(picture(number % 2, first_seed + number), Path(path).parent / f"{number}.png")
+        lines.append(text.format(image=f"{number}.png"))
+    Path(path).write_text("\n".join(lines))
+    return path
 
 
-def write_data(name, first_seed, **counts_by_way):
-    for way, counts in counts_by_way.items():
-        class_folders(Path(name, way), counts, first_seed=first_seed)
+def box_table():
+    """Write boxes in an order of columns that only --box-columns can explain."""
+    return write_table("boxes/boxes.csv", "", ["a,{image},4,5,20,18", "b,{image},9,3,22,20"] * 5)
+
+
+def scenes(name, counts, first_seed=100, table_label=None):
+    """Write folders that are classes only with `--layout folders`, since annotations lie beside.
+
+    With a `table_label`, a table gives that to three of the images, and is read with no flag.
+    """
+    class_folders(Path(name, "images"), counts, first_seed=first_seed)
+    Path(name, "annotations").mkdir()
+    Path(name, "annotations/notes.txt").write_text("Taken in May.")
+    if table_label:
+        rows = [f"images/a/{first_seed + number}.png,{table_label}" for number in range(3)]
+        Path(name, "labels.csv").write_text("\n".join(["image,label", *rows]))
     return name
 
 
-def test_flags_and_keywords_give_the_same_options(options_read):
-    data = write_data("data", 0, odd=CLASSES)
-    flags = ["--layout", "odd", "--label-column", "A, B", "--box-columns", "x1,y1,x2,y2,label"]
-    as_json("check", data, *flags, "--label-separator", ";")
-    columns = ("x1", "y1", "x2", "y2", "label")
-    resnetkit.check(
-        data, layout="odd", label_column=["A", "B"], box_columns=columns, label_separator=";"
-    )
-    assert options_read == [ReadOptions("odd", ("A", "B"), columns, ";")] * 2
+def assert_read_as(classes, data, flags, **keywords):
+    """Check that the flags and the keywords give these classes, which the data alone does not."""
+    assert as_json("check", data, *flags)["classes"] == classes
+    assert resnetkit.check(data, **keywords).classes == classes
+    try:
+        unaided = resnetkit.check(data).classes
+    except resnetkit.ResnetkitError:
+        unaided = None
+    assert unaided != classes
+
+
+def test_flags_and_keywords_give_the_same_options():
+    assert_read_as(["a", "b"], scenes("scenes", FEW), ["--layout", "folders"], layout="folders")
+
+    ticks = write_table("ticks/t.csv", "image,A,B,C", ["{image},1,0,1", "{image},1,1,0"] * 3)
+    assert_read_as(["A", "B"], ticks, ["--label-column", "A, B"], label_column=["A", "B"])
+
+    joined = write_table("joined/t.csv", "image,label", ["{image},a+b", "{image},a"] * 3)
+    assert_read_as(["a", "b"], joined, ["--label-separator", "+"], label_separator="+")
+
+    flags = ["--box-columns", ",".join(BOX_COLUMNS)]
+    assert_read_as(["a", "b"], box_table(), flags, box_columns=BOX_COLUMNS)
 
 
 @pytest.mark.parametrize("columns", ["", "a,,b", 3, ["a", 3]])
@@ -61,45 +93,53 @@ def test_columns_that_are_not_names_are_refused(columns):
 
 
 def test_a_run_resumes_as_it_read():
-    data = write_data("data", 0, odd=CLASSES)
-    options = {**SHORT, "layout": "odd", "box_columns": "x1,y1"}
+    data = box_table()
+    options = {**SHORT_DETECTOR, "layout": "box-table", "box_columns": ",".join(BOX_COLUMNS)}
     with pytest.raises(Crash):
         resnetkit.train(data, **options, out="run", progress=stop_at("network", 3))
     resnetkit.train(data, out="run", resume=True)
     assert weights("run") == weights(resnetkit.train(data, **options).run)
     manifest = json.loads(Path("run/run.json").read_text())
-    assert (manifest["layout"], manifest["box_columns"]) == ("odd", ["x1", "y1"])
+    assert (manifest["layout"], manifest["box_columns"]) == ("box-table", BOX_COLUMNS)
 
 
 def test_a_runs_own_data_is_read_as_before_even_if_it_has_moved():
-    data = write_data("data", 0, odd=CLASSES, plain={"a": 3, "b": 3})
-    trained = resnetkit.train(data, **SHORT, layout="odd")
+    data = scenes("data", CLASSES, first_seed=0, table_label="a")
+    assert len(read(data)["all"]) == 3
+    trained = resnetkit.train(data, **SHORT, layout="folders")
     shutil.move(data, "moved")
     scored = resnetkit.eval(trained.run, "moved")
     assert (scored.split, scored.confusion) == ("val", trained.confusion)
 
 
 def test_other_data_gets_the_runs_layout_only_if_it_needs_it():
-    run = resnetkit.train(write_data("data", 0, odd=CLASSES), **SHORT, layout="odd").run
+    run = resnetkit.train(scenes("data", CLASSES, first_seed=0), **SHORT, layout="folders").run
 
-    ordinary = resnetkit.eval(run, write_data("ordinary", 100, plain={"a": 3}))
+    ordinary = resnetkit.eval(run, write_table("ordinary/t.csv", "image,label", ["{image},a"] * 3))
     assert ordinary.images == 3
-    assert not any("odd" in note for note in ordinary.notes)
-    assert resnetkit.eval(run, write_data("both", 100, plain={"a": 3}, odd={"a": 5})).images == 3
+    assert not any("--layout" in note for note in ordinary.notes)
+    assert resnetkit.eval(run, scenes("both", FEW, table_label="a")).images == 3
 
-    alike = resnetkit.eval(run, write_data("alike", 100, odd={"a": 5}))
+    alike = resnetkit.eval(run, scenes("alike", FEW))
     assert alike.images == 5
-    assert any(note.endswith("is read with the run's --layout odd.") for note in alike.notes)
-    assert resnetkit.eval(run, write_data("wrong", 100, plain={"x": 3}, odd={"a": 5})).images == 5
+    assert any(note.endswith("is read with the run's --layout folders.") for note in alike.notes)
+    assert resnetkit.eval(run, scenes("wrong", FEW, table_label="x")).images == 5
 
-    assert "cannot be read as plain" in refusal("eval", run, "neither")
-    assert resnetkit.eval(run, write_data("third", 100, rare={"a": 4}), layout="rare").images == 4
+    Path("neither").mkdir()
+    assert "neither holds no images" in refusal("eval", run, "neither")
+    for number, label in enumerate("abab"):
+        save(picture(0, 200 + number), Path(f"third/{label}.{number}.png"))
+    Path("third/notes.txt").write_text("Taken in May.")  # so that the names need the flag
+    assert resnetkit.eval(run, "third", layout="file-names").images == 4
 
 
 def test_other_data_gets_the_runs_label_column_if_it_has_one():
-    data = write_data("data", 0, species=CLASSES)
+    cells = ["{image},x,a", "{image},y,b"] * 10
+    data = write_table("data/t.csv", "image,label,species", cells, first_seed=0)
     run = resnetkit.train(data, **SHORT, label_column="species").run
-    both = write_data("both", 100, plain={"a": 3}, species={"a": 5})
+    cells = ["{image},a,a"] * 3 + ["{image},,a"] * 2
+    both = write_table("both/t.csv", "image,label,species", cells)
     assert resnetkit.eval(run, both).images == 5
     assert resnetkit.report(run, data=both).evaluations[0].images == 5
-    assert resnetkit.eval(run, write_data("ordinary", 100, plain={"a": 3})).images == 3
+    ordinary = write_table("ordinary/t.csv", "image,label", ["{image},a"] * 3)
+    assert resnetkit.eval(run, ordinary).images == 3
