@@ -146,7 +146,7 @@ def _files_at(path: Path, reporter: Reporter) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class _ImageOutput:
+class _FileOutput:
     """What the predictor made of one image or frame."""
 
     index: int  # of its file in the job
@@ -154,7 +154,7 @@ class _ImageOutput:
     frame: Frame | None = None
 
 
-def _run_files(job: PredictionJob) -> Iterator[_ImageOutput]:
+def _run_files(job: PredictionJob) -> Iterator[_FileOutput]:
     """Yield the output for every image and frame, in order. Consecutive images share batches."""
     animated: list[Problem] = []
     stretches = itertools.groupby(range(len(job.files)), lambda at: is_video(job.files[at].name))
@@ -167,14 +167,14 @@ def _run_files(job: PredictionJob) -> Iterator[_ImageOutput]:
         paths = [job.files[index] for index in indices]
         inputs = ImageInputs(paths)
         for index, predicted in zip(indices, job.predictor.stream(inputs), strict=True):
-            yield _ImageOutput(index, predicted)
+            yield _FileOutput(index, predicted)
             job.reporter.advance("predicting", index + 1, len(job.files))
         for position in sorted(inputs.with_several_frames):
             animated.append(Problem("several-frames", str(paths[position]), FIRST_FRAME_ONLY))
     job.reporter.note_problems(animated)
 
 
-def _run_video(job: PredictionJob, index: int) -> Iterator[_ImageOutput]:
+def _run_video(job: PredictionJob, index: int) -> Iterator[_FileOutput]:
     """Yield the output for each frame. If the video breaks off, the last one says why."""
     video, reporter = Video(job.files[index], job.every), job.reporter
     waiting: list[Frame] = []
@@ -194,17 +194,17 @@ def _run_video(job: PredictionJob, index: int) -> Iterator[_ImageOutput]:
     if video.decoded:
         reporter.advance(video.path.name, video.decoded, video.decoded)
     if fault:
-        yield _ImageOutput(index, fault)
+        yield _FileOutput(index, fault)
     elif video.decoded < video.listed:
         reporter.note(
             f"{video.path} lists {video.listed:,} frames, and has only {video.decoded:,}."
         )
 
 
-def _run_frames(job: PredictionJob, index: int, frames: list[Frame]) -> Iterator[_ImageOutput]:
+def _run_frames(job: PredictionJob, index: int, frames: list[Frame]) -> Iterator[_FileOutput]:
     outputs = job.predictor.stream(ImageInputs([frame.image for frame in frames]))
     for predicted, frame in zip(outputs, frames, strict=True):
-        yield _ImageOutput(index, predicted, frame)
+        yield _FileOutput(index, predicted, frame)
 
 
 # The outputs
@@ -250,7 +250,7 @@ def _refuse_unsuitable_outputs(
             )
 
 
-def _write(item: _ImageOutput, job: PredictionJob, writers: Sequence[Writer]) -> Prediction:
+def _write(item: _FileOutput, job: PredictionJob, writers: Sequence[Writer]) -> Prediction:
     """Put an image's prediction into every output, and return it."""
     path = str(job.files[item.index])
     prediction = job.predictor.prediction(path, item.predicted, job.top, job.min_score)

@@ -64,7 +64,7 @@ def _read(card: Card, data: Data, options: ReadOptions, reporter: Reporter) -> D
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _TrialReading:
     """The data under options that may not apply to it. Its notes wait until it is accepted."""
 
     dataset: Dataset
@@ -107,7 +107,9 @@ def _read_as_remembered(
     return _read(card, data, plain, reporter)  # so that the refusal is the usual one
 
 
-def _try_reading(card: Card, data: Data, reporter: Reporter, options: ReadOptions) -> _Trial | None:
+def _try_reading(
+    card: Card, data: Data, reporter: Reporter, options: ReadOptions
+) -> _TrialReading | None:
     """Return the data under `options`, or None if it is refused. `reporter` gets no notes."""
 
     def pass_on_progress(event: Progress) -> None:
@@ -116,6 +118,6 @@ def _try_reading(card: Card, data: Data, reporter: Reporter, options: ReadOption
 
     quiet = Reporter(pass_on_progress)
     try:
-        return _Trial(_read(card, data, options, quiet), quiet.notes)
+        return _TrialReading(_read(card, data, options, quiet), quiet.notes)
     except ResnetkitError:
         return None

@@ -171,17 +171,20 @@ class BoxData:
 
 
 def resolve(
-    given: Settings, context: RecipeContext, data: BoxData, start: DetectorSettings | None = None
+    user_settings: Settings,
+    context: RecipeContext,
+    data: BoxData,
+    start: DetectorSettings | None = None,
 ) -> BoxRecipe:
-    """Return the recipe that `given` names: its defaults, overridden by the rest of `given`.
+    """Return the defaults of the recipe that `user_settings` names, overridden by the rest.
 
     `start` describes the detector that the run starts from, if any.
     """
-    _refuse_unfit_settings(given, context, data)
-    given = _tile_settings(context, data, given) | given
-    if given.get("tile"):  # from here on, a tile counts as an image
-        data = data.in_tiles(given["tile"])
-        context = replace(context, images=context.images * given["crops"])
+    _refuse_unfit_settings(user_settings, context, data)
+    user_settings = _tile_settings(context, data, user_settings) | user_settings
+    if user_settings.get("tile"):  # from here on, a tile counts as an image
+        data = data.in_tiles(user_settings["tile"])
+        context = replace(context, images=context.images * user_settings["crops"])
 
     is_pretrained = bool(context.filter_scale)
     defaults: Settings = {
@@ -190,18 +193,18 @@ def resolve(
         "frozen_stages": 1 if is_pretrained else 0,
         "max_objects": min(MAX_BOXES, max(100, 2 * data.most_objects)),
     }
-    defaults |= RECIPES[given["name"]](context, data, given)
+    defaults |= RECIPES[user_settings["name"]](context, data, user_settings)
     if start:
-        defaults |= _inherited_settings(start, context, defaults, given)
+        defaults |= _inherited_settings(start, context, defaults, user_settings)
 
     # Some defaults follow from other settings, whoever chose those.
-    settings = defaults | given
+    settings = defaults | user_settings
     if context.architecture.unit == "vgg" and settings["design"] == "conv4":
         defaults["region_size"] = 14  # VGG's last pooling halves it to the 7 that fc6 takes
-    elif start and start.design == "pyramid" and given["name"] == "finetune":
+    elif start and start.design == "pyramid" and user_settings["name"] == "finetune":
         defaults["channels"] = start.channels
     defaults["rpn_scores"] = settings.get("box_loss") == "quality"
-    _refuse_unfit_cropping(settings, given)
+    _refuse_unfit_cropping(settings, user_settings)
     if settings.get("window"):
         context = replace(context, images=context.images * settings.get("crops", 1))
         # A batch of windows is large enough for BatchNorm. But a trained detector's heads rely on
@@ -209,7 +212,7 @@ def resolve(
         if start is None:
             defaults["frozen_norms"] = False
 
-    recipe = BoxRecipe.resolved(defaults, given, context)
+    recipe = BoxRecipe.resolved(defaults, user_settings, context)
     stages = len(context.architecture.blocks)
     if recipe.detector.design == "pyramid" and recipe.detector.pyramid_stages > stages:
         raise ResnetkitError(
@@ -219,32 +222,32 @@ def resolve(
     return recipe
 
 
-def _refuse_unfit_settings(given: Settings, context: RecipeContext, data: BoxData) -> None:
+def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data: BoxData) -> None:
     if context.architecture.stem == "whitening":
         raise ResnetkitError(
             f"{context.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
         )
-    if given.get("optimizer") == "muon":
+    if user_settings.get("optimizer") == "muon":
         raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
-    detector_keys = DETECTOR_ONLY_KEYS & given.keys()
+    detector_keys = DETECTOR_ONLY_KEYS & user_settings.keys()
     if data.for_localizer and detector_keys:
         raise ResnetkitError(
             f"'{min(detector_keys)}' is a setting of detectors, and the task is localize. "
             "Leave it out."
         )
-    if given.get("design") == "per-class":
+    if user_settings.get("design") == "per-class":
         raise ResnetkitError(
             "design is pyramid or conv4. For the per-class RPN, give --task localize."
         )
 
 
-def _refuse_unfit_cropping(settings: Settings, given: Settings) -> None:
-    has_window, has_tile = settings.get("window"), given.get("tile")
+def _refuse_unfit_cropping(settings: Settings, user_settings: Settings) -> None:
+    has_window, has_tile = settings.get("window"), user_settings.get("tile")
     if has_window and has_tile:
         raise ResnetkitError(
             "tile and window are two ways to crop, and this run has a tile. Also set tile=none."
         )
-    if given.get("crops", 1) > 1 and not (has_window or has_tile):
+    if user_settings.get("crops", 1) > 1 and not (has_window or has_tile):
         raise ResnetkitError(
             "crops counts the crops of each image, and these are trained on whole. "
             "Also set tile or window."
@@ -254,15 +257,16 @@ def _refuse_unfit_cropping(settings: Settings, given: Settings) -> None:
 # The named recipes
 
 
-def _paper(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+def _paper(context: RecipeContext, data: BoxData, user_settings: Settings) -> Settings:
     """Return appendix A's or C's settings, with what those inherit from Faster R-CNN.
 
     The paper's lengths are for a size of 600, and scale with any other.
     """
-    size = given.get("size", 256 if data.for_localizer else 600)
+    size = user_settings.get("size", 256 if data.for_localizer else 600)
     anchor_sizes = [128, 256, 512]
     has_small_objects = np.quantile(data.scaled_sides(600, 1000), 0.1) < 90
-    if has_small_objects and given.get("design") != "pyramid":  # whose levels have a size each
+    is_pyramid = user_settings.get("design") == "pyramid"  # whose levels have a size each
+    if has_small_objects and not is_pyramid:
         anchor_sizes.insert(0, 64)  # as the paper does for COCO
     settings: Settings = {
         "steps": 80_000,
@@ -297,11 +301,11 @@ def _paper(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
     }
 
 
-def _finetune(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) -> Settings:
     """Return the default recipe's settings, fitted to the data and the hardware."""
     hardware = _hardware_defaults(context)
-    size = given.get("size") or _fitted_size(data, hardware)
-    long_side = given.get("long_side") or _fitted_long_side(data, size)
+    size = user_settings.get("size") or _fitted_size(data, hardware)
+    long_side = user_settings.get("long_side") or _fitted_long_side(data, size)
     settings: Settings = {
         "epochs": max(hardware.fewest_epochs, min(60, round(USUAL_IMAGES / context.images))),
         "batch_size": hardware.batch_size,
@@ -313,7 +317,7 @@ def _finetune(context: RecipeContext, data: BoxData, given: Settings) -> Setting
         "evaluations": 0,
         "size": size,
         "long_side": long_side,
-        "anchor_sizes": _fitted_anchor_sizes(data, size, long_side, given.get("levels", 3)),
+        "anchor_sizes": _fitted_anchor_sizes(data, size, long_side, user_settings.get("levels", 3)),
         "anchor_ratios": _fitted_anchor_ratios(data),
         "jitter": 0.25,
         "nms": 0.5,
@@ -337,9 +341,9 @@ def _finetune(context: RecipeContext, data: BoxData, given: Settings) -> Setting
         "lighting": 0.25,
     }
     regions = max(hardware.regions, 2 * data.most_objects)
-    if not given.get("tile"):
+    if not user_settings.get("tile"):
         settings["jitter"] = 0.5
-        settings |= _window_settings(data, size, long_side, hardware, given)
+        settings |= _window_settings(data, size, long_side, hardware, user_settings)
         settings["batch_size"] *= min(2, settings["crops"])
         regions = max(48, regions // settings["crops"])
     return settings | {"regions": min(512, regions)}
@@ -394,25 +398,25 @@ def _fitted_anchor_ratios(data: BoxData) -> tuple[float, ...]:
 
 
 def _window_settings(
-    data: BoxData, size: int, long_side: int, hardware: HardwareDefaults, given: Settings
+    data: BoxData, size: int, long_side: int, hardware: HardwareDefaults, user_settings: Settings
 ) -> Settings:
     """Return a window with room for nearly every object, and enough crops to cover the images."""
     scales = data.image_scales(size, long_side)
     object_lengths = data.object_sizes.max(1) * scales[data.object_images]
     roomy_side = max(hardware.smallest_window, np.quantile(object_lengths, 0.95))
     is_smaller_than_images = roomy_side < np.median(data.image_sizes.max(1) * scales)
-    window = given.get("window", _round_up(roomy_side) if is_smaller_than_images else None)
+    window = user_settings.get("window", _round_up(roomy_side) if is_smaller_than_images else None)
     if not window:
         return {"crops": 1}
     crops = np.maximum(1, data.image_sizes * scales[:, None] / window).prod(1).mean()
-    return {"window": window, "crops": given.get("crops", round(crops))}
+    return {"window": window, "crops": user_settings.get("crops", round(crops))}
 
 
-def _tile_settings(context: RecipeContext, data: BoxData, given: Settings) -> Settings:
+def _tile_settings(context: RecipeContext, data: BoxData, user_settings: Settings) -> Settings:
     """Return the settings for training on tiles, or none if the run does not."""
     hardware = _hardware_defaults(context)
-    tile = given.get("tile")
-    if not tile and not _needs_tiles(data, hardware, given):
+    tile = user_settings.get("tile")
+    if not tile and not _needs_tiles(data, hardware, user_settings):
         return {}
 
     # Small objects are shrunk to a comfortable side, or enlarged at most twice to a visible one.
@@ -423,7 +427,7 @@ def _tile_settings(context: RecipeContext, data: BoxData, given: Settings) -> Se
     else:  # large enough that few objects are cut
         large_side = np.quantile(data.object_sides, 0.9)
         scaled_tile = max(3 * large_side * scale, hardware.largest_size / 2)
-    size = given.get("size") or min(hardware.largest_size, _round_up(scaled_tile))
+    size = user_settings.get("size") or min(hardware.largest_size, _round_up(scaled_tile))
     tile = tile or max(MIN_TILE, round(size / scale))
 
     crops_to_cover = np.mean(data.image_sizes.prod(1)) / tile**2
@@ -432,11 +436,11 @@ def _tile_settings(context: RecipeContext, data: BoxData, given: Settings) -> Se
     return {"tile": tile, "size": size, "long_side": size, "crops": crops}
 
 
-def _needs_tiles(data: BoxData, hardware: HardwareDefaults, given: Settings) -> bool:
+def _needs_tiles(data: BoxData, hardware: HardwareDefaults, user_settings: Settings) -> bool:
     """Return whether the choice is ours, and small objects would shrink out of sight otherwise."""
-    if "tile" in given or given["name"] == "paper" or data.for_localizer:
+    if "tile" in user_settings or user_settings["name"] == "paper" or data.for_localizer:
         return False
-    largest_size = max(given.get("size", 0), hardware.largest_size)
+    largest_size = max(user_settings.get("size", 0), hardware.largest_size)
     scaled_sides = data.scaled_sides(largest_size, MAX_LONG_SIDE)
     shrinks = np.median(scaled_sides / data.object_sides) <= 1 / MIN_SHRINKING
     return bool(shrinks) and _small_side(scaled_sides, data.labels) < MIN_VISIBLE_SIDE
@@ -463,22 +467,22 @@ def _backbone_rate(context: RecipeContext, lr: float) -> float:
 
 
 def _inherited_settings(
-    start: DetectorSettings, context: RecipeContext, defaults: Settings, given: Settings
+    start: DetectorSettings, context: RecipeContext, defaults: Settings, user_settings: Settings
 ) -> Settings:
     """Return the settings under which every layer of `start` keeps its shape and its meaning.
 
     There are none unless its anchors suit the data, or it has options that the recipe lacks.
     """
-    design = given.get("design", defaults["design"])
+    design = user_settings.get("design", defaults["design"])
     if design != "pyramid" or start.design != "pyramid":
         return {}
-    is_finetune = given["name"] == "finetune"
+    is_finetune = user_settings["name"] == "finetune"
     suits_data = is_finetune and _are_alike(start.anchor_sizes, defaults["anchor_sizes"])
     if not (suits_data or start.pyramid_options):
         return {}
 
     keys = {"channels", "region_size", "context", *PYRAMID_OPTIONS}
-    if given.get("levels", start.levels) == start.levels:
+    if user_settings.get("levels", start.levels) == start.levels:
         keys |= {"anchor_sizes", "anchor_ratios"}
     settings = start.model_dump(include=keys)
     if is_finetune:
