@@ -261,9 +261,8 @@ def _flips_keep_labels(setup: TrainingSetup, data: DividedData, seed: int) -> bo
     if pair is None:
         return True
     names = [*setup.dataset.classes, "no label"]  # the class -1 stands for images with no label
-    reporter.note(
-        f"A mirror turns '{names[pair[0]]}' into '{names[pair[1]]}', so images are not flipped."
-    )
+    original, mirrored = names[pair[0]], names[pair[1]]
+    reporter.note(f"A mirror turns '{original}' into '{mirrored}', so images are not flipped.")
     return False
 
 

@@ -1,8 +1,8 @@
-"""One run, from claiming its folder to its finished model and report.
+"""One run, from DATA to its finished model and report.
 
-`train` opens the data, has the task's `Trainer` make a plan, stores that plan in the run folder,
-has the trainer fit a model by it, and saves the results. Under torchrun every process does all of
-this, and only the first one touches the folder.
+`train` opens the data, has the task's `Trainer` make a plan, locks the run folder and stores that
+plan in it, has the trainer fit a model by it, and saves the results. Under torchrun every process
+does all of this, and only the first one touches the folder.
 """
 
 import contextlib

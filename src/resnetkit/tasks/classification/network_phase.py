@@ -118,7 +118,7 @@ def recomputes_activations(
         values += 2 * blocks * sum(architecture.branch_channels(width)) * side**2
         side /= 2
     images = min(data.batch_size / runtime.group.size, data.micro_batch or data.batch_size)
-    limit = runtime.device_memory / 2 or CPU_ACTIVATION_BYTES
+    limit = runtime.device_memory / 2 if runtime.device_memory else CPU_ACTIVATION_BYTES
     return values * images * runtime.dtype.itemsize > limit
 
 

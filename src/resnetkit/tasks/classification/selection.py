@@ -181,9 +181,8 @@ def calibration_sample(out_of_fold: HeadLogits) -> HeadLogits | None:
     out_of_fold = out_of_fold.scorable()
     split, classes = out_of_fold.split, out_of_fold.logits.shape[2]
     is_in_one_fold = splitting.groups_with_each_class(split, classes) < 2
-    mask = fixed_sample(split, MAX_CALIBRATION_SAMPLE) & ~splitting.has_any_class(
-        split, is_in_one_fold
-    )
+    has_unseen_class = splitting.has_any_class(split, is_in_one_fold)
+    mask = fixed_sample(split, MAX_CALIBRATION_SAMPLE) & ~has_unseen_class
     return out_of_fold.where(mask) if mask.any() else None
 
 

@@ -40,6 +40,8 @@ ClassifierDraft = planning.Draft[ClassifierRecipe]
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
+    """A plan with the teacher to distil from, if there is one."""
+
     teacher: Teacher | None
 
     def length_in_words(self) -> str:
@@ -49,6 +51,8 @@ class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
 
 
 class ClassifierTrainer(Trainer[ClassifierPlan]):
+    """Trains `classify` and `multilabel`. The `scheme` has all that differs between the two."""
+
     def __init__(self, scheme: LabelScheme, setup: TrainingSetup) -> None:
         super().__init__(setup)
         self.scheme = scheme
@@ -145,7 +149,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         classes = self.dataset.classes
         counts = training_split(self.dataset).counts(len(classes))
         trained_classes = [name for name, count in zip(classes, counts, strict=True) if count]
-        teacher.columns(trained_classes)
+        teacher.columns(trained_classes)  # refuses a teacher that lacks one of them
         return teacher
 
     def _folds_refusal(self, recipe_name: str) -> str | None:
