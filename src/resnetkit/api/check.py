@@ -58,6 +58,8 @@ def check(
         report=str(report_file) if report_file else None,
         notes=list(reporter.notes),
     )
+    if dataset.label_kind.has_objects:
+        result = _with_object_counts(result, dataset)
 
     if items_file:
         write_atomically(items_file, json_lines(dataset))
@@ -77,6 +79,17 @@ def check(
 def _new_file(path: PathLike | None) -> Path | None:
     """Refuse a path that is taken or cannot be written, before the images are decoded."""
     return None if path is None else writable(unused(path))
+
+
+def _with_object_counts(result: CheckResult, dataset: Dataset) -> CheckResult:
+    total = crowds = difficult = 0
+    for split in dataset.splits.values():
+        for name in split.names:
+            objects = split.objects[name]
+            total += len(objects)
+            crowds += int(objects.crowd.sum())
+            difficult += int((objects.difficult & ~objects.crowd).sum())
+    return replace(result, objects=total, crowds=crowds, difficult=difficult)
 
 
 def _reason_not_to_train(dataset: Dataset) -> str | None:

@@ -184,6 +184,12 @@ def _check(result: results.CheckResult) -> Iterator[str]:
     usable = counted(result.images, "usable image")
     yield f"{usable} ({splits}){groups}, for the task {result.task}."
     yield f"{counted(len(result.classes), 'class')}: {listing(result.classes, 20)}."
+    if result.objects is not None:
+        objects = counted(result.objects, "object")
+        if result.crowds or result.difficult:
+            marked = f"{counted(result.crowds or 0, 'crowd')} and {result.difficult:,} difficult"
+            objects += f", including {marked}, which are neither trained on nor scored"
+        yield f"{objects}."
     for kind, problems in by_kind(result.problems).items():
         yield f"{kind} ({len(problems):,}):"
         for problem in problems[:PROBLEMS_OF_A_KIND]:

@@ -15,6 +15,10 @@ class CheckResult(Result):
     task: str
     splits: dict[str, int]
     groups: int | None = None
+    # These are None for labels of whole images. `objects` includes the other two.
+    objects: int | None = None
+    crowds: int | None = None
+    difficult: int | None = None
     problems: list[Problem]
     report: str | None = None
 

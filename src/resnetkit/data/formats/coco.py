@@ -1,21 +1,29 @@
-"""COCO: a JSON file for each split, in `annotations/` or beside its images."""
+"""COCO: a JSON file for each split, in `annotations/` or beside its images.
+
+Labelling tools give some fields a meaning of their own:
+
+- CVAT's library, datumaro, sets `iscrowd` on every run-length mask, and `isthing` on no class.
+- Label Studio gives an image's size as it is stored, before its EXIF turn. Its boxes are in the
+  upright picture's pixels, and its polygons are stretched from that picture to the stated size.
+  It lists an image once for each annotation, the latest first.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.data import masks, vocabulary
 from resnetkit.data.formats import label_files
 from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.objects import Instance, Polygons, UnusableLabels
 from resnetkit.data.parsing import documents
-from resnetkit.data.pipeline import conventions, shapes, splits
+from resnetkit.data.pipeline import conventions, placing, shapes, splits
 from resnetkit.data.pipeline.finding import ImageFinder
 from resnetkit.data.pipeline.records import Inventory, Item, OpenConvention, Request
 from resnetkit.data.pipeline.shapes import Convention, Polygon, Rectangle, RunLengths, Shape
@@ -28,6 +36,10 @@ LIST_KEYS = (rb'"images"\s*:\s*\[', rb'"annotations"\s*:')
 SHORTEST_BYTES = 100  # of a whole file
 # detectron2's. Mode 4 adds an angle in degrees.
 BBOX_MODES = {0: Convention.XYXY, 1: Convention.XYWH, 4: Convention.CXCYWH}
+PAINTED, CROWDS = "coco-painted", "coco-crowds"  # for --layout: what `iscrowd` marks
+# The fractions of all objects above which crowds are suspect. In COCO itself they are about 1%.
+MOST_CROWDS, MOST_CROWDS_FROM_DATUMARO = 0.5, 0.1
+DATUMARO_LICENSES = [{"name": "", "id": 0, "url": ""}]
 
 Id = Annotated[int | str, Field(union_mode="left_to_right")]  # "7" and 7 are one id
 
@@ -64,7 +76,7 @@ class _Segment:
     keypoints: Any = None
     rotation: float | None = None
     angle: float | None = None
-    attributes: Any = None  # CVAT keeps the rotation here
+    attributes: Any = None  # CVAT's: always `occluded`, and a box's rotation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +95,62 @@ class _Contents:
 @dataclass(frozen=True)
 class _CocoFile(_Contents):
     annotations: list[_CocoAnnotation]
+    info: Any = None
+    licenses: Any = None
+
+    @property
+    def is_from_datumaro(self) -> bool:
+        return bool(self.licenses == DATUMARO_LICENSES)
+
+    @property
+    def is_from_label_studio(self) -> bool:
+        return isinstance(self.info, dict) and self.info.get("contributor") == "Label Studio"
+
+
+@dataclass
+class _CrowdMarks:
+    """The shapes with `iscrowd`, in all of a data set's files, and the signs of what it means."""
+
+    shapes: list[Shape] = field(default_factory=list)
+    from_cvat: list[Shape] = field(default_factory=list)  # run-length masks among those
+    follow_encoding: bool = True  # whether every run-length mask is marked, and nothing else
+    are_from_datumaro: bool = False
+
+    def add(self, shape: Shape, attributes: dict[str, Any]) -> None:
+        is_encoded = isinstance(shape.mask, dict)
+        self.follow_encoding &= shape.crowd == is_encoded
+        if shape.crowd:
+            self.shapes.append(shape)
+        if shape.crowd and is_encoded and "occluded" in attributes:
+            self.from_cvat.append(shape)
+
+    def settle(self, inventory: Inventory, layout: str | None) -> None:
+        """Make single objects of the masks whose mark only says that they were painted."""
+        painted = [] if layout == CROWDS else self._painted(inventory, layout)
+        for shape in painted:
+            shape.crowd = False
+        if painted:
+            inventory.notes.note(
+                f"{counted(len(painted), 'mask')} with iscrowd: each is read as one object, since "
+                f"CVAT marks every painted mask so. If they are crowds, pass --layout {CROWDS}."
+            )
+
+    def _painted(self, inventory: Inventory, layout: str | None) -> list[Shape]:
+        if layout == PAINTED:
+            return [shape for shape in self.shapes if isinstance(shape.mask, dict)]
+        if self.from_cvat or not self.follow_encoding:
+            return self.from_cvat
+        shape_count = sum(len(item.shapes) for item in inventory.items)
+        if self.are_from_datumaro and len(self.shapes) > MOST_CROWDS_FROM_DATUMARO * shape_count:
+            return self.shapes
+        if len(self.shapes) > max(placing.FEW, MOST_CROWDS * shape_count):
+            raise ResnetkitError(
+                f"In {inventory.root}, {len(self.shapes):,} of {shape_count:,} objects have "
+                "iscrowd, and crowds are neither trained on nor scored. Some tools mark every "
+                f"painted mask so. If each is one object, pass --layout {PAINTED}. If they are "
+                f"crowds, pass --layout {CROWDS}."
+            )
+        return []
 
 
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
@@ -103,14 +171,18 @@ def read(match: FormatMatch, request: Request) -> Inventory:
     layout = LAYOUT if match.has_objects else f"{LAYOUT}, with labels of whole images"
     inventory = Inventory(match.tree, layout, has_objects=bool(match.has_objects))
     files = splits.of_label_files(inventory, match.files, keeps_lone_split=True)
+    crowd_marks = _CrowdMarks()
     for name, split in splits.one_file_for_each(inventory, files).items():
         with documents.whole_file(inventory.root / name, LAYOUT):
             content = documents.validated(inventory.json(name), _CocoFile)
-        _FileParser(inventory, name, split, content).add_items()
+        crowd_marks.are_from_datumaro |= content.is_from_datumaro
+        _FileParser(inventory, name, split, content, crowd_marks).add_items()
+    crowd_marks.settle(inventory, request.options.layout)
     return inventory
 
 
-FORMAT = Format("coco", LAYOUT, "a JSON file with images, annotations and categories", detect, read)
+NEEDS = "a JSON file with images, annotations and categories"
+FORMAT = Format("coco", LAYOUT, NEEDS, detect, read, other_names=(PAINTED, CROWDS))
 
 
 @dataclass(frozen=True)
@@ -158,10 +230,15 @@ def _is_coco(path: Path) -> bool:
 
 class _FileParser:
     def __init__(
-        self, inventory: Inventory, name: str, split: str | None, content: _CocoFile
+        self,
+        inventory: Inventory,
+        name: str,
+        split: str | None,
+        content: _CocoFile,
+        crowd_marks: _CrowdMarks,
     ) -> None:
         self._inventory, self._name, self._split, self._content = inventory, name, split, content
-        self._path = inventory.root / name
+        self._path, self._crowd_marks = inventory.root / name, crowd_marks
         self._refuse_repeated_ids("image", [image.id for image in content.images])
         self._refuse_repeated_ids("category", [category.id for category in content.categories])
         self._categories = {category.id: category for category in content.categories}
@@ -176,11 +253,18 @@ class _FileParser:
         by_image = defaultdict(list)
         for annotation in self._content.annotations:
             by_image[annotation.image_id].append(annotation)
+        is_from_label_studio, listed = self._content.is_from_label_studio, set()
         for image in self._content.images:
+            annotations = by_image.pop(image.id, [])
+            if is_from_label_studio and image.file_name in listed:
+                what = "annotations of an image that has a later one"
+                self._inventory.report_unused(self._name, what)
+                continue
+            listed.add(image.file_name)
             split = self._split or vocabulary.split_mentioned(str(image.split or ""))
             item = Item(image.file_name, self._name, split=split, id=image.id)
             item.stated_size = (image.width, image.height)
-            annotations = by_image.pop(image.id, [])
+            item.is_drawn_upright = is_from_label_studio
             if self._inventory.has_objects:
                 with item.parsing():
                     item.shapes = list(self._shapes(item, annotations))
@@ -214,7 +298,7 @@ class _FileParser:
                 continue
             png = f"{without_suffix(self._name)}/{normalised(str(annotation.file_name))}"
             for segment in annotation.segments_info:
-                if self._category(segment).isthing is False:
+                if self._category(segment).isthing is False and not self._content.is_from_datumaro:
                     what = "segments of 'stuff' classes, which are not objects"
                     self._inventory.report_unused(self._name, what)
                     continue
@@ -251,6 +335,9 @@ class _FileParser:
         shape.mask, shape.crowd = outline, bool(segment.iscrowd)
         is_marked = segment.ignore or segment.difficult or attributes.get("difficult") is True
         shape.difficult = bool(is_marked)
+        if item.is_drawn_upright and isinstance(outline, list):
+            shape.canvas = placing.stated_frame(item)
+        self._crowd_marks.add(shape, attributes)
         return shape
 
     def _degrees(self, segment: _Segment, attributes: dict[str, Any]) -> float:

@@ -5,11 +5,12 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.data import vocabulary
 from resnetkit.data.formats import label_files
 from resnetkit.data.formats.protocol import Format, FormatMatch
@@ -25,6 +26,9 @@ LAYOUT = "CVAT"
 TOP_TAG = re.compile(rb"<annotations[\s>]|<!DOCTYPE annotations")
 ANY_SHAPE = rb"<(box|polygon|ellipse|mask|track|polyline|points|skeleton|cuboid)\s"
 WITH_AREA = ("box", "polygon", "ellipse", "mask")
+MODE_OF_IMAGES = "annotation"  # a task of uploaded images. A video's is "interpolation".
+FRAME_NUMBER = re.compile(r"\d{1,9}")
+FRAME_STEP = re.compile(r"step\s*=\s*([1-9]\d{0,8})")
 FRAME_NAME = re.compile(r"(?:frame_?)?(\d{1,9})", re.IGNORECASE)
 
 FrameKey = tuple[str | None, int]  # a split, and a frame's number in it
@@ -80,21 +84,23 @@ def _add(inventory: Inventory, item: Item, elements: list[Element], size: dict[s
     with item.parsing():
         width, height = (documents.number(size.get(side) or "0") for side in ("width", "height"))
         item.stated_size = (width, height)
-        item.shapes = list(_shapes(inventory, item.origin, elements))
+        item.shapes = list(_shapes(inventory, item, elements))
 
 
-def _shapes(inventory: Inventory, label_file: str, elements: list[Element]) -> Iterator[Shape]:
+def _shapes(inventory: Inventory, item: Item, elements: list[Element]) -> Iterator[Shape]:
     for element in elements:
         if element.tag not in WITH_AREA:
             what = f"<{element.tag}> elements, which are neither boxes nor masks"
-            inventory.report_unused(label_file, what)
+            inventory.report_unused(item.origin, what)
+            if element.tag != "tag":
+                item.unused_shape_count += 1
             continue
         shape = _shape(element)
         attributes = {child.get("name", ""): child.text for child in element.iterfind("attribute")}
         shape.difficult = documents.flag(attributes.pop("difficult", None), "difficult")
         shape.crowd = documents.flag(attributes.pop("is_crowd", None), "is_crowd")
         for key in attributes:
-            inventory.report_unused(label_file, f"the attribute '{key}'")
+            inventory.report_unused(item.origin, f"the attribute '{key}'")
         # Grouped outlines are one object's visible parts. Grouped boxes stay apart, as in CVAT.
         if element.tag != "box" and element.get("group_id", "") not in ("", "0"):
             shape.group = element.get("group_id")
@@ -133,12 +139,12 @@ def _mask_pixels(runs: list[float], width: int, height: int, image_size: Size) -
 
 
 def _add_frames(inventory: Inventory, name: str, split: str | None, top: Element) -> None:
-    """Add a video's saved frames. CVAT writes a shape for every frame of a track."""
+    """Add the images that tracks pass through. CVAT writes a shape for every frame of a track."""
     visible: dict[FrameKey, list[Element]] = defaultdict(list)
     gaps: list[tuple[str | None, range]] = []  # frames inside a track for which it lists nothing
     for track in top.iterfind("track"):
         track_split = vocabulary.split_mentioned(track.get("subset", "")) or split
-        if not all(re.fullmatch(r"\d{1,9}", shape.get("frame", "")) for shape in track):
+        if not all(FRAME_NUMBER.fullmatch(shape.get("frame", "")) for shape in track):
             raise ResnetkitError(
                 f"In {inventory.root / name}, a track has a shape with no frame number. "
                 "Export it again."
@@ -152,7 +158,7 @@ def _add_frames(inventory: Inventory, name: str, split: str | None, top: Element
                 if next_frame > frame + 1:
                     gaps.append((track_split, range(frame + 1, next_frame)))
 
-    frames = _saved_frames(inventory, name, split, {key[0] for key in visible})
+    frames = _frames(inventory, name, split, top, {key[0] for key in visible})
     size = {side: top.findtext(f"meta//original_size/{side}") or "" for side in ("width", "height")}
     for (frame_split, frame), image in frames.items():
         item = Item(image, name, split=frame_split)
@@ -164,13 +170,68 @@ def _add_frames(inventory: Inventory, name: str, split: str | None, top: Element
         inventory.report("missing", f"frame_{frame:06}", detail)
 
 
-def _saved_frames(
-    inventory: Inventory, name: str, split: str | None, track_splits: set[str | None]
+def _frames(
+    inventory: Inventory, name: str, split: str | None, top: Element, track_splits: set[str | None]
+) -> dict[FrameKey, str]:
+    """Return the image of each frame.
+
+    CVAT saves a video's frames under their numbers. Uploaded images keep their names, and so do
+    frames that another program extracted, so their frames are their positions in the task.
+    """
+    prefix = name.partition("/")[0] + "/" if vocabulary.split_of_folders(name) else ""
+    path, images = inventory.root / name, inventory.tree.images_under(prefix)
+    if not images:
+        raise ResnetkitError(
+            f"{path} is CVAT for video, and its frames are not beside it. "
+            "Export it with 'Save images'."
+        )
+    numbers = _frame_numbers(top)
+    if all(mode.text != MODE_OF_IMAGES for mode in top.iterfind("meta//mode")):
+        frames = _frames_by_name(path, images, split, track_splits)
+        if frames and (numbers is None or all(number in numbers for _, number in frames)):
+            return frames
+
+    # A task's order is not in the file. It is by name unless the user chose otherwise.
+    images = sorted(images)
+    is_order_clear = images == sorted(images, key=_with_numbers_padded)
+    if numbers is None or len(numbers) != len(images) or not is_order_clear:
+        raise ResnetkitError(
+            f"{path} has tracks, which give each frame's position and not its file, and the "
+            f"{counted(len(images), 'image')} beside it cannot be matched to those positions. "
+            "Export it as 'CVAT for images', with 'Save images'."
+        )
+    inventory.notes.note(
+        f"The frames of {name} are taken to be the images in the order of their names. If the task "
+        "was sorted otherwise, export it as 'CVAT for images'."
+    )
+    task_split = next(iter(track_splits), split)
+    return {(task_split, number): image for number, image in zip(numbers, images, strict=True)}
+
+
+def _frame_numbers(top: Element) -> range | None:
+    """Return the numbers of the exported frames, if the file is of one task or job."""
+    tasks = top.findall("meta//size/..")
+    if len(tasks) != 1:
+        return None
+    size, start = tasks[0].findtext("size", ""), tasks[0].findtext("start_frame") or "0"
+    stated_step = FRAME_STEP.search(tasks[0].findtext("frame_filter", ""))
+    if not (FRAME_NUMBER.fullmatch(size) and FRAME_NUMBER.fullmatch(start)):
+        return None
+    step = int(stated_step[1]) if stated_step else 1
+    return range(int(start), int(start) + int(size) * step, step)
+
+
+def _with_numbers_padded(name: str) -> str:
+    """Return a key by which 2.jpg comes before 10.jpg."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _frames_by_name(
+    path: Path, images: list[str], split: str | None, track_splits: set[str | None]
 ) -> dict[FrameKey, str]:
     """Return the images that are named as CVAT saves frames, such as frame_000000.PNG."""
-    prefix = name.partition("/")[0] + "/" if vocabulary.split_of_folders(name) else ""
     frames: dict[FrameKey, str] = {}
-    for image in inventory.tree.images_under(prefix):
+    for image in images:
         match = FRAME_NAME.fullmatch(without_suffix(file_name(image)))
         if match is None:
             continue
@@ -178,12 +239,7 @@ def _saved_frames(
         key = (by_folder if by_folder in track_splits else split, int(match[1]))
         if frames.setdefault(key, image) != image:
             raise ResnetkitError(
-                f"{inventory.root / name} has tracks, and {frames[key]} and {image} have the same "
-                "frame number. Export it as 'CVAT for images'."
+                f"{path} has tracks, and {frames[key]} and {image} have the same frame number. "
+                "Export it as 'CVAT for images'."
             )
-    if not frames:
-        raise ResnetkitError(
-            f"{inventory.root / name} is CVAT for video, and its frames are not beside it. "
-            "Export it with 'Save images'."
-        )
     return frames

@@ -5,16 +5,14 @@ Otherwise there is one class.
 """
 
 import itertools
-import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data import decode, masks, vocabulary
-from resnetkit.data.formats import label_files, voc
+from resnetkit.data import masks, vocabulary
+from resnetkit.data.formats import label_files, mask_pngs, voc
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.pipeline.finding import Namesakes
@@ -25,13 +23,8 @@ from resnetkit.data.tree import Tree, file_name
 LAYOUT = "instance PNGs"
 # Older versions of labelme keep arrays in the plainly named folders, and PNGs in the first here.
 MASK_FOLDERS = ("segmentationobjectpng", *voc.MASK_FOLDERS, "pedmasks")
-CLASS_FOLDERS = ("segmentationclasspng", "segmentationclass")
-CLASS_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt")
 OTHER_LABELS = (".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv")
-CVAT_CLASS = re.compile(r"(?P<name>.*?):(?P<colour>\d+,\d+,\d+)?:[^:]*:[^:]*")
 THIN = 0.1  # a value is a mere line if a smaller fraction of its pixels start a 2 x 2 block of it
-
-ClassesByValue = dict[int | str, str]  # by a class PNG's index, and by its colour as "r,g,b"
 
 
 @dataclass(frozen=True)
@@ -82,9 +75,10 @@ def _read_folders(inventory: Inventory, folders: _Folders, is_stated: bool) -> N
     tree = inventory.tree
     images = tree.images_under(folders.images)
     namesakes = Namesakes(images, folders.images)
-    instance_files = voc.masks_by_image(tree, folders.masks, namesakes)
-    class_files = voc.masks_by_image(tree, tree.child(folders.place, CLASS_FOLDERS), namesakes)
-    names = _class_names(inventory, folders.place) or _class_names(inventory, "")
+    instance_files = mask_pngs.by_image(tree, folders.masks, namesakes)
+    class_prefix = tree.child(folders.place, mask_pngs.CLASS_FOLDERS)
+    class_files = mask_pngs.by_image(tree, class_prefix, namesakes)
+    classes = mask_pngs.class_list(inventory, folders.place)
 
     value_sets, has_background = [], False
     for image in images:
@@ -97,16 +91,17 @@ def _read_folders(inventory: Inventory, folders: _Folders, is_stated: bool) -> N
             item.stated_size, corners_by_value = masks.instances(item.instances)
             pixels = masks.values(item.instances)
             _refuse_soft_edges(pixels)
-            classes = dict.fromkeys(corners_by_value, UNNAMED_CLASS)
             if class_files:
-                classes = _classes(inventory, pixels, classes, class_files.get(image), names)
-            item.shapes = [Rectangle(classes[v], corners_by_value[v]) for v in corners_by_value]
+                class_file = class_files.get(image)
+                item.shapes = mask_pngs.objects(inventory, item.origin, class_file, classes)
+            else:
+                item.shapes = [Rectangle(UNNAMED_CLASS, box) for box in corners_by_value.values()]
             value_sets.append(set(corners_by_value))
             has_background |= not pixels.all()
 
     names_objects = file_name(folders.masks).lower() != "masks"
     if value_sets and not (class_files or names_objects or is_stated):
-        doubt = _sign_of_classes(value_sets, has_background, has_class_list=bool(names))
+        doubt = _sign_of_classes(value_sets, has_background, has_class_list=bool(classes.names))
         if doubt:
             raise ResnetkitError(
                 f"The PNGs in {tree.root / folders.masks} could be semantic masks, with a value "
@@ -150,44 +145,3 @@ def _refuse_soft_edges(pixels: np.ndarray) -> None:
 def _areas(pixels: np.ndarray) -> dict[int, int]:
     values, counts = np.unique(pixels[pixels > 0], return_counts=True)
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
-
-
-def _class_names(inventory: Inventory, prefix: str) -> ClassesByValue:
-    """Read labelme's list of names, or CVAT's lines of `name:r,g,b::`."""
-    files = inventory.tree.files(prefix, *CLASS_LISTS)
-    lines = inventory.lines(prefix + files[0]) if files else []
-    names: ClassesByValue = {}
-    for index, line in enumerate(line for line in lines if not line.startswith("#")):
-        match = CVAT_CLASS.fullmatch(line)
-        names[index] = match["name"] if match else line
-        if match and match["colour"]:
-            names[match["colour"]] = match["name"]
-    return names
-
-
-def _classes(
-    inventory: Inventory,
-    instances: np.ndarray,
-    values: Iterable[int],
-    class_file: str | None,
-    names: ClassesByValue,
-) -> dict[int, str]:
-    """Return each object's class: the one that most of its pixels have in the class PNG."""
-    if class_file is None:
-        raise UnusableLabels("it has no PNG in SegmentationClass")
-    class_pixels = masks.values(inventory.root / class_file)
-    if instances.shape != class_pixels.shape:
-        raise UnusableLabels(f"its size differs from that of {class_file}")
-    if not names:
-        detail = "no class_names.txt or labelmap.txt, so the classes are numbers"
-        inventory.report_unnamed(class_file, detail)
-    is_in_colour = decode.raw(inventory.root / class_file).mode in ("RGB", "RGBA")
-    classes = {}
-    for value in values:
-        present, counts = np.unique(class_pixels[instances == value], return_counts=True)
-        number = int(present[counts.argmax()])
-        key = ",".join(map(str, number.to_bytes(3, "big"))) if is_in_colour else number
-        if number == 0 or (names and key not in names):
-            raise UnusableLabels(f"an object has no listed class in {class_file}")
-        classes[value] = names.get(key, str(number))
-    return classes

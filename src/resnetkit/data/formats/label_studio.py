@@ -1,7 +1,8 @@
 """Label Studio's JSON, JSON-MIN and CSV exports, of choices for whole images or of regions.
 
 A *task* is one image. It has an *annotation* from each person who labelled it, which holds a
-*result* for each answer or region. A region's coordinates are percentages of the image's sides.
+*result* for each answer or region. A region's coordinates are percentages of the sides of the
+upright picture, which the editor shows whatever size an import has stated.
 """
 
 import functools
@@ -304,28 +305,29 @@ def _add_regions(inventory: Inventory, item: Item, annotations: list[_StudioAnno
             inventory.report_unused(item.origin, what)
         if result.original_width and not any(item.stated_size):
             item.stated_size = (result.original_width, result.original_height)
-    item.in_fractions = True
+    item.in_fractions = item.is_drawn_upright = True
     with item.parsing():
         item.shapes = []
         for results in regions.values():
-            item.shapes += _region_shapes(inventory, item.origin, results)
+            item.shapes += _region_shapes(inventory, item, results)
 
 
-def _region_shapes(inventory: Inventory, name: str, results: list[_StudioResult]) -> list[Shape]:
+def _region_shapes(inventory: Inventory, item: Item, results: list[_StudioResult]) -> list[Shape]:
     """Return a shape for each label of one region."""
     values: dict[str, Any] = {}
     for result in results:
         values |= result.value
     shape = _shape(documents.validated(values, _Geometry))
     if shape is None:
-        inventory.report_unused(name, "keypoints")
+        inventory.report_unused(item.origin, "keypoints")
+        item.unused_shape_count += 1
         return []
     label_keys = [key for key in values if key.endswith("labels")]
     has_choices = "choices" in values or "taxonomy" in values
     if not label_keys and not has_choices:
         return [shape]
     if label_keys and has_choices:
-        inventory.report_unused(name, "choices on regions that also have labels")
+        inventory.report_unused(item.origin, "choices on regions that also have labels")
     labels = []
     for result in results:
         given = [result.value.get(key) for key in label_keys] if label_keys else result.value

@@ -6,7 +6,7 @@ copy of the image, or the image as it is stored, before its EXIF orientation tur
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,8 +30,12 @@ QUIET_OVERHANG = 1.0  # pixels; tools differ by this much in where they count fr
 LEAST_SIDE = 0.01  # pixels
 LEAST_INSIDE = 0.25  # of a box's area. Less is a wrong coordinate, and not an object at the edge.
 MOST_OUTSIDE = 0.1  # of all boxes. If more lie outside their images, the numbers were misread.
+MOST_UNCOUNTED = 0.9  # of all objects, as crowds or difficult ones
+FEW = 4  # so many boxes or images are never a reason to stop
 ASPECT_TOLERANCE = 0.02
-SAME_INSTANCE = 0.5  # IoU between a box and the box around a value of its instance PNG
+FIT_TOLERANCE = 0.05  # of a side: the overhang at which shapes no longer fit a frame
+SAME_INSTANCE = 0.5  # IoU between an object's box and the box around its mask
+LEAST_ENCLOSED = 0.8  # of the box around a mask, inside a box that was drawn for the same object
 # The EXIF orientations that swap the axes, and those that then reverse x or y.
 SWAPS_AXES, REVERSES_X, REVERSES_Y = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 IN_PIXELS = (1, 1)  # the scale of coordinates that are pixels already
@@ -51,7 +55,13 @@ class PlacedImage:
     problems: list[Problem] = field(default_factory=list)
     rotated_count: int = 0
     outside_count: int = 0  # of the boxes that were dropped for lying mostly outside the image
+    paired_count: int = 0  # of the objects that were drawn both as a box and as a mask
+    unpaired_count: int = 0  # of the masks that have no such box
     has_masks: bool = False
+    # Of an image that is stored on its side, and whose file gives that size: which of its two
+    # frames the shapes fit. Both are false for any other image.
+    fits_stored: bool = False
+    fits_upright: bool = False
 
     def report(self, kind: str, box: _Box, detail: str) -> None:
         left, top, _, _ = box.extent.corners
@@ -69,20 +79,11 @@ def place_all(inventory: Inventory, request: Request) -> list[PlacedImage]:
     for batch in map_batches(place, batches, THREADS, ahead=1):
         images += batch
         request.reporter.advance("reading labels", len(images), len(items))
+    _place_again(inventory, images, place)
 
     _check_masks(inventory, request, has_masks=any(image.has_masks for image in images))
-    outside_count = sum(image.outside_count for image in images)
-    shape_count = sum(len(item.shapes) for item in items)
-    if outside_count > max(4, MOST_OUTSIDE * shape_count):
-        raise ResnetkitError(
-            f"In {inventory.root}, {outside_count:,} of {shape_count:,} boxes lie mostly outside "
-            "their images, so the others cannot be trusted. VOC's numbers are two corners, COCO's "
-            "x, y, width and height, and YOLO's the centre and size."
-        )
-    rotated_count = sum(image.rotated_count for image in images)
-    if rotated_count:
-        rotated = counted(rotated_count, "rotated box")
-        inventory.notes.note(f"{rotated}: each is read as the upright box around it.")
+    _refuse_if_much_is_lost(inventory, images)
+    _note_readings(inventory, images)
     for image in images:
         inventory.problems += image.problems
     return [image for image in images if image.objects is not None]
@@ -106,6 +107,73 @@ def stated_frame(item: Item) -> Size | None:
     return None
 
 
+def _place_again(
+    inventory: Inventory, images: list[PlacedImage], place: Callable[..., PlacedImage]
+) -> None:
+    """Replace the images whose reading is in doubt, where the other images settle it."""
+    only_upright = sum(image.fits_upright and not image.fits_stored for image in images)
+    only_stored = sum(image.fits_stored and not image.fits_upright for image in images)
+    if only_upright > only_stored:
+        inventory.notes.note(
+            "Some images are listed at their size before their EXIF turn, but the boxes fit only "
+            "the upright pictures, so they are not turned."
+        )
+        for position, image in enumerate(images):
+            if image.fits_stored or image.fits_upright:
+                image.item.is_drawn_upright = True
+                images[position] = place(image.item)
+
+    # Where most masks have a box as well, one that fills little of a box is still that box's.
+    paired_count = sum(image.paired_count for image in images)
+    if paired_count > sum(image.unpaired_count for image in images):
+        for position, image in enumerate(images):
+            if image.unpaired_count:
+                images[position] = place(image.item, least_overlap=0)
+
+
+def _refuse_if_much_is_lost(inventory: Inventory, images: list[PlacedImage]) -> None:
+    items = inventory.items
+    outside_count = sum(image.outside_count for image in images)
+    shape_count = sum(len(item.shapes) for item in items)
+    if outside_count > max(FEW, MOST_OUTSIDE * shape_count):
+        raise ResnetkitError(
+            f"In {inventory.root}, {outside_count:,} of {shape_count:,} boxes lie mostly outside "
+            "their images, so the others cannot be trusted. VOC's numbers are two corners, COCO's "
+            "x, y, width and height, and YOLO's the centre and size."
+        )
+
+    usable_count = sum(bool(item.shapes) for item in items)
+    emptied = [item.image for item in items if item.unused_shape_count and not item.shapes]
+    if len(emptied) > max(FEW, usable_count):
+        raise ResnetkitError(
+            f"In {inventory.root}, {len(emptied):,} of {len(emptied) + usable_count:,} labelled "
+            f"images, such as {emptied[0]}, have only lines, points, skeletons or cuboids, and "
+            "would be taught as background. Draw their objects as boxes, polygons or masks, or "
+            "leave them out of the export."
+        )
+
+    flags = [image.objects.counted for image in images if image.objects is not None]
+    object_count = sum(map(len, flags))
+    uncounted = object_count - sum(map(np.count_nonzero, flags))
+    if uncounted > max(FEW, MOST_UNCOUNTED * object_count):
+        raise ResnetkitError(
+            f"In {inventory.root}, {uncounted:,} of {object_count:,} objects are marked as crowds "
+            "or as difficult, and those are neither trained on nor scored. Clear the mark of "
+            "those that should be found."
+        )
+
+
+def _note_readings(inventory: Inventory, images: list[PlacedImage]) -> None:
+    rotated_count = sum(image.rotated_count for image in images)
+    if rotated_count:
+        rotated = counted(rotated_count, "rotated box")
+        inventory.notes.note(f"{rotated}: each is read as the upright box around it.")
+    paired_count = sum(image.paired_count for image in images)
+    if paired_count:
+        paired = counted(paired_count, "box")
+        inventory.notes.note(f"{paired} around a mask of the same class: each pair is one object.")
+
+
 def _check_masks(inventory: Inventory, request: Request, has_masks: bool) -> None:
     if request.wanted is LabelKind.MASKS and inventory.items and not has_masks:
         raise NoMasks(
@@ -117,11 +185,13 @@ def _check_masks(inventory: Inventory, request: Request, has_masks: bool) -> Non
         inventory.notes.note("This data also has masks. --task segment uses them.")
 
 
-def _place(item: Item, source: ImageSource, with_masks: bool) -> PlacedImage:
+def _place(
+    item: Item, source: ImageSource, with_masks: bool, least_overlap: float = SAME_INSTANCE
+) -> PlacedImage:
     image = PlacedImage(item, has_masks=item.instances is not None)
     try:
         stored_size, orientation = measure(source, item.image)
-        _place_shapes(image, stored_size, orientation, with_masks)
+        _place_shapes(image, stored_size, orientation, with_masks, least_overlap)
     except UnreadableImage as error:
         image.problems = [Problem("unreadable", item.image, error.reason)]
     except UnusableLabels as fault:
@@ -130,16 +200,21 @@ def _place(item: Item, source: ImageSource, with_masks: bool) -> PlacedImage:
     return image
 
 
-def _place_shapes(image: PlacedImage, stored: Size, orientation: int, with_masks: bool) -> None:
+def _place_shapes(
+    image: PlacedImage, stored: Size, orientation: int, with_masks: bool, least_overlap: float
+) -> None:
     item = image.item
     if len(item.shapes) > MAX_OBJECTS:
         raise UnusableLabels(f"it has {len(item.shapes):,} objects; the limit is {MAX_OBJECTS:,}")
     frame, frame_orientation = _frame(image, stored, orientation)
     boxes = _boxes(item, frame)
+    if frame_orientation in SWAPS_AXES and not item.in_fractions:
+        image.fits_stored, image.fits_upright = _fit(boxes, frame), _fit(boxes, frame[::-1])
     image.has_masks |= any(box.extent.outline for box in boxes)
     image.rotated_count = sum(box.extent.is_rotated for box in boxes)
-    boxes = _without_repeats([box for box in boxes if _cut_to_frame(box, frame, image)], image)
-    outlines = _outlines(boxes, item, frame) if with_masks else [None] * len(boxes)
+    boxes = [box for box in boxes if _cut_to_frame(box, frame, image)]
+    boxes = _without_repeats(_with_pairs_joined(boxes, image, least_overlap), image)
+    outlines = _outlines(boxes, image, frame) if with_masks else [None] * len(boxes)
 
     size = decode.upright_size(stored, orientation)
     fractions = np.array([box.extent.corners for box in boxes]).reshape(-1, 4) / (*frame, *frame)
@@ -164,6 +239,10 @@ def _frame(image: PlacedImage, stored: Size, orientation: int) -> tuple[Size, in
     frame = stated_frame(image.item)
     if frame is None or frame == upright:
         return upright, 1
+    if image.item.is_drawn_upright and _has_same_aspect(frame, stored):
+        frame = decode.upright_size(frame, orientation)
+        if frame == upright:
+            return upright, 1
     stated = f"it gives {image.item.image} as {frame[0]}x{frame[1]}"
     if _has_same_aspect(frame, upright):
         change, orientation = f"scaled to its {upright[0]}x{upright[1]}", 1
@@ -182,6 +261,12 @@ def _has_same_aspect(frame: Size, size: Size) -> bool:
     return abs(frame[0] * size[1] / (frame[1] * size[0]) - 1) <= ASPECT_TOLERANCE
 
 
+def _fit(boxes: list[_Box], frame: Size) -> bool:
+    right = max((box.extent.corners[2] for box in boxes), default=0)
+    bottom = max((box.extent.corners[3] for box in boxes), default=0)
+    return max(right / frame[0], bottom / frame[1]) <= 1 + FIT_TOLERANCE
+
+
 def _boxes(item: Item, frame: Size) -> list[_Box]:
     """Return a box in the frame's pixels for each object, whose parts may be several shapes."""
     scale = frame if item.in_fractions else IN_PIXELS
@@ -191,6 +276,8 @@ def _boxes(item: Item, frame: Size) -> list[_Box]:
         extent.outline = shape.mask or extent.outline
         if not all(map(math.isfinite, extent.corners)):
             raise UnusableLabels("an object has a coordinate that is not a number")
+        if shape.canvas and shape.canvas != frame:
+            extent.stretch(shape.canvas, frame)
         key = position if shape.group is None else (shape.label, shape.group)
         objects.setdefault(key, []).append(_Box(shape, extent))
     boxes = [_joined(parts, frame) for parts in objects.values()]
@@ -233,6 +320,45 @@ def _cut_to_frame(box: _Box, frame: Size, image: PlacedImage) -> bool:
     return True
 
 
+def _with_pairs_joined(boxes: list[_Box], image: PlacedImage, least_overlap: float) -> list[_Box]:
+    """Make one object of a mask and the box around it. Some tools keep them as two shapes."""
+    singles = [position for position, box in enumerate(boxes) if not box.shape.crowd]
+    masked = [position for position in singles if boxes[position].extent.outline]
+    bare = [position for position in singles if not boxes[position].extent.outline]
+    image.unpaired_count = len(masked)
+    if not masked or not bare:
+        return boxes
+    xywh = _as_xywh([box.extent.corners for box in boxes])
+    labels = np.array([str(box.shape.label) for box in boxes])
+    overlaps = rle.iou(xywh[masked], xywh[bare], [0] * len(bare))
+    # Against a crowd, pycocotools divides by the first box's area and not by the union.
+    enclosed = rle.iou(xywh[masked], xywh[bare], [1] * len(bare))
+    overlaps[(enclosed < LEAST_ENCLOSED) | (labels[masked, None] != labels[bare])] = -1
+
+    objects = dict(enumerate(boxes))
+    for row, column in _best_pairs(overlaps, least_overlap):
+        box = boxes[bare[column]]
+        box.extent.outline = boxes[masked[row]].extent.outline
+        first, second = sorted((masked[row], bare[column]))
+        objects[first] = box
+        del objects[second]
+        image.paired_count += 1
+        image.unpaired_count -= 1
+    return list(objects.values())
+
+
+def _best_pairs(overlaps: np.ndarray, least_overlap: float) -> Iterator[tuple[int, int]]:
+    """Yield the rows and columns that are one object, by falling IoU and each at most once."""
+    candidates = np.argwhere(overlaps >= least_overlap)
+    order = np.argsort(-overlaps[overlaps >= least_overlap], kind="stable")
+    used_rows, used_columns = set(), set()
+    for row, column in candidates[order].tolist():
+        if row not in used_rows and column not in used_columns:
+            used_rows.add(row)
+            used_columns.add(column)
+            yield row, column
+
+
 def _without_repeats(boxes: list[_Box], image: PlacedImage) -> list[_Box]:
     rounded = np.round([box.extent.corners for box in boxes], 2).tolist()
     first: dict[Hashable, _Box] = {}
@@ -242,8 +368,9 @@ def _without_repeats(boxes: list[_Box], image: PlacedImage) -> list[_Box]:
     return list(first.values())
 
 
-def _outlines(boxes: list[_Box], item: Item, frame: Size) -> list[Outline | None]:
+def _outlines(boxes: list[_Box], image: PlacedImage, frame: Size) -> list[Outline | None]:
     """Return each box's mask: from the item's instance PNG, or else its own."""
+    item = image.item
     outlines = [masks.checked(box.extent.outline, frame) for box in boxes]
     if item.instances and boxes:
         size, corners_by_value = masks.instances(item.instances)
@@ -253,10 +380,13 @@ def _outlines(boxes: list[_Box], item: Item, frame: Size) -> list[Outline | None
         values = list(corners_by_value)
         listed = _as_xywh([box.extent.corners for box in boxes])
         overlaps = rle.iou(listed, _as_xywh(list(corners_by_value.values())), [0] * len(values))
-        while len(overlaps) and overlaps.max() >= SAME_INSTANCE:
-            row, column = np.unravel_index(overlaps.argmax(), overlaps.shape)
+        pairs = list(_best_pairs(overlaps, SAME_INSTANCE)) if values else []
+        for row, column in pairs:
             outlines[row] = Instance(item.instances, values[column])
-            overlaps[row], overlaps[:, column] = 0, 0
+        if len(pairs) < len(values):
+            spare = counted(len(values) - len(pairs), "mask")
+            detail = f"not used: {spare} in {item.instances.name} with no box here"
+            image.problems.append(Problem("ignored", item.origin, detail))
     for box, outline in zip(boxes, outlines, strict=True):
         if outline is None:
             raise UnusableLabels(f"a '{box.shape.label}' has no usable mask")

@@ -60,6 +60,9 @@ class Item:
     group: str | None = None
     stated_size: tuple[float | None, float | None] = (None, None)  # of the image
     in_fractions: bool = False  # whether coordinates are fractions of the image's sides
+    # Whether shapes are on the upright picture, even if `stated_size` is that of the stored one.
+    is_drawn_upright: bool = False
+    unused_shape_count: int = 0  # of its lines, points and other shapes that enclose nothing
     instances: Path | None = None  # a PNG with one value for each object
     id: int | str | None = None  # the image's, in a COCO file
     # Why the image is left out, if so. Otherwise its objects would be taught as background.

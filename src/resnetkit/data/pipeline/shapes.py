@@ -50,6 +50,13 @@ class Extent:
     outline: Outline | None = None  # if the shape is also a mask
     is_rotated: bool = False  # whether `corners` is the upright box around a rotated one
 
+    def stretch(self, canvas: Size, frame: Size) -> None:
+        """Move the corners and any polygons from a picture of one size to one of another."""
+        scale = (frame[0] / canvas[0], frame[1] / canvas[1])
+        self.corners = around(_scaled(self.corners, scale))
+        if isinstance(self.outline, list):
+            self.outline = [_scaled(part, scale) for part in self.outline]
+
 
 @dataclass(slots=True)
 class Shape(abc.ABC):
@@ -59,6 +66,7 @@ class Shape(abc.ABC):
     crowd: bool = False
     group: Hashable = None  # shapes with one label and one group are the parts of one object
     mask: Outline | None = None  # one that the file gives beside the shape, in pixels
+    canvas: Size | None = None  # the size that its coordinates span, if not its image's frame
 
     @abc.abstractmethod
     def extent(self, frame: Size, scale: Size) -> Extent:
@@ -176,7 +184,7 @@ def degrees_per_unit(angles: Iterable[float]) -> float:
     return 1 if are_degrees else math.degrees(1)
 
 
-def _scaled(points: Sequence[float], scale: Size) -> list[float]:
+def _scaled(points: Sequence[float], scale: tuple[float, float]) -> list[float]:
     return [value * side for value, side in zip(points, itertools.cycle(scale))]
 
 
