@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import yaml
 from box_helpers import FEW, SMALL, masks_of, opened, scene, stored_detector
-from helpers import as_json, refusal, resnet, save, save_on_its_side, text_of
+from helpers import FIXTURES, as_json, refusal, resnet, save, save_on_its_side, text_of
 from PIL import Image
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from torchvision.datasets import VOCDetection
 
 import resnetkit
+from resnetkit.data import masks
 
 ODD = ("no", '<é & "x">: 007,\n#y')
 NAMES = [
@@ -55,7 +56,9 @@ def objects_by_torchvision(voc_file):
     return objects
 
 
-@pytest.mark.parametrize(("layout", "tolerance"), [("yolo", 0.011), ("voc", 0.5), ("coco", 0.011)])
+@pytest.mark.parametrize(
+    ("layout", "tolerance"), [("yolo", 0.011), ("yolo-flat", 0.011), ("voc", 0.5), ("coco", 0.011)]
+)
 def test_each_image_reads_back_upright_with_its_own_objects(model, pool, layout, tolerance):
     result = resnetkit.predict(model, pool, dataset="val", format=layout)
     splits, problems = opened(Path("val"))
@@ -63,7 +66,7 @@ def test_each_image_reads_back_upright_with_its_own_objects(model, pool, layout,
     assert (len(objects), problems) == (9, [])
     assert (objects["empty"], len(objects["turned"])) == ([], 2)
 
-    copies = {path.stem: Image.open(path) for path in Path("val").glob("*[iI]mages/*")}
+    copies = {path.stem: Image.open(path) for path in Path("val").glob("*[iI]mages/**/*.*")}
     assert not any(copy.getexif() for copy in copies.values())
     for prediction in result.predictions:
         upright = scene(1010)[0] if "turned" in prediction.path else Image.open(prediction.path)
@@ -113,9 +116,51 @@ def test_no_format_offers_a_split_to_score_on_or_names_the_users_folders(model, 
         assert list(yaml.safe_load(Path("draft/data.yaml").read_text())) == ["train", "names"]
         unchecked = as_json("train", "draft/data.yaml", *SMALL, *FEW, "--steps", 1)
         assert (unchecked["images"], unchecked["map"]) == (0, None)
-        corrected = next(path for path in Path("draft/labels").iterdir() if path.read_text())
+        corrected = next(path for path in Path("draft/labels/train").iterdir() if path.read_text())
         corrected.write_text(corrected.read_text().splitlines()[0])
         assert as_json("train", "draft", *SMALL, *FEW, "--steps", 1)["split"] == "val"
+
+
+@pytest.mark.parametrize(("layout", "split"), [("yolo", "train/"), ("yolo-flat", "")])
+def test_yolo_has_the_folders_that_cvat_or_label_studio_imports(model, pool, layout, split):
+    resnetkit.predict(model, pool / "turned.jpg", dataset="draft", format=layout)
+    files = {path.as_posix() for path in Path("draft").glob("*/**/*.*")}
+    assert files == {f"draft/images/{split}turned.jpg", f"draft/labels/{split}turned.txt"}
+    assert Path("draft", yaml.safe_load(Path("draft/data.yaml").read_text())["train"]).samefile(
+        f"draft/images/{split}"
+    )
+
+
+def test_coco_has_no_category_0_and_one_polygon_for_each_mask(tmp_path, pool):
+    model = stored_detector(tmp_path / "zero.safetensors", category_ids=(90, 0))
+    resnetkit.predict(model, pool, dataset="draft")
+    content = json.loads(Path("draft/annotations/instances_default.json").read_text())
+    assert content["categories"] == [{"id": 1, "name": "blob"}, {"id": 2, "name": "gem"}]
+    assert {annotation["category_id"] for annotation in content["annotations"]} == {1, 2}
+    for annotation in content["annotations"]:
+        (polygon,) = annotation["segmentation"]
+        assert isinstance(polygon, list)
+
+
+def test_voc_lists_its_classes_if_their_names_allow(model, pool):
+    resnetkit.predict(FIXTURES / "detector-1.safetensors", pool, dataset="plain", format="voc")
+    assert Path("plain/labelmap.txt").read_text() == "blob:::\ngem:::\n"
+    resnetkit.predict(model, pool, dataset="odd", format="voc")
+    assert not Path("odd/labelmap.txt").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("density", [0.02, 0.3, 0.6, 0.95, 1])
+def test_a_masks_polygon_has_exactly_its_pixels_with_holes_and_pieces(density):
+    for seed in range(20):
+        pixels = np.random.default_rng(seed).random((23, 31)) < density
+        polygon = masks.as_polygon(masks.encode(pixels))
+        (drawn,) = coco_masks.frPyObjects([polygon], 23, 31)
+        assert np.array_equal(coco_masks.decode(drawn), pixels)
+        # The signed area is right only if holes run the other way, as browsers need to fill it.
+        x, y = np.reshape(polygon, (-1, 2)).T
+        assert x @ np.roll(y, -1) - y @ np.roll(x, -1) == 2 * pixels.sum()
+    assert masks.as_polygon(masks.encode(np.zeros((4, 4), bool))) == []
 
 
 def test_coco_results_tell_images_apart_without_their_absolute_paths(model, pool):

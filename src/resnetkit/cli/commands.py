@@ -230,7 +230,7 @@ def predict(
         str | None,
         Option(
             metavar="NAME",
-            help="For --dataset: yolo, voc or coco. By default yolo; with masks, coco.",
+            help="For --dataset: yolo, yolo-flat, voc or coco. By default yolo; with masks, coco.",
         ),
     ] = None,
     every: Annotated[

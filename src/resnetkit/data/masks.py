@@ -177,6 +177,48 @@ def _decompress(text: str) -> list[int] | None:
     return runs
 
 
+def as_polygon(encoded: Rle) -> list[int]:
+    """Return one polygon, x, y, x, y, ..., that encloses exactly the pixels of a compressed RLE.
+
+    Holes and separate pieces are joined to it by cuts of no width. An empty mask gives no points.
+    """
+    left, top, right, bottom = map(int, bounds(encoded))
+    columns, rows = np.meshgrid(np.arange(left, right), np.arange(top, bottom))
+    rings = _rings(sampled(encoded, columns, rows))
+    if not rings:
+        return []
+    points = rings[0]
+    for ring in rings[1:]:
+        nearest = int(np.square(points - ring[0]).sum(1).argmin())
+        points = np.concatenate([points[: nearest + 1], ring, ring[:1], points[nearest:]])
+    flat: list[int] = np.add(points, (left, top)).ravel().tolist()
+    return flat
+
+
+def _rings(pixels: np.ndarray) -> list[np.ndarray]:
+    """Return the closed paths (n, 2) along the pixels' edges: clockwise, but for those of holes."""
+    padded = np.pad(pixels, 1).astype(np.int8)
+    # At each corner of a pixel: 1 where a path turns, and 2 where two paths touch.
+    turns = np.abs(np.diff(np.diff(padded, axis=0), axis=1))
+    corners = np.repeat(np.argwhere(turns), turns[turns > 0], axis=0)[:, ::-1]
+    # Along a row the corners pair up as the ends of edges, and so they do down a column.
+    indices, by_column = np.arange(len(corners)), np.argsort(corners[:, 0], kind="stable")
+    across, down = indices ^ 1, np.empty_like(indices)
+    down[by_column] = by_column[indices ^ 1]
+
+    rings, is_used = [], np.zeros(len(corners), bool)
+    for start, (x, y) in enumerate(corners):
+        path, corner = [], start
+        while not is_used[corner]:
+            path += [corner, across[corner]]
+            is_used[path[-2:]] = True
+            corner = down[path[-1]]
+        if path:
+            is_hole = not padded[y + 1, x + 1]  # the pixel inside the ring's top left corner
+            rings.append(corners[path[::-1] if is_hole else path])
+    return rings
+
+
 # Predicted masks, which are a small square of probabilities that spans a box
 
 

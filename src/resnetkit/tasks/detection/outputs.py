@@ -39,6 +39,7 @@ LOSSY_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")
 MAX_STEM_BYTES = 150
 NOT_IN_STEMS = re.compile(r"[^\w.()+ -]")
 NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+FITS_LABEL_MAP = re.compile(r"[^\s#:][^\n\r:]*")
 WHY_NO_VAL = """\
 # These labels are a model's predictions, so there is no validation split.
 # Once you have corrected them, `resnet train` holds one out.
@@ -250,13 +251,17 @@ class DatasetWriter(Writer, abc.ABC):
 class YoloWriter(DatasetWriter):
     """A text file for each image, with each box's centre and size as fractions of the image."""
 
+    # CVAT takes what follows the first two folders for an image's name.
+    image_folder = "images/train"
+    label_folder = "labels/train"
+
     def add_labels(self, image: Path, size: Size, objects: Sequence[Object]) -> None:
         lines = []
         for detection in objects:
             box = np.divide(detection.box, at_both_corners(size))
             numbers = " ".join(f"{number:.7f}" for number in (*centres(box), *sides(box)))
             lines.append(f"{self.classes.index(detection.label)} {numbers}\n")
-        self.write(f"labels/{image.stem}.txt", "".join(lines))
+        self.write(f"{self.label_folder}/{image.stem}.txt", "".join(lines))
 
     def finish_labels(self) -> None:
         import yaml  # every `predict` imports this module, and few need YAML
@@ -264,6 +269,13 @@ class YoloWriter(DatasetWriter):
         config = {"train": self.image_folder, "names": dict(enumerate(self.classes))}
         self.write("data.yaml", WHY_NO_VAL + yaml.safe_dump(config, sort_keys=False))
         self.write("classes.txt", "".join(" ".join(name.split()) + "\n" for name in self.classes))
+
+
+class FlatYoloWriter(YoloWriter):
+    """YOLO with no folder for a split, as Label Studio's importer needs it."""
+
+    image_folder = "images"
+    label_folder = "labels"
 
 
 class VocWriter(DatasetWriter):
@@ -301,16 +313,25 @@ class VocWriter(DatasetWriter):
 
     def finish_labels(self) -> None:
         self.write("ImageSets/Main/default.txt", "".join(f"{stem}\n" for stem in self.stems))
+        # Without this list, datumaro knows only VOC's own classes. CVAT then uses its task's.
+        if all(map(FITS_LABEL_MAP.fullmatch, self.classes)):
+            self.write("labelmap.txt", "".join(f"{name}:::\n" for name in self.classes))
 
 
 class CocoWriter(DatasetWriter):
-    """One JSON file for all the images."""
+    """One JSON file for all the images.
+
+    Each mask is a single polygon. Label Studio cannot import run lengths, and would make an object
+    of each of several polygons.
+    """
 
     holds_masks = True
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
         self.category_ids = _category_ids_of(job.predictor.card)
+        if 0 in self.category_ids.values():  # which CVAT reads as no label
+            self.category_ids = {name: number for number, name in enumerate(self.classes, 1)}
         self.images: list[dict[str, object]] = []
         self.annotations: list[dict[str, object]] = []
 
@@ -321,14 +342,15 @@ class CocoWriter(DatasetWriter):
         )
         for detection in objects:
             bbox = as_coco(detection.box)
-            area = masks.area(detection.mask) if detection.mask else round(bbox[2] * bbox[3], 2)
+            polygon = masks.as_polygon(detection.mask) if detection.mask else []
+            area = masks.area(detection.mask) if polygon else round(bbox[2] * bbox[3], 2)
             annotation = {
                 "id": len(self.annotations) + 1,
                 "image_id": image_id,
                 "category_id": self.category_ids[detection.label],
                 "bbox": bbox,
                 "area": area,
-                "segmentation": detection.mask or [],
+                "segmentation": [polygon] if polygon else [],
                 "iscrowd": 0,
                 "score": round(detection.score, 4),
             }
@@ -345,7 +367,12 @@ class CocoWriter(DatasetWriter):
         self.write("annotations/instances_default.json", json.dumps(content))
 
 
-FORMATS: dict[str, type[DatasetWriter]] = {"yolo": YoloWriter, "voc": VocWriter, "coco": CocoWriter}
+FORMATS: dict[str, type[DatasetWriter]] = {
+    "yolo": YoloWriter,
+    "yolo-flat": FlatYoloWriter,
+    "voc": VocWriter,
+    "coco": CocoWriter,
+}
 
 
 def dataset_writer(target: Path, job: PredictionJob, default_format: str = "yolo") -> Writer:
