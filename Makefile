@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CIFAR ?= cifar10
 PHOTOS ?=
 
-.PHONY: demo test lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes
+.PHONY: demo test lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools
 
 demo: .venv/all.installed
 	$(BIN)/resnet demo
@@ -53,6 +53,15 @@ SETS ?= aquarium bccd iotkits
 bench-boxes: .venv/bench.installed
 	$(if $(BOXES),,$(error Give the folder of the data sets: make bench-boxes BOXES=folder))
 	$(BIN)/python benchmarks/detection.py $(foreach set,$(SETS),"$(BOXES)/$(set)") $(OPTIONS)
+
+bench-tools: .venv/bench.installed .venv/tools/installed
+	$(BIN)/python benchmarks/round_trips.py .venv/tools/$(notdir $(BIN))/python
+
+# The labelling tools take 700 MB, so they have an environment of their own.
+.venv/tools/installed: | .venv/pyvenv.cfg
+	$(PYTHON) -m venv .venv/tools
+	.venv/tools/$(notdir $(BIN))/python -m pip install --quiet $(PIP_FLAGS) datumaro==1.13.12 label-studio-sdk==2.1.2
+	touch $@
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
