@@ -1,5 +1,6 @@
 """`predict` on videos."""
 
+from fractions import Fraction
 from pathlib import Path
 from unittest import mock
 
@@ -18,11 +19,13 @@ DETECTOR = FIXTURES / "detector-1.onnx"
 FRAMES = [scene(1000 + number)[0] for number in range(7)]
 
 
-def filmed(name, images, codec="png", **options):
+def filmed(name, images, codec="png", encoding=None, **options):
     """Write a video of five frames a second, and return its name. PNG loses nothing."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=5, width=images[0].width, height=images[0].height)
         stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        for setting, value in (encoding or {}).items():
+            setattr(stream.codec_context, setting, value)
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
@@ -30,11 +33,18 @@ def filmed(name, images, codec="png", **options):
 
 
 def mark_a_quarter_turn(name):
-    """Set a clockwise quarter turn in the track's matrix, as a phone that is held upright does."""
+    """Set a clockwise quarter turn, as a phone that is held upright does."""
+    set_matrix(name, 0, 1, -1, 0)
+
+
+def set_matrix(name, a, b, c, d):
+    """Set the track's matrix, which shows the pixel (x, y) at (ax + cy, bx + dy)."""
     content = bytearray(Path(name).read_bytes())
     matrix_start = content.rindex(b"tkhd") + 44
     unit = 1 << 16  # 1.0 in fixed point
-    content[matrix_start : matrix_start + 20] = np.array([0, unit, 0, -unit, 0], ">i4").tobytes()
+    content[matrix_start : matrix_start + 20] = (
+        (unit * np.array([a, b, 0, c, d])).astype(">i4").tobytes()
+    )
     Path(name).write_bytes(content)
 
 
@@ -48,6 +58,39 @@ def test_frames_give_what_the_same_pictures_give_in_order_among_images(tmp_path)
     mark_a_quarter_turn(filmed("upright.mov", [FRAMES[2].transpose(Image.Transpose.ROTATE_90)]))
     assert expected[2]
     assert as_json("predict", DETECTOR, "upright.mov")[0]["objects"] == expected[2]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((-1, 0, 0, 1), lambda stored: stored[:, ::-1]),
+        ((1, 0, 0, -1), lambda stored: stored[::-1]),
+        ((-1, 0, 0, -1), lambda stored: stored[::-1, ::-1]),
+        ((0, 1, 1, 0), lambda stored: stored.swapaxes(0, 1)),
+        ((0, -1, -1, 0), lambda stored: stored.swapaxes(0, 1)[::-1, ::-1]),
+    ],
+    ids=["mirrored", "flipped", "half a turn", "transposed", "transverse"],
+)
+def test_each_display_matrix_is_followed(matrix, shown):
+    set_matrix(filmed("clip.mov", FRAMES[:2]), *matrix)
+    frames = [np.asarray(frame.image) for frame in video.Video(Path("clip.mov"), every=1)]
+    assert np.array_equal(frames, [shown(np.asarray(image)) for image in FRAMES[:2]])
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "clip.avi"])
+def test_pixels_that_are_not_square_are_stretched(name):
+    squeezed = [image.resize((40, 64)) for image in FRAMES]
+    filmed(name, squeezed, "mpeg4", {"sample_aspect_ratio": Fraction(2)})
+    assert {frame.image.size for frame in video.Video(Path(name), every=1)} == {(80, 64)}
+
+
+@pytest.mark.parametrize("name", ["clip.avi", "clip.mp4"])
+@pytest.mark.parametrize("codec", ["mpeg4", "libx264"])
+def test_seconds_are_in_order_with_b_frames(name, codec):
+    fading = [FRAMES[0].point(lambda level, step=step: level + step) for step in range(12)]
+    filmed(name, fading, codec, {"max_b_frames": 2})
+    seconds = [line["seconds"] for line in as_json("predict", DETECTOR, name)]
+    assert seconds == pytest.approx(np.arange(12) / 5)
 
 
 def test_every_third_frame_goes_to_each_output():

@@ -1,6 +1,8 @@
-"""A video as its upright frames, decoded one at a time by PyAV."""
+"""A video as the frames that a player shows, decoded one at a time by PyAV."""
 
 import contextlib
+import struct
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +31,8 @@ FFMPEG_OPTIONS = {
     "format_whitelist": "mov,matroska,avi,asf,mpeg,mpegvideo,mpegts",
     "protocol_whitelist": "none",
 }
+# These store when each frame is decoded, which with B-frames is not the order of showing them.
+FORMATS_WITHOUT_SHOWING_TIMES = ("avi", "asf")
 MAX_FRAMES = 200_000  # taken from one video, since the answers for all are held in memory
 MAX_PIXELS = 40_000_000  # of a frame; 8K has 33 million
 
@@ -67,15 +71,17 @@ class Video:
             self._check_limits(self.listed, codec.width * codec.height)
             codec.options = {"max_pixels": str(MAX_PIXELS)}  # the size may change along the way
             start_time = None
-            for number, frame in enumerate(container.decode(stream)):
+            for number, (frame, time) in enumerate(_timed_frames(container, stream)):
                 self.decoded = number + 1
-                self._check_limits(self.decoded, frame.width * frame.height)
+                width = _shown_width(frame.width, stream)
+                self._check_limits(self.decoded, max(width, frame.width) * frame.height)
+                if number == 0:
+                    is_mirrored = _is_mirrored(frame)
                 if start_time is None:
-                    start_time = frame.time
+                    start_time = time
                 if number % self.every == 0:
-                    seconds = None if frame.time is None else round(frame.time - start_time, 3)
-                    image = frame.to_image().rotate(frame.rotation, expand=True)
-                    yield Frame(number, seconds, image)
+                    seconds = None if time is None else round(time - (start_time or 0), 3)
+                    yield Frame(number, seconds, _as_played(frame, width, is_mirrored))
             if not self.decoded:
                 raise self._unreadable("it has no frames")
 
@@ -112,3 +118,40 @@ class Video:
 
     def _unreadable(self, reason: str) -> UnreadableImage:
         return UnreadableImage(str(self.path), reason)
+
+
+def _timed_frames(container: Any, stream: Any) -> Iterator[tuple[Any, float | None]]:
+    """Yield PyAV's frames in the order of showing them, each with its time in seconds."""
+    if container.format.name not in FORMATS_WITHOUT_SHOWING_TIMES:
+        for frame in container.decode(stream):
+            yield frame, frame.time
+        return
+    packet_times: deque[float] = deque()  # the frames take these in turn
+    for packet in container.demux(stream):
+        if packet.size and packet.dts is not None:
+            packet_times.append(float(packet.dts * stream.time_base))
+        for frame in packet.decode():
+            yield frame, packet_times.popleft() if packet_times else None
+
+
+def _shown_width(width: int, stream: Any) -> int:
+    """Return the width of a frame once its pixels are square."""
+    return max(1, round(width * (stream.sample_aspect_ratio or 1)))
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """Return whether the frame's display matrix has a reflection, which its `rotation` omits."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return a * d < b * c
+
+
+def _as_played(frame: Any, width: int, is_mirrored: bool) -> Image.Image:
+    image = frame.to_image()
+    if width != image.width:
+        image = image.resize((width, image.height), Image.Resampling.BICUBIC)
+    if is_mirrored:  # the rotation is that of the x axis, so the reflection is of the other
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image.rotate(frame.rotation, expand=True)
