@@ -179,3 +179,17 @@ def test_files_without_a_resnet_are_refused():
     for name, cause in {"other.pth": "'encoder.weight'", "object.pth": "never loaded"}.items():
         assert cause in refusal("convert", name, "--arch", "resnet18", "--out", "m.safetensors")
     assert sorted(path.name for path in Path().iterdir()) == ["object.pth", "other.pth"]
+
+
+def test_a_checkpoint_saved_without_crcs_is_read_and_a_wrong_crc_is_still_damage():
+    torch.serialization.set_crc32_options(False)
+    try:
+        model, _ = convert(NETWORK.state_dict(), arch="cifar-resnet8-b")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_same_logits(model, NETWORK)
+
+    torch.save(NETWORK.state_dict(), FILE)
+    filters = next(NETWORK.parameters()).numpy().tobytes()
+    FILE.write_bytes(FILE.read_bytes().replace(filters, filters[::-1]))
+    assert "damaged" in refusal("convert", FILE, "--out", "damaged.safetensors")

@@ -17,7 +17,15 @@ from typing import Literal, NamedTuple
 from resnetkit.core.errors import ResnetkitError, suggestion
 
 Stem = Literal[
-    "imagenet", "deep", "deep-tiered", "deep-wide", "deep-averaged", "small", "whitening", "vgg"
+    "imagenet",
+    "deep",
+    "deep-tiered",
+    "deep-wide",
+    "deep-averaged",
+    "small",
+    "small-pooled",
+    "whitening",
+    "vgg",
 ]
 Unit = Literal[
     "original", "squeeze-excitation", "anti-aliased", "preact", "highway", "vgg", "pooled"
@@ -70,8 +78,8 @@ class Architecture:
 
     @property
     def small_images(self) -> bool:
-        """Whether the stem keeps the resolution, as suits CIFAR's 32 px."""
-        return self.stem in ("small", "whitening")
+        """Whether the stem's convolution keeps the resolution, as suits CIFAR's 32 px."""
+        return self.stem in ("small", "small-pooled", "whitening")
 
     @property
     def kind(self) -> str:
@@ -216,6 +224,7 @@ KNOWN_NAMES = (
     *(f"resnet34-{option}" for option in SHORTCUT_SUFFIXES),
     *(f"resnet{depth}-v1.5" for depth in (50, 101, 152)),
     "resnet18-small",
+    "resnet18-small-maxpool",
     "plain18",
     "plain34",
     *(f"preact{depth}" for depth in IMAGENET_DEPTHS),
@@ -369,10 +378,13 @@ def _with_suffixes(architecture: Architecture, suffixes: list[str]) -> Architect
             architecture = replace(architecture, branch="bottleneck-v1.5")
         elif suffix == "small" and architecture.stem == "imagenet":
             architecture = replace(architecture, stem="small")
+        elif suffix == "maxpool" and architecture.stem == "small":
+            architecture = replace(architecture, stem="small-pooled")
         else:
             raise ResnetkitError(
                 f"Unknown model '{architecture.name}': '-{suffix}' does not apply. A residual "
                 "network takes one of -a, -b and -c; the paper's bottlenecks take -v1.5; the "
-                "ImageNet family takes -small, and the cifar- family -bottleneck."
+                "ImageNet family takes -small, and the cifar- family -bottleneck. After -small or "
+                "cifar-, -maxpool keeps the stem's max pooling."
             )
     return architecture

@@ -108,6 +108,7 @@ STEMS: dict[architectures.Stem, Callable[[int], Stem | DeepStem | WhiteningStem 
     "deep-wide": lambda width: DeepStem(64, 64, 2 * width),
     "deep-averaged": AveragedStem,
     "small": lambda width: Stem(width, 3, 1, None),
+    "small-pooled": lambda width: Stem(width, 3, 1, nn.MaxPool2d(3, 2, padding=1)),
     "whitening": lambda width: WhiteningStem(),
     "vgg": lambda width: VggStem(),
 }

@@ -58,14 +58,16 @@ def identify(backbone: StoredBackbone, checkpoint: Checkpoint, reporter: Reporte
 
     spec = _choose_among(fitting, recorded_names, checkpoint.source)
     note = f"The tensors are those of {spec.name}."
-    if backbone.naming is not Naming.OURS:
-        if spec.name.endswith("-v1.5"):
-            note += (
-                " Libraries that use these key names stride on a bottleneck's 3x3 convolution, "
-                "hence v1.5."
-            )
-        if "-small" in spec.name:
-            note += " That assumes no max pooling after the first convolution."
+    if backbone.naming is not Naming.OURS and spec.name.endswith("-v1.5"):
+        note += (
+            " Libraries that use these key names stride on a bottleneck's 3x3 convolution, "
+            "hence v1.5."
+        )
+    if "-small" in spec.name:
+        note += (
+            " That assumes no max pooling after the first convolution. If the network has it, "
+            f"convert it with --arch {spec.name}-maxpool."
+        )
     reporter.note(note)
     return spec
 

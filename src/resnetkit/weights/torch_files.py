@@ -100,6 +100,9 @@ def _read_archive(archive: zipfile.ZipFile, path: Path) -> TorchFile:
         raise ResnetkitError(
             f"{path} unpacks to far more than its size. Give the file as torch.save wrote it."
         )
+    for member in archive.infolist():
+        if member.CRC == 0:  # as after torch.serialization.set_crc32_options(False)
+            del member.CRC  # which zipfile then does not check
     names = archive.namelist()
     pickle_names = [name for name in names if name.endswith("/data.pkl")]
     if not pickle_names:
