@@ -10,8 +10,8 @@ import pytest
 from helpers import FIXTURES, as_json, class_folders, finished, picture, python, save
 from PIL import Image, ImageCms
 
-import resnetkit
-from resnetkit.data.decode import Upload, decode, has_several_frames, upright_rgb
+from resnetkit.data.decode import Upload, decode, from_pillow
+from resnetkit.data.transforms.window import has_several_frames
 
 # Adobe RGB (1998), section 4.3.5: the primaries as XYZ under D50, in rows, and the exponent.
 ADOBE_PRIMARIES = [
@@ -67,13 +67,13 @@ def test_adobe_rgb_is_converted_as_its_specification_says(name, mode):
         icc_profile=icc_profile(ADOBE_GAMMA, ADOBE_PRIMARIES),
     )
     with Image.open(path) as opened:
-        stored, from_pillow = np.asarray(opened.convert("RGB")), upright_rgb(opened)
+        stored, converted = np.asarray(opened.convert("RGB")), from_pillow(opened, name)
     expected = as_srgb(
         (stored / 255) ** ADOBE_GAMMA @ np.array(ADOBE_PRIMARIES) @ np.linalg.inv(SRGB_PRIMARIES)
     )
     assert np.abs(np.asarray(decode(path)) - expected).mean() < 1
     assert np.abs(stored - expected).mean() > 10
-    assert decode(path).tobytes() == from_pillow.tobytes() == upright_rgb(from_pillow).tobytes()
+    assert decode(path).tobytes() == converted.tobytes() == from_pillow(converted, name).tobytes()
 
 
 def test_a_grey_profile_is_applied():
@@ -128,21 +128,21 @@ def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
         assert set(pool.map(ours_and_the_hosts, range(16))) == {expected}
 
 
-@pytest.mark.parametrize(
-    ("brightest", "factor"), [(560, 64), (4095, 16), (16383, 4), (16384, None)]
-)
-def test_16_bit_files_that_use_little_of_their_range_are_named(tmp_path, brightest, factor):
-    values = np.random.default_rng(0).integers(0, 256, (20, 16, 16), dtype=np.uint16)
-    values[13, 0, 0] = brightest
-    for number, pixels in enumerate(values):
-        suffix = "png" if number % 3 else "tif"
-        save(Image.fromarray(pixels), tmp_path / "data" / "ab"[number % 2] / f"{number}.{suffix}")
-    too_dark = [
-        problem for problem in resnetkit.check("data").problems if problem.kind == "too-dark"
-    ]
-    assert [problem.path for problem in too_dark] == (["b/13.png"] if factor else [])
-    if factor:
-        assert f"Multiply them all by {factor}," in too_dark[0].detail
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+def test_a_rotated_photo_with_a_malformed_exif_tag_is_upright(suffix):
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 4, b"72x\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    upright = picture(0, 0, (96, 64))
+    path = save(upright.transpose(Image.Transpose.ROTATE_90), Path(f"a{suffix}"), exif=exif)
+    assert np.abs(np.asarray(decode(path), float) - np.asarray(upright)).mean() < 4
+    assert from_pillow(decode(path), "again").size == upright.size
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+def test_exif_that_is_nonsense_is_ignored(suffix):
+    path = save(picture(0, 0, (96, 64)), Path(f"a{suffix}"), exif=b"Exif\0\0no directory here")
+    assert decode(path).size == (96, 64)
 
 
 @pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.png", "a.webp"])

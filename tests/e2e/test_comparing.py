@@ -33,7 +33,7 @@ def confused(trained, tmp_path_factory):
     """The trained run, with its names for the classes b and c swapped."""
     run = shutil.copytree(trained.run, tmp_path_factory.mktemp("runs") / "confused")
     path = run / "model.safetensors"
-    header = json.dumps({"format": 5, "card": stored_card(run) | {"classes": ["a", "c", "b"]}})
+    header = json.dumps({"format": 6, "card": stored_card(run) | {"classes": ["a", "c", "b"]}})
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"resnetkit": header})
     return run

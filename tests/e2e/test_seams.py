@@ -82,7 +82,7 @@ def test_a_recipe_for_boxes(tmp_path, monkeypatch):
 class Drawn(ImageSource):
     """Images that exist nowhere until they are asked for. A name is a colour and a seed."""
 
-    def image(self, name, short_side=None):
+    def read(self, name, short_side=None):
         return picture(*map(int, name.split("-")))
 
     def open(self, name):

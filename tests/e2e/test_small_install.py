@@ -10,7 +10,10 @@ from importlib import metadata
 from pathlib import Path
 
 import httpx
+import imagecodecs
+import numpy as np
 import pytest
+import tifffile
 from box_helpers import scene
 from helpers import FIXTURES, ROOT, as_json, finished, python, save, text_of
 from packaging.requirements import Requirement
@@ -72,16 +75,23 @@ def test_it_asks_for_the_same_releases_as_the_full_install():
     optional = FULL["optional-dependencies"]
     assert set(SMALL["dependencies"]) <= {
         *FULL["dependencies"],
-        *optional["heic"],
         *optional["export"],
         *optional["serve"],
     }
-    assert SMALL["optional-dependencies"] == {"video": optional["video"]}
+    assert SMALL["optional-dependencies"] == {name: optional[name] for name in ("heic", "video")}
     assert all(SMALL[key] == FULL[key] for key in ("name", "requires-python", "scripts"))
 
 
 def test_all_leaves_out_video_whose_wheels_have_gpl_codecs():
     assert "video" not in Requirement(*FULL["optional-dependencies"]["all"]).extras
+
+
+def test_heic_is_an_extra_of_it(small):
+    ((status, _, errors),) = run_each(
+        small, [["predict", CLASSIFIER, str(FIXTURES / "picture.heic")]]
+    )
+    assert status == 2
+    assert 'pip install "./deploy[heic]"' in errors
 
 
 def test_exports_give_the_full_installs_answers(small):
@@ -93,9 +103,12 @@ def test_exports_give_the_full_installs_answers(small):
         "--dataset=draft",
         "--format=coco",
     ]
-    heic = str(FIXTURES / "picture.heic")
+    deep = np.arange(32 * 32 * 3, dtype=np.uint16).reshape(32, 32, 3) + 30_000
+    Path("deep.png").write_bytes(imagecodecs.png_encode(deep))
+    tifffile.imwrite("deep.tif", deep, compression="lzw")
     commands = [
-        ["predict", CLASSIFIER, "new", heic, "--protocol", "ten-crop", "--ensemble", CLASSIFIER],
+        ["predict", CLASSIFIER, "new", "--protocol", "ten-crop", "--ensemble", CLASSIFIER],
+        ["predict", str(FIXTURES / "export-6.onnx"), "deep.png", "deep.tif"],
         ["predict", DETECTOR, "new", "--tiles", "64"],
         ["predict", DETECTOR, "draft/annotations/instances_default.json"],
         ["info", str(FIXTURES / "export-layers-1.onnx")],

@@ -9,6 +9,7 @@ from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.files import PathLike, unused, writable, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data import groups
+from resnetkit.data.checks import depths
 from resnetkit.data.checks.inspection import check_files, training_split
 from resnetkit.data.dataset import Data, Dataset
 from resnetkit.reports.items import json_lines
@@ -44,7 +45,9 @@ def check(
     workers = Hardware.checked(None, None, threads).workers
 
     chosen_task, dataset = reading.open_data(data, task, read_options, reporter)
-    checked = check_files(groups.by_pattern(dataset, group, reporter), workers, reporter)
+    dataset = groups.by_pattern(dataset, group, reporter)
+    dataset = dataset.windowed(depths.for_training(dataset, workers, reporter))
+    checked = check_files(dataset, workers, reporter)
     dataset = checked.dataset
     groups.note_sizes(dataset, reporter)
     refusal = _reason_not_to_train(dataset)

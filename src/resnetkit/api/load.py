@@ -36,7 +36,7 @@ class LoadedModel:
     ) -> list[Prediction]:
         """Return one prediction for each image. An unreadable file's has an `error`."""
         check_limits(top, min_score)
-        inputs = ImageInputs(as_inputs(images))
+        inputs = ImageInputs(as_inputs(images), self.preprocessing.windowing)
         return [
             self._predictor.prediction(path, predicted, top, min_score)
             for path, predicted in zip(inputs.names, self._predictor.stream(inputs), strict=True)

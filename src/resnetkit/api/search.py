@@ -7,7 +7,6 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.data.inputs import ImageInputs
 from resnetkit.reports import render
 from resnetkit.results import SearchResult
 from resnetkit.retrieval.searching import best_matches
@@ -31,10 +30,11 @@ def search(
     page = None if report is None else unused(report)
     reporter = Reporter(progress)
     started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
-    query = ImageInputs([Path(image)])  # keeps the content of a pipe, which can be read only once
-    ranking = best_matches(IndexFolder(index), query, top, started, reporter)
+    ranking = best_matches(IndexFolder(index), Path(image), top, started, reporter)
     if page:
-        html = render.search_page(str(image), query.image(0), ranking.matches, ranking.folder)
+        html = render.search_page(
+            str(image), ranking.query.image(0), ranking.matches, ranking.folder, ranking.windowing
+        )
         write_atomically(page, html)
     return SearchResult(
         matches=ranking.matches, report=str(page) if page else None, notes=reporter.notes

@@ -6,7 +6,7 @@ the cards of earlier formats.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from resnetkit.config import architectures, training_record
 
@@ -35,6 +35,16 @@ OpenFraction = Annotated[float, Field(gt=0, lt=1)]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 AnchorSize = Annotated[float, Field(ge=1, le=MAX_SIDE)]
 AnchorRatio = Annotated[float, Field(ge=0.02, le=50)]
+Depth = Literal["8-bit", "integer", "float"]  # an image with either of the last two is deep
+
+
+def _check_window(window: tuple[float, float]) -> tuple[float, float]:
+    if window[0] >= window[1]:
+        raise ValueError("the value for black must be below that for white")
+    return window
+
+
+Window = Annotated[tuple[float, float], AfterValidator(_check_window)]  # black, then white
 
 
 class Frozen(BaseModel):
@@ -49,10 +59,36 @@ class Frozen(BaseModel):
         return type(self)(**dict(self) | fields)
 
 
-class Preprocessing(Frozen):
-    """How an upright RGB image becomes the network's input.
+class Windowing(Frozen):
+    """How an image's stored values become the 8 bits that the rest of the preprocessing takes.
 
-    It is resized by one of these rules, and each value v then becomes (v / 255 - mean) / std.
+    An 8-bit image stays as it is. In a deep one, the `window` is stretched over 0 to 255.
+    """
+
+    depths: tuple[Depth, ...] = ("8-bit",)  # of the training images; none if they are unknown
+    window: Window | None = None  # if any of them were deep
+
+    @property
+    def takes_8_bits(self) -> bool:
+        return self.window is None or "8-bit" in self.depths
+
+    @model_validator(mode="after")
+    def _check_deep_images_have_window(self) -> Self:
+        has_deep_images = any(depth != "8-bit" for depth in self.depths)
+        if has_deep_images != (self.window is not None):
+            raise ValueError("a window is for deep images, and they need one")
+        return self
+
+
+EIGHT_BITS = Windowing()
+UNKNOWN_DEPTH = Windowing(depths=())  # of models and runs from before depths were recorded
+
+
+class Preprocessing(Frozen):
+    """How an upright image becomes the network's input.
+
+    `windowing` makes it 8-bit RGB. It is resized by one of these rules, and each value v then
+    becomes (v / 255 - mean) / std.
 
     crop    scales the short side to `scale_to`, and takes the centre square of `size`
     squash  scales both sides to `size`
@@ -67,6 +103,7 @@ class Preprocessing(Frozen):
     std: tuple[Positive, Positive, Positive] = IMAGENET_STD
     per_pixel_mean: bool = False  # the file's `mean_image` is subtracted as well
     mirror: bool = False  # the logits of the image and its mirror are averaged
+    windowing: Windowing = EIGHT_BITS
 
     @property
     def short_side(self) -> int:
@@ -170,6 +207,13 @@ class Card(Frozen):
     @property
     def spec(self) -> architectures.Architecture:
         return architectures.parse(self.architecture)
+
+    @property
+    def windowing(self) -> Windowing:
+        return self.preprocessing.windowing
+
+    def with_windowing(self, windowing: Windowing) -> Self:
+        return self.changed(preprocessing=self.preprocessing.changed(windowing=windowing))
 
     @field_validator("trained_on")
     @classmethod

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.config.card import Frozen, Positive
+from resnetkit.config.card import Frozen, Positive, Window
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import explain
 
@@ -54,6 +54,7 @@ class DataSettings(Frozen):
     group: str | None = None  # a regular expression for file names
     twins: bool = True
     forget_classes: bool = False
+    deep_window: Window | None = None  # in place of the one that would be fitted
     check_limit: Annotated[int, Field(ge=0)] = 50_000
 
 

@@ -92,6 +92,8 @@ def _from_text(text: str, field: FieldInfo) -> str | list[str] | None:
 def _item_type(annotation: Any) -> Any:
     """Return the item type of a tuple or an optional tuple, or None for any other type."""
     for member in (annotation, *typing.get_args(annotation)):
+        if typing.get_origin(member) is typing.Annotated:
+            member = typing.get_args(member)[0]
         if typing.get_origin(member) is tuple:
             return typing.get_args(member)[0]
     return None

@@ -7,7 +7,7 @@ from resnetkit.core.errors import ResnetkitError
 
 # The modules that each extra in pyproject.toml installs.
 MODULES = {
-    "heic": ("pi_heif",),
+    "heic": ("pillow_heif",),
     "ilsvrc": ("scipy",),
     "parquet": ("pyarrow",),
     "video": ("av",),
@@ -16,6 +16,7 @@ MODULES = {
     "search": ("sklearn",),
     "tensorboard": ("tensorboard",),
 }
+SMALL_INSTALL_EXTRAS = ("heic", "video")  # those that deploy/pyproject.toml has too
 # What every install has but the small one, which is built from deploy/pyproject.toml.
 FULL_INSTALL = (
     "torch",
@@ -42,7 +43,7 @@ def require(extra: str, what: object, modules: Sequence[str] | None = None) -> N
     """Refuse `what` unless the extra is installed, or at least the given `modules` of it."""
     if _importable(modules or MODULES[extra]):
         return
-    project = "./deploy" if extra == "video" and not is_full_install() else "."
+    project = "./deploy" if extra in SMALL_INSTALL_EXTRAS and not is_full_install() else "."
     raise ResnetkitError(
         f"{what} needs the {extra} extra. In the resnetkit checkout, run "
         f'pip install "{project}[{extra}]"; or with the wheel, pip install "WHEEL[{extra}]".'

@@ -12,10 +12,12 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from resnetkit.config.card import EIGHT_BITS, Windowing
 from resnetkit.core.problems import Problem
 from resnetkit.data.objects import Objects
 from resnetkit.data.sources.memory import Memory
 from resnetkit.data.sources.protocol import ImageSource
+from resnetkit.data.sources.wrappers import Windowed
 
 UNSPLIT = "all"  # the name of the only split of data that has none of its own
 SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
@@ -96,6 +98,10 @@ class Split:
     def uncached(self) -> Self:
         """Return the same split, read from the originals as `eval` and `predict` read it."""
         return replace(self, source=self.source.uncached())
+
+    def windowed(self, windowing: Windowing) -> Self:
+        """Return the same split, with its images as a model with this `windowing` gets them."""
+        return replace(self, source=Windowed(self.source, windowing))
 
     # Labels
 
@@ -184,6 +190,7 @@ class Dataset:
     given_in_python: bool = False  # then `path` only describes the data, and is no file
     content_digest: bytes = b""  # of images that have no file names to stand for them
     later_paths: tuple[Path, ...] = ()  # of any further DATA, which was merged into this
+    windowing: Windowing = EIGHT_BITS  # that its splits apply; `windowed` sets it
 
     @property
     def first_split(self) -> Split:
@@ -217,6 +224,11 @@ class Dataset:
             return None
         height, width = pixels.shape[1:3]
         return width if height == width and width in SMALL_SIDES else None
+
+    def windowed(self, windowing: Windowing) -> Self:
+        """Return the same data, with its images as a model with this `windowing` gets them."""
+        splits = {name: split.windowed(windowing) for name, split in self.splits.items()}
+        return replace(self, splits=splits, windowing=windowing)
 
     def counts(self) -> np.ndarray:
         """Return the number of images that have each class, in all splits together."""

@@ -1,7 +1,8 @@
-"""The one image decoder: any supported file becomes the upright 8-bit RGB picture of a viewer.
+"""The one image decoder: any supported file becomes an upright image.
 
 A file is first opened as far as its header, where its size is checked. Then its pixels are loaded,
-and last come its orientation, depth, transparency and colour profile.
+and last come its orientation, transparency and colour profile. An ordinary file is then 8-bit RGB,
+as in a viewer. A deep one keeps its values until `transforms.window` makes a picture of them.
 
 Pillow's global settings belong to the host program, and stay untouched. `Image.open` enforces
 `Image.MAX_IMAGE_PIXELS`, and raising that even for a moment would remove the protection of the
@@ -9,24 +10,23 @@ host's other threads. So each format's reader is called directly, under a limit 
 """
 
 import contextlib
-import functools
 import importlib
-import io
 import os
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
+from resnetkit.config.card import EIGHT_BITS, Windowing
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError, TooManyPixels, UnreadableImage
-
-if TYPE_CHECKING:
-    from PIL.ImageCms import ImageCmsTransform
+from resnetkit.data import colours, deep
+from resnetkit.data.deep import Decoded, RawImage
+from resnetkit.data.transforms import window
 
 MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -35,6 +35,7 @@ OTHER_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".p
 SUFFIXES = (*JPEG_SUFFIXES, *OTHER_SUFFIXES, *HEIC_SUFFIXES)
 # Content decides the format, but only among these: some of Pillow's other readers start programs.
 PLUGINS = ("Jpeg", "Png", "WebP", "Tiff", "Bmp", "Gif", "Avif", "Ppm")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 NOT_THIS_FORMAT = (SyntaxError, IndexError, TypeError, struct.error)  # from Pillow's readers
 CHANNEL_COUNTS = (1, 3, 4)  # of an array: grey, RGB or RGBA
 
@@ -49,17 +50,13 @@ TRANSPOSITIONS = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
+MIRRORED_ACROSS = (2, 3, 6, 7)  # after any such swap
+MIRRORED_DOWN = (3, 4, 7, 8)
+ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # in `info`
 
 # Formats whose later frames are pictures too. In JPEG and HEIC they are previews and depth maps.
 FORMATS_WITH_FRAMES = ("GIF", "TIFF", "PNG", "WEBP", "AVIF")
-TIFF_PREVIEW_OR_MASK = 0b101  # bits of the tag NewSubfileType
 FIRST_FRAME_ONLY = "has several frames or pages, and only the first is used"
-# Keys in a decoded image's `info`, for what the check reports about its file.
-SEVERAL_FRAMES_KEY = "resnetkit_several_frames"
-BRIGHTEST_KEY = "resnetkit_brightest"
-
-PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # by a profile's colour space
-SRGB_TOLERANCE = 2  # editions of the sRGB profile differ by up to this many levels, by rounding
 
 
 @dataclass(frozen=True)
@@ -70,17 +67,41 @@ class Upload:
     file: BinaryIO
 
 
-def decode(source: Path | Upload, short_side: int | None = None) -> Image.Image:
-    """Return a file's first frame as upright RGB, or raise `UnreadableImage`.
+def decode(
+    source: Path | Upload, short_side: int | None = None, windowing: Windowing = EIGHT_BITS
+) -> Image.Image:
+    """Return a file as the 8-bit RGB that a model with this `windowing` gets."""
+    name = source.name if isinstance(source, Upload) else str(source)
+    return window.to_picture(read(source, short_side), windowing, name)
+
+
+def read(source: Path | Upload, short_side: int | None = None) -> Decoded:
+    """Return a file's first frame upright, with all its bits, or raise `UnreadableImage`.
 
     Given the `short_side` that the caller will shrink it to, a large JPEG is decoded at a fraction
     of its size. That is never under twice the side, so the caller's filter decides the result.
     """
     with _opened(source) as image:
+        assert image.fp
+        file = cast(BinaryIO, image.fp)
+        if deep.needs_tifffile(image):
+            return _oriented(*deep.read_tiff(file))
+        if image.mode in ("RGB", "RGBA") and deep.is_deep(image):
+            stored = deep.read_colour(image, file)
+            return _oriented(stored, _orientation(image))
         if short_side and image.format in ("JPEG", "MPO"):
             image.draft(None, (2 * short_side, 2 * short_side))
         _load(image)
         return _first_frame(image)
+
+
+def is_deep(source: Path | Upload) -> bool:
+    """Return whether a file's header says that it has over 8 bits a value."""
+    try:
+        with _opened(source) as image:
+            return deep.is_deep(image)
+    except UnreadableImage:  # decoding reports it
+        return False
 
 
 def raw(path: Path) -> Image.Image:
@@ -90,37 +111,30 @@ def raw(path: Path) -> Image.Image:
         return image
 
 
-def from_pillow(image: Image.Image, name: str) -> Image.Image:
-    """Return a caller's image as upright RGB. Pillow may read its file only now."""
+def from_pillow(image: Image.Image, name: str) -> Decoded:
+    """Return a caller's image upright. Pillow may read its file only now."""
     with _as_unreadable(name):
         image.load()
         if not image.width or not image.height:
             raise UnreadableImage(name, "the image has no pixels")
-        return upright_rgb(image)
+        return _upright(image)
 
 
-def from_array(array: np.ndarray) -> Image.Image:
-    """Return uint8 (H, W) or (H, W, C) as an RGB image."""
+def from_array(array: np.ndarray, may_be_deep: bool = True) -> Decoded:
+    """Return (H, W) or (H, W, C) as an image. Any type but uint8 is deep."""
     has_channels = array.ndim == 3 and array.shape[2] in CHANNEL_COUNTS
-    if array.dtype != np.uint8 or not (array.ndim == 2 or has_channels) or not array.size:
+    has_usable_type = array.dtype == np.uint8 or (may_be_deep and array.dtype.kind in "uif")
+    if not has_usable_type or not (array.ndim == 2 or has_channels) or not array.size:
         raise ResnetkitError(
-            "An image array must be uint8, shaped (height, width) or (height, width, 1, 3 or 4); "
+            f"An image array must be {'of numbers' if may_be_deep else 'uint8'}, shaped "
+            "(height, width) or (height, width, 1, 3 or 4); "
             f"this one is {array.dtype}, shaped {array.shape}."
         )
+    if array.dtype != np.uint8:
+        return deep.of_bands(np.atleast_3d(array))
     if has_channels and array.shape[2] == 1:
         array = array[..., 0]
-    return upright_rgb(Image.fromarray(array))
-
-
-def has_several_frames(image: Image.Image) -> bool:
-    """Return whether `decode` took this image from an animation or a file of several pages."""
-    return image.info.get(SEVERAL_FRAMES_KEY) is True
-
-
-def brightest_of_16_bits(image: Image.Image) -> int:
-    """Return the highest value in the 16-bit grey file that this was decoded from, or else 0."""
-    brightest = image.info.get(BRIGHTEST_KEY)
-    return brightest if isinstance(brightest, int) else 0
+    return _upright(Image.fromarray(array))
 
 
 # Sizes and orientations
@@ -131,9 +145,7 @@ def measure(source: Path | Upload) -> tuple[tuple[int, int], int]:
     with _opened(source) as image:
         if image.format == "TIFF":  # Pillow rotates these itself, and gives their upright size
             return image.size, 1
-        stored_size = image.size
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        return stored_size, orientation if orientation in TRANSPOSITIONS else 1
+        return image.size, _orientation(image)
 
 
 def upright_size(stored: tuple[int, int], orientation: int) -> tuple[int, int]:
@@ -179,9 +191,11 @@ def _readers(first_bytes: bytes) -> Iterator[Callable[[BinaryIO], ImageFile.Imag
         reader, accepts = Image.OPEN[plugin.upper()]
         if accepts is None or accepts(first_bytes) is True:  # a string means a missing codec
             yield reader  # type: ignore[misc]
+    if first_bytes.startswith(TIFF_SIGNATURES):
+        yield deep.TiffHeader
     if first_bytes[4:8] == b"ftyp" and extras.installed("heic"):
         # It is not registered with Pillow, since that would change the host's `Image.open`.
-        from pi_heif import HeifImageFile
+        from pillow_heif import HeifImageFile
 
         yield HeifImageFile
 
@@ -222,79 +236,62 @@ def _load(image: ImageFile.ImageFile) -> None:
     image.load()
 
 
-def _first_frame(image: ImageFile.ImageFile) -> Image.Image:
-    """Return the loaded frame as upright RGB, marked if the file has more."""
-    picture = upright_rgb(image)
+def _first_frame(image: ImageFile.ImageFile) -> Decoded:
+    """Return the loaded frame upright, marked if the file has more."""
+    decoded = _upright(image)
     has_more = False
     with contextlib.suppress(Exception):  # damage after the first frame leaves that one readable
         has_more = image.format in FORMATS_WITH_FRAMES and getattr(image, "is_animated", False)
         if has_more and image.format == "TIFF":
-            picture = picture.copy()  # it may be `image` itself, which now moves on
+            if decoded is image:  # which now moves on
+                decoded = image.copy()
             image.seek(1)
             second_page_type = image.getexif().get(ExifTags.Base.NewSubfileType, 0)
-            has_more = not second_page_type & TIFF_PREVIEW_OR_MASK
+            has_more = not second_page_type & deep.PREVIEW_OR_MASK
+    if isinstance(decoded, RawImage):
+        return replace(decoded, has_several_frames=has_more)
     if has_more:
-        picture.info[SEVERAL_FRAMES_KEY] = True
-    return picture
+        decoded.info[window.SEVERAL_FRAMES_KEY] = True
+    return decoded
 
 
-# From stored values to what a viewer shows
+# From a loaded image to an upright one
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """Return the image upright, in 8 bits, with any transparency laid over white, and in sRGB."""
-    profile, stored_mode = image.info.get("icc_profile"), image.mode
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    brightest = 0.0
-    if stored_mode.startswith(("I", "F")):  # grey, as integers of 16 or 32 bits or as floats
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        brightest = float(values.max())
-        white = max(1.0 if stored_mode == "F" else 65535.0, brightest)
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    picture = _to_srgb(image, profile, stored_mode)
-    if stored_mode.startswith("I"):
-        picture.info[BRIGHTEST_KEY] = int(brightest)
-    return picture
+def _upright(image: Image.Image) -> Decoded:
+    """Return the image upright: in RGB if it is an ordinary picture, or else as its values."""
+    profile, is_tiff = image.info.get("icc_profile"), image.format == "TIFF"
+    orientation = _orientation(image)
+    if orientation != 1:
+        image = apply_orientation(image, orientation)
+        for key in ORIENTATION_KEYS:  # so that it is not applied again
+            image.info.pop(key, None)
+    if image.mode.startswith(("I", "F")):
+        return RawImage(np.asarray(image), profile=profile)
+    has_alpha = image.mode in ("RGBA", "LA")
+    if has_alpha and deep.is_measurement(np.asarray(image.getchannel("A")), is_tiff):
+        return deep.of_bands(np.asarray(image), is_tiff=is_tiff, profile=profile)
+    return colours.as_srgb(image, profile, image.mode)
 
 
-def _to_srgb(image: Image.Image, profile: object, stored_mode: str) -> Image.Image:
-    """Return the image as RGB. A profile is ignored if broken, or for another colour space."""
-    transform = _srgb_transform(profile) if profile and isinstance(profile, bytes) else None
-    if transform is None or transform.input_mode != _colour_space(stored_mode):
-        return _in_mode(image, "RGB")
-    return transform.apply(_in_mode(image, transform.input_mode))
-
-
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Convert the image, without the copy that Pillow makes if it has that mode already."""
-    return image if image.mode == mode else image.convert(mode)
-
-
-def _colour_space(mode: str) -> str:
-    if mode in ("CMYK", "LAB"):
-        return mode
-    return "RGB" if mode.startswith("P") else Image.getmodebase(mode)
-
-
-@functools.lru_cache(maxsize=16)
-def _srgb_transform(profile: bytes) -> "ImageCmsTransform | None":
-    """Return the transform from an ICC profile to sRGB, or None if it is unusable or is sRGB."""
-    from PIL import ImageCms  # which loads LittleCMS
-
+def _orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation. As in a viewer, it is 1 if that cannot be read."""
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = PROFILE_MODES[source.profile.xcolor_space.strip()]
-        # Without its one-pixel cache, a transform can be shared between threads.
-        transform = ImageCms.buildTransform(
-            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
-        )
-    except (ImageCms.PyCMSError, OSError, ValueError, KeyError, ImportError):
-        return None
-    levels = np.arange(0, 256, 15, dtype=np.uint8)
-    colour_cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(len(levels), -1, 3)
-    samples = Image.fromarray(colour_cube).convert(mode)
-    change = np.asarray(transform.apply(samples), np.int16) - np.asarray(samples.convert("RGB"))
-    return transform if np.abs(change).max() > SRGB_TOLERANCE else None
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (*NOT_THIS_FORMAT, ValueError):
+        return 1
+    return orientation if orientation in TRANSPOSITIONS else 1
+
+
+def _oriented(raw: RawImage, orientation: int) -> RawImage:
+    """Do to stored values what `apply_orientation` does to a picture."""
+
+    def upright(array: np.ndarray) -> np.ndarray:
+        if orientation in SIDEWAYS:
+            array = array.swapaxes(0, 1)
+        if orientation in MIRRORED_ACROSS:
+            array = array[:, ::-1]
+        return array[::-1] if orientation in MIRRORED_DOWN else array
+
+    alpha = None if raw.alpha is None else upright(raw.alpha)
+    return replace(raw, values=upright(raw.values), alpha=alpha)

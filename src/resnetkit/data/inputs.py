@@ -10,9 +10,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from resnetkit.config.card import Windowing
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.data import decode
+from resnetkit.data.deep import Decoded
+from resnetkit.data.transforms import window
 
 ImageInput = PathLike | Image.Image | np.ndarray | bytes | BinaryIO  # or a torch tensor
 Readable = Path | decode.Upload | Image.Image | np.ndarray  # what each of those is turned into
@@ -30,13 +33,15 @@ def as_inputs(images: ImageInput | Iterable[ImageInput]) -> list[Any]:
 
 
 class ImageInputs:
-    """A caller's images, read by position as a `Split`'s are."""
+    """A caller's images, read by position as a `Split`'s are, for a model with this `windowing`."""
 
     pixels = None  # they are never one array of the network's input size, as a split's can be
 
-    def __init__(self, inputs: Sequence[ImageInput | decode.Upload]) -> None:
+    def __init__(self, inputs: Sequence[ImageInput | decode.Upload], windowing: Windowing) -> None:
         self.names = [_name(image) for image in inputs]
         self.with_several_frames: set[int] = set()  # positions, among those read so far
+        self.warnings: dict[int, str] = {}  # likewise
+        self._windowing = windowing
         self._inputs = [_readable(image) for image in inputs]
         # A Pillow image decodes itself on first use, and may be in the list twice.
         self._pillow_lock = threading.Lock()
@@ -46,23 +51,31 @@ class ImageInputs:
 
     def image(self, index: int, short_side: int | None = None) -> Image.Image:
         """Return the upright RGB image. Given a `short_side` to shrink to, it may come smaller."""
-        source = self._inputs[index]
-        if isinstance(source, np.ndarray):
-            return decode.from_array(source)
-        if isinstance(source, Image.Image):
-            with self._pillow_lock:
-                return decode.from_pillow(source, "the image")
-        image = decode.decode(source, short_side)
-        if decode.has_several_frames(image):
+        name = self.names[index] or "the image"
+        picture = window.to_picture(self._read(index, short_side), self._windowing, name)
+        if window.has_several_frames(picture):
             self.with_several_frames.add(index)
-        return image
+        warning = window.warning_of(picture)
+        if warning:
+            self.warnings[index] = warning
+        return picture
 
     def original_size(self, index: int) -> tuple[int, int]:
         """Return the upright width and height, of which `image` may give a fraction."""
         source = self._inputs[index]
         if isinstance(source, np.ndarray | Image.Image):
-            return self.image(index).size
+            return self._read(index).size
         return decode.upright_size(*decode.measure(source))
+
+    def _read(self, index: int, short_side: int | None = None) -> Decoded:
+        source = self._inputs[index]
+        if isinstance(source, np.ndarray):
+            # Without a window, nothing says whether floats run to 1 or to 255.
+            return decode.from_array(source, may_be_deep=self._windowing.window is not None)
+        if isinstance(source, Image.Image):
+            with self._pillow_lock:
+                return decode.from_pillow(source, "the image")
+        return decode.read(source, short_side)
 
 
 def is_pipe(path: Path) -> bool:
@@ -97,6 +110,6 @@ def _readable(image: Any) -> Readable:
     if isinstance(content, bytes | bytearray | memoryview):
         return decode.Upload("the image", io.BytesIO(content))
     raise ResnetkitError(
-        "An image must be a path, a Pillow image, a uint8 array or tensor, or a file's content as "
+        "An image must be a path, a Pillow image, an array or tensor, or a file's content as "
         f"bytes or a binary file object, not {type(image).__name__}."
     )

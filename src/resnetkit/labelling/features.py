@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.problems import as_problems
+from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import LabelKind
@@ -59,6 +59,7 @@ class FrozenNetwork:
                 resize="squash", scale_to=None, interpolation="bilinear", mirror=False
             )
             model = replace(model, card=card.changed(preprocessing=whole_photo))
+        self.other_scales: list[Problem] = []  # of the files that have been run
         self.digest = file.digest(model)
         self._extractor = FeatureExtractor(model, runtime, earlier_stages=True)
         self.width = self._extractor.width
@@ -68,12 +69,15 @@ class FrozenNetwork:
     def run(self, paths: Sequence[Path]) -> Iterator[PhotoBatch]:
         """Yield the features and scores of these files, batch by batch."""
         batches = chunks(len(paths), self._extractor.batch_size)
-        for batch in self._extractor.load(ImageInputs(paths), batches):
+        inputs = ImageInputs(paths, self._extractor.card.windowing)
+        for batch in self._extractor.load(inputs, batches):
             if batch.indices:
                 features, scores = self._features_and_scores(np.stack(batch.prepared))
             else:
                 features, scores = np.empty((0, self.width)), np.empty((0, len(self.classes)))
             yield PhotoBatch(batch.indices, features, scores, batch.failures)
+        for index, warning in sorted(inputs.warnings.items()):
+            self.other_scales.append(Problem("other-scale", str(paths[index]), warning))
 
     def _features_and_scores(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pooled = self._extractor.features(pixels)
@@ -194,6 +198,7 @@ class Extraction:
             done = int(self.embedding.vectors.ready.sum()) + len(self.photos.unreadable)
             reporter.advance("features", min(done, total), total)
         reporter.note_problems(as_problems(self.photos.unreadable.copy()))
+        reporter.note_problems(self._network.other_scales)
         self.embedding.fit()
         if self._file.failure:
             reporter.note(

@@ -7,6 +7,7 @@ import io
 import re
 from pathlib import Path
 
+from resnetkit.config.card import EIGHT_BITS
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.problems import Problem
@@ -40,6 +41,7 @@ class Photos:
         self.positions = {name: position for position, name in enumerate(self.names)}
         # The reason, for each photo that has failed to decode so far. Any thread may add to it.
         self.unreadable: dict[str, str] = {}
+        self.windowing = EIGHT_BITS  # by which they are shown; the session sets its model's
 
     def __len__(self) -> int:
         return len(self.names)
@@ -66,7 +68,7 @@ class Photos:
         try:
             if not (path.is_file() and path.resolve().is_relative_to(self.root)):
                 raise UnreadableImage(name, "it is no longer in the folder")
-            image = decode(path, side // 2)
+            image = decode(path, side // 2, self.windowing)
         except UnreadableImage as error:
             self.unreadable[name] = error.reason
             raise

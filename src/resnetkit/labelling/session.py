@@ -8,15 +8,18 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from resnetkit.config.card import Card, Windowing
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import Reporter
+from resnetkit.data.checks import depths
+from resnetkit.data.sources.files import Files
 from resnetkit.labelling import earlier_run
 from resnetkit.labelling.decisions import Decisions, Mark, locked_folder
 from resnetkit.labelling.earlier_run import EarlierRun
@@ -103,6 +106,8 @@ def open_session(
     table = LabelsCsv(out, photos.root)
     table.read(reporter)  # to refuse an unusable one before the weights are downloaded
     loaded = load_classifier_for_features(model, reporter)
+    photos.windowing = _windowing(photos, loaded.card, runtime.threads, reporter)
+    loaded = replace(loaded, card=loaded.card.with_windowing(photos.windowing))
     network = FrozenNetwork(loaded, runtime)
     run = earlier_run.read(model, network.classes, photos, table.path, reporter)
     with locked_folder(table.path) as state_folder:
@@ -111,6 +116,13 @@ def open_session(
         extraction = Extraction(photos, network, state_folder, trained_on)
         with extraction.in_background(set(decisions.rows), reporter):
             yield LabellingSession(decisions, extraction, run)
+
+
+def _windowing(photos: Photos, card: Card, workers: int, reporter: Reporter) -> Windowing:
+    """Return how the photos become 8 bits, for the page and for the network alike."""
+    if continuing.keeps_its_windowing(card):
+        return card.windowing
+    return depths.for_images(Files(photos.root), photos.names, workers, reporter)
 
 
 class LabellingSession:

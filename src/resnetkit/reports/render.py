@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from PIL import Image, ImageOps
 
+from resnetkit.config.card import Windowing
 from resnetkit.core.errors import UnreadableImage, counted
 from resnetkit.core.problems import by_kind
 from resnetkit.core.short_paths import ShortPaths
@@ -226,13 +227,18 @@ def study_page(
 
 
 def search_page(
-    query_name: str, query: Image.Image, matches: Sequence[Match], folder: Path
+    query_name: str,
+    query: Image.Image,
+    matches: Sequence[Match],
+    folder: Path,
+    windowing: Windowing,
 ) -> bytes:
     """Return the page of a search. The matches are named by their paths in the indexed `folder`."""
     pictured = []
     for match in matches[:MOST_PICTURED_MATCHES]:
         path = Path(match.path)
-        pictured.append((path.relative_to(folder).as_posix(), match.score, _thumbnail(path)))
+        name = path.relative_to(folder).as_posix()
+        pictured.append((name, match.score, _thumbnail(path, windowing)))
     return fill(
         "search.html",
         title=f"Images like {ShortPaths().path(query_name)}",
@@ -242,9 +248,10 @@ def search_page(
     )
 
 
-def _thumbnail(path: Path) -> str | None:
+def _thumbnail(path: Path, windowing: Windowing) -> str | None:
     """Return the image on a white square, in base64, or None if it cannot be read."""
     try:
-        return base64_jpeg(ImageOps.pad(decode(path, SIDE), (SIDE, SIDE), color="white"))
+        picture = decode(path, SIDE, windowing)
+        return base64_jpeg(ImageOps.pad(picture, (SIDE, SIDE), color="white"))
     except UnreadableImage:
         return None

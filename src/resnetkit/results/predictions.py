@@ -36,3 +36,4 @@ class Prediction:
     seconds: float | None = None  # since that video's first frame
     # Whether it is unlike the training images; None if the model cannot tell.
     unfamiliar: bool | None = None
+    warning: str | None = None  # if its depth or its values are not those that the model is for

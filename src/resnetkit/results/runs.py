@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from resnetkit.config import training_record
+from resnetkit.config.card import UNKNOWN_DEPTH, Windowing
 from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
@@ -50,6 +51,7 @@ class Manifest:
     label_columns: tuple[str, ...] = ()
     box_columns: tuple[str, ...] = ()
     label_separator: str | None
+    windowing: Windowing = UNKNOWN_DEPTH  # as the model's card will have it
 
     # Digests, by which a resumed run knows that nothing has changed.
     listing: str  # of the images' names and labels

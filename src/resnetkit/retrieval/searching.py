@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from resnetkit.config.card import Windowing
 from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data.inputs import ImageInputs
 from resnetkit.results import Match
@@ -21,12 +23,14 @@ from resnetkit.weights import file
 class Ranking:
     matches: list[Match]  # the best first
     folder: Path  # that was indexed
+    query: ImageInputs
+    windowing: Windowing  # of the index
 
 
 def best_matches(
-    index: IndexFolder, query: ImageInputs, top: int, runtime: Runtime, reporter: Reporter
+    index: IndexFolder, query: Path, top: int, runtime: Runtime, reporter: Reporter
 ) -> Ranking:
-    """Return the `top` indexed images that are most like the one image in `query`."""
+    """Return the `top` indexed images that are most like the image in the file `query`."""
     if top < 1:
         raise ResnetkitError(f"--top must be 1 or more, not {top}.")
     contents = index.read(to_update=False)
@@ -36,7 +40,11 @@ def best_matches(
             f"{index.model_path} is not the model that made this index ({contents.header.model})."
         )
     extractor = FeatureExtractor(model, runtime)
-    pixels = np.stack([extractor.prepare(query, 0)])
+    inputs = ImageInputs([query], model.card.windowing)  # keeps a pipe's content, to read it twice
+    pixels = np.stack([extractor.prepare(inputs, 0)])
+    reporter.note_problems(
+        Problem("other-scale", str(query), warning) for warning in inputs.warnings.values()
+    )
     (query_vector,) = contents.encoder(descriptors_of(extractor, pixels))
     with runtime.applied():
         neighbours = nearest(contents.vectors, query_vector, top)
@@ -46,7 +54,7 @@ def best_matches(
     gone = [match.path for match in matches if not Path(match.path).exists()]
     if gone:
         reporter.note(f"These have moved or gone, so run `resnet index` again: {listing(gone, 3)}.")
-    return Ranking(matches, folder)
+    return Ranking(matches, folder, inputs, model.card.windowing)
 
 
 def nearest(vectors: Tensor, query: Tensor, top: int) -> list[tuple[int, float]]:

@@ -16,10 +16,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from resnetkit.config.card import Windowing
 from resnetkit.core.errors import Interrupted, ResnetkitError, choose, counted
 from resnetkit.core.problems import Problem, as_problems
 from resnetkit.core.progress import Reporter
+from resnetkit.data.checks import depths
 from resnetkit.data.decode import decode
+from resnetkit.data.sources.files import Files
+from resnetkit.data.transforms.window import warning_of
 from resnetkit.data.tree import Tree
 from resnetkit.data.workers import chunks
 from resnetkit.results import IndexResult
@@ -27,6 +31,7 @@ from resnetkit.retrieval import encodings
 from resnetkit.retrieval.encodings import ENCODINGS, Encoder, descriptors_of
 from resnetkit.retrieval.store import FileStamp, IndexContents, IndexFolder, IndexHeader
 from resnetkit.runtime import Runtime
+from resnetkit.tasks import continuing
 from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.weights import file
 
@@ -68,7 +73,15 @@ def update(
     reporter: Reporter,
 ) -> IndexResult:
     """Make `index` hold the images under `root`, and return what has changed."""
-    indexer = _Indexer(root, _list_images(root), FeatureExtractor(model, runtime), reporter)
+    names = _list_images(root)
+    if index.exists and index.model_path.is_file() and not model.card.windowing.window:
+        windowing = file.load(index.model_path).card.windowing
+    elif continuing.keeps_its_windowing(model.card):
+        windowing = model.card.windowing
+    else:
+        windowing = depths.for_images(Files(root), names, runtime.threads, reporter)
+    model = replace(model, card=model.card.with_windowing(windowing))
+    indexer = _Indexer(root, names, FeatureExtractor(model, runtime), reporter)
     folder = root.resolve()
     digest = file.digest(model)
     with index.locked():
@@ -104,7 +117,7 @@ def update(
         indexer.encode_the_rest(encoder, save)
         contents = save()
 
-    problems = as_problems(indexer.unreadable)
+    problems = as_problems(indexer.unreadable) + indexer.other_scales
     reporter.note_problems(problems)
     if header.fitted_on * OUTGROWN_FACTOR < min(MAX_SAMPLE_IMAGES, len(contents.names)):
         sample = counted(header.fitted_on, "image")
@@ -200,6 +213,7 @@ class _Indexer:
         self.reporter = reporter
         self.rows: dict[str, _IndexRow] = {}
         self.unreadable: dict[str, str] = {}  # the reason, by name
+        self.other_scales: list[Problem] = []
 
     def fit_encoder(self, options: IndexOptions) -> Encoder:
         """Return an encoder that is fitted to a sample of the files, which get the first rows."""
@@ -273,7 +287,7 @@ class _Indexer:
 
     def _describe(self, names: list[str], stage: str) -> Iterator[_DescribedBatch]:
         """Run the files through the network, and note those that cannot be read."""
-        files = _StampingFiles(self.root, names)
+        files = _StampingFiles(self.root, names, self.extractor.card.windowing)
         batches = chunks(len(names), self.extractor.batch_size)
         for indices, batch in zip(batches, self.extractor.load(files, batches), strict=True):
             for index, reason in batch.failures.items():
@@ -283,6 +297,7 @@ class _Indexer:
                 descriptors = descriptors_of(self.extractor, np.stack(batch.prepared))
                 yield _DescribedBatch(stamps, descriptors)
             self.reporter.advance(stage, indices.stop, len(names))
+        self.other_scales += sorted(files.problems, key=lambda problem: problem.path)
 
     def _add_rows(self, batch: _DescribedBatch, encoder: Encoder) -> None:
         vectors = encoder(batch.descriptors)
@@ -298,16 +313,22 @@ class _StampingFiles:
 
     pixels = None
 
-    def __init__(self, root: Path, names: list[str]) -> None:
+    def __init__(self, root: Path, names: list[str], windowing: Windowing) -> None:
         self.root = root
         self.names = names
+        self.windowing = windowing
         self.stamps: dict[int, FileStamp] = {}
+        self.problems: list[Problem] = []
 
     def image(self, index: int, short_side: int | None = None) -> Image.Image:
         path = self.root / self.names[index]
         matches_nothing = FileStamp(-1, -1, f"unread {self.names[index]}")
         self.stamps[index] = _stamp(path) or matches_nothing
-        return decode(path, short_side)
+        picture = decode(path, short_side, self.windowing)
+        warning = warning_of(picture)
+        if warning:
+            self.problems.append(Problem("other-scale", self.names[index], warning))
+        return picture
 
     def original_size(self, index: int) -> tuple[int, int]:
         return self.image(index).size

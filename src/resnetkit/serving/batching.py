@@ -110,7 +110,7 @@ class RequestBatcher:
         return batch
 
     def _answer(self, batch: list[_QueuedImage]) -> list[ImageAnswer]:
-        inputs = ImageInputs([image.upload for image in batch])
+        inputs = ImageInputs([image.upload for image in batch], self.predictor.card.windowing)
         answers = []
         for index, outcome in enumerate(self.predictor.stream(inputs)):
             name = batch[index].upload.name

@@ -99,7 +99,9 @@ def _measure_run(
     recipe = ClassifierRecipe.from_flat(plan.settings)
     model = load_classifier(run.model, reporter)
     # A run that the user supplied may have been trained on other data, and held out other images.
-    splits = divide(dataset, [] if experiment.takes_runs else plan.held_out)
+    splits = divide(
+        dataset.windowed(plan.manifest.windowing), [] if experiment.takes_runs else plan.held_out
+    )
 
     responses = gradients = initial_gradients = None
     if experiment.measures_responses:

@@ -24,6 +24,14 @@ def is_users_own(card: Card) -> bool:
     return card.origin.startswith(TRAINED_HERE)
 
 
+def keeps_its_windowing(card: Card) -> bool:
+    """Return whether a model that only gives features must still get images by its own rule.
+
+    Others, such as published weights, can be given a window that is fitted to the images at hand.
+    """
+    return card.windowing.window is not None or (is_users_own(card) and not card.windowing.depths)
+
+
 def shares_classes(card: Card, classes: Sequence[str]) -> bool:
     """Return whether any of the model's classes is among `classes`."""
     return len(class_names.missing(card.classes, classes)) < len(card.classes)

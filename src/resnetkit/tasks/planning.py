@@ -17,10 +17,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 from resnetkit.config import architectures
+from resnetkit.config.card import Card, Windowing
 from resnetkit.config.recipes import Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import splitting
-from resnetkit.data.checks import inspection
+from resnetkit.data.checks import depths, inspection
 from resnetkit.data.checks.inspection import Checked, training_split
 from resnetkit.data.dataset import Dataset, Split
 from resnetkit.data.sources.caches import Thumbnails
@@ -125,18 +126,20 @@ def check_and_divide(
     thumbnail_side: int | None = None,
     folds_refusal: str | None = NO_FOLDS,
     also_learnt: Collection[str] = (),
+    teacher: Card | None = None,
 ) -> DividedData:
     """Check the images, and decide which are trained on and which are scored.
 
     `thumbnail_side` is the largest short side at which training reads a photo, if shrunken copies
     would help. `folds_refusal` says why the trainer cannot cross-validate, or is None if it can.
     `also_learnt` has the digests of images that are known to a model other than the starting one.
+    `teacher` is the card of any model that will be shown the same pixels.
     """
     recipe: Recipe = draft.recipe
     if recipe.data.folds and folds_refusal:
         raise ResnetkitError(folds_refusal)
     fraction = _validation_fraction(setup, recipe)
-    checked = _check_images(setup, recipe, thumbnail_side)
+    checked = _check_images(setup, recipe, _windowing(setup, draft, teacher), thumbnail_side)
     learnt = set(also_learnt)
     if draft.start:
         learnt |= continuing.learnt_by(recipe.model, draft.start.card)
@@ -195,9 +198,33 @@ def _validation_fraction(setup: TrainingSetup, recipe: Recipe) -> float:
     return min(splitting.VALIDATION_FRACTION, MAX_HELD_OUT / max(1, scorable))
 
 
-def _check_images(setup: TrainingSetup, recipe: Recipe, thumbnail_side: int | None) -> Checked:
+def _windowing(setup: TrainingSetup, draft: Draft[Any], teacher: Card | None) -> Windowing:
+    """Return how a new run's images become 8 bits. A student must share its teacher's window."""
+    stated = draft.recipe.data.deep_window
+    if teacher and teacher.windowing.window:
+        if stated not in (None, teacher.windowing.window):
+            raise ResnetkitError(
+                "A student takes its teacher's window, so leave out --set deep_window."
+            )
+        return teacher.windowing
+    earlier = draft.start.card.windowing.window if draft.start else None
+    workers, reporter = setup.runtime.threads, setup.reporter
+    windowing = setup.runtime.group.decide(
+        lambda: depths.for_training(setup.dataset, workers, reporter, stated, earlier), Windowing
+    )
+    if teacher and "8-bit" not in windowing.depths:
+        raise ResnetkitError(
+            "These images are deep, and the teacher has no window for them. Fine-tune it on this "
+            "data first, with `resnet train DATA --model TEACHER`, and give that run as --teacher."
+        )
+    return windowing
+
+
+def _check_images(
+    setup: TrainingSetup, recipe: Recipe, windowing: Windowing, thumbnail_side: int | None
+) -> Checked:
     """Decode every file, unless there are too many, and keep thumbnails if there is room."""
-    dataset, limit = setup.dataset, recipe.data.check_limit
+    dataset, limit = setup.dataset.windowed(windowing), recipe.data.check_limit
     if dataset.in_memory:
         return inspection.check_listing(dataset)
     if dataset.size > limit:
@@ -281,7 +308,7 @@ def resumed_data(
     """Return the data as the run divided it, provided that its images have not changed."""
     stored = setup.resumed
     assert stored
-    checked = _check_images(setup, recipe, thumbnail_side)
+    checked = _check_images(setup, recipe, stored.manifest.windowing, thumbnail_side)
     if checked.fingerprint != stored.manifest.fingerprint:
         raise data_changed(setup.dataset)
     twins = splitting.merge_twins(stored.division.twins, checked.duplicates)

@@ -7,7 +7,7 @@ that an export can do without.
 
 import abc
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -100,6 +100,7 @@ class Predicted(Generic[P, O]):
 
     prepared: P
     output: O
+    warning: str | None = None  # if its depth or its values are not those that the model is for
 
 
 def images_per_batch(size: int, accelerated: bool, multiple: int = 1) -> int:
@@ -199,7 +200,7 @@ class Predictor(ImageLoader[P], Generic[P, O]):
             outputs = self.run(batch.prepared) if batch.prepared else ()
             by_index: dict[int, Predicted[P, O] | str] = dict(batch.failures)
             for index, prepared, output in zip(batch.indices, batch.prepared, outputs, strict=True):
-                by_index[index] = Predicted(prepared, output)
+                by_index[index] = Predicted(prepared, output, images.warnings.get(index))
             for index in indices:
                 yield by_index[index]
 
@@ -209,7 +210,8 @@ class Predictor(ImageLoader[P], Generic[P, O]):
         """Return the answer for an item of `stream`, with an `error` if it could not be read."""
         if isinstance(predicted, str):
             return Prediction(path, error=predicted)
-        return self.answer(path, predicted.output, top, min_score)
+        answer = self.answer(path, predicted.output, top, min_score)
+        return replace(answer, warning=predicted.warning) if predicted.warning else answer
 
 
 def check_limits(top: int, min_score: float | None) -> None:

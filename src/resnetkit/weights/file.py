@@ -155,7 +155,8 @@ def digest(model: Model[Any]) -> str:
     tensors = list(model.network.state_dict().values())
     if model.mean_image is not None:
         tensors.append(model.mean_image)
-    hasher = hashlib.sha256(model.card.preprocessing.model_dump_json().encode())
+    unused = None if model.card.windowing.window else {"windowing"}
+    hasher = hashlib.sha256(model.card.preprocessing.model_dump_json(exclude=unused).encode())
     for tensor in tensors:
         hasher.update(tensor.contiguous().numpy().tobytes())
     return hasher.hexdigest()

@@ -8,12 +8,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from resnetkit.config.card import Card
+from resnetkit.config.card import UNKNOWN_DEPTH, Card
 from resnetkit.core.errors import ResnetkitError, suggestion
 from resnetkit.core.files import PathLike, Versioned, explain, from_json
 
 HEADER_KEY = "resnetkit"  # in the metadata of a safetensors or an ONNX file
-FORMAT = 5
+FORMAT = 6
 
 
 def write_header(card: Card) -> str:
@@ -32,11 +32,13 @@ def upgrade(header: dict[str, Any]) -> dict[str, Any]:
        `image_sides`, `unused_scores` and `torchvision_transform`.
     4. Adds `unfamiliar_above` and `detection.rpn_scores`.
     5. Adds `trained_on`.
+    6. Adds `preprocessing.windowing`.
 
-    Each added field has a default that means what its absence meant, so no card needs rewriting
-    yet. A format that renames a field, or changes its default, adds its step here.
+    Each added field but the last has a default that means what its absence meant.
     """
-    return header | {"format": FORMAT}
+    card = header["card"]
+    preprocessing = card["preprocessing"] | {"windowing": UNKNOWN_DEPTH.model_dump()}
+    return header | {"format": FORMAT, "card": card | {"preprocessing": preprocessing}}
 
 
 def read_card(text: str, source: object, kind: str = "model") -> Card:

@@ -61,6 +61,12 @@ class TargetLibrary:
                 "much that changes. `resnet export` writes the model as it is, as ONNX."
             )
         self.write_files(model, target, reporter)
+        window = model.card.windowing.window
+        if window:
+            reporter.note(
+                f"{self.name} has no place for this model's window. Before anything else, stretch "
+                f"each deep image so that {window[0]!r} is 0 and {window[1]!r} is 255, and clip it."
+            )
 
 
 def unportable_parts(card: Card) -> list[str]:
@@ -89,7 +95,7 @@ def _state_dict(model: file.Model, rules: key_names.Rules) -> dict[str, Tensor]:
 
 def _check_for_torchvision(spec: Architecture) -> None:
     same_blocks = spec.unit == "original" and spec.shortcut == "b" and spec.branch != "bottleneck"
-    if same_blocks and spec.stem in ("imagenet", "small") and len(spec.blocks) == 4:
+    if same_blocks and spec.stem in ("imagenet", "small", "small-pooled") and len(spec.blocks) == 4:
         return
     if _lacking_in_timm(spec):
         remedy = "`resnet export` writes it as ONNX."
@@ -113,10 +119,10 @@ def _write_for_torchvision(model: file.Model, target: Path, reporter: Reporter) 
         buffer = io.BytesIO()
         torch.save(tensors, buffer)
         write_atomically(target, buffer.getvalue())
-    if card.spec.stem == "small":
+    if card.spec.small_images:
+        no_pooling = " and maxpool = Identity()" if card.spec.stem == "small" else ""
         reporter.note(
-            "In torchvision's ResNet, set conv1 = Conv2d(3, 64, 3, 1, 1, bias=False) and "
-            "maxpool = Identity()."
+            f"In torchvision's ResNet, set conv1 = Conv2d(3, 64, 3, 1, 1, bias=False){no_pooling}."
         )
     reporter.note(f"Prepare RGB images with {_torchvision_transform(card.preprocessing)}.")
     if card.classes:

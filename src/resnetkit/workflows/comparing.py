@@ -82,13 +82,16 @@ def _score_all(
     reporter: Reporter,
 ) -> list[_ScoredRun]:
     """Score every run on those of the shared images that all can read, in the same groups."""
-    images = shared.split
+    images = shared.split.windowed(runs[0].card.windowing)
     if any(scoring.finds_twins(run.plan) for run in runs):
         images = scoring.caching_miniatures(images)
     answers = []
     for evaluator in evaluators:
         evaluator.also_score(shared.classes)
-        relabelled, _ = relabel(images, shared.classes, evaluator.card.classes)
+        for_run = images
+        if evaluator.card.windowing != runs[0].card.windowing:
+            for_run = shared.split.windowed(evaluator.card.windowing)
+        relabelled, _ = relabel(for_run, shared.classes, evaluator.card.classes)
         answers.append(evaluator.run(shared.name, relabelled, processes, reporter))
 
     readable = set.intersection(*(set(per_image.split.names) for per_image in answers))

@@ -33,6 +33,12 @@ def open_predictor(
             f"An ensemble cannot mix the tasks {' and '.join(task_names)}. "
             "Its models need the same task and classes."
         )
+    windows = {member.card.windowing.window for member in members}
+    if len(windows) > 1:
+        raise ResnetkitError(
+            "The models of an ensemble see the same pixels, and these have different windows for "
+            "deep images. Train them with the same --set deep_window=LOW,HIGH."
+        )
     return registry.named(task_names[0]).predictor(members, options or TestOptions())
 
 

@@ -67,6 +67,11 @@ def predict_files(
                 if flag in targets and targets[flag].is_dir():
                     seal(targets[flag])
 
+    reporter.note_problems(
+        Problem("other-scale", str(prediction.path), prediction.warning)
+        for prediction in predictions
+        if prediction.warning
+    )
     for remark in job.predictor.remarks(predictions, job.min_score):
         reporter.note(remark)
     for target in targets.values():
@@ -165,7 +170,7 @@ def _run_files(job: PredictionJob) -> Iterator[_FileOutput]:
                 yield from _run_video(job, index)
             continue
         paths = [job.files[index] for index in indices]
-        inputs = ImageInputs(paths)
+        inputs = ImageInputs(paths, job.predictor.card.windowing)
         for index, predicted in zip(indices, job.predictor.stream(inputs), strict=True):
             yield _FileOutput(index, predicted)
             job.reporter.advance("predicting", index + 1, len(job.files))
@@ -202,7 +207,8 @@ def _run_video(job: PredictionJob, index: int) -> Iterator[_FileOutput]:
 
 
 def _run_frames(job: PredictionJob, index: int, frames: list[Frame]) -> Iterator[_FileOutput]:
-    outputs = job.predictor.stream(ImageInputs([frame.image for frame in frames]))
+    inputs = ImageInputs([frame.image for frame in frames], job.predictor.card.windowing)
+    outputs = job.predictor.stream(inputs)
     for predicted, frame in zip(outputs, frames, strict=True):
         yield _FileOutput(index, predicted, frame)
 

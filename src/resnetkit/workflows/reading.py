@@ -35,7 +35,20 @@ def open_for_model(
     reporter: Reporter,
     group_pattern: str | None = None,
 ) -> Dataset:
-    """Return the data to score or calibrate a model on. `plan` is that of the model's run, if any.
+    """Return the data to score or calibrate a model on, with its images as the model gets them."""
+    dataset = open_unwindowed(card, plan, data, options, reporter, group_pattern)
+    return dataset.windowed(card.windowing)
+
+
+def open_unwindowed(
+    card: Card,
+    plan: StoredPlan | None,
+    data: Data,
+    options: ReadOptions,
+    reporter: Reporter,
+    group_pattern: str | None = None,
+) -> Dataset:
+    """Return the data for a model, before any window. `plan` is that of the model's run, if any.
 
     The run's read options and its pattern of groups count where the user states none.
     """

@@ -15,6 +15,7 @@ from resnetkit.data import groups, vocabulary
 from resnetkit.data.checks import hashes, twins
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, LabelKind, Split
 from resnetkit.data.predicted import REMEDY_FOR_SCORING
+from resnetkit.data.sources.wrappers import Windowed
 from resnetkit.data.splitting import relabel
 from resnetkit.results import Evaluation, Findings
 from resnetkit.results.runs import StoredPlan, plan_of_model, run_of_model
@@ -78,7 +79,7 @@ def score(
     result = evaluator.summarise(name, per_image)
     if is_own_data and name == "val":
         _note_cross_fitted(models[0], reporter)
-    problems = dataset.problems + result.problems
+    problems = dataset.problems + result.problems + other_scales(unseen[name])
     reporter.note_problems(problems)
     result = replace(
         result,
@@ -88,6 +89,12 @@ def score(
         notes=reporter.notes,
     )
     return Scored(result, lambda: evaluator.findings(per_image), dataset.path)
+
+
+def other_scales(split: Split) -> list[Problem]:
+    """Return a problem for each image read so far whose depth or values do not suit the model."""
+    warnings = split.source.warnings if isinstance(split.source, Windowed) else {}
+    return [Problem("other-scale", name, warnings[name]) for name in sorted(warnings)]
 
 
 def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:

@@ -74,7 +74,7 @@ def _open(
     reporter: Reporter,
 ) -> Dataset:
     """Open the data for `run`, with the groups and the twins that any of the `runs` knows."""
-    dataset = reading.open_for_model(
+    dataset = reading.open_unwindowed(
         run.card, run.plan, data, read_options, reporter, group_pattern
     )
     if group_pattern is None:

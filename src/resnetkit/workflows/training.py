@@ -290,6 +290,7 @@ def _to_store(
         data=dataset.location,
         later_data=[str(path.resolve()) for path in dataset.later_paths],
         **vars(read_options),
+        windowing=data.checked.dataset.windowing,
         listing=dataset.fingerprint(),
         fingerprint=data.checked.fingerprint,
         groups=groups.digest(dataset),
@@ -354,6 +355,7 @@ def _fit_and_save(
 
     def save() -> None:
         card = fitted.model.card.changed(trained_on=training_record.packed(stored.trained_on))
+        card = card.with_windowing(stored.manifest.windowing)
         file.save(replace(fitted.model, card=card), run.model)
         page = render.run_page(run.folder.name, stored, results_so_far(), job.history)
         write_atomically(run.report, page)

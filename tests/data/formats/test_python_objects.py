@@ -222,8 +222,6 @@ class Stream(IterableDataset):
         ((PIXELS, [0.5, 1, 2, 3]), "quantity"),
         ((PIXELS.reshape(4, -1), LABELS), r"shaped \(3840,\)"),
         (((PIXELS, LABELS), (PIXELS, LABELS)), "dict"),
-        ((PIXELS * np.uint16(257), LABELS), "Give uint8"),
-        ((PIXELS * np.nan, LABELS), "nan"),
         (TensorDataset(tensors(PIXELS) / 64 - 2, torch.tensor(LABELS)), "leave out Normalize"),
         (Own(2, lambda row: (torch.rand(3, 8, 8), row)), "random transforms"),
         (Own(2, lambda row: 1 / 0), "ZeroDivisionError"),

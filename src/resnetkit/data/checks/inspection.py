@@ -15,12 +15,13 @@ from resnetkit.data import decode, groups
 from resnetkit.data.checks import duplicates
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
 from resnetkit.data.sources.caches import Thumbnails, ThumbnailSource
+from resnetkit.data.transforms import window
 from resnetkit.data.workers import chunks, map_batches
 
 TINY_CLASS = 10  # a class with fewer examples is reported
 INSPECTED_SIDE = 224  # fixed, so that `check` and `train` find the same copies whatever the recipe
 IMAGES_AT_ONCE = 32
-DARK_BITS = 14  # cameras of up to this depth save 16-bit files without scaling them
+EXTRA_BAND = "has a further band, such as infrared, which is no transparency and is not used"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class _Inspected:
     file_length: int
     short_side: int  # up to INSPECTED_SIDE
     has_several_frames: bool
-    brightest: int  # its highest value if it is 16-bit grey, or else 0
+    has_extra_band: bool
+    warning: str | None  # if its values do not suit the window
 
 
 def check_listing(dataset: Dataset) -> Checked:
@@ -74,8 +76,7 @@ def check_files(
     problems = [
         *dataset.problems,
         *unreadable,
-        *_frame_problems(images),
-        *_darkness_problems(images),
+        *_file_problems(images),
         *_copy_problems(dataset, copies),
         *groups.leaks(readable),
         *_class_problems(readable),
@@ -147,8 +148,9 @@ def _inspect_all(
             name,
             file_length=split.source.length(name),
             short_side=min(*image.size, INSPECTED_SIDE),
-            has_several_frames=decode.has_several_frames(image),
-            brightest=decode.brightest_of_16_bits(image),
+            has_several_frames=window.has_several_frames(image),
+            has_extra_band=window.has_extra_band(image),
+            warning=window.warning_of(image),
         )
 
     outcomes: list[_Inspected | Problem] = []
@@ -197,23 +199,16 @@ def _find_copies(
 # Each kind of problem
 
 
-def _frame_problems(images: list[_Inspected]) -> list[Problem]:
-    names = [image.name for image in images if image.has_several_frames]
-    return [Problem("several-frames", name, decode.FIRST_FRAME_ONLY) for name in names]
-
-
-def _darkness_problems(images: list[_Inspected]) -> list[Problem]:
-    """Return one problem if even the brightest 16-bit image uses little of its range."""
-    image = max(images, key=lambda image: image.brightest)
-    if not 0 < image.brightest < 2**DARK_BITS:
-        return []
-    factor = 2 ** (16 - image.brightest.bit_length())
-    detail = (
-        f"no 16-bit image has a value over this one's {image.brightest:,} of 65,535, so they are "
-        f"read as nearly black, and detail is lost. Multiply them all by {factor:,}, and those to "
-        "predict as well"
-    )
-    return [Problem("too-dark", image.name, detail)]
+def _file_problems(images: list[_Inspected]) -> list[Problem]:
+    problems = []
+    for image in images:
+        if image.has_several_frames:
+            problems.append(Problem("several-frames", image.name, decode.FIRST_FRAME_ONLY))
+        if image.has_extra_band:
+            problems.append(Problem("extra-band", image.name, EXTRA_BAND))
+        if image.warning:
+            problems.append(Problem("other-scale", image.name, image.warning))
+    return problems
 
 
 def _copy_problems(dataset: Dataset, copies: list[tuple[_Inspected, _Inspected]]) -> list[Problem]:

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose
+from resnetkit.data.deep import Decoded
 from resnetkit.data.formats import label_files
 from resnetkit.data.formats.protocol import Format, FormatMatch
 from resnetkit.data.masks import Size
@@ -207,11 +207,11 @@ class _EmbeddedImages(ImageSource):
         self._files = Files(root)
         self._holders = holders
 
-    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+    def read(self, name: str, short_side: int | None = None) -> Decoded:
         if name not in self._holders:
-            return self._files.image(name, short_side)
+            return self._files.read(name, short_side)
         try:
-            return decode.decode(decode.Upload(name, self.open(name)), short_side)
+            return decode.read(decode.Upload(name, self.open(name)), short_side)
         except OSError as error:
             raise UnreadableImage(name, str(error.strerror)) from error
 

@@ -10,17 +10,21 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from resnetkit.config.card import EIGHT_BITS
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.progress import Reporter
+from resnetkit.data.deep import RawImage
 from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.python_images import PythonImages, SmallImages, channels_last
+from resnetkit.data.transforms.window import to_picture
 
 SMALL_SIDE = 64  # up to this many pixels, images count as CIFAR-sized
 MAX_SMALL_BYTES = 4 << 30
 ROUNDING = 0.01  # by which resizing may take a float image outside its range
-# Floats that reach this run from 0 to 255. A largest value between 1 and this fits neither scale.
-LEAST_MAXIMUM_OF_255 = 16
+LEAST_MAXIMUM_OF_255 = 16  # floats that stay under this do not run from 0 to 255
+FEWEST_LEVELS = 128  # of 255. Floats that span fewer, and lie between them, need a window.
+MOST_DEVIATIONS = 6  # from their mean, at which the values of normalised images lie
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def of_objects(
     what: str, count: int, fetch: Callable[[int], Any], reporter: Reporter
 ) -> GivenImages:
     """Name images by their positions. `what` says in messages whose they are."""
-    digest, lowest, highest, are_integers = hashlib.sha256(), np.inf, -np.inf, True
+    digest, values = hashlib.sha256(), _ValueRange()
     sizes: set[tuple[int, ...] | None] = set()  # None stands for a file
     for row in range(count):
         image = fetch(row)
@@ -69,14 +73,12 @@ def of_objects(
             digest.update(repr(pixels.shape).encode() + pixels.tobytes())
             sizes.add(pixels.shape[:2])
             if pixels.dtype != np.uint8:
-                lowest = np.minimum(lowest, pixels.min())  # unlike `min`, this keeps a NaN
-                highest = np.maximum(highest, pixels.max())
-                are_integers &= pixels.dtype.kind in "iu"
+                values.add(pixels)
         if (row + 1) % 256 == 0:
             reporter.advance("reading", row + 1, count)
 
     names = [f"#{row}" for row in range(count)]
-    source: ImageSource = PythonImages(names, fetch, _scale(what, lowest, highest, are_integers))
+    source: ImageSource = PythonImages(names, fetch, values.scale(what))
     are_small = all(size and max(size) <= SMALL_SIDE for size in sizes)
     if are_small and len(sizes) == 1:
         source = _stacked(names, source) or source
@@ -105,30 +107,58 @@ def _checked_array(what: str, row: int, image: Any) -> np.ndarray:
     return pixels
 
 
-def _scale(what: str, lowest: float, highest: float, are_integers: bool) -> float:
-    """Return what takes all the arrays that are not uint8 to the range from 0 to 255."""
-    if lowest > highest:  # there are none
-        return 1
-    if not are_integers and lowest >= -ROUNDING and highest <= 1 + ROUNDING:
-        return 255
-    could_reach_255 = are_integers or highest >= LEAST_MAXIMUM_OF_255
-    if lowest >= 0 and highest <= 255 + ROUNDING and could_reach_255:
-        return 1
-    message = f"The images of {what} have values from {lowest:.3g} to {highest:.3g}. "
-    if lowest < 0:
-        message += "They look normalised, which resnetkit does itself: leave out Normalize. "
-    raise ResnetkitError(f"{message}Give uint8, or floats from 0 to 1.")
+@dataclass
+class _ValueRange:
+    """What has been seen of the values in a caller's arrays that are not uint8."""
+
+    lowest: float = np.inf
+    highest: float = -np.inf
+    are_integers: bool = True  # by their type
+    first: np.ndarray | None = None
+
+    def add(self, pixels: np.ndarray) -> None:
+        self.lowest = float(np.minimum(self.lowest, pixels.min()))  # unlike `min`, it keeps a NaN
+        self.highest = float(np.maximum(self.highest, pixels.max()))
+        self.are_integers &= pixels.dtype.kind in "iu"
+        if self.first is None:
+            self.first = pixels
+
+    def scale(self, what: str) -> float | None:
+        """Return what takes the arrays back to 0 to 255, or None if they are deep images."""
+        lowest, highest = self.lowest, self.highest
+        if self.first is None:
+            return 1
+        could_reach_255 = self.are_integers or highest >= LEAST_MAXIMUM_OF_255
+        if not self.are_integers and lowest >= -ROUNDING and highest <= 1 + ROUNDING:
+            scale = 255
+        elif lowest >= 0 and highest <= 255 + ROUNDING and could_reach_255:
+            scale = 1
+        elif lowest < 0 and max(-lowest, highest) <= MOST_DEVIATIONS:
+            raise ResnetkitError(
+                f"The images of {what} have values from {lowest:.3g} to {highest:.3g}. They look "
+                "normalised, which resnetkit does itself: leave out Normalize. If they are "
+                "measurements, save them as float TIFFs."
+            )
+        else:
+            return None
+        levels = self.first * np.float32(scale)
+        are_whole_levels = np.allclose(levels, levels.round(), rtol=0, atol=ROUNDING)
+        has_contrast = (highest - lowest) * scale >= FEWEST_LEVELS
+        return scale if are_whole_levels or has_contrast else None
 
 
 def _stacked(names: list[str], source: ImageSource) -> SmallImages | None:
-    """Return the images as one array, if they are readable, of one size and not too many."""
+    """Return the images as one array, if they are readable, 8-bit, of one size and not too many."""
     try:
         first = np.asarray(source.image(names[0]))
         if first.nbytes * len(names) > MAX_SMALL_BYTES:
             return None
         pixels = np.empty((len(names), *first.shape), np.uint8)
         for row, name in enumerate(names):
-            image = np.asarray(source.image(name))
+            decoded = source.read(name)
+            if isinstance(decoded, RawImage) and decoded.needs_window:
+                return None
+            image = np.asarray(to_picture(decoded, EIGHT_BITS, name))
             if image.shape != first.shape:  # its EXIF orientation has turned it
                 return None
             pixels[row] = image

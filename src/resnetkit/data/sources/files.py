@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import Image
-
-from resnetkit.data.decode import decode
+from resnetkit.data import decode
+from resnetkit.data.deep import Decoded
 from resnetkit.data.sources.protocol import ImageSource
 
 
@@ -16,8 +15,8 @@ class Files(ImageSource):
 
     root: Path
 
-    def image(self, name: str, short_side: int | None = None) -> Image.Image:
-        return decode(self.root / name, short_side)
+    def read(self, name: str, short_side: int | None = None) -> Decoded:
+        return decode.read(self.root / name, short_side)
 
     def open(self, name: str) -> BinaryIO:
         return (self.root / name).open("rb")

@@ -19,7 +19,7 @@ class Memory(ImageSource):
         self._rows = {name: row for row, name in enumerate(names)}
         self._pixels = pixels
 
-    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+    def read(self, name: str, short_side: int | None = None) -> Image.Image:
         return Image.fromarray(self._pixels[self._rows[name]])
 
     def open(self, name: str) -> BinaryIO:

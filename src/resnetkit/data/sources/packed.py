@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
-from PIL import Image
 
 from resnetkit.core.errors import UnreadableImage
-from resnetkit.data.decode import Upload, decode
+from resnetkit.data import decode
+from resnetkit.data.deep import Decoded
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.scratch import Budget, Scratch
 
@@ -118,10 +118,10 @@ class Packed(ImageSource):
         # Names are found by bisection, which takes a tenth of the memory that a dict would.
         self._sorted_rows = np.argsort(np.array(names, dtype=object))
 
-    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+    def read(self, name: str, short_side: int | None = None) -> Decoded:
         full_name = f"{self._path}/{name}"
         try:
-            return decode(Upload(full_name, self.open(name)), short_side)
+            return decode.read(decode.Upload(full_name, self.open(name)), short_side)
         except OSError as error:
             raise UnreadableImage(full_name, error.strerror or str(error)) from error
 

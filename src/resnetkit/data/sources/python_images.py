@@ -4,16 +4,20 @@ import io
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
+from resnetkit.config.card import EIGHT_BITS
 from resnetkit.core.errors import UnreadableImage
-from resnetkit.data import decode
+from resnetkit.data import decode, deep
+from resnetkit.data.deep import Decoded, RawImage
 from resnetkit.data.sources.memory import Memory
 from resnetkit.data.sources.protocol import ImageSource
+from resnetkit.data.transforms.window import to_picture
 
 
 def to_numpy(value: Any) -> Any:
@@ -48,22 +52,24 @@ class PythonImages(ImageSource):
     """A caller's images. Unlike the published sets in `Memory`, they are checked as files are.
 
     `fetch` gives the image for a position in `names`. `scale` takes the values of an array that is
-    not uint8 to the range from 0 to 255.
+    not uint8 to the range from 0 to 255. With none, such arrays are deep images.
     """
 
-    def __init__(self, names: Sequence[str], fetch: Callable[[int], Any], scale: float) -> None:
+    def __init__(
+        self, names: Sequence[str], fetch: Callable[[int], Any], scale: float | None
+    ) -> None:
         self._rows = {name: row for row, name in enumerate(names)}
         self._fetch = fetch
         self._scale = scale
         # Neither a caller's Dataset nor an unread Pillow image expects threads.
         self._lock = threading.Lock()
 
-    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+    def read(self, name: str, short_side: int | None = None) -> Decoded:
         item = self._item(name)
         if isinstance(item, Path):
-            return decode.decode(item, short_side)
+            return decode.read(item, short_side)
         if isinstance(item, bytes):
-            return decode.decode(decode.Upload(name, io.BytesIO(item)), short_side)
+            return decode.read(decode.Upload(name, io.BytesIO(item)), short_side)
         return item
 
     def open(self, name: str) -> BinaryIO:
@@ -73,14 +79,27 @@ class PythonImages(ImageSource):
             raise OSError(error.reason) from error
         if isinstance(item, Path):
             return item.open("rb")
+        if isinstance(item, RawImage):
+            if not item.scale:
+                return io.BytesIO(item.values.tobytes())
+            item = to_picture(item, EIGHT_BITS, name)
         return io.BytesIO(item if isinstance(item, bytes) else item.tobytes())
+
+    def is_deep(self, name: str) -> bool:
+        try:
+            item = self._item(name)
+        except UnreadableImage:
+            return False
+        if isinstance(item, Path | bytes):
+            return super().is_deep(name)
+        return isinstance(item, RawImage) and item.needs_window
 
     def length(self, name: str) -> int:
         with self.open(name) as file:
             return file.seek(0, os.SEEK_END)
 
-    def _item(self, name: str) -> Path | bytes | Image.Image:
-        """Fetch an image as its file's path, its file's bytes, or upright RGB."""
+    def _item(self, name: str) -> Path | bytes | Decoded:
+        """Fetch an image as its file's path, its file's bytes, or decoded."""
         with self._lock:
             item = self._fetch(self._rows[name])
             if isinstance(item, Image.Image):
@@ -92,9 +111,12 @@ class PythonImages(ImageSource):
         array = None if item is None else channels_last(item)
         if array is None:
             raise UnreadableImage(name, "there is no image")
-        if array.dtype != np.uint8:
-            array = (array.astype(np.float32) * self._scale).round().clip(0, 255).astype(np.uint8)
-        return decode.from_array(array)
+        if array.dtype == np.uint8 or not self._scale:
+            return decode.from_array(array)
+        if array.dtype == bool or array.shape[2] == 4:  # no camera stores these
+            levels = (array.astype(np.float32) * self._scale).round().clip(0, 255)
+            return decode.from_array(levels.astype(np.uint8))
+        return replace(deep.of_bands(array), scale=self._scale)
 
 
 class SmallImages(PythonImages):

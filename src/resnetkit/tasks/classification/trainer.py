@@ -79,6 +79,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             thumbnail_side=_thumbnail_side(draft.recipe),
             folds_refusal=self._folds_refusal(name),
             also_learnt=teacher.learnt if teacher else (),
+            teacher=teacher.card if teacher else None,
         )
         draft = planning.adapt_to_data(setup, draft, data)
         if draft.start and "model" not in setup.overrides:

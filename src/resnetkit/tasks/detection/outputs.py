@@ -64,7 +64,7 @@ class Drawings(Writer):
 
     def add(self, index: int, predicted: PredictedImage, prediction: Prediction) -> Prediction:
         if prediction.frame is None:  # the network may have seen a shrunken copy of the file
-            original = decode.decode(self.job.files[index])
+            original = decode.decode(self.job.files[index], None, self.job.predictor.card.windowing)
         else:
             original = predicted.prepared.image
         picture = drawing.drawn(original, prediction.objects or [], self.job.predictor.card.classes)
@@ -398,6 +398,8 @@ class _ImageCopy(NamedTuple):
 
 def _upright_copy(file: Path) -> _ImageCopy:
     """Return the file in a portable format, with no EXIF orientation: tools disagree on that."""
+    if decode.is_deep(file):  # any other form would lose its values
+        return _ImageCopy(file.suffix, file.read_bytes())
     with file.open("rb") as stream:
         image_format = decode.identify(stream, str(file), decode.MAX_PIXELS).format
     if image_format in PORTABLE_SUFFIXES:

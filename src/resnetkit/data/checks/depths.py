@@ -1,0 +1,206 @@
+"""Finding out whether images are deep, and fitting one window to those that are.
+
+It works on a fixed sample. Of ordinary 8-bit data it reads only the sample's headers.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from resnetkit.config.card import EIGHT_BITS, Depth, Window, Windowing
+from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted
+from resnetkit.core.progress import Reporter
+from resnetkit.data.dataset import UNSPLIT, Dataset, Split
+from resnetkit.data.deep import RawImage
+from resnetkit.data.sources.protocol import ImageSource
+from resnetkit.data.transforms import window as windows
+from resnetkit.data.workers import chunks, map_batches
+
+SAMPLE_SIZE = 256
+MOST_HEADERS = 50_000  # that are read in deep data, to find any 8-bit images
+IMAGES_OF_EACH_CLASS = 5  # are added to the sample, so that no rare class is taken for outliers
+MOST_CLASSES = 100  # the rarest, for which that is done
+FEWEST_OF_A_CLASS = 3  # whose median says something
+IMAGES_AT_ONCE = 16
+# The core of the window leaves out this fraction of the images at each end. Those that lie within
+# REACH times its width beyond it are then taken in again, and the others are outliers.
+TRIMMED = 0.1
+REACH = 0.5
+CAMERA_MAXIMA = (255, 1023, 4095, 16383, 65535)  # of 8 to 16 bits
+FLOAT_MAXIMA = (1, 255)
+NEAR_MAXIMUM = 0.9
+MIXED_FRACTION = 0.05  # of the images on another scale, from which they are not mere outliers
+
+
+@dataclass(frozen=True)
+class _DeepImage:
+    name: str
+    depth: Depth
+    values: Window  # their range
+
+
+def for_training(
+    dataset: Dataset,
+    workers: int,
+    reporter: Reporter,
+    stated: Window | None = None,
+    earlier: Window | None = None,
+) -> Windowing:
+    """Return the windowing of a model that is trained on `dataset`. No scored split has a say.
+
+    A `stated` window stands. An `earlier` model's is kept if it suits these images.
+    """
+    split = dataset.splits.get("train") or dataset.splits.get(UNSPLIT) or dataset.first_split
+    sample = _sample(split.names)
+    if not any(map(split.source.is_deep, sample)):
+        if stated:
+            raise ResnetkitError(
+                f"{dataset.path} trains on 8-bit images, so leave out --set deep_window."
+            )
+        return EIGHT_BITS
+    by_class = _some_of_each_class(split, len(dataset.classes))
+    sample += _some_of_8_bits(split.source, split.names)
+    return _fit(split.source, sample, by_class, workers, reporter, stated, earlier)
+
+
+def for_images(
+    source: ImageSource, names: Sequence[str], workers: int, reporter: Reporter
+) -> Windowing:
+    """Return a windowing for unlabelled images."""
+    sample = _sample(names)
+    if not any(map(source.is_deep, sample)):
+        return EIGHT_BITS
+    return _fit(source, sample + _some_of_8_bits(source, names), [], workers, reporter)
+
+
+def _sample(names: Sequence[str]) -> list[str]:
+    positions = np.random.default_rng(0).permutation(len(names))[:SAMPLE_SIZE]
+    return [names[position] for position in sorted(positions)]
+
+
+def _some_of_8_bits(source: ImageSource, names: Sequence[str]) -> list[str]:
+    """Return the first few images that are not deep, which the sample may have missed."""
+    ordinary = itertools.filterfalse(source.is_deep, names[:MOST_HEADERS])
+    return list(itertools.islice(ordinary, IMAGES_AT_ONCE))
+
+
+def _some_of_each_class(split: Split, classes: int) -> list[list[str]]:
+    by_class = []
+    for label in np.argsort(split.counts(classes), kind="stable")[:MOST_CLASSES]:
+        positions = np.random.default_rng(0).permutation(np.flatnonzero(split.has_class(label)))
+        by_class.append([split.names[position] for position in positions[:IMAGES_OF_EACH_CLASS]])
+    return by_class
+
+
+def _fit(
+    source: ImageSource,
+    sample: list[str],
+    by_class: list[list[str]],
+    workers: int,
+    reporter: Reporter,
+    stated: Window | None = None,
+    earlier: Window | None = None,
+) -> Windowing:
+    names = sorted(set(sample).union(*by_class))
+    deep_images, ordinary = _measure(source, names, workers, reporter)
+    if not deep_images:
+        return EIGHT_BITS
+    window = stated
+    if window is None:
+        window = _covering(deep_images, by_class)
+        _refuse_mixed_scales(deep_images, window)
+        if earlier and _can_stand_for(earlier, window):
+            window = earlier
+        elif ordinary:
+            window = _like_8_bits(window, deep_images[0].depth)
+
+    depths: list[Depth] = sorted({image.depth for image in deep_images})
+    note = f"The images are deep. Their window is {windows.describe(window)}, from black to white."
+    if earlier and window != earlier:
+        note += f" That of the starting model was {windows.describe(earlier)}."
+    if ordinary:
+        depths.insert(0, "8-bit")
+        note += f" Those of 8 bits, such as {ordinary[0]}, are used as they are."
+    reporter.note(note)
+    return Windowing(depths=tuple(depths), window=window)
+
+
+def _measure(
+    source: ImageSource, names: list[str], workers: int, reporter: Reporter
+) -> tuple[list[_DeepImage], list[str]]:
+    """Return the deep images among `names`, and the names of the readable 8-bit ones."""
+
+    def measure(position: int) -> _DeepImage | str | None:
+        name = names[position]
+        try:
+            image = source.read(name, short_side=1)
+        except UnreadableImage:  # the check reports it
+            return None
+        if not isinstance(image, RawImage) or not image.needs_window:
+            return name
+        values = windows.value_range(image.values)
+        return _DeepImage(name, image.depth, values) if values else None
+
+    outcomes: list[_DeepImage | str | None] = []
+    for batch in map_batches(measure, chunks(len(names), IMAGES_AT_ONCE), workers, ahead=1):
+        outcomes += batch
+        reporter.advance("fitting the window", len(outcomes), len(names))
+    deep_images = [outcome for outcome in outcomes if isinstance(outcome, _DeepImage)]
+    return deep_images, [outcome for outcome in outcomes if isinstance(outcome, str)]
+
+
+def _covering(images: list[_DeepImage], by_class: list[list[str]]) -> Window:
+    """Return the window that holds every image but the outliers, and each class's typical one."""
+    ranges = {image.name: image.values for image in images}
+    # Blank frames say nothing of the scale, however many there are.
+    with_contrast = [(low, high) for low, high in ranges.values() if high > low]
+    lows, highs = np.sort(with_contrast or list(ranges.values()), axis=0).T
+    trimmed = min(math.ceil(TRIMMED * len(lows)), (len(lows) - 1) // 2)
+    low, high = lows[trimmed], highs[-1 - trimmed]
+    for names in by_class:
+        of_class = [ranges[name] for name in names if name in ranges]
+        if len(of_class) >= FEWEST_OF_A_CLASS:
+            typical_low, typical_high = np.median(of_class, axis=0)
+            low, high = min(low, typical_low), max(high, typical_high)
+    reach = REACH * (high - low)
+    low = float(lows[lows >= low - reach].min(initial=low))
+    high = float(highs[highs <= high + reach].max(initial=high))
+    return (low, high) if high > low else (low, low + max(1, abs(low)))
+
+
+def _can_stand_for(window: Window, fitted: Window) -> bool:
+    """Return whether `window` clips little of `fitted`, and gives it a quarter of its levels."""
+    overlap = min(window[1], fitted[1]) - max(window[0], fitted[0])
+    holds_most = overlap >= (1 - TRIMMED) * (fitted[1] - fitted[0])
+    return holds_most and overlap >= (window[1] - window[0]) / 4
+
+
+def _like_8_bits(window: Window, depth: Depth) -> Window:
+    """Return the whole range of a camera, if `window` is much of it, as 8-bit images have that."""
+    low, high = window
+    for maximum in FLOAT_MAXIMA if depth == "float" else CAMERA_MAXIMA:
+        if low >= 0 and high <= maximum and high - low >= maximum / 2:
+            return 0, maximum
+    return window
+
+
+def _refuse_mixed_scales(images: list[_DeepImage], window: Window) -> None:
+    """Stop if many images are lost in the window, and evidently because their scale is another."""
+    lost = [image for image in images if windows.misses(image.values, window)]
+    others = [image for image in images if image not in lost]
+    if len(lost) < max(FEWEST_OF_A_CLASS, MIXED_FRACTION * len(images)) or not others:
+        return
+    is_other_type = {image.depth for image in lost}.isdisjoint(image.depth for image in others)
+    brightest = max(image.values[1] for image in lost)
+    fills_fewer_bits = any(NEAR_MAXIMUM * top <= brightest <= top for top in CAMERA_MAXIMA)
+    if is_other_type or fills_fewer_bits:
+        raise ResnetkitError(
+            f"The images are on two scales, which no window suits. {lost[0].name} has values from "
+            f"{windows.describe(lost[0].values)}, and {others[0].name} from "
+            f"{windows.describe(others[0].values)}. Of {counted(len(images), 'image')} that were "
+            f"measured, {len(lost):,} are like the first. Convert them all to one scale. If they "
+            "are on one, train with --set deep_window=LOW,HIGH."
+        )
