@@ -184,7 +184,7 @@ def _images(part: Dataset, position: int = 0) -> list[_Image]:
     images = []
     for split_name, split in part.splits.items():
         if split_name == UNSPLIT:  # `data/train` and `data/val`, given side by side, are two splits
-            split_name = vocabulary.split_named(part.path.stem) or UNSPLIT
+            split_name = vocabulary.split_of_source(part.path) or UNSPLIT
         for name, labels in zip(split.names, split.labels, strict=True):
             image = _Image(
                 name=name,

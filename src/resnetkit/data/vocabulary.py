@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from resnetkit.data.tree import Tree, file_name, folder_of
 
@@ -94,6 +95,13 @@ def split_of_folders(name: str) -> str | None:
 def split_of_file(name: str) -> str | None:
     """Return the split of a file for many images: by its own name, or else its nearest folder's."""
     return next(filter(None, map(split_mentioned, reversed(name.split("/")))), None)
+
+
+def split_of_source(path: Path) -> str | None:
+    """Return the split that one of several DATA is by its name, as `val/` and `GT_test.csv` are."""
+    if may_hold_labels(path.name) or is_split_folder(path.stem):
+        return split_mentioned(path.stem)
+    return None
 
 
 def _says_only(name: str, subject: Collection[str], beside: Collection[str] = ()) -> bool:

@@ -11,6 +11,7 @@ from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
+from resnetkit.data import classes as class_names
 from resnetkit.data import groups, vocabulary
 from resnetkit.data.checks import hashes, twins
 from resnetkit.data.dataset import UNSPLIT, Data, Dataset, LabelKind, Split
@@ -230,11 +231,15 @@ def _split_to_score(
 def _in_classes_of(card: Card, split: Split, dataset: Dataset) -> tuple[Split, dict[str, int]]:
     """Return `split` under the model's classes, and the image count of each class that it lacks."""
     images, unknown = relabel(split, dataset.classes, card.classes)
-    if not images.counts(len(card.classes)).any():
+    # Data with no classes is all background, on which a detector's false alarms are counted.
+    if dataset.classes and not images.counts(len(card.classes)).any():
+        remedy = "Classes match by name, so rename them, or train on this data."
+        is_imagenet = not class_names.missing(list(class_names.imagenet()), card.classes)
+        if is_imagenet and all(map(str.isdecimal, dataset.classes)):
+            remedy = "If the folders are ImageNet's numbers from 0, pass --layout imagenet-numbers."
         raise ResnetkitError(
             f"No class of {dataset.path} is one of the model's. The data has "
-            f"{listing(dataset.classes)}; the model has {listing(card.classes)}. Classes match by "
-            "name, so rename them, or train on this data."
+            f"{listing(dataset.classes)}; the model has {listing(card.classes)}. {remedy}"
         )
     return images, unknown
 

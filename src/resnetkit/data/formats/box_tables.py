@@ -1,6 +1,7 @@
 """Tables with a row for each box, as TensorFlow, RetinaNet, Open Images and `predict` have."""
 
 import contextlib
+import itertools
 import math
 import re
 import shlex
@@ -102,6 +103,7 @@ def parse(
         parsers[tuple(table.header)].add(table, split)
     for parser in parsers.values():
         parser.settle_units()
+        parser.share_ignored_regions()
 
 
 class _RowParser:
@@ -186,6 +188,18 @@ class _RowParser:
         if len(self._box.conventions) > 1:
             doubt = self._open_convention(rectangles, f"boxes under {subject}", in_fractions)
             self._inventory.open_conventions.append(doubt)
+
+    def share_ignored_regions(self) -> None:
+        """Give every class each region that is not counted, if its own class never is."""
+        if self._is_counted is None:
+            return
+        every_shape = itertools.chain.from_iterable(item.shapes for item in self._items)
+        classes = dict.fromkeys(shape.label for shape in every_shape if not shape.crowd)
+        for item in self._items if classes else ():
+            regions = [shape for shape in item.shapes if shape.label not in classes]
+            item.shapes = [shape for shape in item.shapes if shape.label in classes]
+            for region, label in itertools.product(regions, classes):
+                item.shapes.append(replace(region, label=label))
 
     def _claim(self, keys: Sequence[str]) -> int | None:
         """Return the first free column with one of these headings, which is then taken."""

@@ -4,6 +4,7 @@ Every format is asked to `detect`, and the most confident match wins. Only a tie
 parsing: between two kinds of label file, or between label files and folders that could be classes.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from resnetkit.data.formats import (
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.formats.side_by_side import SideBySide
 from resnetkit.data.pipeline import assembly, finding
+from resnetkit.data.pipeline.accounting import Coverage
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
 from resnetkit.data.tree import Tree
 
@@ -48,6 +50,7 @@ class _Reading:
     def parsed(self) -> Inventory | Dataset:
         parsed = self.format.read(self.match, self.request)
         if isinstance(parsed, Inventory) and not parsed.is_resolved:
+            parsed.format_name = self.format.name
             finding.find_images(parsed)
         return parsed
 
@@ -79,6 +82,7 @@ class _Survey:
     side_by_side: SideBySide
     readings: list[_Reading] = field(default_factory=list)
     errors: list[ResnetkitError] = field(default_factory=list)  # over damaged files
+    remarks: list[str] = field(default_factory=list)  # on other matches that were set aside
 
     def reaches(self, confidence: Confidence) -> bool:
         return any(reading.confidence >= confidence for reading in self.readings)
@@ -183,7 +187,7 @@ def _suits(reading: _Reading, request: Request) -> bool:
 
 def _pick(tree: Tree, survey: _Survey, request: Request) -> _Reading:
     suitable = [reading for reading in survey.readings if _suits(reading, request)]
-    suitable = _with_stated_columns(suitable, request) or suitable
+    suitable = _with_stated_columns(suitable, request) or _without_sparse(suitable, survey)
     if not any(reading.confidence > Confidence.HINT for reading in suitable):
         if survey.errors:
             raise survey.errors[0]
@@ -195,7 +199,7 @@ def _pick(tree: Tree, survey: _Survey, request: Request) -> _Reading:
     winner = max(suitable, key=lambda reading: reading.confidence)
     if winner.confidence is Confidence.LABEL_FILES:
         winner = _settle_rivals(tree, suitable, survey)
-    if winner.format is folders.FORMAT and request.options.layout != folders.FORMAT.name:
+    if winner.format is folders.FORMAT and request.options.layout is None:
         objection = not_class_folders.in_their_files(winner.inventory)
         objection = objection or not_class_folders.in_side_files(winner.inventory, winner.wrappers)
         if objection:
@@ -211,6 +215,26 @@ def _with_stated_columns(readings: list[_Reading], request: Request) -> list[_Re
     if request.options.label_columns:
         return [reading for reading in with_columns if reading.confidence > Confidence.HINT]
     return []
+
+
+def _without_sparse(readings: list[_Reading], survey: _Survey) -> list[_Reading]:
+    """Drop a stray file that labels a few of the images, where something else may label more."""
+    if sum(reading.confidence > Confidence.HINT for reading in readings) < 2:
+        return readings
+    sparse = {}
+    for reading in readings:
+        if reading.confidence is Confidence.LABEL_FILES and reading.format.name:
+            with contextlib.suppress(ResnetkitError):  # it counts once the rivals are settled
+                coverage = Coverage.of(reading.inventory)
+                if coverage.is_sparse:
+                    sparse[reading] = coverage
+    others = [reading for reading in readings if reading not in sparse]
+    if not any(reading.confidence > Confidence.HINT for reading in others):
+        return readings
+    for reading, coverage in sparse.items():
+        survey.readings.remove(reading)
+        survey.remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
+    return others
 
 
 def _settle_rivals(tree: Tree, readings: list[_Reading], survey: _Survey) -> _Reading:
@@ -303,8 +327,8 @@ def _note_choice(winner: _Reading, survey: _Survey, request: Request) -> None:
             note(f"Not used: {other}. To use that instead, pass --task detect.")
         elif other.confidence is Confidence.LABEL_FILES:
             note(f"Not used: {other}. To use that instead, {other.how_to_choose}.")
-    for error in dict.fromkeys(map(str, survey.errors)):
-        note(f"Not used: {error}")
+    for remark in [*survey.remarks, *survey.errors]:
+        note(f"Not used: {remark}")
 
 
 def _unrecognised(tree: Tree, request: Request) -> ResnetkitError:

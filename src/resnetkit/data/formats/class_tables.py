@@ -141,7 +141,9 @@ def _has_only_splits(table: Table) -> bool:
         return False
     named = set(map(vocabulary.split_named, set(table.sheet.column(others[0]))))
     are_splits = None not in named and vocabulary.has_training_and_held_out(named)
-    return are_splits or headings.key(table.header[others[0]]) in headings.SPLIT
+    is_headed = headings.key(table.header[others[0]]) in headings.SPLIT
+    are_numbers = all(map(str.isdecimal, table.sheet.column(others[0])))
+    return are_splits or is_headed or (are_numbers and splits.is_named_as_splits(table.name))
 
 
 def _could_be_one_of(chosen: list[Table], name: str) -> bool:

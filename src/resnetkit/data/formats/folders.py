@@ -5,7 +5,7 @@ import re
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import vocabulary
-from resnetkit.data.classes import tidy
+from resnetkit.data.classes import loose, tidy
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Order, Request
@@ -14,6 +14,7 @@ from resnetkit.data.vocabulary import SPLITS
 
 LAYOUT = "class folders"
 LISTS_LAYOUT = "class folders with lists of splits"
+IMAGENET_NUMBERS = "imagenet-numbers"  # for --layout: folders 0 to 999, as ImageNetV2 has
 MASK_FILE = re.compile(r"(.*)_mask(?:_\d+)?\.\w+", re.IGNORECASE)
 MASK_FOLDER_DETAIL = "annotations, not images"
 MASK_FILE_DETAIL = "named as the mask of another image"
@@ -36,7 +37,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
         map(vocabulary.may_hold_labels, tree.files())
     )
     is_likely = len(tree.folders()) > 1 and not is_annotated
-    if prefix and (is_likely or request.options.layout == FORMAT.name):
+    if prefix and (is_likely or request.options.layout in (FORMAT.name, IMAGENET_NUMBERS)):
         classes = _class_names(tree, prefix)
         if classes:
             return FormatMatch(tree, [prefix], False, Confidence.HINT, listing(classes, 3))
@@ -45,6 +46,8 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
 
 def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = list_classes(match.tree, match.files[0])
+    if request.options.layout == IMAGENET_NUMBERS:
+        _name_as_imagenet(inventory)
     if request.options.label_separator:
         inventory.notes.note(
             "Each class folder is one label. --label-separator applies only to tables."
@@ -52,7 +55,20 @@ def read(match: FormatMatch, request: Request) -> Inventory:
     return inventory
 
 
-FORMAT = Format("folders", LAYOUT, "a folder of images for each class", detect, read)
+NEEDS = "a folder of images for each class"
+FORMAT = Format("folders", LAYOUT, NEEDS, detect, read, other_names=[IMAGENET_NUMBERS])
+
+
+def _name_as_imagenet(inventory: Inventory) -> None:
+    wordnet_ids = {str(number): name for number, name in enumerate(class_names.imagenet())}
+    for name in inventory.classes:
+        if loose(name) not in wordnet_ids:
+            raise ResnetkitError(
+                f"{inventory.root} has the folder '{name}', and ImageNet's classes are numbered "
+                f"from 0 to {len(wordnet_ids) - 1}."
+            )
+    inventory.class_names = {name: wordnet_ids[loose(name)] for name in inventory.classes}
+    inventory.classes = ()
 
 
 def list_classes(tree: Tree, prefix: str) -> Inventory:

@@ -14,7 +14,7 @@ from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
 from resnetkit.data.formats import coordinates, folders
 from resnetkit.data.parsing import documents, headings
-from resnetkit.data.pipeline import side_files
+from resnetkit.data.pipeline import accounting, side_files
 from resnetkit.data.pipeline.finding import NameIndex
 from resnetkit.data.pipeline.records import Inventory
 from resnetkit.data.pipeline.side_files import Mentions, SideFile
@@ -26,7 +26,6 @@ MASK_WORDS = re.compile(
     r"mask|annot|ground.?truth|label|seg|matt(e|ing)|trimap|alpha|(?<![a-z])gt(?![a-z])",
     re.IGNORECASE,
 )
-MASK_ENDING = re.compile(r"[-_. ](mask|seg\w*|gt|labels?|matte|alpha|l|m)$", re.IGNORECASE)
 LABEL_KEY = "label|class|class_name|category|species|diagnosis"
 STATED_LABEL = re.compile(
     rf'"(?:{LABEL_KEY})"\s*:\s*"([^"]+)"|<(?:{LABEL_KEY})>([^<]+)<', re.IGNORECASE
@@ -89,7 +88,7 @@ def _are_masks(root: Path, masks: list[str], images: list[str], is_named: bool) 
     by_stem = {without_suffix(file_name(image)): image for image in images}
     for mask in _spread(masks):
         stem = without_suffix(file_name(mask))
-        image = by_stem.get(stem) or by_stem.get(MASK_ENDING.sub("", stem))
+        image = by_stem.get(stem) or by_stem.get(accounting.MASK_ENDING.sub("", stem))
         if image is None:
             return False
         try:

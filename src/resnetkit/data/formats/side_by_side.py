@@ -85,6 +85,7 @@ class SideBySide:
         if errors:
             raise errors[0]
         whole = _merged(self._tree, [(part.prefix, self._inventory(part)) for part in parts])
+        whole.format_name = parts[0].format.name
         detail = "it has images, and no boxes in a format that is read"
         self._report_unread(whole, detail, self._tree.has_images)
         return whole
@@ -209,6 +210,7 @@ def _merged(tree: Tree, parts: list[tuple[str, Inventory]]) -> Inventory:
             item.split = folder_split or item.split
             item.id = None  # each export numbers its own images
         whole.items += part.items
+        whole.listed_images.update(normalised(prefix + name) for name in part.listed_images)
         whole.used_files.update(prefix + name for name in part.used_files)
         whole.predicted_files.update(prefix + name for name in part.predicted_files)
         for problem in part.all_problems():

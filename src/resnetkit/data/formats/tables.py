@@ -84,15 +84,18 @@ class Table:
         group = None if group_column is None else tidy(row_cells[group_column])
         return Item(image, self.name, split=split, group=group)
 
+    @functools.cached_property
+    def _splits_by_cell(self) -> dict[str, str]:
+        assert self.split_column is not None
+        heading = self.header[self.split_column]
+        return headings.splits_by_value(self.sheet.column(self.split_column), heading)
+
     def _split_in(self, line: int, heading: str, cell: str) -> str:
-        split = vocabulary.split_named(cell)
-        if split:
-            return split
-        if headings.key(heading) == "isvalid" and cell.lower() in documents.YES | documents.NO:
-            return "val" if cell.lower() in documents.YES else "train"
-        raise ResnetkitError(
-            f"{self.path}, line {line}: '{heading}' is '{cell}'. It must be train, val or test."
-        )
+        if cell not in self._splits_by_cell:
+            raise ResnetkitError(
+                f"{self.path}, line {line}: '{heading}' is '{cell}'. It must be train, val or test."
+            )
+        return self._splits_by_cell[cell]
 
 
 def stray_quote(path: Path, line: int) -> ResnetkitError:

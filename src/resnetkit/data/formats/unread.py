@@ -204,8 +204,9 @@ def _by_unknown_annotations(tree: Tree, paths: list[str]) -> FormatMatch | None:
     message = (
         f"The label files in {tree.root} ({listing(dict.fromkeys(files), 2)}) are not PASCAL VOC, "
         "COCO or YOLO, nor in another format that resnetkit reads. Export one of those, or a table "
-        "with the columns image and label. If each row is a box, say what its cells are, as in "
-        "--box-columns x1,y1,x2,y2,label. If the images are in class folders, give the folder that "
+        "with the columns image and label. If each row is a box, name each of its cells in order, as "
+        "in --box-columns x1,y1,x2,y2,label or --box-columns x,y,w,h,counts,label,other,other. "
+        "If the images are in class folders, give the folder that "
         "holds those."
     )
     for name in files:

@@ -5,7 +5,7 @@ This module lists the images and pairs them with their files. `yolo_rows.py` par
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -33,6 +33,9 @@ MAX_CONFIG_BYTES = 10**7  # 50,000 class names take about 1 MB
 NO_PATH = ("", "null", "none", "~")
 ROW_OF_NUMBERS = re.compile(rb"\d[ \t,;]+-?\d*[.,]?\d+[ \t,;]+-?\d*[.,]?\d")
 FILES_PROBED = 50
+# Ultralytics takes an image with no label file for a background, and advises up to a tenth of
+# those. Where a split has many more, its labelling is more likely unfinished.
+MOST_BACKGROUNDS, FEW_IMAGES = 0.2, 3
 
 ImageSplits = dict[str, str | None]  # each image's split
 
@@ -90,8 +93,14 @@ FORMAT = Format("yolo", LAYOUT, NEEDS, detect, read, other_names=yolo_rows.LAYOU
 def match_text_files(tree: Tree, label_folders: Sequence[str]) -> FormatMatch | None:
     """Match text files of numbers that are named after images in the usual places."""
     files = list(_label_files(tree, usual_images(tree), label_folders)[0].values())
-    has_rows = any(_has_rows(tree, name) for name in files[:FILES_PROBED])
-    return FormatMatch(tree, files, True) if has_rows else None
+    if any(_has_rows(tree, name) for name in files[:FILES_PROBED]):
+        return FormatMatch(tree, files, True)
+    # Empty files are backgrounds, if their place shows that they are labels.
+    is_label_place = files and (
+        vocabulary.is_among_annotations(files[0]) or tree.files("", *class_files.LIST_ENDINGS)
+    )
+    are_empty = not any(documents.head(tree.root / name) for name in files[:FILES_PROBED])
+    return FormatMatch(tree, files, True) if is_label_place and are_empty else None
 
 
 def usual_images(tree: Tree) -> ImageSplits:
@@ -108,16 +117,22 @@ def usual_images(tree: Tree) -> ImageSplits:
 def add_items(inventory: Inventory, images: ImageSplits, label_folders: Sequence[str]) -> None:
     """Add an item for each image, with its label file as the origin, or itself if it has none."""
     files, orphans = _label_files(inventory.tree, images, label_folders)
-    labelled_splits = {images[image] for image in files}
+    image_counts = Counter(images.values())
+    labelled_counts = Counter(images[image] for image in files)
     for image, split in images.items():
         item = inventory.add(Item(image, files.get(image, image), split=split))
         if image in files:
             continue
-        if split in labelled_splits:
+        without_file = image_counts[split] - labelled_counts[split]
+        are_few = without_file <= max(FEW_IMAGES, MOST_BACKGROUNDS * image_counts[split])
+        if are_few and labelled_counts[split]:
             detail = "no label file, so it counts as having no objects"
             inventory.report("background", image, detail)
         else:
-            item.lack_of_labels = "no image of its split has a label file"
+            item.lack_of_labels = (
+                f"it is one of {without_file:,} images with no label file, too many to be taken "
+                "for backgrounds. Give an empty file to each that has no objects"
+            )
     for name in orphans:
         if _has_rows(inventory.tree, name):
             inventory.report("missing", name, "no image has its name")
@@ -240,7 +255,8 @@ def _yaml_config(tree: Tree, name: str, notes: Reporter) -> DataConfig | None:
     if tree.has_file(name) and path.stat().st_size > MAX_CONFIG_BYTES:
         limit = f"{MAX_CONFIG_BYTES // 10**6} MB"
         raise ResnetkitError(f"{path} is over the limit of {limit} for a YAML file.")
-    text = documents.read_text(path, notes)
+    # Text copied from a web page has no-break spaces, which YAML would take for letters.
+    text = documents.read_text(path, notes).replace("\N{NO-BREAK SPACE}", " ")
     try:
         content = yaml.load(text, yaml.BaseLoader)  # all text, so that `no` and `007` stay names
     except (yaml.YAMLError, RecursionError) as error:

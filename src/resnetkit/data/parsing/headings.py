@@ -6,8 +6,11 @@ heading is in an earlier one.
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
+from resnetkit.data import vocabulary
+from resnetkit.data.parsing import documents
 from resnetkit.data.tree import is_image
 
 IMAGE = (
@@ -38,7 +41,14 @@ OBJECT_LABEL = ("objectname", "object", "annotationtag", "name", "type", "cellty
 CLASS_NAME = ("classname", "labelname", "labeltext", "categoryname")
 CAPTION = ("text", "caption", "captions", "prompt", "description", "additionalfeature")
 
-SPLIT = ("split", "subset", "partition", "isvalid")
+NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}
+# Headings of a column of flags, with the split where it is false and where it is true.
+SPLIT_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("train", "val")),
+    **dict.fromkeys(("istrain", "istraining"), ("test", "train")),
+    "istest": ("train", "test"),
+}
+SPLIT = ("split", "subset", "partition", *SPLIT_FLAGS)
 LIKELY_SPLIT = ("set", "dataset")
 GROUP = ("group", "groupid")
 LIKELY_GROUP = re.compile(
@@ -83,3 +93,20 @@ def is_header(row: list[str]) -> bool:
     """Return whether a row is the header of a table with a column of images."""
     has_several = sum(map(bool, row)) > 1
     return has_several and any(map(names_an_image, row)) and not any(map(is_image, row))
+
+
+def splits_by_value(cells: Sequence[str], heading: str = "") -> dict[str, str]:
+    """Return the split that each different cell of a column of splits stands for, if it is one."""
+    counts = Counter(cells)
+    by_word = {cell: vocabulary.split_named(cell) for cell in counts}
+    splits = {cell: split for cell, split in by_word.items() if split}
+    meaning = SPLIT_FLAGS.get(key(heading))
+    if meaning:
+        if_false, if_true = meaning
+        for cell in counts.keys() - splits.keys():
+            if cell.lower() in documents.YES | documents.NO:
+                splits[cell] = if_true if cell.lower() in documents.YES else if_false
+    # CelebA and WILDS number their splits. Three folds would be of about one size.
+    elif counts.keys() == NUMBERED_SPLITS.keys() and 2 * counts["0"] >= counts.total():
+        return NUMBERED_SPLITS
+    return splits

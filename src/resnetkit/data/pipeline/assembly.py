@@ -6,7 +6,7 @@
 4. For shapes, `conventions` and `placing` give boxes in upright pixels.
 5. Here the classes are numbered and the splits are built.
 
-Every step names what it leaves out in a problem.
+Every step names what it leaves out in a problem, and `accounting` names the images that remain.
 """
 
 import itertools
@@ -20,10 +20,18 @@ from resnetkit.data import groups, vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import UNSPLIT, Dataset, LabelKind, Split
 from resnetkit.data.objects import Objects
-from resnetkit.data.pipeline import conventions, finding, naming, placing, side_files, splits
+from resnetkit.data.pipeline import (
+    accounting,
+    conventions,
+    finding,
+    naming,
+    placing,
+    side_files,
+    splits,
+)
 from resnetkit.data.pipeline.records import Inventory, Item, Label, NoLabels, Order, Request
 from resnetkit.data.pipeline.side_files import SideFile
-from resnetkit.data.tree import Tree, folder_of
+from resnetkit.data.tree import Tree
 from resnetkit.data.vocabulary import SPLITS
 
 MAX_LABEL_CELLS = 2 * 10**9  # images times classes
@@ -38,6 +46,7 @@ ItemsBySplit = dict[str, list[Item]]
 def to_dataset(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = ()) -> Dataset:
     """Run the pipeline. `wrappers` are folders around the data, which may hold lists of splits."""
     resolve(inventory, request, wrappers)
+    accounting.account(inventory, request)
     if inventory.has_objects:
         classes, built = _object_splits(inventory, request)
     else:
@@ -61,7 +70,7 @@ def resolve(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = (
     finding.find_images(inventory)
     naming.name_classes(inventory, request)  # the labels of missing images are evidence too
     inventory.items = [item for item in inventory.items if not item.is_missing]
-    _report_unlisted_images(inventory)
+    inventory.listed_images = accounting.listed_images(inventory)
 
     side = []
     if inventory.reviews_side_files:
@@ -77,23 +86,8 @@ def resolve(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = (
 
 
 def _may_list_splits(file: SideFile) -> bool:
-    mentions_split = vocabulary.split_of_file(file.name) or "split" in file.name.lower()
+    mentions_split = vocabulary.split_of_file(file.name) or splits.is_named_as_splits(file.name)
     return bool(mentions_split) and not file.series_length
-
-
-def _report_unlisted_images(inventory: Inventory) -> None:
-    """Name the images that lie beside labelled ones, and that nothing labels."""
-    if inventory.tree.file or inventory.source:
-        return
-    accounted = {item.image for item in inventory.items}
-    prefixes = sorted({folder_of(image) for image in accounted})
-    accounted.update(problem.path for problem in inventory.problems)
-    for prefix in prefixes:
-        if prefix.startswith(("../", "/")) or not inventory.tree.has_folder(prefix):
-            continue
-        for name in inventory.tree.images_in(prefix):
-            if prefix + name not in accounted:
-                inventory.report("unlabelled", prefix + name, "no label file lists it")
 
 
 def _drop_faulty_items(inventory: Inventory) -> None:
@@ -124,10 +118,12 @@ def _object_splits(
 
     images = placing.place_all(inventory, request)
     classes = tuple(sorted({name for image in images for name in image.classes}))
-    if not classes:
-        raise _nothing_usable(
-            inventory, f"{inventory.layout} labels, but no image with a usable object"
-        )
+    accounting.refuse_mostly_damaged(inventory, len(images))
+    # Images that are all said to be empty can be added to other data, or scored for false alarms.
+    is_all_background = images and len(images) == len(inventory.listed_images)
+    if not classes and not (is_all_background and not any(item.shapes for item in inventory.items)):
+        lack = f"{inventory.layout} labels, but no image with a usable object"
+        raise _nothing_usable(inventory, lack)
     _limit_label_cells(inventory, len(images), len(classes))
 
     position = {name: index for index, name in enumerate(classes)}
@@ -140,7 +136,7 @@ def _object_splits(
     built = {}
     kind = request.wanted or LabelKind.BOXES
     for name, objects_by_image in by_split.items():
-        if any(map(len, objects_by_image.values())):
+        if any(map(len, objects_by_image.values())) or (objects_by_image and not classes):
             built[name] = Split.of_objects(objects_by_image, len(classes), inventory.images, kind)
         elif objects_by_image:
             inventory.report_unlabelled_split(name, len(objects_by_image))

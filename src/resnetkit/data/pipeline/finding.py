@@ -7,6 +7,7 @@ namesake in another folder or split, and a name that fits two files equally is r
 """
 
 import enum
+import filecmp
 import functools
 import os
 import posixpath
@@ -211,7 +212,7 @@ class ImageFinder:
         claims = defaultdict(list)
         for name, paths in options.items():
             best = _likeliest(name, paths, folder_of(origin), split)
-            if len(best) > 1:
+            if not all(self._are_equal(best[0], path) for path in best[1:]):
                 raise ResnetkitError(
                     f"In {label_file}, '{name}' could be {listing(best)}. List each image's path."
                 )
@@ -229,6 +230,12 @@ class ImageFinder:
                     )
             files |= dict.fromkeys(names, path)
         return files
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        try:
+            return filecmp.cmp(self._tree.root / first, self._tree.root / second, shallow=False)
+        except OSError:
+            return False
 
 
 def _without_other_folders(options: dict[str, list[str]], has_paths: bool) -> dict[str, list[str]]:

@@ -115,11 +115,13 @@ class Inventory:
     items: list[Item] = field(default_factory=list)
     order: Order = Order.BY_NAME
     path: Path | None = None  # of the data, if that is not the tree's root
+    format_name: str = ""  # for --layout; it is filled in when the format is picked
     is_resolved: bool = False  # whether images, splits and classes have been resolved
 
     # Images.
     source: ImageSource | None = None  # where they are, if they are not files in the tree
     are_images_found: bool = False  # whether the items' names need no looking for
+    listed_images: set[str] = field(default_factory=set)  # once resolved: all that labels speak of
     paths_may_start_outside: bool = False  # as a table's may, from where its program was run
     # Splits.
     split_lists: Sequence[str] = ()  # files that list each split, if the format has its own

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import vocabulary
+from resnetkit.data.parsing import headings
 from resnetkit.data.pipeline import side_files
 from resnetkit.data.pipeline.finding import NameIndex
 from resnetkit.data.pipeline.records import FolderSplits, Inventory
@@ -131,7 +132,13 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
         if is_own:
             inventory.text(file.name)  # one that cannot be read must not drop its split unseen
         mentions = side_files.mentions(file, index, is_known_list=is_own)
-        members = _members(file.name, mentions) if mentions else {}
+        members = _members(file, mentions) if mentions else {}
+        if members is None and not _is_split(inventory):
+            raise ResnetkitError(
+                f"{file.path} divides the images, but not into train, val and test. Write those "
+                f"words in its column of splits, or move it out of {file.tree.root} to have the "
+                "images divided anew."
+            )
         if members:
             lists[file.name] = members
         for name in mentions.unknown if mentions and is_own else ():
@@ -139,20 +146,36 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
     return lists
 
 
-def _members(name: str, mentions: Mentions) -> Members:
-    """Return the splits that a file gives: in a column of its own, or else by its name."""
-    if not mentions.targets:
-        return {}
-    for position in range(len(mentions.sheet.header)):
+def is_named_as_splits(name: str) -> bool:
+    """Return whether a file's name says that it holds all the splits, as `partition.txt` does."""
+    words = vocabulary.words(file_name(name))
+    says_splits = not {"split", "splits", "partition", "partitions"}.isdisjoint(words)
+    return says_splits and vocabulary.USUAL_SPLIT_WORDS.keys().isdisjoint(words)
+
+
+def _members(file: SideFile, mentions: Mentions) -> Members | None:
+    """Return the splits that a file gives, by a column or by its name; None if they are unclear."""
+    header, is_unclear = mentions.sheet.header, False
+    for position in range(len(header)) if mentions.targets else ():
         cells = mentions.sheet.column(position)
-        if position != mentions.column and all(map(vocabulary.is_split_folder, set(cells))):
-            splits = {cell: _split_of_list(cell) or "train" for cell in set(cells)}
+        splits = {
+            cell: _split_of_list(cell) for cell in filter(vocabulary.is_split_folder, set(cells))
+        }
+        is_only_other = len(header) == 2 and is_named_as_splits(file.name)
+        if position != mentions.column and (
+            is_only_other or headings.first([header[position]], headings.SPLIT)
+        ):
+            splits.update(headings.splits_by_value(cells, header[position]))
+            is_unclear = len(set(cells)) > 1
+        if position != mentions.column and splits.keys() == set(cells):
             members: Members = defaultdict(set)
             for cell, image in zip(cells, mentions.targets, strict=True):
-                members[splits[cell]].add(image)
+                members[splits[cell] or "train"].add(image)
             return dict(members)
-    split = _split_of_list(file_name(name))
-    return {split: set(mentions.targets)} if split else {}
+    split = _split_of_list(file_name(file.name))
+    if split and mentions.targets:
+        return {split: set(mentions.targets)}
+    return None if is_unclear else {}
 
 
 def _split_of_list(name: str) -> str | None:
@@ -178,7 +201,12 @@ def _apply_side_lists(inventory: Inventory, lists: dict[str, Members]) -> None:
     has_several_divisions = listed_count > sum(map(len, joined.values()))
     held_out = joined["val"] | joined["test"]
     image_count = len({item.image for item in inventory.items})
-    if has_several_divisions or not 0 < len(held_out) < image_count:
+    if held_out and has_several_divisions:
+        raise ResnetkitError(
+            f"In {inventory.root}, {listing(chosen)} divide the images in more than one way. Keep "
+            "the lists of one division there, or name those train, val and test."
+        )
+    if not 0 < len(held_out) < image_count:
         return
     training = joined["train"] | joined[TRAINVAL]
     if not training and _has_other_test_images(inventory):

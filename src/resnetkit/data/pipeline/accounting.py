@@ -1,0 +1,160 @@
+"""The last step: every image under the data's folder is used, or is counted with its reason."""
+
+import functools
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from resnetkit.core.errors import ResnetkitError, counted, listing
+from resnetkit.data import vocabulary
+from resnetkit.data.pipeline.records import Inventory, Request
+from resnetkit.data.tree import file_name, folder_of, without_suffix
+
+# Leaving out more images than are used stops the command, once they are at least this many.
+MANY_IMAGES = 20
+MASK_ENDING = re.compile(r"[-_. ](mask|seg\w*|gt|labels?|matte|alpha|l|m)(_\d+)?$", re.IGNORECASE)
+
+
+@dataclass
+class Coverage:
+    """The images under the data's folder, by what its labels say of them."""
+
+    listed: set[str]
+    unlisted: list[str]  # which nothing accounts for
+    withheld: list[str]  # in a folder of test images or unlabelled ones, as downloads often have
+    companions: list[str]  # masks and previews: named after a listed image, or among annotations
+
+    @classmethod
+    def of(cls, inventory: Inventory) -> Self:
+        listed = inventory.listed_images or listed_images(inventory)
+        coverage = cls(listed, [], [], [])
+        if inventory.tree.file or not inventory.reviews_side_files:
+            return coverage
+        others = [image for image in inventory.tree.searchable_images if image not in listed]
+        stems = {without_suffix(file_name(image)) for image in listed} if others else set()
+        listed_folders = set(map(folder_of, listed)) if others else set()
+        for image in others:
+            stem = without_suffix(file_name(image))
+            is_beside_listed = folder_of(image) in listed_folders
+            if not is_beside_listed and _is_withheld(folder_of(image)):
+                coverage.withheld.append(image)
+            elif is_beside_listed:
+                is_mask = MASK_ENDING.sub("", stem) in stems and MASK_ENDING.search(stem)
+                (coverage.companions if is_mask else coverage.unlisted).append(image)
+            elif vocabulary.is_among_annotations(image) or _is_namesake(image, stem, stems):
+                coverage.companions.append(image)
+            else:
+                coverage.unlisted.append(image)
+        return coverage
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the labels leave out more images than they list."""
+        return len(self.unlisted) > len(self.listed)
+
+    def __str__(self) -> str:
+        total = len(self.listed) + len(self.unlisted)
+        return f"labels only {len(self.listed):,} of {counted(total, 'image')}"
+
+
+def listed_images(inventory: Inventory) -> set[str]:
+    """Return the images that the labels speak of, whether or not they can be used."""
+    items = (item for item in inventory.items if not item.is_missing)
+    return {item.image for item in items if not (item.lack_of_labels and item.origin == item.image)}
+
+
+def account(inventory: Inventory, request: Request) -> None:
+    """Report the images that no step has spoken of, and refuse data that is mostly left out."""
+    coverage = Coverage.of(inventory)
+    is_confirmed = request.options.layout is not None or not request.is_only_source
+    if coverage.is_sparse and len(coverage.unlisted) >= MANY_IMAGES and not is_confirmed:
+        raise _mostly_unlabelled(inventory, coverage)
+
+    mentioned = {problem.path for problem in inventory.problems}
+    listed_folders = set(map(folder_of, coverage.listed))
+    used_prefixes = _with_parents(listed_folders)
+    counts: Counter[str] = Counter()
+    for image in _unmentioned([*coverage.unlisted, *coverage.withheld], mentioned):
+        if folder_of(image) in listed_folders or "/" not in image:
+            inventory.report("unlabelled", image, "no label file lists it")
+        else:
+            counts[_outermost_unused(image, used_prefixes)] += 1
+    for folder, count in counts.items():
+        inventory.report_unlabelled_split(folder, count)
+
+    used_as_masks = {item.instances for item in inventory.items if item.instances}
+    companions = _unmentioned(coverage.companions, mentioned | inventory.used_files)
+    companions = [image for image in companions if inventory.root / image not in used_as_masks]
+    if companions:
+        places = dict.fromkeys(folder_of(image) or image for image in companions)
+        inventory.notes.note(
+            f"Not used as images: {len(companions):,} that seem to be masks or copies of the "
+            f"others, in {listing(places, 3)}."
+        )
+
+
+def refuse_mostly_damaged(inventory: Inventory, usable_count: int) -> None:
+    damaged = [problem for problem in inventory.problems if problem.kind == "bad-labels"]
+    if len(damaged) > usable_count > 0 and len(damaged) >= MANY_IMAGES:
+        raise ResnetkitError(
+            f"The labels of {len(damaged):,} images in {inventory.location} cannot be used, and "
+            f"only those of {usable_count:,} can. For one, {damaged[0].path}: "
+            f"{damaged[0].detail}. Correct them, or take them out."
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_withheld(prefix: str) -> bool:
+    is_unlabelled = vocabulary.UNLABELLED.intersection(
+        [*vocabulary.words(prefix), *prefix.split("/")]
+    )
+    return bool(is_unlabelled) or vocabulary.split_of_folders(prefix) == "test"
+
+
+def _is_namesake(image: str, stem: str, listed_stems: set[str]) -> bool:
+    """Folders of a split often number their images alike, so there a shared name says nothing."""
+    if stem.isdecimal() and vocabulary.split_of_folders(image):
+        return False
+    return stem in listed_stems or MASK_ENDING.sub("", stem) in listed_stems
+
+
+def _unmentioned(images: Iterable[str], mentioned: set[str]) -> list[str]:
+    """Return the images that no problem names, by themselves or by a folder around them."""
+
+    @functools.cache
+    def is_folder_mentioned(prefix: str) -> bool:
+        folder = prefix.rstrip("/")
+        return bool(prefix) and (folder in mentioned or is_folder_mentioned(folder_of(folder)))
+
+    return [i for i in images if i not in mentioned and not is_folder_mentioned(folder_of(i))]
+
+
+def _with_parents(prefixes: Iterable[str]) -> set[str]:
+    every = {""}
+    for prefix in prefixes:
+        while prefix not in every:
+            every.add(prefix)
+            prefix = folder_of(prefix.rstrip("/"))
+    return every
+
+
+def _outermost_unused(image: str, used_prefixes: set[str]) -> str:
+    """Return the outermost folder around an image that is not one of `used_prefixes`."""
+    folder = folder_of(image).rstrip("/")
+    while folder_of(folder) not in used_prefixes:
+        folder = folder_of(folder).rstrip("/")
+    return folder
+
+
+def _mostly_unlabelled(inventory: Inventory, coverage: Coverage) -> ResnetkitError:
+    places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
+    common = posixpath.commonpath(list(places))
+    where = listing([common] if common else [place for place, _ in places.most_common()], 3)
+    return ResnetkitError(
+        f"{inventory.root}, read as {inventory.layout}, {coverage}. The others are in {where}. "
+        f"To use only the labelled ones, pass --layout {inventory.format_name}. If the others are "
+        "labelled in another way, give their folder and this label file as two DATA."
+    )
