@@ -45,15 +45,19 @@ class ReadOptions:
             self.label_separator or remembered.label_separator,
         )
 
-    def flags(self) -> str:
-        """Return the options as they would be typed, for a message."""
+    def by_flag(self) -> dict[str, str]:
+        """Return the value of each flag that is given."""
         values = {
             "--layout": self.layout,
             "--label-column": ",".join(self.label_columns),
             "--box-columns": ",".join(self.box_columns),
             "--label-separator": self.label_separator,
         }
-        return " ".join(f"{flag} {shlex.quote(value)}" for flag, value in values.items() if value)
+        return {flag: value for flag, value in values.items() if value}
+
+    def flags(self) -> str:
+        """Return the options as they would be typed, for a message."""
+        return " ".join(f"{flag} {shlex.quote(value)}" for flag, value in self.by_flag().items())
 
 
 def _column_names(flag: str, columns: Columns) -> tuple[str, ...]:

@@ -58,7 +58,8 @@ def loose(name: str) -> str:
     """Return a key that ignores case and separators, since no folder can be named `T-shirt/top`."""
     if name.isdecimal():  # a spreadsheet drops the leading zeros that a folder's name keeps
         return name.lstrip("0") or "0"
-    words = _readable(name).casefold().replace("_", " ").replace("/", " ").split()
+    text = unicodedata.normalize("NFKC", _readable(name)).casefold().rstrip(".")
+    words = text.replace("_", " ").replace("/", " ").split()
     return " ".join(words)
 
 

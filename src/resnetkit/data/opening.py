@@ -70,21 +70,15 @@ def short_name(data: Data) -> str:
 
 def _paths(data: Data) -> list[str]:
     """Return DATA's paths or names. Python objects have none, and a list of images is one."""
-    given = data if isinstance(data, list | tuple) else [data]
-    paths = [os.fspath(entry) for entry in given if isinstance(entry, str | os.PathLike)]
+    entries = data if isinstance(data, list | tuple) else [data]
+    paths = [os.fspath(entry) for entry in entries if isinstance(entry, str | os.PathLike)]
     are_images = len(paths) > 1 and all(map(is_image, paths))
-    return [] if are_images or len(paths) < len(given) else paths
+    return [] if are_images or len(paths) < len(entries) else paths
 
 
 def _refuse_unused_flags(dataset: Dataset, request: Request) -> None:
-    options = request.options
-    stated = {
-        "--layout": options.layout,
-        "--label-column": ",".join(options.label_columns),
-        "--box-columns": ",".join(options.box_columns),
-    }
-    for flag, value in stated.items():
-        if value and flag not in request.used_flags:
+    for flag, value in request.options.by_flag().items():
+        if flag != "--label-separator" and flag not in request.used_flags:
             raise ResnetkitError(
                 f"{flag} {value} fits nothing in {dataset.path}, which reads as "
                 f"{dataset.layout}. Correct it, or leave it out."
@@ -115,7 +109,8 @@ def _joined(paths: Sequence[str], request: Request, left_out: Sequence[PathLike]
         if _has_only_slips(parts, request):
             again = _parts(paths, replace(request, wanted=LabelKind.ONE_CLASS), left_out)
             # Read as one label, a cell such as `cat dog` would be a new class.
-            if all(set(b.classes) <= set(a.classes) for a, b in zip(parts, again, strict=True)):
+            pairs = zip(parts, again, strict=True)
+            if all(set(after.classes) <= set(before.classes) for before, after in pairs):
                 parts = again
         several = [part.path for part in parts if part.label_kind is LabelKind.SEVERAL_CLASSES]
         if several:

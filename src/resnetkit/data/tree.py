@@ -20,7 +20,13 @@ from resnetkit.core.problems import Problem
 from resnetkit.data import decode
 
 CLUTTER = {
-    *("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r")
+    "__macosx",
+    "thumbs.db",
+    "desktop.ini",
+    "@eadir",
+    "$recycle.bin",
+    "__pycache__",
+    "icon\r",
 }
 MAX_DEPTH = 100  # folders inside one another
 # Bounds on the search for images, since a table that is given as DATA may lie in a home folder.

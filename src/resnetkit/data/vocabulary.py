@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from resnetkit.data.tree import Tree, file_name, folder_of
+from resnetkit.data.tree import Tree, file_name, folder_of, without_suffix
 
 SPLITS = ("train", "val", "test")
 USUAL_SPLIT_WORDS = {
@@ -33,8 +33,16 @@ FILLER_WORDS = {
     *("set", "dataset", "all", "part", "jpg", "jpeg", "png", "files", "resized", "v", "a", "b"),
     *("obj", "stg"),
 }
+LIST_WORDS = {"list", "id", "ids", "name", "names", "filenames", "paths", "split", "fold", "index"}
+# In the name of a file that a program wrote about a split, and that does not define it.
+RESULT_WORDS = {
+    *("prediction", "predictions", "preds", "pred", "result", "results", "scores", "errors"),
+    *("mistakes", "misclassified", "wrong", "output", "outputs", "log"),
+}
 # Where formats with a file for each image keep the images, in order of preference.
 IMAGE_FOLDERS = ("images", "jpegimages", "pngimages", "imgs", "img")
+# Where any format may keep its label files. Some have further names of their own.
+LABEL_FOLDERS = ("labels", "annotations", "annotation", "label", "annots", "anno", "ann")
 SORTED_UNFAMILIAR, SORTED_UNLABELLED = "_unfamiliar", "_unlabelled"  # from `predict --sort`
 UNLABELLED = {"unlabeled", "unlabelled", SORTED_UNFAMILIAR, SORTED_UNLABELLED}
 
@@ -127,6 +135,12 @@ def is_annotation_folder(name: str) -> bool:
 def is_split_folder(name: str) -> bool:
     """Return True for `train`, `test_images` and `val2017`, but not `train_station`."""
     return _says_only(name, SPLIT_WORDS, IMAGE_WORDS | INPUT_WORDS) and bool(split_mentioned(name))
+
+
+def is_split_list(name: str) -> bool:
+    """Return True for `val.txt` and `test_image_ids.csv`, but not `to_test_later.txt`."""
+    beside = IMAGE_WORDS | INPUT_WORDS | ANNOTATION_WORDS | LIST_WORDS
+    return _says_only(without_suffix(file_name(name)), SPLIT_WORDS, beside)
 
 
 def is_among_annotations(name: str) -> bool:

@@ -12,7 +12,7 @@ from resnetkit.data.pipeline.records import Inventory, Request
 from resnetkit.data.tree import Tree
 
 LAYOUT = "rows of boxes"
-LABEL_FOLDERS = (*yolo.LABEL_FOLDERS, "annotations", "annotation", "gt")
+LABEL_FOLDERS = (*yolo.LABEL_FOLDERS, "gt")
 
 
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
@@ -31,7 +31,7 @@ def read(match: FormatMatch, request: Request) -> Inventory:
 
     rows: list[Row] = []
     for item in items.values():
-        if item.origin != item.image:
+        if item.has_label_file:
             with item.parsing():
                 lines = yolo_rows.read_rows(inventory, item.origin)
                 rows += enumerate(
@@ -40,6 +40,9 @@ def read(match: FormatMatch, request: Request) -> Inventory:
     inventory.items = []
     table = Table(inventory.root, match.files[0], Sheet(header, rows), image_column=0)
     box_tables.parse(inventory, [(table, None)], request)
+
+    class_names = yolo.configured_class_names(inventory) or {}
+    inventory.class_names = {str(number): name for number, name in class_names.items()} or None
 
     for parsed in inventory.items:
         listed = items[parsed.image]

@@ -17,7 +17,14 @@ from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Row, Sheet
 from resnetkit.data.pipeline import cells, shapes, splits
-from resnetkit.data.pipeline.records import Inventory, Item, Label, OpenConvention, Request
+from resnetkit.data.pipeline.records import (
+    UNNAMED_CLASS,
+    Inventory,
+    Item,
+    Label,
+    OpenConvention,
+    Request,
+)
 from resnetkit.data.pipeline.shapes import Convention, Quadrilateral, Rectangle, Shape
 from resnetkit.data.tree import Tree, file_name, normalised
 
@@ -144,6 +151,9 @@ class _RowParser:
                     f"{table.path}, line {line}: the row names no image. "
                     "Fill in its name on every row."
                 )
+            label = self._cell(row, self._label)
+            if "\n" in label and not label.startswith("["):
+                raise tables.stray_quote(table.path, line)
             item = table.item((line, row), split, self._group)
             item, rows = by_image.setdefault((normalised(item.image), item.split), (item, []))
             rows.append((line, row))
@@ -162,6 +172,12 @@ class _RowParser:
         if predicted.has_their_columns(table.header):
             self._inventory.predicted_files.add(table.name)
         unread = [name for at, name in enumerate(table.header) if name and at not in self._taken]
+        if unread and self._label is None:
+            detail = (
+                f"it has no column named 'label', so every box is an '{UNNAMED_CLASS}'. "
+                "If another has the classes, name it with --label-column"
+            )
+            self._inventory.report_unnamed(table.name, detail)
         if unread:
             self._inventory.report_unused(table.name, f"the columns {listing(unread, 12)}")
 
@@ -171,9 +187,9 @@ class _RowParser:
         in_fractions = shapes.are_fractions([_numbers_of(shape) for _, shape in placed])
         for item in self._items:
             item.in_fractions = in_fractions
-        for item, shape in placed if in_fractions else ():
-            if max(_numbers_of(shape)) > shapes.MAX_FRACTION:
-                item.damage = "its boxes are in pixels, and those of the other images are shares"
+        for item, shape in placed:
+            if in_fractions and max(_numbers_of(shape)) > shapes.MAX_FRACTION:
+                item.damage = "its boxes are in pixels, and those of the other images are fractions"
 
         subject = listing(self._table.header[position] for position in self._box.positions)
         if self._in_percent:
@@ -195,7 +211,9 @@ class _RowParser:
             return
         every_shape = itertools.chain.from_iterable(item.shapes for item in self._items)
         classes = dict.fromkeys(shape.label for shape in every_shape if not shape.crowd)
-        for item in self._items if classes else ():
+        if not classes:
+            return
+        for item in self._items:
             regions = [shape for shape in item.shapes if shape.label not in classes]
             item.shapes = [shape for shape in item.shapes if shape.label in classes]
             for region, label in itertools.product(regions, classes):

@@ -1,13 +1,14 @@
 """The one place that picks a format for a folder or a file, and has the pipeline read it.
 
-Every format is asked to `detect`, and the most confident match wins. Only a tie is settled by
-parsing: between two kinds of label file, or between label files and folders that could be classes.
+The most confident match wins, and usually no other is parsed. Rivals are parsed only where there
+are several sources of labels, to see whether they are damaged, label few of the images, or merely
+repeat the class folders. Class folders rest on names alone, so they must also have no evidence
+against them.
 """
 
 import contextlib
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
@@ -21,11 +22,12 @@ from resnetkit.data.formats import (
     folders,
     not_class_folders,
     side_by_side,
+    survey,
     unread,
 )
-from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
-from resnetkit.data.formats.side_by_side import SideBySide
-from resnetkit.data.pipeline import assembly, finding
+from resnetkit.data.formats.protocol import Confidence
+from resnetkit.data.formats.survey import Reading, Survey
+from resnetkit.data.pipeline import accounting
 from resnetkit.data.pipeline.accounting import Coverage
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
 from resnetkit.data.tree import Tree
@@ -33,79 +35,24 @@ from resnetkit.data.tree import Tree
 LINK_DEPTH = 2  # links are checked in the data's folder, in its splits and in their classes
 
 
-@dataclass(eq=False)
-class _Reading:
-    """One format's match. It is parsed when that is first needed, and at most once."""
-
-    format: Format
-    match: FormatMatch
-    request: Request
-    wrappers: Sequence[Tree]
-
-    @property
-    def confidence(self) -> Confidence:
-        return self.match.confidence
-
-    @functools.cached_property
-    def parsed(self) -> Inventory | Dataset:
-        parsed = self.format.read(self.match, self.request)
-        if isinstance(parsed, Inventory) and not parsed.is_resolved:
-            parsed.format_name = self.format.name
-            finding.find_images(parsed)
-        return parsed
-
-    @property
-    def inventory(self) -> Inventory:
-        assert isinstance(self.parsed, Inventory)
-        return self.parsed
-
-    @functools.cached_property
-    def dataset(self) -> Dataset:
-        if isinstance(self.parsed, Dataset):
-            return self.parsed
-        return assembly.to_dataset(self.parsed, self.request, self.wrappers)
-
-    def __str__(self) -> str:
-        return f"{self.format.title} ({self.match.evidence})"
-
-    @property
-    def how_to_choose(self) -> str:
-        if self.match.has_objects is False and len(self.match.files) == 1 and self.match.files[0]:
-            return f"give {self.match.tree.root / self.match.files[0]} as DATA"
-        return f"pass --layout {self.format.name}" if self.format.name else "pass --task detect"
-
-
-@dataclass
-class _Survey:
-    """What the formats say of one tree."""
-
-    side_by_side: SideBySide
-    readings: list[_Reading] = field(default_factory=list)
-    errors: list[ResnetkitError] = field(default_factory=list)  # over damaged files
-    remarks: list[str] = field(default_factory=list)  # on other matches that were set aside
-
-    def reaches(self, confidence: Confidence) -> bool:
-        return any(reading.confidence >= confidence for reading in self.readings)
-
-
 def read(tree: Tree, request: Request) -> Dataset:
     """Return the data in a tree, and note which layout it was taken for."""
-    survey, wrappers = _innermost(tree, request, _formats(tree, request))
-    inner = wrappers[-1].inside(wrappers[-1].folders()[0]) if wrappers else tree
-    winner = _pick(inner, survey, request)
-    is_one_export = winner.match.has_objects and winner.format.name
-    if is_one_export and not inner.file and winner.match.tree.root == inner.root:
-        survey.side_by_side.report_other_exports(winner.inventory)
+    matches = survey.of(tree, request)
+    choice = _Choice(matches)
+    winner = choice.winner()
+    if isinstance(winner.parsed, Inventory):
+        accounting.refuse_mostly_unlisted(winner.parsed, request)
+        is_one_export = winner.match.has_objects and winner.format.name != side_by_side.NAME
+        if is_one_export and winner.match.tree == matches.tree and not matches.tree.file:
+            matches.side_by_side.report_other_exports(winner.parsed)
     dataset = winner.dataset
-    _note_choice(winner, survey, request)
+    request.used_flags.update(winner.request.used_flags)
+    for note in [*_notes(winner), *choice.notes_on_others(winner)]:
+        request.reporter.note(note)
 
-    links = [] if inner.file else inner.broken_links(LINK_DEPTH)
-    for folder in (inner, *wrappers):
+    for folder in (matches.tree, *matches.wrappers):
         dataset = predicted.marked_by_seals(dataset, folder)
-        links += folder.broken_links(0) if folder is not inner else []
-    linked = {problem.path for problem in links}
-    others = [problem for problem in dataset.problems if problem.path not in linked]
-    return replace(dataset, problems=links + others)
+    return _with_broken_links(dataset, matches)
 
 
 def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
@@ -119,216 +66,185 @@ def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
     )
 
 
-def _formats(tree: Tree, request: Request) -> Sequence[Format]:
-    """Return the formats to ask: the one that --layout names, or else all."""
-    if request.options.layout is None:
-        return catalogue.FORMATS
-    stated = catalogue.named(request.options.layout)
-    survey, _ = _innermost(tree, request, [stated])
-    if survey.readings or survey.errors:
-        request.used_flags.add("--layout")
-        return [stated]
-    if not request.is_only_source:
-        return catalogue.FORMATS
-    raise ResnetkitError(
-        f"{tree.path} is not in the layout '{request.options.layout}', which needs {stated.needs}. "
-        "Leave out --layout to see what it is taken for."
-    )
+class _Choice:
+    """Narrows a survey's readings down to one, and keeps the reasons for setting others aside."""
 
+    def __init__(self, matches: Survey) -> None:
+        self._survey, self._request = matches, matches.request
+        self._readings = [reading for reading in matches.readings if reading.suits_task]
+        self._errors = list(matches.errors)
+        self._remarks: list[str] = []
 
-def _innermost(
-    tree: Tree, request: Request, formats: Sequence[Format]
-) -> tuple[_Survey, list[Tree]]:
-    """Return the survey of the folder that holds the data, and the folders that only wrap it."""
-    wrappers: list[Tree] = []
-    survey = _survey(tree, request, formats, wrappers)
-    while not tree.file and len(tree.folders()) == 1 and not survey.reaches(Confidence.SIGNATURE):
-        if tree.files() and (survey.errors or survey.reaches(Confidence.STRUCTURE)):
-            break
-        is_wrapper = vocabulary.is_wrapper(tree)
-        if not is_wrapper and survey.reaches(Confidence.STRUCTURE):
-            break
-        inner = tree.inside(tree.folders()[0])
-        inner_survey = _survey(inner, request, formats, [*wrappers, tree])
-        # A lone folder of images is a class, unless label files lie among them.
-        if not is_wrapper and not inner_survey.reaches(Confidence.LABEL_FILES):
-            break
-        wrappers.append(tree)
-        tree, survey = inner, inner_survey
-    return survey, wrappers
+    def winner(self) -> Reading:
+        self._keep_those_with_stated_columns()
+        self._refuse_if_nothing_fits()
+        self._drop_sparse()
+        winner = max(self._readings, key=lambda reading: reading.confidence)
+        if winner.confidence is Confidence.LABEL_FILES:
+            winner = self._among_label_files()
+        if winner.format is folders.FORMAT and self._request.options.layout is None:
+            _refuse_unless_classes(winner)
+        return winner
 
+    def notes_on_others(self, winner: Reading) -> list[str]:
+        remarks = []
+        for other in self._readings:
+            if other.match.has_objects and not winner.match.has_objects:
+                remarks.append(f"{other}. To use that instead, pass --task detect.")
+            elif other.confidence is Confidence.LABEL_FILES and other is not winner:
+                remarks.append(f"{other}. To use that instead, {other.how_to_choose}.")
+        return [f"Not used: {remark}" for remark in (*remarks, *self._remarks, *self._errors)]
 
-def _survey(
-    tree: Tree, request: Request, formats: Sequence[Format], wrappers: Sequence[Tree]
-) -> _Survey:
-    survey = _Survey(SideBySide(formats, tree, request))
+    def _at_least(self, confidence: Confidence) -> list[Reading]:
+        return [reading for reading in self._readings if reading.confidence >= confidence]
 
-    def ask(option: Format) -> _Reading | None:
-        try:
-            match = option.detect(tree, request)
-        except ResnetkitError as error:
-            survey.errors.append(error)
+    def _keep_those_with_stated_columns(self) -> None:
+        """Let --box-columns or --label-column pick the formats that have such columns."""
+        options = self._request.options
+        fitting = [r for r in self._at_least(Confidence.LABEL_FILES) if r.format.has_columns]
+        if options.box_columns:
+            fitting = [reading for reading in fitting if reading.match.has_objects]
+        if fitting and (options.box_columns or options.label_columns):
+            self._readings, self._errors = fitting, []
+
+    def _refuse_if_nothing_fits(self) -> None:
+        if self._at_least(Confidence.FOLDER_NAMES):
+            return
+        if self._errors:
+            raise self._errors[0]
+        suits_none = self._survey.readings and not self._readings
+        if suits_none or self._survey.reaches(Confidence.LABEL_FILES):
+            raise wrong_kind(self._survey.tree.path, self._request.wanted)
+        if not self._readings:
+            raise _unrecognised(self._survey.tree, self._request)
+
+    def _drop_sparse(self) -> None:
+        """Set aside a stray file that labels few of the images, if a rival may label more."""
+        candidates = self._at_least(Confidence.FOLDER_NAMES)
+        if len(candidates) < 2:
+            return
+        sparse = {}
+        for reading in candidates:
+            if reading.confidence is Confidence.LABEL_FILES:
+                with contextlib.suppress(ResnetkitError):  # `_drop_unreadable` deals with that
+                    coverage = Coverage.of(reading.inventory)
+                    if coverage.is_sparse:
+                        sparse[reading] = coverage
+        if len(sparse) < len(candidates):
+            for reading, coverage in sparse.items():
+                self._readings.remove(reading)
+                self._remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
+
+    def _drop_unreadable(self, readings: list[Reading]) -> list[Reading]:
+        """Set aside those of `readings` that turn out to be damaged, and return the others."""
+        for reading in readings:
+            try:
+                # Placing boxes opens every image, so that waits until they have won.
+                _ = reading.parsed if reading.match.has_objects else reading.dataset
+            except ResnetkitError as error:
+                self._readings.remove(reading)
+                self._errors.append(error)
+        return [reading for reading in readings if reading in self._readings]
+
+    def _among_label_files(self) -> Reading:
+        """Return the one source of labels among label files and class folders, or refuse."""
+        rivals = self._at_least(Confidence.LABEL_FILES)
+        class_folders = self._class_folders(rivals)
+        if len(rivals) == 1 and class_folders is None:
+            return rivals[0]
+
+        of_images = self._drop_unreadable([r for r in rivals if not r.match.has_objects])
+        of_boxes = [reading for reading in rivals if reading.match.has_objects]
+        if class_folders or not of_images:
+            of_boxes = self._drop_unreadable(of_boxes)
+        # Unless the task asks for boxes, labels of whole images come first.
+        remaining = of_images or of_boxes
+        if class_folders and not (remaining and _are_not_classes(class_folders, of_boxes)):
+            remaining = _beside_class_folders(class_folders, of_images)
+
+        if not remaining:
+            raise self._errors[-1]
+        if len(remaining) > 1:
+            choices = "".join(f"\n  {reading}: {reading.how_to_choose}" for reading in remaining)
+            raise ResnetkitError(
+                f"{self._survey.tree.path} has more than one source of labels, in more than one "
+                f"format:{choices}"
+            )
+        return remaining[0]
+
+    def _class_folders(self, rivals: list[Reading]) -> Reading | None:
+        """Return the reading as class folders, unless some match has ruled that out."""
+        by_confidence = {reading.confidence: reading for reading in self._readings}
+        are_exports = any(r.match.has_objects and r.match.rules_out_folders for r in rivals)
+        if are_exports or Confidence.STRUCTURE in by_confidence:
             return None
-        return _Reading(option, match, request, tuple(wrappers)) if match else None
-
-    for reading in filter(None, map(ask, formats)):
-        survey.readings.append(reading)
-        if reading.confidence is Confidence.SIGNATURE and _suits(reading, request):
-            return survey
-    # A label file above sibling folders, such as a data.yaml, says how they belong together.
-    if not any(reading.match.has_objects for reading in survey.readings):
-        survey.readings[:0] = filter(None, [ask(survey.side_by_side.as_format())])
-    return survey
+        return by_confidence.get(Confidence.FOLDER_NAMES)
 
 
-def _suits(reading: _Reading, request: Request) -> bool:
-    return request.wanted is None or reading.match.has_objects in (None, request.wants_objects)
+def _refuse_unless_classes(class_folders: Reading) -> None:
+    inventory, wrappers = class_folders.inventory, class_folders.wrappers
+    objection = not_class_folders.in_their_files(inventory)
+    objection = objection or not_class_folders.in_side_files(inventory, wrappers)
+    if objection:
+        raise ResnetkitError(objection)
 
 
-def _pick(tree: Tree, survey: _Survey, request: Request) -> _Reading:
-    suitable = [reading for reading in survey.readings if _suits(reading, request)]
-    suitable = _with_stated_columns(suitable, request) or _without_sparse(suitable, survey)
-    if not any(reading.confidence > Confidence.HINT for reading in suitable):
-        if survey.errors:
-            raise survey.errors[0]
-        if survey.reaches(Confidence.LABEL_FILES) or (survey.readings and not suitable):
-            raise wrong_kind(tree.path, request.wanted)
-    if not suitable:
-        raise _unrecognised(tree, request)
-
-    winner = max(suitable, key=lambda reading: reading.confidence)
-    if winner.confidence is Confidence.LABEL_FILES:
-        winner = _settle_rivals(tree, suitable, survey)
-    if winner.format is folders.FORMAT and request.options.layout is None:
-        objection = not_class_folders.in_their_files(winner.inventory)
-        objection = objection or not_class_folders.in_side_files(winner.inventory, winner.wrappers)
-        if objection:
-            raise ResnetkitError(objection)
-    return winner
+def _are_not_classes(class_folders: Reading, of_boxes: list[Reading]) -> bool:
+    """Return whether the boxes, or the folders' own files, speak against the folders."""
+    folder_of_image = {item.image: str(item.labels[0]) for item in class_folders.inventory.items}
+    for boxes in of_boxes:
+        by_folder = defaultdict(list)
+        for item in boxes.inventory.items:
+            if item.image in folder_of_image:
+                by_folder[folder_of_image[item.image]].append(item)
+        if side_by_side.has_images_outside_class_folders(boxes.inventory):
+            return True
+        if not by_folder or side_by_side.are_batches(list(by_folder.items())):
+            return True
+    return not_class_folders.in_their_files(class_folders.inventory) is not None
 
 
-def _with_stated_columns(readings: list[_Reading], request: Request) -> list[_Reading]:
-    """Return the readings to which --box-columns or --label-column could apply, if one is given."""
-    with_columns = [reading for reading in readings if reading.format.has_columns]
-    if request.options.box_columns:
-        return [reading for reading in with_columns if reading.match.has_objects]
-    if request.options.label_columns:
-        return [reading for reading in with_columns if reading.confidence > Confidence.HINT]
-    return []
-
-
-def _without_sparse(readings: list[_Reading], survey: _Survey) -> list[_Reading]:
-    """Drop a stray file that labels a few of the images, where something else may label more."""
-    if sum(reading.confidence > Confidence.HINT for reading in readings) < 2:
-        return readings
-    sparse = {}
-    for reading in readings:
-        if reading.confidence is Confidence.LABEL_FILES and reading.format.name:
-            with contextlib.suppress(ResnetkitError):  # it counts once the rivals are settled
-                coverage = Coverage.of(reading.inventory)
-                if coverage.is_sparse:
-                    sparse[reading] = coverage
-    others = [reading for reading in readings if reading not in sparse]
-    if not any(reading.confidence > Confidence.HINT for reading in others):
-        return readings
-    for reading, coverage in sparse.items():
-        survey.readings.remove(reading)
-        survey.remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
-    return others
-
-
-def _settle_rivals(tree: Tree, readings: list[_Reading], survey: _Survey) -> _Reading:
-    """Return the one source of labels among label files and class folders, or refuse."""
-    rivals = [reading for reading in readings if reading.confidence is Confidence.LABEL_FILES]
-    by_confidence = {reading.confidence: reading for reading in readings}
-    by_folder = by_confidence.get(Confidence.FOLDER_NAMES)
-    are_exports = any(r.match.has_objects and r.match.rules_out_folders for r in rivals)
-    if are_exports or Confidence.STRUCTURE in by_confidence:
-        by_folder = None
-    if len(rivals) == 1 and by_folder is None:
-        return rivals[0]
-
-    # Unless the task asks for boxes, labels of whole images come first.
-    of_boxes = [reading for reading in rivals if reading.match.has_objects]
-    of_images = _readable([reading for reading in rivals if reading not in of_boxes], survey)
-    if not of_images or by_folder:
-        of_boxes = _readable(of_boxes, survey)
-    if by_folder and not _could_be_classes(by_folder, of_boxes, bool(of_images or of_boxes)):
-        by_folder = None
-    remaining = _beside_class_folders(by_folder, of_images) if by_folder else of_images or of_boxes
-    if len(remaining) > 1:
-        choices = "".join(f"\n  {reading}: {reading.how_to_choose}" for reading in remaining)
-        raise ResnetkitError(
-            f"{tree.path} has more than one source of labels, in more than one format:{choices}"
+def _beside_class_folders(class_folders: Reading, label_files: list[Reading]) -> list[Reading]:
+    """Return the sources of labels that remain. A file that only indexes the folders is none."""
+    folder_classes = set(class_folders.inventory.classes)
+    by_folder = {item.image: item.labels for item in class_folders.inventory.items}
+    for reading in label_files:
+        classes = reading.dataset.classes
+        by_file = {item.image: item.labels for item in reading.inventory.items}
+        divides_alike = by_file.keys() <= by_folder.keys() and class_names.is_one_to_one(
+            list(by_file.values()), [by_folder[image] for image in by_file]
         )
-    if not remaining:
-        raise survey.errors[-1]
-    return remaining[0]
+        if folder_classes.issuperset(classes):
+            if by_file.keys() > by_folder.keys():  # it has the same classes, and more images
+                return label_files
+        elif reading.match.rules_out_folders:  # a labelling tool's export is meant to be used
+            if not divides_alike:
+                return label_files
+        else:
+            numbers_the_folders = divides_alike and all(map(str.isdecimal, classes))
+            # A list of URLs or checksums has a different "label" for each image.
+            is_no_labelling = len(classes) == len(by_file) > max(2, len(folder_classes))
+            if not (numbers_the_folders or is_no_labelling):
+                return [*label_files, class_folders]
+    return [class_folders]
 
 
-def _readable(readings: list[_Reading], survey: _Survey) -> list[_Reading]:
-    """Return those that can be parsed. The others become the survey's errors."""
-    readable = []
-    for reading in readings:
-        try:
-            # Placing boxes opens every image, so that waits until they have won.
-            _ = reading.parsed if reading.match.has_objects else reading.dataset
-            readable.append(reading)
-        except ResnetkitError as error:
-            survey.readings.remove(reading)
-            survey.errors.append(error)
-    return readable
-
-
-def _could_be_classes(by_folder: _Reading, of_boxes: list[_Reading], has_rivals: bool) -> bool:
-    for reading in of_boxes:
-        if side_by_side.has_images_outside_class_folders(reading.inventory):
-            return False
-    return not (has_rivals and not_class_folders.in_their_files(by_folder.inventory))
-
-
-def _beside_class_folders(by_folder: _Reading, others: list[_Reading]) -> list[_Reading]:
-    """Return the sources of labels that remain, once files that only index the folders are not."""
-    folder_of_image = {item.image: item.labels for item in by_folder.inventory.items}
-    for reading in others:
-        listed = reading.dataset
-        labels = {item.image: item.labels for item in reading.inventory.items}
-        shared = list(labels.keys() & folder_of_image.keys())
-        renames_folders = len(shared) == len(labels) and class_names.is_one_to_one(
-            [labels[image] for image in shared], [folder_of_image[image] for image in shared]
-        )
-        # A list of URLs or checksums has a different "label" for each image.
-        has_no_classes = (
-            len(listed.classes) == listed.size > max(2, len(by_folder.inventory.classes))
-        )
-        if set(listed.classes) <= set(by_folder.inventory.classes):
-            if labels.keys() > folder_of_image.keys():
-                return others
-        elif reading.match.rules_out_folders:
-            if not renames_folders:
-                return others
-        elif not has_no_classes and not (renames_folders and "".join(listed.classes).isdecimal()):
-            return [*others, by_folder]
-    return [by_folder]
-
-
-def _note_choice(winner: _Reading, survey: _Survey, request: Request) -> None:
-    note = request.reporter.note
-    ignored = {problem.path for problem in winner.dataset.problems if problem.kind == "ignored"}
-    used = replace(winner.match, files=[name for name in winner.match.files if name not in ignored])
-    note(f"Layout: {winner.dataset.layout} ({used.evidence}).")
+def _notes(winner: Reading) -> list[str]:
+    """Return the note that names the layout by the files that were read, and the format's own."""
+    match, others = winner.match, []
     if isinstance(winner.parsed, Inventory):
-        for text in winner.parsed.notes.notes:
-            note(text)
-    for other in survey.readings:
-        if other is winner or not _suits(other, request):
-            continue
-        if other.match.has_objects and not winner.match.has_objects:
-            note(f"Not used: {other}. To use that instead, pass --task detect.")
-        elif other.confidence is Confidence.LABEL_FILES:
-            note(f"Not used: {other}. To use that instead, {other.how_to_choose}.")
-    for remark in [*survey.remarks, *survey.errors]:
-        note(f"Not used: {remark}")
+        used = [name for name in match.files if name in winner.parsed.used_files]
+        match, others = replace(match, files=used or match.files), winner.parsed.notes.notes
+    return [f"Layout: {winner.dataset.layout} ({match.evidence}).", *others]
+
+
+def _with_broken_links(dataset: Dataset, matches: Survey) -> Dataset:
+    links = [] if matches.tree.file else matches.tree.broken_links(LINK_DEPTH)
+    for wrapper in matches.wrappers:
+        links += wrapper.broken_links(0)
+    linked = {problem.path for problem in links}
+    others = [problem for problem in dataset.problems if problem.path not in linked]
+    return replace(dataset, problems=links + others)
 
 
 def _unrecognised(tree: Tree, request: Request) -> ResnetkitError:
@@ -343,16 +259,16 @@ def _unrecognised(tree: Tree, request: Request) -> ResnetkitError:
         return ResnetkitError(
             f"{path} is neither a folder nor a file of labels. Give the folder of your data."
         )
-    is_image_folder = vocabulary.is_image_folder(path.absolute().name)
-    if is_image_folder and _survey(tree.above(), request, catalogue.FORMATS, ()).reaches(
-        Confidence.LABEL_FILES
-    ):
+    if vocabulary.is_image_folder(path.absolute().name):
+        above = Survey(tree.above(), request, catalogue.FORMATS)
+        if above.reaches(Confidence.LABEL_FILES):
+            return ResnetkitError(
+                f"{path} holds only the images. Give the folder above it, which has their labels."
+            )
+    links = tree.broken_links(LINK_DEPTH)
+    if links:
         return ResnetkitError(
-            f"{path} holds only the images. Give the folder above it, which has their labels."
-        )
-    for link in tree.broken_links(LINK_DEPTH):
-        return ResnetkitError(
-            f"{path} holds no labelled images, and {link.path} in it is {link.detail}."
+            f"{path} holds no labelled images, and {links[0].path} in it is {links[0].detail}."
         )
     if request.wants_objects:
         return wrong_kind(path, request.wanted)

@@ -48,7 +48,9 @@ RELEASES = (
 
 
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
-    for release in () if tree.file else RELEASES:
+    if tree.file:
+        return None
+    for release in RELEASES:
         files = list(filter(tree.has_file, (*release.train, release.test)))
         if files:
             return FormatMatch(tree, files, False, Confidence.SIGNATURE, "batch files")

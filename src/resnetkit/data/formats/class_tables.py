@@ -1,6 +1,7 @@
 """Tables of whole images' labels: CSV, xlsx, text lists and JSON records; one, or one a split."""
 
 import itertools
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ SUFFIXES = (*sheets.SUFFIXES, *tables.RECORD_SUFFIXES, ".txt")
 ROBOFLOW_TABLE = "_classes.csv"
 HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl")
 PREDICT_HEADER = ["path", "label", "score", "error"]
+TICKS = documents.YES | {"x", "✓", "✔"}
+FLAGS = TICKS | documents.NO
+SCORE = re.compile(r"-?[01](\.0*)?|0?\.\d+")  # in place of a flag: uncertain, or a probability
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,8 @@ def is_for_boxes(sheet: Sheet, request: Request) -> bool:
     stated = [headings.key(name) for name in request.options.label_columns]
     positions = headings.positions(sheet.header, stated or headings.LABEL)
     labels = [row[at] for _, row in sheet.rows[: tables.SAMPLED_ROWS] for at in positions]
-    is_asked = request.wanted is not None or (stated and not coordinates.lists_boxes(sheet))
+    is_asked = request.wanted is not None or request.options.layout == LAYOUT
+    is_asked = is_asked or bool(stated and not coordinates.lists_boxes(sheet))
     return not (is_asked and positions) or any(map(coordinates.is_shape, labels))
 
 
@@ -185,7 +190,7 @@ def _add_rows(inventory: Inventory, table: Table, columns: LabelColumns, split: 
             continue
         item = inventory.add(table.item((line, row), split, group_column))
         if columns.are_flags:
-            ticked = (at for at in columns.positions if row[at].lower() in documents.YES)
+            ticked = (at for at in columns.positions if row[at].lower() in TICKS)
             item.labels = tuple(table.header[position] for position in ticked)
         else:
             texts = [row[position] for position in columns.positions if row[position]]
@@ -195,16 +200,25 @@ def _add_rows(inventory: Inventory, table: Table, columns: LabelColumns, split: 
 
 
 def _other_columns(table: Table, taken: Collection[int | None]) -> list[int]:
-    return [
-        position
-        for position, heading in enumerate(table.header)
-        if position not in (table.image_column, *taken) and not headings.is_row_number(heading)
-    ]
+    excluded = (table.image_column, *taken)
+    positions = [position for position in range(len(table.header)) if position not in excluded]
+    return [position for position in positions if not _numbers_the_rows(table, position)]
+
+
+def _numbers_the_rows(table: Table, position: int) -> bool:
+    if not headings.is_row_number(table.header[position]):
+        return False
+    return all(map(str.isdecimal, filter(None, table.sheet.column(position))))
 
 
 def _is_flag(table: Table, position: int) -> bool:
     values = {cell.lower() for cell in set(table.sheet.column(position))}
-    return values <= documents.YES | documents.NO or values <= {"1", "-1"}  # CelebA's no is -1
+    return values <= FLAGS or values <= {"1", "-1"}  # CelebA's no is -1
+
+
+def _is_nearly_flag(table: Table, position: int) -> bool:
+    filled = [cell.lower() for cell in table.sheet.column(position) if cell]
+    return 2 * sum(cell in FLAGS or bool(SCORE.fullmatch(cell)) for cell in filled) > len(filled)
 
 
 def _group_column(table: Table) -> int | None:
@@ -221,7 +235,10 @@ def _group_column(table: Table) -> int | None:
 def _label_columns(table: Table, request: Request) -> LabelColumns:
     stated = table.stated_columns(request)
     if stated:
-        return LabelColumns(stated, len(stated) > 1 and all(_is_flag(table, at) for at in stated))
+        others = [position for position in stated if not _is_flag(table, position)]
+        if len(stated) > 1 and others and all(_is_nearly_flag(table, at) for at in others):
+            raise _stray_cell(table, others[0])
+        return LabelColumns(stated, are_flags=len(stated) > 1 and not others)
     if table.header[: len(PREDICT_HEADER)] == PREDICT_HEADER:
         return LabelColumns([PREDICT_HEADER.index("label")])
     every_other = _other_columns(table, ())
@@ -241,9 +258,12 @@ def _label_columns(table: Table, request: Request) -> LabelColumns:
         return LabelColumns([position], unused=[at for at in candidates if at != position])
 
     unused = [at for at in candidates if at not in flags]
-    for position in unused:
-        if not headings.LIKELY_GROUP.fullmatch(headings.key(table.header[position])):
-            raise _neither_label_nor_flag(table, position)
+    is_group = headings.LIKELY_GROUP.fullmatch
+    unknown = [at for at in unused if not is_group(headings.key(table.header[at]))]
+    if flags and unknown and all(_is_nearly_flag(table, position) for position in unknown):
+        raise _stray_cell(table, unknown[0])
+    if unknown:
+        raise _no_label_column(table, unknown, flags)
     if not flags or len({tidy(table.header[position]) for position in flags}) < len(flags):
         raise ResnetkitError(
             f"{table.path} needs a column named 'label', or one 0/1 column for each class."
@@ -285,21 +305,52 @@ def _one_label_column(
     return position
 
 
-def _neither_label_nor_flag(table: Table, position: int) -> ResnetkitError:
-    flags = documents.YES | documents.NO
-    line, row = next(row for row in table.sheet.rows if row[1][position].lower() not in flags)
-    heading, example = table.header[position], f"line {line} has '{row[position][:60]}'"
-    if coordinates.is_shape(row[position]):
+def _first_other_cell(table: Table, position: int) -> tuple[int, str]:
+    """Return the line and the start of a column's first cell that is no flag."""
+    line, row = next(row for row in table.sheet.rows if row[1][position].lower() not in FLAGS)
+    return line, row[position][:60]
+
+
+def _stray_cell(table: Table, position: int) -> ResnetkitError:
+    line, cell = _first_other_cell(table, position)
+    return ResnetkitError(
+        f"{table.path}: '{table.header[position]}' is not a column of 0 and 1 (line {line} has "
+        f"'{cell}'). Write 0 or 1 in each such cell, or take out those rows."
+    )
+
+
+def _no_label_column(table: Table, unknown: list[int], flags: list[int]) -> ResnetkitError:
+    """Refuse a table with `unknown` columns, and suggest the one that looks most like classes."""
+
+    def unlikeness(position: int) -> tuple[bool, bool, int]:
+        values = set(table.sheet.column(position))
+        return len(values) < 2, all(map(str.isdecimal, values)), len(values)
+
+    position = min(unknown, key=unlikeness)
+    line, cell = _first_other_cell(table, position)
+    heading, example = table.header[position], f"line {line} has '{cell}'"
+    if coordinates.is_shape(cell):
         return ResnetkitError(
             f"{table.path} has no column named 'label', and '{heading}' seems to hold coordinates "
             f"({example}). Give boxes a row each, with the columns image, label, xmin, ymin, xmax "
             "and ymax. For labels of whole images, name their column with --label-column."
         )
-    return ResnetkitError(
+    if not heading:
+        return ResnetkitError(
+            f"{table.path} has no column named 'label', and column {position + 1} has no heading "
+            f"({example}). Give it one."
+        )
+    suggested = ",".join(table.header[at] for at in flags) if len(flags) > 1 else heading
+    message = (
         f"{table.path} has no column named 'label', and '{heading}' is not a column of 0 and 1 "
         f"({example}). Name the column of labels, or the 0/1 columns, as in "
-        f"--label-column {shlex.quote(heading)}. Its columns are {listing(table.header, 20)}."
+        f"--label-column {shlex.quote(suggested)}. Its columns are {listing(table.header, 20)}."
     )
+    if len(unknown) >= 4:
+        message += (
+            " For boxes, name those of left, top, right, bottom and label with --box-columns."
+        )
+    return ResnetkitError(message)
 
 
 def _matching_columns(

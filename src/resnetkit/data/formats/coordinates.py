@@ -196,6 +196,8 @@ def _picked(header: list[str], stated: Sequence[str]) -> list[str]:
     """Return a header in which only the stated columns count. Unknown names are two corners."""
     if box_columns(stated) or len(stated) not in (4, 5):
         roles = stated_roles(stated)
+    elif tuple(map(_bare, stated[2:4])) in SIZES:  # then the images may tell corner from centre
+        roles = [*POINT, "w", "h", "label"][: len(stated)]
     else:
         roles = ["x1", "y1", "x2", "y2", "label"][: len(stated)]
     if len(roles) == 5 and _bare(roles[4]) not in COORDINATE_KEYS:

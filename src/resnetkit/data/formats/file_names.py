@@ -8,7 +8,7 @@ from resnetkit.data import vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline.records import Inventory, Item, Request
-from resnetkit.data.tree import Tree
+from resnetkit.data.tree import Tree, folder_of
 
 LAYOUT = "labels in file names"
 # Words, then a separator and a number: cat.12, great_pyrenees_3, "dog (4)".
@@ -23,15 +23,15 @@ NO_CLASS = {
 
 
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
-    places = None if tree.file else _places(tree)
+    is_stated = request.options.layout == FORMAT.name
+    places = None if tree.file else _places(tree, is_stated)
     if places is None:
         return None
-    is_stated = request.options.layout == FORMAT.name
     counts: Counter[str] = Counter()
     splits = set()
     for prefix, split in places.items():
         has_other_labels = any(map(vocabulary.may_hold_labels, tree.files(prefix)))
-        if (prefix and tree.folders(prefix)) or (has_other_labels and not is_stated):
+        if not is_stated and (has_other_labels or (prefix and tree.folders(prefix))):
             return None
         labels = [_label(name) for name in tree.images_in(prefix)]
         if not all(labels) and (any(labels) or split not in ("val", "test")):
@@ -47,7 +47,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
 
 def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = Inventory(match.tree, LAYOUT, are_images_found=True)
-    for prefix, split in (_places(match.tree) or {}).items():
+    for prefix, split in (_places(match.tree, request.options.layout == FORMAT.name) or {}).items():
         names = match.tree.images_in(prefix)
         if names and not _label(names[0]):
             inventory.report_unlabelled_split(prefix.rstrip("/"), len(names))
@@ -59,8 +59,11 @@ def read(match: FormatMatch, request: Request) -> Inventory:
 FORMAT = Format("file-names", LAYOUT, "images with names like cat.0.jpg", detect, read)
 
 
-def _places(tree: Tree) -> dict[str, str | None] | None:
+def _places(tree: Tree, is_stated: bool) -> dict[str, str | None] | None:
     """Return each prefix of images with its split, unless some folder could be a class."""
+    if is_stated:
+        prefixes = sorted(set(map(folder_of, tree.images_under())))
+        return {prefix: vocabulary.split_of_folders(prefix) for prefix in prefixes}
     places: dict[str, str | None] = {"": None}
     for name in tree.folders():
         if not (vocabulary.is_split_folder(name) or vocabulary.is_image_folder(name)):

@@ -78,8 +78,9 @@ def add_objects(inventory: Inventory, column: Sequence[Any]) -> None:
             rectangles += [(item, rectangle) for rectangle in boxes]
 
     in_fractions = shapes.are_fractions([rectangle.numbers for _, rectangle in rectangles])
-    for item, rectangle in rectangles if in_fractions else ():
-        item.in_fractions, rectangle.mask = True, None
+    if in_fractions:
+        for item, rectangle in rectangles:
+            item.in_fractions, rectangle.mask = True, None
     # The hub's guide has COCO's convention, but nothing enforces it, and many sets hold corners.
     preferred = () if in_fractions else (Convention.XYWH, Convention.XYXY)
     remedy = "Write each bbox as x, y, width and height in pixels."

@@ -34,15 +34,19 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
     """Match a folder that holds the splits, or is the validation folder. `files` has the latter."""
     if tree.file:
         return None
-    val = "" if _is_flat(tree, "") else None
-    for nesting in filter(tree.has_folder, NESTINGS if val is None else ()):
+    if _is_flat(tree, ""):
+        return _flat_match(tree, "")
+    for nesting in filter(tree.has_folder, NESTINGS):
         val = tree.child(nesting, VAL_FOLDERS)
         if val and _is_flat(tree, val):
-            break
-        val = None
+            return _flat_match(tree, val)
         if nesting and folders.detect(tree.inside(nesting), request):  # sorted into class folders
             return FormatMatch(tree.inside(nesting), [], False, Confidence.SIGNATURE, DESCRIPTION)
-    if val is None or (tree.files("", *sheets.SUFFIXES) and not _label_source(tree, val)):
+    return None
+
+
+def _flat_match(tree: Tree, val: str) -> FormatMatch | None:
+    if tree.files("", *sheets.SUFFIXES) and not _label_source(tree, val):
         return None  # the user's own table may label the images
     return FormatMatch(tree, [val], False, Confidence.SIGNATURE, DESCRIPTION)
 
@@ -130,7 +134,8 @@ def _solution(path: Path) -> WordnetIds:
         raise ResnetkitError(
             f"{path} lacks the columns ImageId and PredictionString. Copy it again."
         )
-    image_column, box_column = map(list(map(headings.key, sheet.header)).index, columns)
+    keys = [headings.key(heading) for heading in sheet.header]
+    image_column, box_column = map(keys.index, columns)
     ids: WordnetIds = {}
     for line, cells in sheet.rows:
         image = VAL_NAME.fullmatch(cells[image_column])

@@ -13,7 +13,7 @@ FOLDERS_PROBED = 10
 
 def rooted(tree: Tree) -> Tree:
     """Return the data's root, which is one folder up for a file such as `annotations/a.json`."""
-    is_in_label_folder = tree.root.absolute().name.lower() in ("annotations", "labels")
+    is_in_label_folder = tree.root.absolute().name.lower() in vocabulary.LABEL_FOLDERS
     return tree.above() if tree.file and is_in_label_folder else tree
 
 
@@ -41,7 +41,9 @@ def starting_like(tree: Tree, suffix: str, looks_right: Callable[[bytes], bool])
         return tree.has_file(name) and looks_right(documents.head(tree.root / name))
 
     names = dict.fromkeys(filter(is_right, for_many_images(tree, suffix)))
-    for prefix in () if tree.file else _usual_places(tree):
+    if tree.file:
+        return list(names)
+    for prefix in _usual_places(tree):
         files = [prefix + name for name in tree.files(prefix, suffix)]
         is_series = len(files) > side_files.MOST_OF_A_KIND
         if is_series and any(map(is_right, files[: side_files.MOST_OF_A_KIND])):

@@ -1,6 +1,7 @@
 """Evidence against taking folders for classes, when nothing but their names speaks for it."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -16,12 +17,13 @@ from resnetkit.data.formats import coordinates, folders
 from resnetkit.data.parsing import documents, headings
 from resnetkit.data.pipeline import accounting, side_files
 from resnetkit.data.pipeline.finding import NameIndex
-from resnetkit.data.pipeline.records import Inventory
+from resnetkit.data.pipeline.records import Inventory, spread
 from resnetkit.data.pipeline.side_files import Mentions, SideFile
 from resnetkit.data.tree import Tree, file_name, folder_of, without_suffix
 
 SAMPLED = 8  # images of a class, and classes
 MOST_FOLDERS = 4  # of images and their kinds of mask
+MOST_BYTES_A_PIXEL = 0.5  # in a colour mask's file. A photo's PNG has 1.5 or more.
 MASK_WORDS = re.compile(
     r"mask|annot|ground.?truth|label|seg|matt(e|ing)|trimap|alpha|(?<![a-z])gt(?![a-z])",
     re.IGNORECASE,
@@ -79,14 +81,10 @@ def in_their_files(inventory: Inventory) -> str | None:
     return None
 
 
-def _spread(names: list[str]) -> list[str]:
-    return names[:: len(names) // SAMPLED + 1]
-
-
 def _are_masks(root: Path, masks: list[str], images: list[str], is_named: bool) -> bool:
     """Return whether each of `masks` has an image's name, and two more signs of being its mask."""
     by_stem = {without_suffix(file_name(image)): image for image in images}
-    for mask in _spread(masks):
+    for mask in spread(masks, SAMPLED):
         stem = without_suffix(file_name(mask))
         image = by_stem.get(stem) or by_stem.get(accounting.MASK_ENDING.sub("", stem))
         if image is None:
@@ -97,10 +95,11 @@ def _are_masks(root: Path, masks: list[str], images: list[str], is_named: bool) 
             return False
         is_stored_otherwise = (of_mask.format, of_mask.mode) != (of_image.format, of_image.mode)
         is_plain = of_mask.format != "JPEG" and of_mask.mode not in ("RGB", "RGBA")
+        is_flat = (root / mask).stat().st_size < MOST_BYTES_A_PIXEL * math.prod(of_mask.size)
         signs = [
             is_named or stem not in by_stem,
             of_mask.size == of_image.size,
-            is_stored_otherwise and (is_plain or of_image.format == "JPEG"),
+            is_stored_otherwise and (is_plain or (is_flat and of_image.format == "JPEG")),
         ]
         if sum(signs) < 2:
             return False
@@ -124,7 +123,7 @@ def _are_cases_with_masks(inventory: Inventory, classes: Collection[str]) -> boo
 def _labels_beside(tree: Tree, images: list[str]) -> dict[str, str]:
     """Return the label in each JSON or XML file that is named after one of a few images."""
     labels = {}
-    for image, suffix in itertools.product(_spread(images), (".json", ".xml")):
+    for image, suffix in itertools.product(spread(images, SAMPLED), (".json", ".xml")):
         name = without_suffix(image) + suffix
         if tree.has_file(name):
             match = STATED_LABEL.search(documents.head(tree.root / name).decode(errors="replace"))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ SUFFIXES = (".parquet", ".parq", ".pq")
 HUB_FILES = ("dataset_info.json", "dataset_infos.json")  # they repeat what the Parquet files say
 MAX_ROWS = 20_000_000
 BOX_HEADINGS = (*headings.OBJECTS, *headings.BOX, "xmin", "x1")
+IMAGE_TIERS = (*headings.IMAGE, ("jpg", "png"))
 NAME_TIERS = (*headings.IMAGE[:2], ("name",))
 
 
@@ -54,7 +55,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
         names = tree.files("", *SUFFIXES)
     if not names:
         return None
-    first = min(names, key=lambda name: shards.split_of(name) != "train")
+    first = shards.most_telling(names)
     file = ParquetFile(tree.root / first)
     roles = _roles(file, {}, request) if file.row_count else None
     if roles is None:
@@ -112,51 +113,31 @@ def _roles(file: ParquetFile, names_in_card: ClassNames, request: Request) -> _R
     images = list(filter(file.holds_images, file.bytes_columns()))
     if not images:
         return None
-    image = (
-        images[0] if len(images) == 1 else headings.first(images, *headings.IMAGE, ("jpg", "png"))
-    )
-    if image is None:
-        raise ResnetkitError(
-            f"{file.path} has several columns of images, {listing(images)}. Name one 'image'."
-        )
-    with_names = (names_in_card | file.class_names).keys()
+    with_names = (names_in_card | file.class_names).keys()  # the hub's ClassLabel columns
     visible = [column for column in file.types if not column.startswith("__")]  # pandas' index
     plain = [column for column in visible if column not in file.bytes_columns()]
     name = headings.first([column for column in plain if column not in with_names], *NAME_TIERS)
-    roles = _Roles(image, name, split=headings.first(plain, ["split"]))
-    boxes = [c for c in plain if headings.first([c, *file.fields(c)], BOX_HEADINGS)]
-    others = [c for c in plain if c not in (name, roles.split, *boxes) and not file.fields(c)]
+    roles = _Roles(_image_column(file, images), name, split=headings.first(plain, ["split"]))
 
-    stated = [headings.first(others, [headings.key(c)]) for c in request.options.label_columns]
-    stated = list(filter(None, stated))
-    named = [column for column in others if column in with_names]
-    label = headings.first(named, headings.LABEL) or headings.first(others, headings.LABEL)
-    label = label or (named[0] if len(named) == 1 else None)
-    if request.options.label_columns and (stated or request.is_only_source):
-        label = stated[0] if len(request.options.label_columns) == len(stated) == 1 else None
-        request.used_flags.update(["--label-column"] if label else [])
+    boxes, others = [], []
+    for column in plain:
+        if headings.first([column, *file.fields(column)], BOX_HEADINGS):
+            boxes.append(column)
+        elif column not in (name, roles.split) and not file.fields(column):
+            others.append(column)
+    label = _label_column(others, with_names, request)
     roles.group = headings.first([column for column in others if column != label], headings.GROUP)
-
-    objects = [column for column in boxes if headings.first(file.fields(column), headings.BOX)]
-    if objects and (request.wants_objects or (request.wanted is None and not label)):
-        roles.objects = objects[0]
+    roles.objects = _objects_column(file, boxes, label, request)
+    if roles.objects:
         return roles
-    labels_each_box = request.wanted is None and "list" in str(file.types.get(label or ""))
-    if boxes and (not label or request.wants_objects or labels_each_box):
-        raise ResnetkitError(
-            f"{file.path} has boxes in its column '{boxes[0]}'. Boxes in Parquet are read for a "
-            "detector only, from a column `objects` with `bbox` and `category` inside."
-        )
     if label:
-        roles.label = label
-        roles.unused = [
-            c for c in visible if c not in (image, name, roles.split, label, roles.group)
-        ]
+        used = (roles.image, name, roles.split, label, roles.group)
+        roles.label, roles.unused = label, [column for column in visible if column not in used]
         return roles
     if len(images) > 1:
         raise ResnetkitError(
-            f"{file.path} pairs each image with another, in {listing(set(images) - {image})}, as "
-            "for semantic segmentation. That is not read: it needs a column of classes."
+            f"{file.path} pairs each image with another, in {listing(set(images) - {roles.image})}, "
+            "as for semantic segmentation. That is not read: it needs a column of classes."
         )
     if not others:
         raise ResnetkitError(
@@ -164,6 +145,45 @@ def _roles(file: ParquetFile, names_in_card: ClassNames, request: Request) -> _R
         )
     roles.undecided = others
     return roles
+
+
+def _image_column(file: ParquetFile, images: list[str]) -> str:
+    column = images[0] if len(images) == 1 else headings.first(images, *IMAGE_TIERS)
+    if column is None:
+        raise ResnetkitError(
+            f"{file.path} has several columns of images, {listing(images)}. Name one 'image'."
+        )
+    return column
+
+
+def _label_column(columns: list[str], with_names: Collection[str], request: Request) -> str | None:
+    """Return the one column of labels, or None to leave the choice to the rules for tables."""
+    stated = [headings.key(name) for name in request.options.label_columns]
+    column = headings.first(columns, stated)
+    if column and len(stated) == 1:
+        request.used_flags.add("--label-column")
+        return column
+    if column or (stated and request.is_only_source):
+        return None
+    named = [column for column in columns if column in with_names]
+    column = headings.first(named, headings.LABEL) or headings.first(columns, headings.LABEL)
+    return column or (named[0] if len(named) == 1 else None)
+
+
+def _objects_column(
+    file: ParquetFile, boxes: list[str], label: str | None, request: Request
+) -> str | None:
+    """Return the column of objects if the boxes are to be read, or refuse boxes in another form."""
+    objects = [column for column in boxes if headings.first(file.fields(column), headings.BOX)]
+    if objects and (request.wants_objects or (request.wanted is None and not label)):
+        return objects[0]
+    labels_each_box = request.wanted is None and "list" in str(file.types.get(label or ""))
+    if boxes and (not label or request.wants_objects or labels_each_box):
+        raise ResnetkitError(
+            f"{file.path} has boxes in its column '{boxes[0]}'. Boxes in Parquet are read for a "
+            "detector only, from a column `objects` with `bbox` and `category` inside."
+        )
+    return None
 
 
 def _refuse_unless_alike(file: ParquetFile, roles: _Roles, names: list[str]) -> None:

@@ -45,8 +45,8 @@ class Format:
     name: str  # for --layout
     title: str  # as users call it
     needs: str  # what DATA must have, for the message when --layout does not fit
-    # It looks at names and at the starts of files. It may raise a ResnetkitError over a damaged
-    # one, which stops the command unless another format has a good match.
+    # It looks at names, and searches or samples a few files. It may raise a ResnetkitError over a
+    # damaged one, which stops the command unless another format has a good match.
     detect: Callable[[Tree, Request], FormatMatch | None]
     # A format whose files are whole arrays of pixels and labels has nothing to resolve, and
     # returns the data set itself.

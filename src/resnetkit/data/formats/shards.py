@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
@@ -37,6 +37,11 @@ def split_of(name: str) -> str | None:
         if not equals or headings.first([column], headings.SPLIT, headings.LIKELY_SPLIT):
             parts.append(part)
     return vocabulary.split_of_file("/".join(parts))
+
+
+def most_telling(names: Iterable[str]) -> str:
+    """Return a training shard if there is one, since a test split may have no labels."""
+    return min(names, key=lambda name: split_of(name) != "train")
 
 
 def splits_of_files(

@@ -13,14 +13,15 @@ from resnetkit.data.classes import loose
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.pipeline import assembly, class_files, splits
-from resnetkit.data.pipeline.records import Inventory, Request
+from resnetkit.data.pipeline.records import Inventory, Item, Request, spread
 from resnetkit.data.tree import Tree, file_name, folder_of, normalised
 
+NAME = "side-by-side"  # it is not for --layout, which names the format of each folder
 FOLDERS_PROBED = 12  # of the siblings, so that a thousand class folders cost no more than a dozen
 PARTS_JUDGED = 3  # that are read to tell exports from classes
 INNER_FOLDERS_PROBED = 20  # in one sibling, in search of a file that could hold labels
 MAX_NESTING = 2  # as in site/day/images
-LAYOUT_FOLDERS = (*vocabulary.IMAGE_FOLDERS, "annotations", "labels")
+LAYOUT_FOLDERS = (*vocabulary.IMAGE_FOLDERS, *vocabulary.LABEL_FOLDERS)
 BATCH_NAME = re.compile(
     r"(.*[\W_])?(batch|job|task|part|export|video|clip|seq|sequence|cam|camera|day|session|fold"
     r"|voc)[\W_]*\d+|\d{4}[-_]\d\d[-_]\d\d.*",
@@ -43,12 +44,12 @@ class SideBySide:
 
     def __init__(self, formats: Sequence[Format], tree: Tree, request: Request) -> None:
         self._formats = [option for option in formats if option.may_lie_side_by_side]
-        self._tree, self._request = tree, request
+        self._tree, self._request = tree, replace(request, used_flags=set())
         self._parts_by_prefix: dict[str, list[_Part]] = {}
 
     def as_format(self) -> Format:
         title = "folders of boxes"
-        return Format("", title, "", self._detect, self._read, has_columns=True)
+        return Format(NAME, title, "", self._detect, self._read, has_columns=True)
 
     def report_other_exports(self, inventory: Inventory) -> None:
         """Name the folders beside data that has its labels at the top, if they have their own."""
@@ -58,11 +59,12 @@ class SideBySide:
     def _detect(self, tree: Tree, request: Request) -> FormatMatch | None:
         prefixes = [] if tree.file else self._siblings("")
         if not request.wants_objects:
-            prefixes = prefixes[:: len(prefixes) // FOLDERS_PROBED + 1]
+            prefixes = spread(prefixes, FOLDERS_PROBED)
         judged, errors = [], list[ResnetkitError]()
         for part in self._parts(prefixes, errors, most_inner=FOLDERS_PROBED):
             try:
-                judged += [part] if self._inventory(part).items else []
+                if self._inventory(part).items:
+                    judged.append(part)
             except ResnetkitError as error:
                 errors.append(error)
             if len(judged) == PARTS_JUDGED:
@@ -85,6 +87,7 @@ class SideBySide:
         if errors:
             raise errors[0]
         whole = _merged(self._tree, [(part.prefix, self._inventory(part)) for part in parts])
+        request.used_flags.update(self._request.used_flags)
         whole.format_name = parts[0].format.name
         detail = "it has images, and no boxes in a format that is read"
         self._report_unread(whole, detail, self._tree.has_images)
@@ -153,18 +156,11 @@ class SideBySide:
 
     def _are_exports(self, parts: list[_Part]) -> bool:
         """Return whether the folders are batches of one set of boxes, and not classes."""
-        folder_names = [file_name(part.prefix) for part in parts]
         inventories = [self._inventory(part) for part in parts]
-        labels = [_loose_labels(inventory) for inventory in inventories]
-        if any(loose(name) in used for name, used in zip(folder_names, labels, strict=True)):
-            return False
-        if all(map(BATCH_NAME.fullmatch, folder_names)):
-            return True
-        if len(parts) > 1:
-            if all(len(used) == 1 for used in labels) and len(set.union(*labels)) == len(parts):
-                return False  # each folder has one class, which no other has
-            if len(set.intersection(*labels)) > 1:
-                return True
+        folders = [(file_name(part.prefix), self._inventory(part).items) for part in parts]
+        verdict = are_batches(folders)
+        if verdict is not None:
+            return verdict
         # Where no file names the classes, the folders may be all that does.
         return all(
             has_images_outside_class_folders(inventory) and not inventory.unnamed_classes
@@ -188,15 +184,32 @@ def has_images_outside_class_folders(inventory: Inventory) -> bool:
     return any(map(vocabulary.is_outside_class_folders, prefixes))
 
 
-def _loose_labels(inventory: Inventory) -> set[str]:
-    labels = {shape.label for item in inventory.items for shape in item.shapes}
+def are_batches(folders: Sequence[tuple[str, Sequence[Item]]]) -> bool | None:
+    """Return whether named folders of images with boxes are batches, or classes; None if unclear."""
+    names = [name for name, _ in folders]
+    labels = [_loose_labels(items) for _, items in folders]
+    if any(loose(name) in used for name, used in zip(names, labels, strict=True)):
+        return False
+    if all(map(BATCH_NAME.fullmatch, names)):
+        return True
+    if len(folders) > 1:
+        if all(len(used) == 1 for used in labels) and len(set.union(*labels)) == len(folders):
+            return False  # each folder has one class, which no other has
+        if len(set.intersection(*labels)) > 1:
+            return True
+    return None
+
+
+def _loose_labels(items: Sequence[Item]) -> set[str]:
+    labels = {shape.label for item in items for shape in item.shapes}
     return {loose(str(label)) for label in labels}
 
 
 def _merged(tree: Tree, parts: list[tuple[str, Inventory]]) -> Inventory:
     """Join resolved inventories. Each keeps its splits, and classes are matched by name."""
     _refuse_unless_alike(tree, parts)
-    whole = Inventory(tree, parts[0][1].layout, has_objects=True, is_resolved=True)
+    whole = Inventory(tree, parts[0][1].layout, has_objects=True)
+    whole.are_images_found = whole.is_resolved = True
     splits_by_prefix = _splits_by_prefix([prefix for prefix, _ in parts])
     unsplit = []
     for prefix, part in parts:
@@ -223,9 +236,11 @@ def _merged(tree: Tree, parts: list[tuple[str, Inventory]]) -> Inventory:
         whole.notes.note(
             f"Used for training, as they have no splits and other folders do: {listing(unsplit)}."
         )
-    ids = sorted({pair for _, part in parts for pair in part.category_ids.items()})
-    if len(ids) == len(dict(ids)) == len(set(dict(ids).values())):
-        whole.category_ids = dict(ids)
+    for _, part in parts:
+        whole.category_ids |= part.category_ids
+    agree = all(part.category_ids.items() <= whole.category_ids.items() for _, part in parts)
+    if not agree or len(set(whole.category_ids.values())) < len(whole.category_ids):
+        whole.category_ids = {}
     return whole
 
 

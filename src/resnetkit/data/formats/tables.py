@@ -13,6 +13,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import tidy
+from resnetkit.data.dataset import UNSPLIT
 from resnetkit.data.formats import coordinates
 from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Row, Sheet
@@ -60,6 +61,8 @@ class Table:
         """Return the columns that --label-column names, or none if it is not given or not meant."""
         stated = request.options.label_columns
         keys = [headings.key(heading) for heading in self.header]
+        if len(stated) > 1 and headings.key(",".join(stated)) in keys:  # a heading with a comma
+            stated = (",".join(stated),)
         absent = [name for name in stated if headings.key(name) not in keys]
         if not stated or (len(absent) == len(stated) and not request.is_only_source):
             return []
@@ -77,7 +80,7 @@ class Table:
         image = cells.unescaped(row_cells[self.image_column])
         if "\n" in image:
             raise stray_quote(self.path, line)
-        if self.split_column is not None:
+        if self.split_column is not None and self._splits_by_cell != {UNSPLIT: UNSPLIT}:
             split = self._split_in(
                 line, self.header[self.split_column], row_cells[self.split_column]
             )
@@ -88,7 +91,10 @@ class Table:
     def _splits_by_cell(self) -> dict[str, str]:
         assert self.split_column is not None
         heading = self.header[self.split_column]
-        return headings.splits_by_value(self.sheet.column(self.split_column), heading)
+        column = self.sheet.column(self.split_column)
+        if set(column) == {UNSPLIT}:  # as `check --items` writes for data with no splits
+            return {UNSPLIT: UNSPLIT}
+        return headings.splits_by_value(column, heading)
 
     def _split_in(self, line: int, heading: str, cell: str) -> str:
         if cell not in self._splits_by_cell:
@@ -207,10 +213,18 @@ class TableOpener:
             return has_box and sum(map(bool, row)) > 1 and any(map(self._could_name, row))
 
         sheet = sheets.read_by_rows(path, is_row, self.notes, self.most_rows)
-        sheet = sheet and coordinates.with_stated_columns(sheet, stated)
-        if sheet:
+        if sheet is None:
+            return None
+        renamed = coordinates.with_stated_columns(sheet, stated)
+        if renamed:
             self.request.used_flags.add("--box-columns")
-        return sheet
+        elif self.request.is_only_source and (self.tree.file or path.suffix.lower() != ".txt"):
+            raise ResnetkitError(
+                f"{path} has {len(sheet.header)} cells in a row, and --box-columns names "
+                f"{len(stated)}. Name each cell in order, with any word for one that is not used; "
+                "or pick the table's own headings."
+            )
+        return renamed
 
     def _by_first_row(self, path: Path) -> Sheet | None:
         """Return the table under a known header, or that of a tool which writes boxes with none."""

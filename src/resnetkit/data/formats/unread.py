@@ -204,10 +204,9 @@ def _by_unknown_annotations(tree: Tree, paths: list[str]) -> FormatMatch | None:
     message = (
         f"The label files in {tree.root} ({listing(dict.fromkeys(files), 2)}) are not PASCAL VOC, "
         "COCO or YOLO, nor in another format that resnetkit reads. Export one of those, or a table "
-        "with the columns image and label. If each row is a box, name each of its cells in order, as "
-        "in --box-columns x1,y1,x2,y2,label or --box-columns x,y,w,h,counts,label,other,other. "
-        "If the images are in class folders, give the folder that "
-        "holds those."
+        "with the columns image and label. If each row is a box, name all of its cells in order, "
+        "as in --box-columns x1,y1,x2,y2,label or, for VisDrone, x,y,w,h,counts,label,cut,hidden. "
+        "If the images are in class folders, give the folder that holds those."
     )
     for name in files:
         if "/" not in name and tree.has_file(name) and not (tree.root / name).stat().st_size:

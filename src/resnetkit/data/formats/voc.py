@@ -34,7 +34,7 @@ from resnetkit.data.pipeline.shapes import (
 from resnetkit.data.tree import Tree, file_name, folder_of, normalised, without_suffix
 
 LAYOUT = "VOC"
-LABEL_FOLDERS = ("annotations", "annotation", "annots", "xml", "xmls", "labels")
+LABEL_FOLDERS = ("annotations", "annotation", "xml", "xmls", *vocabulary.LABEL_FOLDERS)
 MASK_FOLDERS = ("segmentationobject", "masks", "instances")
 CVAT_CLASSES, CVAT_TAGS = "labelmap.txt", "ImageSets/Main/"
 SIDES = ("xmin", "ymin", "xmax", "ymax")

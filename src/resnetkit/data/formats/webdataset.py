@@ -64,13 +64,14 @@ class _ShardSample:
     def label_and_name(self, fields: dict[str, Any]) -> tuple[Any, str | None]:
         """Return the label in the most definite member, and any text that may name its class."""
         text = self.texts.get("txt", "").strip() or None
-        name = _field(fields, headings.CLASS_NAME)
-        name = name if isinstance(name, str) else None
-        label = _field(fields, headings.LABEL, headings.CLASS_NUMBER)
-        label = name if label is None else label
+        label = _field(fields, headings.LABEL, headings.CLASS_NUMBER, headings.CLASS_NAME)
+        names = [_field(fields, headings.CLASS_NAME), text]
         if "cls" in self.texts:
-            return _parsed(self.texts["cls"]), name or (label if isinstance(label, str) else text)
-        return (_parsed(text or ""), None) if label is None else (label, name or text)
+            names.insert(1, label)
+            label = _parsed(self.texts["cls"])
+        elif label is None:
+            return _parsed(text or ""), None
+        return label, next((name for name in names if isinstance(name, str)), None)
 
     def has_boxes(self, fields: dict[str, Any]) -> bool:
         row, label = YOLO_ROW.match(self.texts.get("txt", "")), fields.get("label")
@@ -86,8 +87,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
     names, has_loose_images = shards.find(tree, members.TAR_SUFFIXES)
     if not names:
         return None
-    # A test split may have no labels, so a training shard is the one to look into.
-    first = min(names, key=lambda name: shards.split_of(name) != "train")
+    first = shards.most_telling(names)
     if not is_shard(tree.root / first, strict=has_loose_images or tree.file is not None):
         return None
     confidence = Confidence.LABEL_FILES if has_loose_images else Confidence.SIGNATURE

@@ -3,6 +3,7 @@
 This module lists the images and pairs them with their files. `yolo_rows.py` parses those.
 """
 
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
@@ -26,7 +27,8 @@ from resnetkit.data.tree import Tree, folder_of, normalised
 from resnetkit.data.vocabulary import SPLITS
 
 LAYOUT = "YOLO"
-LABEL_FOLDERS = ("labels", "labeltxt")  # the second is DOTA's, and Roboflow's for oriented boxes
+# labelTxt is DOTA's, and Roboflow's for oriented boxes.
+LABEL_FOLDERS = ("labels", "labeltxt", *vocabulary.LABEL_FOLDERS)
 IMAGE_FOLDERS = (*vocabulary.IMAGE_FOLDERS, "obj_train_data", "obj")  # the last two are Darknet's
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 MAX_CONFIG_BYTES = 10**7  # 50,000 class names take about 1 MB
@@ -88,6 +90,11 @@ def read(match: FormatMatch, request: Request) -> Inventory:
 
 NEEDS = "a text file of boxes for each image, in labels/ or beside it"
 FORMAT = Format("yolo", LAYOUT, NEEDS, detect, read, other_names=yolo_rows.LAYOUTS)
+
+
+def configured_class_names(inventory: Inventory) -> dict[Label, str] | None:
+    config = _config(inventory.tree, inventory.notes)
+    return config.class_names if config else None
 
 
 def match_text_files(tree: Tree, label_folders: Sequence[str]) -> FormatMatch | None:
@@ -166,6 +173,10 @@ def _label_prefixes(tree: Tree, prefix: str, label_folders: Sequence[str]) -> li
             labels = tree.child("".join(f"{name}/" for name in parts[:depth]), label_folders)
             if labels:
                 prefixes.append(labels + "/".join(parts[depth + 1 :]))
+    if vocabulary.is_split_folder(parts[0]):  # train_labels/ beside train_images/
+        for name in filter(vocabulary.is_annotation_folder, tree.folders()):
+            if vocabulary.split_mentioned(name) == vocabulary.split_mentioned(parts[0]):
+                prefixes.append("/".join([name, *parts[1:]]))
     return list(filter(tree.has_folder, prefixes))
 
 
@@ -212,11 +223,14 @@ def _existing(tree: Tree, base: str, place: str) -> str | None:
     """Return the name of a config's path. A stale one loses its start until the rest exists."""
     parts = PurePosixPath(normalised(place.strip())).parts or (".",)
     inside = [part for part in parts if part != ".."]  # Roboflow writes ../train for ./train
-    tails = [inside[start:] for start in range(max(1, len(inside) - 50), len(inside))]
-    for tail in (inside, parts, *tails):
-        for start in (tree.root / normalised(base), tree.root):
-            if os.path.exists(start.joinpath(*tail)):  # noqa: PTH110 - no error for a bad name
-                return Path(os.path.relpath(start.joinpath(*tail), tree.root)).as_posix()
+    tails = [inside, list(parts)]
+    for start in range(max(1, len(inside) - 50), len(inside)):
+        if vocabulary.is_split_folder(inside[start - 1]) and start >= len(inside) - 1:
+            break  # without its `test`, test/images would be the images of every split
+        tails.append(inside[start:])
+    for tail, folder in itertools.product(tails, (tree.root / normalised(base), tree.root)):
+        if os.path.exists(folder.joinpath(*tail)):  # noqa: PTH110 - no error for a bad name
+            return Path(os.path.relpath(folder.joinpath(*tail), tree.root)).as_posix()
     return None
 
 
@@ -246,7 +260,7 @@ def _darknet_config(tree: Tree, name: str, notes: Reporter) -> DataConfig | None
     names_file = _existing(tree, "", settings["names"]) if settings.get("names") else None
     names: dict[Label, str] | None = None
     if names_file:
-        names = dict(enumerate(documents.read_lines(tree.root / names_file, notes)))
+        names = class_files.by_line(documents.read_text(tree.root / names_file, notes))
     return DataConfig(name, names, _places(tree.root / name, settings))
 
 

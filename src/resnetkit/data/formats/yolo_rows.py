@@ -10,6 +10,7 @@ DOTA's rows differ: four corners in pixels, a name and a difficult flag.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -20,13 +21,14 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import shapes
-from resnetkit.data.pipeline.records import Inventory, Item
+from resnetkit.data.pipeline.records import Inventory, Item, spread
 from resnetkit.data.pipeline.shapes import Convention, Polygon, Quadrilateral, Rectangle, Shape
 
 POSES, POLYGONS = "yolo-pose", "yolo-polygons"  # for --layout, where the rows could be either
 LAYOUTS = (POSES, POLYGONS)
 SAMPLED_ROWS = 300
 NEARLY_ALL = 0.9
+LEAST_ANGLES = 0.1  # of the rows; fewer odd numbers than this are slips
 SLACK = 0.15  # the fraction of a box's side by which a keypoint may lie outside it
 DOTA_ROW = re.compile(r"((?:[-+.\deE]+\s+){8})(\S+(?: \S+)*?)(?:\s+([012]))?")
 DOTA_HEADINGS = ("imagesource:", "gsd:")
@@ -54,7 +56,7 @@ def parse(
     """Give each item the shapes in its label file."""
     parsed = []
     for item in inventory.items:
-        if item.origin == item.image:
+        if not item.has_label_file:
             continue
         with item.parsing():
             lines = read_rows(inventory, item.origin)
@@ -62,17 +64,16 @@ def parse(
             if not item.shapes:
                 parsed.append((item, [documents.numbers_in_row(line) for line in lines]))
 
-    rows = [numbers[1:] for _, item_rows in parsed for numbers in item_rows if len(numbers) > 5]
-    long_rows = [row for row in rows if len(row) > 5]
-    fifths = [row[4] for row in rows if len(row) == 5]
-    are_angles = any(not (0 <= last <= 1 or (last.is_integer() and last > 0)) for last in fifths)
+    rows = list(itertools.chain.from_iterable(item_rows for _, item_rows in parsed))
+    long_rows = [numbers[1:] for numbers in rows if len(numbers) > 6]
+    fifths = [numbers[5] for numbers in rows if len(numbers) == 6 and math.isfinite(numbers[5])]
     are_poses = keypoint_shape is not None or layout == POSES
     if not are_poses and layout != POLYGONS:
         are_poses = _are_poses(inventory, long_rows, has_config)
     form = _Form(
         are_poses,
         keypoint_shape,
-        degrees_per_unit=shapes.degrees_per_unit(fifths) if are_angles else 0,
+        degrees_per_unit=shapes.degrees_per_unit(fifths) if _are_angles(fifths) else 0,
         polygons_have_score=2 * sum(len(row) % 2 for row in long_rows) > len(long_rows),
         are_oriented_boxes=all(len(row) // 2 == 4 for row in long_rows),
     )
@@ -80,6 +81,12 @@ def parse(
         item.in_fractions = True
         with item.parsing():
             item.shapes = [_shape(inventory, item, numbers, form) for numbers in item_rows]
+
+
+def _are_angles(fifths: Numbers) -> bool:
+    """Return whether enough of the numbers after boxes can be neither confidences nor track ids."""
+    others = [last for last in fifths if not (0 <= last <= 1 or (last.is_integer() and last >= -1))]
+    return len(others) > LEAST_ANGLES * len(fifths)
 
 
 def read_rows(inventory: Inventory, name: str) -> list[str]:
@@ -128,7 +135,7 @@ def _shape(inventory: Inventory, item: Item, numbers: Numbers, form: _Form) -> S
 
     if max(map(abs, values)) > shapes.MAX_FRACTION:
         raise UnusableLabels(
-            "its coordinates look like pixels, and YOLO's are shares from 0 to 1 (to read other "
+            "its coordinates look like pixels, and YOLO's are fractions from 0 to 1 (to read other "
             "rows, say what their cells are, as in --box-columns x1,y1,x2,y2,label)"
         )
     if not class_number.is_integer():
@@ -148,7 +155,7 @@ def _wrong_length(numbers: Numbers) -> UnusableLabels:
 
 def _are_poses(inventory: Inventory, long_rows: list[Numbers], has_config: bool) -> bool:
     """Return whether rows with no kpt_shape are poses, or refuse if they could be polygons too."""
-    rows = long_rows[:: len(long_rows) // SAMPLED_ROWS + 1]
+    rows = spread(long_rows, SAMPLED_ROWS)
     if not rows:
         return False
     length = Counter(map(len, rows)).most_common(1)[0][0]

@@ -93,10 +93,12 @@ def _splits(config: dict[str, Any], paths: dict[str, str]) -> dict[str, str]:
     """Return the split that one configuration gives to each of the files that it covers."""
     by_file: dict[str, str] = {}
     for entry in _as_list(config.get("data_files")):
-        for pattern in _as_list(entry["path"]) if isinstance(entry, dict) else ():
+        if not isinstance(entry, dict):  # a bare pattern, which names no split
+            continue
+        for pattern in _as_list(entry["path"]):
             glob = pattern.removeprefix("./").replace("**/", "*")
             covered = [name for name, path in paths.items() if fnmatch.fnmatchcase(path, glob)]
-            by_file |= dict.fromkeys(covered, entry["split"])
+            by_file |= dict.fromkeys(covered, str(entry["split"]))
     return by_file
 
 

@@ -31,7 +31,7 @@ class Coverage:
     def of(cls, inventory: Inventory) -> Self:
         listed = inventory.listed_images or listed_images(inventory)
         coverage = cls(listed, [], [], [])
-        if inventory.tree.file or not inventory.reviews_side_files:
+        if inventory.tree.file or not inventory.reviews_side_files or not listed:
             return coverage
         others = [image for image in inventory.tree.searchable_images if image not in listed]
         stems = {without_suffix(file_name(image)) for image in listed} if others else set()
@@ -63,16 +63,29 @@ class Coverage:
 def listed_images(inventory: Inventory) -> set[str]:
     """Return the images that the labels speak of, whether or not they can be used."""
     items = (item for item in inventory.items if not item.is_missing)
-    return {item.image for item in items if not (item.lack_of_labels and item.origin == item.image)}
+    return {item.image for item in items if item.has_label_file or not item.lack_of_labels}
 
 
-def account(inventory: Inventory, request: Request) -> None:
-    """Report the images that no step has spoken of, and refuse data that is mostly left out."""
+def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
+    """Stop if the labels leave out most images, unless the user has said which labels to read."""
+    if request.options.layout or not request.is_only_source:
+        return
     coverage = Coverage.of(inventory)
-    is_confirmed = request.options.layout is not None or not request.is_only_source
-    if coverage.is_sparse and len(coverage.unlisted) >= MANY_IMAGES and not is_confirmed:
-        raise _mostly_unlabelled(inventory, coverage)
+    if not (coverage.is_sparse and len(coverage.unlisted) >= MANY_IMAGES):
+        return
+    places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
+    common = posixpath.commonpath(list(places))
+    where = listing([common] if common else [place for place, _ in places.most_common()], 3)
+    raise ResnetkitError(
+        f"{inventory.root}, read as {inventory.layout}, {coverage}. The others are in {where}. "
+        f"To use only the labelled ones, pass --layout {inventory.format_name}. If the others are "
+        "labelled in another way, give each part as a DATA of its own."
+    )
 
+
+def report_unlisted(inventory: Inventory) -> None:
+    """Report the images that no step has spoken of."""
+    coverage = Coverage.of(inventory)
     mentioned = {problem.path for problem in inventory.problems}
     listed_folders = set(map(folder_of, coverage.listed))
     used_prefixes = _with_parents(listed_folders)
@@ -118,7 +131,8 @@ def _is_namesake(image: str, stem: str, listed_stems: set[str]) -> bool:
     """Folders of a split often number their images alike, so there a shared name says nothing."""
     if stem.isdecimal() and vocabulary.split_of_folders(image):
         return False
-    return stem in listed_stems or MASK_ENDING.sub("", stem) in listed_stems
+    folder_name = file_name(folder_of(image)).removesuffix("_json")  # labelme draws into `a_json/`
+    return not listed_stems.isdisjoint([stem, MASK_ENDING.sub("", stem), folder_name])
 
 
 def _unmentioned(images: Iterable[str], mentioned: set[str]) -> list[str]:
@@ -147,14 +161,3 @@ def _outermost_unused(image: str, used_prefixes: set[str]) -> str:
     while folder_of(folder) not in used_prefixes:
         folder = folder_of(folder).rstrip("/")
     return folder
-
-
-def _mostly_unlabelled(inventory: Inventory, coverage: Coverage) -> ResnetkitError:
-    places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
-    common = posixpath.commonpath(list(places))
-    where = listing([common] if common else [place for place, _ in places.most_common()], 3)
-    return ResnetkitError(
-        f"{inventory.root}, read as {inventory.layout}, {coverage}. The others are in {where}. "
-        f"To use only the labelled ones, pass --layout {inventory.format_name}. If the others are "
-        "labelled in another way, give their folder and this label file as two DATA."
-    )

@@ -1,6 +1,6 @@
 """The pipeline from end to end: from any format's `Inventory` to a `Dataset`.
 
-1. `finding` gives each item its image's file.
+1. `finding` gives each item its image's file. Choosing a format may have done this already.
 2. `naming` turns its labels into the names of classes.
 3. `splits` says which split it is in.
 4. For shapes, `conventions` and `placing` give boxes in upright pixels.
@@ -46,7 +46,7 @@ ItemsBySplit = dict[str, list[Item]]
 def to_dataset(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = ()) -> Dataset:
     """Run the pipeline. `wrappers` are folders around the data, which may hold lists of splits."""
     resolve(inventory, request, wrappers)
-    accounting.account(inventory, request)
+    accounting.report_unlisted(inventory)
     if inventory.has_objects:
         classes, built = _object_splits(inventory, request)
     else:
@@ -94,9 +94,7 @@ def _drop_faulty_items(inventory: Inventory) -> None:
     usable = []
     for item in inventory.items:
         if item.damage:
-            inventory.report(
-                "bad-labels", item.origin, f"{item.damage}, so {item.image} is left out"
-            )
+            inventory.report_damage(item)
         elif item.lack_of_labels:
             inventory.report("unlabelled", item.image, item.lack_of_labels)
         else:
@@ -117,7 +115,7 @@ def _object_splits(
             inventory.report_unused(item.origin, "flags or categories that label the whole image")
 
     images = placing.place_all(inventory, request)
-    classes = tuple(sorted({name for image in images for name in image.classes}))
+    classes = tuple(sorted(set[str]().union(*(image.classes for image in images))))
     accounting.refuse_mostly_damaged(inventory, len(images))
     # Images that are all said to be empty can be added to other data, or scored for false alarms.
     is_all_background = images and len(images) == len(inventory.listed_images)
@@ -152,7 +150,7 @@ def _image_splits(
     if kind is LabelKind.ONE_CLASS:
         by_split = {name: _with_one_label(inventory, items) for name, items in by_split.items()}
 
-    used = {label for item in itertools.chain(*by_split.values()) for label in item.labels}
+    used = set[Label]().union(*{item.labels for item in itertools.chain(*by_split.values())})
     if not used:
         if inventory.items and not any(item.labels for item in inventory.items):
             raise NoLabels(f"No image in {inventory.location} has a label.")

@@ -33,13 +33,21 @@ def nearest_list(inventory: Inventory, label_files: Iterable[str]) -> dict[Label
     files = []
     for prefix in sorted(prefixes):
         files += [prefix + name for name in inventory.tree.files(prefix, *LIST_ENDINGS)]
-    lists = {tuple(inventory.lines(name)) for name in files}
-    if len(lists) > 1:
+    lists = [by_line(inventory.text(name)) for name in files]
+    if any(other != lists[0] for other in lists):
         raise ResnetkitError(
             f"In {inventory.root}, the lists of classes in {listing(files)} differ. "
             "Keep the right one."
         )
-    return dict(enumerate(lists.pop())) if lists else None
+    return lists[0] if lists else None
+
+
+def by_line(text: str) -> dict[Label, str]:
+    """Return the names in a list by their lines. An empty line between names keeps its number."""
+    lines = [line.strip() for line in text.strip().splitlines()]
+    if not any(lines[1::2]):  # saved twice over with Windows' line ends, which doubles them
+        lines = lines[::2]
+    return {number: name for number, name in enumerate(lines) if name}
 
 
 def label_map(inventory: Inventory, labels: set[str]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
@@ -10,7 +9,7 @@ from resnetkit.data import decode
 from resnetkit.data.masks import Size
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.pipeline import placing
-from resnetkit.data.pipeline.records import Inventory, Item, OpenConvention
+from resnetkit.data.pipeline.records import Inventory, Item, OpenConvention, spread
 from resnetkit.data.pipeline.shapes import Convention, Corners, Rectangle
 from resnetkit.data.sources.protocol import ImageSource
 
@@ -49,10 +48,10 @@ def _could_be_percentages(inventory: Inventory) -> bool:
     return frame is not None and max(frame) >= 200
 
 
-def giving_stated_areas(rectangles: Sequence[Rectangle]) -> list[Convention]:
+def giving_stated_areas(rectangles: list[Rectangle]) -> list[Convention]:
     """Return the readings under which boxes have their stated areas. Masks' areas fit none."""
     areas = []
-    for rectangle in rectangles[:: len(rectangles) // SAMPLED_BOXES + 1]:
+    for rectangle in spread(rectangles, SAMPLED_BOXES):
         if isinstance(rectangle.area, int | float) and 0 < rectangle.area < 1e12:
             areas.append((rectangle.numbers, rectangle.area))
     matching = []
@@ -89,7 +88,7 @@ def _fitting(source: ImageSource, doubt: OpenConvention) -> list[Convention]:
     candidates = [option for option in doubt.candidates if option in by_area] or doubt.candidates
     misfits = dict.fromkeys(candidates, 0)
     sample_size = 0
-    for item, rectangle in doubt.rectangles[:: len(doubt.rectangles) // SAMPLED_BOXES + 1]:
+    for item, rectangle in spread(doubt.rectangles, SAMPLED_BOXES):
         frame = _frame(source, item)
         if frame:
             sample_size += 1

@@ -12,7 +12,8 @@ import functools
 import os
 import posixpath
 import re
-from collections import defaultdict
+import urllib.parse
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ class NameIndex:
         self.splits = {vocabulary.split_of_folders(prefix) for prefix in folder_names}
 
     def could_name(self, cell: str) -> bool:
-        return bool(cell) and self._key(normalised(cell)) in self._by_key
+        return bool(cell) and self._key(_as_path(cell)) in self._by_key
 
     def candidates(self, name: str) -> list[str]:
         """Return the paths that a normalised name could mean.
@@ -91,11 +92,12 @@ class NameIndex:
         folder_name = _folded(file_name(folder_of(name)))
         if folder_name in self._folder_names:
             return self._by_folder_and_key.get((folder_name, self._key(name)), [])
-        return self._by_key.get(self._key(name), [])
+        paths = self._by_key.get(self._key(name), [])
+        return [path for path in paths if not _are_peers(folder_of(name), folder_of(path))]
 
     def look_up(self, cell: str, home: str) -> str | None:
         """Return the one path that a cell plainly names, in a file whose prefix is `home`."""
-        name = normalised(cell)
+        name = _as_path(cell)
         for path in (home + name, name):
             if path in self._paths:
                 return path
@@ -120,7 +122,7 @@ class ImageFinder:
         """The tree's images. Listing them is put off, since most names are paths that exist."""
         images = self._tree.searchable_images
         root = self._tree.root.resolve()
-        if not images and vocabulary.ANNOTATION_WORDS.intersection(vocabulary.words(root.name)):
+        if not images and vocabulary.is_annotation_folder(root.name):
             # A table in labels/ that is given as DATA has its images in a folder next to that.
             images = [f"../{name}" for name in Tree(root.parent).searchable_images]
         return NameIndex(images)
@@ -131,7 +133,7 @@ class ImageFinder:
 
     def find(self, written: Iterable[str], origin: str, split: str | None) -> dict[str, str]:
         """Return the file of each name that has one. They are one label file's, for one split."""
-        names = {text: normalised(text) for text in written}
+        names = {text: _as_path(text) for text in written}
         files = self._find(list(dict.fromkeys(names.values())), origin, split)
         return {text: files[name] for text, name in names.items() if name in files}
 
@@ -209,7 +211,7 @@ class ImageFinder:
     ) -> dict[str, str]:
         """Return each name's likeliest path. A path goes to the name that is spelt most like it."""
         label_file = self._tree.root / origin
-        claims = defaultdict(list)
+        likeliest = {}
         for name, paths in options.items():
             best = _likeliest(name, paths, folder_of(origin), split)
             if not all(self._are_equal(best[0], path) for path in best[1:]):
@@ -217,7 +219,13 @@ class ImageFinder:
                     f"In {label_file}, '{name}' could be {listing(best)}. List each image's path."
                 )
             if best and best[0] not in taken:
-                claims[best[0]].append(name)
+                likeliest[name] = best[0]
+
+        stand_ins = _folders_mostly_passed_over(options, likeliest)
+        claims = defaultdict(list)
+        for name, path in likeliest.items():
+            if folder_of(path) not in stand_ins or _shared_folders(name, path):
+                claims[path].append(name)
 
         files: dict[str, str] = {}
         for path, names in claims.items():
@@ -236,6 +244,38 @@ class ImageFinder:
             return filecmp.cmp(self._tree.root / first, self._tree.root / second, shallow=False)
         except OSError:
             return False
+
+
+def _as_path(text: str) -> str:
+    """Return a written name as a normalised path. A URL loses its query and its escapes."""
+    if text.startswith(("http://", "https://")):
+        text = urllib.parse.unquote(re.split("[?#]", text)[0])
+    return normalised(text)
+
+
+@functools.lru_cache(maxsize=1024)
+def _are_peers(written: str, actual: str) -> bool:
+    """Return whether two prefixes are different members of one series, such as splits or years.
+
+    Their images may be numbered alike, and one is not the other under a new name.
+    """
+    names = [_folded(file_name(prefix)) for prefix in (written, actual)]
+    patterns = {re.sub(r"\d+", "0", name) for name in names}
+    if names[0] != names[1] and len(patterns) == 1:
+        return True
+    nearest_folders = written.split("/")[-3:]
+    splits = {vocabulary.split_mentioned(name) for name in nearest_folders}
+    splits = splits if any(map(vocabulary.is_split_folder, nearest_folders)) else set()
+    return bool(splits) and vocabulary.split_of_folders(actual) not in (None, *splits)
+
+
+def _folders_mostly_passed_over(options: dict[str, list[str]], chosen: dict[str, str]) -> set[str]:
+    """Return the folders of masks or previews, whose files must not stand in for lost images."""
+    balance: Counter[str] = Counter()
+    for name, path in chosen.items():
+        balance.subtract(set(map(folder_of, options[name])) - {folder_of(path)})
+        balance[folder_of(path)] += 1
+    return {folder for folder, count in balance.items() if count < 0}
 
 
 def _without_other_folders(options: dict[str, list[str]], has_paths: bool) -> dict[str, list[str]]:

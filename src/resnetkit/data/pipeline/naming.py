@@ -45,7 +45,7 @@ def _name_image_labels(inventory: Inventory, request: Request) -> None:
     column = _column(inventory, request)
 
     if is_typed and all(len(labels) < 2 for labels in counts):
-        cells = [label for labels in counts for label in labels if isinstance(label, str)]
+        cells = [label for label in itertools.chain(*counts) if isinstance(label, str)]
         for cell, parts in column.labels(cells).items():
             meanings[(cell,)] = parts
     elif is_typed:
@@ -141,6 +141,10 @@ def _shape_class_names(
             names[number] = str(number)
         elif number in listed:
             names[number] = tidy(listed[number])
+    used_names = Counter(names[number] for number in numbers if number in names)
+    for name in (name for name, count in used_names.items() if count > 1):
+        detail = "several class numbers have this name, so they are one class"
+        inventory.report("similar-classes", name, detail)
     if None in first_origins:
         detail = f"some objects have no class, so they are '{UNNAMED_CLASS}'"
         inventory.report_unnamed(first_origins[None], detail)

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted
@@ -22,6 +23,7 @@ from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.tree import Tree
 
+T = TypeVar("T")
 Label = str | int  # a class's name, or its number counted from 0
 Labels = tuple[Label, ...]
 
@@ -69,6 +71,11 @@ class Item:
     is_missing: bool = False
     damage: str | None = None
     lack_of_labels: str | None = None
+
+    @property
+    def has_label_file(self) -> bool:
+        """False where a format has a file for each image, and this image has none."""
+        return self.origin != self.image
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:
@@ -160,6 +167,9 @@ class Inventory:
         self.items.append(item)
         return item
 
+    def shapes(self) -> Iterator[Shape]:
+        return itertools.chain.from_iterable(item.shapes for item in self.items)
+
     def declare_classes(self, names: Sequence[str]) -> None:
         """Set the classes, in the order of the numbers that stand for them."""
         tidied = [tidy(name) for name in names]
@@ -183,6 +193,9 @@ class Inventory:
 
     def report(self, kind: str, path: str, detail: str) -> None:
         self.problems.append(Problem(kind, path, detail))
+
+    def report_damage(self, item: Item) -> None:
+        self.report("bad-labels", item.origin, f"{item.damage}, so {item.image} is left out")
 
     def report_unused(self, label_file: str, what: str) -> None:
         """Record something that a file says and that is not read. Each `what` is one problem."""
@@ -232,3 +245,8 @@ def as_labels(value: Any, where: str) -> Labels:
                 "Give a class's name or number."
             )
     return tuple(labels)
+
+
+def spread(items: list[T], most: int) -> list[T]:
+    """Return at most `most` items, taken evenly from a list."""
+    return items[:: len(items) // most + 1]

@@ -20,7 +20,7 @@ from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Sheet
 from resnetkit.data.pipeline import class_files
 from resnetkit.data.pipeline.finding import NameIndex
-from resnetkit.data.pipeline.records import Inventory
+from resnetkit.data.pipeline.records import Inventory, spread
 from resnetkit.data.tree import Tree, folder_of, is_image, without_suffix
 
 DEPTH = 2  # as far down as train/site_a/labels.csv
@@ -122,7 +122,7 @@ def mentions(file: SideFile, index: NameIndex, is_known_list: bool = False) -> M
 
 
 def _naming_column(sheet: Sheet, look_up: Callable[[str], str | None]) -> int | None:
-    sample = Sheet(sheet.header, sheet.rows[:: len(sheet.rows) // SAMPLED_ROWS + 1])
+    sample = Sheet(sheet.header, spread(sheet.rows, SAMPLED_ROWS))
     scores = {}
     for position, heading in enumerate(sheet.header):
         known = [cell for cell in sample.column(position) if look_up(cell)]

@@ -141,8 +141,9 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
             )
         if members:
             lists[file.name] = members
-        for name in mentions.unknown if mentions and is_own else ():
-            inventory.report("missing", name, f"listed in {file.name}, but it has no labels")
+        if mentions and is_own:
+            for name in mentions.unknown:
+                inventory.report("missing", name, f"listed in {file.name}, but it has no labels")
     return lists
 
 
@@ -155,25 +156,24 @@ def is_named_as_splits(name: str) -> bool:
 
 def _members(file: SideFile, mentions: Mentions) -> Members | None:
     """Return the splits that a file gives, by a column or by its name; None if they are unclear."""
+    if not mentions.targets:
+        return {}
     header, is_unclear = mentions.sheet.header, False
-    for position in range(len(header)) if mentions.targets else ():
+    is_file_of_splits = len(header) == 2 and is_named_as_splits(file.name)
+    for position in set(range(len(header))) - {mentions.column}:
         cells = mentions.sheet.column(position)
-        splits = {
-            cell: _split_of_list(cell) for cell in filter(vocabulary.is_split_folder, set(cells))
-        }
-        is_only_other = len(header) == 2 and is_named_as_splits(file.name)
-        if position != mentions.column and (
-            is_only_other or headings.first([header[position]], headings.SPLIT)
-        ):
-            splits.update(headings.splits_by_value(cells, header[position]))
+        worded = filter(vocabulary.is_split_folder, set(cells))
+        splits = {cell: _split_of_list(cell) or "train" for cell in worded}
+        if is_file_of_splits or headings.key(header[position]) in headings.SPLIT:
+            splits |= headings.splits_by_value(cells, header[position])
             is_unclear = len(set(cells)) > 1
-        if position != mentions.column and splits.keys() == set(cells):
+        if splits.keys() == set(cells):
             members: Members = defaultdict(set)
             for cell, image in zip(cells, mentions.targets, strict=True):
-                members[splits[cell] or "train"].add(image)
+                members[splits[cell]].add(image)
             return dict(members)
     split = _split_of_list(file_name(file.name))
-    if split and mentions.targets:
+    if split and vocabulary.RESULT_WORDS.isdisjoint(vocabulary.words(file_name(file.name))):
         return {split: set(mentions.targets)}
     return None if is_unclear else {}
 
@@ -211,6 +211,11 @@ def _apply_side_lists(inventory: Inventory, lists: dict[str, Members]) -> None:
     training = joined["train"] | joined[TRAINVAL]
     if not training and _has_other_test_images(inventory):
         return
+    if not training and not all(map(vocabulary.is_split_list, chosen)):
+        raise ResnetkitError(
+            f"In {inventory.root}, {listing(chosen)} may list images to hold out. If so, name it "
+            "val.txt or test.txt. If not, move it out, or take the split's name out of its own."
+        )
     # A list of held-out images may stand alone, or beside one of only a few training images.
     lists_most = training and 2 * len(training | held_out) > image_count
     _apply_lists(inventory, chosen, unlisted_are_training=not lists_most)

@@ -100,29 +100,29 @@ def _is_two_columns(data: Any) -> bool:
 
 
 def _add_examples(
-    inventory: Inventory, what: str, given: Examples, request: Request
+    inventory: Inventory, what: str, pairs: Examples, request: Request
 ) -> GivenImages:
-    rows = range(len(given.labels))
+    rows = range(len(pairs.labels))
     if not rows:
         raise ResnetkitError(f"There are no images in {what}.")
-    labels = [records.as_labels(_plain(given.labels[row]), f"Item {row} of {what}") for row in rows]
-    are_files = all(isinstance(given.fetch(row), str | os.PathLike) for row in rows)
+    labels = [records.as_labels(_plain(pairs.labels[row]), f"Item {row} of {what}") for row in rows]
+    are_files = all(isinstance(pairs.fetch(row), str | os.PathLike) for row in rows)
     if are_files:
-        pictures = images.of_paths([os.fspath(given.fetch(row)) for row in rows], given.root)
+        pictures = images.of_paths([os.fspath(pairs.fetch(row)) for row in rows], pairs.root)
     else:
-        pictures = images.of_objects(what, len(rows), given.fetch, request.reporter)
+        pictures = images.of_objects(what, len(rows), pairs.fetch, request.reporter)
 
     inventory.source, inventory.are_images_found = pictures.source, True
     inventory.order = Order.BY_CLASS if are_files else Order.AS_LISTED
     inventory.label_heading = "label"
-    inventory.declare_classes(given.class_names)
+    inventory.declare_classes(pairs.class_names)
     for name, image_labels in zip(pictures.names, labels, strict=True):
         if are_files and not os.path.exists(pictures.source.path(name) or ""):  # noqa: PTH110
             inventory.report("missing", name, "there is no such file")
         else:
             inventory.add(Item(name, "", image_labels))
     if not inventory.items:
-        raise ResnetkitError(f"None of the files in {what} exists. The first is {given.fetch(0)}.")
+        raise ResnetkitError(f"None of the files in {what} exists. The first is {pairs.fetch(0)}.")
     return pictures
 
 
