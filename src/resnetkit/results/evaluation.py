@@ -71,6 +71,7 @@ class Evaluation(Result):
     mask_map50: float | None = None
     # Of a detector, over all classes at its own minimum score.
     operating_point: OperatingPoint | None = None
+    false_alarms: int | None = None  # at that score. Images with no objects have no other figure.
     # localize
     top5_error: float | None = None
     true_class_error: float | None = None

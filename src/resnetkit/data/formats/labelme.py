@@ -38,7 +38,7 @@ from resnetkit.data.pipeline.shapes import (
 )
 from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
-from resnetkit.data.tree import Tree, file_name, is_image, normalised, without_suffix
+from resnetkit.data.tree import Tree, file_name, folder_of, is_image, normalised, without_suffix
 
 LAYOUT = "labelme"
 KEYS = re.compile(rb'"(shapes"\s*:\s*\[|image(Path|Data)"\s*:)')
@@ -148,9 +148,13 @@ def _image_elsewhere(finder: ImageFinder, item: Item, content: _LabelmeFile) -> 
         spellings.append(written)
     for spelling in spellings:
         files = finder.find([spelling], item.origin, item.split)
-        if files:
+        if files and not _is_mask_elsewhere(files[spelling], item.origin):
             return files[spelling]
     return None
+
+
+def _is_mask_elsewhere(image: str, json_file: str) -> bool:
+    return vocabulary.is_among_annotations(image) and folder_of(image) != folder_of(json_file)
 
 
 def _fill(inventory: Inventory, item: Item, content: _LabelmeFile) -> None:

@@ -136,7 +136,8 @@ def _roles(file: ParquetFile, names_in_card: ClassNames, request: Request) -> _R
         return roles
     if len(images) > 1:
         raise ResnetkitError(
-            f"{file.path} pairs each image with another, in {listing(set(images) - {roles.image})}, "
+            f"{file.path} pairs each image with another, "
+            f"in {listing(set(images) - {roles.image})}, "
             "as for semantic segmentation. That is not read: it needs a column of classes."
         )
     if not others:

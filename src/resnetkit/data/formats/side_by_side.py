@@ -185,7 +185,7 @@ def has_images_outside_class_folders(inventory: Inventory) -> bool:
 
 
 def are_batches(folders: Sequence[tuple[str, Sequence[Item]]]) -> bool | None:
-    """Return whether named folders of images with boxes are batches, or classes; None if unclear."""
+    """Return whether named folders with boxes are batches and not classes; None if unclear."""
     names = [name for name, _ in folders]
     labels = [_loose_labels(items) for _, items in folders]
     if any(loose(name) in used for name, used in zip(names, labels, strict=True)):

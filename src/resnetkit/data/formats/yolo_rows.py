@@ -32,6 +32,10 @@ LEAST_ANGLES = 0.1  # of the rows; fewer odd numbers than this are slips
 SLACK = 0.15  # the fraction of a box's side by which a keypoint may lie outside it
 DOTA_ROW = re.compile(r"((?:[-+.\deE]+\s+){8})(\S+(?: \S+)*?)(?:\s+([012]))?")
 DOTA_HEADINGS = ("imagesource:", "gsd:")
+OTHER_ROWS = (
+    "(to read other rows, name all of their cells in order, as in --box-columns x1,y1,x2,y2,label "
+    "or, for VisDrone, x,y,w,h,counts,label,cut,hidden)"
+)
 
 Numbers = list[float]
 
@@ -62,7 +66,7 @@ def parse(
             lines = read_rows(inventory, item.origin)
             item.shapes = _dota_shapes(item.origin, lines)
             if not item.shapes:
-                parsed.append((item, [documents.numbers_in_row(line) for line in lines]))
+                parsed.append((item, [_numbers(line) for line in lines]))
 
     rows = list(itertools.chain.from_iterable(item_rows for _, item_rows in parsed))
     long_rows = [numbers[1:] for numbers in rows if len(numbers) > 6]
@@ -81,6 +85,13 @@ def parse(
         item.in_fractions = True
         with item.parsing():
             item.shapes = [_shape(inventory, item, numbers, form) for numbers in item_rows]
+
+
+def _numbers(line: str) -> Numbers:
+    try:
+        return documents.numbers_in_row(line)
+    except UnusableLabels as fault:
+        raise UnusableLabels(f"{fault} {OTHER_ROWS}") from None
 
 
 def _are_angles(fifths: Numbers) -> bool:
@@ -135,8 +146,7 @@ def _shape(inventory: Inventory, item: Item, numbers: Numbers, form: _Form) -> S
 
     if max(map(abs, values)) > shapes.MAX_FRACTION:
         raise UnusableLabels(
-            "its coordinates look like pixels, and YOLO's are fractions from 0 to 1 (to read other "
-            "rows, say what their cells are, as in --box-columns x1,y1,x2,y2,label)"
+            f"its coordinates look like pixels, and YOLO's are fractions from 0 to 1 {OTHER_ROWS}"
         )
     if not class_number.is_integer():
         raise UnusableLabels(f"{class_number:g} is not the number of a class")

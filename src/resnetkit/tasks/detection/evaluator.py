@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
 from resnetkit.results import ClassScore, Curve, Evaluation, Findings, OperatingPoint
@@ -31,28 +30,30 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
 
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
         matched = self.matched(per_image)
-        if not matched.present_labels:
-            raise ResnetkitError(
-                f"The split '{name}' has no object to find, so it cannot be scored. Label some."
-            )
+        min_score = self.predictor.min_score
+        evaluation = Evaluation(
+            split=name,
+            images=len(matched.truths),
+            operating_point=OperatingPoint(min_score, *matched.precision_recall(min_score)),
+            false_alarms=matched.false_alarm_count(min_score),
+            protocol=self.predictor.protocol,
+            tiled=matched.tiled_images,
+            refined=self.predictor.refined,
+            per_class=_class_scores(matched, min_score),
+        )
+        if not matched.present_labels:  # average precision needs objects to find
+            return evaluation
         voc = [
             metrics.voc_average_precision(matched.voc, label, matched.class_counts[label])
             for label in matched.present_labels
         ]
         voc_11_point, voc_all_point = np.mean(voc, 0).tolist()
-        min_score = self.predictor.min_score
-        evaluation = Evaluation(
-            split=name,
-            images=len(matched.truths),
+        evaluation = replace(
+            evaluation,
             map=float(np.nanmean(matched.box_precisions)),
             map50=float(np.nanmean(matched.box_precisions[0])),
             voc_11_point=voc_11_point,
             voc_all_point=voc_all_point,
-            operating_point=OperatingPoint(min_score, *matched.precision_recall(min_score)),
-            protocol=self.predictor.protocol,
-            tiled=matched.tiled_images,
-            refined=self.predictor.refined,
-            per_class=_class_scores(matched, min_score),
         )
         if not any(any(truth.outlines) for truth in matched.truths):
             return evaluation
@@ -104,8 +105,13 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
         object_counts = np.array([truth.counted.sum() for truth in matched.truths])
         min_scores = metrics.cross_fitted_min_scores(matched.voc, object_counts, folds)
         point = OperatingPoint(self.predictor.min_score, *matched.precision_recall(min_scores))
-        per_class = _class_scores(matched, min_scores)
-        return replace(evaluation, operating_point=point, per_class=per_class, cross_fitted=True)
+        return replace(
+            evaluation,
+            operating_point=point,
+            false_alarms=matched.false_alarm_count(min_scores),
+            per_class=_class_scores(matched, min_scores),
+            cross_fitted=True,
+        )
 
     def matched(self, per_image: PerImage[Detections]) -> MatchedSplit:
         """Match the answers to the labels. That is slow, so the last result is kept."""

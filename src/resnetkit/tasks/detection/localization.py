@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from resnetkit.config.card import Card
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.data.objects import Objects
 from resnetkit.data.transforms.preprocess import GREY
@@ -168,6 +169,10 @@ class LocalizerEvaluator(BoxEvaluator):
     def evaluate(self, name: str, per_image: PerImage[Detections]) -> Evaluation:
         """Return the figures. Images with no objects do not count towards the errors."""
         evaluation = super().evaluate(name, per_image)
+        if evaluation.map is None:
+            raise ResnetkitError(
+                f"The split '{name}' has no object to find, so it cannot be scored. Label some."
+            )
         classes = self.card.classes
 
         def is_wrong(answer: Object, truth: Objects) -> bool:
@@ -186,6 +191,7 @@ class LocalizerEvaluator(BoxEvaluator):
         return replace(
             evaluation,
             operating_point=None,
+            false_alarms=None,
             tiled=None,
             top5_error=float(np.mean(top5_errors)),
             true_class_error=float(np.mean(true_class_errors)),

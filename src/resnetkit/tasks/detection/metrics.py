@@ -287,6 +287,9 @@ class MatchedSplit:
         recall = hits / objects if objects else None
         return precision, recall
 
+    def false_alarm_count(self, min_score: float | np.ndarray) -> int:
+        return int(self.voc.is_false_alarm[self.voc.scores >= min_score].sum())
+
     def _coco_precisions(self, of_masks: bool) -> np.ndarray:
         limit = COCO_MAX_DETECTIONS
         if self.tiled_images:  # COCO's limit is meant for photos, and here it would cap the recall

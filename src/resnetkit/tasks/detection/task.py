@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card, Design
-from resnetkit.core.errors import NoMasks, ResnetkitError, choose
+from resnetkit.core.errors import NoMasks, ResnetkitError, choose, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.pictures import InputPreview
@@ -109,6 +109,8 @@ class Detect(BoxTask):
         return result.map or 0
 
     def score_text(self, result: Evaluation) -> str:
+        if result.map is None:
+            return counted(result.false_alarms or 0, "false alarm")
         text = f"{result.map:.1%} mAP, {result.map50:.1%} mAP@.5"
         if result.mask_map is not None:
             text += f", {result.mask_map:.1%} mask mAP"
@@ -116,6 +118,11 @@ class Detect(BoxTask):
 
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
         point = result.operating_point
+        if point and result.map is None:
+            alarms = self.score_text(result)
+            yield f"At a minimum score of {point.min_score} it gives {alarms} on {images}."
+            yield "They have no objects, so there is no mAP."
+            return
         if point:
             text = f"it finds {point.recall:.0%} of the objects"
             if point.precision is not None:
