@@ -137,6 +137,12 @@ def is_split_folder(name: str) -> bool:
     return _says_only(name, SPLIT_WORDS, IMAGE_WORDS | INPUT_WORDS) and bool(split_mentioned(name))
 
 
+@functools.lru_cache(maxsize=1024)
+def mentions_images(prefix: str) -> bool:
+    """Return whether the outermost folder of a prefix says so, as `birds_images/` does."""
+    return not (IMAGE_WORDS | INPUT_WORDS).isdisjoint(words(prefix.partition("/")[0]))
+
+
 def is_split_list(name: str) -> bool:
     """Return True for `val.txt` and `test_image_ids.csv`, but not `to_test_later.txt`."""
     beside = IMAGE_WORDS | INPUT_WORDS | ANNOTATION_WORDS | LIST_WORDS

@@ -16,7 +16,8 @@ from box_helpers import (
     xml,
     yolo,
 )
-from helpers import LABELS, save
+from helpers import LABELS, refusal, save
+from layout_helpers import tree
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
@@ -174,15 +175,36 @@ def test_the_images_outside_a_lone_list_of_test_images_are_trained_on(tmp_path):
     assert opened("data") == (labels_of({"train": some(0, 1, 2, 3), "test": some(4)}), [])
 
 
-def test_lists_that_are_not_followed_are_named(tmp_path):
+def test_lists_that_cannot_be_followed_are_refused_or_named(tmp_path):
     unsplit(tmp_path / "folds", voc)
     lists = {"train1": "s0 s1 s2", "val1": "s3 s4", "train2": "s2 s3 s4", "val2": "s0 s1"}
     for name, images in lists.items():
         write(tmp_path / f"folds/splits/{name}.txt", images.replace(" ", "\n"))
-    boxes, problems = opened("folds")
-    assert (list(boxes), sorted(problems)) == (
-        ["all"],
-        [("ignored", f"splits/{name}.txt") for name in sorted(lists)],
-    )
+    assert "divide the images in more than one way" in refusal("check", "folds")
     write(yolo(tmp_path / "split", scenes(2, 1)) / "autosplit_val.txt", "images/train/s0.png")
     assert opened("split") == (labels_of(scenes(2, 1)), [("ignored", "autosplit_val.txt")])
+
+
+@pytest.mark.parametrize("folders", [("batch_1", "batch_2"), ("2024-01-01", "2024-01-02")])
+def test_folders_of_batches_do_not_beat_a_file_of_boxes(folders):
+    images = [f"{folder}/{folder}{index}.png" for folder in folders for index in range(2)]
+    rows = ["image,x1,y1,x2,y2,label", *(f"{image},4,8,24,20,cup" for image in images)]
+    boxes, _ = opened(tree(images, {"boxes.csv": rows}))
+    assert list(boxes["all"].values()) == [[("cup", (4, 8, 24, 20))]] * 4
+
+
+@pytest.mark.parametrize("folder", ["annotations", "label", "ann"])
+def test_any_usual_folder_of_labels_serves_yolo_and_voc(folder):
+    in_yolo = {f"{folder}/a.txt": ["0 0.35 0.4375 0.5 0.375"], "classes.txt": ["cup"]}
+    in_voc = {f"{folder}/a.xml": xml([("cup", (4, 8, 24, 20))], (40, 32))}
+    for files in (in_yolo, in_voc):
+        assert opened(tree(["images/a.png"], files))[0] == {"all": {"a": [("cup", (4, 8, 24, 20))]}}
+
+
+def test_class_numbers_survive_a_blank_line_and_a_no_break_space():
+    row = {"labels/a.txt": ["3 0.35 0.4375 0.5 0.375"]}
+    in_list = {"classes.txt": ["fork", "knife", "", "cup"]}
+    in_yaml = {"data.yaml": "names:\n\N{NO-BREAK SPACE} 3:\N{NO-BREAK SPACE}cup\n"}
+    for names in (in_list, in_yaml):
+        boxes, _ = opened(tree(["images/a.png"], row | names))
+        assert boxes == {"all": {"a": [("cup", (4, 8, 24, 20))]}}

@@ -111,7 +111,7 @@ def test_folders_of_labelme_files_are_classes_only_if_the_labels_agree(tmp_path)
     for folder in class_folders(tmp_path / "kinds", {"cup": 2, "fork": 2}).iterdir():
         labelme(folder, shape("rectangle", [[1, 2], [30, 40]], folder.name))
     assert set(read("kinds")["all"].values()) == {"cup", "fork"}
-    assert "--task detect" in said("kinds")
+    assert "labels only 2 of 6 images. To use it, pass --layout labelme" in said("kinds")
 
 
 def cvat(root, shapes):

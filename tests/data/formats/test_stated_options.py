@@ -2,21 +2,25 @@
 
 import pandas as pd
 import pytest
-from box_helpers import coco, labels_of, opened, scenes, voc
+from box_helpers import coco, labels_of, opened, said, scenes, voc
 from container_helpers import png, write_parquet, write_tar
 from helpers import TINY, as_json, class_folders, read, refusal
 from layout_helpers import tree
 
 import resnetkit
+from resnetkit.config.reading import ReadOptions
+from resnetkit.core.progress import Reporter
 from resnetkit.data.formats import catalogue
+from resnetkit.data.opening import open_dataset
 
 IMAGES = ["a.jpg", "b.jpg", "c.jpg"]
 FINDINGS = ["scan,side,finding,haze,spot", "a.jpg,l,ill,1,0", "b.jpg,r,well,1,1", "c.jpg,l,ill,0,0"]
+OF_FOLDERS = {"folders", "imagenet-numbers"}
 CUP = {"all": {"a": [("cup", (4, 8, 24, 20))]}}
 
 
 def test_a_layout_settles_a_folder_with_two(tmp_path):
-    in_coco, in_voc = scenes(3, 2), {"train": scenes(1, 0)["train"]}
+    in_coco, in_voc = scenes(3, 2), {"train": scenes(4, 0)["train"]}
     voc(coco(tmp_path / "data", in_coco) / "train", in_voc)
     message = refusal("check", "data")
     assert "pass --layout voc" in message and "pass --layout coco" in message
@@ -41,7 +45,7 @@ def test_a_layout_is_found_inside_a_wrapper_and_in_folders_side_by_side(tmp_path
     assert opened("jobs", layout="voc")[0] == labels_of(scenes(2, 1))
 
 
-@pytest.mark.parametrize("layout", sorted(set(catalogue.layout_names()) - {"folders"}))
+@pytest.mark.parametrize("layout", sorted(set(catalogue.layout_names()) - OF_FOLDERS))
 def test_a_layout_that_the_data_is_not_in_is_refused(layout):
     root = tree(["cat/1.jpg", "dog/2.jpg"])
     assert f"is not in the layout '{layout}', which needs" in refusal(
@@ -153,3 +157,75 @@ def test_a_run_remembers_its_label_column(tmp_path):
     result = resnetkit.train("data", label_column="colour", **TINY, steps=2, batch_size=8)
     scored = as_json("eval", result.run, "data")
     assert (scored["images"], scored["top1"]) == (result.images, result.top1)
+
+
+def test_flag_columns_are_read_beside_a_column_of_patients():
+    rows = ["haze,spot,Image Index,Patient ID", "1,0,a.jpg,70", "1,1,b.jpg,70", "0,1,c.jpg,71"]
+    root = tree(IMAGES, {"findings.csv": rows})
+    assert list(read(root)["all"].values()) == [["haze"], ["haze", "spot"], ["spot"]]
+    assert "'Patient ID'" in said(root) and "group" in said(root)
+
+
+@pytest.mark.parametrize("cell", ["?", "-1.0", "0.7"])
+@pytest.mark.parametrize("flags", [(), ("--label-column", "haze,spot")])
+def test_a_stray_cell_among_flags_is_named(cell, flags):
+    rows = ["image,haze,spot", "a.jpg,1,0", f"b.jpg,0,{cell}", "c.jpg,1,1"]
+    assert f"line 3 has '{cell}'" in refusal("check", tree(IMAGES, {"l.csv": rows}), *flags)
+
+
+def test_ticks_are_flags_and_a_heading_may_have_a_comma():
+    rows = ['image,haze,spot,"kind, in short"', "a.jpg,x,,u", "b.jpg,X,x,v", "c.jpg,,x,u"]
+    root = tree(IMAGES, {"l.csv": rows})
+    ticked = read(root, label_columns=("haze", "spot"))
+    assert list(ticked["all"].values()) == [["haze"], ["haze", "spot"], ["spot"]]
+    assert list(read(root, label_columns=("kind", "in short"))["all"].values()) == list("uvu")
+
+
+def test_the_suggested_column_is_the_one_most_like_classes():
+    rows = ["Nr.,Datei,Klasse", "1,a.jpg,Katze", "2,b.jpg,Hund", "3,c.jpg,Katze"]
+    assert "--label-column Klasse" in refusal("check", tree(IMAGES, {"l.csv": rows}))
+
+
+def test_picked_headings_of_a_width_and_a_height_are_no_corner():
+    root = tree(["a.jpg"], {"b.csv": ["image,BX,BY,Width,Height,Tier", "a.jpg,4,8,20,12,cup"]})
+    assert opened(root, box_columns=("BX", "BY", "Width", "Height", "Tier"))[0] == CUP
+
+
+def test_too_few_box_columns_are_counted():
+    root = tree(["a.jpg"], {"b.csv": ["a.jpg,4,8,24,20,cup,40,32"]})
+    message = refusal("check", root, "--box-columns", "x1,y1,x2,y2,label")
+    assert "has 8 cells in a row, and --box-columns names 5" in message
+
+
+def test_pixel_corners_beside_each_image_are_read_by_the_flag_that_the_refusal_shows():
+    root = tree(["a.jpg"], {"a.txt": ["4 8 24 20 7"]})
+    assert "--box-columns x1,y1,x2,y2,label" in refusal("check", root)
+    boxes, _ = opened(root, box_columns=("x1", "y1", "x2", "y2", "label"))
+    assert boxes == {"all": {"a": [("7", (4, 8, 24, 20))]}}
+
+
+def test_visdrones_rows_are_read_by_the_flag_that_the_refusal_shows():
+    rows = ["26,2,10,10,0,0,0,0", "4,8,20,12,1,4,0,0"]
+    parts = {"Drone-train": "a", "Drone-val": "b"}
+    files = {f"{part}/annotations/{stem}.txt": rows for part, stem in parts.items()}
+    root = tree([f"{part}/images/{stem}.jpg" for part, stem in parts.items()], files)
+    columns = "x,y,w,h,counts,label,cut,hidden"
+    assert columns in refusal("check", root)
+    dataset = open_dataset(root, Reporter(), options=ReadOptions.parse(None, None, columns, None))
+    assert (dataset.classes, list(dataset.splits)) == (("4",), ["train", "val"])
+    (objects,) = dataset.splits["val"].objects.values()
+    assert objects.boxes[~objects.crowd].tolist() == [[4, 8, 24, 20]]
+    assert objects.boxes[objects.crowd].tolist() == [[26, 2, 36, 12]]
+
+
+def test_folders_may_be_imagenets_class_numbers():
+    root = tree(["0/a.jpg", "1/b.jpg", "999/c.jpg"])
+    labels = read(root, layout="imagenet-numbers")["all"].values()
+    assert list(labels) == ["n01440764", "n01443537", "n15075141"]
+    words = tree(["0/a.jpg", "cat/b.jpg"])
+    assert "numbered from 0 to 999" in refusal("check", words, "--layout", "imagenet-numbers")
+
+
+def test_labels_in_file_names_can_be_insisted_on():
+    root = tree(["a/cat_0.jpg", "a/dog_1.jpg", "b/cat_2.jpg", "b/dog_3.jpg"])
+    assert list(read(root, layout="file-names")["all"].values()) == ["cat", "dog"] * 2

@@ -15,7 +15,7 @@ from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
 from resnetkit.data.formats import coordinates, folders
 from resnetkit.data.parsing import documents, headings
-from resnetkit.data.pipeline import accounting, side_files
+from resnetkit.data.pipeline import accounting, side_files, splits
 from resnetkit.data.pipeline.finding import NameIndex
 from resnetkit.data.pipeline.records import Inventory, spread
 from resnetkit.data.pipeline.side_files import Mentions, SideFile
@@ -176,6 +176,8 @@ def _rival_columns(
     header = mentions.sheet.header
     others = [position for position in range(len(header)) if position != mentions.column]
     is_named_as_labels = LABEL_WORDS.intersection(vocabulary.words(file.path.stem))
+    if len(header) == 2 and splits.is_named_as_splits(file.name):
+        return []
     if len(classes) == 1 and is_named_as_labels:
         return others
     likely = [position for position in others if _is_headed_as_labels(header, position)]

@@ -122,10 +122,13 @@ class ImageFinder:
         """The tree's images. Listing them is put off, since most names are paths that exist."""
         images = self._tree.searchable_images
         root = self._tree.root.resolve()
-        if not images and vocabulary.is_annotation_folder(root.name):
-            # A table in labels/ that is given as DATA has its images in a folder next to that.
-            images = [f"../{name}" for name in Tree(root.parent).searchable_images]
-        return NameIndex(images)
+        if images or vocabulary.ANNOTATION_WORDS.isdisjoint(vocabulary.words(root.name)):
+            return NameIndex(images)
+        # A table in labels/ that is given as DATA has its images in a folder next to that.
+        nearby = Tree(root.parent).searchable_images
+        if not vocabulary.is_annotation_folder(root.name):  # birds_labels/ may be a lone download
+            nearby = [name for name in nearby if vocabulary.mentions_images(folder_of(name))]
+        return NameIndex([f"../{name}" for name in nearby])
 
     def are_paths(self, cells: Sequence[str], origin: str) -> bool:
         """Return whether the first cells are paths from their table's folder."""

@@ -1,0 +1,123 @@
+"""Every image under DATA is used or counted, and "no object" is never an accident."""
+
+import numpy as np
+import pytest
+from box_helpers import SMALL, opened, said, scenes, stored_detector, write, yolo
+from helpers import as_json, blotches, read, refusal, resnet, save, text_of
+from layout_helpers import problems, tree
+from PIL import Image
+
+CHIP = "0 0.5 0.5 0.5 0.5"
+
+
+def yolo_folder(rows_by_stem, root=None):
+    """An image for each stem, with a label file unless its rows are None."""
+    files = {f"labels/{stem}.txt": rows for stem, rows in rows_by_stem.items() if rows is not None}
+    images = [f"images/{stem}.png" for stem in rows_by_stem]
+    return tree(images, files | {"classes.txt": ["chip"]}, root)
+
+
+def test_a_table_of_a_few_test_images_does_not_pass_for_the_whole_download():
+    training = [f"Signs/Training/Images/{c:05}/{i:05}.png" for c in range(3) for i in range(10)]
+    testing = [f"Signs/Test/Images/{i:05}.png" for i in range(100, 106)]
+    rows = [f"{i:05}.png;{i % 3}" for i in range(100, 106)]
+    root = tree(training + testing, {"GT-final_test.csv": ["Filename;ClassId", *rows]})
+    for seed, name in enumerate(training + testing):
+        save(blotches(seed, 32), root / name)
+    message = refusal("check", root)
+    assert "labels only 6 of 36 images" in message and "Signs/Training/Images" in message
+
+    assert len(read(root, layout="table")["all"]) == 6
+    both = read([root / "Signs/Training/Images", root / "GT-final_test.csv"])
+    assert {name: len(images) for name, images in both.items()} == {"train": 30, "test": 6}
+    assert set(both["test"].values()) == set(both["train"].values())  # 2 is the folder 00002
+
+
+def test_images_that_no_label_file_lists_are_counted():
+    listed = [f"images/{i}.png" for i in range(4)]
+    others = ["images/late.png", "spare/x.png", "spare/more/y.png"]
+    table = ["image,label", *(f"{name},{'ab'[i % 2]}" for i, name in enumerate(listed))]
+    root = tree(listed + others, {"labels.csv": table})
+    assert problems(root) == {("unlabelled", "images/late.png"), ("unlabelled", "spare")}
+    assert "spare: it has 2 images" in said(root)
+
+
+def test_withheld_test_images_and_masks_do_not_stop_a_download():
+    listed = [f"train/a{i}.png" for i in range(4)]
+    withheld = [f"test/b{i}.png" for i in range(30)]
+    masks = [f"masks/a{i}_{part}.png" for i in range(4) for part in range(8)]
+    table = ["id,label", *(f"a{i},{'ab'[i % 2]}" for i in range(4))]
+    root = tree(listed + withheld + masks, {"train.csv": table})
+    assert list(read(root)["all"]) == listed
+    assert "test: it has 30 images" in said(root) and "Not used as images: 32" in said(root)
+
+
+def test_a_stray_text_file_does_not_beat_a_folder_of_masks(tmp_path):
+    for index in range(8):
+        save(blotches(index, 32), tmp_path / f"data/images/p{index}.png")
+        values = np.zeros((32, 32), np.uint8)
+        values[2:8, 2:8], values[12:20, 12:20], values[24:30, 2:8] = 1, 2, 3 * (index % 2)
+        save(Image.fromarray(values), tmp_path / f"data/SegmentationObject/p{index}.png")
+    write(tmp_path / "data/images/p0.txt", CHIP)
+    assert len(opened("data")[0]["all"]) == 8
+    assert "labels only 1 of 8 images" in said("data")
+
+
+def test_mostly_damaged_labels_stop_the_command():
+    root = yolo_folder({f"p{i}": [CHIP if i < 5 else "0 0.5 oops"] for i in range(30)})
+    assert "The labels of 25 images" in refusal("check", root)
+
+
+@pytest.mark.parametrize(("without_file", "kind"), [(3, "background"), (18, "unlabelled")])
+def test_only_a_few_yolo_images_with_no_file_are_backgrounds(without_file, kind):
+    root = yolo_folder({f"p{i}": None if i < without_file else [CHIP] for i in range(40)})
+    boxes, reported = opened(root)
+    assert [problem_kind for problem_kind, _ in reported] == [kind] * without_file
+    assert len(boxes["all"]) == (40 if kind == "background" else 40 - without_file)
+
+
+def test_mostly_unlabelled_yolo_images_stop_the_command_until_the_user_says():
+    root = yolo_folder({f"p{i}": [CHIP] if i < 10 else None for i in range(40)})
+    assert "pass --layout yolo" in refusal("check", root)
+    assert len(opened(root, layout="yolo")[0]["all"]) == 10
+    for index in range(10, 40):
+        write(root / f"labels/p{index}.txt", "")
+    assert len(opened(root)[0]["all"]) == 40
+
+
+def test_a_box_of_zeros_marks_an_image_with_no_object():
+    boxes = {0: [4, 8, 20, 12], 1: [0, 0, 0, 0]}
+    content = {
+        "images": [{"id": i, "file_name": f"p{i}.png"} for i in range(8)],
+        "annotations": [
+            {"id": i, "image_id": i, "category_id": 1 - i % 2, "bbox": boxes[i % 2]}
+            for i in range(8)
+        ],
+        "categories": [{"id": 0, "name": "background"}, {"id": 1, "name": "chip"}],
+    }
+    root = tree([f"images/p{i}.png" for i in range(8)], {"annotations.json": content})
+    splits, reported = opened(root)
+    assert list(splits["all"].values()) == [[("chip", (4, 8, 24, 20))], []] * 4
+    assert {kind for kind, _ in reported} == {"dropped-box"}
+
+
+def test_backgrounds_can_be_added_as_a_source_of_their_own(tmp_path):
+    busy = yolo(tmp_path / "busy", scenes(4, 2))
+    empty = yolo_folder({f"e{i}": [] for i in range(3)})
+    splits, _ = opened([busy, empty])
+    assert [name for name, objects in splits["train"].items() if not objects] == ["e0", "e1", "e2"]
+    assert "and an object" in refusal("train", empty, *SMALL)
+
+
+def test_a_detector_is_scored_on_backgrounds_by_its_false_alarms(tmp_path):
+    model = stored_detector(tmp_path / "model.safetensors")
+    root = yolo(tmp_path / "empty", scenes(0, 3))  # the objects are there, and none is labelled
+    for file in root.glob("labels/val/*.txt"):
+        file.write_text("")
+    answers = as_json("predict", model, root / "images")
+    expected = sum(len(line["objects"]) for line in answers)
+
+    result = as_json("eval", model, root, "--report", "empty.html")
+    assert expected > 0 and (result["false_alarms"], result["map"]) == (expected, None)
+    assert f"{expected} false alarms" in text_of(tmp_path / "empty.html")
+    assert f"{expected} false alarms on 3 images" in resnet("eval", model, root).stdout
