@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import FIXTURES, finished, picture, python, refusal, save
+from box_helpers import stored_detector
+from helpers import FIXTURES, finished, picture, python, refusal, save, stored_card
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -143,3 +144,10 @@ def test_a_damaged_card_is_refused_or_gives_a_model_that_works(fixture):
     damage()
     assert outcomes["refused"] > 0
     assert outcomes["loaded"] > 0
+
+
+def test_a_detector_with_no_minimum_score_has_no_such_key_for_scripts_to_trip_on(tmp_path):
+    without = stored_card(stored_detector(tmp_path / "without.safetensors", min_score=None))
+    assert without["detection"].get("min_score", 0.5) == 0.5
+    chosen = stored_card(stored_detector(tmp_path / "chosen.safetensors", min_score=0.3))
+    assert chosen["detection"].get("min_score", 0.5) == 0.3

@@ -18,7 +18,10 @@ FORMAT = 6
 
 def write_header(card: Card) -> str:
     """Return the header that stores `card` in the current format."""
-    return json.dumps({"format": FORMAT, "card": card.model_dump()})
+    content = card.model_dump()
+    if card.detection and card.detection.min_score is None:
+        del content["detection"]["min_score"]  # users' scripts get it with a default
+    return json.dumps({"format": FORMAT, "card": content})
 
 
 def upgrade(header: dict[str, Any]) -> dict[str, Any]:
