@@ -159,6 +159,12 @@ def test_a_mask_and_the_box_around_it_are_one_object(inner):
     assert np.array_equal(masks_of("data")[0], filled(inner))
 
 
+def test_a_mask_and_its_box_are_difficult_if_either_is():
+    plain, difficult = {"bbox": xywh(BOX)}, {"difficult": True}
+    coco([[outlined(BOX) | difficult, plain], [outlined(BOX), plain | difficult], [plain]])
+    assert counts() == (3, 0, 2)
+
+
 @pytest.mark.parametrize(
     "other",
     [polygon(BOX, "fork"), polygon((12, 22, 20, 30)), polygon((15, 20, 35, 50))],
@@ -253,6 +259,27 @@ def test_an_object_in_both_the_xml_and_the_png_counts_once():
     cvat_voc([("fork", (39, 5, 70, 26))])
     assert opened("data")[0]["all"]["a"] == [("fork", (39, 5, 70, 26))]
     assert np.array_equal(masks_of("data")[0], filled((40, 5, 70, 25)))
+
+
+def test_cvats_pngs_are_turned_with_their_photo_where_the_xml_gives_no_size():
+    cvat_voc([])
+    write(DATA / "Annotations/a.xml", "<annotation></annotation>")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(IMAGE, DATA / "JPEGImages/a.png", exif=exif)
+    assert opened("data")[0]["all"]["a"] == [("fork", (39, 40, 59, 70))]
+
+
+def test_an_image_with_no_class_png_keeps_its_boxes_and_their_masks():
+    cvat_voc([("fork", (40, 5, 70, 25))])
+    (DATA / "SegmentationClass/a.png").rename(DATA / "SegmentationClass/b.png")
+    assert opened("data")[0]["all"]["a"] == [("fork", (40, 5, 70, 25))]
+    assert np.array_equal(masks_of("data")[0], filled((40, 5, 70, 25)))
+
+
+def test_pngs_that_give_objects_are_not_called_unused():
+    cvat_voc([])
+    assert "Not used" not in resnet("check", "data").output
 
 
 def test_masks_that_have_neither_a_box_nor_a_class_are_not_background():

@@ -60,6 +60,7 @@ def objects(
     """Return an instance PNG's objects, each of the class that most of its pixels have."""
     if class_file is None:
         raise UnusableLabels("it has no PNG in SegmentationClass")
+    inventory.used_files.update((instance_file, class_file))
     path = inventory.root / instance_file
     instance_pixels, class_pixels = masks.values(path), masks.values(inventory.root / class_file)
     if instance_pixels.shape != class_pixels.shape:

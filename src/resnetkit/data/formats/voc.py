@@ -156,11 +156,12 @@ def _add_masks(inventory: Inventory, place: str, items: list[Item], namesakes: N
         if name is None or item.damage:
             continue
         with item.parsing():
-            if classes.is_cvats:
+            if classes.is_cvats and item.image in class_files:
                 height, width = masks.values(tree.root / name).shape
                 if placing.stated_frame(item) not in (None, (width, height)):
                     raise UnusableLabels(f"{name} is {width}x{height}, unlike the image")
-                painted = mask_pngs.objects(inventory, name, class_files.get(item.image), classes)
+                item.stated_size = (width, height)  # which the XML file may lack
+                painted = mask_pngs.objects(inventory, name, class_files[item.image], classes)
                 item.shapes = [*item.shapes, *painted]
             elif not item.shapes and masks.values(tree.root / name).any():
                 raise UnusableLabels(f"it lists none of the objects in {name}")

@@ -7,7 +7,7 @@ copy of the image, or the image as it is stored, before its EXIF orientation tur
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from pycocotools import mask as rle
@@ -337,8 +337,9 @@ def _with_pairs_joined(boxes: list[_Box], image: PlacedImage, least_overlap: flo
 
     objects = dict(enumerate(boxes))
     for row, column in _best_pairs(overlaps, least_overlap):
-        box = boxes[bare[column]]
-        box.extent.outline = boxes[masked[row]].extent.outline
+        box, mask = boxes[bare[column]], boxes[masked[row]]
+        box.extent.outline = mask.extent.outline
+        box.shape = replace(box.shape, difficult=box.shape.difficult or mask.shape.difficult)
         first, second = sorted((masked[row], bare[column]))
         objects[first] = box
         del objects[second]
