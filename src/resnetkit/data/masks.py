@@ -25,9 +25,6 @@ from resnetkit.data.objects import Instance, Objects, Outline, Polygons, Rle, Un
 
 VOID = 255  # in a palette image, VOC's band around each object
 MAX_INSTANCES = 1000  # more values than this make a photo, not a mask
-# The EXIF orientations under which the upright image's x, or its y, runs backwards in the frame.
-REVERSING_X = (2, 3, 6, 7)
-REVERSING_Y = (3, 4, 7, 8)
 
 Size = tuple[int, int]
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
@@ -56,9 +53,9 @@ def patch(objects: Objects, index: int, box: np.ndarray, side: int) -> Image.Ima
         (left + steps * (right - left)) / objects.size[0],
         (top + steps * (bottom - top)) / objects.size[1],
     )
-    if objects.orientation in REVERSING_X:
+    if objects.orientation in decode.MIRRORED_ACROSS:
         x = 1 - x
-    if objects.orientation in REVERSING_Y:
+    if objects.orientation in decode.MIRRORED_DOWN:
         y = 1 - y
     if objects.orientation in decode.SIDEWAYS:
         x, y = y, x

@@ -36,8 +36,6 @@ ASPECT_TOLERANCE = 0.02
 FIT_TOLERANCE = 0.05  # of a side: the overhang at which shapes no longer fit a frame
 SAME_INSTANCE = 0.5  # IoU between an object's box and the box around its mask
 LEAST_ENCLOSED = 0.8  # of the box around a mask, inside a box that was drawn for the same object
-# The EXIF orientations that swap the axes, and those that then reverse x or y.
-SWAPS_AXES, REVERSES_X, REVERSES_Y = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 IN_PIXELS = (1, 1)  # the scale of coordinates that are pixels already
 
 
@@ -208,7 +206,7 @@ def _place_shapes(
         raise UnusableLabels(f"it has {len(item.shapes):,} objects; the limit is {MAX_OBJECTS:,}")
     frame, frame_orientation = _frame(image, stored, orientation)
     boxes = _boxes(item, frame)
-    if frame_orientation in SWAPS_AXES and not item.in_fractions:
+    if frame_orientation in decode.SIDEWAYS and not item.in_fractions:
         image.fits_stored, image.fits_upright = _fit(boxes, frame), _fit(boxes, frame[::-1])
     image.has_masks |= any(box.extent.outline for box in boxes)
     image.rotated_count = sum(box.extent.is_rotated for box in boxes)
@@ -404,10 +402,10 @@ def _upright(fractions: np.ndarray, orientation: int) -> np.ndarray:
     if orientation == 1:
         return fractions
     left, top, right, bottom = fractions.T
-    if orientation in SWAPS_AXES:
+    if orientation in decode.SIDEWAYS:
         left, top, right, bottom = top, left, bottom, right
-    if orientation in REVERSES_X:
+    if orientation in decode.MIRRORED_ACROSS:
         left, right = 1 - right, 1 - left
-    if orientation in REVERSES_Y:
+    if orientation in decode.MIRRORED_DOWN:
         top, bottom = 1 - bottom, 1 - top
     return np.column_stack([left, top, right, bottom])

@@ -172,7 +172,11 @@ def _category_ids_of(card: Card) -> dict[str, int]:
     """Return the ids in the COCO file that the model was trained on; else numbers from 1."""
     if card.detection and card.detection.category_ids:
         return dict(zip(card.classes, card.detection.category_ids, strict=True))
-    return {name: number for number, name in enumerate(card.classes, 1)}
+    return _numbered_from_1(card.classes)
+
+
+def _numbered_from_1(classes: Sequence[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(classes, 1)}
 
 
 class DatasetWriter(Writer, abc.ABC):
@@ -331,7 +335,7 @@ class CocoWriter(DatasetWriter):
         super().__init__(target, job)
         self.category_ids = _category_ids_of(job.predictor.card)
         if 0 in self.category_ids.values():  # which CVAT reads as no label
-            self.category_ids = {name: number for number, name in enumerate(self.classes, 1)}
+            self.category_ids = _numbered_from_1(self.classes)
         self.images: list[dict[str, object]] = []
         self.annotations: list[dict[str, object]] = []
 
