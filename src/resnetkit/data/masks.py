@@ -197,13 +197,16 @@ def _rings(pixels: np.ndarray) -> list[np.ndarray]:
     padded = np.pad(pixels, 1).astype(np.int8)
     # At each corner of a pixel: 1 where a path turns, and 2 where two paths touch.
     turns = np.abs(np.diff(np.diff(padded, axis=0), axis=1))
-    corners = np.repeat(np.argwhere(turns), turns[turns > 0], axis=0)[:, ::-1]
-    # Along a row the corners pair up as the ends of edges, and so they do down a column.
-    indices, by_column = np.arange(len(corners)), np.argsort(corners[:, 0], kind="stable")
-    across, down = indices ^ 1, np.empty_like(indices)
-    down[by_column] = by_column[indices ^ 1]
+    corners = np.repeat(np.argwhere(turns), turns[turns > 0], axis=0)[:, ::-1]  # (n, 2) as x, y
+    # In row order, each two corners are the ends of a horizontal edge. In column order, they are
+    # those of a vertical one. `across` and `down` give the other end of each corner's two edges.
+    across = _with_pairs_swapped(np.arange(len(corners)))
+    by_column = np.argsort(corners[:, 0], kind="stable")
+    down = np.empty_like(by_column)
+    down[by_column] = _with_pairs_swapped(by_column)
 
-    rings, is_used = [], np.zeros(len(corners), bool)
+    rings = []
+    is_used = np.zeros(len(corners), bool)
     for start, (x, y) in enumerate(corners):
         path, corner = [], start
         while not is_used[corner]:
@@ -214,6 +217,11 @@ def _rings(pixels: np.ndarray) -> list[np.ndarray]:
             is_hole = not padded[y + 1, x + 1]  # the pixel inside the ring's top left corner
             rings.append(corners[path[::-1] if is_hole else path])
     return rings
+
+
+def _with_pairs_swapped(indices: np.ndarray) -> np.ndarray:
+    """Return a, b, c, d, ... as b, a, d, c, ..."""
+    return indices.reshape(-1, 2)[:, ::-1].ravel()
 
 
 # Predicted masks, which are a small square of probabilities that spans a box

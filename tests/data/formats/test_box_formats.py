@@ -129,7 +129,7 @@ def test_yolo_wholly_in_pixels_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("misread", "cause"),
     [
-        (lambda x, y, width, height: [x / 80, y / 64, width / 80, height / 64], "look like shares"),
+        (lambda x, y, width, height: [x / 80, y / 64, width / 80, height / 64], "like fractions"),
         (lambda x, y, width, height: [x, y, 2 * (x + width), 2 * (y + height)], "mostly outside"),
     ],
 )

@@ -126,7 +126,7 @@ class _CrowdMarks:
 
     def settle(self, inventory: Inventory, layout: str | None) -> None:
         """Make single objects of the masks whose mark only says that they were painted."""
-        painted = [] if layout == CROWDS else self._painted(inventory, layout)
+        painted = self._painted(inventory, layout)
         for shape in painted:
             shape.crowd = False
         if painted:
@@ -136,6 +136,9 @@ class _CrowdMarks:
             )
 
     def _painted(self, inventory: Inventory, layout: str | None) -> list[Shape]:
+        """Return the marked shapes that are single objects, or refuse if that is in doubt."""
+        if layout == CROWDS:
+            return []
         if layout == PAINTED:
             return [shape for shape in self.shapes if isinstance(shape.mask, dict)]
         if self.from_cvat or not self.follow_encoding:
@@ -253,14 +256,15 @@ class _FileParser:
         by_image = defaultdict(list)
         for annotation in self._content.annotations:
             by_image[annotation.image_id].append(annotation)
-        is_from_label_studio, listed = self._content.is_from_label_studio, set()
+        is_from_label_studio = self._content.is_from_label_studio
+        added_files = set()
         for image in self._content.images:
             annotations = by_image.pop(image.id, [])
-            if is_from_label_studio and image.file_name in listed:
+            if is_from_label_studio and image.file_name in added_files:
                 what = "annotations of an image that has a later one"
                 self._inventory.report_unused(self._name, what)
                 continue
-            listed.add(image.file_name)
+            added_files.add(image.file_name)
             split = self._split or vocabulary.split_mentioned(str(image.split or ""))
             item = Item(image.file_name, self._name, split=split, id=image.id)
             item.stated_size = (image.width, image.height)

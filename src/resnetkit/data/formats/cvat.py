@@ -186,7 +186,8 @@ def _frames(
             "Export it with 'Save images'."
         )
     numbers = _frame_numbers(top)
-    if all(mode.text != MODE_OF_IMAGES for mode in top.iterfind("meta//mode")):
+    is_video = all(mode.text != MODE_OF_IMAGES for mode in top.iterfind("meta//mode"))
+    if is_video:
         frames = _frames_by_name(path, images, split, track_splits)
         if frames and (numbers is None or all(number in numbers for _, number in frames)):
             return frames

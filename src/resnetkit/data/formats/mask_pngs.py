@@ -24,7 +24,7 @@ class ClassList:
     """What the values of the class PNGs stand for."""
 
     names: dict[int | str, str] = field(default_factory=dict)  # by index, and by colour as "r,g,b"
-    is_cvats: bool = False
+    is_from_cvat: bool = False
 
 
 def by_image(tree: Tree, prefix: str | None, namesakes: Namesakes) -> dict[str, str]:
@@ -44,13 +44,14 @@ def class_list(inventory: Inventory, place: str) -> ClassList:
     files = [place + name for name in tree.files(place, *CLASS_LISTS)]
     files = files or list(tree.files("", *CLASS_LISTS))
     lines = inventory.lines(files[0]) if files else []
+    lines = [line for line in lines if not line.startswith("#")]
     classes = ClassList()
-    for index, line in enumerate(line for line in lines if not line.startswith("#")):
+    for index, line in enumerate(lines):
         match = CVAT_CLASS.fullmatch(line)
         classes.names[index] = match["name"] if match else line
         if match:
             classes.names[match["colour"] or _voc_colour(index)] = match["name"]
-            classes.is_cvats = True
+            classes.is_from_cvat = True
     return classes
 
 
@@ -71,7 +72,8 @@ def objects(
     is_in_colour = decode.raw(inventory.root / class_file).mode in ("RGB", "RGBA")
 
     rectangles = []
-    for value, corners in masks.instances(path)[1].items():
+    _, corners_by_value = masks.instances(path)
+    for value, corners in corners_by_value.items():
         present, counts = np.unique(class_pixels[instance_pixels == value], return_counts=True)
         number = int(present[counts.argmax()])
         key = ",".join(map(str, number.to_bytes(3, "big"))) if is_in_colour else number

@@ -61,10 +61,11 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
         mask_count += len(list(tree.walk(mask_prefix))) if mask_prefix else 0
     if not any(TOP_TAG.search(documents.head(tree.root / name)) for name in files[:FILES_PROBED]):
         return None
-    # Where all objects are in the PNGs, only a whole export of CVAT's has more to say: which
-    # images have none.
-    is_cvats = tree.has_file(CVAT_CLASSES) and tree.child("", mask_pngs.CLASS_FOLDERS)
-    if mask_count and not (is_cvats and len(files) >= mask_count):
+    # If the XML files list no objects, the PNGs are left to `instance_masks`. CVAT's exports are
+    # still read here, since their empty XML files tell backgrounds from unlabelled images.
+    is_from_cvat = tree.has_file(CVAT_CLASSES) and tree.child("", mask_pngs.CLASS_FOLDERS)
+    is_whole_export = is_from_cvat and len(files) >= mask_count
+    if mask_count and not is_whole_export:
         has_objects = any(documents.mentions(tree.root / name, b"<object") for name in files)
         if not has_objects:
             return None
@@ -156,7 +157,7 @@ def _add_masks(inventory: Inventory, place: str, items: list[Item], namesakes: N
         if name is None or item.damage:
             continue
         with item.parsing():
-            if classes.is_cvats and item.image in class_files:
+            if classes.is_from_cvat and item.image in class_files:
                 height, width = masks.values(tree.root / name).shape
                 if placing.stated_frame(item) not in (None, (width, height)):
                     raise UnusableLabels(f"{name} is {width}x{height}, unlike the image")

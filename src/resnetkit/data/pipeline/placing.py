@@ -77,10 +77,13 @@ def place_all(inventory: Inventory, request: Request) -> list[PlacedImage]:
     for batch in map_batches(place, batches, THREADS, ahead=1):
         images += batch
         request.reporter.advance("reading labels", len(images), len(items))
-    _place_again(inventory, images, place)
+    _settle_sideways_frames(inventory, images, place)
+    _pair_small_masks(images, place)
 
     _check_masks(inventory, request, has_masks=any(image.has_masks for image in images))
-    _refuse_if_much_is_lost(inventory, images)
+    _refuse_boxes_outside(inventory, images)
+    _refuse_mostly_lines(inventory)
+    _refuse_mostly_uncounted(inventory, images)
     _note_readings(inventory, images)
     for image in images:
         inventory.problems += image.problems
@@ -105,10 +108,10 @@ def stated_frame(item: Item) -> Size | None:
     return None
 
 
-def _place_again(
+def _settle_sideways_frames(
     inventory: Inventory, images: list[PlacedImage], place: Callable[..., PlacedImage]
 ) -> None:
-    """Replace the images whose reading is in doubt, where the other images settle it."""
+    """Place photos that are stored on their side again, if more fit upright than as stored."""
     only_upright = sum(image.fits_upright and not image.fits_stored for image in images)
     only_stored = sum(image.fits_stored and not image.fits_upright for image in images)
     if only_upright > only_stored:
@@ -121,7 +124,9 @@ def _place_again(
                 image.item.is_drawn_upright = True
                 images[position] = place(image.item)
 
-    # Where most masks have a box as well, one that fills little of a box is still that box's.
+
+def _pair_small_masks(images: list[PlacedImage], place: Callable[..., PlacedImage]) -> None:
+    """If most masks have a box, place the others again, to join any box that encloses them."""
     paired_count = sum(image.paired_count for image in images)
     if paired_count > sum(image.unpaired_count for image in images):
         for position, image in enumerate(images):
@@ -129,10 +134,9 @@ def _place_again(
                 images[position] = place(image.item, least_overlap=0)
 
 
-def _refuse_if_much_is_lost(inventory: Inventory, images: list[PlacedImage]) -> None:
-    items = inventory.items
+def _refuse_boxes_outside(inventory: Inventory, images: list[PlacedImage]) -> None:
     outside_count = sum(image.outside_count for image in images)
-    shape_count = sum(len(item.shapes) for item in items)
+    shape_count = sum(len(item.shapes) for item in inventory.items)
     if outside_count > max(FEW, MOST_OUTSIDE * shape_count):
         raise ResnetkitError(
             f"In {inventory.root}, {outside_count:,} of {shape_count:,} boxes lie mostly outside "
@@ -140,6 +144,9 @@ def _refuse_if_much_is_lost(inventory: Inventory, images: list[PlacedImage]) -> 
             "x, y, width and height, and YOLO's the centre and size."
         )
 
+
+def _refuse_mostly_lines(inventory: Inventory) -> None:
+    items = inventory.items
     usable_count = sum(bool(item.shapes) for item in items)
     emptied = [item.image for item in items if item.unused_shape_count and not item.shapes]
     if len(emptied) > max(FEW, usable_count):
@@ -150,9 +157,11 @@ def _refuse_if_much_is_lost(inventory: Inventory, images: list[PlacedImage]) -> 
             "leave them out of the export."
         )
 
-    flags = [image.objects.counted for image in images if image.objects is not None]
-    object_count = sum(map(len, flags))
-    uncounted = object_count - sum(map(np.count_nonzero, flags))
+
+def _refuse_mostly_uncounted(inventory: Inventory, images: list[PlacedImage]) -> None:
+    counted_flags = [image.objects.counted for image in images if image.objects is not None]
+    object_count = sum(map(len, counted_flags))
+    uncounted = object_count - sum(map(np.count_nonzero, counted_flags))
     if uncounted > max(FEW, MOST_UNCOUNTED * object_count):
         raise ResnetkitError(
             f"In {inventory.root}, {uncounted:,} of {object_count:,} objects are marked as crowds "
@@ -207,7 +216,8 @@ def _place_shapes(
     frame, frame_orientation = _frame(image, stored, orientation)
     boxes = _boxes(item, frame)
     if frame_orientation in decode.SIDEWAYS and not item.in_fractions:
-        image.fits_stored, image.fits_upright = _fit(boxes, frame), _fit(boxes, frame[::-1])
+        image.fits_stored = _all_fit(boxes, frame)
+        image.fits_upright = _all_fit(boxes, frame[::-1])
     image.has_masks |= any(box.extent.outline for box in boxes)
     image.rotated_count = sum(box.extent.is_rotated for box in boxes)
     boxes = [box for box in boxes if _cut_to_frame(box, frame, image)]
@@ -259,7 +269,7 @@ def _has_same_aspect(frame: Size, size: Size) -> bool:
     return abs(frame[0] * size[1] / (frame[1] * size[0]) - 1) <= ASPECT_TOLERANCE
 
 
-def _fit(boxes: list[_Box], frame: Size) -> bool:
+def _all_fit(boxes: list[_Box], frame: Size) -> bool:
     right = max((box.extent.corners[2] for box in boxes), default=0)
     bottom = max((box.extent.corners[3] for box in boxes), default=0)
     return max(right / frame[0], bottom / frame[1]) <= 1 + FIT_TOLERANCE
@@ -282,7 +292,7 @@ def _boxes(item: Item, frame: Size) -> list[_Box]:
 
     largest = max((max(box.extent.corners) for box in boxes), default=0)
     if not item.in_fractions and 0 < largest <= 2 < min(frame):
-        raise UnusableLabels("its boxes look like shares from 0 to 1, where pixels are expected")
+        raise UnusableLabels("its boxes look like fractions from 0 to 1, where pixels are expected")
     return boxes
 
 
@@ -331,7 +341,8 @@ def _with_pairs_joined(boxes: list[_Box], image: PlacedImage, least_overlap: flo
     overlaps = rle.iou(xywh[masked], xywh[bare], [0] * len(bare))
     # Against a crowd, pycocotools divides by the first box's area and not by the union.
     enclosed = rle.iou(xywh[masked], xywh[bare], [1] * len(bare))
-    overlaps[(enclosed < LEAST_ENCLOSED) | (labels[masked, None] != labels[bare])] = -1
+    is_other_class = labels[masked, None] != labels[bare]  # (masked, bare), as the overlaps are
+    overlaps[is_other_class | (enclosed < LEAST_ENCLOSED)] = -1  # under any `least_overlap`
 
     objects = dict(enumerate(boxes))
     for row, column in _best_pairs(overlaps, least_overlap):

@@ -39,7 +39,7 @@ LOSSY_FORMATS = ("JPEG", "MPO", "HEIF", "AVIF")
 MAX_STEM_BYTES = 150
 NOT_IN_STEMS = re.compile(r"[^\w.()+ -]")
 NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
-FITS_LABEL_MAP = re.compile(r"[^\s#:][^\n\r:]*")
+FITS_LABEL_MAP = re.compile(r"[^\s#:][^\n\r:]*")  # a class name that labelmap.txt can hold
 WHY_NO_VAL = """\
 # These labels are a model's predictions, so there is no validation split.
 # Once you have corrected them, `resnet train` holds one out.
@@ -317,7 +317,7 @@ class VocWriter(DatasetWriter):
 
     def finish_labels(self) -> None:
         self.write("ImageSets/Main/default.txt", "".join(f"{stem}\n" for stem in self.stems))
-        # Without this list, datumaro knows only VOC's own classes. CVAT then uses its task's.
+        # Without this list, datumaro assumes VOC's 20 classes, and CVAT those of its task.
         if all(map(FITS_LABEL_MAP.fullmatch, self.classes)):
             self.write("labelmap.txt", "".join(f"{name}:::\n" for name in self.classes))
 
@@ -401,8 +401,11 @@ class _ImageCopy(NamedTuple):
 
 
 def _upright_copy(file: Path) -> _ImageCopy:
-    """Return the file in a portable format, with no EXIF orientation: tools disagree on that."""
-    if decode.is_deep(file):  # any other form would lose its values
+    """Return the file in a portable format, with no EXIF orientation: tools disagree on that.
+
+    A deep image is copied as it is, orientation and all, since encoding it would lose its values.
+    """
+    if decode.is_deep(file):
         return _ImageCopy(file.suffix, file.read_bytes())
     with file.open("rb") as stream:
         image_format = decode.identify(stream, str(file), decode.MAX_PIXELS).format
