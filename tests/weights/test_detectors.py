@@ -200,7 +200,11 @@ def test_images_are_resized_as_torchvision_does(converted, shape):
 
 
 def test_the_published_first_versions_run_without_an_epsilon(monkeypatch):
-    published = (detection.FasterRCNN_ResNet50_FPN_Weights, detection.MaskRCNN_ResNet50_FPN_Weights)
+    published = (
+        detection.FasterRCNN_ResNet50_FPN_Weights,
+        detection.MaskRCNN_ResNet50_FPN_Weights,
+        detection.KeypointRCNN_ResNet50_FPN_Weights,
+    )
     hashes = tuple(torch.hub.HASH_REGEX.search(weights.COCO_V1.url)[1] for weights in published)
     assert hashes == rcnn.HASHES_WITHOUT_EPSILON
     model = theirs.__wrapped__(1, with_masks=False)  # not the cached one, since this changes it

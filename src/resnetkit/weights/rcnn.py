@@ -53,7 +53,7 @@ ANCHOR_RATIOS = (0.5, 1, 2)
 REGION_SIZE = 7
 NORM_EPSILON = 1e-5
 # The hashes of the published first versions, which torchvision runs with an epsilon of zero.
-HASHES_WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e")
+HASHES_WITHOUT_EPSILON = ("258fb6c6", "bf2d0c1e", "fc266e95")
 
 UNUSED_LABEL = "N/A"  # torchvision's name for a label without a class, as ten of COCO's 90 are
 COCO_NAMES = tuple(MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1.meta["categories"][1:])
