@@ -1,10 +1,11 @@
 """Standard output and standard error, which may be closed, full, or a pipe with no reader."""
 
 import contextlib
+import errno
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from resnetkit.core.errors import ResnetkitError
@@ -21,6 +22,8 @@ def prepare() -> None:
     """Make both streams safe to write to. What is meant for a closed one is dropped."""
     # Python has None for a stream that was closed when the process started.
     sys.stdout = sys.stdout or _null_stream()
+    if sys.platform == "win32" and not sys.stdout.isatty():
+        sys.stdout = _WindowsPipe(sys.stdout)
     sys.stderr = _IgnoringErrors(sys.stderr or _null_stream())
 
 
@@ -60,6 +63,34 @@ class _IgnoringErrors:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+class _WindowsPipe:
+    """A stream that raises BrokenPipeError, which typer expects too, where Windows gives EINVAL."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with _einval_as_broken_pipe():
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with _einval_as_broken_pipe():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _einval_as_broken_pipe() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
+        raise
 
 
 def _null_stream() -> TextIO:

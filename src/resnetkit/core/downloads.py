@@ -2,14 +2,13 @@
 
 import hashlib
 import http.client
-import tempfile
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import removing_new_folders_on_failure, writing
+from resnetkit.core.files import removing_new_folders_on_failure, temporary_file, writing
 from resnetkit.core.progress import Reporter
 
 TIMEOUT_SECONDS = 20
@@ -57,8 +56,7 @@ def fetch(
         reporter.note(f"Downloading {file.url}. It is kept in {folder} for next time.")
         with removing_new_folders_on_failure(path), writing(path):
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                unfinished = Path(scratch, file.name)
+            with temporary_file(folder) as unfinished:
                 try:
                     _download(file, unfinished, reporter)
                 except (OSError, http.client.HTTPException) as error:

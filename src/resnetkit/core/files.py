@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import os
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +46,20 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def temporary_file(folder: Path) -> Iterator[Path]:
+    """Yield a new empty file in `folder`, and remove it afterwards unless it was renamed.
+
+    On Windows, `tempfile` takes a refusal for a clash of names, and tries two billion others.
+    """
+    path = folder / f".{uuid.uuid4().hex}.partial"
+    path.touch(exist_ok=False)
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -100,8 +114,8 @@ def writable(path: Path) -> Path:
     """Return `path`, after checking that the nearest existing folder above it takes a new file."""
     with writing(path):
         folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as trial:
-            trial.write(b"trial")
+        with temporary_file(folder) as trial:
+            trial.write_bytes(b"trial")
     return path
 
 

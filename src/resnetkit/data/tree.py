@@ -117,10 +117,16 @@ class Tree:
         return None
 
     def relative(self, path: str) -> str:
-        """Return the shortest name of a path, which may be absolute or may leave the root."""
+        """Return the shortest name of a path, which may be absolute or may leave the root.
+
+        A path on another of Windows' drives stays absolute.
+        """
         if not (os.path.isabs(path) or path.startswith("..")):  # noqa: PTH117 - a Path is slow
             return path
-        return Path(os.path.relpath(self.root / path, self.root)).as_posix()
+        try:
+            return Path(os.path.relpath(self.root / path, self.root)).as_posix()
+        except ValueError:
+            return Path(os.path.normpath(self.root / path)).as_posix()
 
     def has_file(self, name: str) -> bool:
         # Unlike Path.is_file, this answers False for text that is too long to be a name.

@@ -228,9 +228,11 @@ def _existing(tree: Tree, base: str, place: str) -> str | None:
         if vocabulary.is_split_folder(inside[start - 1]) and start >= len(inside) - 1:
             break  # without its `test`, test/images would be the images of every split
         tails.append(inside[start:])
-    for tail, folder in itertools.product(tails, (tree.root / normalised(base), tree.root)):
-        if os.path.exists(folder.joinpath(*tail)):  # noqa: PTH110 - no error for a bad name
-            return Path(os.path.relpath(folder.joinpath(*tail), tree.root)).as_posix()
+    for tail, folder in itertools.product(tails, (normalised(base), ".")):
+        # Windows would join the parts `C:` and `data` as C:data, which is not C:/data.
+        path = Path(folder, PurePosixPath(*tail).as_posix())
+        if os.path.exists(tree.root / path):  # noqa: PTH110 - no error for a bad name
+            return tree.relative(normalised(path.as_posix()))
     return None
 
 
