@@ -72,6 +72,26 @@ def test_a_gpu_with_wrong_gradients_predicts_but_does_not_train(monkeypatch):
     assert not runtime.start(Hardware(), training=True).accelerated
 
 
+@pytest.mark.parametrize(("generation", "precision"), [(7, "fp16"), (8, "bf16")])
+def test_a_gpu_whose_half_precision_is_broken_runs_in_fp32(
+    monkeypatch, gpu, few, generation, precision
+):
+    def broken(operator, args, kwargs):
+        result = compute(operator, args, kwargs)
+        if operator is torch.ops.aten.convolution.default and result.dtype != torch.float32:
+            return result * torch.nan
+        return result
+
+    gpu.generation = generation
+    monkeypatch.setattr("pretend_device.compute", broken)
+    fault = f"{NAME}:0 cannot compute in {precision}: its results differ from the CPU's."
+    assert resnetkit.predict(MODEL, few / "a/0.png").notes[0].endswith(f"fp32, because {fault}")
+    assert fault in refusal("predict", MODEL, few, "--precision", precision)
+    started = runtime.start(Hardware())
+    assert (started.accelerated, started.precision) == (True, "fp32")
+    assert not runtime.supports_precision(precision, started.device)
+
+
 @pytest.mark.parametrize(("release", "trains"), [("2.13.1", False), ("2.14.0", True)])
 def test_a_mac_trains_on_its_gpu_from_the_release_with_right_gradients(
     monkeypatch, release, trains

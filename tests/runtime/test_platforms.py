@@ -76,6 +76,39 @@ def test_a_counted_gpu_with_no_driver_leaves_the_cpu(monkeypatch, photos):
     assert notes[0].startswith("This runs on the CPU, because cuda:0 cannot be used: ")
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "precision"),
+    [
+        ("NVIDIA GeForce GTX 1660", (7, 5), "fp32"),
+        ("NVIDIA GeForce MX450", (7, 5), "fp32"),
+        ("NVIDIA T400 4GB", (7, 5), "fp32"),
+        ("Quadro T1000", (7, 5), "fp32"),
+        ("Tesla T4", (7, 5), "fp16"),
+        ("NVIDIA GeForce RTX 2060", (7, 5), "fp16"),
+        ("NVIDIA TITAN V", (7, 0), "fp16"),
+        ("NVIDIA H100 PCIe", (9, 0), "bf16"),
+        ("gfx906:sramecc+:xnack-", (9, 0), "fp32"),
+        ("gfx1010:xnack-", (10, 1), "fp32"),
+        ("gfx1030", (10, 3), "fp32"),
+        ("gfx90a:sramecc+:xnack-", (9, 0), "bf16"),
+        ("gfx942", (9, 4), "bf16"),
+        ("gfx1100", (11, 0), "bf16"),
+    ],
+)
+def test_only_gpus_with_matrix_units_take_half_precision(monkeypatch, name, capability, precision):
+    cuda = accelerators.ACCELERATORS["cuda"]
+    module = SimpleNamespace(
+        device_count=lambda: 1,
+        get_device_name=lambda device: name,
+        get_device_capability=lambda device: capability,
+        get_device_properties=lambda device: SimpleNamespace(gcnArchName=name),
+    )
+    monkeypatch.setattr(cuda, "module", module)
+    monkeypatch.setattr(cuda, "obstacle", lambda device, training, dtype=None: None)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if name.startswith("gfx") else None)
+    assert runtime.start(Hardware()).precision == precision
+
+
 def test_fp16_is_refused_on_a_cpu(photos):
     assert "fp16 is for GPUs" in refusal(
         "eval", FIXTURES / "run-1", photos, "--device", "cpu", "--precision", "fp16"

@@ -1,9 +1,9 @@
 """The hardware options that every command takes, as the user gave them."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
 
+from resnetkit.core.cores import cores_per_process
 from resnetkit.core.errors import ResnetkitError, choose
 
 AUTO = "auto"
@@ -44,8 +44,4 @@ class Hardware:
     @property
     def workers(self) -> int:
         """The number of threads for work that does not go through torch."""
-        if self.threads:
-            return self.threads
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return self.threads or cores_per_process()

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +14,16 @@ from torch.torch_version import TorchVersion
 
 from resnetkit.runtime.global_state import torch_defaults
 
-# The major compute capabilities from which NVIDIA's tensor cores take fp16 and bf16.
-VOLTA = 7
-AMPERE = 8
+# NVIDIA's compute capabilities. Tensor cores take fp16 from Volta on, and bf16 from Ampere on.
+VOLTA = (7, 0)
+TURING = (7, 5)
+AMPERE = (8, 0)
+# Turing's small chips have none, and go by many names: GTX 16, MX450, T400 to T2000 and more.
+TURING_WITH_TENSOR_CORES = re.compile(r"RTX|\bT(4|4G|10|40)\b")
+# AMD's architectures with no matrix cores: GCN, then RDNA 1 and 2. gfx908 and gfx90a are CDNA.
+AMD_WITHOUT_MATRIX_CORES = re.compile(r"gfx(8..|90[^8a]|10..)\b")
+# The self-test's greatest error, relative to the size of its result.
+TOLERANCE = 0.05
 
 
 class Accelerator(abc.ABC):
@@ -53,28 +61,32 @@ class Accelerator(abc.ABC):
         """Return `tensor` on the device."""
         return tensor.to(device)
 
-    def obstacle(self, device: torch.device, training: bool) -> str | None:
-        """Try a small computation on the device, and return the reason if it fails.
+    def obstacle(
+        self, device: torch.device, training: bool, dtype: torch.dtype = torch.float32
+    ) -> str | None:
+        """Try a small computation on the device in `dtype`, and return the reason if it fails.
 
         PyTorch also counts a GPU whose driver is too old, or that its build has no kernels for.
         """
         try:
             with warnings.catch_warnings(action="ignore"), torch_defaults(), torch.enable_grad():
-                result = _self_test(device, training)
-                expected = _self_test(torch.device("cpu"), training)
+                result = _self_test(device, training, dtype)
+                expected = _self_test(torch.device("cpu"), training, torch.float32)
         except Exception as error:  # the driver, the runtime and PyTorch each have their own types
             return _first_sentence(error)
-        if not torch.allclose(result, expected, rtol=0.02, atol=0.02):
-            return "its results differ from the CPU's"
-        return None
+        is_close = (result - expected).norm() <= TOLERANCE * expected.norm()  # False for NaN
+        return None if is_close else "its results differ from the CPU's"
 
 
-def _self_test(device: torch.device, training: bool) -> Tensor:
+def _self_test(device: torch.device, training: bool, dtype: torch.dtype) -> Tensor:
     """Return the output of a convolution and BatchNorm, or with `training` a gradient."""
-    pixels = torch.arange(512.0).sin().view(2, 8, 8, 4)
+    generator = torch.Generator().manual_seed(0)
+    # Tensor cores take channels in multiples of 8.
+    pixels = torch.randn(2, 8, 8, 8, generator=generator)
+    filters = torch.randn(8, 8, 3, 3, generator=generator).to(device).requires_grad_(training)
     images = pixels.to(device).permute(0, 3, 1, 2)  # channels last, as in our networks
-    filters = torch.arange(144.0).cos().view(4, 4, 3, 3).to(device).requires_grad_(training)
-    maps = F.batch_norm(F.conv2d(images, filters, padding=1), None, None, training=True)
+    maps = F.conv2d(images.to(dtype), filters.to(dtype), padding=1)
+    maps = F.batch_norm(maps, None, None, training=True).float()
     if not training:
         return maps.cpu()
     (gradient,) = torch.autograd.grad((maps * images.square()).sum(), filters)
@@ -100,13 +112,17 @@ class Cuda(Accelerator):
         return self.module.get_device_properties(device).total_memory
 
     def fastest_precision(self, device: torch.device) -> str:
-        generation = self.module.get_device_capability(device)[0]
-        if generation >= AMPERE:
+        if (
+            torch.version.hip
+        ):  # AMD's GPUs pass for CUDA devices, with capabilities from Ampere's up
+            architecture = self.module.get_device_properties(device).gcnArchName
+            return "fp32" if AMD_WITHOUT_MATRIX_CORES.match(architecture) else "bf16"
+        capability = self.module.get_device_capability(device)
+        if capability >= AMPERE:
             return "bf16"
-        # The GTX 16 series has Volta's major number, but no tensor cores.
-        if generation == VOLTA and "GTX" not in self.description(device):
-            return "fp16"
-        return "fp32"
+        if capability == TURING and not TURING_WITH_TENSOR_CORES.search(self.description(device)):
+            return "fp32"
+        return "fp16" if capability >= VOLTA else "fp32"
 
     @contextlib.contextmanager
     def applied(self, device: torch.device, precision: str) -> Iterator[None]:
@@ -134,10 +150,12 @@ class Mps(Accelerator):
     def memory(self, device: torch.device) -> int:
         return self.module.recommended_max_memory()
 
-    def obstacle(self, device: torch.device, training: bool) -> str | None:
+    def obstacle(
+        self, device: torch.device, training: bool, dtype: torch.dtype = torch.float32
+    ) -> str | None:
         if training and TorchVersion(torch.__version__) < self.first_release_to_train:
             return f"torch {torch.__version__} computes wrong gradients there"
-        return super().obstacle(device, training)
+        return super().obstacle(device, training, dtype)
 
 
 @contextlib.contextmanager

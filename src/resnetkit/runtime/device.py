@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.core import cores
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.runtime.accelerators import ACCELERATORS, Accelerator
@@ -113,11 +114,12 @@ def start(
     accelerator must also compute gradients correctly to be chosen.
     """
     distributed = distributed and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    device = _choose_device(hardware.device, distributed, training, reporter or Reporter())
+    reporter = reporter or Reporter()
+    device = _choose_device(hardware.device, distributed, training, reporter)
     return Runtime(
         device=device,
-        precision=_choose_precision(hardware.precision, device),
-        threads=hardware.threads or torch.get_num_threads(),
+        precision=_choose_precision(hardware.precision, device, distributed, training, reporter),
+        threads=hardware.threads or _default_threads(),
         backend=hardware.backend,
         group=join(device) if distributed else ProcessGroup(),
     )
@@ -134,24 +136,56 @@ def has_bf16(device: torch.device) -> bool:
 
 def supports_precision(precision: str, device: torch.device) -> bool:
     """Return whether a run that began in `precision` should go on in it on `device`."""
-    if precision == "bf16":
-        return has_bf16(device)
-    if precision == "fp16":
-        return device.type != "cpu"
-    return True
-
-
-def _choose_precision(requested: str, device: torch.device) -> str:
+    if precision == "fp32":
+        return True
+    if precision == "bf16" and not has_bf16(device):
+        return False
     accelerator = ACCELERATORS.get(device.type)
-    if requested == "fp16" and not accelerator:
+    if not accelerator:
+        return precision == "bf16"
+    return not accelerator.obstacle(device, training=True, dtype=DTYPES[precision])
+
+
+def _default_threads() -> int:
+    """Return torch's number of threads, corrected for torchrun and for a quota of CPU time."""
+    threads = torch.get_num_threads()
+    # torchrun sets OMP_NUM_THREADS=1 for several processes, however many cores there are.
+    if threads == 1 and cores.local_processes() > 1:
+        return cores.cores_per_process()
+    return min(threads, cores.available_cores())
+
+
+def _choose_precision(
+    requested: str, device: torch.device, distributed: bool, training: bool, reporter: Reporter
+) -> str:
+    """Return a working precision for `--precision`.
+
+    `auto` falls back to fp32 with a note, except under torchrun, whose processes must agree.
+    """
+    accelerator = ACCELERATORS.get(device.type)
+    if not accelerator:
+        return _cpu_precision(requested, device)
+    precision = accelerator.fastest_precision(device) if requested == AUTO else requested
+    if precision == "fp32":  # the device was chosen by a trial in it
+        return precision
+    obstacle = accelerator.obstacle(device, training, DTYPES[precision])
+    if not obstacle:
+        return precision
+    fault = f"{device} cannot compute in {precision}: {obstacle}."
+    if distributed or requested != AUTO:
+        raise ResnetkitError(f"{fault} Give --precision fp32.")
+    reporter.note(f"This runs in fp32, because {fault}")
+    return "fp32"
+
+
+def _cpu_precision(requested: str, device: torch.device) -> str:
+    if requested == "fp16":
         raise ResnetkitError(
             "fp16 is for GPUs, and this runs on the CPU. "
             "Leave out --precision, or give bf16 or fp32."
         )
     if requested != AUTO:
         return requested
-    if accelerator:
-        return accelerator.fastest_precision(device)
     return "bf16" if has_bf16(device) else "fp32"
 
 
@@ -192,7 +226,7 @@ def _device_of(accelerator: Accelerator, number: str, distributed: bool) -> torc
         raise ResnetkitError(
             f"Several processes cannot share {accelerator.name}. Start one, or give --device cpu."
         )
-    if distributed and number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+    if distributed and number and cores.local_processes() > 1:
         raise ResnetkitError(
             f"--device {accelerator.name}:{number} would put every process on one GPU. "
             f"Give --device {accelerator.name}, and choose the GPUs with CUDA_VISIBLE_DEVICES."
