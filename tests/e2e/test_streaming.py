@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
@@ -146,10 +145,10 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scen
         "predict", "no-such-model", *scenes, "--csv", scenes[0] / "all.csv"
     )
 
-    def read_only(**options):  # permissions do not stop root
+    def read_only(path, **options):  # permissions do not stop root
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    monkeypatch.setattr(tempfile, "NamedTemporaryFile", read_only)
+    monkeypatch.setattr(Path, "touch", read_only)
     for flag in ("--csv", "--coco", "--draw", "--dataset", "--maps", "--sort", "--embeddings"):
         assert "Read-only file system" in refusal(
             "predict", "no-such-model", *scenes, flag, "new/out"
