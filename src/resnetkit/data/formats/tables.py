@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,26 +80,29 @@ class Table:
         image = cells.unescaped(row_cells[self.image_column])
         if "\n" in image:
             raise stray_quote(self.path, line)
-        if self.split_column is not None and self._splits_by_cell != {UNSPLIT: UNSPLIT}:
-            split = self._split_in(
-                line, self.header[self.split_column], row_cells[self.split_column]
-            )
+        if self.split_column is not None:
+            split = self._split_in(line, row_cells[self.split_column]) or split
         group = None if group_column is None else tidy(row_cells[group_column])
         return Item(image, self.name, split=split, group=group)
 
-    @functools.cached_property
-    def _splits_by_cell(self) -> dict[str, str]:
+    @property
+    def _split_heading(self) -> str:
         assert self.split_column is not None
-        heading = self.header[self.split_column]
+        return self.header[self.split_column]
+
+    @functools.cached_property
+    def _splits_by_cell(self) -> Mapping[str, str | None]:
+        assert self.split_column is not None
         column = self.sheet.column(self.split_column)
         if set(column) == {UNSPLIT}:  # as `check --items` writes for data with no splits
-            return {UNSPLIT: UNSPLIT}
-        return headings.splits_by_value(column, heading)
+            return {UNSPLIT: None}
+        return headings.splits_by_value(column, self._split_heading)
 
-    def _split_in(self, line: int, heading: str, cell: str) -> str:
+    def _split_in(self, line: int, cell: str) -> str | None:
         if cell not in self._splits_by_cell:
             raise ResnetkitError(
-                f"{self.path}, line {line}: '{heading}' is '{cell}'. It must be train, val or test."
+                f"{self.path}, line {line}: '{self._split_heading}' is '{cell}'. "
+                "It must be train, val or test."
             )
         return self._splits_by_cell[cell]
 
