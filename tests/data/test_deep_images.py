@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from deep_helpers import in_8_bits, scaled, texture, thermal_folders, write
+from deep_helpers import frame, in_8_bits, scaled, texture, thermal_folders, write
 from helpers import as_json, blotches, class_folders, refusal, save, save_on_its_side
 from PIL import Image
 
@@ -81,7 +81,11 @@ def test_three_bands_are_colours_however_they_are_laid_out(photometric, planarco
 def test_a_12_bit_ppm_keeps_its_bits(magic, scene):
     values = scaled(scene, 100, 140, ">u2")
     Path("a.ppm").write_bytes(magic + b" 32 24 4095\n" + values.tobytes())
-    assert np.abs(decode.read(Path("a.ppm")).values - values * (65535 / 4095)).max() <= 1
+    assert (decode.read(Path("a.ppm")).values == values).all()
+    with Image.open("a.ppm") as viewed:  # an earlier model gets it as a viewer shows it
+        expected = np.asarray(viewed) / (257 if viewed.mode == "I" else 1)
+    picture = np.asarray(decode.decode(Path("a.ppm"), windowing=UNKNOWN_DEPTH))
+    assert np.abs(picture - np.atleast_3d(expected)).max() <= 1
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -273,6 +277,32 @@ def test_outliers_do_not_move_the_window(damage):
     assert np.ptp(dataset.first_split.image(0)) > 200
 
 
+@pytest.mark.parametrize("side", [8, 20])
+@pytest.mark.parametrize("noise", [0, 0.2])
+def test_small_hot_spots_stay_apart_and_the_scene_keeps_its_contrast(side, noise):
+    images = [scaled(texture(seed, 320), 20, 30, "f4") for seed in range(12)]
+    for seed, values in enumerate(images):
+        spot = np.random.default_rng(seed).normal((35, 90)[seed % 2], noise, (side, side))
+        values[101 : 101 + side, 50 : 50 + side] = spot
+    windowing = fitted(two_classes(images)).windowing
+    scene, warm, hot = in_8_bits(np.array([30, 35, 90]), windowing.window)
+    assert 50 < scene < warm - 20 and warm < hot - 100
+
+
+def test_a_tiff_in_which_zero_is_white_looks_like_any_other():
+    values = scaled(texture(0), 9000, 20_000)
+    windowing = Windowing(depths=("integer",), window=(9000, 20_000))
+    usual = decode.decode(write("usual.tif", values), windowing=windowing)
+    inverted = write("inverted.tif", 65535 - values, photometric="miniswhite")
+    assert decode.decode(inverted, windowing=windowing).tobytes() == usual.tobytes()
+
+
+def test_a_split_of_another_depth_stops_the_check():
+    thermal_folders("data/train")
+    class_folders(Path("data/val"), {"cool": 2, "warm": 2})
+    assert "No image of the split 'val'" in refusal("check", "data")
+
+
 def test_a_rare_class_is_not_an_outlier_and_scored_images_have_no_say():
     two_classes([scaled(texture(seed), 100, 200) for seed in range(60)], root="data/train")
     for seed in range(3):
@@ -314,7 +344,15 @@ def test_an_8_bit_file_outside_the_sample_is_used_too(monkeypatch):
     assert resnetkit.check(root).images == 41
 
 
-@pytest.mark.parametrize("other", [(0, 4095, "u2"), (-5, 40, "f4")], ids=["12 bits", "degrees"])
+def test_a_rare_class_of_deep_files_outside_the_sample_is_used_too(monkeypatch):
+    monkeypatch.setattr(depths, "SAMPLE_SIZE", 1)
+    root = class_folders(Path("data"), {"a": 20, "b": 20})
+    for seed in range(3):
+        write(root / f"thermal/{seed}.png", frame(True, seed))
+    assert resnetkit.check(root).images == 43
+
+
+@pytest.mark.parametrize("other", [(0, 4095, "u2"), (0, 16383, "u2"), (-5, 40, "f4")], ids=str)
 def test_two_scales_are_refused(other):
     scales = [(0, 65535, "u2"), (0, 65535, "u2"), other]
     root = two_classes([scaled(texture(seed), *scales[seed % 3]) for seed in range(24)])

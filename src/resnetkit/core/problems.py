@@ -19,6 +19,11 @@ def by_kind(problems: Iterable[Problem]) -> dict[str, list[Problem]]:
     return grouped
 
 
+def other_scale(image: object, warning: str) -> Problem:
+    """Return the problem of an image whose depth or values do not suit the model."""
+    return Problem("other-scale", str(image), warning)
+
+
 def as_problems(unreadable: dict[str, str]) -> list[Problem]:
     """Turn a mapping from unreadable images to their reasons into problems, sorted by name."""
     return [Problem("unreadable", name, reason) for name, reason in sorted(unreadable.items())]

@@ -86,8 +86,8 @@ def read(source: Path | Upload, short_side: int | None = None) -> Decoded:
         file = cast(BinaryIO, image.fp)
         if deep.needs_tifffile(image):
             return _oriented(*deep.read_tiff(file))
-        if image.mode in ("RGB", "RGBA") and deep.is_deep(image):
-            stored = deep.read_colour(image, file)
+        if deep.needs_own_reader(image):
+            stored = deep.read_png_or_ppm(image, file)
             return _oriented(stored, _orientation(image))
         if short_side and image.format in ("JPEG", "MPO"):
             image.draft(None, (2 * short_side, 2 * short_side))

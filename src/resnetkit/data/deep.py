@@ -21,7 +21,7 @@ MAX_STORED_BANDS = 16  # of a TIFF that says which are its colours, since all ar
 MAX_16_BITS = 65535
 PNG_DEPTH_OFFSET = 24  # of the bits a sample, in the header chunk with which every PNG begins
 # Values of TIFF's tags.
-GREY_PHOTOMETRICS = (0, 1)
+WHITE_IS_ZERO, BLACK_IS_ZERO = GREY_PHOTOMETRICS = (0, 1)
 RGB_PHOTOMETRIC = 2
 ASSOCIATED_ALPHA = 1  # by which the colours have been multiplied
 UNASSOCIATED_ALPHA = 2
@@ -43,12 +43,19 @@ class RawImage:
     has_several_frames: bool = False
     # For a caller's 8-bit image in an array of another type: what takes it back to 0 to 255.
     scale: float | None = None
+    white: int | None = None  # if the file states it, as a PGM or a PPM does
+    black: int | None = None  # if zero is white in the file, as in many X-rays
 
     @property
     def depth(self) -> Depth:
         if self.values.dtype == np.uint8:
             return "8-bit"
         return "float" if self.values.dtype.kind == "f" else "integer"
+
+    @property
+    def brightness(self) -> np.ndarray:
+        """The values to which a window applies, in which higher is brighter."""
+        return self.values if self.black is None else self.black - self.values
 
     @property
     def needs_window(self) -> bool:
@@ -209,21 +216,37 @@ def read_tiff(file: BinaryIO) -> tuple[RawImage, int]:
             has_more = not tiff.pages[1].aspage().subfiletype & PREVIEW_OR_MASK
         except Exception:  # there is none, or damage after the first page leaves that one readable
             has_more = False
+        if page.photometric == WHITE_IS_ZERO and raw.values.dtype.kind == "u":
+            raw = replace(raw, black=2**page.bitspersample - 1)
         is_premultiplied = ASSOCIATED_ALPHA in page.extrasamples
         raw = replace(raw, is_premultiplied=is_premultiplied, has_several_frames=has_more)
         return raw, page.tags.valueof(Tag.Orientation, 1)
 
 
-def read_colour(image: ImageFile.ImageFile, file: BinaryIO) -> RawImage:
-    """Return a PNG or a PPM of several deep channels as it is stored. `image` is its header."""
+def needs_own_reader(image: ImageFile.ImageFile) -> bool:
+    """Return whether this is a PNG, PGM or PPM whose deep values Pillow would change."""
+    if image.format == "PPM":
+        return _ppm_maximum(image) > 255
+    return image.mode in ("RGB", "RGBA") and is_deep(image)
+
+
+def read_png_or_ppm(image: ImageFile.ImageFile, file: BinaryIO) -> RawImage:
+    """Return the values as they are stored. `image` is the file's header."""
     if image.format == "PNG":
         import imagecodecs
 
         file.seek(0)
         return of_bands(imagecodecs.png_decode(file.read()), profile=image.info.get("icc_profile"))
     file.seek(image.tile[0].offset)  # a PPM is only its header and its big-endian values
-    count = image.height * image.width * 3
-    values = np.frombuffer(file.read(2 * count), ">u2", count).reshape(image.height, -1, 3)
-    # White becomes 65,535, as it does in Pillow's reader for grey.
-    scaled = (values * (MAX_16_BITS / _ppm_maximum(image))).round().clip(max=MAX_16_BITS)
-    return RawImage(scaled.astype(np.uint16))
+    count = image.height * image.width * len(image.getbands())
+    values = np.frombuffer(file.read(2 * count), ">u2", count).astype(np.uint16)
+    stored = of_bands(values.reshape(image.height, image.width, -1))
+    return replace(stored, white=_ppm_maximum(image))
+
+
+def with_white_at_16_bits(image: RawImage) -> RawImage:
+    """Return the image as a viewer takes it, in which a stated white becomes 65,535."""
+    if image.white is None:
+        return image
+    scaled = (image.values / image.white * MAX_16_BITS).round().clip(max=MAX_16_BITS)
+    return replace(image, values=scaled.astype(np.uint16), white=None)

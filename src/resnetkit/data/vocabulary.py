@@ -14,7 +14,11 @@ USUAL_SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "testset"), "test"),
 }
 # These give way to a usual word, as in `test-dev`, or where `trainval/` lies beside `train/`.
-OTHER_SPLIT_WORDS = {"trainval": "train", "dev": "val", "eval": "test", "evaluation": "test"}
+OTHER_SPLIT_WORDS = {
+    **dict.fromkeys(("trainval", "trainlist"), "train"),
+    **dict.fromkeys(("dev", "vallist"), "val"),
+    **dict.fromkeys(("eval", "evaluation", "holdout", "testlist"), "test"),
+}
 SPLIT_WORDS = USUAL_SPLIT_WORDS | OTHER_SPLIT_WORDS
 
 IMAGE_WORDS = {"image", "images", "img", "imgs", "ims", "jpegimages", "pngimages"}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.problems import Problem, as_problems
+from resnetkit.core.problems import Problem, as_problems, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import LabelKind
@@ -77,7 +77,7 @@ class FrozenNetwork:
                 features, scores = np.empty((0, self.width)), np.empty((0, len(self.classes)))
             yield PhotoBatch(batch.indices, features, scores, batch.failures)
         for index, warning in sorted(inputs.warnings.items()):
-            self.other_scales.append(Problem("other-scale", str(paths[index]), warning))
+            self.other_scales.append(other_scale(paths[index], warning))
 
     def _features_and_scores(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pooled = self._extractor.features(pixels)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from resnetkit.config.card import Windowing
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.problems import Problem
+from resnetkit.core.problems import other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data.inputs import ImageInputs
 from resnetkit.results import Match
@@ -42,9 +42,7 @@ def best_matches(
     extractor = FeatureExtractor(model, runtime)
     inputs = ImageInputs([query], model.card.windowing)  # keeps a pipe's content, to read it twice
     pixels = np.stack([extractor.prepare(inputs, 0)])
-    reporter.note_problems(
-        Problem("other-scale", str(query), warning) for warning in inputs.warnings.values()
-    )
+    reporter.note_problems(other_scale(query, warning) for warning in inputs.warnings.values())
     (query_vector,) = contents.encoder(descriptors_of(extractor, pixels))
     with runtime.applied():
         neighbours = nearest(contents.vectors, query_vector, top)

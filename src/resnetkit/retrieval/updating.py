@@ -18,7 +18,7 @@ from torch import Tensor
 
 from resnetkit.config.card import Windowing
 from resnetkit.core.errors import Interrupted, ResnetkitError, choose, counted
-from resnetkit.core.problems import Problem, as_problems
+from resnetkit.core.problems import Problem, as_problems, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks import depths
 from resnetkit.data.decode import decode
@@ -327,7 +327,7 @@ class _StampingFiles:
         picture = decode(path, short_side, self.windowing)
         warning = warning_of(picture)
         if warning:
-            self.problems.append(Problem("other-scale", self.names[index], warning))
+            self.problems.append(other_scale(self.names[index], warning))
         return picture
 
     def original_size(self, index: int) -> tuple[int, int]:

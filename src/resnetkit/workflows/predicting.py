@@ -12,7 +12,7 @@ from typing import Any
 from resnetkit.core import extras
 from resnetkit.core.errors import Interrupted, ResnetkitError, UnreadableImage, counted, listing
 from resnetkit.core.files import PathLike, unused, writable
-from resnetkit.core.problems import Problem
+from resnetkit.core.problems import Problem, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.core.signals import uninterrupted
 from resnetkit.data.decode import FIRST_FRAME_ONLY
@@ -68,7 +68,7 @@ def predict_files(
                     seal(targets[flag])
 
     reporter.note_problems(
-        Problem("other-scale", str(prediction.path), prediction.warning)
+        other_scale(prediction.path, prediction.warning)
         for prediction in predictions
         if prediction.warning
     )

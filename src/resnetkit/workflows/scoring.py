@@ -9,7 +9,7 @@ from resnetkit.config.card import Card
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.files import PathLike
-from resnetkit.core.problems import Problem
+from resnetkit.core.problems import Problem, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import groups, vocabulary
@@ -95,7 +95,7 @@ def score(
 def other_scales(split: Split) -> list[Problem]:
     """Return a problem for each image read so far whose depth or values do not suit the model."""
     warnings = split.source.warnings if isinstance(split.source, Windowed) else {}
-    return [Problem("other-scale", name, warnings[name]) for name in sorted(warnings)]
+    return [other_scale(name, warnings[name]) for name in sorted(warnings)]
 
 
 def _note_cross_fitted(model: PathLike, reporter: Reporter) -> None:

@@ -121,3 +121,40 @@ def test_a_detector_is_scored_on_backgrounds_by_its_false_alarms(tmp_path):
     assert expected > 0 and (result["false_alarms"], result["map"]) == (expected, None)
     assert f"{expected} false alarms" in text_of(tmp_path / "empty.html")
     assert f"{expected} false alarms on 3 images" in resnet("eval", model, root).stdout
+
+
+def test_another_folder_of_numbered_photos_is_not_taken_for_copies():
+    listed, others = ([f"{folder}/{i}.png" for i in range(4)] for folder in ("images", "batch2"))
+    table = ["image,label", *(f"{name},{'ab'[i % 2]}" for i, name in enumerate(listed))]
+    assert problems(tree(listed + others, {"labels.csv": table})) == {("unlabelled", "batch2")}
+
+
+@pytest.mark.parametrize("name", ["test.csv", "sample_submission.csv"])
+def test_a_competitions_test_images_may_share_the_folder(name):
+    images = [f"images/p{index}.png" for index in range(40)]
+    files = {
+        "train.csv": ["id,label", *(f"p{index},{'ab'[index % 2]}" for index in range(8))],
+        name: ["id", *(f"p{index}" for index in range(8, 40))],
+    }
+    assert sorted(read(tree(images, files))["all"]) == images[:8]
+
+
+def test_a_table_for_the_training_folder_shows_that_the_folders_are_no_classes():
+    training = [f"train/p{index}.png" for index in range(4)]
+    table = ["id,label", *(f"p{index},{'ab'[index % 2]}" for index in range(4))]
+    root = tree([*training, "leaderboard/q.png"], {"train.csv": table})
+    assert list(read(root)["all"]) == training
+
+
+def test_class_folders_of_mostly_other_files_stop_the_command():
+    images = [f"{name}/{index}.png" for name in "ab" for index in range(2)]
+    root = tree(images, {f"a/scan{index}.dcm": "DICM" for index in range(20)})
+    assert "20 files that are not read" in refusal("check", root)
+    assert len(read(root, layout="folders")["all"]) == 4
+
+
+def test_a_second_copy_of_the_class_folders_is_counted_and_is_no_class():
+    images = [f"{name}/{index}.png" for name in ("cat", "dog") for index in range(2)]
+    root = tree([*images, *(f"pets/{image}" for image in images)])
+    assert list(read(root)["all"]) == images
+    assert "further DATA (4 images)" in said(root)

@@ -66,3 +66,13 @@ def test_images_are_not_taken_from_an_unrelated_folder_outside():
     files = {"birds_labels/labels.csv": table(f"{stem}.jpg" for stem in STEMS)}
     root = tree([f"holiday/{stem}.jpg" for stem in STEMS], files)
     assert "but not found" in refusal("check", root / "birds_labels")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["/data/upload/3/0a1b2c3d-{}.jpg", "http://localhost:8080/data/local-files/?d=pets/{}.jpg"],
+)
+def test_a_servers_paths_and_urls_find_the_images(pattern):
+    images = [f"2024/{stem}.jpg" for stem in STEMS]
+    root = tree(images, {"labels.csv": table(map(pattern.format, STEMS))})
+    assert list(read(root)["all"]) == images

@@ -1,7 +1,7 @@
 """A split that the user has stated is followed, or the command stops."""
 
 import pytest
-from box_helpers import opened
+from box_helpers import opened, said
 from helpers import read, refusal
 from layout_helpers import problems, tree
 
@@ -60,3 +60,14 @@ def test_a_lone_list_is_a_split_only_if_its_name_says_no_more():
     results = tree(IMAGES, {"val_errors.txt": IMAGES[6:]})
     assert list(read(results)) == ["all"] and problems(results) == {("ignored", "val_errors.txt")}
     assert "name it val.txt" in refusal("check", tree(IMAGES, {"to_test_later.txt": IMAGES[6:]}))
+
+
+def test_a_table_of_splits_may_have_remarks():
+    rows = [f"{image},{split},seen by {split[0]}" for split in SPLITS for image in SPLITS[split]]
+    assert members(tree(IMAGES, {"split.csv": ["image,split,Remarks", *rows]})) == SPLITS
+
+
+def test_the_note_counts_the_images_that_no_list_names():
+    root = tree(IMAGES, {"trainlist01.txt": IMAGES[:2], "testlist01.txt": IMAGES[6:]})
+    assert members(root) == {"train": IMAGES[:6], "test": IMAGES[6:]}
+    assert "Training takes the 4 images that no list names" in said(root)

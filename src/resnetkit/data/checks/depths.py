@@ -14,6 +14,7 @@ from resnetkit.config.card import EIGHT_BITS, Depth, Window, Windowing
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import UNSPLIT, Dataset, Split
+from resnetkit.data.decode import JPEG_SUFFIXES
 from resnetkit.data.deep import RawImage
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms import window as windows
@@ -29,6 +30,10 @@ IMAGES_AT_ONCE = 16
 # REACH times its width beyond it are then taken in again, and the others are outliers.
 TRIMMED = 0.1
 REACH = 0.5
+BLOCK_SIDE = 4  # pixels. Any spot of twice this side fills a block.
+# These two are multiples of the width of the other values.
+MOST_ROOM_FOR_SPOTS = 3
+FAR = 20
 CAMERA_MAXIMA = (255, 1023, 4095, 16383, 65535)  # of 8 to 16 bits
 FLOAT_MAXIMA = (1, 255)
 NEAR_MAXIMUM = 0.9
@@ -39,7 +44,8 @@ MIXED_FRACTION = 0.05  # of the images on another scale, from which they are not
 class _DeepImage:
     name: str
     depth: Depth
-    values: Window  # their range
+    values: Window  # their range, without outliers
+    spots: Window  # that range, with any small patches that lie beyond it
 
 
 def for_training(
@@ -55,13 +61,13 @@ def for_training(
     """
     split = dataset.splits.get("train") or dataset.splits.get(UNSPLIT) or dataset.first_split
     sample = _sample(split.names)
-    if not any(map(split.source.is_deep, sample)):
+    by_class = _some_of_each_class(split, len(dataset.classes)) if sample else []
+    if not any(map(split.source.is_deep, itertools.chain(sample, *by_class))):
         if stated:
             raise ResnetkitError(
                 f"{dataset.path} trains on 8-bit images, so leave out --set deep_window."
             )
         return EIGHT_BITS
-    by_class = _some_of_each_class(split, len(dataset.classes))
     sample += _some_of_8_bits(split.source, split.names)
     return _fit(split.source, sample, by_class, workers, reporter, stated, earlier)
 
@@ -77,6 +83,8 @@ def for_images(
 
 
 def _sample(names: Sequence[str]) -> list[str]:
+    """Return some of the images that could be deep. A JPEG file never is."""
+    names = [name for name in names if not name.lower().endswith(JPEG_SUFFIXES)]
     positions = np.random.default_rng(0).permutation(len(names))[:SAMPLE_SIZE]
     return [names[position] for position in sorted(positions)]
 
@@ -110,8 +118,10 @@ def _fit(
         return EIGHT_BITS
     window = stated
     if window is None:
-        window = _covering(deep_images, by_class)
+        window = _covering({image.name: image.values for image in deep_images}, by_class)
         _refuse_mixed_scales(deep_images, window)
+        spots = _covering({image.name: image.spots for image in deep_images}, by_class)
+        window = _widened(window, spots)
         if earlier and _can_stand_for(earlier, window):
             window = earlier
         elif ordinary:
@@ -141,8 +151,11 @@ def _measure(
             return None
         if not isinstance(image, RawImage) or not image.needs_window:
             return name
-        values = windows.value_range(image.values)
-        return _DeepImage(name, image.depth, values) if values else None
+        brightness = image.brightness
+        values = windows.value_range(brightness)
+        if values is None:
+            return None
+        return _DeepImage(name, image.depth, values, _with_spots(brightness, values))
 
     outcomes: list[_DeepImage | str | None] = []
     for batch in map_batches(measure, chunks(len(names), IMAGES_AT_ONCE), workers, ahead=1):
@@ -152,9 +165,45 @@ def _measure(
     return deep_images, [outcome for outcome in outcomes if isinstance(outcome, str)]
 
 
-def _covering(images: list[_DeepImage], by_class: list[list[str]]) -> Window:
+def _with_spots(values: np.ndarray, bulk: Window) -> Window:
+    """Return `bulk`, widened to whatever values fill a block of pixels.
+
+    A hot bearing or a lesion may be a thousandth of the image, and be all that tells its class. A
+    faulty pixel or column fills no block.
+    """
+    rows, columns = (side // BLOCK_SIDE for side in values.shape[:2])
+    cropped = values[: rows * BLOCK_SIDE, : columns * BLOCK_SIDE]
+    if not cropped.size:
+        return bulk
+    blocks = cropped.reshape(rows, BLOCK_SIDE, columns, BLOCK_SIDE, -1)
+    lows, highs = blocks.min(1).min(2), blocks.max(1).max(2)  # (rows, columns, channels)
+    stand_ins = _stand_ins(lows, highs, bulk)
+    is_measured = np.isfinite(lows) & np.isfinite(highs)
+    is_measured &= ~np.isin(lows, stand_ins) & ~np.isin(highs, stand_ins)
+    if not is_measured.any():
+        return bulk
+    coldest, hottest = float(highs[is_measured].min()), float(lows[is_measured].max())
+    return min(bulk[0], coldest), max(bulk[1], hottest)
+
+
+def _stand_ins(lows: np.ndarray, highs: np.ndarray, bulk: Window) -> np.ndarray:
+    """Return the values that mean no data: those of even blocks at the edge, or very far out."""
+    is_at_edge = np.ones(lows.shape, bool)
+    is_at_edge[1:-1, 1:-1] = False
+    reach = FAR * (bulk[1] - bulk[0])
+    is_far = (lows < bulk[0] - reach) | (lows > bulk[1] + reach)
+    return np.unique(lows[(lows == highs) & (is_at_edge | is_far)])
+
+
+def _widened(window: Window, spots: Window) -> Window:
+    """Return `window` with room for the spots, but not so much that the rest loses its contrast."""
+    low, high = window
+    reach = MOST_ROOM_FOR_SPOTS * (high - low)
+    return float(np.clip(spots[0], low - reach, low)), float(np.clip(spots[1], high, high + reach))
+
+
+def _covering(ranges: dict[str, Window], by_class: list[list[str]]) -> Window:
     """Return the window that holds every image but the outliers, and each class's typical one."""
-    ranges = {image.name: image.values for image in images}
     # Blank frames say nothing of the scale, however many there are.
     with_contrast = [(low, high) for low, high in ranges.values() if high > low]
     lows, highs = np.sort(with_contrast or list(ranges.values()), axis=0).T
@@ -187,10 +236,24 @@ def _like_8_bits(window: Window, depth: Depth) -> Window:
     return window
 
 
+def _of_fewer_bits(images: list[_DeepImage], window: Window) -> list[_DeepImage]:
+    """Return the images within a lesser camera's range, if some span it and none is just over."""
+    for top in CAMERA_MAXIMA:
+        under = [image for image in images if image.values[1] <= top]
+        spanning = [image for image in under if image.values[0] < top / 4]
+        spanning = [image for image in spanning if image.values[1] >= NEAR_MAXIMUM * top]
+        has_gap = not any(top < image.values[1] < 1.5 * top for image in images)
+        if 3 * top < window[1] and has_gap and len(spanning) >= FEWEST_OF_A_CLASS:
+            return under
+    return []
+
+
 def _refuse_mixed_scales(images: list[_DeepImage], window: Window) -> None:
     """Stop if many images are lost in the window, and evidently because their scale is another."""
     lost = [image for image in images if windows.misses(image.values, window)]
-    others = [image for image in images if image not in lost]
+    lost = _of_fewer_bits(images, window) or lost
+    lost_names = {image.name for image in lost}
+    others = [image for image in images if image.name not in lost_names]
     if len(lost) < max(FEWEST_OF_A_CLASS, MIXED_FRACTION * len(images)) or not others:
         return
     is_other_type = {image.depth for image in lost}.isdisjoint(image.depth for image in others)

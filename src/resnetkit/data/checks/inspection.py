@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted, listing
-from resnetkit.core.problems import Problem
+from resnetkit.core.problems import Problem, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, groups
@@ -169,7 +169,14 @@ def _without_unreadable(
     """Return the data without these images, and with the rest read from any `thumbnails`."""
     splits = {}
     for split_name, split in dataset.splits.items():
-        split = split.where(~split.among(problem.path for problem in unreadable))
+        is_unreadable = split.among(problem.path for problem in unreadable)
+        if len(split) > 1 and is_unreadable.all():
+            first = next(problem for problem in unreadable if problem.path == split.names[0])
+            raise ResnetkitError(
+                f"No image of the split '{split_name}' in {dataset.path} can be used. "
+                f"{first.path}: {first.detail}. Correct them, or take that split out."
+            )
+        split = split.where(~is_unreadable)
         if thumbnails:
             split = replace(split, source=ThumbnailSource(split.source, thumbnails))
         if len(split):
@@ -207,7 +214,7 @@ def _file_problems(images: list[_Inspected]) -> list[Problem]:
         if image.has_extra_band:
             problems.append(Problem("extra-band", image.name, EXTRA_BAND))
         if image.warning:
-            problems.append(Problem("other-scale", image.name, image.warning))
+            problems.append(other_scale(image.name, image.warning))
     return problems
 
 

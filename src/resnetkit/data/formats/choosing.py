@@ -37,22 +37,22 @@ LINK_DEPTH = 2  # links are checked in the data's folder, in its splits and in t
 
 def read(tree: Tree, request: Request) -> Dataset:
     """Return the data in a tree, and note which layout it was taken for."""
-    matches = survey.of(tree, request)
-    choice = _Choice(matches)
+    surveyed = survey.of(tree, request)
+    choice = _Choice(surveyed)
     winner = choice.winner()
     if isinstance(winner.parsed, Inventory):
         accounting.refuse_mostly_unlisted(winner.parsed, request)
         is_one_export = winner.match.has_objects and winner.format.name != side_by_side.NAME
-        if is_one_export and winner.match.tree == matches.tree and not matches.tree.file:
-            matches.side_by_side.report_other_exports(winner.parsed)
+        if is_one_export and winner.match.tree == surveyed.tree and not surveyed.tree.file:
+            surveyed.side_by_side.report_other_exports(winner.parsed)
     dataset = winner.dataset
     request.used_flags.update(winner.request.used_flags)
     for note in [*_notes(winner), *choice.notes_on_others(winner)]:
         request.reporter.note(note)
 
-    for folder in (matches.tree, *matches.wrappers):
+    for folder in (surveyed.tree, *surveyed.wrappers):
         dataset = predicted.marked_by_seals(dataset, folder)
-    return _with_broken_links(dataset, matches)
+    return _with_broken_links(dataset, surveyed)
 
 
 def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
@@ -69,10 +69,10 @@ def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
 class _Choice:
     """Narrows a survey's readings down to one, and keeps the reasons for setting others aside."""
 
-    def __init__(self, matches: Survey) -> None:
-        self._survey, self._request = matches, matches.request
-        self._readings = [reading for reading in matches.readings if reading.suits_task]
-        self._errors = list(matches.errors)
+    def __init__(self, surveyed: Survey) -> None:
+        self._survey, self._request = surveyed, surveyed.request
+        self._readings = [reading for reading in surveyed.readings if reading.suits_task]
+        self._errors = list(surveyed.errors)
         self._remarks: list[str] = []
 
     def winner(self) -> Reading:
@@ -128,12 +128,19 @@ class _Choice:
             if reading.confidence is Confidence.LABEL_FILES:
                 with contextlib.suppress(ResnetkitError):  # `_drop_unreadable` deals with that
                     coverage = Coverage.of(reading.inventory)
-                    if coverage.is_sparse:
+                    if coverage.is_sparse and not self._may_correct_folders(reading, coverage):
                         sparse[reading] = coverage
         if len(sparse) < len(candidates):
             for reading, coverage in sparse.items():
                 self._readings.remove(reading)
                 self._remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
+
+    def _may_correct_folders(self, reading: Reading, coverage: Coverage) -> bool:
+        """Return whether a file gives other labels to some images of the class folders."""
+        class_folders = self._class_folders(self._readings)
+        if class_folders is None or reading.match.has_objects:
+            return False
+        return coverage.listed <= {item.image for item in class_folders.inventory.items}
 
     def _drop_unreadable(self, readings: list[Reading]) -> list[Reading]:
         """Set aside those of `readings` that turn out to be damaged, and return the others."""
@@ -206,27 +213,40 @@ def _are_not_classes(class_folders: Reading, of_boxes: list[Reading]) -> bool:
 
 def _beside_class_folders(class_folders: Reading, label_files: list[Reading]) -> list[Reading]:
     """Return the sources of labels that remain. A file that only indexes the folders is none."""
-    folder_classes = set(class_folders.inventory.classes)
-    by_folder = {item.image: item.labels for item in class_folders.inventory.items}
-    for reading in label_files:
-        classes = reading.dataset.classes
-        by_file = {item.image: item.labels for item in reading.inventory.items}
-        divides_alike = by_file.keys() <= by_folder.keys() and class_names.is_one_to_one(
-            list(by_file.values()), [by_folder[image] for image in by_file]
-        )
-        if folder_classes.issuperset(classes):
-            if by_file.keys() > by_folder.keys():  # it has the same classes, and more images
-                return label_files
-        elif reading.match.rules_out_folders:  # a labelling tool's export is meant to be used
-            if not divides_alike:
-                return label_files
-        else:
-            numbers_the_folders = divides_alike and all(map(str.isdecimal, classes))
-            # A list of URLs or checksums has a different "label" for each image.
-            is_no_labelling = len(classes) == len(by_file) > max(2, len(folder_classes))
-            if not (numbers_the_folders or is_no_labelling):
-                return [*label_files, class_folders]
+    for label_file in label_files:
+        if _only_indexes(label_file, class_folders):
+            continue
+        # A tool's export is meant to be used, as is a table that extends the folders' classes.
+        has_same_classes = set(class_folders.inventory.classes) >= set(label_file.dataset.classes)
+        if has_same_classes or label_file.match.rules_out_folders or _is_for_a_split(label_file):
+            return label_files
+        return [*label_files, class_folders]
     return [class_folders]
+
+
+def _is_for_a_split(label_file: Reading) -> bool:
+    """Return whether all of a file's images lie in a folder such as `train/`, which is no class."""
+    folders_used = {item.image.partition("/")[0] for item in label_file.inventory.items}
+    return all(map(vocabulary.is_split_folder, folders_used))
+
+
+def _only_indexes(label_file: Reading, class_folders: Reading) -> bool:
+    """Return whether a file says nothing about the labels that the folders do not."""
+    classes, folder_classes = label_file.dataset.classes, set(class_folders.inventory.classes)
+    by_file = {item.image: item.labels for item in label_file.inventory.items}
+    by_folder = {item.image: item.labels for item in class_folders.inventory.items}
+    if folder_classes.issuperset(classes):
+        has_more_images = by_file.keys() > by_folder.keys()
+        return not has_more_images
+    divides_alike = by_file.keys() <= by_folder.keys() and class_names.is_one_to_one(
+        list(by_file.values()), [by_folder[image] for image in by_file]
+    )
+    if label_file.match.rules_out_folders:
+        return divides_alike
+    numbers_the_folders = divides_alike and all(map(str.isdecimal, classes))
+    # A list of URLs or checksums has a different "label" for each image.
+    is_no_labelling = len(classes) == len(by_file) > max(2, len(folder_classes))
+    return numbers_the_folders or is_no_labelling
 
 
 def _notes(winner: Reading) -> list[str]:
@@ -238,9 +258,9 @@ def _notes(winner: Reading) -> list[str]:
     return [f"Layout: {winner.dataset.layout} ({match.evidence}).", *others]
 
 
-def _with_broken_links(dataset: Dataset, matches: Survey) -> Dataset:
-    links = [] if matches.tree.file else matches.tree.broken_links(LINK_DEPTH)
-    for wrapper in matches.wrappers:
+def _with_broken_links(dataset: Dataset, surveyed: Survey) -> Dataset:
+    links = [] if surveyed.tree.file else surveyed.tree.broken_links(LINK_DEPTH)
+    for wrapper in surveyed.wrappers:
         links += wrapper.broken_links(0)
     linked = {problem.path for problem in links}
     others = [problem for problem in dataset.problems if problem.path not in linked]

@@ -124,6 +124,8 @@ def _names_classes(table: Table) -> bool:
 
 def _has_only_splits(table: Table) -> bool:
     others = label_columns.other_columns(table, ())
+    if table.split_column is not None and splits.is_named_as_splits(table.name):
+        return headings.first(table.header, *headings.LABEL_TIERS) is None
     if len(others) != 1:
         return False
     named = set(map(vocabulary.split_named, set(table.sheet.column(others[0]))))

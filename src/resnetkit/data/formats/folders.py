@@ -2,14 +2,15 @@
 
 import re
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import vocabulary
 from resnetkit.data.classes import loose, tidy
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.parsing import documents
+from resnetkit.data.pipeline import accounting
 from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Order, Request
-from resnetkit.data.tree import Tree, folder_of, is_image, normalised
+from resnetkit.data.tree import Tree, folder_of, is_image, normalised, without_suffix
 from resnetkit.data.vocabulary import SPLITS
 
 LAYOUT = "class folders"
@@ -18,6 +19,7 @@ IMAGENET_NUMBERS = "imagenet-numbers"  # for --layout: folders 0 to 999, as Imag
 MASK_FILE = re.compile(r"(.*)_mask(?:_\d+)?\.\w+", re.IGNORECASE)
 MASK_FOLDER_DETAIL = "annotations, not images"
 MASK_FILE_DETAIL = "named as the mask of another image"
+UNSUPPORTED_DETAIL = "not a supported kind of image"
 NO_CLASS = {"unknown", "none", "0"}  # what a test split's only folder is called, to suit loaders
 
 ImagesByClass = dict[str, list[str]]
@@ -46,6 +48,8 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
 
 def read(match: FormatMatch, request: Request) -> Inventory:
     inventory = list_classes(match.tree, match.files[0])
+    if request.options.layout is None:
+        _refuse_mostly_unsupported(inventory)
     if request.options.layout == IMAGENET_NUMBERS:
         _name_as_imagenet(inventory)
     if request.options.label_separator:
@@ -79,7 +83,7 @@ def list_classes(tree: Tree, prefix: str) -> Inventory:
     if None not in places:
         for name in tree.folders(prefix):
             if not any(place.startswith(f"{prefix}{name}/") for place in places.values()):
-                inventory.report("ignored", prefix + name, "not named train, val or test")
+                _report_folder(inventory, prefix + name, "not named train, val or test")
 
     by_split = {split: _images_by_class(inventory, place) for split, place in places.items()}
     for held_out in ("val", "test"):
@@ -165,15 +169,50 @@ def _images_by_class(inventory: Inventory, prefix: str) -> ImagesByClass:
     classes: ImagesByClass = {}
     parts = vocabulary.layout_parts(folders)
     for name in folders:
-        images = [] if name in parts else _images_of_class(inventory, f"{prefix}{name}/")
-        if images:
-            classes.setdefault(tidy(name), []).extend(images)
-        elif name in parts:
-            detail = "its name is that of a part of a layout, not a class"
-            inventory.report("ignored", prefix + name, detail)
+        if name in parts:
+            reason = "its name is that of a part of a layout, not a class"
+            _report_folder(inventory, prefix + name, reason)
+        elif _repeats_its_siblings(tree, prefix, name):
+            reason = "it has the other class folders again. To add it, give it as a further DATA"
+            _report_folder(inventory, prefix + name, reason)
         else:
-            inventory.report("ignored", prefix + name, "a class folder with no images")
+            images = _images_of_class(inventory, f"{prefix}{name}/")
+            if images:
+                classes.setdefault(tidy(name), []).extend(images)
+            else:
+                inventory.report("ignored", prefix + name, "a class folder with no images")
     return classes
+
+
+def _repeats_its_siblings(tree: Tree, prefix: str, name: str) -> bool:
+    """Return whether a folder is a second copy of the class folders, as some downloads have."""
+    inner = tree.folders(f"{prefix}{name}/")
+    if len(inner) < 2 or tree.images_in(f"{prefix}{name}/"):
+        return False
+    return set(inner) == set(tree.folders(prefix)) - {name}
+
+
+def _report_folder(inventory: Inventory, folder: str, reason: str) -> None:
+    count = len(inventory.tree.images_under(f"{folder}/"))
+    size = f" ({counted(count, 'image')})" if count else ""
+    inventory.report("ignored", folder, reason + size)
+
+
+def _refuse_mostly_unsupported(inventory: Inventory) -> None:
+    """Stop if most of the classes' pictures are in a kind of file that is not read."""
+    image_stems = {without_suffix(item.image) for item in inventory.items}
+    others = []
+    for problem in inventory.problems:
+        is_sidecar = vocabulary.may_hold_labels(problem.path)
+        if problem.detail == UNSUPPORTED_DETAIL and not is_sidecar:
+            others.append(problem.path)
+    others = [name for name in others if without_suffix(name) not in image_stems]
+    if len(others) > len(inventory.items) and len(others) >= accounting.MANY_IMAGES:
+        raise ResnetkitError(
+            f"The class folders in {inventory.root} have {counted(len(inventory.items), 'image')}, "
+            f"and {len(others):,} files that are not read, such as {others[0]}. Save those as PNG "
+            "or JPEG; or to use only the images, pass --layout folders."
+        )
 
 
 def _images_of_class(inventory: Inventory, prefix: str) -> list[str]:
@@ -191,7 +230,7 @@ def _images_of_class(inventory: Inventory, prefix: str) -> list[str]:
             continue
         mask = MASK_FILE.fullmatch(name) if "_mask" in name.lower() else None
         if not is_image(name):
-            inventory.report("ignored", name, "not a supported kind of image")
+            inventory.report("ignored", name, UNSUPPORTED_DETAIL)
         elif mask and mask[1] in stems:
             inventory.report("ignored", name, MASK_FILE_DETAIL)
         else:

@@ -12,7 +12,6 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents, headings, sheets
 from resnetkit.data.parsing.sheets import Sheet
 from resnetkit.data.pipeline import splits
+from resnetkit.data.pipeline.finding import path_in_url
 from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Request
 from resnetkit.data.pipeline.shapes import (
     Convention,
@@ -209,8 +209,7 @@ def _image_in(value: object) -> str | None:
     """Return the path in /data/upload/3/a.jpg, /data/local-files/?d=pets/a.jpg or s3://a.jpg."""
     if not isinstance(value, str):
         return None
-    without_query = value if is_image(value) else value.partition("?")[0]
-    path = unquote(value.partition("?d=")[2] or without_query)
+    path = path_in_url(value)
     return path if is_image(path) else None
 
 

@@ -10,8 +10,11 @@ from typing import Self
 
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.data import vocabulary
+from resnetkit.data.pipeline import side_files
+from resnetkit.data.pipeline.finding import NameIndex
 from resnetkit.data.pipeline.records import Inventory, Request
-from resnetkit.data.tree import file_name, folder_of, without_suffix
+from resnetkit.data.pipeline.side_files import SideFile
+from resnetkit.data.tree import Tree, file_name, folder_of, without_suffix
 
 # Leaving out more images than are used stops the command, once they are at least this many.
 MANY_IMAGES = 20
@@ -24,7 +27,7 @@ class Coverage:
 
     listed: set[str]
     unlisted: list[str]  # which nothing accounts for
-    withheld: list[str]  # in a folder of test images or unlabelled ones, as downloads often have
+    withheld: list[str]  # test images or unlabelled ones, by their folder or by a list
     companions: list[str]  # masks and previews: named after a listed image, or among annotations
 
     @classmethod
@@ -34,20 +37,22 @@ class Coverage:
         if inventory.tree.file or not inventory.reviews_side_files or not listed:
             return coverage
         others = [image for image in inventory.tree.searchable_images if image not in listed]
-        stems = {without_suffix(file_name(image)) for image in listed} if others else set()
-        listed_folders = set(map(folder_of, listed)) if others else set()
+        if not others:
+            return coverage
+        listed_stems = {without_suffix(file_name(image)) for image in listed}
+        listed_folders = set(map(folder_of, listed))
         for image in others:
-            stem = without_suffix(file_name(image))
             is_beside_listed = folder_of(image) in listed_folders
             if not is_beside_listed and _is_withheld(folder_of(image)):
                 coverage.withheld.append(image)
-            elif is_beside_listed:
-                is_mask = MASK_ENDING.sub("", stem) in stems and MASK_ENDING.search(stem)
-                (coverage.companions if is_mask else coverage.unlisted).append(image)
-            elif vocabulary.is_among_annotations(image) or _is_namesake(image, stem, stems):
+            elif _is_companion(image, listed_stems, is_beside_listed):
                 coverage.companions.append(image)
             else:
                 coverage.unlisted.append(image)
+        if coverage.is_sparse:
+            to_predict = _listed_for_testing(inventory.tree, coverage.unlisted)
+            coverage.withheld += [image for image in coverage.unlisted if image in to_predict]
+            coverage.unlisted = [image for image in coverage.unlisted if image not in to_predict]
         return coverage
 
     @property
@@ -127,12 +132,29 @@ def _is_withheld(prefix: str) -> bool:
     return bool(is_unlabelled) or vocabulary.split_of_folders(prefix) == "test"
 
 
-def _is_namesake(image: str, stem: str, listed_stems: set[str]) -> bool:
-    """Folders of a split often number their images alike, so there a shared name says nothing."""
-    if stem.isdecimal() and vocabulary.split_of_folders(image):
+def _listed_for_testing(tree: Tree, images: list[str]) -> set[str]:
+    """Return those of `images` that a competition's `test.csv` or example submission names."""
+    index, listed = NameIndex(images), set[str]()
+    for name in tree.files("", *vocabulary.LABEL_FILE_SUFFIXES):
+        if vocabulary.SUBMISSION.search(name) or vocabulary.split_mentioned(name) == "test":
+            mentions = side_files.mentions(SideFile(tree, name), index)
+            listed.update(mentions.targets if mentions else ())
+    return listed
+
+
+def _is_companion(image: str, listed_stems: set[str], is_beside_listed: bool) -> bool:
+    """Return whether an image that no label lists is the mask or the preview of one."""
+    stem = without_suffix(file_name(image))
+    if MASK_ENDING.search(stem) and MASK_ENDING.sub("", stem) in listed_stems:
+        return True
+    if is_beside_listed:
         return False
-    folder_name = file_name(folder_of(image)).removesuffix("_json")  # labelme draws into `a_json/`
-    return not listed_stems.isdisjoint([stem, MASK_ENDING.sub("", stem), folder_name])
+    if vocabulary.is_among_annotations(image):
+        return True
+    folder_name = file_name(folder_of(image))
+    if folder_name.endswith("_json"):  # labelme draws the labels of `a.jpg` into `a_json/`
+        return folder_name.removesuffix("_json") in listed_stems
+    return stem in listed_stems and not stem.isdecimal()  # any folder may number its images
 
 
 def _unmentioned(images: Iterable[str], mentioned: set[str]) -> list[str]:

@@ -118,8 +118,9 @@ def _object_splits(
     classes = tuple(sorted(set[str]().union(*(image.classes for image in images))))
     accounting.refuse_mostly_damaged(inventory, len(images))
     # Images that are all said to be empty can be added to other data, or scored for false alarms.
-    is_all_background = images and len(images) == len(inventory.listed_images)
-    if not classes and not (is_all_background and not any(item.shapes for item in inventory.items)):
+    is_none_left_out = 0 < len(images) == len(inventory.listed_images)
+    is_all_background = is_none_left_out and not any(item.shapes for item in inventory.items)
+    if not classes and not is_all_background:
         lack = f"{inventory.layout} labels, but no image with a usable object"
         raise _nothing_usable(inventory, lack)
     _limit_label_cells(inventory, len(images), len(classes))
@@ -150,7 +151,9 @@ def _image_splits(
     if kind is LabelKind.ONE_CLASS:
         by_split = {name: _with_one_label(inventory, items) for name, items in by_split.items()}
 
-    used = set[Label]().union(*{item.labels for item in itertools.chain(*by_split.values())})
+    used: set[Label] = set()
+    for item in itertools.chain(*by_split.values()):
+        used.update(item.labels)
     if not used:
         if inventory.items and not any(item.labels for item in inventory.items):
             raise NoLabels(f"No image in {inventory.location} has a label.")

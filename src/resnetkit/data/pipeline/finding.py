@@ -12,11 +12,11 @@ import functools
 import os
 import posixpath
 import re
-import urllib.parse
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.data import vocabulary
@@ -25,9 +25,8 @@ from resnetkit.data.pipeline.records import Inventory
 from resnetkit.data.tree import Tree, file_name, folder_of, is_image, normalised, without_suffix
 
 FOREIGN_PATH = re.compile(r"/|[A-Za-z][A-Za-z0-9]*:/")  # absolute, on a Windows drive, or a URL
-UPLOAD_PREFIX = re.compile(
-    r"^[0-9a-f]{8}(-|__)"
-)  # Label Studio's, before each uploaded file's name
+# Label Studio's, before each uploaded file's name.
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 EXPORTS_IMAGE_FOLDERS = ("images", "jpegimages")  # tools may put previews of the same names beside
 FOLDERS_ABOVE = 3  # from which a relative path may start
 PATHS_TRIED = 20  # cells of a column, to see whether they are paths
@@ -249,11 +248,14 @@ class ImageFinder:
             return False
 
 
+def path_in_url(url: str) -> str:
+    """Return a URL without its query and escapes, or the path in Label Studio's `?d=pets/a.jpg`."""
+    without_query = url if is_image(url) else url.partition("?")[0]
+    return unquote(url.partition("?d=")[2] or without_query)
+
+
 def _as_path(text: str) -> str:
-    """Return a written name as a normalised path. A URL loses its query and its escapes."""
-    if text.startswith(("http://", "https://")):
-        text = urllib.parse.unquote(re.split("[?#]", text)[0])
-    return normalised(text)
+    return normalised(path_in_url(text) if text.startswith(("http://", "https://")) else text)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -262,13 +264,19 @@ def _are_peers(written: str, actual: str) -> bool:
 
     Their images may be numbered alike, and one is not the other under a new name.
     """
-    names = [_folded(file_name(prefix)) for prefix in (written, actual)]
-    patterns = {re.sub(r"\d+", "0", name) for name in names}
-    if names[0] != names[1] and len(patterns) == 1:
-        return True
-    nearest_folders = written.split("/")[-3:]
-    splits = {vocabulary.split_mentioned(name) for name in nearest_folders}
-    splits = splits if any(map(vocabulary.is_split_folder, nearest_folders)) else set()
+    return _differ_only_in_numbers(written, actual) or _are_different_splits(written, actual)
+
+
+def _differ_only_in_numbers(written: str, actual: str) -> bool:
+    if FOREIGN_PATH.match(written):  # its number may be a server's, as in /data/upload/3/
+        return False
+    first, second = (_folded(file_name(prefix)) for prefix in (written, actual))
+    return first != second and re.sub(r"\d+", "0", first) == re.sub(r"\d+", "0", second)
+
+
+def _are_different_splits(written: str, actual: str) -> bool:
+    two_innermost = written.rstrip("/").split("/")[-2:]
+    splits = set(map(vocabulary.split_mentioned, filter(vocabulary.is_split_folder, two_innermost)))
     return bool(splits) and vocabulary.split_of_folders(actual) not in (None, *splits)
 
 

@@ -7,7 +7,7 @@ label file states, lists that lie beside the data, and the folders that the imag
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.data import vocabulary
 from resnetkit.data.parsing import headings
 from resnetkit.data.pipeline import side_files
@@ -136,7 +136,7 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
         if members is None and not _is_split(inventory):
             raise ResnetkitError(
                 f"{file.path} divides the images, but not into train, val and test. Write those "
-                f"words in its column of splits, or move it out of {file.tree.root} to have the "
+                f"words in place of its own, or move it out of {file.tree.root} to have the "
                 "images divided anew."
             )
         if members:
@@ -160,13 +160,15 @@ def _members(file: SideFile, mentions: Mentions) -> Members | None:
         return {}
     header, is_unclear = mentions.sheet.header, False
     is_file_of_splits = len(header) == 2 and is_named_as_splits(file.name)
-    for position in set(range(len(header))) - {mentions.column}:
+    for position in range(len(header)):
+        if position == mentions.column:
+            continue
         cells = mentions.sheet.column(position)
         worded = filter(vocabulary.is_split_folder, set(cells))
         splits = {cell: _split_of_list(cell) or "train" for cell in worded}
         if is_file_of_splits or headings.key(header[position]) in headings.SPLIT:
             splits |= headings.splits_by_value(cells, header[position])
-            is_unclear = len(set(cells)) > 1
+            is_unclear |= len(set(cells)) > 1
         if splits.keys() == set(cells):
             members: Members = defaultdict(set)
             for cell, image in zip(cells, mentions.targets, strict=True):
@@ -219,7 +221,11 @@ def _apply_side_lists(inventory: Inventory, lists: dict[str, Members]) -> None:
     # A list of held-out images may stand alone, or beside one of only a few training images.
     lists_most = training and 2 * len(training | held_out) > image_count
     _apply_lists(inventory, chosen, unlisted_are_training=not lists_most)
-    inventory.notes.note(f"Splits come from {listing(chosen)}.")
+    note = f"Splits come from {listing(chosen)}."
+    unlisted_count = image_count - len(training | held_out)
+    if unlisted_count and not lists_most:
+        note += f" Training takes the {counted(unlisted_count, 'image')} that no list names."
+    inventory.notes.note(note)
 
 
 def _has_other_test_images(inventory: Inventory) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 from resnetkit.config.card import Depth, Window, Windowing
 from resnetkit.core.errors import UnreadableImage
 from resnetkit.data import colours
-from resnetkit.data.deep import MAX_16_BITS, Decoded, RawImage
+from resnetkit.data.deep import MAX_16_BITS, Decoded, RawImage, with_white_at_16_bits
 
 # Keys in a picture's `info`, for what is reported about its file.
 SEVERAL_FRAMES_KEY = "resnetkit_several_frames"
@@ -35,10 +35,12 @@ def to_picture(image: Decoded, windowing: Windowing, name: str) -> Image.Image:
         _require_8_bits_known(windowing, name)
         levels = _rounded(image.values.astype(np.float32) * (image.scale or 1))
     elif windowing.window:
-        levels = _rounded(_stretched(image.values, windowing.window))
+        levels = _rounded(_stretched(image.brightness, windowing.window))
         warning = _check_against_window(image, windowing, name)
     else:
-        levels = _over_full_range(image.values)
+        image = with_white_at_16_bits(image)
+        # Before depths were recorded, zero was black in every file.
+        levels = _over_full_range(image.brightness if windowing.depths else image.values)
         warning = _check_without_window(image, levels, windowing, name)
 
     picture = Image.fromarray(levels)
@@ -150,7 +152,7 @@ def _require_8_bits_known(windowing: Windowing, name: str) -> None:
 def _check_against_window(image: RawImage, windowing: Windowing, name: str) -> str | None:
     """Return any warning about a deep image for a model with a window, or refuse the image."""
     assert windowing.window
-    values = value_range(image.values)
+    values = value_range(image.brightness)
     if values is None:
         raise UnreadableImage(name, "none of its values is a finite number")
     is_known_depth = image.depth in windowing.depths
