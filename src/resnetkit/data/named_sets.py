@@ -8,6 +8,7 @@ from pathlib import Path
 
 from resnetkit.core import downloads
 from resnetkit.core.downloads import RemoteFile
+from resnetkit.core.files import writable
 from resnetkit.core.progress import Reporter
 
 TORONTO = "https://www.cs.toronto.edu/~kriz/"
@@ -59,6 +60,7 @@ def _unpacked(archive: Path) -> Path:
     target = archive.with_name("unpacked")
     if target.exists():
         return target
+    writable(target)  # on Windows, tempfile tries for hours in a folder that cannot be written
     with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive) as tar:
         # Python before 3.11.4 has no extraction filters. The archive has passed its checksum.
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
