@@ -15,7 +15,7 @@ from PIL import Image
 from resnetkit.cli import streams
 from resnetkit.cli.commands import app
 from resnetkit.core import host
-from resnetkit.data.decode import MAX_PIXELS
+from resnetkit.core.errors import MAX_PIXELS
 
 
 def main() -> None:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+MAX_PIXELS = 250_000_000  # of an image; the largest phone sensors have 200 million
+
 
 class ResnetkitError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""

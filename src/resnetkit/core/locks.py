@@ -1,4 +1,4 @@
-"""Keeping a second process out of a folder. Only the full install has filelock."""
+"""Keeping a second process out of a folder."""
 
 import contextlib
 from collections.abc import Iterator

@@ -23,12 +23,11 @@ from PIL import ExifTags, Image, ImageFile
 
 from resnetkit.config.card import EIGHT_BITS, Windowing
 from resnetkit.core import extras
-from resnetkit.core.errors import ResnetkitError, TooManyPixels, UnreadableImage
+from resnetkit.core.errors import MAX_PIXELS, ResnetkitError, TooManyPixels, UnreadableImage
 from resnetkit.data import colours, deep
 from resnetkit.data.deep import Decoded, RawImage
 from resnetkit.data.transforms import window
 
-MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 HEIC_SUFFIXES = (".heic", ".heif")
 OTHER_SUFFIXES = (".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".pgm")

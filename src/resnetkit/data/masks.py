@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco
 
-from resnetkit.core.errors import UnreadableImage
+from resnetkit.core.errors import MAX_PIXELS, UnreadableImage
 from resnetkit.data import decode
 from resnetkit.data.objects import Instance, Objects, Outline, Polygons, Rle, UnusableLabels
 
@@ -309,7 +309,7 @@ def bounds(encoded: Rle) -> Box:
     if not _are_counts(size) or len(size) != 2:
         raise damaged
     height, width = size
-    if not 0 < width * height <= decode.MAX_PIXELS:
+    if not 0 < width * height <= MAX_PIXELS:
         raise damaged
     safe = checked(encoded, (width, height))
     if safe is None:

@@ -9,15 +9,17 @@ import itertools
 import os
 import posixpath
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.data import decode
+
+T = TypeVar("T")
 
 CLUTTER = {
     "__macosx",
@@ -62,6 +64,10 @@ class _Entries:
     files: list[str]
     broken_links: list[str]  # they count among the files too
 
+    @functools.cached_property
+    def other_than_images(self) -> list[str]:
+        return [name for name in self.files if not is_image(name)]
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -71,6 +77,7 @@ class Tree:
     file: str | None = None  # if DATA is one file of the folder, its name
     left_out: frozenset[Path] = frozenset()  # real paths that no listing has
     _listings: dict[str, _Entries] = field(default_factory=dict, repr=False, compare=False)
+    _derived: dict[object, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def at(cls, path: Path, left_out: Iterable[PathLike] = ()) -> Self:
@@ -94,15 +101,24 @@ class Tree:
         file = f"{root.name}/{self.file}" if self.file else None
         return replace(self, root=root.parent, file=file)
 
+    def derived(self, build: Callable[["Tree"], T]) -> T:
+        """Return what `build` makes of this folder. It is called only the first time."""
+        key = self.root, build
+        if key not in self._derived:
+            self._derived[key] = build(self)
+        return cast(T, self._derived[key])
+
     def folders(self, prefix: str = "") -> list[str]:
         """Return the sorted names of the folders in one folder."""
         return list(self._entries(prefix).folders)
 
     def files(self, prefix: str = "", *endings: str) -> list[str]:
         """Return the sorted names of the files in one folder, or of those with these endings."""
-        files = self._entries(prefix).files
+        entries = self._entries(prefix)
         if not endings:
-            return list(files)
+            return list(entries.files)
+        # Every format looks for its label files, which need not take long among many images.
+        files = entries.files if any(map(is_image, endings)) else entries.other_than_images
         return [name for name in files if name.lower().endswith(endings)]
 
     def images_in(self, prefix: str = "") -> list[str]:

@@ -20,7 +20,7 @@ from resnetkit.data.workers import chunks, map_batches
 
 TINY_CLASS = 10  # a class with fewer examples is reported
 INSPECTED_SIDE = 224  # fixed, so that `check` and `train` find the same copies whatever the recipe
-IMAGES_AT_ONCE = 32
+IMAGES_A_TASK = 8  # handing a thread one small file costs nearly as much as decoding it
 EXTRA_BAND = "has a further band, such as infrared, which is no transparency and is not used"
 
 
@@ -153,9 +153,13 @@ def _inspect_all(
             warning=window.warning_of(image),
         )
 
+    def inspect_each(rows: range) -> list[_Inspected | Problem]:
+        return [inspect(row) for row in rows]
+
     outcomes: list[_Inspected | Problem] = []
-    for batch in map_batches(inspect, chunks(len(listed), IMAGES_AT_ONCE), workers, ahead=1):
-        outcomes += batch
+    batches = ([rows] for rows in chunks(len(listed), IMAGES_A_TASK))
+    for (inspected,) in map_batches(inspect_each, batches, workers, ahead=4 * workers):
+        outcomes += inspected
         reporter.advance("checking", len(outcomes), len(listed))
     images = [outcome for outcome in outcomes if isinstance(outcome, _Inspected)]
     unreadable = [outcome for outcome in outcomes if isinstance(outcome, Problem)]

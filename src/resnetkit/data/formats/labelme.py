@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from resnetkit.core.errors import ResnetkitError, UnreadableImage
+from resnetkit.core.errors import MAX_PIXELS, ResnetkitError, UnreadableImage
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose
 from resnetkit.data.deep import Decoded
@@ -198,7 +198,7 @@ def _shape(written: _LabelmeShape) -> Shape:
 
 def _mask_pixels(encoded: str, image_size: Size) -> np.ndarray:
     try:
-        image = decode.identify(io.BytesIO(base64.b64decode(encoded)), "mask", decode.MAX_PIXELS)
+        image = decode.identify(io.BytesIO(base64.b64decode(encoded)), "mask", MAX_PIXELS)
         return np.asarray(image.convert("L")) > 0
     except (ValueError, OSError, SyntaxError, UnreadableImage):
         raise UnusableLabels("the mask of a shape is damaged") from None

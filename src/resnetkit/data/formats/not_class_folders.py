@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from resnetkit.core.errors import UnreadableImage, listing
+from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
@@ -108,7 +108,7 @@ def _are_masks(root: Path, masks: list[str], images: list[str], is_named: bool) 
 
 def _header(path: Path) -> Image.Image:
     with path.open("rb") as file:
-        return decode.identify(file, path.name, decode.MAX_PIXELS)
+        return decode.identify(file, path.name, MAX_PIXELS)
 
 
 def _are_cases_with_masks(inventory: Inventory, classes: Collection[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from resnetkit.core import extras
-from resnetkit.core.errors import ResnetkitError, TooManyPixels, UnreadableImage
+from resnetkit.core.errors import MAX_PIXELS, ResnetkitError, TooManyPixels, UnreadableImage
 from resnetkit.data import decode
 from resnetkit.data.parsing import hub_cards
 
@@ -112,7 +112,7 @@ def _content(cell: Any) -> bytes:
 
 def _is_image(content: bytes) -> bool:
     try:
-        decode.identify(io.BytesIO(content), "", decode.MAX_PIXELS)
+        decode.identify(io.BytesIO(content), "", MAX_PIXELS)
     except UnreadableImage as error:
         return isinstance(error, TooManyPixels)
     return True

@@ -119,15 +119,7 @@ class ImageFinder:
     @functools.cached_property
     def index(self) -> NameIndex:
         """The tree's images. Listing them is put off, since most names are paths that exist."""
-        images = self._tree.searchable_images
-        root = self._tree.root.resolve()
-        if images or vocabulary.ANNOTATION_WORDS.isdisjoint(vocabulary.words(root.name)):
-            return NameIndex(images)
-        # A table in labels/ that is given as DATA has its images in a folder next to that.
-        nearby = Tree(root.parent).searchable_images
-        if not vocabulary.is_annotation_folder(root.name):  # birds_labels/ may be a lone download
-            nearby = [name for name in nearby if vocabulary.mentions_images(folder_of(name))]
-        return NameIndex([f"../{name}" for name in nearby])
+        return self._tree.derived(_index_of_images)
 
     def are_paths(self, cells: Sequence[str], origin: str) -> bool:
         """Return whether the first cells are paths from their table's folder."""
@@ -246,6 +238,17 @@ class ImageFinder:
             return filecmp.cmp(self._tree.root / first, self._tree.root / second, shallow=False)
         except OSError:
             return False
+
+
+def _index_of_images(tree: Tree) -> NameIndex:
+    images, root = tree.searchable_images, tree.root.resolve()
+    if images or vocabulary.ANNOTATION_WORDS.isdisjoint(vocabulary.words(root.name)):
+        return NameIndex(images)
+    # A table in labels/ that is given as DATA has its images in a folder next to that.
+    nearby = Tree(root.parent).searchable_images
+    if not vocabulary.is_annotation_folder(root.name):  # birds_labels/ may be a lone download
+        nearby = [name for name in nearby if vocabulary.mentions_images(folder_of(name))]
+    return NameIndex([f"../{name}" for name in nearby])
 
 
 def path_in_url(url: str) -> str:

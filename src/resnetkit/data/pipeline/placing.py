@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from pycocotools import mask as rle
 
-from resnetkit.core.errors import NoMasks, ResnetkitError, UnreadableImage, counted
+from resnetkit.core.errors import MAX_PIXELS, NoMasks, ResnetkitError, UnreadableImage, counted
 from resnetkit.core.problems import Problem
 from resnetkit.data import decode, masks
 from resnetkit.data.dataset import LabelKind
@@ -264,7 +264,7 @@ def _frame(image: PlacedImage, stored: Size, orientation: int) -> tuple[Size, in
 
 
 def _has_same_aspect(frame: Size, size: Size) -> bool:
-    if frame[0] * frame[1] > decode.MAX_PIXELS:
+    if frame[0] * frame[1] > MAX_PIXELS:
         return False
     return abs(frame[0] * size[1] / (frame[1] * size[0]) - 1) <= ASPECT_TOLERANCE
 

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.config.card import Card
-from resnetkit.core.errors import ResnetkitError, choose, listing
+from resnetkit.core.errors import MAX_PIXELS, ResnetkitError, choose, listing
 from resnetkit.core.files import GrowingFile, write_atomically
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
@@ -408,7 +408,7 @@ def _upright_copy(file: Path) -> _ImageCopy:
     if decode.is_deep(file):
         return _ImageCopy(file.suffix, file.read_bytes())
     with file.open("rb") as stream:
-        image_format = decode.identify(stream, str(file), decode.MAX_PIXELS).format
+        image_format = decode.identify(stream, str(file), MAX_PIXELS).format
     if image_format in PORTABLE_SUFFIXES:
         _, orientation = decode.measure(file)
         if orientation == 1:
