@@ -206,12 +206,14 @@ def test_pixel_corners_beside_each_image_are_read_by_the_flag_that_the_refusal_s
 
 def test_visdrones_rows_are_read_by_the_flag_that_the_refusal_shows():
     rows = ["26,2,10,10,0,0,0,0", "4,8,20,12,1,4,0,0"]
-    parts = {"Drone-train": "a", "Drone-val": "b"}
+    parts = {"Drone-train": "0000", "Drone-val": "0001"}
     files = {f"{part}/annotations/{stem}.txt": rows for part, stem in parts.items()}
     root = tree([f"{part}/images/{stem}.jpg" for part, stem in parts.items()], files)
     columns = "x,y,w,h,counts,label,cut,hidden"
     assert columns in refusal("check", root)
-    dataset = open_dataset(root, Reporter(), options=ReadOptions.parse(None, None, columns, None))
+    reporter = Reporter()
+    dataset = open_dataset(root, reporter, options=ReadOptions.parse(None, None, columns, None))
+    assert not any(note.startswith("Not used") for note in reporter.notes)
     assert (dataset.classes, list(dataset.splits)) == (("4",), ["train", "val"])
     (objects,) = dataset.splits["val"].objects.values()
     assert objects.boxes[~objects.crowd].tolist() == [[4, 8, 24, 20]]

@@ -54,8 +54,11 @@ NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints np.float64(1
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
     tree = label_files.rooted(tree)
     opener = TableOpener(tree, request, most_rows=tables.SAMPLED_ROWS)
+    candidates = label_files.for_many_images(tree, *SUFFIXES)
+    if request.options.box_columns and not tree.file:  # a file for each image is for `box_rows`
+        candidates = label_files.not_named_after_images(tree, candidates)
     names = []
-    for name in label_files.for_many_images(tree, *SUFFIXES):
+    for name in candidates:
         try:
             sheet = opener.sheet(name)
         except ResnetkitError:

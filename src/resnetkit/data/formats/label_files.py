@@ -28,7 +28,7 @@ def for_many_images(tree: Tree, *suffixes: str) -> list[str]:
                 itertools.filterfalse(vocabulary.is_prose_or_example, tree.files(prefix, suffix))
             )
             if len(files) > side_files.MOST_OF_A_KIND:
-                files = _not_named_after_images(tree, files)
+                files = not_named_after_images(tree, files)
             if len(files) <= side_files.MOST_OF_A_KIND:
                 names += [prefix + name for name in files if tree.has_file(prefix + name)]
     return names
@@ -73,6 +73,7 @@ def _usual_places(tree: Tree) -> list[str]:
     return list(dict.fromkeys(places))
 
 
-def _not_named_after_images(tree: Tree, files: list[str]) -> list[str]:
+def not_named_after_images(tree: Tree, files: list[str]) -> list[str]:
+    """Return the files that are not one image's own."""
     image_stems = {without_suffix(file_name(image)) for image in tree.searchable_images}
-    return [name for name in files if without_suffix(name) not in image_stems]
+    return [name for name in files if without_suffix(file_name(name)) not in image_stems]

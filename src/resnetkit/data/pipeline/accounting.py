@@ -81,11 +81,14 @@ def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
     places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
     common = posixpath.commonpath(list(places))
     where = listing([common] if common else [place for place, _ in places.most_common()], 3)
-    raise ResnetkitError(
+    message = (
         f"{inventory.root}, read as {inventory.layout}, {coverage}. The others are in {where}. "
         f"To use only the labelled ones, pass --layout {inventory.format_name}. If the others are "
         "labelled in another way, give each part as a DATA of its own."
     )
+    if inventory.has_objects:
+        message += " If they are backgrounds, give each an empty label file, or a row with no box."
+    raise ResnetkitError(message)
 
 
 def report_unlisted(inventory: Inventory) -> None:
