@@ -109,6 +109,15 @@ def test_backgrounds_can_be_added_as_a_source_of_their_own(tmp_path):
     assert "and an object" in refusal("train", empty, *SMALL)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [{"e.txt": ""}, {"boxes.csv": ["image,xmin,ymin,xmax,ymax,label", "e.png,0,0,0,0,none"]}],
+)
+def test_backgrounds_need_no_list_of_classes(tmp_path, files):
+    splits, _ = opened([yolo(tmp_path / "busy", scenes(4, 2)), tree(["e.png"], files)])
+    assert splits["train"]["e"] == []
+
+
 def test_a_detector_is_scored_on_backgrounds_by_its_false_alarms(tmp_path):
     model = stored_detector(tmp_path / "model.safetensors")
     root = yolo(tmp_path / "empty", scenes(0, 3))  # the objects are there, and none is labelled

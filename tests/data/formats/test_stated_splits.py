@@ -2,7 +2,7 @@
 
 import pytest
 from box_helpers import opened, said
-from helpers import read, refusal
+from helpers import blotches, read, refusal, save
 from layout_helpers import problems, tree
 
 IMAGES = [f"{name}/{name}{index}.png" for index in range(4) for name in ("cat", "dog")]
@@ -71,3 +71,28 @@ def test_the_note_counts_the_images_that_no_list_names():
     root = tree(IMAGES, {"trainlist01.txt": IMAGES[:2], "testlist01.txt": IMAGES[6:]})
     assert members(root) == {"train": IMAGES[:6], "test": IMAGES[6:]}
     assert "Training takes the 4 images that no list names" in said(root)
+
+
+def test_a_table_of_any_name_gives_splits_to_boxes_and_is_not_taken_for_their_labels():
+    rows = ["image,site,split", "a.png,north,train", "b.png,south,train", "c.png,north,val"]
+    files = {f"labels/{stem}.txt": ["0 0.5 0.5 0.5 0.5"] for stem in "abc"}
+    root = tree([f"images/{stem}.png" for stem in "abc"], files | {"metadata.csv": rows})
+    assert "pass --layout yolo" in refusal("check", root)
+    splits, _ = opened(root, layout="yolo")
+    assert {name: list(images) for name, images in splits.items()} == {
+        "train": ["a", "b"],
+        "val": ["c"],
+    }
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_a_table_of_test_images_beside_class_folders_is_not_dropped(count):
+    training = [f"train/{image}" for image in IMAGES]
+    testing = [f"test/t{index}.png" for index in range(count)]
+    rows = [f"t{index}.png,{('cat', 'dog')[index % 2]}" for index in range(count)]
+    root = tree(training + testing, {"test.csv": ["image,label", *rows]})
+    for seed, name in enumerate(training + testing):
+        save(blotches(seed, 32), root / name)
+    assert f"Give both as DATA: {root} {root / 'test.csv'}" in refusal("check", root)
+    both = read([root, root / "test.csv"])
+    assert {name: len(images) for name, images in both.items()} == {"train": 8, "test": count}

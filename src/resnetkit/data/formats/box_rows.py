@@ -18,7 +18,7 @@ LABEL_FOLDERS = (*yolo.LABEL_FOLDERS, "gt")
 def detect(tree: Tree, request: Request) -> FormatMatch | None:
     if tree.file or not request.options.box_columns:
         return None
-    return yolo.match_text_files(tree, LABEL_FOLDERS)
+    return yolo.match_text_files(tree, LABEL_FOLDERS, request)
 
 
 def read(match: FormatMatch, request: Request) -> Inventory:

@@ -405,5 +405,6 @@ def _open_images_names(inventory: Inventory) -> dict[Label, str] | None:
                 inventory.root / name, lambda row: len(row) == 2 and "/m/" in row[0]
             )
             if sheet:
+                inventory.used_files.add(name)
                 names |= {row[0]: row[-1] for _, row in [(0, sheet.header), *sheet.rows]}
     return names or None

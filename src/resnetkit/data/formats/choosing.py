@@ -7,26 +7,26 @@ against them.
 """
 
 import contextlib
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.data import classes as class_names
 from resnetkit.data import predicted, vocabulary
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.formats import (
+    beside_folders,
     box_tables,
     catalogue,
+    class_tables,
     coordinates,
     folders,
-    not_class_folders,
     side_by_side,
     survey,
     unread,
 )
 from resnetkit.data.formats.protocol import Confidence
 from resnetkit.data.formats.survey import Reading, Survey
+from resnetkit.data.parsing import headings
 from resnetkit.data.pipeline import accounting
 from resnetkit.data.pipeline.accounting import Coverage
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
@@ -78,12 +78,13 @@ class _Choice:
     def winner(self) -> Reading:
         self._keep_those_with_stated_columns()
         self._refuse_if_nothing_fits()
+        self._refuse_held_out_table_beside_folders()
         self._drop_sparse()
         winner = max(self._readings, key=lambda reading: reading.confidence)
         if winner.confidence is Confidence.LABEL_FILES:
             winner = self._among_label_files()
         if winner.format is folders.FORMAT and self._request.options.layout is None:
-            _refuse_unless_classes(winner)
+            beside_folders.refuse_unless_classes(winner)
         return winner
 
     def notes_on_others(self, winner: Reading) -> list[str]:
@@ -117,6 +118,18 @@ class _Choice:
             raise wrong_kind(self._survey.tree.path, self._request.wanted)
         if not self._readings:
             raise _unrecognised(self._survey.tree, self._request)
+
+    def _refuse_held_out_table_beside_folders(self) -> None:
+        """Stop if the training images are in class folders, and a table labels the test images."""
+        class_folders = self._class_folders(self._readings)
+        for reading in self._readings:
+            if class_folders and beside_folders.labels_a_further_split(reading, class_folders):
+                root = self._survey.tree.root
+                raise ResnetkitError(
+                    f"{root} has class folders, and {reading} labels other images to hold out. "
+                    f"Give both as DATA: {root} {root / reading.match.files[0]}. To use only the "
+                    "folders, pass --layout folders."
+                )
 
     def _drop_sparse(self) -> None:
         """Set aside a stray file that labels few of the images, if a rival may label more."""
@@ -164,10 +177,14 @@ class _Choice:
         of_boxes = [reading for reading in rivals if reading.match.has_objects]
         if class_folders or not of_images:
             of_boxes = self._drop_unreadable(of_boxes)
-        # Unless the task asks for boxes, labels of whole images come first.
+        # Unless the task asks for boxes, labels of whole images come first, if they plainly are.
         remaining = of_images or of_boxes
-        if class_folders and not (remaining and _are_not_classes(class_folders, of_boxes)):
-            remaining = _beside_class_folders(class_folders, of_images)
+        if of_boxes and of_images and all(map(self._has_guessed_labels, of_images)):
+            remaining = of_images + of_boxes
+        if class_folders and remaining and beside_folders.are_not_classes(class_folders, of_boxes):
+            class_folders = None
+        if class_folders:
+            remaining = beside_folders.remaining_sources(class_folders, of_images)
 
         if not remaining:
             raise self._errors[-1]
@@ -179,6 +196,13 @@ class _Choice:
             )
         return remaining[0]
 
+    def _has_guessed_labels(self, reading: Reading) -> bool:
+        """Return whether a table's column was taken for labels only because it has no other."""
+        if reading.format is not class_tables.FORMAT or self._request.options.label_columns:
+            return False
+        heading = reading.inventory.label_heading
+        return heading is not None and headings.first([heading], *headings.LABEL_TIERS) is None
+
     def _class_folders(self, rivals: list[Reading]) -> Reading | None:
         """Return the reading as class folders, unless some match has ruled that out."""
         by_confidence = {reading.confidence: reading for reading in self._readings}
@@ -186,67 +210,6 @@ class _Choice:
         if are_exports or Confidence.STRUCTURE in by_confidence:
             return None
         return by_confidence.get(Confidence.FOLDER_NAMES)
-
-
-def _refuse_unless_classes(class_folders: Reading) -> None:
-    inventory, wrappers = class_folders.inventory, class_folders.wrappers
-    objection = not_class_folders.in_their_files(inventory)
-    objection = objection or not_class_folders.in_side_files(inventory, wrappers)
-    if objection:
-        raise ResnetkitError(objection)
-
-
-def _are_not_classes(class_folders: Reading, of_boxes: list[Reading]) -> bool:
-    """Return whether the boxes, or the folders' own files, speak against the folders."""
-    folder_of_image = {item.image: str(item.labels[0]) for item in class_folders.inventory.items}
-    for boxes in of_boxes:
-        by_folder = defaultdict(list)
-        for item in boxes.inventory.items:
-            if item.image in folder_of_image:
-                by_folder[folder_of_image[item.image]].append(item)
-        if side_by_side.has_images_outside_class_folders(boxes.inventory):
-            return True
-        if not by_folder or side_by_side.are_batches(list(by_folder.items())):
-            return True
-    return not_class_folders.in_their_files(class_folders.inventory) is not None
-
-
-def _beside_class_folders(class_folders: Reading, label_files: list[Reading]) -> list[Reading]:
-    """Return the sources of labels that remain. A file that only indexes the folders is none."""
-    for label_file in label_files:
-        if _only_indexes(label_file, class_folders):
-            continue
-        # A tool's export is meant to be used, as is a table that extends the folders' classes.
-        has_same_classes = set(class_folders.inventory.classes) >= set(label_file.dataset.classes)
-        if has_same_classes or label_file.match.rules_out_folders or _is_for_a_split(label_file):
-            return label_files
-        return [*label_files, class_folders]
-    return [class_folders]
-
-
-def _is_for_a_split(label_file: Reading) -> bool:
-    """Return whether all of a file's images lie in a folder such as `train/`, which is no class."""
-    folders_used = {item.image.partition("/")[0] for item in label_file.inventory.items}
-    return all(map(vocabulary.is_split_folder, folders_used))
-
-
-def _only_indexes(label_file: Reading, class_folders: Reading) -> bool:
-    """Return whether a file says nothing about the labels that the folders do not."""
-    classes, folder_classes = label_file.dataset.classes, set(class_folders.inventory.classes)
-    by_file = {item.image: item.labels for item in label_file.inventory.items}
-    by_folder = {item.image: item.labels for item in class_folders.inventory.items}
-    if folder_classes.issuperset(classes):
-        has_more_images = by_file.keys() > by_folder.keys()
-        return not has_more_images
-    divides_alike = by_file.keys() <= by_folder.keys() and class_names.is_one_to_one(
-        list(by_file.values()), [by_folder[image] for image in by_file]
-    )
-    if label_file.match.rules_out_folders:
-        return divides_alike
-    numbers_the_folders = divides_alike and all(map(str.isdecimal, classes))
-    # A list of URLs or checksums has a different "label" for each image.
-    is_no_labelling = len(classes) == len(by_file) > max(2, len(folder_classes))
-    return numbers_the_folders or is_no_labelling
 
 
 def _notes(winner: Reading) -> list[str]:

@@ -69,7 +69,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
                 f"{tree.path} is not a YOLO data file, which lists the classes under 'names'."
             )
         return None
-    return match_text_files(tree, LABEL_FOLDERS)
+    return match_text_files(tree, LABEL_FOLDERS, request)
 
 
 def read(match: FormatMatch, request: Request) -> Inventory:
@@ -97,17 +97,20 @@ def configured_class_names(inventory: Inventory) -> dict[Label, str] | None:
     return config.class_names if config else None
 
 
-def match_text_files(tree: Tree, label_folders: Sequence[str]) -> FormatMatch | None:
+def match_text_files(
+    tree: Tree, label_folders: Sequence[str], request: Request
+) -> FormatMatch | None:
     """Match text files of numbers that are named after images in the usual places."""
     files = list(_label_files(tree, usual_images(tree), label_folders)[0].values())
     if any(_has_rows(tree, name) for name in files[:FILES_PROBED]):
         return FormatMatch(tree, files, True)
-    # Empty files are backgrounds, if their place shows that they are labels.
-    is_label_place = files and (
-        vocabulary.is_among_annotations(files[0]) or tree.files("", *class_files.LIST_ENDINGS)
-    )
-    are_empty = not any(documents.head(tree.root / name) for name in files[:FILES_PROBED])
-    return FormatMatch(tree, files, True) if is_label_place and are_empty else None
+    if not files or any(documents.head(tree.root / name) for name in files[:FILES_PROBED]):
+        return None
+    # Empty files are backgrounds, if their place or the command shows that they are labels.
+    has_class_list = bool(tree.files("", *class_files.LIST_ENDINGS))
+    is_label_place = has_class_list or vocabulary.is_among_annotations(files[0])
+    may_add_to_boxes = request.wants_objects or not request.is_only_source
+    return FormatMatch(tree, files, True) if is_label_place or may_add_to_boxes else None
 
 
 def usual_images(tree: Tree) -> ImageSplits:

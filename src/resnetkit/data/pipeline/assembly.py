@@ -20,6 +20,7 @@ from resnetkit.data import groups, vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import UNSPLIT, Dataset, LabelKind, Split
 from resnetkit.data.objects import Objects
+from resnetkit.data.parsing import sheets
 from resnetkit.data.pipeline import (
     accounting,
     conventions,
@@ -30,6 +31,7 @@ from resnetkit.data.pipeline import (
     splits,
 )
 from resnetkit.data.pipeline.records import Inventory, Item, Label, NoLabels, Order, Request
+from resnetkit.data.pipeline.shapes import Rectangle, Shape
 from resnetkit.data.pipeline.side_files import SideFile
 from resnetkit.data.tree import Tree
 from resnetkit.data.vocabulary import SPLITS
@@ -87,7 +89,8 @@ def resolve(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = (
 
 def _may_list_splits(file: SideFile) -> bool:
     mentions_split = vocabulary.split_of_file(file.name) or splits.is_named_as_splits(file.name)
-    return bool(mentions_split) and not file.series_length
+    is_table = file.path.suffix.lower() in sheets.SUFFIXES
+    return bool(mentions_split or is_table) and not file.series_length
 
 
 def _drop_faulty_items(inventory: Inventory) -> None:
@@ -119,7 +122,7 @@ def _object_splits(
     accounting.refuse_mostly_damaged(inventory, len(images))
     # Images that are all said to be empty can be added to other data, or scored for false alarms.
     is_none_left_out = 0 < len(images) == len(inventory.listed_images)
-    is_all_background = is_none_left_out and not any(item.shapes for item in inventory.items)
+    is_all_background = is_none_left_out and all(map(_is_placeholder, inventory.shapes()))
     if not classes and not is_all_background:
         lack = f"{inventory.layout} labels, but no image with a usable object"
         raise _nothing_usable(inventory, lack)
@@ -140,6 +143,11 @@ def _object_splits(
         elif objects_by_image:
             inventory.report_unlabelled_split(name, len(objects_by_image))
     return classes, built
+
+
+def _is_placeholder(shape: Shape) -> bool:
+    """Return whether this is the box of zeros that some tools give an image with no object."""
+    return isinstance(shape, Rectangle) and not any(shape.numbers)
 
 
 def _image_splits(
