@@ -139,7 +139,7 @@ def test_the_minimum_score_is_chosen_on_validation_images_and_never_on_test_imag
     for name, (image, _) in splits[wrong].items():
         splits[wrong][name] = image, [("gem", (0, 0, 4, 4))]
     result = fine_tune(detector, voc(tmp_path / "data", splits), "--steps", 1, "--lr", 1e-9)
-    has_min_score = stored_card(result["run"])["detection"]["min_score"] is not None
+    has_min_score = "min_score" in stored_card(result["run"])["detection"]
     assert has_min_score == (wrong == "test")
 
 

@@ -14,7 +14,7 @@ from box_helpers import coco, scenes
 from helpers import FIXTURES, as_json, labelled, picture, resnet, save
 
 import resnetkit
-from resnetkit.config.card import Card, Preprocessing
+from resnetkit.config.card import EIGHT_BITS, Card, Preprocessing
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data.pictures import base64_jpeg
@@ -237,7 +237,8 @@ def test_a_page_of_matches_says_how_many_it_shows(tmp_path, monkeypatch):
     monkeypatch.setattr(render, "MOST_PICTURED_MATCHES", 2)
     match = Match(str(save(picture(0, 0), tmp_path / "a.png")), 1)
     single, cut = (
-        render.search_page("a.png", picture(0, 0), [match] * count, tmp_path) for count in (1, 3)
+        render.search_page("a.png", picture(0, 0), [match] * count, tmp_path, EIGHT_BITS)
+        for count in (1, 3)
     )
     assert b"<h2>The best match</h2>" in single
     assert b"shows only" not in single

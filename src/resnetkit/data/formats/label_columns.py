@@ -1,6 +1,5 @@
 """Which columns of a table hold whole images' labels, and which their groups."""
 
-import itertools
 import re
 import shlex
 from collections.abc import Collection, Sequence
@@ -104,9 +103,11 @@ def group_column(table: Table) -> int | None:
     position = table.only(headings.positions(table.header, headings.GROUP), "group")
     if position is None:
         return None
-    others = [table.header[at] for at in other_columns(table, (table.split_column, position))]
-    others = list(itertools.filterfalse(headings.names_an_image, others))
-    is_a_class = _is_flag(table, position) and not headings.first(others, headings.LABEL)
+    others = other_columns(table, (table.split_column, position))
+    others = [at for at in others if not headings.names_an_image(table.header[at])]
+    has_label_column = headings.first((table.header[at] for at in others), headings.LABEL)
+    is_beside_flags = any(_is_flag(table, at) for at in others) and not has_label_column
+    is_a_class = is_beside_flags and _is_flag(table, position)
     return position if others and not is_a_class else None
 
 
