@@ -8,12 +8,12 @@ from resnetkit import results
 from resnetkit.core.errors import counted, listing
 from resnetkit.core.problems import by_kind
 from resnetkit.core.progress import duration
+from resnetkit.results.evaluation import testing_in_words
 from resnetkit.results.studies import StudyResult
 from resnetkit.studies import plain_words
 from resnetkit.tasks import registry
 
 PROBLEMS_OF_A_KIND = 20  # that `check` lists
-USUAL_PROTOCOLS = ("center", "single-scale")  # which go without saying
 
 
 @functools.singledispatch
@@ -58,12 +58,7 @@ def _what_was_scored(result: results.Evaluation) -> str:
         parts.append(f"in {counted(result.groups, 'group')}")
     if result.cross_fitted and not result.folds:
         parts.append("cross-fitted")
-    if result.mirrored:
-        parts.append("each also mirrored")
-    if result.protocol not in USUAL_PROTOCOLS:
-        parts.append(f"by {result.protocol} testing")
-    if result.refined:
-        parts.append("with box refinement")
+    parts += testing_in_words(result)
     if result.ensemble:
         parts.append(f"with an ensemble of {len(result.ensemble) + 1}")
     return ", ".join(parts)

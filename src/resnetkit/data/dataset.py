@@ -250,3 +250,8 @@ class Dataset:
             if split.pixels is not None:
                 digest.update(np.ascontiguousarray(split.pixels).data)
         return digest.hexdigest()
+
+
+def training_images(splits: Mapping[str, Split]) -> Split | None:
+    """Return the split `train`, or all the images of data that has no splits."""
+    return splits.get("train") or splits.get(UNSPLIT)

@@ -58,6 +58,7 @@ SUBMISSION = re.compile(
     r"sample[-_ ]?(submission|submit|solution)|submission[-_ ]?(format|example)", re.IGNORECASE
 )
 PROSE_OR_LOCK_FILE = re.compile(r"readme|licen[cs]e|~\$", re.IGNORECASE)
+MASK_ENDING = re.compile(r"[-_. ](mask|seg\w*|gt|labels?|matte|alpha|l|m)(_\d+)?$", re.IGNORECASE)
 NUMBERED_PART = re.compile(r"(fold|shard|chunk|split)[-_ ]?\d+", re.IGNORECASE)
 WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_A-Za-z]+")
 
@@ -151,6 +152,16 @@ def is_split_list(name: str) -> bool:
     """Return True for `val.txt` and `test_image_ids.csv`, but not `to_test_later.txt`."""
     beside = IMAGE_WORDS | INPUT_WORDS | ANNOTATION_WORDS | LIST_WORDS
     return _says_only(without_suffix(file_name(name)), SPLIT_WORDS, beside)
+
+
+def is_named_as_results(name: str) -> bool:
+    """Return True for `val_errors.txt` and `test_predictions.csv`."""
+    return not RESULT_WORDS.isdisjoint(words(name))
+
+
+def without_mask_ending(stem: str) -> str:
+    """Return `a` for `a_mask` and `a-gt`, and any other stem as it is."""
+    return MASK_ENDING.sub("", stem)
 
 
 def is_among_annotations(name: str) -> bool:

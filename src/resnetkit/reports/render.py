@@ -20,6 +20,7 @@ from resnetkit.reports import plots
 from resnetkit.reports.study_plots import Plot
 from resnetkit.reports.templating import PATTERN_SETTINGS, environment, fill
 from resnetkit.results import Evaluation, Findings, Match, Metric, ReportResult, TrainResult
+from resnetkit.results.evaluation import testing_in_words
 from resnetkit.results.runs import Run, StoredPlan, StoredResults
 from resnetkit.results.studies import StudyResult
 from resnetkit.tasks import registry
@@ -32,7 +33,6 @@ SPLITS_IN_WORDS = {
     "all": "images",
     "folds": "images",
 }
-DEFAULT_PROTOCOLS = ("center", "single-scale")  # of classifiers, and of networks for boxes
 
 
 @dataclass(frozen=True)
@@ -117,12 +117,7 @@ def _what_was_scored(result: Evaluation, short: ShortPaths) -> str:
         parts.append(f"each scored out of {result.folds} folds")
     elif result.cross_fitted:
         parts.append("cross-fitted")
-    if result.mirrored:
-        parts.append("each also mirrored")
-    if result.protocol not in DEFAULT_PROTOCOLS:
-        parts.append(f"by {result.protocol} testing")
-    if result.refined:
-        parts.append("with box refinement")
+    parts += testing_in_words(result)
     if result.ensemble:
         parts.append(f"in an ensemble with {', '.join(map(short.path, result.ensemble))}")
     return ", ".join(parts)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from resnetkit.core.problems import Problem
 
+DEFAULT_PROTOCOLS = ("center", "single-scale")  # of classifiers, and of networks for boxes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -89,6 +91,18 @@ class Evaluation(Result):
     unknown_classes: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list, repr=False)
     report: str | None = None
+
+
+def testing_in_words(result: Evaluation) -> list[str]:
+    """Return a phrase for each way in which the images were not tested plainly."""
+    phrases = []
+    if result.mirrored:
+        phrases.append("each also mirrored")
+    if result.protocol not in DEFAULT_PROTOCOLS:
+        phrases.append(f"by {result.protocol} testing")
+    if result.refined:
+        phrases.append("with box refinement")
+    return phrases
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import groups, vocabulary
 from resnetkit.data.checks import hashes, twins
-from resnetkit.data.dataset import UNSPLIT, Data, Dataset, LabelKind, Split
+from resnetkit.data.dataset import UNSPLIT, Data, Dataset, LabelKind, Split, training_images
 from resnetkit.data.predicted import REMEDY_FOR_SCORING
 from resnetkit.data.sources.wrappers import Windowed
 from resnetkit.data.splitting import relabel
@@ -144,7 +144,7 @@ def scorable_splits(
         raise ResnetkitError(
             f"These labels came from `predict`, so they cannot score a model. {REMEDY_FOR_SCORING}"
         )
-    whole = splits.get("train") or splits.get(UNSPLIT)
+    whole = training_images(splits)
     lacks_validation = plan and plan.held_out and "val" not in splits
     if plan and whole and lacks_validation and reading.is_runs_data(dataset, plan):
         splits |= _as_the_run_split(whole, plan.held_out, reporter)

@@ -20,7 +20,7 @@ from resnetkit.core.problems import as_problems
 from resnetkit.core.progress import Reporter
 from resnetkit.data import splitting
 from resnetkit.data.checks import inspection
-from resnetkit.data.dataset import UNSPLIT, Data, Split
+from resnetkit.data.dataset import Data, Split, training_images
 from resnetkit.results import ConvertResult
 from resnetkit.results.runs import Run, StoredPlan, plan_of_model
 from resnetkit.runtime import Runtime
@@ -178,7 +178,7 @@ def _open_splits(
 ) -> Splits:
     """Return the images to fit to, and held-out ones that neither model has learnt from."""
     dataset, by_name = scoring.open_splits(source, card, data, read_options, reporter)
-    train = by_name.get("train") or by_name.get(UNSPLIT)
+    train = training_images(by_name)
     counts = train.counts(len(card.classes)) if train else np.zeros(len(card.classes))
     if train is None or not counts.all():
         lacking = [name for name, count in zip(card.classes, counts, strict=True) if not count]

@@ -13,7 +13,7 @@ import numpy as np
 from resnetkit.config.card import EIGHT_BITS, Depth, Window, Windowing
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import UNSPLIT, Dataset, Split
+from resnetkit.data.dataset import Dataset, Split, training_images
 from resnetkit.data.decode import JPEG_SUFFIXES
 from resnetkit.data.deep import RawImage
 from resnetkit.data.sources.protocol import ImageSource
@@ -59,7 +59,7 @@ def for_training(
 
     A `stated` window stands. An `earlier` model's is kept if it suits these images.
     """
-    split = dataset.splits.get("train") or dataset.splits.get(UNSPLIT) or dataset.first_split
+    split = training_images(dataset.splits) or dataset.first_split
     sample = _sample(split.names)
     by_class = _some_of_each_class(split, len(dataset.classes)) if sample else []
     if not any(map(split.source.is_deep, itertools.chain(sample, *by_class))):

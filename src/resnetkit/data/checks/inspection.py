@@ -13,7 +13,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, groups
 from resnetkit.data.checks import duplicates
-from resnetkit.data.dataset import UNSPLIT, Dataset, Split
+from resnetkit.data.dataset import Dataset, Split, training_images
 from resnetkit.data.sources.caches import Thumbnails, ThumbnailSource
 from resnetkit.data.transforms import window
 from resnetkit.data.workers import chunks, map_batches
@@ -93,7 +93,7 @@ def check_files(
 
 def training_split(dataset: Dataset) -> Split:
     """Return the images to train on, or raise the reason why this data cannot be trained on."""
-    split = _listed_for_training(dataset)
+    split = training_images(dataset.splits)
     if split is None:
         raise ResnetkitError(
             f"{dataset.path} has no training images, only {listing(dataset.splits)}. Add some."
@@ -112,10 +112,6 @@ def training_split(dataset: Dataset) -> Split:
             "the columns image and label."
         )
     return split
-
-
-def _listed_for_training(dataset: Dataset) -> Split | None:
-    return dataset.splits.get("train") or dataset.splits.get(UNSPLIT)
 
 
 # Decoding every image
@@ -256,7 +252,7 @@ def _similar_class_problems(classes: tuple[str, ...]) -> list[Problem]:
 
 
 def _small_class_problems(dataset: Dataset) -> list[Problem]:
-    train = _listed_for_training(dataset)
+    train = training_images(dataset.splits)
     if train is None:
         return []
     if dataset.label_kind.has_objects:

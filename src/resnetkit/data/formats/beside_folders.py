@@ -26,8 +26,8 @@ def labels_a_further_split(reading: Reading, class_folders: Reading) -> bool:
     if reading.format is not class_tables.FORMAT or len(reading.match.files) > 1:
         return False
     (name,) = reading.match.files
-    is_result = not vocabulary.RESULT_WORDS.isdisjoint(vocabulary.words(name))
-    if is_result or vocabulary.split_of_file(name) not in ("val", "test"):
+    is_held_out = vocabulary.split_of_file(name) in ("val", "test")
+    if not is_held_out or vocabulary.is_named_as_results(name):
         return False
     try:
         items = [item for item in reading.inventory.items if not item.is_missing]
@@ -41,12 +41,12 @@ def are_not_classes(class_folders: Reading, of_boxes: list[Reading]) -> bool:
     """Return whether the boxes, or the folders' own files, speak against the folders."""
     folder_of_image = {item.image: str(item.labels[0]) for item in class_folders.inventory.items}
     for boxes in of_boxes:
+        if side_by_side.has_images_outside_class_folders(boxes.inventory):
+            return True
         by_folder = defaultdict(list)
         for item in boxes.inventory.items:
             if item.image in folder_of_image:
                 by_folder[folder_of_image[item.image]].append(item)
-        if side_by_side.has_images_outside_class_folders(boxes.inventory):
-            return True
         if not by_folder or side_by_side.are_batches(list(by_folder.items())):
             return True
     return not_class_folders.in_their_files(class_folders.inventory) is not None

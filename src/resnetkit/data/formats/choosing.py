@@ -28,7 +28,7 @@ from resnetkit.data.formats.protocol import Confidence
 from resnetkit.data.formats.survey import Reading, Survey
 from resnetkit.data.parsing import headings
 from resnetkit.data.pipeline import accounting
-from resnetkit.data.pipeline.accounting import Coverage
+from resnetkit.data.pipeline.accounting import LabelCoverage
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
 from resnetkit.data.tree import Tree
 
@@ -140,7 +140,7 @@ class _Choice:
         for reading in candidates:
             if reading.confidence is Confidence.LABEL_FILES:
                 with contextlib.suppress(ResnetkitError):  # `_drop_unreadable` deals with that
-                    coverage = Coverage.of(reading.inventory)
+                    coverage = LabelCoverage.of(reading.inventory)
                     if coverage.is_sparse and not self._may_correct_folders(reading, coverage):
                         sparse[reading] = coverage
         if len(sparse) < len(candidates):
@@ -148,7 +148,7 @@ class _Choice:
                 self._readings.remove(reading)
                 self._remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
 
-    def _may_correct_folders(self, reading: Reading, coverage: Coverage) -> bool:
+    def _may_correct_folders(self, reading: Reading, coverage: LabelCoverage) -> bool:
         """Return whether a file gives other labels to some images of the class folders."""
         class_folders = self._class_folders(self._readings)
         if class_folders is None or reading.match.has_objects:

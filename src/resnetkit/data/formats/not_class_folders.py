@@ -15,7 +15,7 @@ from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
 from resnetkit.data.formats import coordinates, folders
 from resnetkit.data.parsing import documents, headings
-from resnetkit.data.pipeline import accounting, side_files, splits
+from resnetkit.data.pipeline import side_files, splits
 from resnetkit.data.pipeline.finding import NameIndex
 from resnetkit.data.pipeline.records import Inventory, spread
 from resnetkit.data.pipeline.side_files import Mentions, SideFile
@@ -86,7 +86,7 @@ def _are_masks(root: Path, masks: list[str], images: list[str], is_named: bool) 
     by_stem = {without_suffix(file_name(image)): image for image in images}
     for mask in spread(masks, SAMPLED):
         stem = without_suffix(file_name(mask))
-        image = by_stem.get(stem) or by_stem.get(accounting.MASK_ENDING.sub("", stem))
+        image = by_stem.get(stem) or by_stem.get(vocabulary.without_mask_ending(stem))
         if image is None:
             return False
         try:

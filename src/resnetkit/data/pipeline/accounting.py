@@ -2,7 +2,6 @@
 
 import functools
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,11 +17,10 @@ from resnetkit.data.tree import Tree, file_name, folder_of, without_suffix
 
 # Leaving out more images than are used stops the command, once they are at least this many.
 MANY_IMAGES = 20
-MASK_ENDING = re.compile(r"[-_. ](mask|seg\w*|gt|labels?|matte|alpha|l|m)(_\d+)?$", re.IGNORECASE)
 
 
 @dataclass
-class Coverage:
+class LabelCoverage:
     """The images under the data's folder, by what its labels say of them."""
 
     listed: set[str]
@@ -75,7 +73,7 @@ def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
     """Stop if the labels leave out most images, unless the user has said which labels to read."""
     if request.options.layout or not request.is_only_source:
         return
-    coverage = Coverage.of(inventory)
+    coverage = LabelCoverage.of(inventory)
     if not (coverage.is_sparse and len(coverage.unlisted) >= MANY_IMAGES):
         return
     places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
@@ -93,7 +91,7 @@ def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
 
 def report_unlisted(inventory: Inventory) -> None:
     """Report the images that no step has spoken of."""
-    coverage = Coverage.of(inventory)
+    coverage = LabelCoverage.of(inventory)
     mentioned = {problem.path for problem in inventory.problems}
     listed_folders = set(map(folder_of, coverage.listed))
     used_prefixes = _with_parents(listed_folders)
@@ -148,7 +146,8 @@ def _listed_for_testing(tree: Tree, images: list[str]) -> set[str]:
 def _is_companion(image: str, listed_stems: set[str], is_beside_listed: bool) -> bool:
     """Return whether an image that no label lists is the mask or the preview of one."""
     stem = without_suffix(file_name(image))
-    if MASK_ENDING.search(stem) and MASK_ENDING.sub("", stem) in listed_stems:
+    masked_stem = vocabulary.without_mask_ending(stem)
+    if masked_stem != stem and masked_stem in listed_stems:
         return True
     if is_beside_listed:
         return False

@@ -175,7 +175,7 @@ def _members(file: SideFile, mentions: Mentions) -> Members | None:
                 members[splits[cell]].add(image)
             return dict(members)
     split = _split_of_list(file_name(file.name))
-    if split and vocabulary.RESULT_WORDS.isdisjoint(vocabulary.words(file_name(file.name))):
+    if split and not vocabulary.is_named_as_results(file_name(file.name)):
         return {split: set(mentions.targets)}
     return None if is_unclear else {}
 
