@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CIFAR ?= cifar10
 PHOTOS ?=
 
-.PHONY: demo test lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools
+.PHONY: demo test test-windows lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools
 
 demo: .venv/all.installed
 	$(BIN)/resnet demo
@@ -12,6 +12,11 @@ demo: .venv/all.installed
 test: export OMP_WAIT_POLICY = passive
 test: .venv/dev.installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# The tests on Windows' Python, under Wine. OPTIONS go to pytest, as in "tests/data -x".
+test-windows:
+	PYTHON="$(PYTHON)" .ci/wine install
+	.ci/wine python -m pytest $(OPTIONS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
