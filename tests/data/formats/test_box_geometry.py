@@ -34,6 +34,7 @@ def yolo(root, rows, settings="", count=1):
         ("0.5 0.4 0.7 0.6", "kpt_shape: [2, 2]"),
         ("0.5 0.4 2 0.7 0.6 2", "kpt_shape: [2, 3]"),
         ("0.5 0.4 2 0.7 0.6 2", ""),
+        ("0.1 0.9 1 0.95 0.1 1", ""),  # outside the box
     ],
 )
 def test_a_pose_gives_its_box_and_no_mask(tmp_path, points, settings):
@@ -41,6 +42,24 @@ def test_a_pose_gives_its_box_and_no_mask(tmp_path, points, settings):
     assert list(opened("data")[0]["train"].values()) == [[("heron", (80, 30, 160, 70))]] * 4
     assert "keypoints" in said("data")
     assert "no masks" in refusal("train", "data", "--task", "segment")
+
+
+@pytest.mark.parametrize("settings", ["", None])
+@pytest.mark.parametrize(
+    "points", ["0.1 0.9 0.95 0.1", "0.5 0.4 0.1 0.9 -1 -1", "0.1 0.9 0.8 0.95 0.1 0.7"]
+)
+def test_rows_whose_keypoints_may_lie_outside_their_box_are_refused(tmp_path, points, settings):
+    yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 {points}", settings, count=4)
+    assert "--layout yolo-polygons or --layout yolo-pose" in refusal("check", "data")
+    assert opened("data", layout="yolo-pose")[0]["train"]["0"][0][1] == (80, 30, 160, 70)
+
+
+@pytest.mark.parametrize(
+    "other", ["0.8 0.7 0.9 0.7 0.95 0.9 0.8 0.8", "0.6 0.5 0.4 0.4 0.1 0.9 0.5 0.95 0.7 0.8"]
+)
+def test_a_row_that_can_be_no_pose_shows_that_the_rows_are_polygons(tmp_path, other):
+    yolo(tmp_path / "data", f"0 0.6 0.5 0.4 0.4 0.1 0.6 0.5 0.9\n0 {other}")
+    assert only_image("data")[0] == ("heron", (20, 40, 120, 90))
 
 
 @pytest.mark.parametrize("settings", ["", None])

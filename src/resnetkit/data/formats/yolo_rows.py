@@ -9,7 +9,6 @@ A confidence or a track id may end any of them, so a row's length alone does not
 DOTA's rows differ: four corners in pixels, a name and a difficult flag.
 """
 
-import functools
 import itertools
 import math
 import re
@@ -29,7 +28,7 @@ LAYOUTS = (POSES, POLYGONS)
 SAMPLED_ROWS = 300
 NEARLY_ALL = 0.9
 LEAST_ANGLES = 0.1  # of the rows; fewer odd numbers than this are slips
-SLACK = 0.15  # the fraction of a box's side by which a keypoint may lie outside it
+OVERHANG = 0.02  # the fraction of the image's side by which a pose's box may lie outside it
 DOTA_ROW = re.compile(r"((?:[-+.\deE]+\s+){8})(\S+(?: \S+)*?)(?:\s+([012]))?")
 DOTA_HEADINGS = ("imagesource:", "gsd:")
 OTHER_ROWS = (
@@ -164,7 +163,10 @@ def _wrong_length(numbers: Numbers) -> UnusableLabels:
 
 
 def _are_poses(inventory: Inventory, long_rows: list[Numbers], has_config: bool) -> bool:
-    """Return whether rows with no kpt_shape are poses, or refuse if they could be polygons too."""
+    """Return whether rows with no kpt_shape are poses, or refuse if they could be polygons too.
+
+    Where the later points lie says nothing, since keypoints may be outside their box.
+    """
     rows = spread(long_rows, SAMPLED_ROWS)
     if not rows:
         return False
@@ -174,35 +176,31 @@ def _are_poses(inventory: Inventory, long_rows: list[Numbers], has_config: bool)
         """Every pose has the same length, so a row of another counts against."""
         return sum(len(row) == length and test(row) for row in rows) >= NEARLY_ALL * len(rows)
 
+    start_with_boxes = nearly_all(_starts_with_box)
     has_visibility_flags = length % 3 == 1 and nearly_all(lambda row: set(row[6::3]) <= {0, 1, 2})
     is_any_visible = any(2 in row[6::3] for row in rows)
-    if has_visibility_flags and (is_any_visible or nearly_all(lambda row: _holds_points(row, 3))):
+    if has_visibility_flags and (is_any_visible or start_with_boxes):
         inventory.notes.note(
             "No kpt_shape is given. By their visibility flags, the rows are poses."
         )
         return True
-    if nearly_all(_is_parallelogram) or (has_config and length == 6):  # rectangles and triangles
+    are_triangles = has_config and length == 6
+    if not start_with_boxes or are_triangles or nearly_all(_is_parallelogram):
         return False
-    for depth in (2, 3):  # a prediction has a confidence in place of each visibility flag
-        count, rest = divmod(length - 4, depth)
-        if count and rest <= 1 and nearly_all(functools.partial(_holds_points, depth=depth)):
-            raise ResnetkitError(
-                f"The YOLO rows in {inventory.root} could be polygons, or boxes with keypoints. "
-                f"Pass --layout {POLYGONS} or --layout {POSES}; or for keypoints, put "
-                f"kpt_shape: [{count}, {depth}] in data.yaml."
-            )
-    return False
+    # A prediction has a confidence in place of each visibility flag.
+    keypoint_numbers = length - 4
+    depth = 3 if keypoint_numbers % 2 and not keypoint_numbers % 3 else 2
+    raise ResnetkitError(
+        f"The YOLO rows in {inventory.root} could be polygons, or boxes with keypoints. "
+        f"Pass --layout {POLYGONS} or --layout {POSES}; or for keypoints, put "
+        f"kpt_shape: [{keypoint_numbers // depth}, {depth}] in data.yaml."
+    )
 
 
-def _holds_points(row: Numbers, depth: int) -> bool:
-    """Return whether the first four numbers are a box in the image that holds the later points."""
-    x, y, width, height = row[:4]
+def _starts_with_box(row: Numbers) -> bool:
+    """Return whether the first four numbers could be a box that lies in the image."""
     left, top, right, bottom = Convention.CXCYWH.corners(row[:4])
-    if not (width > 0 and height > 0 and max(-left, -top, right - 1, bottom - 1) <= 0.02):
-        return False
-    points = [point for point in zip(row[4::depth], row[5::depth], strict=False) if any(point)]
-    reaches = [max(abs(point[0] - x) / width, abs(point[1] - y) / height) for point in points]
-    return sum(reach <= 0.5 + SLACK for reach in reaches) >= NEARLY_ALL * len(points)
+    return left < right and top < bottom and max(-left, -top, right - 1, bottom - 1) <= OVERHANG
 
 
 def _is_parallelogram(row: Numbers) -> bool:
