@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from box_helpers import SMALL, opened, said, scenes, stored_detector, write, yolo
+from box_helpers import SMALL, opened, said, scenes, stored_detector, voc, write, yolo
 from helpers import as_json, blotches, read, refusal, resnet, save, text_of
 from layout_helpers import problems, tree
 from PIL import Image
@@ -40,6 +40,42 @@ def test_images_that_no_label_file_lists_are_counted():
     root = tree(listed + others, {"labels.csv": table})
     assert problems(root) == {("unlabelled", "images/late.png"), ("unlabelled", "spare")}
     assert "spare: it has 2 images" in said(root)
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_label_file_as_data_counts_the_other_images_beside_it(tmp_path, is_absolute):
+    listed = [f"images/{i}.png" for i in range(4)]
+    start = f"{tmp_path.as_posix()}/data/" if is_absolute else ""
+    table = ["image,label", *(f"{start}{name},{'ab'[i % 2]}" for i, name in enumerate(listed))]
+    root = tree(listed, {"labels.csv": table}, "data")
+    assert "Not used" not in said(root / "labels.csv") and problems(root) == set()
+    tree(["images/late.png", "spare/x.png", "spare/more/y.png"], root=root)
+    assert "Not used: 3 other images in 'images/', 'spare/'" in said(root / "labels.csv")
+    assert len(read(root / "labels.csv")["all"]) == 4
+
+
+def test_label_files_that_are_given_together_do_not_count_each_others_images():
+    rows = [f"images/{i}.png,{'ab'[i % 2]}" for i in range(8)]
+    files = {"train.csv": ["image,label", *rows[:4]], "val.csv": ["image,label", *rows[4:]]}
+    root = tree([f"images/{i}.png" for i in range(8)], files)
+    assert "Not used" not in said([root / name for name in files])
+
+
+@pytest.mark.parametrize(
+    ("lost", "problem"),
+    [
+        (["Annotations/{}.xml"], ("unlabelled", "JPEGImages/{}.png")),
+        (["JPEGImages/{}.png"], ("missing", "Annotations/{}.xml")),
+        (["JPEGImages/{}.png", "Annotations/{}.xml"], ("missing", "{}")),
+    ],
+)
+def test_a_listed_voc_image_that_lacks_a_file_is_counted_once(tmp_path, lost, problem):
+    splits = scenes(4, 2)
+    root, stem = voc(tmp_path / "data", splits), next(iter(splits["train"]))
+    write(root / "ImageSets/Main/trainval.txt", "\n".join([*splits["train"], *splits["val"]]))
+    for name in lost:
+        (root / name.format(stem)).unlink()
+    assert list(opened(root)[1]) == [(problem[0], problem[1].format(stem))]
 
 
 def test_withheld_test_images_and_masks_do_not_stop_a_download():

@@ -28,7 +28,6 @@ from resnetkit.data.formats.protocol import Confidence
 from resnetkit.data.formats.survey import Reading, Survey
 from resnetkit.data.parsing import headings
 from resnetkit.data.pipeline import accounting
-from resnetkit.data.pipeline.accounting import LabelCoverage
 from resnetkit.data.pipeline.records import Inventory, NoLabels, Request
 from resnetkit.data.tree import Tree
 
@@ -41,7 +40,9 @@ def read(tree: Tree, request: Request) -> Dataset:
     choice = _Choice(surveyed)
     winner = choice.winner()
     if isinstance(winner.parsed, Inventory):
-        accounting.refuse_mostly_unlisted(winner.parsed, request)
+        accounting.refuse_mostly_unlisted(winner.parsed, winner.coverage, request)
+        if request.is_only_source:
+            accounting.note_images_beside_file(winner.parsed, winner.coverage)
         is_one_export = winner.match.has_objects and winner.format.name != side_by_side.NAME
         if is_one_export and winner.match.tree == surveyed.tree and not surveyed.tree.file:
             surveyed.side_by_side.report_other_exports(winner.parsed)
@@ -136,24 +137,24 @@ class _Choice:
         candidates = self._at_least(Confidence.FOLDER_NAMES)
         if len(candidates) < 2:
             return
-        sparse = {}
+        sparse = []
         for reading in candidates:
             if reading.confidence is Confidence.LABEL_FILES:
                 with contextlib.suppress(ResnetkitError):  # `_drop_unreadable` deals with that
-                    coverage = LabelCoverage.of(reading.inventory)
-                    if coverage.is_sparse and not self._may_correct_folders(reading, coverage):
-                        sparse[reading] = coverage
+                    if reading.coverage.is_sparse and not self._may_correct_folders(reading):
+                        sparse.append(reading)
         if len(sparse) < len(candidates):
-            for reading, coverage in sparse.items():
+            for reading in sparse:
                 self._readings.remove(reading)
-                self._remarks.append(f"{reading} {coverage}. To use it, {reading.how_to_choose}.")
+                remark = f"{reading} {reading.coverage}. To use it, {reading.how_to_choose}."
+                self._remarks.append(remark)
 
-    def _may_correct_folders(self, reading: Reading, coverage: LabelCoverage) -> bool:
+    def _may_correct_folders(self, reading: Reading) -> bool:
         """Return whether a file gives other labels to some images of the class folders."""
         class_folders = self._class_folders(self._readings)
         if class_folders is None or reading.match.has_objects:
             return False
-        return coverage.listed <= {item.image for item in class_folders.inventory.items}
+        return reading.coverage.listed <= {item.image for item in class_folders.inventory.items}
 
     def _drop_unreadable(self, readings: list[Reading]) -> list[Reading]:
         """Set aside those of `readings` that turn out to be damaged, and return the others."""

@@ -11,6 +11,7 @@ from resnetkit.data.formats import catalogue, side_by_side
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.formats.side_by_side import SideBySide
 from resnetkit.data.pipeline import assembly, finding
+from resnetkit.data.pipeline.accounting import LabelCoverage
 from resnetkit.data.pipeline.records import Inventory, Request
 from resnetkit.data.tree import Tree
 
@@ -43,10 +44,14 @@ class Reading:
         return self.parsed
 
     @functools.cached_property
+    def coverage(self) -> LabelCoverage:
+        return LabelCoverage.of(self.inventory)
+
+    @functools.cached_property
     def dataset(self) -> Dataset:
         if isinstance(self.parsed, Dataset):
             return self.parsed
-        return assembly.to_dataset(self.parsed, self.request, self.wrappers)
+        return assembly.to_dataset(self.parsed, self.request, self.wrappers, self.coverage)
 
     @property
     def suits_task(self) -> bool:

@@ -30,7 +30,8 @@ class LabelCoverage:
 
     @classmethod
     def of(cls, inventory: Inventory) -> Self:
-        listed = inventory.listed_images or listed_images(inventory)
+        names = inventory.listed_images or listed_images(inventory)
+        listed = set(map(inventory.tree.relative, names))  # a table's paths may be absolute
         coverage = cls(listed, [], [], [])
         if inventory.tree.file or not inventory.reviews_side_files or not listed:
             return coverage
@@ -69,11 +70,10 @@ def listed_images(inventory: Inventory) -> set[str]:
     return {item.image for item in items if item.has_label_file or not item.lack_of_labels}
 
 
-def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
+def refuse_mostly_unlisted(inventory: Inventory, coverage: LabelCoverage, request: Request) -> None:
     """Stop if the labels leave out most images, unless the user has said which labels to read."""
     if request.options.layout or not request.is_only_source:
         return
-    coverage = LabelCoverage.of(inventory)
     if not (coverage.is_sparse and len(coverage.unlisted) >= MANY_IMAGES):
         return
     places = Counter(folder_of(image) or "./" for image in coverage.unlisted)
@@ -89,9 +89,8 @@ def refuse_mostly_unlisted(inventory: Inventory, request: Request) -> None:
     raise ResnetkitError(message)
 
 
-def report_unlisted(inventory: Inventory) -> None:
+def report_unlisted(inventory: Inventory, coverage: LabelCoverage) -> None:
     """Report the images that no step has spoken of."""
-    coverage = LabelCoverage.of(inventory)
     mentioned = {problem.path for problem in inventory.problems}
     listed_folders = set(map(folder_of, coverage.listed))
     used_prefixes = _with_parents(listed_folders)
@@ -112,6 +111,26 @@ def report_unlisted(inventory: Inventory) -> None:
         inventory.notes.note(
             f"Not used as images: {len(companions):,} that seem to be masks or copies of the "
             f"others, in {listing(places, 3)}."
+        )
+
+
+def note_images_beside_file(inventory: Inventory, coverage: LabelCoverage) -> None:
+    """Count the images that a label file, given as DATA, leaves out on purpose or by mistake."""
+    tree, listed = inventory.tree, coverage.listed
+    if not tree.file or inventory.source:
+        return
+    depths = [image.count("/") for image in listed if not image.startswith("..")]
+    # The file may lie in a home folder, so the search ends just below its own images.
+    others = []
+    for prefix in tree.levels(max(depths, default=0) + 1):
+        others += [prefix + name for name in tree.images_in(prefix) if prefix + name not in listed]
+    mentioned = {problem.path for problem in inventory.problems}
+    others = _unmentioned(others, inventory.used_files | mentioned)
+    if others:
+        places = dict.fromkeys(folder_of(image) or "./" for image in others)
+        inventory.notes.note(
+            f"Not used: {counted(len(others), 'other image')} in {listing(places, 3)}, which "
+            f"{tree.file} does not list."
         )
 
 

@@ -45,10 +45,19 @@ CAUSES = ("bad-labels", "missing", "unreadable", "conflict", "dropped-box", "ign
 ItemsBySplit = dict[str, list[Item]]
 
 
-def to_dataset(inventory: Inventory, request: Request, wrappers: Sequence[Tree] = ()) -> Dataset:
-    """Run the pipeline. `wrappers` are folders around the data, which may hold lists of splits."""
+def to_dataset(
+    inventory: Inventory,
+    request: Request,
+    wrappers: Sequence[Tree] = (),
+    coverage: accounting.LabelCoverage | None = None,
+) -> Dataset:
+    """Run the pipeline. `wrappers` are folders around the data, which may hold lists of splits.
+
+    Python objects have no `coverage`, since no folder's images are expected among them.
+    """
     resolve(inventory, request, wrappers)
-    accounting.report_unlisted(inventory)
+    if coverage:
+        accounting.report_unlisted(inventory, coverage)
     if inventory.has_objects:
         classes, built = _object_splits(inventory, request)
     else:

@@ -128,6 +128,7 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
         return {}
     index = NameIndex(dict.fromkeys(item.image for item in inventory.items))
     lists = {}
+    unknown: dict[str, str] = {}  # names that are of no item, with a list that has each
     for file in files:
         if is_own:
             inventory.text(file.name)  # one that cannot be read must not drop its split unseen
@@ -142,9 +143,17 @@ def _read_lists(inventory: Inventory, side: Sequence[SideFile]) -> dict[str, Mem
         if members:
             lists[file.name] = members
         if mentions and is_own:
-            for name in mentions.unknown:
-                inventory.report("missing", name, f"listed in {file.name}, but it has no labels")
+            unknown |= dict.fromkeys(mentions.unknown, file.name)
+    _report_unknown(inventory, unknown)
     return lists
+
+
+def _report_unknown(inventory: Inventory, list_by_name: dict[str, str]) -> None:
+    """Report listed names that have no labels, unless their image or label file is reported."""
+    stems = {without_suffix(file_name(problem.path)) for problem in inventory.problems}
+    for name, list_file in list_by_name.items():
+        if stems.isdisjoint([file_name(name), without_suffix(file_name(name))]):
+            inventory.report("missing", name, f"listed in {list_file}, but it has no labels")
 
 
 def is_named_as_splits(name: str) -> bool:
