@@ -5,8 +5,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import torch
 from deep_helpers import frame, in_8_bits, scaled, texture, thermal_folders, write
-from helpers import as_json, blotches, class_folders, refusal, save, save_on_its_side
+from helpers import (
+    CROP,
+    TINY,
+    as_json,
+    blotches,
+    class_folders,
+    finished,
+    model_file,
+    python,
+    refusal,
+    save,
+    save_on_its_side,
+)
 from PIL import Image
 
 import resnetkit
@@ -218,6 +231,14 @@ def test_a_tiff_of_many_bands_is_refused_by_their_number(planarconfig, dtype):
     assert "it has 13 bands" in refusal("check", "data")
 
 
+def test_a_tiff_of_many_bands_gets_only_our_own_message():
+    options = {"photometric": "minisblack", "planarconfig": "contig"}
+    for name in ("a/0.tif", "b/1.tif"):
+        write(f"data/{name}", np.ones((24, 32, 13), "u2"), **options)
+    errors = finished(python("-m", "resnetkit", "check", "data"), status=2)[1]
+    assert "it has 13 bands" in errors and "samples per pixel" not in errors
+
+
 # The window
 
 
@@ -381,3 +402,123 @@ def test_arrays_are_deep_unless_they_are_8_bit_images_in_another_type(black, whi
     arrays = np.stack([scaled(texture(seed), black, white, dtype) for seed in range(8)])
     window = fitted((arrays, [0, 1] * 4)).windowing.window
     assert window == (pytest.approx((black, white), abs=(white - black) / 50) if is_deep else None)
+
+
+# Cameras of different depths
+
+
+def exposed(whites):
+    """Return a scene for each white, which its brightest parts nearly reach."""
+    return [scaled(texture(seed), 0, white) for seed, white in enumerate(whites)]
+
+
+@pytest.mark.parametrize(
+    "whites",
+    [
+        [4095] * 12 + [16383] * 12,
+        [4095] * 40 + [16383] * 3,
+        [4000] * 10 + [16000] * 12 + [5000, 6000],
+        [1023] * 3 + [4095] * 21,
+    ],
+    ids=["halves", "few of 14 bits", "some dark ones of 14 bits", "few of 10 bits"],
+)
+def test_a_mix_of_bit_depths_is_refused(whites):
+    assert "on two scales" in refusal("check", two_classes(exposed(whites)))
+
+
+def test_a_mix_of_bit_depths_shows_by_its_clipping_among_many_exposures():
+    exposures = np.geomspace(0.2, 1.4, 20)
+    images = [values.clip(max=4095) for values in exposed(4095 * exposures)]
+    images += [values.clip(max=16383) for values in exposed(16383 * exposures)]
+    assert "on two scales" in refusal("check", two_classes(images))
+
+
+def test_one_image_of_fewer_bits_is_named():
+    (problem,) = resnetkit.check(two_classes(exposed([4095] * 23 + [1023]))).problems
+    assert (problem.kind, problem.path) == ("other-scale", "b/23.tif")
+    assert "10 bits" in problem.detail
+
+
+def test_a_split_of_fewer_bits_is_named():
+    two_classes(exposed([16383] * 20), root="data/train")
+    two_classes([scaled(texture(seed), 0, 4095) for seed in range(50, 54)], root="data/val")
+    assert [problem.kind for problem in resnetkit.check("data").problems] == ["other-scale"] * 4
+
+
+@pytest.mark.parametrize("white", [4095, 16383, 65535])
+def test_a_spread_of_exposures_is_no_problem(white):
+    result = resnetkit.check(two_classes(exposed(white * np.geomspace(0.1, 1, 40))))
+    assert (result.problems, any("bits" in note for note in result.notes)) == ([], False)
+
+
+def test_a_spread_of_exposures_that_ends_in_black_is_not_refused():
+    result = resnetkit.check(two_classes(exposed(4095 * np.geomspace(0.02, 1, 60))))
+    assert result.images == 60
+    assert all("black or white" in problem.detail for problem in result.problems)
+
+
+def test_a_dark_class_is_used_with_a_note():
+    result = resnetkit.check(two_classes(exposed([3000, 15_000] * 12)))
+    assert result.problems == []
+    assert any("12 stay within 12 bits" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("white", "is_warned"), [(1023, True), (700, False), (1300, False)])
+def test_a_12_bit_model_warns_of_a_10_bit_image_and_not_of_a_dark_one(white, is_warned):
+    preprocessing = CROP.changed(windowing=Windowing(depths=("integer",), window=(20, 4000)))
+    model_file(Path("model.safetensors"), preprocessing=preprocessing)
+    (answer,) = resnetkit.load("model.safetensors").predict(scaled(texture(0), 0, white))
+    assert answer.label and ("10 bits" in (answer.warning or "")) == is_warned
+
+
+# Copies
+
+
+def test_frames_outside_the_window_are_copies_only_if_their_values_are():
+    root = thermal_folders("data", count=60)
+    for seed in range(6):
+        write(root / f"cool/shutter{seed}.png", scaled(texture(200 + seed), 40_000, 40_300))
+    write(root / "cool/shutter_again.tif", scaled(texture(200), 40_000, 40_300))
+    write(root / "warm/hotter.png", scaled(texture(201), 50_000, 50_300))
+    for level in (100, 200):
+        write(root / f"warm/blank{level}.png", np.full((32, 32), level, np.uint16))
+    problems = resnetkit.check(root).problems
+    copies = [(problem.kind, problem.path) for problem in problems if problem.kind != "other-scale"]
+    assert copies == [("duplicate", "cool/shutter_again.tif")]
+
+
+# Arrays
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda levels: levels / 255,
+        lambda levels: levels.astype(np.float32),
+        lambda levels: levels.astype(np.int64),
+        lambda levels: torch.from_numpy(levels / 255).float().permute(0, 3, 1, 2),
+    ],
+    ids=["0 to 1", "0 to 255", "int64", "tensor"],
+)
+def test_an_8_bit_model_predicts_on_the_arrays_that_it_could_be_trained_on(stored):
+    model_file(Path("model.safetensors"))
+    model = resnetkit.load("model.safetensors", precision="fp32")
+    levels = np.stack([scaled(COLOUR, 0, white, "u1") for white in (255, 30)])
+    assert model.predict(stored(levels)) == model.predict(levels)
+
+
+def test_a_model_that_was_trained_on_floats_predicts_on_them():
+    scenes = np.stack([texture(seed, colour=True) for seed in range(8)])
+    scenes[1] *= 0.123  # dark, and between the levels of 8 bits
+    model = resnetkit.load(resnetkit.train((scenes, [0, 1] * 4), **TINY, steps=1).run)
+    assert model.predict(scenes) == model.predict(scaled(scenes, 0, 255, "u1"))
+
+
+@pytest.mark.parametrize(
+    ("black", "white", "dtype", "words"),
+    [(-2, 2, "f4", "Normalize"), (0, 4095, "u2", "8-bit images"), (20, 45, "f4", "8-bit images")],
+)
+def test_an_8_bit_model_refuses_other_arrays(black, white, dtype, words):
+    model_file(Path("model.safetensors"))
+    with pytest.raises(resnetkit.ResnetkitError, match=words):
+        resnetkit.load("model.safetensors").predict(scaled(GREY, black, white, dtype))

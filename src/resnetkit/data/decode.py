@@ -11,6 +11,7 @@ host's other threads. So each format's reader is called directly, under a limit 
 
 import contextlib
 import importlib
+import logging
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -56,6 +57,10 @@ ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 # Formats whose later frames are pictures too. In JPEG and HEIC they are previews and depth maps.
 FORMATS_WITH_FRAMES = ("GIF", "TIFF", "PNG", "WEBP", "AVIF")
 FIRST_FRAME_ONLY = "has several frames or pages, and only the first is used"
+
+# Both log what they cannot read, which we report ourselves. With no handler, Python prints that.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
@@ -119,19 +124,22 @@ def from_pillow(image: Image.Image, name: str) -> Decoded:
         return _upright(image)
 
 
-def from_array(array: np.ndarray, may_be_deep: bool = True) -> Decoded:
-    """Return (H, W) or (H, W, C) as an image. Any type but uint8 is deep."""
+def check_array(array: np.ndarray) -> None:
+    """Refuse an array that is no image."""
     has_channels = array.ndim == 3 and array.shape[2] in CHANNEL_COUNTS
-    has_usable_type = array.dtype == np.uint8 or (may_be_deep and array.dtype.kind in "uif")
-    if not has_usable_type or not (array.ndim == 2 or has_channels) or not array.size:
+    if array.dtype.kind not in "uif" or not (array.ndim == 2 or has_channels) or not array.size:
         raise ResnetkitError(
-            f"An image array must be {'of numbers' if may_be_deep else 'uint8'}, shaped "
-            "(height, width) or (height, width, 1, 3 or 4); "
-            f"this one is {array.dtype}, shaped {array.shape}."
+            "An image array must be of numbers, shaped (height, width) or (height, width, 1, 3 or "
+            f"4); this one is {array.dtype}, shaped {array.shape}."
         )
+
+
+def from_array(array: np.ndarray) -> Decoded:
+    """Return (H, W) or (H, W, C) as an image. Any type but uint8 is deep."""
+    check_array(array)
     if array.dtype != np.uint8:
         return deep.of_bands(np.atleast_3d(array))
-    if has_channels and array.shape[2] == 1:
+    if array.shape[2:] == (1,):
         array = array[..., 0]
     return _upright(Image.fromarray(array))
 

@@ -13,7 +13,7 @@ from PIL import Image
 from resnetkit.config.card import Windowing
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
-from resnetkit.data import decode
+from resnetkit.data import arrays, decode
 from resnetkit.data.deep import Decoded
 from resnetkit.data.transforms import window
 
@@ -70,8 +70,8 @@ class ImageInputs:
     def _read(self, index: int, short_side: int | None = None) -> Decoded:
         source = self._inputs[index]
         if isinstance(source, np.ndarray):
-            # Without a window, nothing says whether floats run to 1 or to 255.
-            return decode.from_array(source, may_be_deep=self._windowing.window is not None)
+            has_window = self._windowing.window is not None
+            return decode.from_array(source) if has_window else arrays.as_8_bit_image(source)
         if isinstance(source, Image.Image):
             with self._pillow_lock:
                 return decode.from_pillow(source, "the image")
@@ -101,7 +101,7 @@ def _readable(image: Any) -> Readable:
         path = Path(image)
         return decode.Upload(str(path), io.BytesIO(path.read_bytes())) if is_pipe(path) else path
     if hasattr(image, "numpy"):  # a torch tensor, whose channels come first as a rule
-        array = image.detach().cpu().numpy()
+        array = arrays.to_numpy(image)
         can_be_channels = [length in decode.CHANNEL_COUNTS for length in array.shape]
         has_channels_first = array.ndim == 3 and can_be_channels[0] and not can_be_channels[2]
         return array.transpose(1, 2, 0) if has_channels_first else array

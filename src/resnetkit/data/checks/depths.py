@@ -5,7 +5,7 @@ It works on a fixed sample. Of ordinary 8-bit data it reads only the sample's he
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from resnetkit.data.decode import JPEG_SUFFIXES
 from resnetkit.data.deep import RawImage
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms import window as windows
+from resnetkit.data.transforms.window import CAMERA_MAXIMA, NEXT_CAMERA
 from resnetkit.data.workers import chunks, map_batches
 
 SAMPLE_SIZE = 256
@@ -34,9 +35,9 @@ BLOCK_SIDE = 4  # pixels. Any spot of twice this side fills a block.
 # These two are multiples of the width of the other values.
 MOST_ROOM_FOR_SPOTS = 3
 FAR = 20
-CAMERA_MAXIMA = (255, 1023, 4095, 16383, 65535)  # of 8 to 16 bits
 FLOAT_MAXIMA = (1, 255)
-NEAR_MAXIMUM = 0.9
+JUST_OVER = 1.5  # times a camera's maximum. A spread of exposures has images between the two.
+CLIPPED_BY_CHANCE = 0.05  # at most so many end at that very maximum, for each that is just over
 MIXED_FRACTION = 0.05  # of the images on another scale, from which they are not mere outliers
 
 
@@ -46,6 +47,7 @@ class _DeepImage:
     depth: Depth
     values: Window  # their range, without outliers
     spots: Window  # that range, with any small patches that lie beyond it
+    extent: Window  # that range, up to their peak
 
 
 def for_training(
@@ -119,7 +121,8 @@ def _fit(
     window = stated
     if window is None:
         window = _covering({image.name: image.values for image in deep_images}, by_class)
-        _refuse_mixed_scales(deep_images, window)
+        _check_types(deep_images, window)
+        _check_bit_depths(deep_images, reporter)
         spots = _covering({image.name: image.spots for image in deep_images}, by_class)
         window = _widened(window, spots)
         if earlier and _can_stand_for(earlier, window):
@@ -155,7 +158,8 @@ def _measure(
         values = windows.value_range(brightness)
         if values is None:
             return None
-        return _DeepImage(name, image.depth, values, _with_spots(brightness, values))
+        spots, extent = _with_spots(brightness, values), windows.up_to_peak(brightness, values)
+        return _DeepImage(name, image.depth, values, spots, extent)
 
     outcomes: list[_DeepImage | str | None] = []
     for batch in map_batches(measure, chunks(len(names), IMAGES_AT_ONCE), workers, ahead=1):
@@ -236,34 +240,60 @@ def _like_8_bits(window: Window, depth: Depth) -> Window:
     return window
 
 
-def _of_fewer_bits(images: list[_DeepImage], window: Window) -> list[_DeepImage]:
-    """Return the images within a lesser camera's range, if some span it and none is just over."""
-    for top in CAMERA_MAXIMA:
-        under = [image for image in images if image.values[1] <= top]
-        spanning = [image for image in under if image.values[0] < top / 4]
-        spanning = [image for image in spanning if image.values[1] >= NEAR_MAXIMUM * top]
-        has_gap = not any(top < image.values[1] < 1.5 * top for image in images)
-        if 3 * top < window[1] and has_gap and len(spanning) >= FEWEST_OF_A_CLASS:
-            return under
-    return []
+# Images on two scales
 
 
-def _refuse_mixed_scales(images: list[_DeepImage], window: Window) -> None:
-    """Stop if many images are lost in the window, and evidently because their scale is another."""
+def count_just_over(maximum: int, extents: Iterable[Window]) -> int:
+    """Return how many images go a little beyond a camera's maximum, as its own never could."""
+    return sum(maximum < peak < JUST_OVER * maximum for _, peak in extents)
+
+
+def _check_bit_depths(images: list[_DeepImage], reporter: Reporter) -> None:
+    """Stop if some images pile up at a camera's maximum, and others go far beyond it.
+
+    Exposures can vary as much, but they cross that value as they do any other. Where none comes
+    near it, a darker scene cannot be told from fewer bits.
+    """
+    extents = [image.extent for image in images]
+    for maximum in CAMERA_MAXIMA:
+        within = [image for image in images if image.extent[1] <= maximum]
+        beyond = [image for image in images if image.extent[1] > NEXT_CAMERA * maximum]
+        if not _are_many(within, images) or len(beyond) < FEWEST_OF_A_CLASS:
+            continue
+        just_over = count_just_over(maximum, extents)
+        filling = [image for image in within if windows.filled_maximum(image.extent) == maximum]
+        clipped = [image for image in within if image.extent[1] == maximum]
+        if len(filling) >= FEWEST_OF_A_CLASS + just_over:
+            raise _two_scales(filling[0], beyond[0], len(within), len(images))
+        if len(clipped) >= FEWEST_OF_A_CLASS + CLIPPED_BY_CHANCE * just_over:
+            raise _two_scales(clipped[0], beyond[0], len(within), len(images))
+        if not just_over:
+            reporter.note(
+                f"Of {counted(len(images), 'image')} that were measured, {len(within):,} stay "
+                f"within {maximum.bit_length()} bits, such as {within[0].name}, and others go far "
+                f"beyond, such as {beyond[0].name}. They are taken to be darker. If their camera "
+                "has fewer bits, convert them all to one scale."
+            )
+            return
+
+
+def _check_types(images: list[_DeepImage], window: Window) -> None:
+    """Stop if many images are lost in the window, and those are floats or integers alone."""
     lost = [image for image in images if windows.misses(image.values, window)]
-    lost = _of_fewer_bits(images, window) or lost
-    lost_names = {image.name for image in lost}
-    others = [image for image in images if image.name not in lost_names]
-    if len(lost) < max(FEWEST_OF_A_CLASS, MIXED_FRACTION * len(images)) or not others:
-        return
+    others = [image for image in images if not windows.misses(image.values, window)]
     is_other_type = {image.depth for image in lost}.isdisjoint(image.depth for image in others)
-    brightest = max(image.values[1] for image in lost)
-    fills_fewer_bits = any(NEAR_MAXIMUM * top <= brightest <= top for top in CAMERA_MAXIMA)
-    if is_other_type or fills_fewer_bits:
-        raise ResnetkitError(
-            f"The images are on two scales, which no window suits. {lost[0].name} has values from "
-            f"{windows.describe(lost[0].values)}, and {others[0].name} from "
-            f"{windows.describe(others[0].values)}. Of {counted(len(images), 'image')} that were "
-            f"measured, {len(lost):,} are like the first. Convert them all to one scale. If they "
-            "are on one, train with --set deep_window=LOW,HIGH."
-        )
+    if _are_many(lost, images) and others and is_other_type:
+        raise _two_scales(lost[0], others[0], len(lost), len(images))
+
+
+def _are_many(some: list[_DeepImage], images: list[_DeepImage]) -> bool:
+    return len(some) >= max(FEWEST_OF_A_CLASS, MIXED_FRACTION * len(images))
+
+
+def _two_scales(odd: _DeepImage, other: _DeepImage, count: int, total: int) -> ResnetkitError:
+    return ResnetkitError(
+        f"The images are on two scales, which no window suits. {odd.name} has values from "
+        f"{windows.describe(odd.values)}, and {other.name} from {windows.describe(other.values)}. "
+        f"Of {counted(total, 'image')} that were measured, {count:,} are like the first. Convert "
+        "them all to one scale. If they are on one, train with --set deep_window=LOW,HIGH."
+    )

@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from resnetkit.config.card import Window, Windowing
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, counted, listing
 from resnetkit.core.problems import Problem, other_scale
 from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, groups
-from resnetkit.data.checks import duplicates
+from resnetkit.data.checks import depths, duplicates
 from resnetkit.data.dataset import Dataset, Split, training_images
+from resnetkit.data.deep import Decoded
 from resnetkit.data.sources.caches import Thumbnails, ThumbnailSource
+from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms import window
 from resnetkit.data.workers import chunks, map_batches
 
@@ -46,6 +49,7 @@ class _Inspected:
     has_several_frames: bool
     has_extra_band: bool
     warning: str | None  # if its values do not suit the window
+    extent: Window | None  # of its values, if they are deep
 
 
 def check_listing(dataset: Dataset) -> Checked:
@@ -77,6 +81,7 @@ def check_files(
         *dataset.problems,
         *unreadable,
         *_file_problems(images),
+        *_scale_problems(images),
         *_copy_problems(dataset, copies),
         *groups.leaks(readable),
         *_class_problems(readable),
@@ -133,9 +138,9 @@ def _inspect_all(
         name = split.names[index]
         try:
             image = split.image(index, decoded_side)
+            signatures[row] = _signature(image, split.source, name)
         except UnreadableImage as error:
             return Problem("unreadable", name, error.reason)
-        signatures[row] = duplicates.signature(image)
         if thumbnails:
             thumbnails.put(name, image)
         return _Inspected(
@@ -147,6 +152,7 @@ def _inspect_all(
             has_several_frames=window.has_several_frames(image),
             has_extra_band=window.has_extra_band(image),
             warning=window.warning_of(image),
+            extent=window.extent_of(image),
         )
 
     def inspect_each(rows: range) -> list[_Inspected | Problem]:
@@ -161,6 +167,17 @@ def _inspect_all(
     unreadable = [outcome for outcome in outcomes if isinstance(outcome, Problem)]
     is_readable = np.array([isinstance(outcome, _Inspected) for outcome in outcomes], dtype=bool)
     return images, signatures[is_readable], unreadable
+
+
+def _signature(picture: Image.Image, source: ImageSource, name: str) -> np.ndarray:
+    """Return the picture's signature, or that of its stored values if the window left it blank."""
+    signature = duplicates.signature(picture)
+    if np.ptp(signature) or not window.extent_of(picture):
+        return signature
+    stored = source.read(name)
+    own_windowing = window.spanning([stored])
+    assert own_windowing
+    return duplicates.signature(window.to_picture(stored, own_windowing, name))
 
 
 def _without_unreadable(
@@ -189,13 +206,21 @@ def _find_copies(
 ) -> list[tuple[_Inspected, _Inspected]]:
     """Return each later copy of a picture, with the first."""
 
-    def in_detail(image: _Inspected) -> Image.Image:
-        source = dataset.splits[image.split_name].source.uncached()
-        return source.image(image.name, duplicates.COMPARED_SIDE)
+    def in_detail(image: _Inspected) -> Decoded:
+        return dataset.splits[image.split_name].source.read(image.name, duplicates.COMPARED_SIDE)
+
+    def look_alike(pair: list[Decoded], windowing: Windowing) -> bool:
+        pictures = [window.to_picture(image, windowing, "the image") for image in pair]
+        return duplicates.same_picture(*pictures)
 
     def confirm(first: int, second: int) -> bool:
         try:
-            return duplicates.same_picture(in_detail(images[first]), in_detail(images[second]))
+            pair = [in_detail(images[first]), in_detail(images[second])]
+            if not look_alike(pair, dataset.windowing):
+                return False
+            # The data's window may have clipped all that tells two deep images apart.
+            own_windowing = window.spanning(pair)
+            return own_windowing is None or look_alike(pair, own_windowing)
         except UnreadableImage:  # the file has changed since it was first read
             return False
 
@@ -213,7 +238,17 @@ def _file_problems(images: list[_Inspected]) -> list[Problem]:
             problems.append(Problem("several-frames", image.name, decode.FIRST_FRAME_ONLY))
         if image.has_extra_band:
             problems.append(Problem("extra-band", image.name, EXTRA_BAND))
-        if image.warning:
+    return problems
+
+
+def _scale_problems(images: list[_Inspected]) -> list[Problem]:
+    """Report the images that do not suit the window, but not the dark end of many exposures."""
+    extents = [image.extent for image in images if image.extent]
+    crossed = [top for top in window.CAMERA_MAXIMA if depths.count_just_over(top, extents)]
+    problems = []
+    for image in images:
+        is_merely_dark = image.extent and window.filled_maximum(image.extent) in crossed
+        if image.warning and not is_merely_dark:
             problems.append(other_scale(image.name, image.warning))
     return problems
 

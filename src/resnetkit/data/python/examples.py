@@ -12,9 +12,9 @@ import numpy as np
 
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
+from resnetkit.data.arrays import to_numpy
 from resnetkit.data.parsing import headings
 from resnetkit.data.python import images
-from resnetkit.data.sources.python_images import to_numpy
 from resnetkit.data.tree import is_image
 
 REPEATED_READS = 12  # of which a random flip changes one, all but surely

@@ -13,18 +13,15 @@ from PIL import Image
 from resnetkit.config.card import EIGHT_BITS
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.core.progress import Reporter
+from resnetkit.data.arrays import ValueRange, channels_last
 from resnetkit.data.deep import RawImage
 from resnetkit.data.sources.files import Files
 from resnetkit.data.sources.protocol import ImageSource
-from resnetkit.data.sources.python_images import PythonImages, SmallImages, channels_last
+from resnetkit.data.sources.python_images import PythonImages, SmallImages
 from resnetkit.data.transforms.window import to_picture
 
 SMALL_SIDE = 64  # up to this many pixels, images count as CIFAR-sized
 MAX_SMALL_BYTES = 4 << 30
-ROUNDING = 0.01  # by which resizing may take a float image outside its range
-LEAST_MAXIMUM_OF_255 = 16  # floats that stay under this do not run from 0 to 255
-FEWEST_LEVELS = 128  # of 255. Floats that span fewer, and lie between them, need a window.
-MOST_DEVIATIONS = 6  # from their mean, at which the values of normalised images lie
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def of_objects(
     what: str, count: int, fetch: Callable[[int], Any], reporter: Reporter
 ) -> GivenImages:
     """Name images by their positions. `what` says in messages whose they are."""
-    digest, values = hashlib.sha256(), _ValueRange()
+    digest, values = hashlib.sha256(), ValueRange()
     sizes: set[tuple[int, ...] | None] = set()  # None stands for a file
     for row in range(count):
         image = fetch(row)
@@ -105,46 +102,6 @@ def _checked_array(what: str, row: int, image: Any) -> np.ndarray:
             "numbers, shaped (height, width), or with 1, 3 or 4 channels before or after those."
         )
     return pixels
-
-
-@dataclass
-class _ValueRange:
-    """What has been seen of the values in a caller's arrays that are not uint8."""
-
-    lowest: float = np.inf
-    highest: float = -np.inf
-    are_integers: bool = True  # by their type
-    first: np.ndarray | None = None
-
-    def add(self, pixels: np.ndarray) -> None:
-        self.lowest = float(np.minimum(self.lowest, pixels.min()))  # unlike `min`, it keeps a NaN
-        self.highest = float(np.maximum(self.highest, pixels.max()))
-        self.are_integers &= pixels.dtype.kind in "iu"
-        if self.first is None:
-            self.first = pixels
-
-    def scale(self, what: str) -> float | None:
-        """Return what takes the arrays back to 0 to 255, or None if they are deep images."""
-        lowest, highest = self.lowest, self.highest
-        if self.first is None:
-            return 1
-        could_reach_255 = self.are_integers or highest >= LEAST_MAXIMUM_OF_255
-        if not self.are_integers and lowest >= -ROUNDING and highest <= 1 + ROUNDING:
-            scale = 255
-        elif lowest >= 0 and highest <= 255 + ROUNDING and could_reach_255:
-            scale = 1
-        elif lowest < 0 and max(-lowest, highest) <= MOST_DEVIATIONS:
-            raise ResnetkitError(
-                f"The images of {what} have values from {lowest:.3g} to {highest:.3g}. They look "
-                "normalised, which resnetkit does itself: leave out Normalize. If they are "
-                "measurements, save them as float TIFFs."
-            )
-        else:
-            return None
-        levels = self.first * np.float32(scale)
-        are_whole_levels = np.allclose(levels, levels.round(), rtol=0, atol=ROUNDING)
-        has_contrast = (highest - lowest) * scale >= FEWEST_LEVELS
-        return scale if are_whole_levels or has_contrast else None
 
 
 def _stacked(names: list[str], source: ImageSource) -> SmallImages | None:

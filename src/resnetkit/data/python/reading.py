@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.data.arrays import to_numpy
 from resnetkit.data.dataset import Dataset
 from resnetkit.data.formats import value_tables
 from resnetkit.data.pipeline import assembly, records
@@ -14,7 +15,6 @@ from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, NoLab
 from resnetkit.data.python import examples, images
 from resnetkit.data.python.examples import Examples
 from resnetkit.data.python.images import GivenImages
-from resnetkit.data.sources.python_images import to_numpy
 from resnetkit.data.tree import Tree
 
 FORMS = (

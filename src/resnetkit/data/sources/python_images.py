@@ -4,7 +4,6 @@ import io
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,39 +12,11 @@ from PIL import Image
 
 from resnetkit.config.card import EIGHT_BITS
 from resnetkit.core.errors import UnreadableImage
-from resnetkit.data import decode, deep
+from resnetkit.data import arrays, decode
 from resnetkit.data.deep import Decoded, RawImage
 from resnetkit.data.sources.memory import Memory
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.transforms.window import to_picture
-
-
-def to_numpy(value: Any) -> Any:
-    """Return a tensor as an array, and anything else as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    if tensor.is_floating_point():
-        tensor = tensor.float()  # NumPy has no bfloat16
-    return tensor.numpy()
-
-
-def channels_last(image: Any) -> np.ndarray | None:
-    """Return an array or a tensor as (H, W, C), or None if its shape is not an image's.
-
-    Where both orders of axes fit, a tensor has its channels first, and an array last.
-    """
-    array = to_numpy(image)
-    if array.ndim not in (2, 3) or not array.size:
-        return None
-    if array.ndim == 2:
-        return array[..., None]
-    is_tensor = array is not image
-    first_fits = array.shape[0] in decode.CHANNEL_COUNTS
-    last_fits = array.shape[2] in decode.CHANNEL_COUNTS
-    if first_fits and (is_tensor or not last_fits):
-        return array.transpose(1, 2, 0)
-    return array if last_fits else None
 
 
 class PythonImages(ImageSource):
@@ -108,15 +79,10 @@ class PythonImages(ImageSource):
             return item
         if isinstance(item, str | os.PathLike):
             return Path(item)
-        array = None if item is None else channels_last(item)
+        array = None if item is None else arrays.channels_last(item)
         if array is None:
             raise UnreadableImage(name, "there is no image")
-        if array.dtype == np.uint8 or not self._scale:
-            return decode.from_array(array)
-        if array.dtype == bool or array.shape[2] == 4:  # no camera stores these
-            levels = (array.astype(np.float32) * self._scale).round().clip(0, 255)
-            return decode.from_array(levels.astype(np.uint8))
-        return replace(deep.of_bands(array), scale=self._scale)
+        return arrays.as_image(array, self._scale)
 
 
 class SmallImages(PythonImages):

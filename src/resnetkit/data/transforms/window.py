@@ -4,6 +4,8 @@ An image that the model cannot be given is refused. One that it can, but whose v
 those that it was trained on, carries a warning. This imports no torch.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
 
@@ -16,6 +18,7 @@ from resnetkit.data.deep import MAX_16_BITS, Decoded, RawImage, with_white_at_16
 SEVERAL_FRAMES_KEY = "resnetkit_several_frames"
 EXTRA_BAND_KEY = "resnetkit_extra_band"
 WARNING_KEY = "resnetkit\0warning"  # no file's own text can have this key
+EXTENT_KEY = "resnetkit\0extent"
 
 DEPTH_NAMES = {"8-bit": "8-bit values", "integer": "integers of over 8 bits", "float": "floats"}
 SAMPLED_VALUES = 1 << 16  # of an image, by which its range is judged
@@ -23,6 +26,9 @@ TAIL = 0.005  # the fraction of an image's values, at each end, that does not co
 DARK_LEVEL = 16  # of 255. An image with nothing brighter has lost four of its eight bits.
 BEYOND_WHITE = 1.1  # times the window: a level that noise on a white background does not reach
 FEWEST_LEVELS = 64  # that a deep image must span without a window, to pass for an ordinary picture
+CAMERA_MAXIMA = (255, 1023, 4095, 16383, 65535)  # of 8 to 16 bits
+NEAR_MAXIMUM = 0.9
+NEXT_CAMERA = 3  # times a camera's maximum: a value that is high for one of two more bits
 
 
 def to_picture(image: Decoded, windowing: Windowing, name: str) -> Image.Image:
@@ -30,13 +36,18 @@ def to_picture(image: Decoded, windowing: Windowing, name: str) -> Image.Image:
     if isinstance(image, Image.Image):
         _require_8_bits_known(windowing, name)
         return image
-    warning = None
+    warning = extent = None
     if image.depth == "8-bit" or (image.scale and windowing.takes_8_bits):
         _require_8_bits_known(windowing, name)
         levels = _rounded(image.values.astype(np.float32) * (image.scale or 1))
     elif windowing.window:
         levels = _rounded(_stretched(image.brightness, windowing.window))
-        warning = _check_against_window(image, windowing, name)
+        values = value_range(image.brightness)
+        if values is None:
+            raise UnreadableImage(name, "none of its values is a finite number")
+        extent = up_to_peak(image.brightness, values)
+        warning = _check_against_window(image, values, windowing, name)
+        warning = warning or _check_bits(extent, windowing.window)
     else:
         image = with_white_at_16_bits(image)
         # Before depths were recorded, zero was black in every file.
@@ -52,6 +63,7 @@ def to_picture(image: Decoded, windowing: Windowing, name: str) -> Image.Image:
     picture.info[SEVERAL_FRAMES_KEY] = image.has_several_frames
     picture.info[EXTRA_BAND_KEY] = image.has_extra_band
     picture.info[WARNING_KEY] = warning
+    picture.info[EXTENT_KEY] = extent
     return picture
 
 
@@ -68,6 +80,23 @@ def has_extra_band(picture: Image.Image) -> bool:
 def warning_of(picture: Image.Image) -> str | None:
     """Return how the picture's stored values differ from what its model expects, if they do."""
     return picture.info.get(WARNING_KEY)
+
+
+def extent_of(picture: Image.Image) -> Window | None:
+    """Return the range of the stored values, `up_to_peak`, if a window made the picture."""
+    return picture.info.get(EXTENT_KEY)
+
+
+def spanning(images: Sequence[Decoded]) -> Windowing | None:
+    """Return the windowing that just holds these images' values, if all of them are deep."""
+    ranges = []
+    for image in images:
+        if not isinstance(image, RawImage) or not image.needs_window:
+            return None
+        ranges.append(value_range(image.brightness) or (0, 0))
+    low, high = float(np.min(ranges)), float(np.max(ranges))
+    margin = 0 if high > low else max(1, abs(low) / 1000)  # so that spots on a blank frame show
+    return Windowing(depths=("integer", "float"), window=(low - margin, high + margin))
 
 
 def describe(window: Window) -> str:
@@ -133,11 +162,27 @@ def value_range(values: np.ndarray) -> Window | None:
     return low, high
 
 
+def up_to_peak(values: np.ndarray, bulk: Window) -> Window:
+    """Return an image's *extent*: its `value_range`, raised to the highest value but outliers."""
+    low, high = bulk
+    is_near = values <= np.float64(high + (high - low))
+    return low, float(values[is_near].max())
+
+
 def misses(values: Window, window: Window) -> bool:
     """Return whether an image with this range of `values` is lost in `window`, or far beyond it."""
     width = window[1] - window[0]
     low, high = ((value - window[0]) / width for value in values)
     return high * 255 <= DARK_LEVEL or (low + high) / 2 > BEYOND_WHITE
+
+
+def filled_maximum(extent: Window) -> int | None:
+    """Return a camera's maximum, if an image's `extent` runs from near zero to just under it."""
+    low, peak = extent
+    for maximum in CAMERA_MAXIMA:
+        if low < maximum / 4 and NEAR_MAXIMUM * maximum <= peak <= maximum:
+            return maximum
+    return None
 
 
 def _require_8_bits_known(windowing: Windowing, name: str) -> None:
@@ -149,12 +194,11 @@ def _require_8_bits_known(windowing: Windowing, name: str) -> None:
         )
 
 
-def _check_against_window(image: RawImage, windowing: Windowing, name: str) -> str | None:
+def _check_against_window(
+    image: RawImage, values: Window, windowing: Windowing, name: str
+) -> str | None:
     """Return any warning about a deep image for a model with a window, or refuse the image."""
     assert windowing.window
-    values = value_range(image.brightness)
-    if values is None:
-        raise UnreadableImage(name, "none of its values is a finite number")
     is_known_depth = image.depth in windowing.depths
     is_lost = misses(values, windowing.window)
     if is_known_depth and not is_lost:
@@ -168,6 +212,17 @@ def _check_against_window(image: RawImage, windowing: Windowing, name: str) -> s
     if is_lost:
         raise UnreadableImage(name, f"{difference}. Give it in the units of the training images")
     return f"{difference}. It is taken to be in the same units"
+
+
+def _check_bits(extent: Window, window: Window) -> str | None:
+    """Return a warning if an image seems to be from a camera of fewer bits than `window` is for."""
+    maximum = filled_maximum(extent)
+    if maximum is None or window[1] <= NEXT_CAMERA * maximum:
+        return None
+    return (
+        f"its values, from {describe(extent)}, just fill {maximum.bit_length()} bits, and the "
+        f"model is for {describe(window)}. If its camera has no more bits, convert it to that scale"
+    )
 
 
 def _check_without_window(
