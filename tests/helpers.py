@@ -114,7 +114,7 @@ def on_cpu(precision="fp32", backend="torch"):
     return runtime.start(Hardware("cpu", precision, None, backend))
 
 
-def recipe_for(name, model, images=50_000, side=32, **settings):
+def recipe_for(name, model, images=50_000, side=32, classes=10, **settings):
     """Return a classifier's recipe on a CPU, for data like CIFAR-10 unless told otherwise."""
     context = RecipeContext(
         architecture=architectures.parse(model),
@@ -124,6 +124,7 @@ def recipe_for(name, model, images=50_000, side=32, **settings):
         mirrorable=True,
         accelerated=False,
         device_memory=0,
+        classes=classes,
     )
     return recipes.resolve({"name": name, "model": model, **settings}, context)
 

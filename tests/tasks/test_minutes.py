@@ -25,7 +25,7 @@ from resnetkit.reports import render
 from resnetkit.results import Metric
 from resnetkit.results.runs import Run
 from resnetkit.tasks import timing
-from resnetkit.tasks.classification import diagnostics
+from resnetkit.tasks.classification import diagnostics, selection
 from resnetkit.tasks.classification.minutes import choose_finetune
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
@@ -236,6 +236,19 @@ def test_a_fine_tune_says_how_long_the_whole_run_will_take(new_photos, trained, 
         clock, new_photos, model=trained.run, steps=5, batch_size=4, set=UNMIRRORED
     )
     assert forecast.startswith("A whole run should take")
+    assert announced_seconds(forecast) == pytest.approx(result.seconds, rel=0.1)
+
+
+@pytest.mark.parametrize(("mistakes", "subject"), [(1000, "Without"), (0, "With")])
+def test_a_run_with_a_trial_says_how_long_it_will_take_either_way(
+    new_photos, trained, clock, monkeypatch, mistakes, subject
+):
+    monkeypatch.setattr(selection, "MIN_ERROR_TO_TUNE", 0)
+    monkeypatch.setattr(selection, "MIN_MISTAKES_TO_TUNE", mistakes)
+    settings = UNMIRRORED | {"tuning_trial": True}
+    result = resnetkit.train(new_photos, model=trained.run, steps=5, batch_size=4, set=settings)
+    forecast = [note for note in result.notes if "should take about" in note][-1]
+    assert forecast.startswith(f"{subject} tuning, the run should take")
     assert announced_seconds(forecast) == pytest.approx(result.seconds, rel=0.1)
 
 

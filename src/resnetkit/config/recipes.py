@@ -86,6 +86,7 @@ class RecipeContext:
     device_memory: int  # bytes; 0 on a CPU
     # The typical size of a weight in the pretrained filters; 0 from scratch.
     filter_scale: float = 0
+    classes: int = 1
 
 
 class _FlatKey(NamedTuple):
@@ -126,9 +127,9 @@ class Recipe(Frozen):
         return {key: field for key, _, field in cls._flat_keys()}
 
     @classmethod
-    def execution_keys(cls) -> set[str]:
-        """Return the keys that a resumed run may change."""
-        return {key for key, section, _ in cls._flat_keys() if section == "execution"}
+    def keys_of(cls, *sections: str) -> set[str]:
+        """Return the keys of those sections."""
+        return {key for key, section, _ in cls._flat_keys() if section in sections}
 
     @classmethod
     def from_flat(cls, settings: Settings) -> Self:
@@ -176,7 +177,7 @@ class Recipe(Frozen):
     def resumed(self, given: Settings) -> Self:
         """Return this stored recipe for `--resume`, unless the `given` settings contradict it."""
         stored = self.flat()
-        changeable = self.execution_keys()
+        changeable = self.keys_of("execution")
         for key, value in given.items():
             if key not in changeable and stored[key] != value:
                 raise ResnetkitError(

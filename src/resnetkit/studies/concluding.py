@@ -39,7 +39,7 @@ NEUTRAL_SETTINGS = {
     "validation",
     "check_limit",
     "micro_batch",
-    *ClassifierRecipe.execution_keys(),
+    *ClassifierRecipe.keys_of("execution"),
 }
 
 # benchmarks/package_runs.py writes the measurements, and each network's weights.

@@ -60,7 +60,7 @@ class StudyFolder:
             return requested
         stored = setting_parser.parse({}, manifest.settings, ClassifierRecipe.flat_fields())
         for key, value in requested.items():
-            if key not in ClassifierRecipe.execution_keys() and stored.get(key) != value:
+            if key not in ClassifierRecipe.keys_of("execution") and stored.get(key) != value:
                 earlier = f"{key}={stored[key]}" if key in stored else f"no {key}"
                 raise ResnetkitError(
                     f"The runs in {self.path} were given {earlier}, not {value}, and a study "

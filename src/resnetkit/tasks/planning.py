@@ -99,6 +99,7 @@ def first_draft(
         accelerated=runtime.accelerated,
         device_memory=runtime.device_memory,
         filter_scale=_filter_scale(start),
+        classes=len(dataset.classes),
     )
     return Draft(resolve, {"name": recipe_name, "model": model}, setup.overrides, context, start)
 

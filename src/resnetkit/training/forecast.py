@@ -22,10 +22,10 @@ class Forecast:
         self._announced = False
         self._is_first_phase = True
 
-    def announce(self, seconds: float) -> None:
+    def announce(self, seconds: float, subject: str) -> None:
         """Note the time of the whole run, given the `seconds` that its remaining work takes."""
         self._announced = True
-        self._note("A whole run", time.perf_counter() - self.started + seconds)
+        self._note(subject, time.perf_counter() - self.started + seconds)
 
     def omit(self) -> None:
         """Note nothing, because the user has set the run's time."""

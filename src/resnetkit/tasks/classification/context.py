@@ -10,7 +10,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.classification.diagnostics import LabelErrors
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
-from resnetkit.tasks.classification.recipes import HEAD_PHASE, ClassifierRecipe
+from resnetkit.tasks.classification.recipes import HEAD_PHASE, NETWORK_PHASE, ClassifierRecipe
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.classification.teacher import Teacher
 from resnetkit.tasks.evaluation import VALIDATING
@@ -59,6 +59,13 @@ class Candidate:
     train_features: SplitFeatures | None = None
     validation_features: Tensor | None = None
 
+    def evidence(self, mask: np.ndarray) -> list[HeadLogits]:
+        """Return the logits of the unseen images in `mask`, and any calibration sample."""
+        samples = [self.unseen.where(mask)]
+        if self.calibration_sample:
+            samples.append(self.calibration_sample)
+        return samples
+
 
 @dataclass(frozen=True)
 class TrainedStages:
@@ -69,6 +76,10 @@ class TrainedStages:
     @property
     def unseen_images(self) -> Split:
         return self.candidates[0].unseen.split
+
+    @property
+    def has_trained_network(self) -> bool:
+        return self.candidates[-1].stage == NETWORK_PHASE
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,11 @@ def advise_time_or_data(
             "would help."
         )
     curve = [metric for metric in history if metric.phase == NETWORK_PHASE]
+    if not curve:
+        return (
+            "Only the heads were fitted. More data is likelier to help than a short tuning, but a "
+            "long one may gain a little: train again with --minutes."
+        )
     late_from = (1 - LAST_STEPS) * curve[-1].step
     train_error = statistics.fmean(point.train_error for point in curve if point.step > late_from)
     is_underfitted = train_error > (error / 2 if comparable else max(error, 0.1))

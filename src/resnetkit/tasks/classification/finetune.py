@@ -1,7 +1,8 @@
 """The recipe `finetune`, in two stages. Each gives a candidate, and `selection` keeps one.
 
 1. New heads are fitted to the frozen network's features, and cross-validated.
-2. A copy of the network is tuned, starting from those heads.
+2. A copy of the network is tuned, starting from those heads. With `tuning_trial`, that is done
+   only if the heads leave enough mistakes.
 
 The heads' out-of-fold logits point to label errors. With --folds they are what is scored. Where
 validation images are few, they help to calibrate, and show whether tuning has done harm.
@@ -39,17 +40,18 @@ def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     # These two may refuse a size, so they come before any work.
     untrained = with_new_heads(start, context)
     tuned_card = _finetuned_card(start, recipe.test_size, context)
-    if recipe.schedule.minutes:  # measuring again would take time that the plan has given away
-        context.job.forecast.omit()
-    else:
-        estimate = minutes.estimate_finetune(start, context, timed_steps=1)
-        context.job.forecast.announce(estimate.seconds(recipe.schedule.steps))
+    _forecast(start, context)
 
     first_stage = _fit_frozen(untrained, context)
+    (frozen,) = first_stage.candidates
     if recipe.head.only:
         return first_stage
+    if recipe.head.tuning_trial:
+        if not _tuning_pays(frozen, context):
+            return first_stage
+        rest = minutes.estimate_finetune(start, context, timed_steps=1, has_heads=True)
+        context.job.forecast.announce(rest.seconds(recipe.schedule.steps), "With tuning, the run")
 
-    (frozen,) = first_stage.candidates
     tuned, images_per_second = _tune(frozen.model, tuned_card, context)
     if recipe.data.folds:
         tuned = replace(tuned, unseen=_tune_each_fold(start, tuned_card, frozen.unseen, context))
@@ -58,6 +60,18 @@ def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     if frozen.calibration_sample:
         tuned = _with_calibration_sample(tuned, frozen, context)
     return TrainedStages([frozen, tuned], images_per_second, first_stage.label_errors)
+
+
+def _forecast(start: Model, context: ClassifierContext) -> None:
+    """Say how long the run will take, or its first stage if the second is not yet decided."""
+    recipe, forecast = context.recipe, context.job.forecast
+    if recipe.schedule.minutes:  # measuring again would take time that the plan has given away
+        forecast.omit()
+    elif recipe.head.only or recipe.head.tuning_trial:
+        forecast.announce(minutes.seconds_for_heads(start, context), "Without tuning, the run")
+    else:
+        estimate = minutes.estimate_finetune(start, context, timed_steps=1)
+        forecast.announce(estimate.seconds(recipe.schedule.steps), "A whole run")
 
 
 def _finetuned_card(start: Model, size: int, context: ClassifierContext) -> Card:
@@ -122,6 +136,22 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
 
 
 # Stage 2
+
+
+def _tuning_pays(frozen: Candidate, context: ClassifierContext) -> bool:
+    """Return whether the frozen network leaves enough for tuning to gain, and tell the user."""
+    every_image = np.ones(len(frozen.unseen.split), bool)
+    trial = context.job.runtime.group.decide(
+        lambda: selection.tuning_trial(frozen, context, every_image), selection.TuningTrial
+    )
+    decision = "too few mistakes for a short tuning to pay. --set heads_only=false tunes anyway"
+    if trial.pays:
+        decision = "enough mistakes for tuning to pay. --set heads_only=true skips it"
+    context.job.reporter.note(
+        f"With an error of about {trial.error:.0%} and {trial.training_images:,} training images, "
+        f"the frozen network leaves {decision}."
+    )
+    return trial.pays
 
 
 def _tune(frozen: Model, card: Card, context: ClassifierContext) -> tuple[Candidate, float]:

@@ -16,7 +16,7 @@ from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.selection import Selection
 from resnetkit.tasks.evaluation import PerImage
-from resnetkit.tasks.trainer import Fitted, no_score
+from resnetkit.tasks.trainer import FINETUNE, Fitted, no_score
 
 FOLDS_SPLIT = "folds"  # the name of the scored split under --folds
 PICTURED_LABEL_ERRORS = 24
@@ -37,9 +37,9 @@ def finish(trained: TrainedStages, context: ClassifierContext) -> Fitted:
         evaluation,
         findings,
         trained.images_per_second,
-        stages=selected.stage_scores if len(trained.candidates) > 1 else {},
+        stages=selected.stage_scores if recipe.name == FINETUNE else {},
         stage=selected.candidate.stage,
-        steps=0 if recipe.head.only else None,
+        steps=None if trained.has_trained_network else 0,
     )
     engine = Engine(model, job.runtime)
     evaluator = ClassifierEvaluator(Classifier(context.scheme, [engine]))
@@ -71,7 +71,7 @@ def _with_findings(
         listed = [error.mistake for error in errors.mistakes]
         fitted = replace(fitted, label_errors=listed, estimated_label_errors=errors.estimate)
 
-    if evaluation.split != "train" and not recipe.head.only:
+    if evaluation.split != "train":
         advice = diagnostics.advise_time_or_data(
             context.job.history,
             fitted.stages,

@@ -112,7 +112,8 @@ def fit_heads(
             cross_validate=cross_validate,
         )
         intermediate.layer.copy_to(network.intermediate.fc)
-    last = _fit_last_layer(train, model.projection, context, cross_validate)
+    projection = model.projection if context.recipe.head.projection else None
+    last = _fit_last_layer(train, projection, context, cross_validate)
     last.layer.copy_to(network.head.fc)
 
     if last.out_of_fold_logits is None:

@@ -53,38 +53,33 @@ class _TrainingRates:
     per_loaded_image: float  # seconds to load an image, if training keeps them all in memory
 
 
-def estimate_finetune(start: Model, context: ClassifierContext, timed_steps: int) -> TimeEstimate:
-    """Return the time of a fine-tune, as measured on a copy of `start`."""
-    recipe, splits, runtime = context.recipe, context.splits, context.job.runtime
-    preprocessing = start.card.preprocessing.changed(
-        size=recipe.test_size,
-        resize=recipe.input.resize,
-        scale_to=None,
-        mirror=recipe.input.mirror_test,
-    )
-    network = copy.deepcopy(start.network)
-    with forked_rng(runtime.device):
-        network.new_heads(context.class_count, intermediate=False)
-    model = Model(context.new_card(start.card.architecture, preprocessing, ""), network)
+def seconds_for_heads(start: Model, context: ClassifierContext) -> float:
+    """Return the time of a run that only fits heads to `start`."""
+    model = _throwaway_copy(start, context)
+    rates = _measure_prediction(model, context, timed_steps=1)
+    images = _fitted_images(context) + sum(map(len, context.splits.held_out.values()))
+    seconds = images * rates.per_image + ENGINES_WITHOUT_TUNING * rates.per_engine
+    return seconds + _seconds_of_fitting(model, context) + timing.REPORT_SECONDS
+
+
+def estimate_finetune(
+    start: Model, context: ClassifierContext, timed_steps: int, has_heads: bool = False
+) -> TimeEstimate:
+    """Return the time of a run that tunes `start`, or of what is left once it `has_heads`."""
+    model = _throwaway_copy(start, context)
     rates = _measure_prediction(model, context, timed_steps)
-
-    fitted_images = min(len(splits.train), recipe.head.images)
-    width = network.head.fc.in_features
-    if recipe.head.intermediate:
-        width += 2 * sum(network.channels[:-1])
-    head_seconds = heads.estimate_seconds(fitted_images, width, context.class_count, runtime)
-    held_out_images = sum(len(split) for split in splits.held_out.values())
-    if recipe.head.only:
-        images = fitted_images + held_out_images
-        fixed = images * rates.per_image + head_seconds + ENGINES_WITHOUT_TUNING * rates.per_engine
-        return runtime.group.decide(lambda: TimeEstimate(0, fixed), TimeEstimate)
-
-    tunings = 1 + (recipe.data.folds or 0)
-    per_tuning = head_seconds + ENGINES_WITH_TUNING * rates.per_engine
-    fixed = _predicted_images(context, len(network.channels)) * rates.per_image
+    tunings = 1 + (context.recipe.data.folds or 0)
+    images = _predicted_images(context, len(model.network.channels))
+    engines, fittings = tunings * ENGINES_WITH_TUNING, tunings
+    if has_heads:
+        images -= _fitted_images(context) + len(context.splits.held_out.get("val", ()))
+        engines -= ENGINES_WITHOUT_TUNING
+        fittings -= 1
+    fixed = images * rates.per_image + engines * rates.per_engine
+    fixed += fittings * _seconds_of_fitting(model, context)
     per_step = _measure_training(model, context, timed_steps).per_step
-    estimate = TimeEstimate(tunings * per_step, fixed + tunings * per_tuning)
-    return runtime.group.decide(lambda: estimate, TimeEstimate)
+    estimate = TimeEstimate(tunings * per_step, fixed)
+    return context.job.runtime.group.decide(lambda: estimate, TimeEstimate)
 
 
 def estimate_from_scratch(context: ClassifierContext, timed_steps: int) -> TimeEstimate:
@@ -108,10 +103,38 @@ def estimate_from_scratch(context: ClassifierContext, timed_steps: int) -> TimeE
     return TimeEstimate(per_step, fixed)
 
 
+def _throwaway_copy(start: Model, context: ClassifierContext) -> Model:
+    """Return a copy of `start` to measure, with this run's classes and size of testing."""
+    recipe = context.recipe
+    preprocessing = start.card.preprocessing.changed(
+        size=recipe.test_size,
+        resize=recipe.input.resize,
+        scale_to=None,
+        mirror=recipe.input.mirror_test,
+    )
+    network = copy.deepcopy(start.network)
+    with forked_rng(context.job.runtime.device):
+        network.new_heads(context.class_count, intermediate=False)
+    return Model(context.new_card(start.card.architecture, preprocessing, ""), network)
+
+
+def _fitted_images(context: ClassifierContext) -> int:
+    return min(len(context.splits.train), context.recipe.head.images)
+
+
+def _seconds_of_fitting(model: Model, context: ClassifierContext) -> float:
+    """Return the time that `model`'s heads take to fit, once their features are there."""
+    width = model.network.head.fc.in_features
+    if context.recipe.head.intermediate:
+        width += 2 * sum(model.network.channels[:-1])
+    images, runtime = _fitted_images(context), context.job.runtime
+    return heads.estimate_seconds(images, width, context.class_count, runtime)
+
+
 def _predicted_images(context: ClassifierContext, stage_count: int) -> int:
     """Return how many images a fine-tune puts through its network outside the training steps."""
     recipe, splits = context.recipe, context.splits
-    fitted_images = min(len(splits.train), recipe.head.images)
+    fitted_images = _fitted_images(context)
     held_out_images = sum(len(split) for split in splits.held_out.values())
     if recipe.refits_intermediate_head(stage_count):
         for_heads, summarised = 2 * fitted_images, 0

@@ -72,7 +72,9 @@ class HeadSettings(Frozen):
     whitening: Annotated[float, Field(ge=0.1, le=1e6)] | None = Field(None, alias="head_whitening")
     images: Count = Field(50_000, alias="head_images")
     intermediate: bool = Field(False, alias="intermediate_head")
+    projection: bool = Field(True, alias="head_projection")
     only: bool = Field(False, alias="heads_only")
+    tuning_trial: bool = False  # tune only if the heads' mistakes say that it will pay
 
 
 class ClassifierExecution(ExecutionSettings):
@@ -116,8 +118,13 @@ FAST_BATCH = 250
 NARROW_FAST_NETWORK_IMAGES = 500_000  # seen in a run. The narrow network levels off by then.
 # CLIP's BatchNorms divide by small variances, and at the usual rate tuning undoes its features.
 CLIP_RELATIVE_LR = 0.001
-# With --folds, the network is tuned only if one of these is given, since each fold takes a tuning.
-TUNING_KEYS = {"epochs", "steps", "minutes", "lr", "batch_size", "frozen_stages", "teacher"}
+# From this many images a class, the features behind CLIP's embeddings give the better last layer.
+IMAGES_TO_OUTGROW_PROJECTION = 50
+# To give one of these is to say whether to tune: all but the first have no other use.
+TUNING_KEYS = {"heads_only", "batch_size", "test_size", "start_size", "label_smoothing", "teacher"}
+TUNING_KEYS |= ClassifierRecipe.keys_of(
+    "optimizer", "schedule", "freezing", "augmentation", "network"
+)
 
 
 def _paper(context: RecipeContext, user_settings: Settings) -> Settings:
@@ -237,7 +244,7 @@ def _finetune(context: RecipeContext, user_settings: Settings) -> Settings:
         "evaluations": 0,
         "intermediate_head": True,
         "head_whitening": 3,
-        "heads_only": bool(user_settings.get("folds")) and TUNING_KEYS.isdisjoint(user_settings),
+        "head_projection": context.images < IMAGES_TO_OUTGROW_PROJECTION * context.classes,
     }
     if context.architecture.small_images:
         settings.update(size=context.fixed_size, augment="shift", shift=2, epochs=10)
@@ -247,6 +254,12 @@ def _finetune(context: RecipeContext, user_settings: Settings) -> Settings:
         # CLIP's mean features shift with the size, so it trains at the size of testing.
         settings.update(size=224 if is_clip else 192, test_size=224, head_size=224)
         settings.update(frozen_stages=0 if context.accelerated else 3)
+
+    if TUNING_KEYS.isdisjoint(user_settings):
+        if user_settings.get("folds"):  # each fold would take a tuning
+            settings["heads_only"] = True
+        elif settings.get("frozen_stages"):  # a short tuning of the last stage seldom gains
+            settings["tuning_trial"] = True
     return settings
 
 

@@ -1,8 +1,9 @@
 """What is chosen once a classifier is trained, and the score of that choice.
 
-Images that the model has not learnt from choose the stage to keep, the blend of its two heads, its
-temperature and its thresholds. Scoring the choice on those same images would flatter it. So the
-score is cross-fitted: each fold of the images is scored by what the other folds choose.
+Images that the model has not learnt from choose whether to tune, the stage to keep, the blend of
+its two heads, its temperature and its thresholds. Scoring the choice on those same images would
+flatter it. So the score is cross-fitted: each fold of the images is scored by what the other folds
+choose.
 
 Shapes:
     head logits  (N, heads, classes): the last layer's, then any intermediate head's
@@ -41,6 +42,10 @@ MAX_TEMPERATURE_LOGITS = 1_000_000  # that a temperature is fitted to
 ENOUGH_TO_CALIBRATE = 100  # validation images. With fewer, training images help, out of fold.
 MAX_CALIBRATION_SAMPLE = 300  # of those. More would drown out the validation images.
 
+# Tuning pays if the frozen network's error is this large, and this many training images have it.
+MIN_ERROR_TO_TUNE = 0.05
+MIN_MISTAKES_TO_TUNE = 200
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -71,14 +76,15 @@ def select(
             scores[stage] = context.scheme.score_logits(candidate.model.card, images, logits)
 
     best, *later = [candidate for candidate in trained.candidates if not candidate.is_degraded]
+    if later and context.recipe.head.tuning_trial and not tuning_trial(best, context, mask).pays:
+        later = []  # these images would not have had the network tuned
     for candidate in later:  # a tie goes to the later stage, as does a run with no scores
         if scores.get(candidate.stage, 0) >= scores.get(best.stage, 0):
             best = candidate
 
-    head_logits, labels = best.unseen.logits[mask], images.labels
-    if best.calibration_sample:
-        head_logits = np.concatenate([head_logits, best.calibration_sample.logits])
-        labels = np.concatenate([labels, best.calibration_sample.split.labels])
+    samples = best.evidence(mask)
+    head_logits = np.concatenate([sample.logits for sample in samples])
+    labels = np.concatenate([sample.split.labels for sample in samples])
     blend = blends[best.stage]
     card = calibrate(context.scheme, best.model.card, blend_heads(head_logits, blend), labels)
     return Selection(best, blend, card, scores)
@@ -119,6 +125,41 @@ def cross_fit(
         problems=evaluation.problems,
         cross_fitted=True,
     )
+
+
+# Whether to tune
+
+
+@dataclass(frozen=True)
+class TuningTrial:
+    """How much the frozen network leaves for a short tuning to gain.
+
+    Tuning learns from the images that the heads find hard, and mends only a small part of the
+    errors. So it needs many such images, and an error of which a small part is worth the time.
+    """
+
+    error: float  # on images that the heads have not learnt from
+    training_images: int
+
+    @property
+    def pays(self) -> bool:
+        mistakes = self.error * self.training_images
+        return self.error >= MIN_ERROR_TO_TUNE and mistakes >= MIN_MISTAKES_TO_TUNE
+
+
+def tuning_trial(frozen: Candidate, context: ClassifierContext, mask: np.ndarray) -> TuningTrial:
+    """Return the trial of `frozen` on the unseen images in `mask`, and any calibration sample.
+
+    With no image at all, the error is taken to be 1.
+    """
+    right, images = 0.0, 0
+    for sample in frozen.evidence(mask):
+        if len(sample.split):
+            logits = blend_heads(sample.logits, EVEN_BLEND)
+            score = context.scheme.score_logits(frozen.model.card, sample.split, logits)
+            right += score * len(sample.split)
+            images += len(sample.split)
+    return TuningTrial(1 - right / max(1, images), len(context.splits.train))
 
 
 # Blending the two heads

@@ -47,6 +47,8 @@ class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
     def length_in_words(self) -> str:
         if self.recipe.head.only:
             return "new heads on the frozen network"
+        if self.recipe.head.tuning_trial:
+            return f"new heads and, if tuning pays, {super().length_in_words()}"
         return super().length_in_words()
 
 
@@ -251,9 +253,11 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
 
 def _resolve(settings: Settings, context: RecipeContext, start: Model | None) -> ClassifierRecipe:
     recipe = recipes.resolve(settings, context)
-    if recipe.head.only and (recipe.name != FINETUNE or recipe.schedule.minutes):
+    may_skip_tuning = recipe.head.only or recipe.head.tuning_trial
+    if may_skip_tuning and (recipe.name != FINETUNE or recipe.schedule.minutes):
         raise ResnetkitError(
-            "heads_only is for --recipe finetune, and leaves no tuning for --minutes to plan."
+            "heads_only and tuning_trial are for --recipe finetune, and may leave no tuning for "
+            "--minutes to plan."
         )
     return recipe
 
