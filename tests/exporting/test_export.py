@@ -27,7 +27,7 @@ from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
 from resnetkit.data.opening import open_dataset
-from resnetkit.exporting import exporter, graph, quantising
+from resnetkit.exporting import calibration, exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 
 EXAMPLE = code_blocks(ROOT / "docs/deployment.md", "python")[0]
@@ -152,7 +152,7 @@ def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, pho
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     tmp_path, trained, traced_once, monkeypatch
 ):
-    monkeypatch.setattr(quantising, "CALIBRATIONS", {"far too tight": 0.499})
+    monkeypatch.setattr(calibration, "CLIPPED_FRACTIONS", [0.499])  # far too tight
     monkeypatch.setattr(quantising, "SEGMENTS", 3)
     monkeypatch.setattr(quantising, "MAX_FLOAT_SEGMENTS", 1)
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)

@@ -11,7 +11,7 @@ from torch import nn
 
 from resnetkit.backends.onnx import session
 from resnetkit.core.progress import Reporter
-from resnetkit.exporting import graph, quantising, rounding
+from resnetkit.exporting import calibration, graph, quantising, rounding
 from resnetkit.models.attention_pool import AttentionPool
 from resnetkit.tasks.exportable import Signature
 
@@ -64,7 +64,7 @@ def test_the_int8_graph_is_nearer_than_the_nearest_weights_would_be(side):
     def damage(other):
         return float(np.sqrt(np.mean((outputs(other, unseen) - expected) ** 2)))
 
-    quantiser = quantising.Quantiser(proto, images(16, 2), damage, 1, Reporter())
+    quantiser = quantising.Quantiser(proto, images(16, 2), lambda *_: 0, 1, Reporter())
     quantised = next(quantiser.graphs()).proto
     step = np.float32(40 / rounding.LEVELS)
     assert damage(quantised) < 0.6 * damage(convolutions((weight / step).round() * step))
@@ -77,7 +77,7 @@ def test_weights_land_on_the_quantisers_steps_even_if_inputs_never_vary_or_a_fil
     weight, statistics = filters(3), rounding.ChannelStatistics(CHANNELS)
     weight[0] = 0
     for maps in inputs.astype(np.float32):
-        statistics.add(maps, np.random.default_rng(0))
+        statistics.add(maps[None], np.random.default_rng(0))
     new, bias = rounding.round_weights(weight, np.ones(OUTPUTS, np.float32), statistics)
     levels = new[1:] / np.abs(new[1:]).max((1, 2, 3), keepdims=True) * rounding.LEVELS
     np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
@@ -86,6 +86,26 @@ def test_weights_land_on_the_quantisers_steps_even_if_inputs_never_vary_or_a_fil
     np.testing.assert_allclose(
         new.sum((2, 3)) @ mean + bias, weight.sum((2, 3)) @ mean + 1, rtol=1e-3, atol=0.01
     )
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "normal", "laplace", "exponential"])
+def test_no_percentile_gives_a_clearly_better_range(distribution):
+    values = getattr(np.random.default_rng(0), distribution)(size=300_000).astype(np.float32)
+
+    def squared_error(low, high):
+        step = (high - min(low, 0)) / 255
+        return np.mean(((values.clip(low, high) / step).round() * step - values) ** 2)
+
+    chosen = calibration.best_range(values)
+    for fraction in (1e-2, 1e-3, 1e-4, 1e-5, 0):
+        rival = squared_error(*np.quantile(values, [fraction, 1 - fraction]))
+        assert squared_error(chosen.low, chosen.high) < 1.02 * rival
+
+
+def test_calibration_keeps_the_outputs_of_every_image_in_order():
+    proto, inputs = convolutions(filters(3)), images(9, 2)
+    calibrated = calibration.calibrate(proto, proto.graph.node, inputs, 1, Reporter())
+    np.testing.assert_allclose(calibrated.outputs["y"], outputs(proto, inputs), atol=1e-3)
 
 
 def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatch):
@@ -97,7 +117,7 @@ def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatc
     inputs = torch.randn(8, 3, 6, 6)
     signature = Signature(inputs, "inputs", ["features"], {0: "batch"})
     proto = graph.trace(SimpleNamespace(module=module, signature=signature))
-    quantiser = quantising.Quantiser(proto, inputs.numpy(), lambda _: 0, 1, Reporter())
+    quantiser = quantising.Quantiser(proto, inputs.numpy(), lambda *_: 0, 1, Reporter())
     packed = next(quantiser.graphs()).proto
     onnx.checker.check_model(packed)
     assert packed.ByteSize() < 0.35 * proto.ByteSize()

@@ -63,7 +63,7 @@ def export(
         )
         splits = dataset.splits
 
-    on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads, "torch"))
+    on_cpu = runtime.start(Hardware.checked("cpu", "fp32", threads))
     with runtime.forked_rng(), on_cpu.applied():  # torch's exporter touches the random generator
         exporter = Exporter(source, on_cpu, reporter)
         content, result = exporter.int8(splits) if int8 else exporter.floating(splits)

@@ -9,7 +9,7 @@ from resnetkit.backends.onnx import Export
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import UNSPLIT, Split
-from resnetkit.exporting import graph
+from resnetkit.exporting import calibration, graph
 from resnetkit.exporting.quantising import QuantisedGraph, Quantiser
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
@@ -57,12 +57,10 @@ class Exporter:
         images = divide_for_int8(splits)
         proto, _ = self._trace_and_verify(splits)
         inputs = checks.inputs(images.calibration)
-
-        def damage(quantised: onnx.ModelProto) -> float:
-            return checks.damage(self._open(quantised), inputs)
+        quantiser = Quantiser(proto, inputs, checks.damage, self.threads, self.reporter)
 
         attempts = []
-        for quantised in Quantiser(proto, inputs, damage, self.threads, self.reporter).graphs():
+        for quantised in quantiser.graphs():
             export = self._open(quantised.proto)
             result = checks.measure(export, images.choosing_name, images.choosing)
             attempts.append(_describe_attempt(result, quantised))
@@ -80,9 +78,10 @@ class Exporter:
             )
 
         self._note_weak_check(result)
-        content = graph.serialise(quantised.proto, checks.card_for(export, inputs), self.layers)
+        card = checks.card_for(quantiser.outputs(quantised), quantiser.calibration.outputs)
+        content = graph.serialise(quantised.proto, card, self.layers)
         result = replace(
-            result, calibration=quantised.calibration, float_layers=quantised.float_layers
+            result, calibration=calibration.METHOD, float_layers=quantised.float_layers
         )
         return content, result
 

@@ -9,31 +9,25 @@ overflow, so a file with those would pass its check on one machine and answer wr
 
 import copy
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from resnetkit.backends.onnx import session
 from resnetkit.core import host
 from resnetkit.core.progress import Reporter
+from resnetkit.exporting.calibration import Range, calibrate, outputs_of
 from resnetkit.exporting.graph import quietly
 from resnetkit.exporting.rounding import ChannelStatistics, round_weights
+from resnetkit.tasks.exportable import Outputs
 
 with host.without_telemetry():
     from onnxruntime import quantization
 
 QUANTISED_OPERATORS = ("Conv", "Add", "Relu", "MaxPool")
-# The ways to choose an activation's range, each with the fraction that it clips at either end.
-CALIBRATIONS = {"99.99th percentile": 1e-4, "99.999th percentile": 1e-5, "whole range": 0}
-# How many of the activations' values are kept to find those ranges, over all calibration images.
-MAX_SAMPLES_PER_TENSOR = 500_000
-MAX_SAMPLES = 10**8
 # Layers stay in floating point in runs of neighbours, which saves converting between them.
 SEGMENTS = 6
 MAX_FLOAT_SEGMENTS = 3
@@ -43,28 +37,28 @@ MIN_PACKED_VALUES = 2048 * 2048  # as in the matrices of CLIP's attention poolin
 @dataclass(frozen=True)
 class QuantisedGraph:
     proto: ModelProto
-    calibration: str  # one of CALIBRATIONS
     float_layers: int  # the convolutions that stay in floating point
 
 
 class Quantiser:
     """Quantises one graph in several ways, after one pass over its calibration `inputs`.
 
-    `damage` says how far a graph's outputs on those inputs are from the model's. Every choice here
-    goes by that, so that other images can measure the result.
+    `damage` says how far a graph's outputs on those inputs are from the floating-point graph's.
+    Every choice here goes by those inputs, so that other images can measure the result.
     """
 
     def __init__(
         self,
         proto: ModelProto,
         inputs: np.ndarray,
-        damage: Callable[[ModelProto], float],
+        damage: Callable[[Outputs, Outputs], float],
         threads: int,
         reporter: Reporter,
     ) -> None:
         self.proto = proto
-        self.example = inputs[:1]
+        self.inputs = inputs
         self.damage = damage
+        self.threads = threads
         self.reporter = reporter
 
         nodes = [node for node in proto.graph.node if node.op_type in QUANTISED_OPERATORS]
@@ -75,53 +69,40 @@ class Quantiser:
         first_convolution = next(node for node in nodes if node.op_type == "Conv")
         self.always_float = [first_convolution, *nodes[body_length:]]
 
-        self.samples, statistics = _observe(proto, self.nodes, inputs, threads, reporter)
-        self.rounded_weights = _round_convolutions(proto, self.nodes, statistics)
+        self.calibration = calibrate(proto, self.nodes, inputs, threads, reporter)
+        self.rounded_weights = _round_convolutions(proto, self.nodes, self.calibration.statistics)
 
     def graphs(self) -> Iterator[QuantisedGraph]:
-        """Yield the best-calibrated graph, and then ones with more and more in floating point."""
-        best = self._best_calibrated()
-        yield best
-        segments = self._segments_by_sensitivity(best.calibration)
+        """Yield the fastest graph, and then ones with more and more in floating point."""
+        yield self._build([])
         float_nodes: list[NodeProto] = []
-        for segment in segments[:MAX_FLOAT_SEGMENTS]:
+        for segment in self._segments_by_sensitivity()[:MAX_FLOAT_SEGMENTS]:
             float_nodes += segment
-            yield self._build(best.calibration, float_nodes)
+            yield self._build(float_nodes)
 
-    def _best_calibrated(self) -> QuantisedGraph:
-        best, least_damage = None, math.inf
-        for done, calibration in enumerate(CALIBRATIONS):
-            self.reporter.advance("trying calibrations", done, len(CALIBRATIONS))
-            quantised = self._build(calibration, [])
-            damage = self.damage(quantised.proto)
-            if best is None or damage < least_damage:
-                best, least_damage = quantised, damage
-        assert best
-        return best
+    def outputs(self, quantised: QuantisedGraph) -> Outputs:
+        """Return a graph's outputs on the calibration inputs."""
+        return outputs_of(quantised.proto, self.inputs, self.threads)
 
-    def _segments_by_sensitivity(self, calibration: str) -> list[list[NodeProto]]:
+    def _segments_by_sensitivity(self) -> list[list[NodeProto]]:
         """Cut the layers into segments, and put first the one that helps most in floating point."""
         segments, remaining_damages = [], []
         for done, indices in enumerate(np.array_split(range(len(self.nodes)), SEGMENTS)):
             self.reporter.advance("finding sensitive layers", done, SEGMENTS)
             segment = [self.nodes[index] for index in indices]
             segments.append(segment)
-            remaining_damages.append(self.damage(self._build(calibration, segment).proto))
+            outputs = self.outputs(self._build(segment))
+            remaining_damages.append(self.damage(outputs, self.calibration.outputs))
         return [segments[index] for index in np.argsort(remaining_damages)]
 
-    def _build(self, calibration: str, float_nodes: Sequence[NodeProto]) -> QuantisedGraph:
+    def _build(self, float_nodes: Sequence[NodeProto]) -> QuantisedGraph:
         float_nodes = [*self.always_float, *float_nodes]
         float_names = [node.name for node in float_nodes]
-        clipped = CALIBRATIONS[calibration]
-        ranges = {
-            name: np.quantile(values, [clipped, 1 - clipped])
-            for name, values in self.samples.items()
-        }
         proto = self._with_rounded_weights(float_names)
-        proto = _run_quantiser(proto, ranges, float_names, self.example)
+        proto = _run_quantiser(proto, self.calibration.ranges, float_names)
         _pack_large_matrices(proto.graph)
         float_convolutions = {node.name for node in float_nodes if node.op_type == "Conv"}
-        return QuantisedGraph(proto, calibration, len(float_convolutions))
+        return QuantisedGraph(proto, len(float_convolutions))
 
     def _with_rounded_weights(self, float_names: list[str]) -> ModelProto:
         """Return a copy of the graph with rounded weights in all but the named convolutions."""
@@ -134,44 +115,6 @@ class Quantiser:
             if tensor.name in replacements:
                 tensor.CopyFrom(numpy_helper.from_array(replacements[tensor.name], tensor.name))
         return proto
-
-
-def _observe(
-    proto: ModelProto,
-    nodes: Sequence[NodeProto],
-    inputs: np.ndarray,
-    threads: int,
-    reporter: Reporter,
-) -> tuple[dict[str, np.ndarray], dict[str, ChannelStatistics]]:
-    """Run the graph on `inputs`, and watch the tensors that go into and come out of `nodes`.
-
-    Return a sample of each one's values, and the statistics of those that a convolution takes.
-    ONNX Runtime's own percentile calibration would keep all the values in memory.
-    """
-    samples: dict[str, list[np.ndarray]] = {}
-    for node in nodes:
-        samples[node.input[0]] = []
-        samples[node.output[0]] = []
-    names = list(samples)
-    convolution_inputs = {node.input[0] for node in nodes if node.op_type == "Conv"}
-    statistics: dict[str, ChannelStatistics] = {}
-
-    exposed = copy.deepcopy(proto)
-    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    runner = session(exposed.SerializeToString(), threads)
-    generator = np.random.default_rng(0)
-    samples_per_image = min(MAX_SAMPLES_PER_TENSOR, MAX_SAMPLES // len(names)) // len(inputs)
-    for done, image in enumerate(inputs, 1):
-        tensors = runner.run(names, {proto.graph.input[0].name: image[None]})
-        for name, tensor in zip(names, tensors, strict=True):
-            samples[name].append(generator.choice(tensor.ravel(), samples_per_image))
-            if name in convolution_inputs:
-                if name not in statistics:
-                    statistics[name] = ChannelStatistics(channels=tensor.shape[1])
-                statistics[name].add(tensor[0], generator)
-        reporter.advance("calibrating", done, len(inputs))
-    # Each list is dropped as it is joined, so that the values are never in memory twice.
-    return {name: np.concatenate(samples.pop(name)) for name in names}, statistics
 
 
 def _round_convolutions(
@@ -201,40 +144,31 @@ def _round_convolutions(
     return rounded
 
 
-class _OneExample(quantization.CalibrationDataReader):  # type: ignore[misc]
-    """Feeds the calibration pass that the quantiser insists on. Our ranges replace its results."""
-
-    def __init__(self, feed: dict[str, np.ndarray]) -> None:
-        self.feeds = iter([feed])
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self.feeds, None)
-
-
 def _run_quantiser(
-    proto: ModelProto, ranges: dict[str, np.ndarray], float_names: list[str], example: np.ndarray
+    proto: ModelProto, ranges: dict[str, Range], float_names: list[str]
 ) -> ModelProto:
-    """Return the graph in int8, but for the named nodes. `ranges` are (low, high), by tensor."""
-    overrides = {
-        name: [{"rmin": np.array(low, np.float32), "rmax": np.array(high, np.float32)}]
-        for name, (low, high) in ranges.items()
+    """Return the graph in int8, but for the named nodes. This may change `proto`."""
+    tensors = {
+        name: quantization.TensorData(lowest=np.float32(span.low), highest=np.float32(span.high))
+        for name, span in ranges.items()
     }
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        source = Path(folder, "float.onnx")
-        target = Path(folder, "int8.onnx")
-        onnx.save(proto, source)
-        quantization.quantize_static(
-            source,
-            target,
-            _OneExample({proto.graph.input[0].name: example}),
-            op_types_to_quantize=list(QUANTISED_OPERATORS),
-            nodes_to_exclude=float_names,
+    with quietly():
+        # `quantize_static` would first calibrate again, and copy the graph several times.
+        quantiser = quantization.QDQQuantizer(
+            proto,
             per_channel=True,
             reduce_range=True,  # 7 bits for weights
-            activation_type=quantization.QuantType.QUInt8,
-            extra_options={"TensorQuantOverrides": overrides},
+            weight_qType=quantization.QuantType.QInt8,
+            activation_qType=quantization.QuantType.QUInt8,
+            tensors_range=tensors,
+            nodes_to_quantize=[],
+            nodes_to_exclude=float_names,
+            op_types_to_quantize=list(QUANTISED_OPERATORS),
+            extra_options={},
         )
-        return onnx.load(target)
+        quantiser.quantize_model()
+    quantiser.model.topological_sort()
+    return quantiser.model.model
 
 
 def _pack_large_matrices(graph: onnx.GraphProto) -> None:

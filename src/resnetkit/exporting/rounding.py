@@ -4,13 +4,13 @@ Rounding each to its nearest step can change the features of CLIP's ResNet-50 by
 So each input channel's rounding error is passed on to the channels that vary with it (GPTQ, arXiv
 2210.17323), and the bias takes up the mean error (arXiv 1906.04721).
 
-Shapes: O output channels, C input channels, a kernel of H x W, and P positions in an image's maps.
+Shapes: O output channels, C input channels, a kernel of H x W, N images, and P sampled positions.
 """
 
 import numpy as np
 
 LEVELS = 64  # on each side of zero, as ONNX Runtime's quantiser has them in 7 bits
-MAX_POSITIONS = 256  # of each image, at which the statistics are taken
+MAX_POSITIONS = 128  # of each image, at which the statistics are taken
 # This fraction of the mean variance is added to each channel's, since a few images give only a
 # rough covariance.
 DAMPING = 0.05
@@ -28,13 +28,14 @@ class ChannelStatistics:
         self.products = np.zeros((channels, channels), np.float32)
 
     def add(self, maps: np.ndarray, generator: np.random.Generator) -> None:
-        """Take in a random sample of the positions in one image's maps (C, height, width)."""
-        values = maps.reshape(self.channels, -1)  # (C, P)
+        """Take in a random sample of the positions in a batch of maps (N, C, height, width)."""
+        cells = maps.reshape(len(maps), self.channels, -1)
+        positions = generator.permutation(cells.shape[2])[:MAX_POSITIONS]
+        values = np.concatenate(cells.take(positions, axis=2), axis=1)  # (C, P)
         if not self.count:
             self.origin = values.mean(1)
-        positions = generator.permutation(values.shape[1])[:MAX_POSITIONS]
-        offsets = values[:, positions] - self.origin[:, None]
-        self.count += len(positions)
+        offsets = values - self.origin[:, None]
+        self.count += offsets.shape[1]
         self.sums += offsets.sum(1)
         self.products += offsets @ offsets.T
 

@@ -17,6 +17,7 @@ from resnetkit.data.dataset import Split
 from resnetkit.results import ExportResult
 
 CHECKED_IMAGES = 24  # on which an export is compared with its model
+Outputs = dict[str, np.ndarray]  # a graph's, by name, with a row for each image
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,16 @@ class Int8Checks(abc.ABC):
         """Return the graph's input for each image of `split`, to calibrate on."""
 
     @abc.abstractmethod
-    def damage(self, export: Export, inputs: np.ndarray) -> float:
-        """Return how far the export's outputs are from the model's on the calibration `inputs`."""
+    def damage(self, actual: Outputs, expected: Outputs) -> float:
+        """Return how far a quantised graph's outputs are from those in floating point."""
 
     @abc.abstractmethod
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
         """Return the accuracy of the export and of the model on the split called `name`."""
 
-    def card_for(self, export: Export, inputs: np.ndarray) -> Card:
-        """Return the card to store with the chosen export, refitted to the calibration `inputs`."""
-        return export.card
+    @abc.abstractmethod
+    def card_for(self, actual: Outputs, expected: Outputs) -> Card:
+        """Return the card for the quantised graph whose outputs in calibration were `actual`."""
 
 
 class Exportable(abc.ABC):

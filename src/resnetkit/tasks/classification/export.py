@@ -37,6 +37,7 @@ from resnetkit.tasks.exportable import (
     CHECKED_IMAGES,
     Exportable,
     Int8Checks,
+    Outputs,
     Signature,
     blotches,
 )
@@ -90,7 +91,6 @@ class ClassifierExport(Exportable, Int8Checks):
             outputs.append(DISTANCES)
         self.signature = Signature(example, INPUT, outputs, {0: "batch"})
         # The source's logits are computed once, however many quantised graphs are tried.
-        self._expected_on_calibration: np.ndarray | None = None
         self._expected_by_split: dict[str, PerImage[np.ndarray]] = {}
 
     def verify(self, export: Export, split: Split | None) -> ExportResult:
@@ -126,13 +126,13 @@ class ClassifierExport(Exportable, Int8Checks):
         pixels = run_over(split, loader, process, AS_ARRAY, self.group, Reporter(), "reading")
         return np.array(pixels.results)
 
-    def damage(self, export: Export, inputs: np.ndarray) -> float:
-        if self._expected_on_calibration is None:
-            self._expected_on_calibration = _logits(self.source, inputs)
-        expected = torch.from_numpy(self._expected_on_calibration)
-        actual = torch.from_numpy(_logits(ExportRunner(export), inputs))
-        criterion = CRITERIA[self.card.task]
-        return float(criterion.divergence(actual, expected, self.card.temperature).mean())
+    def damage(self, actual: Outputs, expected: Outputs) -> float:
+        divergences = CRITERIA[self.card.task].divergence(
+            torch.from_numpy(actual[LOGITS]),
+            torch.from_numpy(expected[LOGITS]),
+            self.card.temperature,
+        )
+        return float(divergences.mean())
 
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
         if name not in self._expected_by_split:
@@ -153,14 +153,12 @@ class ClassifierExport(Exportable, Int8Checks):
             source_accuracy=source_accuracy,
         )
 
-    def card_for(self, export: Export, inputs: np.ndarray) -> Card:
+    def card_for(self, actual: Outputs, expected: Outputs) -> Card:
         """Move the threshold of unfamiliar images by the noise that rounding adds to features."""
         threshold = self.card.unfamiliar_above
         if threshold is None:
             return self.card
-        actual = _distances(ExportRunner(export), inputs)
-        expected = _distances(self.source, inputs)
-        added_variance = float(np.mean(actual**2 - expected**2))
+        added_variance = float(np.mean(actual[DISTANCES] ** 2 - expected[DISTANCES] ** 2))
         return self.card.changed(unfamiliar_above=max(0, threshold**2 + added_variance) ** 0.5)
 
     def _split_logits(self, runner: Runner, split: Split) -> PerImage[np.ndarray]:
@@ -189,9 +187,6 @@ def _logits(runner: Runner, pixels: np.ndarray) -> np.ndarray:
 
 
 def _distances(runner: Runner, pixels: np.ndarray) -> np.ndarray:
-    distances = []
-    for batch in chunks(len(pixels), runner.batch_size):
-        outputs = runner.outputs(pixels[batch])
-        assert outputs.distances is not None
-        distances.append(outputs.distances)
-    return np.concatenate(distances)
+    distances = runner.outputs(pixels).distances
+    assert distances is not None
+    return distances
