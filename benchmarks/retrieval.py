@@ -23,7 +23,7 @@ from resnetkit.data.transforms.preprocess import fit
 from resnetkit.retrieval import encodings, searching
 from resnetkit.retrieval.encodings import descriptors_of
 from resnetkit.tasks.features import FeatureExtractor
-from resnetkit.weights import catalogue
+from resnetkit.weights import loading
 
 COPIES = 300
 LOOKUP_VECTORS = 100_000
@@ -101,7 +101,7 @@ def main():
     parser.add_argument("photos", help="a folder with train/ and val/ folders of classes")
     parser.add_argument("--model", default="resnet50")
     options = parser.parse_args()
-    model = catalogue.load(options.model, Reporter())
+    model = loading.load(options.model, Reporter())
     extractor = FeatureExtractor(model, runtime.start(Hardware()))
     splits = open_dataset(options.photos, Reporter()).splits
     score_encodings(extractor, splits["train"], splits["val"])

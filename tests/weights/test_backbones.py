@@ -13,7 +13,7 @@ from weights_helpers import IMAGES, convert, linear, randomised, under
 import resnetkit
 from resnetkit import ResnetkitError
 from resnetkit.core.progress import Reporter
-from resnetkit.weights import catalogue
+from resnetkit.weights import loading
 
 NETWORK = randomised(ResNet(BasicBlock, [1, 1, 1, 1], num_classes=3))
 BODY = nn.Sequential(*list(NETWORK.children())[:-2])
@@ -78,7 +78,7 @@ def test_the_backbone_is_taken_and_the_reason_given(case):
     content, reason = CASES[case]
     model, notes = convert(content)
     assert reason in notes
-    loaded = catalogue.load(model, Reporter(), backbone=True)
+    loaded = loading.load(model, Reporter(), backbone=True)
     assert loaded.card.classes == ()
     torch.testing.assert_close(loaded.network.features(IMAGES), BODY(IMAGES), atol=1e-5, rtol=0)
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from resnetkit import runtime
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.config.reading import Columns, ReadOptions
+from resnetkit.core import host
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
-from resnetkit.reports import render
 from resnetkit.results import Evaluation
 from resnetkit.tasks.predictor import CENTER, TestOptions
-from resnetkit.workflows import loading, scoring
+from resnetkit.weights import catalogue
+from resnetkit.workflows import loading
 
 
 def eval(
@@ -41,6 +41,11 @@ def eval(
     read_options = ReadOptions.parse(layout, label_column, box_columns, label_separator)
     page = None if report is None else unused(report)
     hardware = Hardware.checked(device, precision, threads, backend)
+    catalogue.refuse_unknown(model)
+    with host.importing():  # both import torch
+        from resnetkit import runtime
+        from resnetkit.workflows import scoring
+
     started = runtime.start(hardware, distributed=True)
     processes = started.group
     if processes.size > 1:  # each has a GPU of its own
@@ -60,6 +65,8 @@ def eval(
     )
     if page is None:
         return scored.result
+    from resnetkit.reports import render  # Matplotlib is slow to import
+
     result = replace(scored.result, report=str(page))
     title = f"{Path(model).name} on {scored.data_path.name}"
     processes.lead(

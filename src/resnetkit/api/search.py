@@ -7,7 +7,6 @@ from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
-from resnetkit.reports import render
 from resnetkit.results import SearchResult
 from resnetkit.retrieval.searching import best_matches
 from resnetkit.retrieval.store import IndexFolder
@@ -32,6 +31,8 @@ def search(
     started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
     ranking = best_matches(IndexFolder(index), Path(image), top, started, reporter)
     if page:
+        from resnetkit.reports import render  # Matplotlib is slow to import
+
         html = render.search_page(
             str(image), ranking.query.image(0), ranking.matches, ranking.folder, ranking.windowing
         )

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
 from resnetkit.config.reading import Columns, ReadOptions
+from resnetkit.core import host
 from resnetkit.core.errors import choose
 from resnetkit.core.files import PathLike
-from resnetkit.core.progress import ProgressCallback
+from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.dataset import Data
 from resnetkit.results import TrainResult
 from resnetkit.tasks import registry
-from resnetkit.workflows import training
+from resnetkit.workflows.training_request import TrainRequest, open_early
 
 
 def train(
@@ -64,7 +65,7 @@ def train(
     overrides = settings.parse(flags, set, registry.setting_fields())
     if "name" in overrides:
         choose("recipe", overrides["name"], registry.recipe_names())
-    request = training.TrainRequest(
+    request = TrainRequest(
         data=data,
         overrides=overrides,
         hardware=Hardware.checked(device, precision, threads, backend),
@@ -74,4 +75,9 @@ def train(
         resume=resume,
         tensorboard=tensorboard,
     )
-    return training.train(request, progress)
+    reporter = Reporter(progress)
+    opened = open_early(request, reporter)
+    with host.importing():
+        from resnetkit.workflows import training  # imports torch
+
+    return training.train(request, reporter, opened)

@@ -23,6 +23,7 @@ from resnetkit.studies.folder import StudyFolder
 from resnetkit.tasks import registry
 from resnetkit.workflows import reading, training
 from resnetkit.workflows.models import require_classification
+from resnetkit.workflows.training_request import TrainRequest
 
 MAX_SEEDS = 100
 MAX_DEPTH_DIGITS = 9
@@ -219,7 +220,7 @@ def _train(
     # The settings came from the leader as JSON, which turned their tuples into lists.
     settings = setting_parser.parse({}, settings, registry.setting_fields())
     out = folder.run(model, seed).folder
-    request = training.TrainRequest(
+    request = TrainRequest(
         study.data,
         settings,
         study.hardware,
@@ -229,7 +230,7 @@ def _train(
         expects_run=False,
     )
     try:
-        training.train(request, relay)
+        training.train(request, Reporter(relay))
     except KeyboardInterrupt:
         raise Interrupted(
             f"Stopped in {folder.path}. Add --resume to the same command to go on."

@@ -26,7 +26,7 @@ from resnetkit.data.workers import chunks, map_batches
 from resnetkit.runtime import Runtime, start
 from resnetkit.tasks.features import FeatureExtractor
 from resnetkit.tasks.probe import kernel_ridge_weights, standardised_kernel
-from resnetkit.weights import catalogue
+from resnetkit.weights import loading
 
 STAGE = "trying flips"
 WEIGHTS = "cifar-resnet20"  # packaged, so the answer is the same offline, and for every model
@@ -162,7 +162,7 @@ def _feature_kernels(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -
     if runtime.accelerated:  # this would not repay a GPU's start, and its memory is the run's
         runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
     choosing.choose(runtime, reporter, training=False)  # which says so if it compiles kernels
-    model = catalogue.load(WEIGHTS, Reporter())
+    model = loading.load(WEIGHTS, Reporter())
     assert model.mean_image is not None
     any_size = replace(model, mean_image=model.mean_image.mean((0, 1)))
     extractor = FeatureExtractor(any_size, runtime, earlier_stages=True)

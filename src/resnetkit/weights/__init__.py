@@ -1,6 +1,6 @@
 """Trained weights: our model file, the hub, and conversion from and to other libraries.
 
-`catalogue` turns any MODEL into a `file.Model`, and is the place to start reading. Another
+`catalogue` says what MODEL names, and `loading` turns that into a `file.Model`. Another
 library's checkpoint goes through these modules in turn, which `conversion` and `hub` drive:
 
     checkpoint      reads the file into flat tables, through `torch_files` if it is a pickle

@@ -132,10 +132,15 @@ def _faults(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> 
             name for name in tensors if name in shapes and tensors[name].shape != shapes[name]
         ],
         "there are infinite or NaN values in": [
-            name for name in tensors if not tensors[name].isfinite().all()
+            name for name in tensors if not _is_finite(tensors[name])
         ],
     }
     return [f"{fault} {listing(names, 3)}" for fault, names in names_by_fault.items() if names]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # The sum is several times as quick as `isfinite`, but finite values can overflow it.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def is_model_file(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 - `reading`: from DATA to a data set
 - `loading`, `models`: from MODEL to a predictor, or to PyTorch weights
-- `training`: `train`
+- `training_request`, `training`: `train`
 - `predicting`: `predict`
 - `scoring`: `eval`
 - `comparing`, `shared_images`, `significance`: `report` on several runs

@@ -7,12 +7,13 @@ import os
 
 from resnetkit.config import architectures
 from resnetkit.config.card import Card
-from resnetkit.config.hardware import Hardware
-from resnetkit.core import extras
+from resnetkit.core import extras, host
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
+from resnetkit.data import named_sets
 from resnetkit.results import KnownNames, Layer, ModelInfo
 from resnetkit.tasks import registry
+from resnetkit.weights import catalogue
 from resnetkit.weights.header import is_export
 from resnetkit.workflows import loading
 
@@ -24,9 +25,6 @@ IMAGENET_CLASSES = 1000
 def known_names() -> KnownNames:
     """Return the names that MODEL, --recipe and DATA take."""
     extras.require_full_install("The list of names")
-    from resnetkit.data import named_sets
-    from resnetkit.weights import catalogue
-
     published_urls = {name: file.remote.url for name, file in catalogue.PUBLISHED.items()}
     return KnownNames(
         architectures=list(architectures.KNOWN_NAMES),
@@ -44,12 +42,14 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
     if is_export(model):
         return _describe_export(model, reporter)
     extras.require_full_install(f"{model} is not an .onnx export, so it")
-    from resnetkit.models import cost
-    from resnetkit.weights import catalogue
+    catalogue.refuse_unknown(model)
+    with host.importing():
+        from resnetkit.models import cost
+        from resnetkit.workflows import models
 
     is_bare_name = catalogue.is_architecture(model) and not catalogue.is_published(model)
     if not is_bare_name or catalogue.source(model) == catalogue.IN_PACKAGE:
-        card = loading.open_member(model, Hardware(device="cpu"), reporter, backbone=True).card
+        card = models.load_model(model, reporter, backbone=True).card
         return _model_info(card.spec, _count_layers(card), card, reporter)
 
     repository = catalogue.source(model)
@@ -78,7 +78,9 @@ def _describe_export(model: PathLike, reporter: Reporter) -> ModelInfo:
 
 
 def _count_layers(card: Card) -> list[Layer]:
-    return registry.named(card.task).torch_side().cost(card)
+    with host.importing():
+        torch_side = registry.named(card.task).torch_side()
+    return torch_side.cost(card)
 
 
 def _model_info(

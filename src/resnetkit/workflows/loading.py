@@ -6,12 +6,13 @@ from typing import Any
 
 from resnetkit.backends.onnx import Export
 from resnetkit.config.hardware import AUTO, Hardware
-from resnetkit.core import extras
+from resnetkit.core import extras, host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.tasks import registry
 from resnetkit.tasks.predictor import Member, Predictor, TestOptions
+from resnetkit.weights import catalogue
 from resnetkit.weights.header import is_export, no_such_model
 
 MAX_MEMBERS = 32
@@ -51,7 +52,9 @@ def open_member(
             reporter.note(f"{model} is an export, so it runs on the CPU.")
         return open_export(model, hardware.workers)
     extras.require_full_install(f"{model} is not an .onnx export, so it")
-    from resnetkit.workflows import models  # imports torch
+    catalogue.refuse_unknown(model)
+    with host.importing():
+        from resnetkit.workflows import models  # imports torch
 
     return models.open_torch_model(model, hardware, reporter, backbone)
 

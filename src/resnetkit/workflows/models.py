@@ -7,6 +7,7 @@ from torch import nn
 from resnetkit.backends import choosing
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
+from resnetkit.core import host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
@@ -16,7 +17,7 @@ from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.task import Classification
 from resnetkit.tasks.predictor import CENTER, TestOptions, TorchModel
 from resnetkit.tasks.protocol import Task
-from resnetkit.weights import catalogue
+from resnetkit.weights import loading
 from resnetkit.weights.file import Model
 
 
@@ -33,7 +34,7 @@ def open_torch_model(
 @torch_defaults()
 def load_model(model: PathLike, reporter: Reporter, backbone: bool = False) -> Model[Any]:
     """Return the model that MODEL names. `backbone` admits one without classes."""
-    return catalogue.load(model, reporter, _network, backbone)
+    return loading.load(model, reporter, _network, backbone)
 
 
 @torch_defaults()
@@ -42,13 +43,13 @@ def load_starting_weights(model: PathLike, reporter: Reporter) -> Model[Any]:
 
     Of another library's checkpoint it is the whole detector if that converts, else the backbone.
     """
-    return catalogue.load_for_features(model, reporter, _network, detector=True)
+    return loading.load_for_features(model, reporter, _network, detector=True)
 
 
 @torch_defaults()
 def load_classifier_for_features(model: PathLike, reporter: Reporter) -> Model:
     """Return a classifier, a backbone, or the backbone in another library's checkpoint."""
-    loaded = catalogue.load_for_features(model, reporter, _network)
+    loaded = loading.load_for_features(model, reporter, _network)
     require_classifier(loaded.card, model)
     return loaded
 
@@ -83,4 +84,7 @@ def classifier_of(model: Model, runtime: Runtime, protocol: str = CENTER) -> Cla
 
 
 def _network(card: Card, source: object) -> nn.Module:
-    return registry.of_card(card, source).torch_side().network(card)
+    task = registry.of_card(card, source)
+    with host.importing():
+        torch_side = task.torch_side()
+    return torch_side.network(card)

@@ -1,8 +1,8 @@
 """One run, from DATA to its finished model and report.
 
-`train` opens the data, has the task's `Trainer` make a plan, locks the run folder and stores that
-plan in it, has the trainer fit a model by it, and saves the results. Under torchrun every process
-does all of this, and only the first one touches the folder.
+`train` opens the data if its caller has not, has the task's `Trainer` make a plan, locks the run
+folder and stores that plan in it, has the trainer fit a model by it, and saves the results. Under
+torchrun every process does all of this, and only the first one touches the folder.
 """
 
 import contextlib
@@ -17,15 +17,13 @@ from resnetkit.backends import choosing
 from resnetkit.config import training_record
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.config.reading import ReadOptions
-from resnetkit.config.recipes import Settings
-from resnetkit.core import extras
+from resnetkit.core import extras, host
 from resnetkit.core.errors import ResnetkitError, counted, listing
-from resnetkit.core.files import PathLike, write_atomically
+from resnetkit.core.files import write_atomically
 from resnetkit.core.problems import Problem, as_problems
-from resnetkit.core.progress import ProgressCallback, Reporter
+from resnetkit.core.progress import Reporter
 from resnetkit.core.version import VERSION
-from resnetkit.data import groups, merging
-from resnetkit.data.dataset import Data, Dataset
+from resnetkit.data import groups
 from resnetkit.data.opening import short_name
 from resnetkit.reports import render
 from resnetkit.results import TrainResult
@@ -39,35 +37,24 @@ from resnetkit.tasks.trainer import Fitted, Trainer, TrainingPlan, TrainingSetup
 from resnetkit.training.job import Job
 from resnetkit.training.tensorboard import TensorBoardLog
 from resnetkit.weights import file
-from resnetkit.workflows import loading, models, reading
+from resnetkit.workflows import loading, models
+from resnetkit.workflows.training_request import OpenedData, TrainRequest, open_data
 
 # The fields of a `Manifest` that affect rounding, and so are noted if a resumed run changes them.
 ROUNDING_FIELDS = ("device", "hardware", "precision", "processes", "threads", "backend")
 
 
-@dataclass(frozen=True)
-class TrainRequest:
-    """What the user asked `train` for."""
+def train(
+    request: TrainRequest, reporter: Reporter, opened: OpenedData | None = None
+) -> TrainResult:
+    """Carry out a run, or what is left of it, and return its result.
 
-    data: Data
-    overrides: Settings  # the recipe's settings that were given
-    hardware: Hardware
-    out: PathLike | None = None
-    task: str | None = None
-    read_options: ReadOptions = ReadOptions()
-    resume: bool = False
-    expects_run: bool = True  # whether to say so if `resume` finds nothing to go on with
-    tensorboard: bool = False
-
-
-def train(request: TrainRequest, progress: ProgressCallback | None) -> TrainResult:
-    """Carry out a run, or what is left of it, and return its result."""
-    if request.tensorboard:
-        extras.require("tensorboard", "--tensorboard")  # before any time is spent on the data
+    `opened` is what `training_request.open_early` gave.
+    """
     # Besides sparing the caller's random state, this makes a run on a second thread wait, before
     # it has read any of torch's settings.
     with forked_rng():
-        started, reporter = time.perf_counter(), Reporter(progress)
+        started = time.perf_counter() - (opened.seconds if opened else 0)
         runtime = start(request.hardware, reporter, distributed=True, training=True)
         group = runtime.group
         if not group.leader:
@@ -81,12 +68,12 @@ def train(request: TrainRequest, progress: ProgressCallback | None) -> TrainResu
             runtime = replace(runtime, backend="torch")  # torch.compile is part of that back end
 
         with runtime.applied(), contextlib.ExitStack() as open_files:
-            task, dataset = _open_data(request, resumed, reporter)
+            opened = opened or _open_data(request, resumed, reporter)
             loader = RunModelLoader(runtime, reporter)
             setup = TrainingSetup(
-                dataset, request.overrides, resumed, loader, runtime, reporter, started
+                opened.dataset, request.overrides, resumed, loader, runtime, reporter, started
             )
-            _plan_and_fit(task, setup, request, run, open_files)
+            _plan_and_fit(opened.task, setup, request, run, open_files)
         group.lead(run.drop_state)
         return group.decide(lambda: run.results().result, TrainResult)
 
@@ -101,7 +88,9 @@ def _plan_and_fit(
     """Plan the run, and unless it has finished already, train it and save its results."""
     group, reporter = setup.runtime.group, setup.reporter
     tensorboard = _open_tensorboard(request, run, open_files)
-    trainer = task.torch_side().trainer(setup)
+    with host.importing():
+        torch_side = task.torch_side()
+    trainer = torch_side.trainer(setup)
     plan = trainer.plan()
 
     # Under torchrun each process has planned for its own hardware. The first one's plan stands.
@@ -254,25 +243,15 @@ class RunModelLoader:
         return member
 
 
-def _open_data(
-    request: TrainRequest, resumed: StoredPlan | None, reporter: Reporter
-) -> tuple[Task, Dataset]:
-    """Return the run's task and its grouped data. A resumed run's must be as it was."""
-    task, dataset = reading.open_data(request.data, request.task, request.read_options, reporter)
-    settings = resumed.settings if resumed else request.overrides
-    dataset = groups.by_pattern(dataset, settings.get("group"), reporter)
-    if settings.get("folds") and "val" in dataset.splits:
-        reporter.note(
-            "With --folds, the validation images are cross-validated and trained on with the "
-            "others."
-        )
-        dataset = merging.with_validation_in_training(dataset)
-    registry.refuse_foreign_settings(task, request.overrides)
+def _open_data(request: TrainRequest, resumed: StoredPlan | None, reporter: Reporter) -> OpenedData:
+    """Return the run's task and its data. A resumed run's must be as it was."""
+    opened = open_data(request, resumed.settings if resumed else request.overrides, reporter)
     if resumed:
+        dataset = opened.dataset
         has_same_listing = dataset.fingerprint() == resumed.manifest.listing
         if not has_same_listing or groups.digest(dataset) != resumed.manifest.groups:
             raise planning.data_changed(dataset)
-    return task, dataset
+    return opened
 
 
 def _to_store(

@@ -35,7 +35,7 @@ from resnetkit.tasks.classification.teacher import Teacher
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.training import optimizers
 from resnetkit.training.schedules import Schedule
-from resnetkit.weights import catalogue
+from resnetkit.weights import loading
 
 MODERN = {"model": "cifar-resnet8", "recipe": "modern", "batch_size": 16}
 
@@ -172,7 +172,7 @@ def test_the_distillation_loss_is_hintons():
 
 def test_the_teacher_sees_the_students_image_in_its_own_scale(trained):
     image = picture(1, 500).resize((32, 32), Image.Resampling.BILINEAR)
-    model = catalogue.load(trained.run, None)
+    model = loading.load(trained.run, None)
     engine = Engine(model, on_cpu())
     student, pixels = Normalize(Preprocessing(size=32)), torch.from_numpy(np.array([image]))
     expected = torch.from_numpy(engine.logits(pixels.numpy())) / engine.card.temperature
