@@ -1,32 +1,56 @@
 """Parameters and multiply-adds, counted on the real module."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.overrides import TorchFunctionMode
 
 from resnetkit.config.architectures import Architecture
 from resnetkit.models.network import Stage, meta_network
 from resnetkit.results import Layer
 
 
+class MacCounter(TorchFunctionMode):
+    """Adds up the multiply-adds of the convolutions and matrix products in a block.
+
+    A convolution counts for one image, so its batch may be empty. torch's own `FlopCounterMode`
+    imports its compiler, which takes longer than all the rest of `info`.
+    """
+
+    macs = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func.__name__ == "conv2d":
+            self.macs += output.shape[2:].numel() * args[1].numel()
+        elif func.__name__ == "conv_transpose2d":
+            self.macs += args[0].shape[2:].numel() * args[1].numel()
+        elif func.__name__ in ("linear", "matmul"):
+            self.macs += output.numel() * args[0].shape[-1]
+        return output
+
+
+@torch.no_grad()
 def measure(
     spec: Architecture, classes: int, size: int, intermediate_head: bool = False
 ) -> list[Layer]:
     """Return a row each for the stem, the stages and the heads, on one image of side `size`.
 
-    It runs on shapes alone, so depth costs no memory.
+    The stages get an empty batch, so their weights are never touched and take no memory. The meta
+    device would do that too, but running on it imports torch's compiler.
     """
     network = meta_network(spec, classes, intermediate_head).eval()
-    x = torch.empty(1, 3, size, size, device="meta")
+    x = torch.empty(0, 3, size, size)
     rows = []
     for name, part in [("conv1", network.stem), *network.stages.named_children()]:
         x, macs = _run_stage(part, x) if isinstance(part, Stage) else _run(part, x)
         rows.append(Layer(name, list(x.shape[1:]), _parameter_count(part), macs))
 
-    features, pooling_macs = _run(network.head.pool, x)
-    _, linear_macs = _run(network.head.fc, features)
+    _allocate(network.head)
+    features, pooling_macs = _count(network.head.pool, torch.zeros(1, *x.shape[1:]))
+    _, linear_macs = _count(network.head.fc, features)
     rows.append(Layer("fc", [classes], _parameter_count(network.head), pooling_macs + linear_macs))
     if network.intermediate:
         head = network.intermediate
@@ -35,11 +59,24 @@ def measure(
     return rows
 
 
-def _run(layers: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, int]:
+def _count(layers: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, int]:
     """Return the output of `layers`, and the multiply-adds that it took."""
-    with FlopCounterMode(display=False) as counter:
+    with MacCounter() as counter:
         output = layers(x)
-    return output, counter.get_total_flops() // 2
+    return output, counter.macs
+
+
+def _run(part: nn.Module, x: Tensor) -> tuple[Tensor, int]:
+    """Like `_count`, for a part that is still on the meta device."""
+    _allocate(part)
+    return _count(part, x)
+
+
+def _allocate(part: nn.Module) -> None:
+    """Give a part uninitialised tensors on the CPU. `to_empty` would import SymPy to do so."""
+    placeholders = part.state_dict().items()
+    state = {key: torch.empty(tensor.shape, dtype=tensor.dtype) for key, tensor in placeholders}
+    part.load_state_dict(state, assign=True)
 
 
 def _run_stage(stage: Stage, x: Tensor) -> tuple[Tensor, int]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from resnetkit.config.card import Card
+from resnetkit.models.cost import MacCounter
 from resnetkit.models.detection import geometry
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.localizer import Localizer
@@ -69,7 +69,7 @@ def _row(
     name: str, parts: Sequence[nn.Module | None], run: Callable[[], Tensor], times: int = 1
 ) -> Layer:
     """Count the parameters of `parts`, and the multiply-adds of calling `run` so many times."""
-    with FlopCounterMode(display=False) as counter:
+    with MacCounter() as counter:
         shape = list(run().shape[1:])
     if times > 1:
         shape.insert(0, times)
@@ -77,4 +77,4 @@ def _row(
     for part in parts:
         if part is not None:
             parameters += sum(parameter.numel() for parameter in part.parameters())
-    return Layer(name, shape, parameters, times * counter.get_total_flops() // 2)
+    return Layer(name, shape, parameters, times * counter.macs)
