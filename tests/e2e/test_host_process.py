@@ -75,9 +75,12 @@ def test_no_call_changes_the_process(photos, trained):
 
 def test_the_threads_that_were_asked_for_are_in_force_during_the_call(photos):
     seen = set()
-    resnetkit.train(
-        photos, **TINY, steps=2, threads=5, progress=lambda event: seen.add(torch.get_num_threads())
-    )
+
+    def progress(event):
+        if not event.text.startswith("Layout"):  # the data is opened before torch is touched
+            seen.add(torch.get_num_threads())
+
+    resnetkit.train(photos, **TINY, steps=2, threads=5, progress=progress)
     assert seen == {5}
 
 
