@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CIFAR ?= cifar10
 PHOTOS ?=
 
-.PHONY: demo test test-windows lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools
+.PHONY: demo test test-windows lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools bench-wide
 
 demo: .venv/all.installed
 	$(BIN)/resnet demo
@@ -58,6 +58,11 @@ SETS ?= aquarium bccd iotkits
 bench-boxes: .venv/bench.installed
 	$(if $(BOXES),,$(error Give the folder of the data sets: make bench-boxes BOXES=folder))
 	$(BIN)/python benchmarks/detection.py $(foreach set,$(SETS),"$(BOXES)/$(set)") $(OPTIONS)
+
+# PHOTOS is class folders, and BOXES one folder of images with boxes. OPTIONS can be "--rows 'resnet info*'".
+bench-wide: .venv/bench.installed
+	$(if $(and $(PHOTOS),$(BOXES)),,$(error Give the data: make bench-wide PHOTOS=folder BOXES=folder))
+	$(BIN)/python benchmarks/wide.py "$(PHOTOS)" "$(BOXES)" $(OPTIONS)
 
 bench-tools: .venv/bench.installed .venv/tools/installed
 	$(BIN)/python benchmarks/round_trips.py .venv/tools/$(notdir $(BIN))/python
