@@ -30,6 +30,7 @@ def run_without(modules, *arguments, status=0):
         ("train {photos} --model runs/missing", "no model file or run folder"),
         ("eval missing.safetensors {photos}", "no model file or run folder"),
         ("predict runs/missing {photos}", "no model file or run folder"),
+        ("study degradation", "needs DATA"),
         ("info resnot18", "resnet18"),
     ],
 )
@@ -42,6 +43,11 @@ def test_mistakes_are_refused_without_torch(photos, line, cause):
 
 def test_the_known_names_are_listed_without_torch():
     assert "resnet50_clip" in run_without("torch", "info")[0]
+
+
+def test_the_packaged_study_is_drawn_without_torch():
+    run_without("torch", "study", "figures", "--out", "figures")
+    assert Path("figures/figure-6.svg").is_file()
 
 
 @pytest.mark.parametrize("model", ["resnet50_clip", FIXTURES / "run-1", FIXTURES / "export-1.onnx"])

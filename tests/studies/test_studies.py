@@ -20,6 +20,7 @@ from resnetkit.config import architectures
 from resnetkit.results.studies import NetworkResult, Trial
 from resnetkit.studies import claims, concluding, plain_words, published
 from resnetkit.studies.experiments import EXPERIMENTS
+from resnetkit.tasks import mirroring
 
 SHORT = {"steps": 4, "batch_size": 8, "set": {"evaluations": 2, "size": 16}, "precision": "fp32"}
 
@@ -51,6 +52,18 @@ def inputs_of(model, folder):
         ]
     )
     return (torch.from_numpy(images) / 255 - model.mean_image).permute(0, 3, 1, 2)
+
+
+def test_flips_are_tried_once_for_each_seed(data, monkeypatch):
+    seeds = []
+    monkeypatch.setattr(
+        mirroring, "mirrored_classes", lambda *arguments: seeds.append(arguments[2])
+    )
+    result = resnetkit.study("degradation", data, depths=[8], seeds=2, **SHORT)
+    assert seeds == [0, 1]
+    for network in result.results:
+        for trial in network.trials:
+            assert json.loads(Path(trial.run, "recipe.json").read_text())["mirror"] == "random"
 
 
 def test_a_study_reports_its_runs_and_how_it_departs_from_the_paper(degradation):

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
 from resnetkit.config.reading import Columns, ReadOptions
+from resnetkit.core import host
 from resnetkit.core.files import PathLike, as_list
 from resnetkit.core.progress import ProgressCallback
 from resnetkit.data.dataset import Data
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import StudyResult
-from resnetkit.studies import running
+from resnetkit.studies.concluding import conclude_from_packaged_runs
+from resnetkit.studies.folder import StudyFolder
+from resnetkit.studies.request import StudyRequest
 from resnetkit.tasks import registry
 
 
@@ -43,7 +46,7 @@ def study(
     Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
     """
     flags = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
-    request = running.StudyRequest(
+    request = StudyRequest(
         name=name.lower(),
         data=data,
         settings=settings.parse(flags, set, registry.setting_fields()),
@@ -56,4 +59,11 @@ def study(
         resume=resume,
         read_options=ReadOptions.parse(layout, label_column, box_columns, label_separator),
     )
+    if data is None:
+        folder = StudyFolder(request.folder_name())
+        folder.require_unused()
+        return conclude_from_packaged_runs(folder.path)
+    with host.importing():
+        from resnetkit.studies import running  # imports torch
+
     return running.run(request, progress)

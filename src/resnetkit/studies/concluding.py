@@ -1,8 +1,10 @@
 """From finished runs to a study's result, with its caveats, its plots and its page.
 
 The runs are the user's, or the full CIFAR-10 runs whose measurements come with the package.
+Drawing those takes no torch, so this imports none.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +20,7 @@ from resnetkit.data.dataset import Dataset
 from resnetkit.reports import render, study_plots
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
-from resnetkit.runtime import Runtime
-from resnetkit.studies import claims, measuring, plain_words
+from resnetkit.studies import claims, plain_words
 from resnetkit.studies.experiments import EXPERIMENTS
 from resnetkit.tasks.classification import recipes
 from resnetkit.tasks.classification.recipes import ClassifierRecipe
@@ -58,22 +59,15 @@ PACKAGED_NOTES = (
 
 def conclude(
     name: str,
+    networks: list[NetworkResult],
     runs_by_network: list[list[Run]],
     dataset: Dataset,
     out: Path,
-    runtime: Runtime,
     reporter: Reporter,
 ) -> StudyResult:
-    """Measure the runs, judge the claims of the study `name`, and write the result into `out`."""
-    experiment = EXPERIMENTS[name]
-    networks: list[NetworkResult] = []
-    all_runs = []
-    for runs in runs_by_network:
-        reporter.advance("measuring", len(networks), len(runs_by_network))
-        networks.append(measuring.measure(experiment, runs, dataset, runtime, reporter))
-        all_runs += runs
-
-    judged = list(experiment.claims(networks))
+    """Judge the claims of the study `name` by its measurements, and write the result into `out`."""
+    all_runs = list(itertools.chain.from_iterable(runs_by_network))
+    judged = list(EXPERIMENTS[name].claims(networks))
     departures = departures_from_the_paper(all_runs, dataset)
     caveats = list(departures.sentences)
     if any(len(runs) == 1 for runs in runs_by_network):

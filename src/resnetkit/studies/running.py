@@ -1,117 +1,40 @@
-"""Running a study: checking what was asked for, choosing the networks, and training each."""
+"""Running a study: choosing the networks, training each, and measuring them."""
 
-import os
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from resnetkit.config import architectures
 from resnetkit.config import settings as setting_parser
-from resnetkit.config.hardware import Hardware
-from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
-from resnetkit.core.errors import Interrupted, ResnetkitError, choose, listing
-from resnetkit.core.files import PathLike
+from resnetkit.core.errors import Interrupted, ResnetkitError, listing
 from resnetkit.core.progress import Progress, ProgressCallback, Reporter
-from resnetkit.data.dataset import Data, Dataset
-from resnetkit.results.runs import Run, default_folder
-from resnetkit.results.studies import StudyResult
+from resnetkit.data.dataset import Dataset
+from resnetkit.results.runs import Run
+from resnetkit.results.studies import NetworkResult, StudyResult
 from resnetkit.runtime import forked_rng, start
 from resnetkit.runtime.group import ProcessGroup
-from resnetkit.studies.concluding import PACKAGED_STUDY, conclude, conclude_from_packaged_runs
-from resnetkit.studies.experiments import EXPERIMENTS, Experiment
+from resnetkit.studies import measuring
+from resnetkit.studies.concluding import conclude
 from resnetkit.studies.folder import StudyFolder
+from resnetkit.studies.request import StudyRequest
 from resnetkit.tasks import registry
 from resnetkit.workflows import reading, training
 from resnetkit.workflows.models import require_classification
 from resnetkit.workflows.training_request import TrainRequest
 
-MAX_SEEDS = 100
 MAX_DEPTH_DIGITS = 9
-
-
-@dataclass(frozen=True, kw_only=True)
-class StudyRequest:
-    """The arguments of `study`. Making one refuses those that do not go together."""
-
-    name: str
-    data: Data | None  # without it, the packaged runs are drawn
-    settings: Settings
-    hardware: Hardware
-    out: PathLike | None
-    depths: str | Sequence[int] | None
-    highway: bool
-    seeds: int | None
-    existing_runs: list[Run]  # to measure in place of new ones
-    resume: bool
-    read_options: ReadOptions
-
-    @property
-    def experiment(self) -> Experiment:
-        return EXPERIMENTS[self.name]
-
-    def __post_init__(self) -> None:
-        choose("study", self.name, list(EXPERIMENTS))
-        if self.data is None:
-            self._require_nothing_to_train()
-        if self.seeds is not None and not 1 <= self.seeds <= MAX_SEEDS:
-            raise ResnetkitError(
-                f"--seeds is how many times each network is trained: 1 to {MAX_SEEDS}, "
-                f"not {self.seeds}."
-            )
-        if "model" in self.settings or "seed" in self.settings:
-            raise ResnetkitError(
-                "A study chooses its own models and seeds. Give --depths and --seeds."
-            )
-        if self.highway and not self.experiment.takes_highway:
-            raise ResnetkitError("--highway applies only to the study degradation.")
-        if self.existing_runs and not self.experiment.takes_runs:
-            raise ResnetkitError(
-                "--run applies only to the study responses. "
-                "Others reuse the runs in --out with --resume."
-            )
-        if self.existing_runs and (self.settings or self.depths or self.seeds not in (None, 1)):
-            raise ResnetkitError(
-                "With --run nothing is trained, so leave out the depths, seeds and settings."
-            )
-
-    def _require_nothing_to_train(self) -> None:
-        if self.name != PACKAGED_STUDY:
-            raise ResnetkitError(
-                f"The study {self.name} needs DATA, such as cifar10. `resnet study "
-                f"{PACKAGED_STUDY}` draws the runs that come with resnetkit, and needs none."
-            )
-        training_options = {
-            "the settings": self.settings,
-            "--depths": self.depths,
-            "--seeds": self.seeds,
-            "--resume": self.resume,
-        }
-        needless = [name for name, value in training_options.items() if value]
-        if needless:
-            raise ResnetkitError(
-                f"Leave out {' and '.join(needless)}: without DATA, this draws the runs that come "
-                "with resnetkit into a new folder, and trains nothing. With DATA it trains new "
-                "networks, which takes hours at full length."
-            )
 
 
 def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult:
     """Train whichever of the study's runs are unfinished, and write its result."""
-
-    def choose_folder() -> str:
-        return os.fspath(request.out or default_folder(request.name, request.resume))
-
-    if request.data is None:
-        folder = StudyFolder(choose_folder())
-        folder.require_unused()
-        return conclude_from_packaged_runs(folder.path)
-
+    assert request.data is not None
     # Under torchrun every process trains, but only the leader touches the folder.
     reporter = Reporter(progress)
     runtime = start(request.hardware, reporter, distributed=True, training=True)
     group = runtime.group
     reporter.callback = progress if group.leader else None
-    folder = StudyFolder(group.decide(choose_folder, str))
+    folder = StudyFolder(group.decide(request.folder_name, str))
     settings = group.decide(
         lambda: folder.settings_for_runs(request.settings, request.resume), Settings
     )
@@ -135,13 +58,21 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     # goes first, so that running out of memory shows at once.
     for seed in range(seeds):
         for model in reversed(models):
-            run_settings = {"model": model, "seed": seed, "name": "paper", **settings}
+            first, this = folder.run(models[-1], seed), folder.run(model, seed)
+            inherited = group.decide(functools.partial(_inherited_settings, first, this), Settings)
+            run_settings = {"model": model, "seed": seed, "name": "paper", **inherited, **settings}
             _train(request, folder, run_settings, reporter)
 
     leader_alone = replace(runtime, group=ProcessGroup())
 
     def measure_and_write() -> StudyResult:
-        return conclude(request.name, runs_by_network, dataset, folder.path, leader_alone, reporter)
+        networks: list[NetworkResult] = []
+        for runs in runs_by_network:
+            reporter.advance("measuring", len(networks), len(runs_by_network))
+            networks.append(
+                measuring.measure(request.experiment, runs, dataset, leader_alone, reporter)
+            )
+        return conclude(request.name, networks, runs_by_network, dataset, folder.path, reporter)
 
     with forked_rng(runtime.device), leader_alone.applied():
         return group.decide(measure_and_write, StudyResult)
@@ -202,6 +133,18 @@ def _group_by_network(runs: Sequence[Run]) -> list[list[Run]]:
 
 def _recipe_without_seed(run: Run) -> dict[str, object]:
     return registry.recipe_of(run.plan()).model_dump(exclude={"seed", "execution"})
+
+
+def _inherited_settings(first: Run, new: Run) -> Settings:
+    """Return what a new run takes from the first run of its seed, in place of finding it out again.
+
+    Whether flips keep the labels depends only on the images and the seed. If they do not, the run
+    still makes the trial, which decides more than this setting.
+    """
+    if new.started or not first.started:
+        return {}
+    mirror = first.plan().settings["mirror"]
+    return {} if mirror == "none" else {"mirror": mirror}
 
 
 def _train(
