@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import removing_new_folders_on_failure, temporary_file, writing
+from resnetkit.core.files import removing_new_folders_on_failure, rename, temporary_file, writing
 from resnetkit.core.progress import Reporter
 
 TIMEOUT_SECONDS = 20
@@ -61,7 +61,7 @@ def fetch(
                     _download(file, unfinished, reporter)
                 except (OSError, http.client.HTTPException) as error:
                     raise _cannot_download(title, files, folder, error) from error
-                unfinished.replace(path)
+                rename(unfinished, path)
     return [folder / file.name for file in files]
 
 

@@ -7,6 +7,9 @@ import contextlib
 import functools
 import json
 import os
+import re
+import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +24,14 @@ PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
+IS_WINDOWS = sys.platform == "win32"
+PAUSES_FOR_OPEN_FILE = (0.01, 0.05, 0.2, 0.75, 2)  # in seconds
+# What Windows does not take in the name of a file or folder, and the names of its devices.
+WINDOWS_RESERVED_CHARACTERS = re.compile(r'[<>:"/\\|?*\x00-\x1f]|[. ]$')
+WINDOWS_DEVICE = re.compile(
+    r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE
+)
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -33,6 +44,27 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def rename(source: Path, target: Path) -> None:
+    """Rename a file or folder, replacing any file at `target`.
+
+    Windows refuses while either is open, as a new file briefly is in a virus scanner, an indexer
+    or a program that syncs the folder. So there it is tried for a few seconds.
+    """
+    if not IS_WINDOWS:
+        source.replace(target)
+        return
+    for seconds in PAUSES_FOR_OPEN_FILE:
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    try:
+        source.replace(target)
+    except PermissionError as error:
+        reason = "it is read-only, or open in another program that must be closed first"
+        raise PermissionError(error.errno, reason, str(target)) from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Write `content` under a temporary name, sync it and rename it to `path`."""
     temporary = path.with_name(path.name + ".partial")
@@ -43,7 +75,7 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(path)
+            rename(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -117,6 +149,12 @@ def writable(path: Path) -> Path:
         with temporary_file(folder) as trial:
             trial.write_bytes(b"trial")
     return path
+
+
+def is_possible_name(name: str) -> bool:
+    """Return whether this system can give a file this name. Only Windows reserves any."""
+    is_reserved = WINDOWS_RESERVED_CHARACTERS.search(name) or WINDOWS_DEVICE.match(name)
+    return not (IS_WINDOWS and is_reserved)
 
 
 def as_list(paths: PathLike | Sequence[PathLike] | None) -> list[PathLike]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.files import read_json, write_json
+from resnetkit.core.files import is_possible_name, read_json, write_json
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Progress, Reporter
 from resnetkit.data import vocabulary
@@ -24,7 +24,7 @@ from resnetkit.data.parsing import members
 from resnetkit.data.parsing.members import Member, MemberKind
 from resnetkit.data.sources.scratch import Budget, Scratch
 from resnetkit.data.sources.wrappers import Unpacked
-from resnetkit.data.tree import Tree
+from resnetkit.data.tree import Tree, is_image
 
 SUFFIXES = (".zip", *members.TAR_SUFFIXES)
 MAX_DEPTH = 64
@@ -122,7 +122,9 @@ def _write_members(
         name = _safe_name(archive, member.name)
         if member.has_legacy_name:
             legacy_names.append(name)
-        if member.kind is MemberKind.SYMBOLIC_LINK:
+        if not all(map(is_possible_name, name.split("/"))):
+            problems.append(_leave_out_reserved(archive, name))
+        elif member.kind is MemberKind.SYMBOLIC_LINK:
             link_targets[name] = posixpath.join(posixpath.dirname(name), member.link)
         elif member.kind is MemberKind.HARD_LINK:
             link_targets[name] = member.link
@@ -162,6 +164,19 @@ def _safe_name(archive: Path, name: str) -> str:
             f"{archive} has folders nested more than {MAX_DEPTH} deep, which is over the limit."
         )
     return "/".join(parts)
+
+
+def _leave_out_reserved(archive: Path, name: str) -> Problem:
+    """Return the problem of a member whose path Windows reserves, or stop if it is an image.
+
+    Writing it need not fail: it could go to a device, to another name or to a hidden stream.
+    """
+    if is_image(name):
+        raise ResnetkitError(
+            f"{archive} has the image {name[:200]!r}, whose path Windows does not allow. Unpack "
+            "the archive with a program that renames such files, and give the folder."
+        )
+    return Problem("ignored", name, "a path that Windows does not allow")
 
 
 def _write_member(archive: Path, member: Member, folder: Path, name: str) -> bool:

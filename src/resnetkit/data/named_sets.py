@@ -8,7 +8,7 @@ from pathlib import Path
 
 from resnetkit.core import downloads
 from resnetkit.core.downloads import RemoteFile
-from resnetkit.core.files import writable
+from resnetkit.core.files import rename, writable
 from resnetkit.core.progress import Reporter
 
 TORONTO = "https://www.cs.toronto.edu/~kriz/"
@@ -65,5 +65,5 @@ def _unpacked(archive: Path) -> Path:
         # Python before 3.11.4 has no extraction filters. The archive has passed its checksum.
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(Path(scratch, "whole"))
-        Path(scratch, "whole").rename(target)
+        rename(Path(scratch, "whole"), target)
     return target

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import Versioned, read_json, write_json, writing
+from resnetkit.core.files import Versioned, read_json, rename, write_json, writing
 from resnetkit.core.locks import locked
 from resnetkit.core.progress import Reporter
 from resnetkit.data.classes import LEFT_OUT
@@ -269,7 +269,7 @@ class Decisions:
         try:
             if sidecar_changes:
                 with writing(self._sidecar_path):
-                    staged.replace(self._sidecar_path)
+                    rename(staged, self._sidecar_path)
                 self._sidecar = sidecar
         finally:
             self._take_up(rows)

@@ -20,7 +20,7 @@ from resnetkit.config import architectures
 from resnetkit.config.architectures import Architecture
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.files import write_atomically, writing
+from resnetkit.core.files import rename, write_atomically, writing
 from resnetkit.core.progress import Reporter
 from resnetkit.weights import file, hub_settings, key_names
 
@@ -262,7 +262,7 @@ def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             write_atomically(unfinished / name, content)
         with writing(folder):
-            unfinished.rename(folder)
+            rename(unfinished, folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.files import rename
 
 LAYOUT_VERSION = 1  # part of each copy's name, so that different releases never share one
 # A file may unpack to a multiple of its own size, since photos barely compress, or to the allowance
@@ -55,7 +56,7 @@ class Scratch:
                 partial.mkdir()
                 try:
                     fill(partial)
-                    partial.rename(target)
+                    rename(partial, target)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
         return target

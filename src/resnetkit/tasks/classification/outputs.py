@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.core.errors import ResnetkitError, listing
-from resnetkit.core.files import GrowingFile, writing
+from resnetkit.core.files import WINDOWS_DEVICE, WINDOWS_RESERVED_CHARACTERS, GrowingFile, writing
 from resnetkit.data.classes import tidy
 from resnetkit.data.video import is_video
 from resnetkit.data.vocabulary import SORTED_UNFAMILIAR, SORTED_UNLABELLED
@@ -28,10 +28,7 @@ MAX_HEAT_OPACITY = 170  # of 255
 
 MAX_NAME_BYTES = 200  # most file systems take 255, and a number may be added
 # What Windows refuses in a name, which covers other systems; and a first dot, which would hide it.
-UNSAFE_CHARACTERS = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f]|^\.|[. ]$')
-WINDOWS_DEVICE = re.compile(
-    r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|$)", re.IGNORECASE
-)
+UNSAFE_CHARACTERS = re.compile(WINDOWS_RESERVED_CHARACTERS.pattern + r"|\x7f|^\.")
 
 
 def _first_runner(job: PredictionJob) -> Runner:
