@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import posixpath
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ CLUTTER = {
     "__pycache__",
     "icon\r",
 }
+MAY_IGNORE_CASE = sys.platform in ("win32", "darwin")  # in the names of files
 MAX_DEPTH = 100  # folders inside one another
 # Bounds on the search for images, since a table that is given as DATA may lie in a home folder.
 SEARCH_DEPTH, SEARCHED_FOLDERS = 8, 100_000
@@ -67,6 +69,12 @@ class _Entries:
     @functools.cached_property
     def other_than_images(self) -> list[str]:
         return [name for name in self.files if not is_image(name)]
+
+    @functools.cached_property
+    def spellings(self) -> dict[str, str]:
+        """Each name, by itself and by its lower case."""
+        names = self.folders + self.files
+        return {name.lower(): name for name in names} | {name: name for name in names}
 
 
 @dataclass(frozen=True)
@@ -143,6 +151,20 @@ class Tree:
             return Path(os.path.relpath(self.root / path, self.root)).as_posix()
         except ValueError:
             return Path(os.path.normpath(self.root / path)).as_posix()
+
+    def as_listed(self, name: str) -> str:
+        """Return the name of a file or folder that exists, in the letter case of the listings.
+
+        Where the system ignores case, a label file's spelling would otherwise pass for another
+        image. A path that leaves the root stays as it is.
+        """
+        if not MAY_IGNORE_CASE or os.path.isabs(name) or name.startswith(".."):  # noqa: PTH117
+            return name
+        prefix = ""
+        for part in name.split("/"):
+            spellings = self._entries(prefix).spellings
+            prefix += (spellings.get(part) or spellings.get(part.lower(), part)) + "/"
+        return prefix.removesuffix("/")
 
     def has_file(self, name: str) -> bool:
         # Unlike Path.is_file, this answers False for text that is too long to be a name.

@@ -235,7 +235,7 @@ def _existing(tree: Tree, base: str, place: str) -> str | None:
         # Windows would join the parts `C:` and `data` as C:data, which is not C:/data.
         path = Path(folder, PurePosixPath(*tail).as_posix())
         if os.path.exists(tree.root / path):  # noqa: PTH110 - no error for a bad name
-            return tree.relative(normalised(path.as_posix()))
+            return tree.as_listed(tree.relative(normalised(path.as_posix())))
     return None
 
 

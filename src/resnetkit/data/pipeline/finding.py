@@ -166,7 +166,8 @@ class ImageFinder:
 
     def _at_paths(self, base: str, names: Iterable[str]) -> dict[str, str]:
         paths = {name: posixpath.normpath(posixpath.join(base, name)) for name in names}
-        return {name: path for name, path in paths.items() if self._tree.has_file(path)}
+        tree = self._tree
+        return {name: tree.as_listed(path) for name, path in paths.items() if tree.has_file(path)}
 
     def _in_their_stated_folders(
         self, options: dict[str, list[str]], base: str
