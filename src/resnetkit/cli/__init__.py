@@ -16,6 +16,7 @@ from resnetkit.cli import streams
 from resnetkit.cli.commands import app
 from resnetkit.core import host
 from resnetkit.core.errors import MAX_PIXELS
+from resnetkit.core.signals import TERMINATING_SIGNALS
 
 
 def main() -> None:
@@ -23,5 +24,6 @@ def main() -> None:
     host.tune_own_process()
     streams.prepare()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own is lower than some cameras need
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as on Ctrl-C
+    for number in TERMINATING_SIGNALS:
+        signal.signal(number, signal.default_int_handler)  # stop as on Ctrl-C
     app(prog_name="resnet")

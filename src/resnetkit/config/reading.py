@@ -1,11 +1,10 @@
 """What the user states about DATA, which would otherwise be inferred from its files."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, as_typed
 
 Columns = str | Sequence[str] | None  # as a user gives them: "a,b" or ["a", "b"]
 
@@ -57,7 +56,7 @@ class ReadOptions:
 
     def flags(self) -> str:
         """Return the options as they would be typed, for a message."""
-        return " ".join(f"{flag} {shlex.quote(value)}" for flag, value in self.by_flag().items())
+        return " ".join(as_typed(flag, value) for flag, value in self.by_flag().items())
 
 
 def _column_names(flag: str, columns: Columns) -> tuple[str, ...]:

@@ -1,6 +1,9 @@
 """The exceptions that callers are meant to catch, and helpers for wording their messages."""
 
 import difflib
+import shlex
+import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 
 MAX_PIXELS = 250_000_000  # of an image; the largest phone sensors have 200 million
@@ -44,6 +47,13 @@ def choose(kind: str, name: str, known: Sequence[str]) -> str:
             f"Unknown {kind} '{name}'.{suggestion(name, known)} The choices are {', '.join(known)}."
         )
     return name
+
+
+def as_typed(*arguments: str) -> str:
+    """Return a command's arguments, quoted for this system's shell."""
+    if sys.platform == "win32":  # cmd.exe would keep single quotes
+        return subprocess.list2cmdline(arguments)
+    return shlex.join(arguments)
 
 
 def counted(number: int, noun: str) -> str:

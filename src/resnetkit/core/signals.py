@@ -2,10 +2,15 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# These ask a process to end. Windows never sends SIGTERM, and its Ctrl-Break serves that purpose.
+TERMINATING_SIGNALS = [signal.SIGTERM]
+if sys.platform == "win32":
+    TERMINATING_SIGNALS.append(signal.SIGBREAK)
+STOP_SIGNALS = (signal.SIGINT, *TERMINATING_SIGNALS)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from resnetkit.config.reading import ReadOptions
-from resnetkit.core.errors import ResnetkitError, counted
+from resnetkit.core.errors import ResnetkitError, as_typed, counted
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.data import vocabulary
@@ -30,7 +29,7 @@ class EarlierRun:
 
     def train_arguments(self, table: str) -> str:
         """Return what to type after `resnet train`, for the run's data with the page's `table`."""
-        paths = shlex.join([*self.data, table])
+        paths = as_typed(*self.data, table)
         flags = self.read_options.flags() if self.data else ""
         return f"{paths} {flags}" if flags else paths
 

@@ -4,11 +4,10 @@ import contextlib
 import itertools
 import math
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, as_typed, listing
 from resnetkit.data import predicted
 from resnetkit.data.formats import coordinates, label_files, tables
 from resnetkit.data.formats.protocol import Format, FormatMatch
@@ -359,7 +358,7 @@ class _RowParser:
             for position, role in zip(self._box.positions, ("cx", "cy", "w", "h"), strict=True):
                 header[position] = role
             remedy = (
-                f"For centres, pass --box-columns {shlex.quote(','.join(header))}; for top left "
+                f"For centres, pass --box-columns {as_typed(','.join(header))}; for top left "
                 "corners, put left and top in place of cx and cy."
             )
         # Tools write centres as fractions, and hardly ever in pixels.

@@ -1,11 +1,10 @@
 """Which columns of a table hold whole images' labels, and which their groups."""
 
 import re
-import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.errors import ResnetkitError, as_typed, listing
 from resnetkit.data import vocabulary
 from resnetkit.data.classes import tidy
 from resnetkit.data.dataset import LabelKind
@@ -206,7 +205,7 @@ def _no_label_column(table: Table, unknown: list[int], flags: list[int]) -> Resn
     message = (
         f"{table.path} has no column named 'label', and '{heading}' is not a column of 0 and 1 "
         f"({example}). Name the column of labels, or the 0/1 columns, as in "
-        f"--label-column {shlex.quote(suggested)}. Its columns are {listing(table.header, 20)}."
+        f"--label-column {as_typed(suggested)}. Its columns are {listing(table.header, 20)}."
     )
     if len(unknown) >= 4:
         message += (
