@@ -63,7 +63,8 @@ def test_a_later_table_corrects_labels_and_adds_images(tmp_path):
     assert read([fixes, "data"])["train"]["../data/train/a/1.png"] == "a"
     checked = as_json("check", "data", fixes)
     assert checked["images"] == 6
-    assert "out/fixes.csv adds 1 image, and changes the labels of 2." in checked["notes"]
+    note = f"{Path('out/fixes.csv')} adds 1 image, and changes the labels of 2."
+    assert note in checked["notes"]
 
 
 def test_an_equal_file_is_the_same_image_and_an_emptied_class_is_gone(tmp_path):
@@ -116,7 +117,7 @@ def test_a_run_on_two_sources_resumes_and_is_scored(tmp_path):
     class_folders(tmp_path / "more", {"a": None, "b": 5, "c": 10}, first_seed=20)
     options = {**TINY, "steps": 4, "batch_size": 8, "set": {"checkpoint_steps": 2}}
     unbroken = resnetkit.train(["data", "more"], **options)
-    assert unbroken.run == "runs/data-1"
+    assert unbroken.run == str(Path("runs/data-1"))
     assert [score.label for score in unbroken.per_class] == ["a", "b", "c"]
     with pytest.raises(Crash):
         resnetkit.train(["data", "more"], **options, out="run", progress=stop_at("network", 3))
@@ -134,7 +135,7 @@ def test_a_source_inside_a_folder_is_no_part_of_that_folder(tmp_path):
     class_folders(tmp_path / "data/sorted", {"a": 1, "_unfamiliar": 1}, first_seed=5)
     checked = resnetkit.check(["data", "data/sorted", fixes])
     assert (checked.classes, checked.images) == (["a", "b", "new"], 3)
-    assert paths_with("ignored", checked) == ["data/sorted: _unfamiliar"]
+    assert paths_with("ignored", checked) == [f"{Path('data/sorted')}: _unfamiliar"]
     assert "data/labels.csv has classes that no earlier source has: 'new'." in checked.notes
     assert "more than one source of labels" in refusal("check", "data")
 

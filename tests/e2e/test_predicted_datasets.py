@@ -1,7 +1,6 @@
 """`predict --dataset`, read back by our readers, by pycocotools, by torchvision and by `train`."""
 
 import json
-import os
 from pathlib import Path
 from xml.etree.ElementTree import parse
 
@@ -13,6 +12,7 @@ from helpers import FIXTURES, as_json, refusal, resnet, save, save_on_its_side, 
 from PIL import Image
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
+from system_helpers import file_system_takes
 from torchvision.datasets import VOCDetection
 
 import resnetkit
@@ -24,8 +24,8 @@ NAMES = [
     "b/one.png",
     "b/ONE.bmp",
     "classes.png",
-    "=é <1>\n.png",
-    os.fsdecode(b"\xff.png"),
+    "=é <1>\n.png" if file_system_takes("<\n>") else "=é &1.png",
+    "\udcff.png" if file_system_takes("\udcff") else "猫.png",
     "x" * 240 + ".png",
 ]
 

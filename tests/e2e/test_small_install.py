@@ -1,10 +1,7 @@
 """The install without PyTorch, in a process that can import only what deploy/ installs."""
 
 import json
-import os
 import shutil
-import signal
-import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +15,7 @@ from box_helpers import scene
 from helpers import FIXTURES, ROOT, as_json, finished, python, save, text_of
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from system_helpers import STOPPABLE, TERMINATE, needs_any_bytes_in_names, send_signal
 
 from resnetkit.core import extras
 
@@ -158,16 +156,16 @@ def test_whatever_needs_more_says_how_to_get_it(small):
         assert cause in errors, command
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are always Unicode")
+@needs_any_bytes_in_names
 def test_an_export_whose_name_is_not_unicode_opens():
-    copy = shutil.copy(CLASSIFIER, os.fsdecode(b"caf\xe9.onnx"))
+    copy = shutil.copy(CLASSIFIER, "caf\udce9.onnx")
     assert as_json("info", copy) == as_json("info", CLASSIFIER)
 
 
 @pytest.mark.parametrize("model", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
 def test_it_serves(small, model):
     photo = save(scene(1002)[0], Path("a.png"))
-    process = small("from resnetkit.cli import main; main()", "serve", model, "--port", 0)
+    process = small(STOPPABLE, "serve", model, "--port", 0)
     try:
         url = process.stderr.readline().split()[-1]
         with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
@@ -175,7 +173,7 @@ def test_it_serves(small, model):
             answer = client.post("/predict?preview=true", files=files).json()
             assert answer["predictions"] == as_json("predict", model, photo)
             assert "resnetkit_images_total 1.0" in client.get("/metrics").text
-        process.send_signal(signal.SIGTERM)
+        send_signal(process, TERMINATE)
         finished(process)
     finally:
         process.kill()

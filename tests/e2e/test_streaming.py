@@ -27,13 +27,13 @@ from helpers import (
     text_of,
 )
 from PIL import Image
+from system_helpers import IS_WINDOWS, TERMINATE, send_signal, stoppable
 
 import resnetkit
 from resnetkit.data.tree import Tree
 from resnetkit.tasks.detection.outputs import CocoResults
 
 CLASSIFIER, DETECTOR = FIXTURES / "export-1.onnx", FIXTURES / "detector-1.onnx"
-posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and limits that Windows lacks")
 
 
 @pytest.fixture(scope="module")
@@ -51,22 +51,12 @@ def scenes():
     return [save(scene(1002)[0], Path(f"scenes/{number}.png")) for number in range(6)]
 
 
-# A shell's background jobs ignore SIGINT, so this sets Python's usual handler again.
-INTERRUPTIBLE = """
-import signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
-from resnetkit.cli import main
-main()
-"""
-
-
-@posix
-@pytest.mark.parametrize(("stop", "options"), [(signal.SIGINT, ["--json"]), (signal.SIGTERM, [])])
+@pytest.mark.parametrize(("stop", "options"), [(signal.SIGINT, ["--json"]), (TERMINATE, [])])
 def test_a_stop_among_20000_files_keeps_every_finished_line(many, stop, options):
     command = ["predict", CLASSIFIER, many, "--csv", "all.csv", "--threads", 1, *options]
-    with python("-c", INTERRUPTIBLE, *command) as process:
+    with stoppable(*command) as process:
         lines = [process.stdout.readline() for _ in range(100)]
-        process.send_signal(stop)
+        send_signal(process, stop)
         lines += process.stdout.readlines()
         errors = process.stderr.read()
     assert process.returncode == 130
@@ -156,7 +146,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_model_loads(scen
     assert not Path("new").exists()
 
 
-@posix
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no limit on the size of a process's files")
 @pytest.mark.parametrize(("flag", "name"), [("csv", "all.csv"), ("coco", "all.json")])
 def test_a_disk_that_fills_leaves_whole_rows(scenes, flag, name):
     import resource
@@ -184,7 +174,6 @@ def test_standard_output_on_a_full_disk_is_an_error_with_its_cause(scenes):
     assert done.stderr == "Error: Cannot write to standard output: No space left on device.\n"
 
 
-@posix
 def test_a_reader_that_leaves_ends_the_command_quietly(many):
     with python("-m", "resnetkit", "predict", CLASSIFIER, many, "--threads", 1) as process:
         process.stdout.readline()
@@ -242,7 +231,7 @@ def test_a_log_that_cannot_be_written_loses_no_answer(scenes, redirection):
     assert [row["path"] for row in csv_rows("all.csv")] == list(map(str, scenes))
 
 
-@posix
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no pipes in folders")
 @pytest.mark.parametrize(("model", "copying"), [(CLASSIFIER, "--sort"), (DETECTOR, "--dataset")])
 def test_a_pipe_is_read_if_it_is_named_and_passed_over_in_a_folder(scenes, model, copying):
     pipe = Path("scenes/pipe.png")

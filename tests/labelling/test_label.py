@@ -2,7 +2,6 @@
 
 import io
 import os
-import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from labelling_helpers import MISFILED, NO_MARK, heap, labelling, rows, wait_for_features
 from PIL import Image
+from system_helpers import IS_WINDOWS, file_system_takes, needs_links, shell_words
 
 import resnetkit
 from resnetkit.core.errors import ResnetkitError
@@ -67,23 +67,25 @@ def test_awkward_names_reach_train_unchanged(backbone, out):
     files = [
         "=1+1.png",
         " space.png",
-        'a,"b";c.png',
-        "é 猫 #?%20&+.png",
+        "a,'b';c.png" if IS_WINDOWS else 'a,"b";c.png',
+        "é 猫 #%20&+.png" if IS_WINDOWS else "é 猫 #?%20&+.png",
         "deep/-x.png",
-        "<img src=x>.png",
+        "&lt;img src=x&gt;.png" if IS_WINDOWS else "<img src=x>.png",
         "@.png",
     ]
     classes = ["=SUM(A1)", "+ve", 'a, "b"', "猫", "../up", "<b>", "label"]
     for number, name in enumerate(files):
         save(picture(0, number), Path("photos", name))
-    for name in ("line\nbreak.png", "back\\slash.png", os.fsdecode(b"\xff.png")):
+    unfit = list(filter(file_system_takes, ["line\nbreak.png", "back\\slash.png", "\udcff.png"]))
+    for name in unfit:
         save(picture(1, 0), Path("photos", name))
     with labelling("photos", backbone, out) as client:
         assert all(client.get("/photo", params={"name": name}).status_code == 200 for name in files)
         assert client.decide(dict(zip(files, classes, strict=True)))["photos"] == len(files)
-        assert any(
-            "a table cannot hold its name" in note and "2 more" in note for note in client.notes
-        )
+        notes = [note for note in client.notes if "a table cannot hold its name" in note]
+        assert bool(notes) == bool(unfit)
+        if len(unfit) > 1:
+            assert f"{len(unfit) - 1} more" in notes[0]
     assert not any(cell.startswith(tuple("=+-@")) for row in rows(out).items() for cell in row)
     read_back = {
         Path(out).parent.joinpath(name).resolve(): label for name, label in read(out)["all"].items()
@@ -241,37 +243,39 @@ def test_bad_arguments(monkeypatch):
     assert "over 2 photos" in refusal("label", "photos", "--out", "labels.csv", *PORT)
 
 
-def test_only_the_photos_are_served_and_only_to_the_page(backbone):
+@needs_links
+def test_no_link_leads_the_server_out_of_the_photos(backbone):
     heap("photos", 3)
-    Path("photos/notes.txt").write_text("private")
-    Path("photos/broken.png").write_text("?")
     secret = save(picture(0, 0), Path("private/secret.png").absolute())
     Path("photos/link.png").symlink_to(secret)
     Path("photos/linked").symlink_to(secret.parent)
     Path("photos/inside.png").symlink_to("0-0.png")
     Path("photos/dangling.png").symlink_to("gone.png")
+    with labelling("photos", backbone) as client:
+        assert (client.summary()["photos"], client.summary()["unreadable"]) == (4, 0)
+        assert client.get("/photo?name=inside.png").status_code == 200
+        Path("photos/1-1.png").unlink()
+        Path("photos/1-1.png").symlink_to(secret)
+        for name in ("link.png", "linked/secret.png", "1-1.png"):
+            assert client.get("/photo", params={"name": name}).status_code == 404
+
+
+def test_only_the_photos_are_served_and_only_to_the_page(backbone):
+    heap("photos", 3)
+    Path("photos/notes.txt").write_text("private")
+    Path("photos/broken.png").write_text("?")
+    secret = save(picture(0, 0), Path("private/secret.png").absolute())
     exif = Image.Exif()
     exif[0x0112] = 6
     save(picture(0, 0, (1000, 500)), Path("photos/turned.tif"), exif=exif)
     with labelling("photos", backbone) as client:
-        assert (client.summary()["photos"], client.summary()["unreadable"]) == (5, 1)
+        assert (client.summary()["photos"], client.summary()["unreadable"]) == (4, 1)
         assert "broken.png" not in [card["name"] for card in client.grid()["cards"]]
         assert Image.open(io.BytesIO(client.get("/photo?name=turned.tif").content)).size == (
             240,
             480,
         )
-        assert client.get("/photo?name=inside.png").status_code == 200
-        Path("photos/1-1.png").unlink()
-        Path("photos/1-1.png").symlink_to(secret)
-        outside = [
-            "../private/secret.png",
-            str(secret),
-            "link.png",
-            "linked/secret.png",
-            "notes.txt",
-            "1-1.png",
-            "\0",
-        ]
+        outside = ["../private/secret.png", str(secret), "notes.txt", "\0"]
         assert {client.get("/photo", params={"name": name}).status_code for name in outside} == {
             404
         }
@@ -424,8 +428,9 @@ def test_the_line_that_trains_reads_the_runs_data_as_the_run_did():
     with labelling(photos, run.run) as client:
         client.decide({"0-0.png": "new"})
         arguments = client.summary()["train_on"]
-    assert arguments.endswith("labels.csv --layout table --label-column 'my kind'")
-    checked = as_json("check", *shlex.split(arguments))
+    column = '"my kind"' if IS_WINDOWS else "'my kind'"
+    assert arguments.endswith(f"labels.csv --layout table --label-column {column}")
+    checked = as_json("check", *shell_words(arguments))
     assert (checked["images"], sorted(checked["classes"])) == (30, ["a", "b", "c", "new"])
 
 

@@ -14,6 +14,7 @@ from box_helpers import WRITERS, coco, scene, scenes, voc, write, xml
 from container_helpers import class_label, png, write_parquet, write_tar
 from helpers import as_json, class_folders, finished, picture, python, refusal, resnet, save
 from PIL import Image
+from system_helpers import MAKES_LINKS
 
 import resnetkit
 from resnetkit.api.demo import SAMPLE
@@ -228,8 +229,11 @@ def test_boxes_with_no_training_images_are_still_drawn():
 @pytest.mark.parametrize("flag", ["--items", "--report"])
 def test_no_file_is_overwritten(flag):
     table = as_table()
-    Path("link").symlink_to(table)
-    for path in (table, Path("images/x/0.png"), Path("link")):
+    paths = [table, Path("images/x/0.png")]
+    if MAKES_LINKS:
+        paths.append(Path("link"))
+        paths[-1].symlink_to(table)
+    for path in paths:
         before = path.read_bytes()
         assert "never overwritten" in refusal("check", table, flag, path)
         assert path.read_bytes() == before

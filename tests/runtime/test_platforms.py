@@ -1,6 +1,7 @@
 """How torchrun, Windows and macOS differ, simulated here."""
 
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, TINY, Crash, class_folders, refusal, stop_at
+from system_helpers import IS_WINDOWS
 
 import resnetkit
 from resnetkit import ResnetkitError, runtime
 from resnetkit.config.hardware import Hardware
-from resnetkit.core import locks
+from resnetkit.core import files, locks
 from resnetkit.retrieval import searching, store
 from resnetkit.runtime import accelerators, group, memory
 from resnetkit.workflows import loading
@@ -130,7 +132,7 @@ def test_a_stopped_run_offers_resume_where_the_lock_deletes_its_file(monkeypatch
         def release(self, force=False):
             if self.is_locked:
                 super().release(force)
-                Path(self.lock_file).unlink()
+                Path(self.lock_file).unlink(missing_ok=True)
 
     monkeypatch.setattr(locks, "FileLock", AsOnWindows)
     with pytest.raises(Crash):
@@ -138,6 +140,21 @@ def test_a_stopped_run_offers_resume_where_the_lock_deletes_its_file(monkeypatch
             photos, **TINY, steps=2, batch_size=4, out="run", progress=stop_at("network", 0)
         )
     assert "or add --resume" in refusal("train", photos, "--out", "run")
+
+
+@pytest.mark.skipif(not IS_WINDOWS, reason="other systems replace a file that is open")
+def test_a_file_that_another_program_has_open_is_replaced_once_it_is_closed(monkeypatch):
+    path = Path("labels.csv")
+    path.write_bytes(b"old")
+    with path.open("rb") as reader:
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        with pytest.raises(ResnetkitError, match=r"labels\.csv: .* open in another program"):
+            files.write_atomically(path, b"new")
+        assert (list(Path().iterdir()), path.read_bytes()) == ([path], b"old")
+
+        monkeypatch.setattr(time, "sleep", lambda seconds: reader.close())
+        files.write_atomically(path, b"new")
+    assert path.read_bytes() == b"new"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")

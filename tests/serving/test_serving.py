@@ -4,7 +4,6 @@ import base64
 import contextlib
 import io
 import json
-import signal
 import socket
 import struct
 import tempfile
@@ -18,12 +17,13 @@ import httpx
 import numpy as np
 import pytest
 from box_helpers import scene
-from helpers import FIXTURES, finished, model_file, picture, python, refusal, save
+from helpers import FIXTURES, finished, model_file, picture, refusal, save
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving, wait_for
+from system_helpers import TERMINATE, send_signal, stoppable
 
 import resnetkit
 from resnetkit.results import Prediction
@@ -318,9 +318,7 @@ def test_neither_clients_nor_classes_can_add_series_without_bound(model, monkeyp
 
 
 def test_sigterm_finishes_the_request_in_flight_and_does_not_wait_for_a_stalled_one(model):
-    process = python(
-        "-m", "resnetkit", "serve", model, "--port", 0, "--json", RESNETKIT_TOKEN="secret"
-    )
+    process = stoppable("serve", model, "--port", 0, "--json", RESNETKIT_TOKEN="secret")
     try:
         address = process.stderr.readline().split()[-1]
         assert address.startswith("http://127.0.0.1:")
@@ -328,7 +326,7 @@ def test_sigterm_finishes_the_request_in_flight_and_does_not_wait_for_a_stalled_
         with client, half_sent(client) as finish, half_sent(client) as stalled:
             assert client.post("/predict", files=files(jpeg())).status_code == 401
             wait_for(client, 2)
-            process.send_signal(signal.SIGTERM)
+            send_signal(process, TERMINATE)
             with pytest.raises(httpx.TransportError):
                 wait_for(client, 99)
             assert finish().startswith(b"HTTP/1.1 200")

@@ -7,10 +7,10 @@ import re
 import shlex
 import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from box_helpers import scenes, voc
 from helpers import (
@@ -28,6 +28,7 @@ from helpers import (
     weights,
 )
 from safetensors.torch import load_file
+from system_helpers import KILLED, TERMINATE, send_signal, stoppable
 
 import resnetkit
 from resnetkit import ResnetkitError, runtime
@@ -48,12 +49,11 @@ def dying(descriptor):
         saves.append(descriptor)
     if len(saves) == 3:
         os.ftruncate(descriptor, 50_000)
-        os.kill(os.getpid(), 9)
+        os._exit(9)
     fsync(descriptor)
 os.fsync = dying
 main()
 """
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 pytestmark = pytest.mark.skipif(
     runtime.start(Hardware()).accelerated, reason="only a CPU repeats bit for bit"
 )
@@ -61,7 +61,7 @@ pytestmark = pytest.mark.skipif(
 
 def running(photos, *flags):
     """Start a run in a process of its own, and return that once it has logged ten steps."""
-    process = python("-m", "resnetkit", "train", photos, *FLAGS, *flags)
+    process = stoppable("train", photos, *FLAGS, *flags)
     metrics = Path("run/metrics.jsonl")
     while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 9):
         time.sleep(0.005)
@@ -85,29 +85,26 @@ def crashed(data):
         resnetkit.train(data, **OPTIONS, progress=stop_at("network", 10))
 
 
-@posix
 def test_killed_mid_epoch_while_a_second_process_is_refused(photos, trained):
     process = running(photos, "--set", "checkpoint_steps=7")
-    process.send_signal(signal.SIGSTOP)
+    psutil.Process(process.pid).suspend()
     message = resnet("train", photos, *FLAGS, "--resume").stderr
     process.kill()
-    finished(process, -9)
+    finished(process, KILLED)
     assert "Another process" in message
     resumes_to(trained, photos)
 
 
-@posix
 def test_killed_mid_save(photos, trained):
-    finished(python("-c", DIE_MID_SAVE, "train", photos, *FLAGS, "--set", "checkpoint_steps=7"), -9)
+    finished(python("-c", DIE_MID_SAVE, "train", photos, *FLAGS, "--set", "checkpoint_steps=7"), 9)
     assert CHECKPOINT.with_suffix(".safetensors.partial").stat().st_size == 50_000
     resumes_to(trained, photos)
 
 
-@posix
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, TERMINATE])
 def test_a_signal_saves_a_checkpoint(photos, trained, number):
     process = running(photos)
-    process.send_signal(number)
+    send_signal(process, number)
     assert re.search(r"Stopped run at step \d+\. Add --resume", finished(process, 130)[1])
     resumes_to(trained, photos)
 

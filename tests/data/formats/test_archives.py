@@ -1,7 +1,6 @@
 """A zip or tar archive as DATA."""
 
 import gc
-import os
 import shutil
 import stat
 import struct
@@ -16,6 +15,7 @@ from container_helpers import contents, opened, png, problems, write_tar
 from helpers import as_json, class_folders, finished, picture, python, read, refusal, save
 from hypothesis import example, given
 from hypothesis import strategies as st
+from system_helpers import needs_any_bytes_in_names
 
 from resnetkit import ResnetkitError
 from resnetkit.data.parsing import members
@@ -117,11 +117,24 @@ def test_names_without_the_utf8_flag(encoding, doubted):
     assert bool(problems(archive)) == doubted
 
 
+@needs_any_bytes_in_names
 def test_a_tar_whose_names_are_not_utf8():
-    assert (
-        len(contents(write_tar("a.tar", PHOTOS | {os.fsdecode(b"dog/caf\xe9.png"): png(1)}))["all"])
-        == 4
-    )
+    archive = write_tar("a.tar", PHOTOS | {"dog/caf\udce9.png": png(1)})
+    assert len(contents(archive)["all"]) == 4
+
+
+@pytest.mark.parametrize("name", ["dog/12:30.png", "dog/nul.png", "dog./2.png", "dog/why?.png"])
+def test_on_windows_an_image_with_a_reserved_path_is_refused(monkeypatch, name):
+    monkeypatch.setattr("resnetkit.core.files.IS_WINDOWS", True)
+    message = refusal("check", write_zip("a.zip", PHOTOS | {name: png(1)}))
+    assert f"{name!r}, whose path Windows does not allow" in message
+
+
+@pytest.mark.parametrize("name", ["dog/1.png:Zone.Identifier", "dog/Icon\r"])
+def test_on_windows_another_file_with_a_reserved_path_is_left_out(monkeypatch, name):
+    monkeypatch.setattr("resnetkit.core.files.IS_WINDOWS", True)
+    archive = write_zip("a.zip", PHOTOS | {name: "clutter"})
+    assert (read(archive), problems(archive)) == (LABELS, {("ignored", name)})
 
 
 @pytest.mark.parametrize(
@@ -212,7 +225,7 @@ def test_a_path_may_lead_into_an_archive():
     write_zip(
         "outer.zip", {"train.zip": write_zip("inner.zip", PHOTOS).read_bytes(), "notes.md": "Hello"}
     )
-    assert "such as outer.zip/train.zip" in refusal("check", "outer.zip")
+    assert f"such as {Path('outer.zip/train.zip')}" in refusal("check", "outer.zip")
     assert read("outer.zip/train.zip") == LABELS
     assert "outer.zip has no test.zip" in refusal("check", "outer.zip/test.zip")
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layout_helpers import opened, problems, tree
 from PIL import Image
+from system_helpers import needs_links
 
 from resnetkit import ResnetkitError
 
@@ -332,6 +333,7 @@ def test_a_table_does_not_hide_the_kind_of_its_files():
     assert "HDF5" in refusal("check", tree(files={"x.h5": ""}) / "x.h5")
 
 
+@needs_links
 @pytest.mark.parametrize("link", ["val", "train/bird", "train/cat/more"])
 @pytest.mark.parametrize("target", ["/no/such/disk", "{}", ".", ".."])
 def test_a_link_that_cannot_be_followed_is_named(link, target):
@@ -343,6 +345,7 @@ def test_a_link_that_cannot_be_followed_is_named(link, target):
     assert f"{link}: a link to" in resnet("check", root).output
 
 
+@needs_links
 def test_a_good_link_is_followed_and_a_lone_broken_one_is_the_cause():
     root = tree(["cat/1.jpg"])
     (root / "dog").symlink_to(tree(["2.jpg"]).absolute())

@@ -1,5 +1,8 @@
 """Files beside the data are read, refused or named, and never passed over."""
 
+import re
+from pathlib import Path
+
 import pytest
 from helpers import read, refusal
 from hypothesis import given, settings
@@ -43,8 +46,16 @@ def in_each_folder(row):
     ],
 )
 def test_class_folders_do_not_win_over_labels_that_cannot_be_read(files):
-    with pytest.raises(ResnetkitError, match=f"{min(files)} seems to label .* move it out"):
+    label_file = re.escape(str(Path(min(files))))
+    with pytest.raises(ResnetkitError, match=f"{label_file} seems to label .* move it out"):
         opened(tree(IMAGES, files))
+
+
+def test_a_table_in_another_letter_case_leaves_no_image_unlabelled():
+    labels = {f"images/p{number}.jpg": "ab"[number % 2] for number in range(24)}
+    rows = [f"{name.upper()},{label}" for name, label in labels.items()]
+    root = tree(list(labels), {"labels.csv": ["image,label", *rows]})
+    assert (read(root), problems(root)) == ({"all": labels}, set())
 
 
 def test_labels_of_folders_and_of_a_lone_folder_are_not_passed_over():
