@@ -25,7 +25,7 @@ from resnetkit.reports import render
 from resnetkit.results import Metric
 from resnetkit.results.runs import Run
 from resnetkit.tasks import timing
-from resnetkit.tasks.classification import diagnostics, selection
+from resnetkit.tasks.classification import diagnostics
 from resnetkit.tasks.classification.minutes import choose_finetune
 from resnetkit.tasks.splits import Splits
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
@@ -239,13 +239,12 @@ def test_a_fine_tune_says_how_long_the_whole_run_will_take(new_photos, trained, 
     assert announced_seconds(forecast) == pytest.approx(result.seconds, rel=0.1)
 
 
-@pytest.mark.parametrize(("mistakes", "subject"), [(1000, "Without"), (0, "With")])
+@pytest.mark.parametrize(("error", "subject"), [(1, "Without"), (0.01, "With")])
 def test_a_run_with_a_trial_says_how_long_it_will_take_either_way(
-    new_photos, trained, clock, monkeypatch, mistakes, subject
+    new_photos, trained, clock, error, subject
 ):
-    monkeypatch.setattr(selection, "MIN_ERROR_TO_TUNE", 0)
-    monkeypatch.setattr(selection, "MIN_MISTAKES_TO_TUNE", mistakes)
-    settings = UNMIRRORED | {"tuning_trial": True}
+    class_folders(new_photos, {"like-a": 10}, first_seed=200)
+    settings = UNMIRRORED | {"error_to_tune": error}
     result = resnetkit.train(new_photos, model=trained.run, steps=5, batch_size=4, set=settings)
     forecast = [note for note in result.notes if "should take about" in note][-1]
     assert forecast.startswith(f"{subject} tuning, the run should take")

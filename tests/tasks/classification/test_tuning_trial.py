@@ -9,19 +9,18 @@ from helpers import Crash, class_folders, history, recipe_for, refusal, stop_at,
 
 import resnetkit
 from resnetkit.tasks.classification import selection
-from resnetkit.tasks.classification.selection import TuningTrial
 
-TRIAL = {"tuning_trial": True, "twins": False, "mirror": "none"}
+TRIAL = {"error_to_tune": 0.08, "twins": False, "mirror": "none"}
 
 
-def default_recipe(model="resnet50_clip", side=300, **settings):
-    return recipe_for("finetune", model, 1500, side, **settings)
+def default_recipe(model="resnet50_clip", images=1500, side=300, **settings):
+    return recipe_for("finetune", model, images, side, **settings)
 
 
 @pytest.mark.parametrize("settings", [{}, {"seed": 1}, {"size": 320}, {"mirror": "none"}])
 def test_photos_get_a_trial_by_default(settings):
     head = default_recipe(**settings).head
-    assert (head.tuning_trial, head.only) == (True, False)
+    assert head.error_to_tune > 0 and not head.only
 
 
 @pytest.mark.parametrize(
@@ -42,7 +41,7 @@ def test_photos_get_a_trial_by_default(settings):
 )
 def test_tuning_that_is_asked_for_or_covers_every_stage_gets_no_trial(settings):
     head = default_recipe(**settings).head
-    assert (head.tuning_trial, head.only) == (False, False)
+    assert (head.error_to_tune, head.only) == (0, False)
 
 
 def test_only_few_images_a_class_are_fitted_on_clips_embeddings():
@@ -50,11 +49,10 @@ def test_only_few_images_a_class_are_fitted_on_clips_embeddings():
     assert not default_recipe(classes=6).head.projection
 
 
-@pytest.mark.parametrize(
-    ("error", "images", "pays"), [(0.2, 1500, True), (0.2, 300, False), (0.02, 50_000, False)]
-)
-def test_tuning_needs_a_large_error_and_many_mistakes(error, images, pays):
-    assert TuningTrial(error, images).pays == pays
+def test_more_images_or_weaker_features_are_tuned_from_a_smaller_error():
+    errors = [default_recipe(images=images).head.error_to_tune for images in (20, 1500, 20_000)]
+    assert 1 == errors[0] > errors[1] > errors[2] > 0
+    assert default_recipe("resnet18").head.error_to_tune < errors[1]
 
 
 def test_heads_that_make_few_mistakes_are_not_tuned(tmp_path, trained):
@@ -67,14 +65,13 @@ def test_heads_that_make_few_mistakes_are_not_tuned(tmp_path, trained):
 
 
 def test_minutes_cannot_be_planned_around_a_trial(photos, trained):
-    flags = ["--model", trained.run, "--minutes", 1, "--set", "tuning_trial=true"]
+    flags = ["--model", trained.run, "--minutes", 1, "--set", "error_to_tune=0.1"]
     assert "no tuning for --minutes" in refusal("train", photos, *flags)
 
 
 @pytest.fixture
-def confusing_photos(tmp_path, monkeypatch):
-    """Photos of which a third cannot be told apart, and a trial for which so few are enough."""
-    monkeypatch.setattr(selection, "MIN_MISTAKES_TO_TUNE", 10)
+def confusing_photos(tmp_path):
+    """Photos in four classes, of which two cannot be told apart."""
     class_folders(tmp_path / "data", {"a": 40, "b": 40, "c": 40}, first_seed=100)
     return class_folders(tmp_path / "data", {"like-a": 40}, first_seed=200)
 
@@ -112,7 +109,7 @@ def test_a_run_that_was_stored_without_a_trial_is_still_tuned(tmp_path, trained)
             data, model=trained.run, steps=2, set=TRIAL, out="run", progress=stop_at("head", 0)
         )
     stored = json.loads(text_of("run/recipe.json"))
-    del stored["tuning_trial"], stored["head_projection"]
+    del stored["error_to_tune"], stored["head_projection"]
     Path("run/recipe.json").write_text(json.dumps(stored))
     assert resnetkit.train(data, out="run", resume=True).steps == 2
 
@@ -123,15 +120,15 @@ def test_images_are_not_scored_by_a_tuning_that_only_they_called_for(
     """The tuned network is made perfect, and only all the images together pass the trial."""
     select = selection.select
 
-    def trial(frozen, context, mask):
-        return TuningTrial(1 if mask.all() else 0, 1000)
+    def trial_error(frozen, context, mask=None):
+        return 1.0 if mask is None or mask.all() else 0.0
 
     def select_with_perfect_tuning(stages, context, mask=None):
         tuned = stages.candidates[-1].unseen
         tuned.logits[:] = np.eye(4)[tuned.split.labels][:, None]
         return select(stages, context, mask)
 
-    monkeypatch.setattr(selection, "tuning_trial", trial)
+    monkeypatch.setattr(selection, "trial_error", trial_error)
     monkeypatch.setattr(selection, "select", select_with_perfect_tuning)
     result = resnetkit.train(confusing_photos, model=trained.run, steps=1, lr=1e-9, set=TRIAL)
     assert (result.stage, result.stages["network"]) == ("network", 1)

@@ -59,9 +59,9 @@ class Candidate:
     train_features: SplitFeatures | None = None
     validation_features: Tensor | None = None
 
-    def evidence(self, mask: np.ndarray) -> list[HeadLogits]:
-        """Return the logits of the unseen images in `mask`, and any calibration sample."""
-        samples = [self.unseen.where(mask)]
+    def evidence(self, mask: np.ndarray | None) -> list[HeadLogits]:
+        """Return the logits of the unseen images that are in any `mask`, and of any sample."""
+        samples = [self.unseen if mask is None else self.unseen.where(mask)]
         if self.calibration_sample:
             samples.append(self.calibration_sample)
         return samples

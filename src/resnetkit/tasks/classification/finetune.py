@@ -1,8 +1,8 @@
 """The recipe `finetune`, in two stages. Each gives a candidate, and `selection` keeps one.
 
 1. New heads are fitted to the frozen network's features, and cross-validated.
-2. A copy of the network is tuned, starting from those heads. With `tuning_trial`, that is done
-   only if the heads leave enough mistakes.
+2. A copy of the network is tuned, starting from those heads. That is skipped if the heads'
+   error is under the recipe's `error_to_tune`.
 
 The heads' out-of-fold logits point to label errors. With --folds they are what is scored. Where
 validation images are few, they help to calibrate, and show whether tuning has done harm.
@@ -16,7 +16,7 @@ from dataclasses import replace
 import numpy as np
 
 from resnetkit.config.card import Card
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.results.runs import Run
 from resnetkit.tasks.classification import diagnostics, heads, minutes, selection
@@ -46,7 +46,7 @@ def finetune(start: Model, context: ClassifierContext) -> TrainedStages:
     (frozen,) = first_stage.candidates
     if recipe.head.only:
         return first_stage
-    if recipe.head.tuning_trial:
+    if recipe.head.error_to_tune:
         if not _tuning_pays(frozen, context):
             return first_stage
         rest = minutes.estimate_finetune(start, context, timed_steps=1, has_heads=True)
@@ -67,7 +67,7 @@ def _forecast(start: Model, context: ClassifierContext) -> None:
     recipe, forecast = context.recipe, context.job.forecast
     if recipe.schedule.minutes:  # measuring again would take time that the plan has given away
         forecast.omit()
-    elif recipe.head.only or recipe.head.tuning_trial:
+    elif recipe.head.only or recipe.head.error_to_tune:
         forecast.announce(minutes.seconds_for_heads(start, context), "Without tuning, the run")
     else:
         estimate = minutes.estimate_finetune(start, context, timed_steps=1)
@@ -140,18 +140,18 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
 
 def _tuning_pays(frozen: Candidate, context: ClassifierContext) -> bool:
     """Return whether the frozen network leaves enough for tuning to gain, and tell the user."""
-    every_image = np.ones(len(frozen.unseen.split), bool)
-    trial = context.job.runtime.group.decide(
-        lambda: selection.tuning_trial(frozen, context, every_image), selection.TuningTrial
-    )
-    decision = "too few mistakes for a short tuning to pay. --set heads_only=false tunes anyway"
-    if trial.pays:
-        decision = "enough mistakes for tuning to pay. --set heads_only=true skips it"
-    context.job.reporter.note(
-        f"With an error of about {trial.error:.0%} and {trial.training_images:,} training images, "
-        f"the frozen network leaves {decision}."
-    )
-    return trial.pays
+    job = context.job
+    error = job.runtime.group.decide(lambda: selection.trial_error(frozen, context), float | None)
+    pays = selection.is_worth_tuning(error, context)
+    decision = "a short tuning is unlikely to pay. --set heads_only=false tunes anyway"
+    if pays:
+        decision = "tuning is likely to pay. --set heads_only=true skips it"
+    if error is not None:
+        images = counted(len(context.splits.train), "training image")
+        job.reporter.note(
+            f"The frozen network's error is about {error:.0%}, so with {images} {decision}."
+        )
+    return pays
 
 
 def _tune(frozen: Model, card: Card, context: ClassifierContext) -> tuple[Candidate, float]:

@@ -3,6 +3,7 @@
 docs/recipes.md explains each field. This imports no torch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Literal
 
@@ -74,7 +75,7 @@ class HeadSettings(Frozen):
     intermediate: bool = Field(False, alias="intermediate_head")
     projection: bool = Field(True, alias="head_projection")
     only: bool = Field(False, alias="heads_only")
-    tuning_trial: bool = False  # tune only if the heads' mistakes say that it will pay
+    error_to_tune: Fraction = 0  # with a smaller error than this, the network stays frozen
 
 
 class ClassifierExecution(ExecutionSettings):
@@ -118,6 +119,9 @@ FAST_BATCH = 250
 NARROW_FAST_NETWORK_IMAGES = 500_000  # seen in a run. The narrow network levels off by then.
 # CLIP's BatchNorms divide by small variances, and at the usual rate tuning undoes its features.
 CLIP_RELATIVE_LR = 0.001
+# The errors from which tuning on 1,000 images pays. CLIP's general features gain much less by it.
+ERROR_TO_TUNE = 0.08
+CLIP_ERROR_TO_TUNE = 0.25
 # From this many images a class, the features behind CLIP's embeddings give the better last layer.
 IMAGES_TO_OUTGROW_PROJECTION = 50
 # To give one of these is to say whether to tune: all but the first have no other use.
@@ -258,9 +262,19 @@ def _finetune(context: RecipeContext, user_settings: Settings) -> Settings:
     if TUNING_KEYS.isdisjoint(user_settings):
         if user_settings.get("folds"):  # each fold would take a tuning
             settings["heads_only"] = True
-        elif settings.get("frozen_stages"):  # a short tuning of the last stage seldom gains
-            settings["tuning_trial"] = True
+        elif settings.get("frozen_stages"):  # tuning every stage is always worth it
+            settings["error_to_tune"] = _error_to_tune(context.images, is_clip)
     return settings
+
+
+def _error_to_tune(images: int, is_clip: bool) -> float:
+    """Return the frozen network's error from which a short tuning of its last stage pays.
+
+    Tuning mends a small part of the errors. That part grows with the number of training images,
+    and is taken to do so as their square root.
+    """
+    error = (CLIP_ERROR_TO_TUNE if is_clip else ERROR_TO_TUNE) * math.sqrt(1000 / images)
+    return min(1, round(error, 3))
 
 
 RECIPES: dict[str, Callable[[RecipeContext, Settings], Settings]] = {

@@ -12,6 +12,7 @@ A blend is the intermediate head's weight, from 0 to 1. The last layer has the r
 """
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,10 +42,6 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 0.05, 20
 MAX_TEMPERATURE_LOGITS = 1_000_000  # that a temperature is fitted to
 ENOUGH_TO_CALIBRATE = 100  # validation images. With fewer, training images help, out of fold.
 MAX_CALIBRATION_SAMPLE = 300  # of those. More would drown out the validation images.
-
-# Tuning pays if the frozen network's error is this large, and this many training images have it.
-MIN_ERROR_TO_TUNE = 0.05
-MIN_MISTAKES_TO_TUNE = 200
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,8 @@ def select(
             scores[stage] = context.scheme.score_logits(candidate.model.card, images, logits)
 
     best, *later = [candidate for candidate in trained.candidates if not candidate.is_degraded]
-    if later and context.recipe.head.tuning_trial and not tuning_trial(best, context, mask).pays:
+    had_trial = later and context.recipe.head.error_to_tune
+    if had_trial and not is_worth_tuning(trial_error(best, context, mask), context):
         later = []  # these images would not have had the network tuned
     for candidate in later:  # a tie goes to the later stage, as does a run with no scores
         if scores.get(candidate.stage, 0) >= scores.get(best.stage, 0):
@@ -130,36 +128,25 @@ def cross_fit(
 # Whether to tune
 
 
-@dataclass(frozen=True)
-class TuningTrial:
-    """How much the frozen network leaves for a short tuning to gain.
+def trial_error(
+    frozen: Candidate, context: ClassifierContext, mask: np.ndarray | None = None
+) -> float | None:
+    """Return the error that decides whether to tune, or None if there is no image to show it.
 
-    Tuning learns from the images that the heads find hard, and mends only a small part of the
-    errors. So it needs many such images, and an error of which a small part is worth the time.
+    It is on the unseen images, or those of them in `mask`, and on any calibration sample.
     """
-
-    error: float  # on images that the heads have not learnt from
-    training_images: int
-
-    @property
-    def pays(self) -> bool:
-        mistakes = self.error * self.training_images
-        return self.error >= MIN_ERROR_TO_TUNE and mistakes >= MIN_MISTAKES_TO_TUNE
-
-
-def tuning_trial(frozen: Candidate, context: ClassifierContext, mask: np.ndarray) -> TuningTrial:
-    """Return the trial of `frozen` on the unseen images in `mask`, and any calibration sample.
-
-    With no image at all, the error is taken to be 1.
-    """
-    right, images = 0.0, 0
+    scores, sizes = [], []
     for sample in frozen.evidence(mask):
         if len(sample.split):
             logits = blend_heads(sample.logits, EVEN_BLEND)
-            score = context.scheme.score_logits(frozen.model.card, sample.split, logits)
-            right += score * len(sample.split)
-            images += len(sample.split)
-    return TuningTrial(1 - right / max(1, images), len(context.splits.train))
+            scores.append(context.scheme.score_logits(frozen.model.card, sample.split, logits))
+            sizes.append(len(sample.split))
+    return 1 - statistics.fmean(scores, sizes) if scores else None
+
+
+def is_worth_tuning(error: float | None, context: ClassifierContext) -> bool:
+    """Return whether a `trial_error` calls for tuning. An unknown one does."""
+    return error is None or error >= context.recipe.head.error_to_tune
 
 
 # Blending the two heads

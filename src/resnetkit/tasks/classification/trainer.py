@@ -47,7 +47,7 @@ class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
     def length_in_words(self) -> str:
         if self.recipe.head.only:
             return "new heads on the frozen network"
-        if self.recipe.head.tuning_trial:
+        if self.recipe.head.error_to_tune:
             return f"new heads and, if tuning pays, {super().length_in_words()}"
         return super().length_in_words()
 
@@ -253,10 +253,10 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
 
 def _resolve(settings: Settings, context: RecipeContext, start: Model | None) -> ClassifierRecipe:
     recipe = recipes.resolve(settings, context)
-    may_skip_tuning = recipe.head.only or recipe.head.tuning_trial
+    may_skip_tuning = recipe.head.only or recipe.head.error_to_tune
     if may_skip_tuning and (recipe.name != FINETUNE or recipe.schedule.minutes):
         raise ResnetkitError(
-            "heads_only and tuning_trial are for --recipe finetune, and may leave no tuning for "
+            "heads_only and error_to_tune are for --recipe finetune, and may leave no tuning for "
             "--minutes to plan."
         )
     return recipe
