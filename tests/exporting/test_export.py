@@ -152,7 +152,8 @@ def test_int8_is_never_measured_on_images_that_the_model_has_learnt(trained, pho
 def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     tmp_path, trained, traced_once, monkeypatch
 ):
-    monkeypatch.setattr(calibration, "CLIPPED_FRACTIONS", [0.499])  # far too tight
+    far_too_tight = calibration.Range(0, 1e-3)
+    monkeypatch.setattr(calibration, "METHODS", {"far too tight": lambda values: far_too_tight})
     monkeypatch.setattr(quantising, "SEGMENTS", 3)
     monkeypatch.setattr(quantising, "MAX_FLOAT_SEGMENTS", 1)
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)

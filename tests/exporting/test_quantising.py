@@ -96,10 +96,22 @@ def test_no_percentile_gives_a_clearly_better_range(distribution):
         step = (high - min(low, 0)) / 255
         return np.mean(((values.clip(low, high) / step).round() * step - values) ** 2)
 
-    chosen = calibration.best_range(values)
+    chosen = calibration.least_error_range(values)
     for fraction in (1e-2, 1e-3, 1e-4, 1e-5, 0):
         rival = squared_error(*np.quantile(values, [fraction, 1 - fraction]))
         assert squared_error(chosen.low, chosen.high) < 1.02 * rival
+
+
+@pytest.mark.parametrize("method", calibration.METHODS)
+def test_the_calibration_that_does_the_least_damage_is_chosen(monkeypatch, method):
+    for other in calibration.METHODS.keys() - {method}:
+        monkeypatch.setitem(calibration.METHODS, other, lambda values: calibration.Range(0, 1e-3))
+
+    def damage(actual, expected):
+        return np.abs(actual["y"] - expected["y"]).mean()
+
+    quantiser = quantising.Quantiser(convolutions(filters(3)), images(8, 2), damage, 1, Reporter())
+    assert next(quantiser.graphs()).method == method
 
 
 def test_calibration_keeps_the_outputs_of_every_image_in_order():

@@ -19,7 +19,6 @@ from resnetkit.data.workers import chunks
 from resnetkit.exporting.rounding import ChannelStatistics
 from resnetkit.tasks.exportable import Outputs
 
-METHOD = "least squared error"
 STEPS = 255  # into which 8 bits divide an activation's range
 # The ranges that are tried for each activation, as the fraction of values clipped at either end.
 CLIPPED_FRACTIONS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 0)
@@ -39,7 +38,7 @@ class Range:
 class Calibration:
     """What the floating-point graph computed on the calibration images, by the tensors' names."""
 
-    ranges: dict[str, Range]
+    ranges: dict[str, dict[str, Range]]  # first by the name of one of METHODS
     statistics: dict[str, ChannelStatistics]  # of the tensors that a convolution takes
     outputs: Outputs
 
@@ -84,10 +83,15 @@ def calibrate(
                 statistics[name].add(tensor, generator)
         reporter.advance("calibrating", batch.stop, len(inputs))
 
-    ranges = {name: best_range(np.concatenate(parts)) for name, parts in samples.items()}
-    for before, after in after_relu.items():
-        if after in ranges:
-            ranges[before] = ranges[after]
+    ranges: dict[str, dict[str, Range]] = defaultdict(dict)
+    for name, parts in samples.items():
+        values = np.concatenate(parts)
+        for method, find_range in METHODS.items():
+            ranges[method][name] = find_range(values)
+    for by_tensor in ranges.values():
+        for before, after in after_relu.items():
+            if after in by_tensor:
+                by_tensor[before] = by_tensor[after]
     joined_outputs = {name: np.concatenate(parts) for name, parts in outputs.items()}
     return Calibration(ranges, statistics, joined_outputs)
 
@@ -103,7 +107,7 @@ def outputs_of(proto: ModelProto, inputs: np.ndarray, threads: int) -> Outputs:
     return {name: np.concatenate(parts) for name, parts in outputs.items()}
 
 
-def best_range(values: np.ndarray) -> Range:
+def least_error_range(values: np.ndarray) -> Range:
     """Return the range in which 8 bits hold `values` with the least squared error.
 
     A narrower range has finer steps, but clips more values.
@@ -120,6 +124,14 @@ def best_range(values: np.ndarray) -> Range:
         rounding = rounded_count * step**2 / 12  # the variance of a uniform error
         errors[Range(low, high)] = clipping + rounding
     return min(errors, key=errors.__getitem__)
+
+
+def whole_range(values: np.ndarray) -> Range:
+    """Return the range that clips nothing. Some networks depend on their rare large values."""
+    return Range(float(values.min()), float(values.max()))
+
+
+METHODS = {"least squared error": least_error_range, "whole range": whole_range}
 
 
 def _tensors_only_for_relu(proto: ModelProto) -> dict[str, str]:

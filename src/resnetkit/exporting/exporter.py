@@ -9,7 +9,7 @@ from resnetkit.backends.onnx import Export
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import UNSPLIT, Split
-from resnetkit.exporting import calibration, graph
+from resnetkit.exporting import graph
 from resnetkit.exporting.quantising import QuantisedGraph, Quantiser
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
@@ -78,11 +78,9 @@ class Exporter:
             )
 
         self._note_weak_check(result)
-        card = checks.card_for(quantiser.outputs(quantised), quantiser.calibration.outputs)
+        card = checks.card_for(quantised.outputs, quantiser.calibration.outputs)
         content = graph.serialise(quantised.proto, card, self.layers)
-        result = replace(
-            result, calibration=calibration.METHOD, float_layers=quantised.float_layers
-        )
+        result = replace(result, calibration=quantised.method, float_layers=quantised.float_layers)
         return content, result
 
     def _trace_and_verify(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:

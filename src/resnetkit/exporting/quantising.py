@@ -37,7 +37,10 @@ MIN_PACKED_VALUES = 2048 * 2048  # as in the matrices of CLIP's attention poolin
 @dataclass(frozen=True)
 class QuantisedGraph:
     proto: ModelProto
-    float_layers: int  # the convolutions that stay in floating point
+    method: str  # of calibration
+    float_nodes: Sequence[NodeProto]  # besides those that are never quantised
+    float_layers: int  # all the convolutions that stay in floating point
+    outputs: Outputs  # on the calibration inputs
 
 
 class Quantiser:
@@ -73,36 +76,41 @@ class Quantiser:
         self.rounded_weights = _round_convolutions(proto, self.nodes, self.calibration.statistics)
 
     def graphs(self) -> Iterator[QuantisedGraph]:
-        """Yield the fastest graph, and then ones with more and more in floating point."""
-        yield self._build([])
-        float_nodes: list[NodeProto] = []
-        for segment in self._segments_by_sensitivity()[:MAX_FLOAT_SEGMENTS]:
-            float_nodes += segment
-            yield self._build(float_nodes)
+        """Yield the best-calibrated graph, and then ones with more and more in floating point."""
+        best = min(self._one_for_each_method(), key=self._damage_to)
+        yield best
+        # Those whose segment helps most in floating point come first.
+        first, *others = sorted(self._one_for_each_segment(best.method), key=self._damage_to)
+        yield first
+        float_nodes = list(first.float_nodes)
+        for other in others[: MAX_FLOAT_SEGMENTS - 1]:
+            float_nodes += other.float_nodes
+            yield self._build(best.method, tuple(float_nodes))
 
-    def outputs(self, quantised: QuantisedGraph) -> Outputs:
-        """Return a graph's outputs on the calibration inputs."""
-        return outputs_of(quantised.proto, self.inputs, self.threads)
+    def _one_for_each_method(self) -> Iterator[QuantisedGraph]:
+        methods = self.calibration.ranges
+        for done, method in enumerate(methods):
+            self.reporter.advance("trying calibrations", done, len(methods))
+            yield self._build(method, [])
 
-    def _segments_by_sensitivity(self) -> list[list[NodeProto]]:
-        """Cut the layers into segments, and put first the one that helps most in floating point."""
-        segments, remaining_damages = [], []
+    def _one_for_each_segment(self, method: str) -> Iterator[QuantisedGraph]:
+        """Cut the layers into segments, and yield a graph with each in floating point."""
         for done, indices in enumerate(np.array_split(range(len(self.nodes)), SEGMENTS)):
             self.reporter.advance("finding sensitive layers", done, SEGMENTS)
-            segment = [self.nodes[index] for index in indices]
-            segments.append(segment)
-            outputs = self.outputs(self._build(segment))
-            remaining_damages.append(self.damage(outputs, self.calibration.outputs))
-        return [segments[index] for index in np.argsort(remaining_damages)]
+            yield self._build(method, [self.nodes[index] for index in indices])
 
-    def _build(self, float_nodes: Sequence[NodeProto]) -> QuantisedGraph:
-        float_nodes = [*self.always_float, *float_nodes]
-        float_names = [node.name for node in float_nodes]
+    def _damage_to(self, quantised: QuantisedGraph) -> float:
+        return self.damage(quantised.outputs, self.calibration.outputs)
+
+    def _build(self, method: str, float_nodes: Sequence[NodeProto]) -> QuantisedGraph:
+        excluded = [*self.always_float, *float_nodes]
+        float_names = [node.name for node in excluded]
         proto = self._with_rounded_weights(float_names)
-        proto = _run_quantiser(proto, self.calibration.ranges, float_names)
+        proto = _run_quantiser(proto, self.calibration.ranges[method], float_names)
         _pack_large_matrices(proto.graph)
-        float_convolutions = {node.name for node in float_nodes if node.op_type == "Conv"}
-        return QuantisedGraph(proto, len(float_convolutions))
+        float_convolutions = {node.name for node in excluded if node.op_type == "Conv"}
+        outputs = outputs_of(proto, self.inputs, self.threads)
+        return QuantisedGraph(proto, method, float_nodes, len(float_convolutions), outputs)
 
     def _with_rounded_weights(self, float_names: list[str]) -> ModelProto:
         """Return a copy of the graph with rounded weights in all but the named convolutions."""
