@@ -39,11 +39,9 @@ def with_few_photos(photos, shots, target):
 
 def runs_on(photos, options, scratch):
     """Yield each contestant's name with a result. Ours and its frozen head have one a seed."""
-    flags = ["--minutes", options.minutes] if options.minutes else []
-    if options.always_tune:
-        flags += ["--set", "heads_only=false"]
+    minutes = ["--minutes", options.minutes] if options.minutes else []
     for seed in range(options.seeds):
-        result = train(photos, scratch / f"{photos.name}-{seed}", "--seed", seed, *flags)
+        result = train(photos, scratch / f"{photos.name}-{seed}", "--seed", seed, *minutes)
         yield "resnet train", result
         yield "its frozen head", {"top1": result["stages"]["head"]}
     for peer in options.peers:
@@ -71,7 +69,6 @@ def main():
     parser.add_argument("photos", nargs="+", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--minutes", type=float, help="passed on to resnet train")
-    parser.add_argument("--always-tune", action="store_true", help="whatever the trial would say")
     parser.add_argument("--shots", type=int, help="train on this many photos of each class")
     parser.add_argument(
         "--peers", nargs="*", choices=photo_peers.PEERS, default=list(photo_peers.PEERS)

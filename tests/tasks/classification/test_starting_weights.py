@@ -66,3 +66,16 @@ def test_the_better_weights_are_chosen_and_stored(tmp_path, stand_ins, imagenet,
     assert reason in note
     assert json.loads(Path(result.run, "recipe.json").read_text())["model"] == "seeing.safetensors"
     assert result.top1 == 1
+
+
+@pytest.mark.parametrize(
+    ("imagenet", "clip", "images_read"), [("blind", "seeing", 20), ("seeing", "blind", 40)]
+)
+def test_the_trial_stops_halfway_if_clip_is_ahead(tmp_path, stand_ins, imagenet, clip, images_read):
+    stand_ins(imagenet, clip)
+    photos = class_folders(tmp_path / "data", {"a": 10, "b": 10}, size=(70, 70))
+    events = []
+    settings = {"size": 32, "validation": 0, "heads_only": True}
+    resnetkit.train(photos, set=settings, progress=events.append)
+    passes = [event for event in events if event.stage == "comparing weights"]
+    assert sum(event.total for event in passes if event.done == event.total) == images_read

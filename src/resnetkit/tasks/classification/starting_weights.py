@@ -28,17 +28,50 @@ CLEAR_LEAD = 2  # standard errors
 def clearly_better(
     first: Model, second: Model, split: Split, seed: int, runtime: Runtime, reporter: Reporter
 ) -> bool:
-    """Return whether the frozen features of `first` clearly tell the classes apart better."""
+    """Return whether the frozen features of `first` clearly tell the classes apart better.
+
+    If `first` is behind on half of the sample, the other half is not read.
+    """
     images = split.where(trial_sample(split.labels, seed))
-    first_features = _read_trial_features(first, images, runtime, reporter)
-    second_features = _read_trial_features(second, images, runtime, reporter)
+    first_features, second_features = (
+        _TrialFeatures(first, runtime),
+        _TrialFeatures(second, runtime),
+    )
 
-    def has_clear_lead() -> bool:
-        first_sets = _feature_sets(first, first_features)
-        second_sets = _feature_sets(second, second_features)
-        return lead(first_sets, second_sets, first_features.split.labels) > CLEAR_LEAD
+    def lead_so_far() -> float:
+        return lead(first_features.sets(), second_features.sets(), first_features.labels())
 
-    return runtime.group.decide(has_clear_lead, bool)
+    in_first_half = np.arange(len(images)) % 2 == 0
+    for half, least_lead in ((in_first_half, 0), (~in_first_half, CLEAR_LEAD)):
+        first_features.read(images.where(half), reporter)
+        second_features.read(images.where(half), reporter)
+        if runtime.group.decide(lead_so_far, float) <= least_lead:
+            return False
+    return True
+
+
+class _TrialFeatures:
+    """One model's features of the images that have been read so far, at a small size."""
+
+    def __init__(self, model: Model, runtime: Runtime) -> None:
+        small = model.card.preprocessing.changed(size=TRIAL_SIZE, resize="squash", scale_to=None)
+        small_model = Model(model.card.changed(preprocessing=small), model.network)
+        self._extractor = FeatureExtractor(small_model, runtime, earlier_stages=True)
+        self._projection = model.projection
+        self._parts: list[SplitFeatures] = []
+
+    def read(self, images: Split, reporter: Reporter) -> None:
+        self._parts.append(read_features(self._extractor, images, reporter, "comparing weights"))
+
+    def labels(self) -> np.ndarray:
+        return np.concatenate([part.split.labels for part in self._parts])
+
+    def sets(self) -> list[Tensor]:
+        """Return what the last layer would be fitted to, and the features of all stages."""
+        last = torch.cat([part.features.last for part in self._parts])
+        if self._projection is not None:
+            last = last @ self._projection.T
+        return [last, torch.cat([part.features.of_all_stages() for part in self._parts])]
 
 
 def trial_sample(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -78,20 +111,3 @@ def _least_errors(feature_sets: Sequence[Tensor], targets: Tensor) -> Tensor:
         kernel = probe.standardised_kernel(features.double()) + 1  # the 1 stands for an intercept
         errors += [probe.leave_one_out_errors(kernel, targets, penalty) for penalty in PENALTIES]
     return min(errors, key=torch.sum)
-
-
-def _read_trial_features(
-    model: Model, images: Split, runtime: Runtime, reporter: Reporter
-) -> SplitFeatures:
-    small = model.card.preprocessing.changed(size=TRIAL_SIZE, resize="squash", scale_to=None)
-    small_model = Model(model.card.changed(preprocessing=small), model.network)
-    extractor = FeatureExtractor(small_model, runtime, earlier_stages=True)
-    return read_features(extractor, images, reporter, "comparing weights")
-
-
-def _feature_sets(model: Model, trial: SplitFeatures) -> list[Tensor]:
-    """Return what the last layer would be fitted to, and the features of all stages."""
-    last = trial.features.last
-    if model.projection is not None:
-        last = last @ model.projection.T
-    return [last, trial.features.of_all_stages()]
