@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+NATIVE := src/resnetkit/backends/native
 CIFAR ?= cifar10
 PHOTOS ?=
 
@@ -76,6 +77,7 @@ bench-tools: .venv/bench.installed .venv/tools/installed
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml | .venv/pyvenv.cfg
+# Installing also compiles the native kernels.
+.venv/%.installed: pyproject.toml $(wildcard $(NATIVE)/builds.py $(NATIVE)/kernels/*) | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[all,$*]"
 	touch $@

@@ -37,8 +37,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Every test has a home folder of its own, but they share the compiled kernels.
-    os.environ.setdefault("RESNETKIT_KERNEL_CACHE", str(config.rootpath / ".kernel_cache"))
     if config.getoption("--pretend-device"):
         pretend_device.install()
     elif not config.getoption("--gpu"):  # most tests expect the CPU's exact results

@@ -17,11 +17,12 @@ from resnetkit.config import architectures
 from resnetkit.models.blocks import BLOCKS
 from resnetkit.models.layers import BlockConfig
 from resnetkit.models.stems import STEMS
+from resnetkit.runtime.device import DTYPES
 
 TOLERANCE = 5e-5  # of the largest error, as a fraction of the largest value
-TOLERANCES = {torch.float32: TOLERANCE, torch.bfloat16: 5e-2}
-# In bf16 some ReLUs switch, so a block's gradient is compared by its length and not by each value.
-BF16_LENGTH_TOLERANCE = 0.3
+TOLERANCES = {"fp32": TOLERANCE, "int16": 1e-2, "bf16": 5e-2}
+# In 16 bits some ReLUs switch, so a block's gradient is compared by its length, not by each value.
+LENGTH_TOLERANCES = {"int16": 0.1, "bf16": 0.3}
 # Inputs are drawn until no value is this near the kink of a ReLU or a maximum, so that rounding
 # cannot cross one.
 MARGIN = 2e-5
@@ -73,7 +74,7 @@ def assert_close(ours, exact, what="", tolerance=TOLERANCE):
     assert error <= tolerance * scale, f"{what} is out by {error:.1e}"
 
 
-def check_convolution(seed, dtype=torch.float32):
+def check_convolution(seed, precision="fp32"):
     """Check a convolution of any width with a bias, in training and packed."""
     draw = _seeded(seed)
     side, stride, padding, inputs = CONVOLUTIONS[seed % len(CONVOLUTIONS)]
@@ -85,19 +86,19 @@ def check_convolution(seed, dtype=torch.float32):
     exact_conv = copy.deepcopy(conv).double()
     exact_x = _in_float64(x)
 
-    with _autocast(dtype):
-        ours = convolve(x, conv, Geometry.of(conv)).output
-    packed = inference.PackedConv(conv, dtype)(x.detach(), relu=True)
+    with _autocast(precision):
+        ours = convolve(x, conv, Geometry.of(conv, precision == "int16")).output
+    packed = inference.PackedConv(conv, precision)(x.detach(), relu=True)
     exact = exact_conv(exact_x)
-    assert ours.dtype == packed.dtype == dtype
-    assert_close(ours, exact, "the output", TOLERANCES[dtype])
-    assert_close(packed, exact.relu(), "the packed layer's output", TOLERANCES[dtype])
+    assert ours.dtype == packed.dtype == DTYPES[precision]
+    assert_close(ours, exact, "the output", TOLERANCES[precision])
+    assert_close(packed, exact.relu(), "the packed layer's output", TOLERANCES[precision])
     _backward([ours], [exact])
-    _assert_gradients_close([x, *conv.parameters()], [exact_x, *exact_conv.parameters()], dtype)
+    _assert_gradients_close([x, *conv.parameters()], [exact_x, *exact_conv.parameters()], precision)
 
 
 def check_fused_convolution(
-    seed, images, inputs, outputs, height, width, side, stride, dtype=torch.float32
+    seed, images, inputs, outputs, height, width, side, stride, precision="fp32"
 ):
     """Check a convolution that applies a BatchNorm and ReLU first, and returns its sums."""
     _seeded(seed)
@@ -109,7 +110,7 @@ def check_fused_convolution(
     # x is worked back from the ReLU's input, which is kept clear of 0.
     relu_input = torch.randn(images, inputs, height, width)
     relu_input += 0.01 * relu_input.sign()
-    x = ((relu_input - shifts[:, None, None]) / scales[:, None, None]).to(dtype)
+    x = ((relu_input - shifts[:, None, None]) / scales[:, None, None]).to(DTYPES[precision])
     leaves = [x.requires_grad_(), affine.requires_grad_(), conv.weight]
 
     exact_leaves = [_in_float64(leaf) for leaf in leaves]
@@ -118,15 +119,17 @@ def check_fused_convolution(
     exact = F.conv2d((shift + scale * exact_x).relu(), exact_weight, None, stride, side // 2)
     exact_sums = torch.stack([exact.sum((0, 2, 3)), exact.square().sum((0, 2, 3))])
 
-    with _autocast(dtype):
-        ours, sums, _ = convolve(x, conv, Geometry.of(conv), affine, sums=True)
-    assert_close(ours, exact, "the output", TOLERANCES[dtype])
-    assert_close(sums, exact_sums, "the sums", TOLERANCES[dtype])
+    with _autocast(precision):
+        ours, sums, _ = convolve(
+            x, conv, Geometry.of(conv, precision == "int16"), affine, sums=True
+        )
+    assert_close(ours, exact, "the output", TOLERANCES[precision])
+    assert_close(sums, exact_sums, "the sums", TOLERANCES[precision])
     _backward([ours, sums], [exact, exact_sums])
-    _assert_gradients_close(leaves, exact_leaves, dtype)
+    _assert_gradients_close(leaves, exact_leaves, precision)
 
 
-def check_part(seed, frozen=False, width=None, dtype=torch.float32):
+def check_part(seed, frozen=False, width=None, precision="fp32"):
     """Check a block or a stem, in training and folded."""
     for attempt in itertools.count():
         part, x = _draw_part(seed, attempt, frozen, width)
@@ -137,26 +140,30 @@ def check_part(seed, frozen=False, width=None, dtype=torch.float32):
         if kinks.nearest > MARGIN:
             break
 
-    native = training.for_training(part)
+    native = training.for_training(part, precision == "int16")
     assert native is not part
-    with _autocast(dtype):
+    with _autocast(precision):
         ours = native(x)
-    assert_close(ours, exact, "the output", TOLERANCES[dtype])
+    assert_close(ours, exact, "the output", TOLERANCES[precision])
     _backward([ours], [exact])
     leaves = [x, *part.parameters()]
     exact_leaves = [exact_x, *exact_part.parameters()]
-    if dtype == torch.float32:
-        _assert_gradients_close(leaves, exact_leaves, dtype)
+    if precision == "fp32":
+        _assert_gradients_close(leaves, exact_leaves, precision)
     else:
         gradient, exact_gradient = _whole_gradient(leaves), _whole_gradient(exact_leaves)
-        assert (gradient - exact_gradient).norm() < BF16_LENGTH_TOLERANCE * exact_gradient.norm()
+        assert (gradient - exact_gradient).norm() < LENGTH_TOLERANCES[
+            precision
+        ] * exact_gradient.norm()
     for name, buffer in part.named_buffers():
-        assert_close(buffer, exact_part.get_buffer(name), name, TOLERANCES[dtype])
+        assert_close(buffer, exact_part.get_buffer(name), name, TOLERANCES[precision])
 
     with torch.no_grad():
-        packed = inference.for_inference(folded(part), dtype).to(dtype)
+        packed = inference.for_inference(folded(part), precision).to(DTYPES[precision])
         exact = exact_part.eval()(exact_x)
-        assert_close(packed(x.to(dtype)), exact, "the folded output", TOLERANCES[dtype])
+        assert_close(
+            packed(x.to(DTYPES[precision])), exact, "the folded output", TOLERANCES[precision]
+        )
 
 
 def _draw_part(seed, attempt, frozen, width):
@@ -194,8 +201,8 @@ def _seeded(seed):
     return random.Random(seed)
 
 
-def _autocast(dtype):
-    return torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
+def _autocast(precision):
+    return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16")
 
 
 def _in_float64(leaf):
@@ -209,9 +216,9 @@ def _backward(outputs, exact_outputs):
     torch.autograd.backward(exact_outputs, [gradient.double() for gradient in gradients])
 
 
-def _assert_gradients_close(leaves, exact_leaves, dtype):
+def _assert_gradients_close(leaves, exact_leaves, precision):
     for number, (leaf, exact) in enumerate(zip(leaves, exact_leaves, strict=True)):
-        assert_close(leaf.grad, exact.grad, f"gradient {number}", TOLERANCES[dtype])
+        assert_close(leaf.grad, exact.grad, f"gradient {number}", TOLERANCES[precision])
 
 
 def _whole_gradient(leaves):

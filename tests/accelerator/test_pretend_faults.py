@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import resnetkit
 from resnetkit import ResnetkitError, runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.runtime import accelerators
 
@@ -89,7 +90,7 @@ def test_a_gpu_whose_half_precision_is_broken_runs_in_fp32(
     assert fault in refusal("predict", MODEL, few, "--precision", precision)
     started = runtime.start(Hardware())
     assert (started.accelerated, started.precision) == (True, "fp32")
-    assert not runtime.supports_precision(precision, started.device)
+    assert not choosing.supports_precision(precision, started)
 
 
 @pytest.mark.parametrize(("release", "trains"), [("2.13.1", False), ("2.14.0", True)])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import ResnetkitError, choose
@@ -91,7 +92,9 @@ def convert(
         # Fitting takes time, so first refuse what could not be written afterwards.
         library.check_architecture(model.card.spec)
         writable(target)
-        started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+        started = choosing.start_runtime(
+            Hardware.checked(device, precision, threads, backend), reporter
+        )
         with runtime.forked_rng(), started.applied():
             model, result = fit_single_head(model, file, data, read_options, started, reporter)
     elif single_head:

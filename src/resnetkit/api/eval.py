@@ -43,10 +43,10 @@ def eval(
     hardware = Hardware.checked(device, precision, threads, backend)
     catalogue.refuse_unknown(model)
     with host.importing():  # both import torch
-        from resnetkit import runtime
+        from resnetkit.backends import choosing
         from resnetkit.workflows import scoring
 
-    started = runtime.start(hardware, distributed=True)
+    started = choosing.start_runtime(hardware, distributed=True)
     processes = started.group
     if processes.size > 1:  # each has a GPU of its own
         hardware = replace(hardware, device=str(started.device))

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike
@@ -32,7 +32,9 @@ def index(
     extras.require("search", "resnet index")
     options = updating.IndexOptions(encoding and encoding.lower(), dimensions, whiten)
     reporter = Reporter(progress)
-    started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+    started = choosing.start_runtime(
+        Hardware.checked(device, precision, threads, backend), reporter
+    )
     loaded = load_classifier_for_features(model, reporter)
     with started.applied():
         return updating.update(

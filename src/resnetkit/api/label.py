@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike
@@ -30,6 +30,8 @@ def label(
     from resnetkit.labelling import server
 
     reporter = Reporter(progress)
-    started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+    started = choosing.start_runtime(
+        Hardware.checked(device, precision, threads, backend), reporter
+    )
     with started.applied():
         return server.run(Path(photos), Path(out), model, port, started, reporter)

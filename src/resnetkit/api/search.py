@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core import extras
 from resnetkit.core.files import PathLike, unused, write_atomically
@@ -28,7 +28,9 @@ def search(
     extras.require("search", "resnet search")
     page = None if report is None else unused(report)
     reporter = Reporter(progress)
-    started = runtime.start(Hardware.checked(device, precision, threads, backend), reporter)
+    started = choosing.start_runtime(
+        Hardware.checked(device, precision, threads, backend), reporter
+    )
     ranking = best_matches(IndexFolder(index), Path(image), top, started, reporter)
     if page:
         from resnetkit.reports import render  # Matplotlib is slow to import

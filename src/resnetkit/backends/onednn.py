@@ -34,7 +34,7 @@ def available(runtime: Runtime) -> bool:
     """Return whether the fused operators work here, without emulating the precision."""
     if runtime.accelerated or platform.machine().lower() not in ("x86_64", "amd64"):
         return False
-    if runtime.precision != "fp32" and not has_bf16(runtime.device):
+    if runtime.dtype != torch.float32 and not has_bf16(runtime.device):
         return False
     return torch.backends.mkldnn.is_available() and _operators_work(runtime.dtype)
 

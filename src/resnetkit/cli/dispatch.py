@@ -32,7 +32,8 @@ def _shared_options(
         str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. By default the best.")
     ] = None,
     precision: Annotated[
-        str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. By default the fastest.")
+        str | None,
+        Option(metavar="NAME", help="fp32, bf16, fp16 or int16. By default the fastest."),
     ] = None,
     threads: Annotated[
         int | None, Option(metavar="N", help="CPU threads. By default one for each core.")

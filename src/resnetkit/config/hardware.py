@@ -8,7 +8,7 @@ from resnetkit.core.errors import ResnetkitError, choose
 
 AUTO = "auto"
 DEVICES = ("cuda", "mps", "cpu")
-PRECISIONS = ("fp32", "bf16", "fp16")
+PRECISIONS = ("fp32", "bf16", "fp16", "int16")
 BACKENDS = ("native", "torch")
 MAX_THREADS = 1024
 

@@ -142,6 +142,11 @@ class GrowingFile:
             file.truncate()
 
 
+def own_folder(name: str) -> Path:
+    """Return a folder under RESNETKIT_HOME, for what is kept between runs. It may not exist."""
+    return Path(os.environ.get("RESNETKIT_HOME") or Path.home() / ".cache" / "resnetkit", name)
+
+
 def writable(path: Path) -> Path:
     """Return `path`, after checking that the nearest existing folder above it takes a new file."""
     with writing(path):

@@ -1,6 +1,5 @@
 """The data sets that DATA can name, which are downloaded once and verified on every use."""
 
-import os
 import tarfile
 import tempfile
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from resnetkit.core import downloads
 from resnetkit.core.downloads import RemoteFile
-from resnetkit.core.files import rename, writable
+from resnetkit.core.files import own_folder, rename, writable
 from resnetkit.core.progress import Reporter
 
 TORONTO = "https://www.cs.toronto.edu/~kriz/"
@@ -49,8 +48,7 @@ NAMED_SETS = {
 
 def fetch(name: str, reporter: Reporter) -> Path:
     """Return the folder that holds a named set, ready to be read."""
-    home = os.environ.get("RESNETKIT_HOME") or Path.home() / ".cache" / "resnetkit"
-    folder = Path(home, name)
+    folder = own_folder(name)
     alternative = "To use your own copy of the data, give its folder as DATA."
     first, *_ = downloads.fetch(name, NAMED_SETS[name], folder, reporter, alternative)
     return _unpacked(first) if first.name.endswith(".tar.gz") else folder

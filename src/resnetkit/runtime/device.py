@@ -19,7 +19,15 @@ from resnetkit.runtime.global_state import torch_defaults
 from resnetkit.runtime.group import ProcessGroup, join
 from resnetkit.runtime.memory import explaining_out_of_memory
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The type of the maps. int16 is fp32 but for the products inside the native kernels' convolutions.
+DTYPES = {
+    "fp32": torch.float32,
+    "int16": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+# What each value of ATEN_CPU_CAPABILITY rules out, by the starts of the features' names.
+EXCLUDED_FEATURES = {"avx2": ("avx512", "avx_vnni", "amx"), "default": ("avx", "amx")}
 PREFETCHED_BATCHES = 2
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -79,7 +87,7 @@ class Runtime:
         """Return the context in which a forward pass runs at this precision."""
         # Inside a caller's autocast, PyTorch would reuse an earlier step's casts of the weights.
         torch.clear_autocast_cache()
-        mixed = self.precision != "fp32"
+        mixed = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
 
     def seed_step(self, seed: int, step: int) -> None:
@@ -125,25 +133,19 @@ def start(
     )
 
 
+def cpu_features() -> frozenset[str]:
+    """Return the processor's features, less any that ATEN_CPU_CAPABILITY tells PyTorch to avoid."""
+    excluded = EXCLUDED_FEATURES.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), ())
+    present = [name for name, value in torch.cpu.get_capabilities().items() if value is True]
+    return frozenset(name for name in present if not name.startswith(excluded))
+
+
 def has_bf16(device: torch.device) -> bool:
     """Return whether the hardware has bf16 instructions. Emulated bf16 is slower than fp32."""
     accelerator = ACCELERATORS.get(device.type)
     if accelerator:
         return accelerator.fastest_precision(device) == "bf16"
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def supports_precision(precision: str, device: torch.device) -> bool:
-    """Return whether a run that began in `precision` should go on in it on `device`."""
-    if precision == "fp32":
-        return True
-    if precision == "bf16" and not has_bf16(device):
-        return False
-    accelerator = ACCELERATORS.get(device.type)
-    if not accelerator:
-        return precision == "bf16"
-    return not accelerator.obstacle(device, training=True, dtype=DTYPES[precision])
+    return not cpu_features().isdisjoint({"avx512_bf16", "amx_bf16"})
 
 
 def _default_threads() -> int:
@@ -165,6 +167,11 @@ def _choose_precision(
     accelerator = ACCELERATORS.get(device.type)
     if not accelerator:
         return _cpu_precision(requested, device)
+    if requested == "int16":
+        raise ResnetkitError(
+            f"int16 is for CPUs, and this runs on {device}. "
+            "Leave out --precision, or give --device cpu."
+        )
     precision = accelerator.fastest_precision(device) if requested == AUTO else requested
     if precision == "fp32":  # the device was chosen by a trial in it
         return precision

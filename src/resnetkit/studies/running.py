@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from resnetkit.backends import choosing
 from resnetkit.config import architectures
 from resnetkit.config import settings as setting_parser
 from resnetkit.config.recipes import Settings
@@ -12,7 +13,7 @@ from resnetkit.core.progress import Progress, ProgressCallback, Reporter
 from resnetkit.data.dataset import Dataset
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
-from resnetkit.runtime import forked_rng, start
+from resnetkit.runtime import forked_rng
 from resnetkit.runtime.group import ProcessGroup
 from resnetkit.studies import measuring
 from resnetkit.studies.concluding import conclude
@@ -31,7 +32,7 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     assert request.data is not None
     # Under torchrun every process trains, but only the leader touches the folder.
     reporter = Reporter(progress)
-    runtime = start(request.hardware, reporter, distributed=True, training=True)
+    runtime = choosing.start_runtime(request.hardware, reporter, distributed=True, training=True)
     group = runtime.group
     reporter.callback = progress if group.leader else None
     folder = StudyFolder(group.decide(request.folder_name, str))

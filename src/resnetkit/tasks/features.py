@@ -75,7 +75,7 @@ class FeatureExtractor(ImageLoader[np.ndarray]):
         if self.intermediate:
             self.intermediate.requires_grad_(False).to(runtime.device)
         self._normalize = Normalize(self.card.preprocessing, model.mean_image).to(runtime.device)
-        backend = choosing.choose(runtime, training=False)
+        backend = choosing.choose(runtime)
         segments = _cut_after_stages(network, len(self.earlier_channels))
         self._segments = [backend.for_inference(segment) for segment in segments]
 

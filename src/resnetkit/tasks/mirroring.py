@@ -16,7 +16,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.errors import UnreadableImage
 from resnetkit.core.progress import Reporter
@@ -161,7 +160,6 @@ def _feature_kernels(pixels: np.ndarray, runtime: Runtime, reporter: Reporter) -
     """Return the kernels of the examples' features."""
     if runtime.accelerated:  # this would not repay a GPU's start, and its memory is the run's
         runtime = start(Hardware("cpu", "fp32", runtime.threads, "torch"))
-    choosing.choose(runtime, reporter, training=False)  # which says so if it compiles kernels
     model = loading.load(WEIGHTS, Reporter())
     assert model.mean_image is not None
     any_size = replace(model, mean_image=model.mean_image.mean((0, 1)))

@@ -148,8 +148,8 @@ class TimeBudget(Generic[R]):
         self._usual = draft
         self._load_start = load_start
         self._draft_by_model = {draft.recipe.model: draft}
-        # This may compile kernels, which must not happen inside a measurement.
-        choosing.choose(setup.runtime, setup.reporter)
+        # This may run a trial, which must not happen inside a measurement.
+        choosing.choose(setup.runtime)
 
     def draft(self, choices: Settings) -> Draft[R]:
         """Return the draft with these `choices`, loading the model that they name if need be."""

@@ -119,7 +119,7 @@ def _muon_and_sgd(
     sgd = _sgd(groups, runtime, SGD_MOMENTUM, nesterov=True)
 
     # The Gram form rounds differently, so runs on PyTorch's operators keep to the plain one.
-    by_gram = runtime.precision == "fp32" and choosing.choose(runtime).name == "native"
+    by_gram = runtime.dtype == torch.float32 and choosing.choose(runtime).name == "native"
     # Small gradients would vanish in fp16.
     dtype = torch.float32 if runtime.precision == "fp16" else runtime.dtype
     return [Muon(filters, settings.lr, settings.momentum, dtype, by_gram), sgd]

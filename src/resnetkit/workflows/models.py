@@ -11,7 +11,7 @@ from resnetkit.core import host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
-from resnetkit.runtime import Runtime, start, torch_defaults
+from resnetkit.runtime import Runtime, torch_defaults
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.task import Classification
@@ -25,9 +25,9 @@ def open_torch_model(
     model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False
 ) -> TorchModel:
     """Return a model with a runtime to predict on."""
-    runtime = start(hardware, reporter)
+    runtime = choosing.start_runtime(hardware, reporter)
     loaded = load_model(model, reporter, backbone)
-    choosing.choose(runtime, reporter, training=False)  # now, so that it can say if it compiles
+    choosing.choose(runtime, reporter)  # now, so that it can refuse, or give its note
     return TorchModel(loaded, runtime)
 
 

@@ -28,7 +28,7 @@ from resnetkit.data.opening import short_name
 from resnetkit.reports import render
 from resnetkit.results import TrainResult
 from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, default_folder
-from resnetkit.runtime import Runtime, forked_rng, start, supports_precision
+from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks import planning, registry, splits, timing
 from resnetkit.tasks.predictor import Member
@@ -55,7 +55,9 @@ def train(
     # it has read any of torch's settings.
     with forked_rng():
         started = time.perf_counter() - (opened.seconds if opened else 0)
-        runtime = start(request.hardware, reporter, distributed=True, training=True)
+        runtime = choosing.start_runtime(
+            request.hardware, reporter, distributed=True, training=True
+        )
         group = runtime.group
         if not group.leader:
             reporter.callback = None
@@ -187,12 +189,15 @@ def _request_as_before(request: TrainRequest, before: Manifest) -> TrainRequest:
 
 def _runtime_as_before(runtime: Runtime, asked: Hardware, before: Manifest) -> Runtime:
     """Return `runtime` with what affected the run's rounding, where user and hardware allow."""
-    if asked.precision == AUTO and supports_precision(before.precision, runtime.device):
+    if asked.precision == AUTO and choosing.supports_precision(before.precision, runtime):
         runtime = replace(runtime, precision=before.precision)
     if asked.threads is None and before.hardware == runtime.hardware:
         runtime = replace(runtime, threads=min(before.threads, runtime.threads))
     if asked.backend == AUTO and before.device == "cpu":  # a GPU has only the one back end
-        is_available = before.backend == "torch" or not choosing.native_obstacle(runtime)
+        if before.backend == "torch":
+            is_available = runtime.precision != "int16"
+        else:
+            is_available = not choosing.native_obstacle(runtime)
         if is_available:
             runtime = replace(runtime, backend=before.backend)
     return runtime

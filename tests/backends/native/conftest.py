@@ -3,14 +3,14 @@ import os
 import pytest
 import torch
 
-from resnetkit.backends.native import compiler, library
+from resnetkit.backends.native import library
 
 
 @pytest.fixture(autouse=True)
 def kernels():
     try:
-        loaded = library.load(torch.float32)
-    except compiler.Unavailable as reason:
+        loaded = library.load("fp32")
+    except library.Unavailable as reason:
         if os.environ.get("CI"):
             raise
         pytest.skip(str(reason))

@@ -1,8 +1,8 @@
 """When the native back end is chosen, and runs that go through it."""
 
+import functools
 import json
 import signal
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,28 +12,34 @@ from torch import nn
 
 import resnetkit
 from resnetkit.backends import choosing, onednn
-from resnetkit.backends.native import library, trial
+from resnetkit.backends.native import builds, library, trial
 from resnetkit.backends.native.inference import PackedBlock
 from resnetkit.backends.native.training import NativeBlock
-from resnetkit.core.progress import Reporter
+from resnetkit.config.hardware import Hardware
+from resnetkit.runtime import cpu_features
+
+needs_int16 = pytest.mark.skipif("avx2" not in cpu_features(), reason="int16 is for x86")
 
 
 @pytest.fixture
-def no_compiler(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "_outcomes", {})
-    monkeypatch.setenv("RESNETKIT_KERNEL_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setenv("CXX", "absent++")
+def reloading(monkeypatch):
+    """Libraries are chosen and loaded anew, and forgotten afterwards."""
+    monkeypatch.setattr(library, "load", functools.cache(library.load.__wrapped__))
 
 
 @pytest.fixture
-def unmeasured(monkeypatch, tmp_path):
+def plain_avx2(reloading, unmeasured, monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
     """A processor that has to be tried, on workloads that are tiny."""
-    monkeypatch.setattr(trial, "MEASURED", set())
+    monkeypatch.setattr(trial, "FASTER_THAN_PYTORCH", set())
     monkeypatch.setattr(trial, "_verdicts", {})
     monkeypatch.setattr(
         trial, "WORKLOADS", [workload._replace(images=2, side=6) for workload in trial.WORKLOADS]
     )
-    monkeypatch.setenv("RESNETKIT_KERNEL_CACHE", str(tmp_path))
 
 
 def set_clock(monkeypatch, native_seconds):
@@ -42,22 +48,92 @@ def set_clock(monkeypatch, native_seconds):
     monkeypatch.setattr(trial, "_seconds", lambda work: next(turns))
 
 
-def test_without_a_compiler_training_works_and_one_note_says_what_it_would_gain(
-    no_compiler, photos
+@pytest.mark.parametrize("fault", ["did not compile", "have not been compiled", "do not load"])
+def test_without_kernels_training_works_and_one_note_says_why(
+    fault, reloading, monkeypatch, photos, tmp_path
 ):
-    result = resnetkit.train(photos, **TINY, steps=2, out="run", device="cpu")
+    folder = tmp_path / "built"
+    folder.mkdir()
+    if fault == "did not compile":
+        (folder / builds.FAILURE_FILE).write_text("no room")
+    if fault == "do not load":
+        for path in builds.BUILT.iterdir():
+            (folder / path.name).write_text("damaged")
+    monkeypatch.setattr(builds, "BUILT", folder)
+    options = {**TINY, "steps": 2, "device": "cpu"}
+
+    result = resnetkit.train(photos, **options, out="run")
     assert result.backend == "torch"
-    assert len([note for note in result.notes if "g++ or clang++" in note]) == 1
-    with pytest.raises(
-        resnetkit.ResnetkitError, match=r"cannot run: CXX names 'absent\+\+'.*Leave out --backend"
-    ):
-        resnetkit.train(photos, **TINY, steps=2, out="other", device="cpu", backend="native")
+    assert result.precision != "int16"
+    assert len([note for note in result.notes if fault in note]) == 1
+    assert fault not in str(resnetkit.train(photos, **options, out="quiet", backend="torch").notes)
+    with pytest.raises(resnetkit.ResnetkitError, match=f"{fault}.*Leave out --backend"):
+        resnetkit.train(photos, **options, out="other", backend="native")
 
 
-def test_nothing_is_compiled_for_those_who_will_not_use_it(no_compiler):
-    choosing.choose(on_cpu(backend="torch"), Reporter())
-    choosing.choose(replace(on_cpu(backend="auto"), device=torch.device("cuda")), Reporter())
-    assert not library._outcomes
+@pytest.mark.skipif(builds.this_platform().endswith(("arm64", "aarch64")), reason="these are x86's")
+@pytest.mark.parametrize(
+    ("features", "names"),
+    [
+        ("avx2 fma3", "avx2-fp32 avx2-int16 avx2-bf16"),
+        ("avx2 fma3 avx_vnni", "avx2-fp32 avxvnni-int16 avx2-bf16"),
+        ("avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl", "avx512-fp32 avx2-int16 avx2-bf16"),
+        (
+            "avx2 fma3 avx512_f avx512_bw avx512_dq avx512_vl avx512_vnni avx512_bf16 avx_vnni",
+            "avx512-fp32 avx512-int16 avx512-bf16",
+        ),
+    ],
+    ids=["Zen 3", "Alder Lake", "Skylake-X", "Zen 5"],
+)
+def test_a_processor_gets_the_best_build_that_it_can_run(features, names, reloading, monkeypatch):
+    monkeypatch.setattr(library, "cpu_features", lambda: frozenset(features.split()))
+    monkeypatch.setattr(library, "KernelLibrary", lambda build, path: build.name)
+    assert [library.load(precision) for precision in ("fp32", "int16", "bf16")] == names.split()
+
+
+@needs_int16
+@pytest.mark.parametrize(("seconds", "precision"), [(0.7, "int16"), (1.0, "fp32")])
+def test_without_bf16_the_default_is_int16_where_a_trial_finds_it_faster(
+    plain_avx2, monkeypatch, seconds, precision
+):
+    set_clock(monkeypatch, seconds)
+    threads = torch.get_num_threads()
+    assert choosing.start_runtime(Hardware("cpu")).precision == precision
+    assert torch.get_num_threads() == threads
+    set_clock(monkeypatch, 1.7 - seconds)
+    trial._verdicts.clear()  # as in a new process, which must choose alike
+    assert choosing.start_runtime(Hardware("cpu")).precision == precision
+    assert choosing.start_runtime(Hardware("cpu", "fp32")).precision == "fp32"
+    assert choosing.start_runtime(Hardware("cpu", backend="torch")).precision == "fp32"
+
+
+def test_int16_is_refused_on_pytorchs_operators(photos):
+    with pytest.raises(resnetkit.ResnetkitError, match=r"int16 needs.*Leave out --precision"):
+        resnetkit.train(photos, **TINY, device="cpu", precision="int16", backend="torch")
+
+
+@needs_int16
+@pytest.mark.parametrize("first", ["int16", "fp32"])
+def test_a_run_keeps_its_precision_and_resumes_bit_for_bit(plain_avx2, photos, monkeypatch, first):
+    def train(out, **options):
+        settings = {"checkpoint_steps": 1}
+        common = {**TINY, "steps": 4, "batch_size": 8, "device": "cpu", "set": settings}
+        return resnetkit.train(photos, **common, out=out, **options)
+
+    def weights(out):
+        return torch.cat([x.flatten() for x in load_file(f"{out}/model.safetensors").values()])
+
+    other = "fp32" if first == "int16" else "int16"
+    train("whole", precision=first, backend="native")
+    train("other", precision=other, backend="native")
+    for out in ("parts", "moved"):
+        with pytest.raises(Crash):
+            train(out, precision=first, backend="native", progress=stop_at("network", 2))
+    set_clock(monkeypatch, 0.5 if other == "int16" else 2)  # a new run would get the other
+    assert train("parts", resume=True).precision == first
+    assert torch.equal(weights("parts"), weights("whole"))
+    assert not torch.equal(weights("other"), weights("whole"))
+    assert train("moved", resume=True, backend="torch").precision == "fp32"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -91,14 +167,11 @@ def test_kernels_that_give_wrong_answers_lose_the_trial(unmeasured, monkeypatch)
 
 
 def test_a_processor_with_amx_gets_a_trial_in_bf16(unmeasured, monkeypatch):
-    monkeypatch.setattr(trial, "MEASURED", {(library.instructions(), "bf16")})
+    monkeypatch.setattr(trial, "FASTER_THAN_PYTORCH", {library.load("bf16").build.name})
     monkeypatch.setattr(choosing, "has_bf16", lambda device: True)
     set_clock(monkeypatch, 2)
-    abilities = dict(torch.cpu.get_capabilities())
-    for amx, name in ((False, "native"), (True, "torch")):
-        monkeypatch.setattr(
-            torch.cpu, "get_capabilities", lambda amx=amx: abilities | {"amx_bf16": amx}
-        )
+    for features, name in ((set(), "native"), ({"amx_bf16"}, "torch")):
+        monkeypatch.setattr(trial, "cpu_features", lambda features=features: features)
         assert choosing.choose(on_cpu("bf16", "auto")).name == name
 
 

@@ -153,7 +153,7 @@ def test_a_block_that_is_not_exactly_as_expected_stays_with_pytorch(change):
     assert type(native.layers[0]) is NativeConvNorm
     assert_close(native(x), block(x))
     plain = folded(block)
-    forward_only = for_inference(plain)
+    forward_only = for_inference(plain, "fp32")
     assert count(forward_only, PackedBlock) == 0
     assert_close(forward_only(x), plain(x))
 
@@ -161,7 +161,7 @@ def test_a_block_that_is_not_exactly_as_expected_stays_with_pytorch(change):
 def test_an_empty_batch_and_a_wrong_width_are_answered_as_pytorch_answers_them():
     conv = nn.Conv2d(16, 24, 3, padding=1)
     assert type(for_training(conv)) is NativeConv
-    for native in (for_training(conv), for_inference(conv)):
+    for native in (for_training(conv), for_inference(conv, "fp32")):
         assert native(torch.zeros(0, 16, 5, 5)).shape == (0, 24, 5, 5)
         with pytest.raises(RuntimeError, match="channels"):
             native(torch.zeros(1, 8, 5, 5))
@@ -169,7 +169,7 @@ def test_an_empty_batch_and_a_wrong_width_are_answered_as_pytorch_answers_them()
 
 def test_images_that_are_too_small_are_an_error_and_no_crash():
     original = network("fast-64-128-256")
-    for module in (for_training(original), for_inference(folded(original))):
+    for module in (for_training(original), for_inference(folded(original), "fp32")):
         with pytest.raises(RuntimeError, match="too small"):
             module(torch.zeros(2, 3, 5, 5))
 
@@ -179,7 +179,7 @@ def test_images_that_are_too_small_are_an_error_and_no_crash():
 )
 def test_predictions_do_not_depend_on_the_batch_or_the_threads(name):
     images, original = torch.randn(3, 3, 45, 38), network(name).eval()
-    native = for_inference(folded(original))
+    native = for_inference(folded(original), "fp32")
     together = native.features(images)
     assert_close(together, copy.deepcopy(original).double().features(images.double()))
     torch.set_num_threads(3)
@@ -189,5 +189,5 @@ def test_predictions_do_not_depend_on_the_batch_or_the_threads(name):
 def test_a_stage_does_not_write_over_its_input():
     x = torch.randn(2, 16, 8, 8).contiguous(memory_format=torch.channels_last)
     before = x.clone()
-    for_inference(folded(network().stages[0]))(x)
+    for_inference(folded(network().stages[0]), "fp32")(x)
     assert torch.equal(x, before)

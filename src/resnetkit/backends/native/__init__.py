@@ -1,4 +1,4 @@
-"""Our own CPU kernels, in fp32 and bf16. README.md in this folder explains how they work.
+"""Our own CPU kernels, in fp32, bf16 and int16. README.md here explains how they work.
 
 From the top down:
 
@@ -7,5 +7,5 @@ From the top down:
     convolution, batch_norm,
     pointwise, pooling      one differentiable operation for each kernel
     jobs, library           the kernels' arguments, and the call into C++
-    compiler                builds kernels/ on first use
+    builds                  compiles kernels/ into built/, when the package is built
 """

@@ -26,10 +26,10 @@ class Native:
         layers = self.runtime.place(folded(layers))
         if isinstance(self.fallback, onednn.OneDnn):
             layers = with_replacements(layers, self._onednn_block)
-        return inference.for_inference(layers, self.runtime.dtype).to(self.runtime.dtype)
+        return inference.for_inference(layers, self.runtime.precision).to(self.runtime.dtype)
 
     def for_training(self, objective: nn.Module) -> nn.Module:
-        return training.for_training(objective)
+        return training.for_training(objective, int16=self.runtime.precision == "int16")
 
     def _onednn_block(self, module: nn.Module) -> nn.Module | None:
         """Return oneDNN's version of a block that the kernels lack, such as ResNeXt's."""

@@ -51,7 +51,7 @@ class _Affine(torch.autograd.Function):
     ) -> Tensor:
         affine = weight.new_empty(2, len(weight))
         job = BatchNorm(settings, sums, weight, bias, running_mean, running_variance, affine)
-        library.load(dtype).call("batch_norm", job)
+        library.for_maps(dtype).call("batch_norm", job)
         ctx.settings = settings
         ctx.dtype = dtype
         if sums is None:
@@ -76,5 +76,5 @@ class _Affine(torch.autograd.Function):
             weight_gradient=torch.empty_like(weight),
             bias_gradient=torch.empty_like(weight),
         )
-        library.load(ctx.dtype).call("batch_norm", job)
+        library.for_maps(ctx.dtype).call("batch_norm", job)
         return job.sums_gradient, job.weight_gradient, job.bias_gradient, None, None, None, None

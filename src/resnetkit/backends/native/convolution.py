@@ -30,6 +30,8 @@ from resnetkit.backends.native.jobs import (
 )
 
 MIN_WINOGRAD_INPUTS = 8  # with fewer channels, the transforms cost more than they save
+# With fewer channels on either side, or a shallower product, scaling to int16 costs what it saves.
+MIN_INT16_WIDTH = 32
 TILE_SIDES = {Method.WINOGRAD_3: 3, Method.WINOGRAD_4: 4, Method.WINOGRAD_5: 5}
 
 
@@ -40,24 +42,34 @@ class Geometry(NamedTuple):
     stride: int
     padding: int
     winograd: bool
+    int16: bool = False  # whether its products are in 16-bit integers
     even: bool = False  # leave out an odd last row and column, which 2x2 pooling would drop
 
     @staticmethod
-    def of(conv: nn.Conv2d) -> "Geometry":
+    def of(conv: nn.Conv2d, int16: bool = False) -> "Geometry":
+        """Return the geometry of `conv`. With `int16`, it takes that precision where it gains."""
         side, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
         has_transforms = side == 3 and (stride == 1 or (stride == 2 and padding == 1))
         winograd = has_transforms and conv.in_channels >= MIN_WINOGRAD_INPUTS
-        return Geometry(side, stride, padding, winograd)
+        depth = conv.in_channels if winograd else conv.in_channels * side * side
+        gains_by_int16 = min(depth, conv.out_channels) >= MIN_INT16_WIDTH
+        return Geometry(side, stride, padding, winograd, int16 and gains_by_int16)
 
     @staticmethod
-    def before_pooling(conv: nn.Conv2d) -> "Geometry":
+    def before_pooling(conv: nn.Conv2d, int16: bool) -> "Geometry":
         """Return the geometry of a `PooledBlock`'s first layer, with that block's own padding."""
-        return Geometry.of(conv)._replace(padding=1, even=True)
+        return Geometry.of(conv, int16)._replace(padding=1, even=True)
 
     @property
     def has_input_gradient(self) -> bool:
         """Whether the kernels can compute it. They cannot for stems, whose inputs are images."""
         return self.winograd or self.side == 1
+
+    def kernels(self, dtype: torch.dtype) -> library.KernelLibrary:
+        """Return the library that computes this convolution on maps of `dtype`."""
+        if self.int16 and dtype == torch.float32:
+            return library.load("int16")
+        return library.for_maps(dtype)
 
     def output_shape(self, inputs: MapShape, channels: int) -> MapShape:
         height = (inputs.height + 2 * self.padding - self.side) // self.stride + 1
@@ -201,7 +213,7 @@ class _Convolve(torch.autograd.Function):
         sums = output_shape.empty_sums() if wants_sums else None
         job = geometry.forward_job(input_shape, output_shape, Source(x, affine))
         job = job._replace(filters=Filters.of(weight), output=Output(y, bias, sums=sums))
-        library.load(x.dtype).call("convolve", job)
+        geometry.kernels(x.dtype).call("convolve", job)
 
         ctx.geometry = geometry
         ctx.output_shape = output_shape
@@ -258,7 +270,7 @@ class _Backward(NamedTuple):
         job = job._replace(
             cotangent=self.output_gradient, filter_gradient=Filters.of(self.weight_gradient)
         )
-        library.load(x.dtype).call("convolve", job)
+        geometry.kernels(x.dtype).call("convolve", job)
 
     def for_input(
         self, geometry: Geometry, x: Tensor, shortcut_gradient: Tensor | None
@@ -282,7 +294,7 @@ class _Backward(NamedTuple):
                 cotangent=Source(x, self.affine),
                 filter_gradient=Filters.backward(self.weight_gradient),
             )
-        library.load(x.dtype).call("convolve", job)
+        geometry.kernels(x.dtype).call("convolve", job)
         return x_gradient, output.sums
 
     def _for_strided_1x1(

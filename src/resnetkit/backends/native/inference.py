@@ -10,7 +10,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from resnetkit.backends.native import library, supported
+from resnetkit.backends.native import supported
 from resnetkit.backends.native.convolution import Geometry, check_maps, padded
 from resnetkit.backends.native.jobs import Filters, MapShape, Output, Packing, Source, as_maps
 from resnetkit.backends.native.pointwise import gelu
@@ -21,48 +21,49 @@ from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
 from resnetkit.models.network import Stage
 from resnetkit.models.stems import AveragedStem, Stem, WhiteningStem
+from resnetkit.runtime.device import DTYPES
 
 
-def for_inference(folded: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """Return a module that computes what `folded` does, on maps of `dtype`.
+def for_inference(folded: nn.Module, precision: str) -> nn.Module:
+    """Return a module that computes what `folded` does, in `precision`.
 
     `folded` has fp32 weights, and is left as it is. The caller must convert the parts that stay
-    with PyTorch to `dtype`.
+    with PyTorch to that precision's dtype.
     """
-    return with_replacements(folded, lambda module: _replacement(module, dtype))
+    return with_replacements(folded, lambda module: _replacement(module, precision))
 
 
-def _replacement(module: nn.Module, dtype: torch.dtype) -> nn.Module | None:
+def _replacement(module: nn.Module, precision: str) -> nn.Module | None:
     if _is_packable(module):
-        return PackedBlock(module, dtype, owns_input=False)
+        return PackedBlock(module, precision, owns_input=False)
     if type(module) is Stage:
-        return _packed_stage(module, dtype)
+        return _packed_stage(module, precision)
     if supported.is_pooled_block(module, is_folded):
-        return PackedPooledBlock(module, dtype)
+        return PackedPooledBlock(module, precision)
     if supported.is_stem(module, is_folded):
-        return PackedStem(module, dtype)
+        return PackedStem(module, precision)
     if supported.is_averaged_stem(module, is_folded):
-        return PackedAveragedStem(module, dtype)
+        return PackedAveragedStem(module, precision)
     if supported.is_whitening_stem(module):
-        return PackedWhiteningStem(module, dtype)
+        return PackedWhiteningStem(module, precision)
     if supported.is_faster_alone(module):
-        return PackedConv(module, dtype)
+        return PackedConv(module, precision)
     if supported.is_layer(module) and is_folded(module):
         # It stays a ConvNorm, by which type a pre-activation block tells a projection.
         layer = shallow_copy(module, ConvNorm)
-        layer.add_module("conv", PackedConv(module.conv, dtype))
+        layer.add_module("conv", PackedConv(module.conv, precision))
         return layer
     return None
 
 
-def _packed_stage(stage: Stage, dtype: torch.dtype) -> Stage | None:
+def _packed_stage(stage: Stage, precision: str) -> Stage | None:
     """Pack a stage if all its blocks allow it. Nothing else then sees the maps between them."""
     blocks = [block for block in stage if _is_packable(block)]
     if len(blocks) < len(stage):
         return None
     packed = shallow_copy(stage, Stage)
     for index, block in enumerate(blocks):
-        packed[index] = PackedBlock(block, dtype, owns_input=index > 0)
+        packed[index] = PackedBlock(block, precision, owns_input=index > 0)
     return packed
 
 
@@ -74,7 +75,7 @@ def _is_packable(module: nn.Module) -> TypeGuard[Block | AntiAliasedBlock]:
 
 def _pack_filters(weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
     """Return `weight` in the layout that kernels/filters.h describes."""
-    kernels = library.load(dtype)
+    kernels = geometry.kernels(dtype)
     panels = math.ceil(len(weight) / kernels.panel)
     packed = weight.new_empty(panels, weight[0].numel(), kernels.panel)
     kernels.call("pack_filters", Packing(Filters.of(weight), packed, geometry.winograd))
@@ -84,19 +85,18 @@ def _pack_filters(weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Ten
 class PackedConv(nn.Module):
     """A convolution with packed filters, which can add a shortcut and apply ReLU as it writes."""
 
-    def __init__(
-        self, conv: nn.Conv2d, dtype: torch.dtype, geometry: Geometry | None = None
-    ) -> None:
+    def __init__(self, conv: nn.Conv2d, precision: str, before_pooling: bool = False) -> None:
         super().__init__()
-        self.geometry = geometry or Geometry.of(conv)
-        self.dtype = dtype
+        geometry_of = Geometry.before_pooling if before_pooling else Geometry.of
+        self.geometry = geometry_of(conv, precision == "int16")
+        self.dtype = DTYPES[precision]
         self.inputs = conv.in_channels
         self.outputs = conv.out_channels
         weight = padded(conv.weight.detach(), 0)
         if self.geometry.winograd:
             weight = padded(weight, 1)
         self.padded_outputs = len(weight)
-        self.packed = _pack_filters(weight, self.geometry, dtype)
+        self.packed = _pack_filters(weight, self.geometry, self.dtype)
         self.bias = None if conv.bias is None else padded(conv.bias.detach(), 0).contiguous()
 
     def forward(
@@ -125,22 +125,22 @@ class PackedConv(nn.Module):
         if output_shape.images:
             job = self.geometry.forward_job(input_shape, output_shape, Source(x))
             job = job._replace(packed=self.packed, output=Output(y, self.bias, addend, relu))
-            library.load(x.dtype).call("convolve", job)
+            self.geometry.kernels(x.dtype).call("convolve", job)
         if keep_padding or self.padded_outputs == self.outputs:
             return y
         return as_maps(y[:, : self.outputs])
 
 
-def _packed_layers(layers: nn.ModuleList, dtype: torch.dtype) -> nn.ModuleList:
+def _packed_layers(layers: nn.ModuleList, precision: str) -> nn.ModuleList:
     return nn.ModuleList(
-        PackedConv(layer.conv, dtype) for layer in layers if isinstance(layer, ConvNorm)
+        PackedConv(layer.conv, precision) for layer in layers if isinstance(layer, ConvNorm)
     )
 
 
 class PackedStem(nn.Module):
-    def __init__(self, stem: Stem, dtype: torch.dtype) -> None:
+    def __init__(self, stem: Stem, precision: str) -> None:
         super().__init__()
-        self.conv = PackedConv(stem.layer.conv, dtype)
+        self.conv = PackedConv(stem.layer.conv, precision)
         self.pooled = isinstance(stem.pool, nn.MaxPool2d)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -151,9 +151,9 @@ class PackedStem(nn.Module):
 
 
 class PackedAveragedStem(nn.Module):
-    def __init__(self, stem: AveragedStem, dtype: torch.dtype) -> None:
+    def __init__(self, stem: AveragedStem, precision: str) -> None:
         super().__init__()
-        self.layers = _packed_layers(stem.layers, dtype)
+        self.layers = _packed_layers(stem.layers, precision)
         self.pool = stem.pool
 
     def forward(self, x: Tensor) -> Tensor:
@@ -163,9 +163,9 @@ class PackedAveragedStem(nn.Module):
 
 
 class PackedWhiteningStem(nn.Module):
-    def __init__(self, stem: WhiteningStem, dtype: torch.dtype) -> None:
+    def __init__(self, stem: WhiteningStem, precision: str) -> None:
         super().__init__()
-        self.conv = PackedConv(stem.conv, dtype)
+        self.conv = PackedConv(stem.conv, precision)
 
     def forward(self, x: Tensor) -> Tensor:
         y = gelu(self.conv(x, keep_padding=True))  # GELU takes whole vectors
@@ -173,17 +173,15 @@ class PackedWhiteningStem(nn.Module):
 
 
 class PackedBlock(nn.Module):
-    def __init__(
-        self, block: Block | AntiAliasedBlock, dtype: torch.dtype, owns_input: bool
-    ) -> None:
+    def __init__(self, block: Block | AntiAliasedBlock, precision: str, owns_input: bool) -> None:
         """A block that `owns_input` may write over it, which saves fetching other memory."""
         super().__init__()
         # A projection's output is a new tensor, so that can always be written over.
         has_projection = block.shortcut is not None and supported.is_layer(block.shortcut)
         self.in_place = owns_input or has_projection
-        self.layers = _packed_layers(block.layers, dtype)
+        self.layers = _packed_layers(block.layers, precision)
         self.pool = block.pool if isinstance(block, AntiAliasedBlock) else None
-        self.shortcut = None if block.shortcut is None else for_inference(block.shortcut, dtype)
+        self.shortcut = None if block.shortcut is None else for_inference(block.shortcut, precision)
 
     def forward(self, x: Tensor) -> Tensor:
         *inner, last = self.layers
@@ -198,11 +196,10 @@ class PackedBlock(nn.Module):
 
 
 class PackedPooledBlock(nn.Module):
-    def __init__(self, block: PooledBlock, dtype: torch.dtype) -> None:
+    def __init__(self, block: PooledBlock, precision: str) -> None:
         super().__init__()
-        widen = block.widen.conv
-        self.widen = PackedConv(widen, dtype, Geometry.before_pooling(widen))
-        self.residual = PackedConv(block.residual.conv, dtype)
+        self.widen = PackedConv(block.widen.conv, precision, before_pooling=True)
+        self.residual = PackedConv(block.residual.conv, precision)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled, _ = max_pool(self.widen(x), side=2)

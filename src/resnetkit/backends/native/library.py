@@ -1,116 +1,88 @@
 """The compiled kernels for this processor, called through ctypes."""
 
 import ctypes
-import os
-import threading
+import functools
+import sys
 from array import array
-from typing import ClassVar, NamedTuple
+from pathlib import Path
 
 import torch
 
-from resnetkit.backends.native import compiler, jobs
-from resnetkit.backends.native.compiler import Unavailable
-
-# By torch's name for the processor's vector instructions, which ATEN_CPU_CAPABILITY can lower.
-INSTRUCTION_FLAGS = {
-    "avx2": ("-mavx2", "-mfma"),
-    "avx512": ("-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"),
-    "neon": (),
-}
+from resnetkit.backends.native import builds, jobs
+from resnetkit.runtime import cpu_features
 
 
-class Bf16Extension(NamedTuple):
-    """The instructions that multiply in bf16. Without them, that arithmetic is emulated."""
-
-    capability: str  # as `torch.cpu.get_capabilities` names it
-    flags: tuple[str, ...]
+class Unavailable(Exception):
+    """The kernels cannot run here. The message completes "The back end native cannot run: ..."."""
 
 
-BF16_EXTENSIONS = {
-    "avx512": Bf16Extension("avx512_bf16", ("-mavx512bw", "-mavx512bf16")),
-    "neon": Bf16Extension("bf16", ("-march=armv8.2-a+bf16",)),
-}
+class NotInstalled(Unavailable):
+    """This machine could run the kernels, but the install has none that load."""
 
 
 class KernelLibrary:
-    """The kernels as compiled for one type of maps."""
+    """One build of the kernels, loaded."""
 
-    # The floats in a vector. It is the same for every type, and 0 until a library is loaded.
-    lanes: ClassVar[int] = 0
-
-    def __init__(self, compiled: ctypes.CDLL, openmp_launcher: int) -> None:
-        self.compiled = compiled
-        self.openmp_launcher = openmp_launcher
-        self.panel: int = compiled.panel_channels()  # the output channels computed together
-        KernelLibrary.lanes = compiled.vector_lanes()
+    def __init__(self, build: builds.Build, path: Path) -> None:
+        self.build = build
+        self.path = path
+        self.compiled = _open(path)
+        self.openmp_launcher = _openmp_launcher()
+        self.lanes: int = self.compiled.vector_lanes()  # the floats in a vector
+        self.panel: int = self.compiled.panel_channels()  # the output channels computed together
 
     def call(self, kernel: str, job: tuple[object, ...]) -> None:
         """Run a kernel on as many threads as torch uses. Other Python threads go on meanwhile."""
-        team = array("q", (self.openmp_launcher, torch.get_num_threads()))  # C++'s Team
+        threads = array("q", (self.openmp_launcher, torch.get_num_threads()))  # C++'s Threads
         words = array("q", jobs.words(job))
-        failed = getattr(self.compiled, kernel)(team.tobytes(), words.tobytes())
+        failed = getattr(self.compiled, kernel)(threads.tobytes(), words.tobytes())
         if failed:
             raise MemoryError("The native kernels could not allocate their working memory.")
 
 
-_loading_lock = threading.Lock()
-_outcomes: dict[torch.dtype, KernelLibrary | Unavailable] = {}
+@functools.cache
+def load(precision: str) -> KernelLibrary:
+    """Return this processor's fastest library for `precision`, or raise Unavailable."""
+    target = builds.PLATFORMS.get(builds.this_platform())
+    if target is None:
+        raise Unavailable(f"it has no kernels for {builds.this_platform()}")
+    features = cpu_features()
+    for build in target.builds:
+        if build.precision == precision and features.issuperset(build.needs):
+            return KernelLibrary(build, builds.BUILT / builds.file_name(build, target))
+    raise Unavailable(f"it has no kernels in {precision} for this processor")
 
 
-def prepare(dtype: torch.dtype, progress: compiler.CompileCallback | None = None) -> KernelLibrary:
-    """Return the library for maps of `dtype`, compiling it if need be, or raise Unavailable.
-
-    Either outcome is remembered, so a process runs the compiler at most once for each type.
-    """
-    with _loading_lock:
-        if dtype not in _outcomes:
-            try:
-                flags = flags_for(dtype)
-                launcher = _openmp_launcher()
-                _outcomes[dtype] = KernelLibrary(compiler.open_library(flags, progress), launcher)
-            except Unavailable as obstacle:
-                _outcomes[dtype] = obstacle
-    outcome = _outcomes[dtype]
-    if isinstance(outcome, Unavailable):
-        raise type(outcome)(*outcome.args)  # a new one, so that tracebacks do not pile up
-    return outcome
-
-
-def load(dtype: torch.dtype) -> KernelLibrary:
-    """Return what `prepare` does, without its lock once loaded. Every layer calls this."""
-    outcome = _outcomes.get(dtype)
-    return outcome if isinstance(outcome, KernelLibrary) else prepare(dtype)
+def for_maps(dtype: torch.dtype) -> KernelLibrary:
+    """Return the library that computes in the type that the maps are stored in."""
+    return load("bf16" if dtype == torch.bfloat16 else "fp32")
 
 
 def lanes() -> int:
-    """Return the length of a vector. The kernels take channels in multiples of it."""
-    return KernelLibrary.lanes or prepare(torch.float32).lanes
+    """Return the length of the widest vectors in use. Channels are taken in multiples of it."""
+    return load("fp32").lanes
 
 
-def instructions() -> str:
-    """Return the key of INSTRUCTION_FLAGS for this processor, or raise Unavailable."""
-    capability = torch.backends.cpu.get_cpu_capability().lower()
-    if os.name == "posix" and capability in INSTRUCTION_FLAGS:
-        return capability
-    if os.name == "posix" and os.uname().machine in ("aarch64", "arm64"):
-        return "neon"
-    raise Unavailable("it needs Linux or macOS, and a processor with AVX2 or NEON")
-
-
-def flags_for(dtype: torch.dtype) -> tuple[str, ...]:
-    """Return the compiler's flags for this processor and this type of maps."""
-    flags: tuple[str, ...] = INSTRUCTION_FLAGS[instructions()]
-    if dtype == torch.float32:
-        return flags
-    extension = BF16_EXTENSIONS.get(instructions())
-    if extension and torch.cpu.get_capabilities().get(extension.capability):
-        return (*flags, "-DBF16", *extension.flags)
-    return (*flags, "-DBF16")
+def _open(path: Path) -> ctypes.CDLL:
+    failure = path.with_name(builds.FAILURE_FILE)
+    if failure.exists():
+        reason = failure.read_text(encoding="utf-8")
+        raise NotInstalled(f"its kernels did not compile when resnetkit was installed ({reason})")
+    if not path.exists():
+        raise NotInstalled("its kernels have not been compiled from these sources")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NotInstalled(f"its kernels do not load ({error})") from error
 
 
 def _openmp_launcher() -> int:
-    """Return the address of GOMP_parallel in torch's OpenMP runtime. See kernels/threads.h."""
+    """Return the address that starts torch's OpenMP threads. See `Team` in kernels/threads.h."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+        if sys.platform == "win32":
+            launcher = ctypes.CDLL("libiomp5md.dll")["__kmpc_fork_call"]  # torch has loaded it
+        else:
+            launcher = ctypes.CDLL(torch._C.__file__)["GOMP_parallel"]
     except (OSError, AttributeError) as error:
         raise Unavailable("this build of PyTorch has no OpenMP threads to share") from error
+    return ctypes.cast(launcher, ctypes.c_void_p).value or 0

@@ -37,7 +37,7 @@ class _Activate(torch.autograd.Function):
         shape = MapShape.of(x)
         output = shape.empty(x.dtype)
         job = Pointwise(shape, activation, x, affine, addend, output)
-        library.load(x.dtype).call("pointwise", job)
+        library.for_maps(x.dtype).call("pointwise", job)
         ctx.activation = activation
         ctx.has_addend = addend is not None
         # Only a ReLU of the sum needs the output to tell where it was active. Otherwise x tells.
@@ -61,7 +61,7 @@ class _Activate(torch.autograd.Function):
             addend_gradient=None if output is None else shape.empty(x.dtype),
             affine_gradient=shape.empty_sums(),
         )
-        library.load(x.dtype).call("pointwise", job)
+        library.for_maps(x.dtype).call("pointwise", job)
         addend_gradient = job.addend_gradient
         if ctx.has_addend and output is None:  # the addend went straight into the output
             addend_gradient = gradient

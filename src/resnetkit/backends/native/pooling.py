@@ -36,7 +36,7 @@ class _MaxPool(torch.autograd.Function):
         sums = output_shape.empty_sums() if wants_sums else None
         argmax = output_shape.empty(x.dtype) if ctx.needs_input_grad[0] else None
         job = Pooling(input_shape, output_shape, side, x, scale, output, argmax, sums)
-        library.load(x.dtype).call("max_pool", job)
+        library.for_maps(x.dtype).call("max_pool", job)
         ctx.job = Pooling(input_shape, output_shape, side)
         ctx.save_for_backward(argmax, output if wants_sums else None)
         return output, sums
@@ -52,5 +52,5 @@ class _MaxPool(torch.autograd.Function):
             output_gradient=gradient_source(gradient, output, sums_gradient),
             input_gradient=ctx.job.input_shape.empty(argmax.dtype),
         )
-        library.load(argmax.dtype).call("max_pool", job)
+        library.for_maps(argmax.dtype).call("max_pool", job)
         return job.input_gradient, None, None, None

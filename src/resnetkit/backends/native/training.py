@@ -26,34 +26,46 @@ from resnetkit.models.layers import ConvNorm, ZeroPadding
 from resnetkit.models.stems import Stem, WhiteningStem
 
 
-def for_training(module: nn.Module) -> nn.Module:
-    """Return a module that computes what `module` does, sharing its parameters and buffers."""
-    return with_replacements(module, _replacement)
+def for_training(module: nn.Module, int16: bool = False) -> nn.Module:
+    """Return a module that computes what `module` does, sharing its parameters and buffers.
+
+    With `int16`, its convolutions multiply in that precision. bf16 comes from autocast instead.
+    """
+    return with_replacements(module, lambda part: _replacement(part, int16))
 
 
-def _replacement(module: nn.Module) -> nn.Module | None:
+def _replacement(module: nn.Module, int16: bool) -> nn.Module | None:
+    native_type = _native_type(module)
+    if native_type is None:
+        return None
+    native = shallow_copy(module, native_type)
+    native.int16 = int16
+    if isinstance(native, NativeBlock):
+        native.subsampling, native.after_subsampling = _split_shortcut(native.shortcut, int16)
+    elif isinstance(native, NativeAntiAliasedBlock):
+        native.shortcut = for_training(native.shortcut, int16)
+    return native
+
+
+def _native_type(module: nn.Module) -> "type[NativeModule] | None":
     if supported.is_block(module, has_batch_norm):
-        block = shallow_copy(module, NativeBlock)
-        block.subsampling, block.after_subsampling = _split_shortcut(module.shortcut)
-        return block
+        return NativeBlock
     if supported.is_anti_aliased_block(module, has_batch_norm):
-        anti_aliased = shallow_copy(module, NativeAntiAliasedBlock)
-        anti_aliased.shortcut = for_training(module.shortcut)
-        return anti_aliased
+        return NativeAntiAliasedBlock
     if supported.is_pooled_block(module, has_batch_norm):
-        return shallow_copy(module, NativePooledBlock)
+        return NativePooledBlock
     if supported.is_stem(module, has_batch_norm):
-        return shallow_copy(module, NativeStem)
+        return NativeStem
     if supported.is_whitening_stem(module):
-        return shallow_copy(module, NativeWhiteningStem)
+        return NativeWhiteningStem
     if supported.is_layer(module) and has_batch_norm(module):
-        return shallow_copy(module, NativeConvNorm)
+        return NativeConvNorm
     if supported.is_faster_alone(module):
-        return shallow_copy(module, NativeConv)
+        return NativeConv
     return None
 
 
-def _split_shortcut(shortcut: nn.Module | None) -> tuple[int, nn.Module | None]:
+def _split_shortcut(shortcut: nn.Module | None, int16: bool) -> tuple[int, nn.Module | None]:
     """Return a shortcut's stride, and what it does to an input already subsampled by that."""
     if shortcut is None:
         return 1, None
@@ -63,8 +75,8 @@ def _split_shortcut(shortcut: nn.Module | None) -> tuple[int, nn.Module | None]:
         projection = shallow_copy(shortcut, ConvNorm)
         projection.conv = shallow_copy(shortcut.conv, nn.Conv2d)
         projection.conv.stride = (1, 1)
-        return shortcut.conv.stride[0], for_training(projection)
-    return 1, for_training(shortcut)
+        return shortcut.conv.stride[0], for_training(projection, int16)
+    return 1, for_training(shortcut, int16)
 
 
 class _PadChannels(nn.Module):
@@ -86,53 +98,59 @@ class _LayerOutput(NamedTuple):
     shortcut: Tensor  # the layer's input; see `Convolved`
 
 
-def _run_layer(
-    layer: nn.Module, x: Tensor, affine: Tensor | None = None, shortcut_stride: int = 1
-) -> _LayerOutput:
-    """Run `layer` on x, or with an `affine`, on ReLU(shift + scale * x)."""
-    assert isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d)
-    conv, norm = layer.conv, layer.norm
-    maps, sums, shortcut = convolve(
-        x, conv, Geometry.of(conv), affine, sums=norm.training, shortcut_stride=shortcut_stride
-    )
-    return _LayerOutput(maps, affine_of(norm, maps, sums), shortcut)
+class NativeModule(nn.Module):
+    """What all the stand-ins share."""
+
+    int16: bool
+
+    def run_layer(
+        self, layer: nn.Module, x: Tensor, affine: Tensor | None = None, shortcut_stride: int = 1
+    ) -> _LayerOutput:
+        """Run `layer` on x, or with an `affine`, on ReLU(shift + scale * x)."""
+        assert isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d)
+        conv, norm = layer.conv, layer.norm
+        geometry = Geometry.of(conv, self.int16)
+        maps, sums, shortcut = convolve(
+            x, conv, geometry, affine, sums=norm.training, shortcut_stride=shortcut_stride
+        )
+        return _LayerOutput(maps, affine_of(norm, maps, sums), shortcut)
 
 
-class NativeConv(nn.Conv2d):
+class NativeConv(nn.Conv2d, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self, x):
             return super().forward(x)
-        return convolve(x, self, Geometry.of(self)).output
+        return convolve(x, self, Geometry.of(self, self.int16)).output
 
 
-class NativeConvNorm(ConvNorm):
+class NativeConvNorm(ConvNorm, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.conv, x):
             return super().forward(x)
-        maps, affine, _ = _run_layer(self, x)
+        maps, affine, _ = self.run_layer(self, x)
         return activate(maps, affine, Activation.IDENTITY)
 
 
-class NativeStem(Stem):
+class NativeStem(Stem, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.layer.conv, x):
             return super().forward(x)
-        maps, affine, _ = _run_layer(self.layer, x)
+        maps, affine, _ = self.run_layer(self.layer, x)
         if isinstance(self.pool, nn.MaxPool2d):
             scale = affine.detach()[1]
             maps, _ = max_pool(maps, side=3, scale=scale)
         return activate(maps, affine, Activation.RELU)
 
 
-class NativeWhiteningStem(WhiteningStem):
+class NativeWhiteningStem(WhiteningStem, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         if not accepts(self.conv, x):
             return super().forward(x)
-        maps = convolve(x, self.conv, Geometry.of(self.conv), keep_padding=True).output
+        maps = convolve(x, self.conv, Geometry.of(self.conv, self.int16), keep_padding=True).output
         return gelu(maps)[:, : self.conv.out_channels]  # GELU takes whole vectors
 
 
-class NativeBlock(Block):
+class NativeBlock(Block, NativeModule):
     subsampling: int  # the shortcut's stride, which the first convolution applies
     after_subsampling: nn.Module | None  # the rest of the shortcut
 
@@ -141,23 +159,23 @@ class NativeBlock(Block):
         assert isinstance(first, ConvNorm)
         if not accepts(first.conv, x):
             return super().forward(x)
-        maps, affine, x = _run_layer(first, x, shortcut_stride=self.subsampling)
+        maps, affine, x = self.run_layer(first, x, shortcut_stride=self.subsampling)
         for layer in rest:
-            maps, affine, _ = _run_layer(layer, maps, affine)
+            maps, affine, _ = self.run_layer(layer, maps, affine)
         shortcut = None if self.after_subsampling is None else self.after_subsampling(x)
         return _add_shortcut(self, maps, affine, shortcut)
 
 
-class NativeAntiAliasedBlock(AntiAliasedBlock):
+class NativeAntiAliasedBlock(AntiAliasedBlock, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         first, *inner, last = self.layers
         assert isinstance(first, ConvNorm)
         if not accepts(first.conv, x):
             return super().forward(x)
-        maps, affine, x = _run_layer(first, x)
+        maps, affine, x = self.run_layer(first, x)
         for layer in inner:
-            maps, affine, _ = _run_layer(layer, maps, affine)
-        maps, affine, _ = _run_layer(last, self.pool(activate(maps, affine, Activation.RELU)))
+            maps, affine, _ = self.run_layer(layer, maps, affine)
+        maps, affine, _ = self.run_layer(last, self.pool(activate(maps, affine, Activation.RELU)))
         return _add_shortcut(self, maps, affine, self.shortcut(x))
 
 
@@ -174,14 +192,14 @@ def _add_shortcut(
     return shortcut.addcmul(branch, survival).relu_()
 
 
-class NativePooledBlock(PooledBlock):
+class NativePooledBlock(PooledBlock, NativeModule):
     def forward(self, x: Tensor) -> Tensor:
         conv, norm = self.widen.conv, self.widen.norm
         assert isinstance(norm, nn.BatchNorm2d)
         if not accepts(conv, x):
             return super().forward(x)
-        widened = convolve(x, conv, Geometry.before_pooling(conv)).output
+        widened = convolve(x, conv, Geometry.before_pooling(conv, self.int16)).output
         pooled, sums = max_pool(widened, side=2, sums=norm.training)
         activated = activate(pooled, affine_of(norm, pooled, sums), Activation.GELU)
-        maps, affine, shortcut = _run_layer(self.residual, activated)
+        maps, affine, shortcut = self.run_layer(self.residual, activated)
         return activate(maps, affine, Activation.GELU, addend=shortcut)

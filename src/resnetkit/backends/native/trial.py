@@ -1,25 +1,29 @@
-"""Checks and times the kernels beside PyTorch, on processors that we have not measured.
+"""Brief trials, where it depends on the processor whether the kernels or int16 are the faster.
 
-The trial takes a few seconds. Its verdict is kept with the compiled library, so that every later
-run chooses alike.
+A verdict is stored, so that every later run chooses alike and so rounds alike.
 """
 
 import contextlib
 import functools
+import hashlib
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from resnetkit.backends.native import compiler, library
+from resnetkit.backends.eager import Eager
+from resnetkit.backends.native import library
+from resnetkit.backends.native.backend import Native
 from resnetkit.backends.protocol import Backend
 from resnetkit.config import architectures
+from resnetkit.core import files
 from resnetkit.models.blocks import Block
 from resnetkit.models.layers import BlockConfig
-from resnetkit.runtime import Runtime, seeded, torch_defaults
+from resnetkit.runtime import Runtime, cpu_features, seeded
 
 
 class Workload(NamedTuple):
@@ -33,40 +37,64 @@ class Workload(NamedTuple):
     training: bool
 
 
+BOTTLENECK = Workload("resnet50", inputs=512, width=128, images=1, side=28, training=False)
 WORKLOADS = (
-    Workload("cifar-resnet20", inputs=16, width=16, images=64, side=32, training=True),
-    Workload("resnet18", inputs=128, width=128, images=16, side=28, training=True),
-    Workload("resnet50", inputs=512, width=128, images=8, side=28, training=False),
+    Workload("cifar-resnet20", inputs=16, width=16, images=16, side=32, training=True),
+    Workload("resnet18", inputs=128, width=128, images=4, side=28, training=True),
+    BOTTLENECK,
 )
-# The instructions and precisions at which the kernels are known to be faster, and need no trial.
-MEASURED = {("avx2", "fp32"), ("avx512", "fp32"), ("avx512", "bf16")}
-ROUNDS = 5
-WINNING_RATIO = 0.9  # of the kernels' time to PyTorch's; a near tie is left to PyTorch
+# The builds that are known to beat PyTorch's operators, and need no trial.
+FASTER_THAN_PYTORCH = {"avx2-fp32", "avx512-fp32", "avx512-bf16"}
+# Those that beat fp32. Plain AVX2 does so only where it has two integer multipliers, unlike Zen 2.
+FASTER_THAN_FP32 = {"avxvnni-int16", "avx512-int16"}
+ROUNDS = 7
+WINNING_RATIO = 0.9  # of the candidate's time to the incumbent's, which keeps a near tie
 # Relative to the result's length. They are loose because rounding switches a few ReLUs on or off.
-TOLERANCES = {"fp32": 1e-2, "bf16": 0.3}
+TOLERANCES = {"fp32": 1e-2, "int16": 1e-2, "bf16": 0.3}
+# What storing a verdict can raise. The second is from `Path.home`, for a user who has no home.
+STORAGE_ERRORS = (OSError, RuntimeError)
 
 _verdicts: dict[str, bool] = {}
 
 
-def is_faster(native: Backend, pytorch: Backend, runtime: Runtime) -> bool:
-    """Return whether the kernels beat `pytorch` here, running the trial if that is not known."""
+def kernels_are_faster(native: Native) -> bool:
+    """Return whether the kernels beat PyTorch's operators here, at their runtime's precision."""
+    runtime = native.runtime
+    build = library.load(runtime.precision).build
     # With AMX, oneDNN's bf16 products are several times as fast as ours.
-    uses_amx = runtime.precision == "bf16" and torch.cpu.get_capabilities().get("amx_bf16")
-    if (library.instructions(), runtime.precision) in MEASURED and not uses_amx:
+    uses_amx = runtime.precision == "bf16" and "amx_bf16" in cpu_features()
+    if build.name in FASTER_THAN_PYTORCH and not uses_amx:
         return True
-    key = compiler.key_of([*library.flags_for(runtime.dtype), runtime.hardware, torch.__version__])
+    return _verdict(native, native.fallback, WORKLOADS)
+
+
+def int16_is_faster(runtime: Runtime) -> bool:
+    """Return whether the kernels are faster here in int16 than in fp32."""
+    if library.load("int16").build.name in FASTER_THAN_FP32:
+        return True
+    # On one thread, other programs disturb the timings least.
+    fp32 = replace(runtime, precision="fp32", threads=1)
+    int16 = replace(fp32, precision="int16")
+    return _verdict(Native(int16, Eager(int16)), Native(fp32, Eager(fp32)), [BOTTLENECK])
+
+
+def _verdict(candidate: Native, incumbent: Backend, workloads: Sequence[Workload]) -> bool:
+    """Return whether `candidate` wins, running the trial unless its verdict is known."""
+    runtime = candidate.runtime
+    subject = (library.load(runtime.precision).path.name, runtime.hardware, torch.__version__)
+    key = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
     if key not in _verdicts:
         verdict = _stored_verdict(key)
         if verdict is None:
-            verdict = _native_wins(native, pytorch, runtime)
+            verdict = _wins(candidate, incumbent, workloads)
             _store_verdict(key, verdict)
         _verdicts[key] = verdict
     return _verdicts[key]
 
 
 def _stored_verdict(key: str) -> bool | None:
-    with contextlib.suppress(*compiler.CACHE_ERRORS):
-        marks = sorted(compiler.cache_folder().glob(f"{key}.*"))
+    with contextlib.suppress(*STORAGE_ERRORS):
+        marks = sorted(files.own_folder("trials").glob(f"{key}.*"))
         if marks:
             return marks[0].suffix == ".faster"
     return None
@@ -75,30 +103,33 @@ def _stored_verdict(key: str) -> bool | None:
 def _store_verdict(key: str, faster: bool) -> None:
     """Store the verdict in the name of an empty file, which cannot be half written."""
     suffix = ".faster" if faster else ".slower"
-    with contextlib.suppress(*compiler.CACHE_ERRORS):
-        (compiler.cache_folder() / f"{key}{suffix}").touch()
+    with contextlib.suppress(*STORAGE_ERRORS):
+        folder = files.own_folder("trials")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{key}{suffix}").touch()
 
 
-def _native_wins(native: Backend, pytorch: Backend, runtime: Runtime) -> bool:
-    """Return whether the kernels agree with PyTorch on every workload, and are clearly faster."""
+def _wins(candidate: Native, incumbent: Backend, workloads: Sequence[Workload]) -> bool:
+    """Return whether the two agree on every workload, and `candidate` is clearly the faster."""
+    runtime = candidate.runtime
     time_ratios = []
-    with seeded(0), torch_defaults(), torch.enable_grad():
-        for workload in WORKLOADS:
+    with seeded(0), runtime.applied(), torch.enable_grad():
+        for workload in workloads:
             block, x = _block_and_input(workload, runtime)
-            run_native = _runner(native, block, x, workload.training, runtime)
-            run_pytorch = _runner(pytorch, block, x, workload.training, runtime)
+            run_candidate = _runner(candidate, block, x, workload.training, runtime)
+            run_incumbent = _runner(incumbent, block, x, workload.training, runtime)
 
-            expected = run_pytorch().float()
-            error = (run_native().float() - expected).norm()
+            expected = run_incumbent().float()
+            error = (run_candidate().float() - expected).norm()
             agrees = error <= TOLERANCES[runtime.precision] * expected.norm()  # False for a NaN
             if not agrees:
                 return False
 
-            native_seconds, pytorch_seconds = [], []
+            candidate_seconds, incumbent_seconds = [], []
             for _ in range(ROUNDS):
-                native_seconds.append(_seconds(run_native))
-                pytorch_seconds.append(_seconds(run_pytorch))
-            time_ratios.append(min(native_seconds) / min(pytorch_seconds))
+                candidate_seconds.append(_seconds(run_candidate))
+                incumbent_seconds.append(_seconds(run_incumbent))
+            time_ratios.append(min(candidate_seconds) / min(incumbent_seconds))
     return statistics.geometric_mean(time_ratios) < WINNING_RATIO
 
 

@@ -33,7 +33,7 @@ from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
 # The most images for which ResNet-50 is the default on a CPU. ResNet-18 takes under half the time.
-RESNET50_UP_TO = {"bf16": 20_000, "fp32": 5_000}
+RESNET50_UP_TO = {"bf16": 20_000, "int16": 5_000, "fp32": 5_000}
 
 ClassifierDraft = planning.Draft[ClassifierRecipe]
 

@@ -54,7 +54,7 @@ class InferenceNetwork(Generic[NetworkT]):
         self.runtime = member.runtime
         self.columns = class_columns(ensemble_card, member.card)  # its label for each class
         device = self.runtime.device
-        backend = choosing.choose(self.runtime, training=False)
+        backend = choosing.choose(self.runtime)
         self.normalize = Normalize(self.card.preprocessing).to(device)
         self.network: NetworkT = copy.deepcopy(member.model.network)
         self.network.eval().requires_grad_(False).to(device)

@@ -22,27 +22,32 @@ class Direct {
     // Every block reads all of the filters. Where they are too many for the second-level cache,
     // blocks are larger.
     static constexpr Index kWideFloats = 128 << 10, kBlockPixels = 96, kWideBlockPixels = 396;
+    // A patch is read in whole groups, or for scaling in whole vectors.
+    static constexpr Index kDepthMultiple = kScaled ? kLanes : kGroup;
 
     const Convolution job_;
     const Slice slice_;
+    const Team& team_ = slice_.team;
     const Index depth_ = job_.side * job_.side * job_.input_shape.channels;
     // A 1x1 filter's patches are the input itself, and can be multiplied where they are.
     const bool in_place_ = job_.side == 1 && job_.stride == 1 && !job_.input.affine &&
-                           !job_.cotangent.data && depth_ % kGroup == 0;
+                           !job_.cotangent.data && depth_ % kDepthMultiple == 0;
     const Index stride_ = in_place_ ? depth_ : padded_stride(depth_);
     const Index filter_floats_ = groups_in(depth_) * kPanel;  // of one panel
     const bool wide_ = slice_.panels.size() * filter_floats_ > kWideFloats;
     const Index block_ =
         even_block_size(slice_.rows.size(), wide_ ? kWideBlockPixels : kBlockPixels);
     // The extra vector is for the last patch, whose rows are copied in whole vectors.
-    const Buffer<Value> patches_{in_place_ ? 0 : block_ * stride_ + kLanes};
-    const Buffer<float> cotangents_{job_.cotangent.data ? block_ * kPanel : 0};
-    const GroupedRows grouped_patches_{job_.cotangent.data ? block_ : 0, stride_};
-    const GroupedRows grouped_cotangents_{block_, kPanel};
+    const Buffer<Value> patches_{team_, in_place_ ? 0 : block_ * stride_ + kLanes};
+    const Buffer<float> cotangents_{team_, job_.cotangent.data ? block_ * kPanel : 0};
+    const GroupedColumns left_patches_{team_, job_.output.data ? block_ : 0, depth_};
+    const GroupedRows grouped_patches_{team_, job_.cotangent.data ? block_ : 0, stride_};
+    const GroupedRows grouped_cotangents_{team_, block_, kPanel};
 
     Direct(const Convolution& job, const Slice& slice) : job_(job), slice_(slice) {}
 
     void compute() const {
+        if (team_.out_of_memory()) return;
         for (Index first = slice_.rows.begin; first < slice_.rows.end; first += block_) {
             const Range pixels{first, min(first + block_, slice_.rows.end)};
             if (!in_place_) gather_patches(pixels);
@@ -50,7 +55,8 @@ class Direct {
                 in_place_ ? job_.input.data + first * stride_ : patches_.data();
             Prefetcher prefetcher =
                 plan_prefetching({pixels.end, min(pixels.end + block_, slice_.rows.end)});
-            if (job_.output.data) compute_output(patches, pixels, prefetcher);
+            if (job_.output.data)
+                compute_output(left_patches_.of(patches, stride_, pixels.size()), pixels, prefetcher);
             if (job_.cotangent.data) add_filter_gradient(patches, pixels, prefetcher);
             slice_.sums.flush();
         }
@@ -61,11 +67,9 @@ class Direct {
         const Shape &in = job_.input_shape, &out = job_.output_shape;
         Prefetcher prefetcher;
         if (slice_.panels.size() == job_.panels())
-            for (const Value* data : {job_.cotangent.data, job_.cotangent.forward_output})
-                prefetcher.add(data, next.begin * out.channels, next.end * out.channels);
+            prefetcher.add(job_.cotangent, next.begin * out.channels, next.end * out.channels);
         if (job_.side == 1 && job_.stride == 1)
-            for (const Value* data : {job_.input.data, job_.input.forward_output})
-                prefetcher.add(data, next.begin * in.channels, next.end * in.channels);
+            prefetcher.add(job_.input, next.begin * in.channels, next.end * in.channels);
         prefetcher.spread_over(slice_.panels.size() * job_.strips(block_, depth_));
         return prefetcher;
     }
@@ -93,13 +97,13 @@ class Direct {
                 // whole vectors, and the next row overwrites the excess.
                 for (Index line = 0; line < side; line++)
                     for (Index at = 0; at < run; at += kLanes)
-                        std::memcpy(patch + line * run + at,
+                        memcpy(patch + line * run + at,
                                     input.data + corner + line * row_stride + at,
                                     kLanes * sizeof(Value));
             } else {
                 copy_edge_patch(image, top, left, patch);
             }
-            if (depth_ % kGroup) patch[depth_] = 0;  // completes the last group
+            if (depth_ % kDepthMultiple) store(patch + depth_, Vec{});
             if (++column == out.width) column = 0, row++;
             if (row == out.height) row = 0, image++;
         }
@@ -119,22 +123,21 @@ class Direct {
         const Shape& in = job_.input_shape;
         const Range rows = Range{-top, in.height - top}.within(job_.side);
         const Range columns = Range{-left, in.width - left}.within(job_.side);
-        std::memset(patch, 0, depth_ * sizeof(Value));
+        memset(patch, 0, depth_ * sizeof(Value));
         for (Index row = rows.begin; row < rows.end; row++)
-            std::memcpy(patch + (row * job_.side + columns.begin) * in.channels,
+            memcpy(patch + (row * job_.side + columns.begin) * in.channels,
                         job_.input.data + in.offset(image, top + row, left + columns.begin),
                         columns.size() * in.channels * sizeof(Value));
     }
 
     // Panels are taken in bundles that stay in the second-level cache while every strip of the
     // block passes them.
-    NO_INLINE void compute_output(const Value* patches, Range pixels,
-                                  Prefetcher& prefetcher) const {
+    NO_INLINE void compute_output(LeftFactor patches, Range pixels, Prefetcher& prefetcher) const {
         const Index bundle = max(1, kBundleFloats / filter_floats_);
         for (Index first = slice_.panels.begin; first < slice_.panels.end; first += bundle) {
             const Index end = min(first + bundle, slice_.panels.end);
             Prefetcher bundle_prefetcher;
-            // With bf16, the groups leave gaps between the panels.
+            // Groups of two leave gaps between the panels.
             if (pixels.begin == slice_.rows.begin && kGroup == 1)
                 bundle_prefetcher.add(job_.packed, end * job_.panel_size(),
                                       min(end + bundle, slice_.panels.end) * job_.panel_size());
@@ -144,19 +147,19 @@ class Direct {
                 for (Index panel = first; panel < end; panel++) {
                     prefetcher.step();
                     bundle_prefetcher.step();
-                    compute_strip(patches + row * stride_, pixels.begin + row, height, panel);
+                    compute_strip(patches.from_row(row), pixels.begin + row, height, panel);
                 }
             }
         }
     }
 
     // Computes and writes one panel's channels of `rows` output pixels, from `pixel` on.
-    INLINE void compute_strip(const Value* patches, Index pixel, Index rows, Index panel) const {
+    INLINE void compute_strip(LeftFactor patches, Index pixel, Index rows, Index panel) const {
         const Index channels = job_.output_shape.channels;
         const Output& output = job_.output;
         const Value* const read = output.gate ? output.gate : output.addend;
         for (Index row = 0; row < rows; row++) {
-            UNROLL for (int line = 0; line < kPanel; line += kLineFloats * kGroup) {
+            UNROLL for (int line = 0; line < kPanel; line += kLineFloats * kValuesPerFloat) {
                 const Index at = (pixel + row) * channels + panel * kPanel + line;
                 __builtin_prefetch(output.data + at);
                 if (read) __builtin_prefetch(read + at);
@@ -174,14 +177,14 @@ class Direct {
         const Index vectors = job_.vectors_in(panel);
         if (rows == kStripRows && vectors == kPanelVectors) {  // straight from the registers
             return multiply_strip<kStripRows, kPanelVectors>(
-                patches, stride_, kGroup, filters, depth_,
+                patches.data, patches.stride, kValuesPerFloat, filters, depth_,
                 [&](int vector, const Vec* values) INLINE_LAMBDA {
                     finish(vector, kStripRows, [=](int row) { return values[row]; });
                 });
         }
         float product[kStripRows][kPanel];
         Prefetcher no_prefetching;
-        multiply(patches, stride_, rows, depth_, filters, vectors, product[0], no_prefetching);
+        multiply(patches, rows, depth_, filters, vectors, product[0], no_prefetching);
         for (int vector = 0; vector < vectors; vector++)
             finish(vector, rows, [&](int row) { return load(product[row] + vector * kLanes); });
     }

@@ -6,8 +6,7 @@
 // are joined into groups, at the start of each panel.
 #pragma once
 
-#include "threads.h"
-#include "values.h"
+#include "factors.h"
 
 // Weights in any layout. Swapping two strides transposes them. The outputs fill whole vectors.
 struct Filters {

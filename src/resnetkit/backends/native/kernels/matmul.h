@@ -1,13 +1,12 @@
 // Matrix products, in which the convolutions spend most of their time.
 //
-// The right-hand matrix is always one panel: rows of groups (see values.h) that are kPanel floats
+// The right-hand matrix is always one panel: rows of groups (see factors.h) that are kPanel floats
 // apart. The left-hand one is taken a strip of up to kStripRows rows at a time, and the strip's
 // sums stay in registers over the whole depth.
 #pragma once
 
+#include "factors.h"
 #include "prefetch.h"
-#include "threads.h"
-#include "values.h"
 
 template <int kValue>
 struct Constant {
@@ -43,13 +42,13 @@ constexpr Index even_block_size(Index rows, Index limit) {
 template <int kRows, int kVectors, class Element, class Finish>
 INLINE void multiply_strip(const Element* left, Index row_step, Index depth_step,
                            const float* panel, Index depth, const Finish& finish) {
-    Vec sums[kVectors][kRows];
+    Sums sums[kVectors][kRows];
     UNROLL for (int vector = 0; vector < kVectors; vector++) {
         UNROLL for (int row = 0; row < kRows; row++)
-            sums[vector][row] = Vec{};
+            sums[vector][row] = Sums{};
     }
     const float* const end = panel + groups_in(depth) * kPanel;
-    _Pragma("GCC unroll 4") do {
+    _Pragma("unroll 4") do {
         Vec right[kVectors];
         UNROLL for (int vector = 0; vector < kVectors; vector++)
             right[vector] = load(panel + vector * kLanes);
@@ -61,8 +60,16 @@ INLINE void multiply_strip(const Element* left, Index row_step, Index depth_step
         left += depth_step;
         panel += kPanel;
     } while (panel != end);
-    UNROLL for (int vector = 0; vector < kVectors; vector++)
-        finish(vector, sums[vector]);
+    UNROLL for (int vector = 0; vector < kVectors; vector++) {
+        Vec values[kRows];
+        UNROLL for (int row = 0; row < kRows; row++) {
+            values[row] = __builtin_convertvector(sums[vector][row], Vec);
+            if constexpr (kScaled)  // both factors have now come to their units
+                values[row] = values[row] * broadcast_group(left + row * row_step) *
+                              load(panel + vector * kLanes);
+        }
+        finish(vector, values);
+    }
 }
 
 constexpr int kTallRows = 8;  // in a strip of a panel that is at most half full
@@ -89,9 +96,8 @@ INLINE void for_each_strip(Index rows, Index vectors, const Work& work) {
 
 // product (rows, kPanel) = left (rows, depth) x panel. Only the first `vectors` of each row are
 // computed.
-NO_INLINE inline void multiply(const Value* left, Index stride, Index rows, Index depth,
-                               const float* panel, Index vectors, float* product,
-                               Prefetcher& prefetcher) {
+NO_INLINE inline void multiply(LeftFactor left, Index rows, Index depth, const float* panel,
+                               Index vectors, float* product, Prefetcher& prefetcher) {
     for_each_strip(rows, vectors, [&](Index first, auto height, auto width) INLINE_LAMBDA {
         constexpr int kRows = decltype(height)::value, kVectors = decltype(width)::value;
         auto finish = [=](int vector, const Vec* sums) INLINE_LAMBDA {
@@ -99,33 +105,10 @@ NO_INLINE inline void multiply(const Value* left, Index stride, Index rows, Inde
                 store(product + (first + row) * kPanel + vector * kLanes, sums[row]);
         };
         prefetcher.step();
-        multiply_strip<kRows, kVectors>(left + first * stride, stride, kGroup, panel, depth,
-                                        finish);
+        multiply_strip<kRows, kVectors>(left.from_row(first).data, left.stride, kValuesPerFloat,
+                                        panel, depth, finish);
     });
 }
-
-// Room for a matrix whose rows a product sums over. Floats need none, because they are multiplied
-// as they are.
-class GroupedRows {
-  public:
-    GroupedRows(Index max_rows, Index stride)
-        : stride_(stride), memory_(kGroup > 1 ? groups_in(max_rows) * stride : 0) {}
-
-    template <class Element>
-    INLINE const float* of(const Element* matrix, [[maybe_unused]] Index rows,
-                           [[maybe_unused]] Index width) const {
-        if constexpr (kGroup == 1) {
-            return matrix;
-        } else {
-            group_rows(matrix, stride_, rows, width, memory_.data());
-            return memory_.data();
-        }
-    }
-
-  private:
-    Index stride_;
-    Buffer<float> memory_;
-};
 
 // product (rows, kPanel) = transpose(left (depth, rows)) x panel, and with `accumulate` it is
 // added to what was there. Both factors come from GroupedRows.

@@ -57,20 +57,18 @@ void pointwise_backward(const Pointwise job, Range pixels, const ChannelSums::Pa
         }
         if (pixel % kPixelsBetweenFlushes == 0) sums.flush();
     }
-    sums.flush();
 }
 
 inline void run_pointwise(const Team& team, const Pointwise& job) {
-    const ChannelSums sums(job.affine_gradient, job.shape.channels, team.tasks());
-    parallel_for(team, team.tasks(), [&](Index task) {
+    const ChannelSums sums(team, job.affine_gradient, job.shape.channels, team.tasks());
+    sums.collect([&](Index task, const ChannelSums::Part& part) {
         const Range pixels = Range{0, job.shape.pixels()}.part(task, team.tasks());
         with_constant<kGelu>(job.activation, [&](auto activation) {
             constexpr int kActivation = decltype(activation)::value;
             if (job.output_gradient)
-                pointwise_backward<kActivation>(job, pixels, ChannelSums::Part(sums, task));
+                pointwise_backward<kActivation>(job, pixels, part);
             else
                 pointwise_forward<kActivation>(job, pixels);
         });
     });
-    sums.finish();
 }

@@ -68,14 +68,15 @@ void pool_forward(const Pooling job, Range rows, const ChannelSums::Part& sums) 
 // Each input pixel collects from the windows that cover it, so no two threads write to the same
 // place.
 template <int kSide, class Reader>
-void pool_backward(const Pooling job, Range rows, Reader reader) {
+void pool_backward(const Team& team, const Pooling job, Range rows, Reader reader) {
     constexpr int kPadding = (kSide - 1) / 2;
     const Shape in = job.input_shape, out = job.output_shape;
     auto covering = [](Index position, Index size) {
         return Range{max(0, position + kPadding - kSide + kPoolStride) / kPoolStride,
                      min(size, (position + kPadding) / kPoolStride + 1)};
     };
-    const Buffer<float> collected(in.channels);
+    const Buffer<float> collected(team, in.channels);
+    if (team.out_of_memory()) return;
     float* const totals = collected.data();
     for (Index index = rows.begin; index < rows.end; index++) {
         const Index image = index / in.height, row = index % in.height;
@@ -121,7 +122,7 @@ void pool_backward_disjoint(const Pooling job, Range rows, Reader reader) {
                 store(to + in.channels + channel, best_position == position + 1 ? gradient : Vec{});
             }
         }
-        std::memset(to, 0, (in.width - windows * kPoolStride) * in.channels * sizeof(Value));
+        memset(to, 0, (in.width - windows * kPoolStride) * in.channels * sizeof(Value));
     }
 }
 
@@ -129,19 +130,18 @@ template <int kSide>
 void run_pooling(const Team& team, const Pooling& job) {
     static_assert(kSide == 2 || kSide == 3, "the padding is worked out for these windows");
     const Shape& written = job.input_gradient ? job.input_shape : job.output_shape;
-    const ChannelSums sums(job.sums, written.channels, team.tasks());
-    parallel_for(team, team.tasks(), [&](Index task) {
+    const ChannelSums sums(team, job.sums, written.channels, team.tasks());
+    sums.collect([&](Index task, const ChannelSums::Part& part) {
         const Range rows = Range{0, written.images * written.height}.part(task, team.tasks());
         if (job.input_gradient)
             with_reader(job.output_gradient, written.channels, [&](auto reader) {
                 if constexpr (kSide == kPoolStride)
                     pool_backward_disjoint(job, rows, reader);
                 else
-                    pool_backward<kSide>(job, rows, reader);
+                    pool_backward<kSide>(team, job, rows, reader);
             });
         else
-            pool_forward<kSide>(job, rows, ChannelSums::Part(sums, task));
+            pool_forward<kSide>(job, rows, part);
     });
-    sums.finish();
     if (job.sums) refine_sums(team, job.output, job.output_shape, job.sums);
 }

@@ -4,7 +4,7 @@
 // The transforms alone would wait for memory, and the products alone would leave it idle.
 #pragma once
 
-#include "vector.h"
+#include "maps.h"
 
 class Prefetcher {
   public:
@@ -15,6 +15,11 @@ class Prefetcher {
         runs_[count_++] = {reinterpret_cast<const char*>(data + begin),
                            reinterpret_cast<const char*>(data + end)};
         lines_ += divide_up((end - begin) * sizeof(Element), kLineBytes);
+    }
+
+    void add(const Source& source, Index begin, Index end) {
+        add(source.data, begin, end);
+        add(source.forward_output, begin, end);
     }
 
     // Spreads all that was added over this many calls of step().
@@ -33,7 +38,7 @@ class Prefetcher {
 
   private:
     static constexpr int kMaxRuns = 8;
-    static constexpr Index kMaxLinesPerStep = 32, kLineBytes = kLineFloats * sizeof(float);
+    static constexpr Index kMaxLinesPerStep = 32;
     struct Run {
         const char *next, *end;
     };

@@ -7,6 +7,7 @@
 // One task's part of a convolution. A row of the matrix products is a pixel, or with Winograd a
 // tile of pixels.
 struct Slice {
+    const Team& team;
     Range rows, panels;
     const ChannelSums::Part& sums;
     float* filter_gradient;  // packed; the task writes its own panels, summed over its own rows
@@ -54,21 +55,20 @@ inline void run_in_slices(const Team& team, Convolution convolution, Index rows,
     const Index tasks = row_groups * panel_groups;
     const Index size = panels * convolution.panel_size();
     const Index gradient_size = convolution.cotangent.data ? size : 0;
-    const Buffer<float> packed(needs_packing ? size : 0), gradients(row_groups * gradient_size);
+    const Buffer<float> packed(team, needs_packing ? size : 0);
+    const Buffer<float> gradients(team, row_groups * gradient_size);
     if (needs_packing) {
         pack(team, {convolution.filters, packed.data(), winograd});
         convolution.packed = packed.data();
     }
-    const ChannelSums sums(convolution.output.sums, convolution.output_shape.channels, tasks);
-    parallel_for(team, tasks, [&](Index task) {
+    const Output& output = convolution.output;
+    const ChannelSums sums(team, output.sums, convolution.output_shape.channels, tasks);
+    sums.collect([&](Index task, const ChannelSums::Part& slice_sums) {
         const Index row_group = task / panel_groups;
-        const ChannelSums::Part slice_sums(sums, task);
-        compute(convolution, {Range{0, rows}.part(row_group, row_groups),
+        compute(convolution, {team, Range{0, rows}.part(row_group, row_groups),
                               Range{0, panels}.part(task % panel_groups, panel_groups), slice_sums,
                               gradients.data() + row_group * gradient_size});
     });
-    sums.finish();
-    const Output& output = convolution.output;
     if (output.sums && !output.gate)
         refine_sums(team, output.data, convolution.output_shape, output.sums);
     if (gradient_size)

@@ -13,21 +13,22 @@ constexpr Index kPixelsBetweenFlushes = 512;
 class ChannelSums {
   public:
     // `result` is (2, channels), or null if nobody wants the sums.
-    ChannelSums(double* result, Index channels, Index tasks)
-        : result_(result),
+    ChannelSums(const Team& team, double* result, Index channels, Index tasks)
+        : team_(team),
+          result_(result),
           channels_(channels),
           tasks_(tasks),
-          totals_(result ? tasks * 2 * channels : 0) {
+          totals_(team, result ? tasks * 2 * channels : 0) {
         totals_.clear();
     }
 
-    // One task's running sums. It must flush() them before it ends.
+    // One task's running sums.
     class Part {
       public:
         Part(const ChannelSums& all, Index task)
             : channels_(all.channels_),
               totals_(all.result_ ? all.totals_.data() + task * 2 * channels_ : nullptr),
-              recent_(2 * channels_) {
+              recent_(all.team_, 2 * channels_) {
             recent_.clear();
         }
 
@@ -48,16 +49,24 @@ class ChannelSums {
         Buffer<float> recent_;
     };
 
-    // Writes the result, once every task has ended.
-    void finish() const {
-        if (!result_) return;
-        std::memset(result_, 0, 2 * channels_ * sizeof(double));
+    // Calls work(task, that task's Part) for every task, in parallel, and then writes the result.
+    template <class Work>
+    void collect(const Work& work) const {
+        parallel_for(team_, tasks_, [&](Index task) {
+            const Part part(*this, task);
+            if (team_.out_of_memory()) return;
+            work(task, part);
+            part.flush();
+        });
+        if (!result_ || team_.out_of_memory()) return;
+        memset(result_, 0, 2 * channels_ * sizeof(double));
         for (Index task = 0; task < tasks_; task++)
             for (Index at = 0; at < 2 * channels_; at++)
                 result_[at] += totals_.data()[task * 2 * channels_ + at];
     }
 
   private:
+    const Team& team_;
     double* result_;
     Index channels_, tasks_;
     Buffer<double> totals_;

@@ -1,24 +1,57 @@
 // Parallel loops on PyTorch's own OpenMP threads, and the memory that they work in.
 //
 // A second thread pool would compete with PyTorch's, whose idle threads spin. So this library has
-// none and is not compiled with OpenMP: the caller passes the address of GOMP_parallel in the
-// runtime that PyTorch has loaded.
+// none and is not compiled with OpenMP: the caller passes the address of the function that starts a
+// parallel region, in the runtime that PyTorch has loaded.
+//
+// Nor does it use C++'s runtime, which would take minutes to compile at each install. There are
+// thus no exceptions, and code that makes a Buffer must ask the Team whether memory ran out.
 #pragma once
 
-#include <cstring>
-#include <new>
+#include <stdlib.h>
+#include <string.h>
 
 #include "vector.h"
 
 constexpr Index kMaxTasksPerThread = 8;
 
-struct Team {
-    // The address of GOMP_parallel.
-    void (*launch)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
-    Index threads;
+using ThreadWork = void (*)(void* argument);
+
+// The threads of one call into the library.
+class Team {
+  public:
+    const Index threads;
+
+    Team(void* launcher, Index threads) : threads(threads), launcher_(launcher) {}
 
     // The number of tasks for work that can be cut anywhere at no cost.
     Index tasks() const { return threads * kMaxTasksPerThread; }
+
+    bool out_of_memory() const { return __atomic_load_n(&out_of_memory_, __ATOMIC_RELAXED); }
+    void note_out_of_memory() const { __atomic_store_n(&out_of_memory_, true, __ATOMIC_RELAXED); }
+
+    // Calls work(argument) on every thread, and waits for them.
+    void launch(ThreadWork work, void* argument) const {
+#ifdef _WIN32
+        // The launcher is Intel's __kmpc_fork_call, which uses as many threads as torch has set.
+        using Region = void (*)(int*, int*, ThreadWork, void*);
+        using ForkCall = void (*)(const void* location, int argument_count, Region, ...);
+        constexpr int kFromCompiler = 2;
+        static const struct {
+            int reserved, flags, more_reserved[2];
+            const char* source;
+        } location{0, kFromCompiler, {}, ";unknown;unknown;0;0;;"};
+        const Region region = [](int*, int*, ThreadWork task, void* data) { task(data); };
+        reinterpret_cast<ForkCall>(launcher_)(&location, 2, region, work, argument);
+#else
+        using GompParallel = void (*)(ThreadWork, void*, unsigned threads, unsigned flags);
+        reinterpret_cast<GompParallel>(launcher_)(work, argument, threads, 0);
+#endif
+    }
+
+  private:
+    void* const launcher_;
+    mutable bool out_of_memory_ = false;
 };
 
 struct Range {
@@ -39,46 +72,48 @@ struct Range {
 };
 
 // Calls task(0) to task(count - 1), each on whichever thread is free. A task's result must depend
-// on its number alone. Throws std::bad_alloc if a task did.
+// on its number alone. No task starts once memory has run out.
 template <class Task>
 void parallel_for(const Team& team, Index count, const Task& task) {
     struct Queue {
+        const Team& team;
         const Task& task;
         Index count, next;
-        bool out_of_memory;
-    } queue{task, count, 0, false};
+    } queue{team, task, count, 0};
     auto work = [](void* argument) {
         Queue& shared = *static_cast<Queue*>(argument);
-        try {
-            for (Index index;
-                 (index = __atomic_fetch_add(&shared.next, 1, __ATOMIC_RELAXED)) < shared.count;)
-                shared.task(index);
-        } catch (const std::bad_alloc&) {
-            __atomic_store_n(&shared.out_of_memory, true, __ATOMIC_RELAXED);
+        while (!shared.team.out_of_memory()) {
+            const Index index = __atomic_fetch_add(&shared.next, 1, __ATOMIC_RELAXED);
+            if (index >= shared.count) return;
+            shared.task(index);
         }
     };
     if (team.threads > 1 && count > 1)
-        team.launch(work, &queue, static_cast<unsigned>(team.threads), 0);
+        team.launch(work, &queue);
     else
         work(&queue);
-    if (queue.out_of_memory) throw std::bad_alloc();
 }
 
-// An uninitialised array that starts on a cache line.
+// An uninitialised array that starts on a cache line. If there is no room for it, `team` is told.
 template <class Element>
 class Buffer {
   public:
-    explicit Buffer(Index size)
-        : bytes_(size * sizeof(Element)), data_(::operator new(bytes_, kAlignment)) {}
-    ~Buffer() { ::operator delete(data_, kAlignment); }
+    Buffer(const Team& team, Index size)
+        : bytes_(size * sizeof(Element)), allocation_(malloc(bytes_ + kLineBytes)) {
+        if (!allocation_) team.note_out_of_memory();
+    }
+    ~Buffer() { free(allocation_); }
     Buffer(const Buffer&) = delete;
     Buffer& operator=(const Buffer&) = delete;
 
-    Element* data() const { return static_cast<Element*>(data_); }
-    void clear() const { std::memset(data_, 0, bytes_); }
+    Element* data() const { return data_; }
+    void clear() const {
+        if (allocation_) memset(data_, 0, bytes_);
+    }
 
   private:
-    static constexpr std::align_val_t kAlignment{kLineFloats * sizeof(float)};
-    std::size_t bytes_;
-    void* data_;
+    const size_t bytes_;
+    void* const allocation_;
+    Element* const data_ =
+        reinterpret_cast<Element*>(round_up(reinterpret_cast<Index>(allocation_), kLineBytes));
 };

@@ -63,7 +63,8 @@ NO_INLINE void transform_maps(const Source& source, const Shape shape, Index pad
         const Range columns = Range{-left, shape.width - left}.within(width);
         const unsigned row_bits = (1u << rows.end) - (1u << rows.begin);  // those in the image
         // Columns to the left and the right of the image are zero.
-        for (const Range outside : {Range{0, columns.begin}, Range{columns.end, width}})
+        const Range margins[] = {{0, columns.begin}, {columns.end, width}};
+        for (const Range outside : margins)
             for (Index column = outside.begin; column < outside.end; column++) {
                 UNROLL for (int row = 0; row < kProducts; row++) {
                     UNROLL for (int lane = 0; lane < kLineFloats; lane += kLanes)

@@ -26,7 +26,10 @@ inline bool variance_cancels(double sum, double sum_of_squares, Index count) {
 inline void refine_sums(const Team& team, const Value* maps, const Shape& shape, double* sums) {
     const Index channels = shape.channels, count = shape.pixels();
     // The first channel of each vector that is summed again.
-    const Buffer<Index> starts(channels / kLanes);
+    const Buffer<Index> starts(team, channels / kLanes);
+    const Buffer<float> means(team, channels);
+    const Buffer<double> centred(team, 2 * channels);
+    if (team.out_of_memory()) return;
     Index vectors = 0;
     for (Index start = 0; start < channels; start += kLanes) {
         bool cancels = false;
@@ -36,13 +39,10 @@ inline void refine_sums(const Team& team, const Value* maps, const Shape& shape,
     }
     if (!vectors) return;
 
-    const Buffer<float> means(channels);
     for (Index channel = 0; channel < channels; channel++)
         means.data()[channel] = sums[channel] / count;
-    const Buffer<double> centred(2 * channels);
-    const ChannelSums centred_sums(centred.data(), channels, team.tasks());
-    parallel_for(team, team.tasks(), [&](Index task) {
-        const ChannelSums::Part part(centred_sums, task);
+    const ChannelSums centred_sums(team, centred.data(), channels, team.tasks());
+    centred_sums.collect([&](Index task, const ChannelSums::Part& part) {
         const Range pixels = Range{0, count}.part(task, team.tasks());
         for (Index pixel = pixels.begin; pixel < pixels.end; pixel++) {
             for (Index vector = 0; vector < vectors; vector++) {
@@ -53,9 +53,8 @@ inline void refine_sums(const Team& team, const Value* maps, const Shape& shape,
             }
             if (pixel % kPixelsBetweenFlushes == 0) part.flush();
         }
-        part.flush();
     });
-    centred_sums.finish();
+    if (team.out_of_memory()) return;
 
     for (Index vector = 0; vector < vectors; vector++) {
         const Index start = starts.data()[vector];

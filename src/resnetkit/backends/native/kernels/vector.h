@@ -14,17 +14,15 @@
 //   job      a kernel's arguments, as one struct that ../jobs.py mirrors
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <initializer_list>
+#include <stdint.h>
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define NO_INLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define NO_UNROLL _Pragma("GCC unroll 1")
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
 
-using Index = std::int64_t;
+using Index = int64_t;
 
 // LANES is the number of floats in a vector. A matrix product keeps kStripRows x PANEL_VECTORS
 // vectors of sums in registers: 12 of AVX2's 16, and 24 of the 32 that AVX-512 and NEON have. Tests
@@ -46,12 +44,12 @@ constexpr int kLanes = LANES;
 constexpr int kPanelVectors = PANEL_VECTORS;
 constexpr int kPanel = kLanes * kPanelVectors;
 constexpr int kStripRows = 6;
-constexpr int kLineFloats = 16;  // in a cache line
+constexpr int kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);  // in a cache line
 static_assert(kLineFloats % kLanes == 0, "a cache line must be whole vectors");
 static_assert(kPanel % kLineFloats == 0, "a panel must be whole cache lines");
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 // A typedef, because Clang ignores `aligned` on `using`.
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 

@@ -28,6 +28,7 @@ class Winograd {
   private:
     static constexpr int kOutputs = kScheme.kOutputs, kTaps = kScheme.kTaps;
     static constexpr int kProducts = kScheme.kProducts, kSlots = kScheme.kSlots;  // along one side
+    static constexpr int kSquare = kProducts * kProducts;
     static constexpr auto kInputTransform = kScheme.input;
     static constexpr auto kFilterTransform = kScheme.filter;
     static constexpr auto kCotangentTransform = kScheme.output;
@@ -43,6 +44,7 @@ class Winograd {
 
     const Convolution job_;
     const Slice slice_;
+    const Team& team_ = slice_.team;
     const Tiling tiling_ = tiling_of(job_.output_shape);
     const Index channels_ = job_.input_shape.channels;
     const Index tile_stride_ = padded_stride(channels_);
@@ -51,20 +53,28 @@ class Winograd {
     const bool narrow_ =
         slice_.panels.size() * weights_size_ * (job_.cotangent.data ? 2 : 1) <= kMaxCachedFloats;
     const Index wide_block_ =
-        max(kNarrowBlockTiles, kWideBlockFloats / (kProducts * kProducts * tile_stride_));
+        max(kNarrowBlockTiles, kWideBlockFloats / (kSquare * tile_stride_));
     const Index block_ =
         even_block_size(slice_.rows.size(), narrow_ ? kNarrowBlockTiles : wide_block_);
     const Index cached_panels_ = narrow_ && slice_.rows.size() > block_ ? slice_.panels.size() : 1;
 
-    const Buffer<Value> input_memory_{kProducts * kProducts * padded_stride(block_ * tile_stride_)};
-    const Buffer<float> result_memory_{kProducts * kProducts * padded_stride(block_ * kPanel)};
-    const Buffer<float> weights_{job_.output.data ? cached_panels_ * weights_size_ : 0};
-    const Buffer<float> gradients_{job_.cotangent.data ? cached_panels_ * weights_size_ : 0};
+    const Buffer<Value> input_memory_{team_, kSquare * padded_stride(block_ * tile_stride_)};
+    const Buffer<float> result_memory_{team_, kSquare * padded_stride(block_ * kPanel)};
+    const Buffer<float> weights_{team_, job_.output.data ? cached_panels_ * weights_size_ : 0};
+    const Buffer<float> gradients_{team_, job_.cotangent.data ? cached_panels_ * weights_size_ : 0};
     const Products<Value> inputs_{input_memory_.data(), tile_stride_,
                                   padded_stride(block_ * tile_stride_)};
     // P, until M takes its place.
     const Products<float> results_{result_memory_.data(), kPanel, padded_stride(block_ * kPanel)};
-    const GroupedRows grouped_inputs_{block_, tile_stride_}, grouped_cotangents_{block_, kPanel};
+    const GroupedColumns left_inputs_{team_, job_.output.data ? block_ : 0, channels_, kSquare};
+    const GroupedRows grouped_inputs_{team_, job_.cotangent.data ? block_ : 0, tile_stride_, kSquare};
+    const GroupedRows grouped_cotangents_{team_, block_, kPanel};
+
+    // One product's V, as the factor of the results and as that of the gradients.
+    struct Factors {
+        LeftFactor for_results;
+        const float* for_gradients;
+    };
 
     Winograd(const Convolution& job, const Slice& slice) : job_(job), slice_(slice) {}
 
@@ -77,18 +87,32 @@ class Winograd {
     }
 
     void compute() const {
+        if (team_.out_of_memory()) return;
         for (Index first = slice_.rows.begin; first < slice_.rows.end; first += block_) {
             const Range tiles{first, min(first + block_, slice_.rows.end)};
             transform_maps<kInputTransform, kScheme.step>(job_.input, job_.input_shape,
                                                           job_.padding, tiling_, tiles,
                                                           {0, channels_}, inputs_);
+            Factors factors[kSquare];
+            for (int product = 0; product < kSquare; product++)
+                factors[product] = factors_of(product, tiles.size());
             for (Index panel = slice_.panels.begin; panel < slice_.panels.end; panel++)
-                compute_panel(tiles, panel);
+                compute_panel(factors, tiles, panel);
             slice_.sums.flush();
         }
     }
 
-    void compute_panel(Range tiles, Index panel) const {
+    NO_INLINE Factors factors_of(int product, Index tiles) const {
+        const Value* const inputs = inputs_.data + product * inputs_.product_stride;
+        Factors factors{};
+        if (job_.output.data)
+            factors.for_results = left_inputs_.of(inputs, tile_stride_, tiles, product);
+        if (job_.cotangent.data)
+            factors.for_gradients = grouped_inputs_.of(inputs, tiles, channels_, product);
+        return factors;
+    }
+
+    void compute_panel(const Factors* factors, Range tiles, Index panel) const {
         const bool first_block = tiles.begin == slice_.rows.begin;
         const bool last_block = tiles.end == slice_.rows.end;
         // Whether U and dU hold nothing of this panel yet.
@@ -101,8 +125,8 @@ class Winograd {
         if (gradients)
             transform_maps<kCotangentTransform, kOutputs>(job_.cotangent, job_.output_shape, 0,
                                                           tiling_, tiles, channels, results_);
-        multiply_products(tiles.size(), job_.vectors_in(panel), weights, gradients, first_visit,
-                          plan_prefetching(tiles, panel, first_visit));
+        multiply_products(factors, tiles.size(), job_.vectors_in(panel), weights, gradients,
+                          first_visit, plan_prefetching(tiles, panel, first_visit));
         if (weights)
             transform_results<kOutputTransform>(results_, tiling_, tiles, channels,
                                                 job_.output_shape, job_.output, slice_.sums);
@@ -110,24 +134,22 @@ class Winograd {
             transform_gradients(panel, gradients, !narrow_ && !first_block);
     }
 
-    void multiply_products(Index tiles, Index vectors, const float* weights, float* gradients,
-                           bool first_visit, Prefetcher prefetcher) const {
+    void multiply_products(const Factors* factors, Index tiles, Index vectors, const float* weights,
+                           float* gradients, bool first_visit, Prefetcher prefetcher) const {
         for (int row = 0; row < kProducts; row++) {
             for (int column = 0; column < kProducts; column++) {
                 const Index slot =
                     (kScheme.slot(row) * kSlots + kScheme.slot(column)) * slot_stride_;
-                const Value* const inputs =
-                    inputs_.data + (row * kProducts + column) * inputs_.product_stride;
-                float* const results =
-                    results_.data + (row * kProducts + column) * results_.product_stride;
+                const int product = row * kProducts + column;
+                const Factors& inputs = factors[product];
+                float* const results = results_.data + product * results_.product_stride;
                 const bool accumulate_slot = !first_visit || row >= kSlots || column >= kSlots;
                 if (gradients)
-                    multiply_transposed(grouped_inputs_.of(inputs, tiles, channels_), tile_stride_,
-                                        channels_, tiles,
+                    multiply_transposed(inputs.for_gradients, tile_stride_, channels_, tiles,
                                         grouped_cotangents_.of(results, tiles, vectors * kLanes),
                                         vectors, gradients + slot, accumulate_slot, prefetcher);
                 if (weights)
-                    multiply(inputs, tile_stride_, tiles, channels_, weights + slot, vectors,
+                    multiply(inputs.for_results, tiles, channels_, weights + slot, vectors,
                              results, prefetcher);
             }
         }
@@ -138,26 +160,32 @@ class Winograd {
         const Index width = job_.channels_of(panel).size();
         const float* packed = job_.packed + panel * job_.panel_size();
         constexpr Index kFilterFloats = kTaps * kTaps * kPanel;
+#ifdef BF16
         for (Index input = 0; input < channels_;
              input += kGroup, packed += kGroup * kFilterFloats, weights += kPanel) {
             for (Index lane = 0; lane < width; lane += kLanes) {
-                if constexpr (kGroup == 1) {
-                    transform_square<kFilterTransform>(packed + lane, kPanel, weights + lane,
-                                                       slot_stride_, false);
-                } else {
-                    alignas(64) float members[kGroup][kSlots * kSlots * kLanes];
-                    NO_UNROLL for (int member = 0; member < kGroup; member++) {
-                        const float* const filter = packed + member * kFilterFloats + lane;
-                        transform_square<kFilterTransform>(filter, kPanel, members[member], kLanes,
-                                                           false);
-                    }
-                    for (int slot = 0; slot < kSlots * kSlots; slot++)
-                        store(weights + lane + slot * slot_stride_,
-                              load_group(members[0] + slot * kLanes,
-                                         members[kGroup - 1] + slot * kLanes));
+                alignas(64) float members[kGroup][kSlots * kSlots * kLanes];
+                NO_UNROLL for (int member = 0; member < kGroup; member++) {
+                    const float* const filter = packed + member * kFilterFloats + lane;
+                    transform_square<kFilterTransform>(filter, kPanel, members[member], kLanes,
+                                                       false);
                 }
+                for (int slot = 0; slot < kSlots * kSlots; slot++)
+                    store(weights + lane + slot * slot_stride_,
+                          load_group(members[0] + slot * kLanes, members[1] + slot * kLanes));
             }
         }
+#else
+        for (Index input = 0; input < channels_; input++)
+            for (Index lane = 0; lane < width; lane += kLanes)
+                transform_square<kFilterTransform>(packed + input * kFilterFloats + lane, kPanel,
+                                                   weights + input * kPanel + lane, slot_stride_,
+                                                   false);
+        for (int slot = 0; slot < kSlots * kSlots; slot++) {
+            float* const rows = weights + slot * slot_stride_;
+            group_rows(rows, kPanel, channels_, width, rows);
+        }
+#endif
     }
 
     // Turns one panel's dU into its part of the filters' gradient.
@@ -182,25 +210,24 @@ class Winograd {
             const Range next = Range{start, start + block_}
                                    .within(tile_count)
                                    .part(panel - slice_.panels.begin, slice_.panels.size());
-            auto add = [&](const Value* maps, const Shape& shape) {
+            auto add = [&](const auto& maps, const Shape& shape) {
                 const Index size = shape.pixels() * shape.channels;
                 prefetcher.add(maps, next.begin * size / tile_count, next.end * size / tile_count);
             };
             // If this slice has only some of the panels, other threads are writing parts of these.
-            if (slice_.panels.size() == job_.panels())
-                for (const Value* maps :
-                     {job_.output.addend, job_.cotangent.data, job_.cotangent.forward_output,
-                      static_cast<const Value*>(job_.output.data)})
-                    add(maps, job_.output_shape);
-            for (const Value* maps : {job_.input.data, job_.input.forward_output})
-                add(maps, job_.input_shape);
+            if (slice_.panels.size() == job_.panels()) {
+                add(job_.output.addend, job_.output_shape);
+                add(job_.cotangent, job_.output_shape);
+                add(job_.output.data, job_.output_shape);
+            }
+            add(job_.input, job_.input_shape);
         }
         const Index size = job_.panel_size();
         if (first_visit && panel + 1 < slice_.panels.end)
             prefetcher.add(job_.packed, (panel + 1) * size, (panel + 2) * size);
         if (job_.cotangent.data && !narrow_)
             prefetcher.add(slice_.filter_gradient, panel * size, (panel + 1) * size);
-        prefetcher.spread_over(kProducts * kProducts * job_.strips(block_, channels_));
+        prefetcher.spread_over(kSquare * job_.strips(block_, channels_));
         return prefetcher;
     }
 };
