@@ -69,6 +69,13 @@ def _makes_links():
         return link.is_symlink()
 
 
+def _needs_device(path):
+    # Wine shows Linux's /dev, but only on one of its drives.
+    return pytest.mark.skipif(IS_WINDOWS or not Path(path).exists(), reason=f"needs {path}")
+
+
+needs_dev_full = _needs_device("/dev/full")
+needs_dev_fd = _needs_device("/dev/fd")
 MAKES_LINKS = _makes_links()
 needs_links = pytest.mark.skipif(
     not MAKES_LINKS, reason="needs symbolic links, which Wine lacks and Windows restricts"

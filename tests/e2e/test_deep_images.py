@@ -272,7 +272,8 @@ def test_an_index_keeps_one_window(run, has_window):
     assert window_of("index/model.safetensors") == window
 
     (match,) = resnetkit.search("index", root / "warm/3.png", top=1, report="page.html").matches
-    assert (match.path.endswith("warm/3.png"), match.score) == (True, pytest.approx(1, abs=0.01))
+    assert Path(match.path).match("warm/3.png")
+    assert match.score == pytest.approx(1, abs=0.01)
     assert min(map(contrast, pictures_in("page.html"))) > 80
 
 

@@ -27,7 +27,7 @@ from helpers import (
     text_of,
 )
 from PIL import Image
-from system_helpers import IS_WINDOWS, TERMINATE, send_signal, stoppable
+from system_helpers import IS_WINDOWS, TERMINATE, needs_dev_full, send_signal, stoppable
 
 import resnetkit
 from resnetkit.data.tree import Tree
@@ -165,7 +165,7 @@ def test_a_disk_that_fills_leaves_whole_rows(scenes, flag, name):
     assert whole == [Path(name).read_bytes()]
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@needs_dev_full
 def test_standard_output_on_a_full_disk_is_an_error_with_its_cause(scenes):
     with Path("/dev/full").open("w") as full:
         command = [sys.executable, "-m", "resnetkit", "predict", CLASSIFIER, scenes[0], "--json"]
@@ -221,7 +221,7 @@ def test_a_damaged_or_empty_pillow_image_gets_an_error_and_the_rest_an_answer():
     assert whole.error is None
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@needs_dev_full
 @pytest.mark.parametrize("redirection", ["2>/dev/full", ">&- 2>&-"])
 def test_a_log_that_cannot_be_written_loses_no_answer(scenes, redirection):
     scenes[1].write_text("not an image")

@@ -14,7 +14,7 @@ from box_helpers import WRITERS, coco, scene, scenes, voc, write, xml
 from container_helpers import class_label, png, write_parquet, write_tar
 from helpers import as_json, class_folders, finished, picture, python, refusal, resnet, save
 from PIL import Image
-from system_helpers import MAKES_LINKS
+from system_helpers import IS_WINDOWS, MAKES_LINKS
 
 import resnetkit
 from resnetkit.api.demo import SAMPLE
@@ -248,15 +248,16 @@ def test_one_file_cannot_be_both():
 def test_names_stay_text_and_the_users_folders_stay_private(tmp_path):
     names = ["<script>alert(1)</script>", '"><img src=x>', "{{ 7 * 7 }} 猫"]
     rows = ["image\tlabel", f"<i>gone.png\t{names[0]}"]
+    markup = "&lt;b&gt;" if IS_WINDOWS else "<b>"  # Windows has no < in a file's name
     for number, name in enumerate(names):
-        image = save(picture(number, 0), tmp_path / f"<b>{number}.png")
+        image = save(picture(number, 0), tmp_path / f"{markup}{number}.png")
         rows.append(f"{image}\t" + '"' + name.replace('"', '""') + '"')
     write(tmp_path / "labels.tsv", "\n".join(rows))
     printed = resnet("check", tmp_path / "labels.tsv", *BOTH).stdout
     assert printed.endswith("Report: page.html\n")
     assert [item["labels"] for item in items()] == [[name] for name in names]
     assert set(galleries()) == set(names)
-    assert not re.search("<script|<img src=x|<i>gone|<b>0", page())
+    assert not re.search(f"<script|<img src=x|<i>gone|{markup}0", page())
     assert "&lt;i&gt;gone.png" in page()
     assert str(tmp_path) not in page()
 

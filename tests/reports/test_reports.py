@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from box_helpers import coco, scenes
 from helpers import FIXTURES, as_json, labelled, picture, resnet, save
+from system_helpers import needs_dev_fd
 
 import resnetkit
 from resnetkit.config.card import EIGHT_BITS, Card, Preprocessing
@@ -279,7 +280,7 @@ def test_a_page_of_matches_keeps_names_as_text(browser, trained, tmp_path):
     assert str(tmp_path) not in all_text("page.html")
 
 
-@pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs /dev/fd")
+@needs_dev_fd
 def test_a_query_from_a_pipe_has_its_picture(browser, trained, tmp_path):
     query = save(picture(0, 0), tmp_path / "photos/a.png")
     resnetkit.index(trained.run, "photos", out="index")

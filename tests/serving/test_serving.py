@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving, wait_for
-from system_helpers import TERMINATE, send_signal, stoppable
+from system_helpers import TERMINATE, needs_dev_full, send_signal, stoppable
 
 import resnetkit
 from resnetkit.results import Prediction
@@ -245,7 +245,7 @@ def test_the_images_of_a_client_that_has_left_are_dropped(client, batcher):
     assert scraped(client)["resnetkit_requests_total", "/predict", "499"] - left == 1
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@needs_dev_full
 def test_a_full_temporary_folder_is_named(model, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: Path("/dev/full").open("r+b"))  # noqa: SIM115
     with serving(batcher_of(model), replace(PATIENT, request_bytes=10**7)) as client:

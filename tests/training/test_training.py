@@ -23,6 +23,7 @@ from helpers import (
     weights,
 )
 from safetensors.torch import load_file
+from system_helpers import IS_WINDOWS
 
 import resnetkit
 from resnetkit.api.demo import SAMPLE
@@ -178,6 +179,9 @@ def test_a_machine_with_no_working_compiler_still_trains(photos, compiler):
     assert not json.loads(Path("run/run.json").read_text())["compiled"]
 
 
+@pytest.mark.skipif(
+    IS_WINDOWS and not shutil.which("cl"), reason="torch.compile needs Microsoft's compiler"
+)
 def test_a_compiled_run_follows_an_uncompiled_one(photos):
     options = {**TINY, "steps": 3, "batch_size": 8, "device": "cpu", "precision": "fp32"}
     torch.compiler.reset()
