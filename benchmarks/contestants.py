@@ -39,6 +39,7 @@ CIFAR_BATCH = 128
 PHOTO_BATCH = 256 if DEVICE.type == "cuda" else 32
 PREDICT_BATCH = 64 if DEVICE.type == "cuda" else 8
 PRECISION = os.environ.get("BENCHMARK_PRECISION") or ("bf16" if has_bf16(DEVICE) else "fp32")
+PEER_PRECISION = "fp32" if PRECISION == "int16" else PRECISION  # they have no int16
 WEIGHTS = "timm/resnet50.a1_in1k"
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -151,8 +152,8 @@ def run_pytorch(job, contestant, data, tick):
     network, images, batch_size = peer_job(job, data)
     training = job != "predict"
     tuned = contestant != "stock"
-    mixed = tuned and PRECISION != "fp32"
-    scaler = torch.GradScaler(DEVICE.type, enabled=mixed and PRECISION == "fp16")
+    mixed = tuned and PEER_PRECISION != "fp32"
+    scaler = torch.GradScaler(DEVICE.type, enabled=mixed and PEER_PRECISION == "fp16")
     layout = torch.channels_last if tuned else torch.contiguous_format
     network.to(DEVICE, memory_format=layout)
     optimizer = torch.optim.SGD(
@@ -164,7 +165,7 @@ def run_pytorch(job, contestant, data, tick):
     for inputs, labels in endless_batches(images, batch_size, pin_memory=DEVICE.type == "cuda"):
         with (
             torch.set_grad_enabled(training),
-            torch.autocast(DEVICE.type, DTYPES[PRECISION] if mixed else None, enabled=mixed),
+            torch.autocast(DEVICE.type, DTYPES[PEER_PRECISION] if mixed else None, enabled=mixed),
         ):
             logits = network(inputs.to(DEVICE, non_blocking=True, memory_format=layout))
             loss = F.cross_entropy(logits, labels.to(DEVICE, non_blocking=True))
@@ -189,7 +190,7 @@ def run_converted_by_openvino(data, tick):
     network, images, batch_size = peer_job("predict", data)
     example = torch.zeros(batch_size, *images[0][0].shape)
     model = openvino.convert_model(network, example_input=example, input=list(example.shape))
-    precision = "f32" if PRECISION == "fp32" else PRECISION
+    precision = "f32" if PEER_PRECISION == "fp32" else PEER_PRECISION
     run = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": precision})
     for inputs, _ in endless_batches(images, batch_size):
         run(inputs.numpy())

@@ -69,7 +69,8 @@ def main():
     options = parser.parse_args()
     host.tune_own_process()
     torch.set_num_threads(options.threads)
-    pytorch = runtime.start(Hardware("cpu", options.precision, backend="torch"))
+    peer_precision = "fp32" if options.precision == "int16" else options.precision
+    pytorch = runtime.start(Hardware("cpu", peer_precision, backend="torch"))
     native = runtime.start(Hardware("cpu", options.precision, backend="native"))
     instructions = torch.backends.cpu.get_cpu_capability()
     print(f"{native.hardware}, {instructions}, torch {torch.__version__}\n")

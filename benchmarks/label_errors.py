@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from common import parser_for, print_headings, print_row
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.progress import Reporter
@@ -85,7 +85,7 @@ def main():
     )
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    machine = runtime.start(Hardware.checked(None, None, options.threads, None))
+    machine = choosing.start_runtime(Hardware.checked(None, None, options.threads, None))
     folder = options.features or Path(tempfile.mkdtemp())
     print_headings(
         "set", "images", "listed with none swapped", "swapped", "listed", "recall", "precision"

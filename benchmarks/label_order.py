@@ -12,7 +12,7 @@ import torch
 from common import parser_for
 from sklearn.linear_model import LogisticRegression
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.data.opening import open_dataset
@@ -32,7 +32,7 @@ def features_of(data, name, split, options):
     path = options.keep / f"{data.name}-{name}-{Path(options.model).name}.npy"
     if not path.exists():
         model = load_classifier_for_features(options.model, Reporter())
-        network = FrozenNetwork(model, runtime.start(Hardware()))
+        network = FrozenNetwork(model, choosing.start_runtime(Hardware()))
         batches = network.run([split.source.path(image) for image in split.names])
         options.keep.mkdir(parents=True, exist_ok=True)
         np.save(path, np.concatenate([batch.features for batch in batches]).astype(np.float16))

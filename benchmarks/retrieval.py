@@ -15,7 +15,7 @@ from common import parser_for, print_headings, print_row
 from PIL import Image
 from sklearn.metrics import average_precision_score
 
-from resnetkit import runtime
+from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.data.opening import open_dataset
@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--model", default="resnet50")
     options = parser.parse_args()
     model = loading.load(options.model, Reporter())
-    extractor = FeatureExtractor(model, runtime.start(Hardware()))
+    extractor = FeatureExtractor(model, choosing.start_runtime(Hardware()))
     splits = open_dataset(options.photos, Reporter()).splits
     score_encodings(extractor, splits["train"], splits["val"])
     for dimensions in (512, 2048):

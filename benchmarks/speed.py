@@ -24,7 +24,6 @@ from common import (
     train,
 )
 
-from resnetkit import runtime
 from resnetkit.backends import choosing
 from resnetkit.config.hardware import Hardware
 
@@ -119,19 +118,19 @@ def parse_options():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rows", nargs="+", default=ROWS)
     parser.add_argument(
-        "--precision", choices=["fp32", "bf16"], help="for all but stock; by default the faster"
+        "--precision",
+        choices=["fp32", "bf16", "int16"],
+        help="for all but stock; by default the fastest. Beside int16, the peers take fp32",
     )
     parser.add_argument(
-        "--avx2", action="store_true", help="hold every contestant to AVX2, and so to fp32"
+        "--avx2", action="store_true", help="hold every contestant to AVX2, without VNNI"
     )
     parser.add_argument(
         "--uncompiled", action="store_true", help="save the minutes that compiling the peer takes"
     )
     options = parser.parse_args()
-    if options.avx2:
-        if options.precision == "bf16":
-            parser.error("AVX2 has no bf16")
-        options.precision = "fp32"
+    if options.avx2 and options.precision == "bf16":
+        parser.error("AVX2 has no bf16")
     return options
 
 
@@ -142,7 +141,7 @@ def main():
         # The variables count only if they are set before torch loads, so start again with them.
         sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | AVX2_ONLY).returncode)
 
-    machine = runtime.start(Hardware(precision=options.precision or "auto"))
+    machine = choosing.start_runtime(Hardware(precision=options.precision or "auto"))
     os.environ["BENCHMARK_PRECISION"] = machine.precision
     gigaflops = 2 * matmul_rate(machine) / 1e9
     print(
