@@ -14,6 +14,7 @@
 namespace {
 
 using Word = std::int64_t;
+using Kernel = int (*)(const Word* threads, const Word* job);
 const char* const kKernels[] = {"pack_filters", "convolve", "batch_norm", "pointwise", "max_pool"};
 
 Word read_word() {
@@ -35,8 +36,7 @@ int main(int, char** arguments) {
         std::fwrite(&size, sizeof size, 1, stdout);
     }
     while (std::fflush(stdout) == 0) {
-        const auto kernel =
-            reinterpret_cast<int (*)(const Word*, const Word*)>(dlsym(library, kKernels[read_word()]));
+        const auto kernel = reinterpret_cast<Kernel>(dlsym(library, kKernels[read_word()]));
         const Word threads[] = {reinterpret_cast<Word>(run_on_one_thread), read_word()};
         std::vector<std::vector<char>> blocks(read_word());
         for (auto& block : blocks) {

@@ -56,7 +56,8 @@ class Direct {
             Prefetcher prefetcher =
                 plan_prefetching({pixels.end, min(pixels.end + block_, slice_.rows.end)});
             if (job_.output.data)
-                compute_output(left_patches_.of(patches, stride_, pixels.size()), pixels, prefetcher);
+                compute_output(left_patches_.of(patches, stride_, pixels.size()), pixels,
+                               prefetcher);
             if (job_.cotangent.data) add_filter_gradient(patches, pixels, prefetcher);
             slice_.sums.flush();
         }
@@ -103,7 +104,7 @@ class Direct {
             } else {
                 copy_edge_patch(image, top, left, patch);
             }
-            if (depth_ % kDepthMultiple) store(patch + depth_, Vec{});
+            if (depth_ % kDepthMultiple) store(patch + depth_, Vec{});  // zeros complete it
             if (++column == out.width) column = 0, row++;
             if (row == out.height) row = 0, image++;
         }

@@ -2,8 +2,8 @@
 //
 // Packed filters hold one panel of output channels after another, each in the order that it is
 // read: (taps, inputs, kPanel) for the direct method, and (inputs, taps, kPanel) for Winograd's. A
-// last panel may have its end unused. The direct method multiplies them as they are, so its rows
-// are joined into groups, at the start of each panel.
+// last panel may have its end unused. The direct method multiplies them as they are, so each
+// panel is then made into a factor (see factors.h), at the start of its room.
 #pragma once
 
 #include "factors.h"

@@ -1,4 +1,4 @@
-// SIMD vectors of floats, written with the vector extensions that GCC and Clang share.
+// SIMD vectors of floats, written with the vector extensions that Clang has.
 // Only this file and values.h know which processor they are compiled for.
 //
 // Terms used in all the kernels:
@@ -9,7 +9,8 @@
 //   block    the rows that a task prepares at a time, so that they stay in the cache
 //   slice    one task's rows and panels of a convolution (slices.h)
 //   tile     the square of output pixels that Winograd's method computes together
-//   group    the values that one lane multiplies at once: one float, or two bfloat16 (values.h)
+//   group    the values that one lane multiplies at once: one float, or two of 16 bits (values.h)
+//   factor   one of a product's two matrices, in groups (factors.h)
 //   affine   (2, channels): the shift and the scale that BatchNorm comes down to
 //   job      a kernel's arguments, as one struct that ../jobs.py mirrors
 #pragma once
