@@ -67,7 +67,8 @@ class Winograd {
     // P, until M takes its place.
     const Products<float> results_{result_memory_.data(), kPanel, padded_stride(block_ * kPanel)};
     const GroupedColumns left_inputs_{team_, job_.output.data ? block_ : 0, channels_, kSquare};
-    const GroupedRows grouped_inputs_{team_, job_.cotangent.data ? block_ : 0, tile_stride_, kSquare};
+    const GroupedRows grouped_inputs_{team_, job_.cotangent.data ? block_ : 0, tile_stride_,
+                                      kSquare};
     const GroupedRows grouped_cotangents_{team_, block_, kPanel};
 
     // One product's V, as the factor of the results and as that of the gradients.
