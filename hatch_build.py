@@ -1,9 +1,10 @@
 """Compiles the native CPU kernels into the wheel, or beside their sources in an editable install.
 
-A failure never stops the install. resnetkit then runs on PyTorch's operators, and says why.
-RESNETKIT_PLATFORM builds for another platform: one of the keys of PLATFORMS in builds.py.
+If they do not compile, the install goes on. resnetkit then runs on PyTorch's operators, and says
+why. RESNETKIT_PLATFORM builds for another platform: one of the keys of PLATFORMS in builds.py.
 """
 
+import contextlib
 import os
 import runpy
 from pathlib import Path
@@ -30,7 +31,7 @@ class KernelsHook(BuildHookInterface):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             files = builds.compile_all(target, folder)
-        except builds.BuildError as error:
+        except (builds.BuildError, OSError) as error:
             if requested:  # a wheel for others is no use without its kernels
                 raise
             self.app.display_warning(f"The native CPU kernels did not compile: {error}")
@@ -38,7 +39,8 @@ class KernelsHook(BuildHookInterface):
             files[0].write_text(str(error), encoding="utf-8")
         for path in folder.iterdir():
             if path.is_file() and path not in files:  # of earlier sources
-                path.unlink()
+                with contextlib.suppress(OSError):  # Windows keeps a library that is in use
+                    path.unlink()
 
         if not is_editable:
             build_data["pure_python"] = False

@@ -48,8 +48,8 @@ def eval(
 
     started = choosing.start_runtime(hardware, distributed=True)
     processes = started.group
-    if processes.size > 1:  # each has a GPU of its own
-        hardware = replace(hardware, device=str(started.device))
+    if processes.size > 1:  # each has a GPU of its own, and all have agreed on a precision
+        hardware = replace(hardware, device=str(started.device), precision=started.precision)
     reporter = Reporter(progress if processes.leader else None)
 
     models, options = [model, *as_list(ensemble)], TestOptions(protocol, refine, tiles)

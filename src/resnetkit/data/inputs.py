@@ -101,10 +101,8 @@ def _readable(image: Any) -> Readable:
         path = Path(image)
         return decode.Upload(str(path), io.BytesIO(path.read_bytes())) if is_pipe(path) else path
     if hasattr(image, "numpy"):  # a torch tensor, whose channels come first as a rule
-        array = arrays.to_numpy(image)
-        can_be_channels = [length in decode.CHANNEL_COUNTS for length in array.shape]
-        has_channels_first = array.ndim == 3 and can_be_channels[0] and not can_be_channels[2]
-        return array.transpose(1, 2, 0) if has_channels_first else array
+        array = arrays.channels_last(image)
+        return arrays.to_numpy(image) if array is None else array  # which the decoder refuses
     is_binary_file = hasattr(image, "read") and not isinstance(image, io.TextIOBase)
     content = image.read() if is_binary_file else image
     if isinstance(content, bytes | bytearray | memoryview):

@@ -68,6 +68,7 @@ def calibrate(
 
     generator = np.random.default_rng(0)
     samples = defaultdict(list)
+    extremes = defaultdict(list)
     outputs = defaultdict(list)
     statistics: dict[str, ChannelStatistics] = {}
     for batch in batches:
@@ -77,6 +78,7 @@ def calibrate(
                 outputs[name].append(tensor)
             if name in watched:
                 samples[name].append(_sample(tensor, samples_per_batch, generator))
+                extremes[name] += [tensor.min(), tensor.max()]
             if name in convolution_inputs:
                 if name not in statistics:
                     statistics[name] = ChannelStatistics(channels=tensor.shape[1])
@@ -85,7 +87,8 @@ def calibrate(
 
     ranges: dict[str, dict[str, Range]] = defaultdict(dict)
     for name, parts in samples.items():
-        values = np.concatenate(parts)
+        # The sample would miss the rarest values, so the two extremes are added to it.
+        values = np.concatenate([*parts, [min(extremes[name]), max(extremes[name])]])
         for method, find_range in METHODS.items():
             ranges[method][name] = find_range(values)
     for by_tensor in ranges.values():

@@ -26,6 +26,7 @@ from resnetkit.tasks.exportable import Outputs
 
 with host.without_telemetry():
     from onnxruntime import quantization
+    from onnxruntime.quantization.calibrate import TensorData
 
 QUANTISED_OPERATORS = ("Conv", "Add", "Relu", "MaxPool")
 # Layers stay in floating point in runs of neighbours, which saves converting between them.
@@ -157,7 +158,7 @@ def _run_quantiser(
 ) -> ModelProto:
     """Return the graph in int8, but for the named nodes. This may change `proto`."""
     tensors = {
-        name: quantization.TensorData(lowest=np.float32(span.low), highest=np.float32(span.high))
+        name: TensorData(lowest=np.float32(span.low), highest=np.float32(span.high))
         for name, span in ranges.items()
     }
     with quietly():

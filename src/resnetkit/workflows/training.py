@@ -68,6 +68,8 @@ def train(
             runtime = _runtime_as_before(runtime, request.hardware, resumed.manifest)
         elif request.overrides.get("compile") and runtime.backend == AUTO:
             runtime = replace(runtime, backend="torch")  # torch.compile is part of that back end
+            if runtime.precision == "int16" and request.hardware.precision == AUTO:
+                runtime = replace(runtime, precision="fp32")  # and int16 is not
 
         with runtime.applied(), contextlib.ExitStack() as open_files:
             opened = opened or _open_data(request, resumed, reporter)

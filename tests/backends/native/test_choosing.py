@@ -107,6 +107,16 @@ def test_without_bf16_the_default_is_int16_where_a_trial_finds_it_faster(
     assert choosing.start_runtime(Hardware("cpu", backend="torch")).precision == "fp32"
 
 
+@needs_int16
+def test_asking_to_compile_takes_fp32_in_place_of_the_default_int16(
+    plain_avx2, photos, monkeypatch
+):
+    set_clock(monkeypatch, 0.5)
+    monkeypatch.setattr(torch, "compile", lambda module, **options: module)
+    result = resnetkit.train(photos, **TINY, steps=1, device="cpu", set={"compile": True})
+    assert (result.backend, result.precision) == ("torch", "fp32")
+
+
 def test_int16_is_refused_on_pytorchs_operators(photos):
     with pytest.raises(resnetkit.ResnetkitError, match=r"int16 needs.*Leave out --precision"):
         resnetkit.train(photos, **TINY, device="cpu", precision="int16", backend="torch")

@@ -102,6 +102,14 @@ def test_a_run_with_a_trial_resumes_exactly(confusing_photos, trained):
     assert history("run") == history(unbroken.run)
 
 
+def test_a_run_that_has_begun_to_tune_does_not_decide_again(confusing_photos, trained, monkeypatch):
+    options = {"model": trained.run, "steps": 4, "set": TRIAL | {"checkpoint_steps": 2}}
+    with pytest.raises(Crash):
+        resnetkit.train(confusing_photos, **options, out="run", progress=stop_at("network", 3))
+    monkeypatch.setattr(selection, "trial_error", lambda *arguments: 0.0)
+    assert resnetkit.train(confusing_photos, out="run", resume=True).steps == 4
+
+
 def test_a_run_that_was_stored_without_a_trial_is_still_tuned(tmp_path, trained):
     data = class_folders(tmp_path / "data", {"a": 20, "b": 20, "c": 20}, first_seed=100)
     with pytest.raises(Crash):

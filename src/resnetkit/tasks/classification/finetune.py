@@ -141,6 +141,9 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
 def _tuning_pays(frozen: Candidate, context: ClassifierContext) -> bool:
     """Return whether the frozen network leaves enough for tuning to gain, and tell the user."""
     job = context.job
+    # On other hardware, a resumed run might judge a close case otherwise, and lose its tuning.
+    if job.checkpoints.has(NETWORK_PHASE):
+        return True
     error = job.runtime.group.decide(lambda: selection.trial_error(frozen, context), float | None)
     pays = selection.is_worth_tuning(error, context)
     decision = "a short tuning is unlikely to pay. --set heads_only=false tunes anyway"

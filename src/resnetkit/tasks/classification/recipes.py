@@ -124,8 +124,9 @@ ERROR_TO_TUNE = 0.08
 CLIP_ERROR_TO_TUNE = 0.25
 # From this many images a class, the features behind CLIP's embeddings give the better last layer.
 IMAGES_TO_OUTGROW_PROJECTION = 50
-# To give one of these is to say whether to tune: all but the first have no other use.
-TUNING_KEYS = {"heads_only", "batch_size", "test_size", "start_size", "label_smoothing", "teacher"}
+# To give one of these is to say whether to tune: all but the first two have no other use.
+TUNING_KEYS = {"heads_only", "error_to_tune"}
+TUNING_KEYS |= {"batch_size", "test_size", "start_size", "label_smoothing", "teacher"}
 TUNING_KEYS |= ClassifierRecipe.keys_of(
     "optimizer", "schedule", "freezing", "augmentation", "network"
 )

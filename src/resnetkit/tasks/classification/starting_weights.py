@@ -30,21 +30,22 @@ def clearly_better(
 ) -> bool:
     """Return whether the frozen features of `first` clearly tell the classes apart better.
 
-    If `first` is behind on half of the sample, the other half is not read.
+    If `first` is behind on half of a large sample, the other half is not read.
     """
     images = split.where(trial_sample(split.labels, seed))
-    first_features, second_features = (
-        _TrialFeatures(first, runtime),
-        _TrialFeatures(second, runtime),
-    )
+    first_features = _TrialFeatures(first, runtime)
+    second_features = _TrialFeatures(second, runtime)
 
     def lead_so_far() -> float:
         return lead(first_features.sets(), second_features.sets(), first_features.labels())
 
-    in_first_half = np.arange(len(images)) % 2 == 0
-    for half, least_lead in ((in_first_half, 0), (~in_first_half, CLEAR_LEAD)):
-        first_features.read(images.where(half), reporter)
-        second_features.read(images.where(half), reporter)
+    rounds = [(images, CLEAR_LEAD)]
+    if len(images) > TRIAL_IMAGES // 2:  # so that each half has several images of a class
+        in_first_half = np.arange(len(images)) % 2 == 0
+        rounds = [(images.where(in_first_half), 0), (images.where(~in_first_half), CLEAR_LEAD)]
+    for part, least_lead in rounds:
+        first_features.read(part, reporter)
+        second_features.read(part, reporter)
         if runtime.group.decide(lead_so_far, float) <= least_lead:
             return False
     return True
