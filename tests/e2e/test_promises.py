@@ -240,6 +240,13 @@ def test_format_3_of_a_detector_with_a_pyramids_options():
     assert_finds(stored_answer("detector-3.safetensors", image), objects)
 
 
+@pytest.mark.parametrize("name", ["detr-7.safetensors", "detr-7.onnx"])
+def test_format_7_of_a_detr(name):
+    best = stored_answer(name, scene(1002)[0]).objects[0]  # its weights are random
+    assert (best.label, best.score) == ("blob", pytest.approx(0.7311, abs=1e-3))
+    assert best.box == pytest.approx((0, 26.24, 45.75, 64), abs=0.1)
+
+
 def test_format_1_of_a_localizer():
     image, [(label, box)] = scene(1002, count=1)
     answer = stored_answer("localizer-1.safetensors", image)

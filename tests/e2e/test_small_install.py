@@ -108,6 +108,7 @@ def test_exports_give_the_full_installs_answers(small):
         ["predict", CLASSIFIER, "new", "--protocol", "ten-crop", "--ensemble", CLASSIFIER],
         ["predict", str(FIXTURES / "export-6.onnx"), "deep.png", "deep.tif"],
         ["predict", DETECTOR, "new", "--tiles", "64"],
+        ["predict", str(FIXTURES / "detr-7.onnx"), "new", "--min-score", "0.01"],
         ["predict", DETECTOR, "draft/annotations/instances_default.json"],
         ["info", str(FIXTURES / "export-layers-1.onnx")],
         ["info", str(FIXTURES / "export-5.onnx")],

@@ -125,7 +125,7 @@ def test_a_catalogue_name_keeps_its_revision_and_asks_only_once(hub):
     hub.requests.clear()
     assert_same_logits(catalogue.WEIGHTS["resnet18"], NETWORK)
     assert hub.requests == []
-    assert PINNED_REVISIONS.keys() <= set(catalogue.WEIGHTS.values())
+    assert PINNED_REVISIONS.keys() <= set(resnetkit.info().weights.values())
 
 
 def test_a_repository_with_only_pytorch_model_bin_loads_and_is_kept(hub, monkeypatch):

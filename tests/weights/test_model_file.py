@@ -31,6 +31,7 @@ FORMAT_OF_FIXTURE = {
     "detector-3.safetensors": 3,
     "classifier-4.safetensors": 4,
     "classifier-6.safetensors": 6,
+    "detr-7.safetensors": 7,
     "run-2/model.safetensors": 5,
 }
 JSON_VALUE = re.compile(r'(?<=: )("[^"]*"|\[[^]]*\]|[\w.]+)')
@@ -61,7 +62,7 @@ def test_a_file_of_any_format_is_saved_in_the_current_one_and_loses_nothing(fixt
     assert json.loads(header_of(FIXTURES / fixture))["format"] == FORMAT_OF_FIXTURE[fixture]
     model = load_model(FIXTURES / fixture, Reporter(), backbone=True)
     file.save(model, Path("again.safetensors"))
-    assert json.loads(header_of("again.safetensors"))["format"] == 6
+    assert json.loads(header_of("again.safetensors"))["format"] == 7
     again = load_model("again.safetensors", Reporter(), backbone=True)
     assert again.card == model.card
     assert file.digest(again) == file.digest(model)
@@ -94,8 +95,8 @@ def test_a_model_file_cut_anywhere_is_refused():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 6', '"format": 99', "model format 99, and this release reads 6. Upgrade"),
-        ('"format": 6', '"format": "six"', "damaged card"),
+        ('"format": 7', '"format": 99', "model format 99, and this release reads 7. Upgrade"),
+        ('"format": 7', '"format": "six"', "damaged card"),
         ('"trained_on": "', '"trained_on": "?', "damaged card"),
         ('"size": 32', '"size": 0', "damaged card"),
         ('"a", ', "", "shape differs"),

@@ -28,7 +28,7 @@ PYRAMID_OPTIONS = (
     "conventions",
 )
 
-Design = Literal["pyramid", "conv4", "per-class"]
+Design = Literal["pyramid", "conv4", "per-class", "detr"]
 Resize = Literal["crop", "squash"]
 Positive = Annotated[float, Field(gt=0)]
 OpenFraction = Annotated[float, Field(gt=0, lt=1)]
@@ -125,11 +125,11 @@ class DetectorSettings(Frozen):
 
     design: Design
     long_side: Side
-    anchor_sizes: Annotated[tuple[AnchorSize, ...], Field(min_length=1, max_length=18)]
-    anchor_ratios: Annotated[tuple[AnchorRatio, ...], Field(min_length=1, max_length=9)]
-    channels: Annotated[int, Field(ge=8, le=1024)]
-    region_size: Annotated[int, Field(ge=2, le=512)]
-    proposals: Annotated[int, Field(ge=1, le=5000)]
+    anchor_sizes: Annotated[tuple[AnchorSize, ...], Field(max_length=18)] = ()
+    anchor_ratios: Annotated[tuple[AnchorRatio, ...], Field(max_length=9)] = ()
+    channels: Annotated[int, Field(ge=8, le=1024)] = 256
+    region_size: Annotated[int, Field(ge=2, le=512)] = 7
+    proposals: Annotated[int, Field(ge=1, le=5000)] = 100
     context: bool = False
     rpn_scores: bool = False
     nms: OpenFraction
@@ -160,6 +160,8 @@ class DetectorSettings(Frozen):
 
     @model_validator(mode="after")
     def _check_design(self) -> Self:
+        if self.design != "detr" and not (self.anchor_sizes and self.anchor_ratios):
+            raise ValueError("anchor_sizes and anchor_ratios need at least one value each")
         if self.design == "pyramid" and len(self.anchor_sizes) % self.levels:
             raise ValueError(
                 f"the pyramid has {self.levels} levels, so anchor_sizes needs a multiple of that "
@@ -167,6 +169,23 @@ class DetectorSettings(Frozen):
             )
         if self.design != "pyramid" and self.pyramid_options:
             raise ValueError(f"{min(self.pyramid_options)} is only for design=pyramid")
+        return self
+
+
+class TransformerShape(Frozen):
+    """The sizes of DETR's transformer."""
+
+    width: Annotated[int, Field(ge=4, le=2048, multiple_of=4)]
+    hidden_width: Annotated[int, Field(ge=1, le=16_384)]  # inside a feed-forward layer
+    heads: Annotated[int, Field(ge=1)]
+    encoder_layers: Annotated[int, Field(ge=1, le=48)]
+    decoder_layers: Annotated[int, Field(ge=1, le=48)]
+    queries: Annotated[int, Field(ge=1, le=5000)]
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("the heads do not divide the width")
         return self
 
 
@@ -183,6 +202,13 @@ class Detection(DetectorSettings):
     torchvision_transform: bool = False
     # The short sides of a typical and of a large training image.
     image_sides: tuple[Positive, Positive] | None = None
+    transformer: TransformerShape | None = None  # in the design "detr"
+
+    @model_validator(mode="after")
+    def _check_transformer(self) -> Self:
+        if (self.design == "detr") != (self.transformer is not None):
+            raise ValueError("a transformer is for the design detr, which needs one")
+        return self
 
 
 class Card(Frozen):
@@ -211,6 +237,10 @@ class Card(Frozen):
     @property
     def windowing(self) -> Windowing:
         return self.preprocessing.windowing
+
+    @property
+    def is_detr(self) -> bool:
+        return self.detection is not None and self.detection.design == "detr"
 
     def with_windowing(self, windowing: Windowing) -> Self:
         return self.changed(preprocessing=self.preprocessing.changed(windowing=windowing))

@@ -29,6 +29,8 @@ class MacCounter(TorchFunctionMode):
             self.macs += args[0].shape[2:].numel() * args[1].numel()
         elif func.__name__ in ("linear", "matmul"):
             self.macs += output.numel() * args[0].shape[-1]
+        elif func.__name__ == "scaled_dot_product_attention":
+            self.macs += 2 * output.numel() * args[1].shape[-2]  # comparing, and then mixing
         return output
 
 

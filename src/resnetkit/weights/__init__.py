@@ -10,6 +10,7 @@ library's checkpoint goes through these modules in turn, which `conversion` and 
     extraction      runs those three, and loads the result into our network
     options         supplies the preprocessing, which a checkpoint seldom records
     rcnn            adds the other layers of torchvision's detectors
+    detr            adds those of transformers' DETR
 
 `writers` goes the other way, to timm and torchvision.
 """

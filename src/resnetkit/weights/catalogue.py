@@ -3,7 +3,7 @@
 MODEL is one of these:
 
     an architecture's name  resnet50               the pretrained weights that WEIGHTS lists for it
-    a published file's name coco                   one of torchvision's files, in PUBLISHED
+    a detector's name       coco, detr             the weights that PUBLISHED lists for it
     a file                  model.safetensors      ours; to take features from, any checkpoint
     a folder                runs/photos-1          a run, or a copy of a hub repository
     a hub id                timm/resnet50.a1_in1k
@@ -57,8 +57,18 @@ class PublishedFile:
     title: str
     remote: downloads.RemoteFile
 
+    @property
+    def address(self) -> str:
+        return self.remote.url
 
-PUBLISHED = {
+
+@dataclass(frozen=True)
+class PublishedRepository:
+    title: str
+    address: str  # its hub id
+
+
+PUBLISHED: dict[str, PublishedFile | PublishedRepository] = {
     "coco": PublishedFile(
         "torchvision's Mask R-CNN v2, a ResNet-50 trained on COCO's 80 classes",
         downloads.RemoteFile(
@@ -66,7 +76,11 @@ PUBLISHED = {
             "sha256",
             "73cbd019",
         ),
-    )
+    ),
+    "detr": PublishedRepository(
+        "DETR, a ResNet-50 and a transformer trained on COCO's 80 classes",
+        "facebook/detr-resnet-50",
+    ),
 }
 
 FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".bin", ".ckpt", ".tar", ".pkl", ".onnx")
@@ -85,7 +99,7 @@ def is_architecture(model: PathLike) -> bool:
 
 
 def is_published(model: PathLike) -> bool:
-    """Return whether `model` names one of torchvision's files."""
+    """Return whether `model` names one of the PUBLISHED detectors."""
     return os.fspath(model) in PUBLISHED and is_architecture(model)
 
 

@@ -13,7 +13,8 @@ from resnetkit.core.errors import ResnetkitError, suggestion
 from resnetkit.core.files import PathLike, Versioned, explain, from_json
 
 HEADER_KEY = "resnetkit"  # in the metadata of a safetensors or an ONNX file
-FORMAT = 6
+FORMAT = 7
+FIRST_WITH_WINDOWING = 6
 
 
 def write_header(card: Card) -> str:
@@ -36,12 +37,15 @@ def upgrade(header: dict[str, Any]) -> dict[str, Any]:
     4. Adds `unfamiliar_above` and `detection.rpn_scores`.
     5. Adds `trained_on`.
     6. Adds `preprocessing.windowing`.
+    7. Adds the design `detr`, with `detection.transformer`.
 
-    Each added field but the last has a default that means what its absence meant.
+    Each added field but `windowing` has a default that means what its absence meant.
     """
     card = header["card"]
-    preprocessing = card["preprocessing"] | {"windowing": UNKNOWN_DEPTH.model_dump()}
-    return header | {"format": FORMAT, "card": card | {"preprocessing": preprocessing}}
+    if header["format"] < FIRST_WITH_WINDOWING:
+        preprocessing = card["preprocessing"] | {"windowing": UNKNOWN_DEPTH.model_dump()}
+        card = card | {"preprocessing": preprocessing}
+    return header | {"format": FORMAT, "card": card}
 
 
 def read_card(text: str, source: object, kind: str = "model") -> Card:

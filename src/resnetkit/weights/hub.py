@@ -1,4 +1,4 @@
-"""Loading a ResNet that timm or transformers publishes on the Hugging Face hub.
+"""Loading a ResNet or a DETR that timm or transformers publishes on the Hugging Face hub.
 
 The first half reads a repository into our network. The second fetches its files, all at one
 revision, and says what to do when that fails.
@@ -35,6 +35,7 @@ WAIT_SECONDS = 5  # for the hub to say whether a cached repository has changed
 # The commits that the catalogue's repositories are read at. A released name keeps its weights, so
 # none may change.
 PINNED_REVISIONS = {
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet34.a1_in1k": "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf",
     "timm/resnet34d.ra2_in1k": "a5413743ca8b64733faaab21d68820b410c66acb",
@@ -93,12 +94,12 @@ Repository = RemoteRepository | LocalRepository
 # Reading a repository
 
 
-def load(hub_id: str, reporter: Reporter, spec: Architecture | None = None) -> Model:
+def load(hub_id: str, reporter: Reporter, spec: Architecture | None = None) -> Model[Any]:
     """Return the model that a hub id names. `spec` overrides the architecture that it states."""
     return _load(RemoteRepository(hub_id, _choose_revision(hub_id, reporter)), reporter, spec)
 
 
-def load_folder(folder: Path, reporter: Reporter) -> Model:
+def load_folder(folder: Path, reporter: Reporter) -> Model[Any]:
     """Return the model in a folder that holds a copy of a repository's files."""
     if (folder / ADAPTER_FILE).is_file():
         raise ResnetkitError(
@@ -108,9 +109,14 @@ def load_folder(folder: Path, reporter: Reporter) -> Model:
     return _load(LocalRepository(folder), reporter)
 
 
-def _load(repository: Repository, reporter: Reporter, spec: Architecture | None = None) -> Model:
+def _load(
+    repository: Repository, reporter: Reporter, spec: Architecture | None = None
+) -> Model[Any]:
     try:
-        settings = _read_settings(repository, reporter)
+        config = read_json(repository.path_of([CONFIG_FILE], reporter), dict[str, Any])
+        if config.get("model_type") == "detr":
+            return _load_detr(config, repository, reporter)
+        settings = _read_settings(config, repository, reporter)
         checkpoint = read_checkpoint(repository.path_of(WEIGHTS_FILES, reporter), repository.name)
         weights = extract_weights(
             checkpoint, reporter, spec or settings.spec, class_count=len(settings.classes) or None
@@ -125,8 +131,17 @@ def _load(repository: Repository, reporter: Reporter, spec: Architecture | None 
         ) from error
 
 
-def _read_settings(repository: Repository, reporter: Reporter) -> RepositorySettings:
-    config = read_json(repository.path_of([CONFIG_FILE], reporter), dict[str, Any])
+def _load_detr(config: dict[str, Any], repository: Repository, reporter: Reporter) -> Model[Any]:
+    from resnetkit.weights import detr  # it imports torchvision, which takes seconds
+
+    processor = read_json(repository.path_of([PROCESSOR_FILE], reporter), dict[str, Any])
+    checkpoint = read_checkpoint(repository.path_of(WEIGHTS_FILES, reporter), repository.name)
+    return detr.build_detector(config, processor, checkpoint, repository.origin)
+
+
+def _read_settings(
+    config: dict[str, Any], repository: Repository, reporter: Reporter
+) -> RepositorySettings:
     if "pretrained_cfg" in config:
         return hub_settings.from_timm(config)
     if config.get("model_type") == "resnet":

@@ -117,7 +117,7 @@ def from_timm(config: dict[str, Any]) -> RepositorySettings:
     names = config.get("label_names") or settings.get("label_names") or []
     return RepositorySettings(
         spec=None if arguments else spec,  # they may have turned it into another network
-        classes=_in_index_order(names) if isinstance(names, dict) else names,
+        classes=in_index_order(names) if isinstance(names, dict) else names,
         preprocessing=_timm_preprocessing(settings),
         multilabel=_is_multilabel(config),
         thresholds=config.get(THRESHOLDS_KEY),
@@ -185,7 +185,7 @@ def from_transformers(config: dict[str, Any], processor: dict[str, Any]) -> Repo
             raise _unsupported_outputs(f"the class {name}")
     return RepositorySettings(
         spec=_transformers_architecture(config),
-        classes=_in_index_order(config.get("id2label", {})),
+        classes=in_index_order(config.get("id2label", {})),
         preprocessing=_transformers_preprocessing(_with_defaults(processor, TRANSFORMERS_DEFAULTS)),
         multilabel=_is_multilabel(config),
     )
@@ -265,5 +265,6 @@ def _for_each_colour(values: Any) -> Any:
     return numbers * 3 if len(numbers) == 1 else numbers
 
 
-def _in_index_order(name_by_index: dict[str, str]) -> list[str]:
+def in_index_order(name_by_index: dict[str, str]) -> list[str]:
+    """Return the names of a JSON object whose keys count from "0"."""
     return [name_by_index[str(index)] for index in range(len(name_by_index))]

@@ -105,8 +105,11 @@ def _load_pretrained(spec: architectures.Architecture, reporter: Reporter) -> fi
 
 
 def _load_published(name: str, reporter: Reporter, detector: bool) -> file.Model[Any]:
-    """Return one of torchvision's files, which is kept where torchvision itself keeps it."""
+    """Return a published detector. One of torchvision's is kept where torchvision keeps it."""
     published = catalogue.PUBLISHED[name]
+    if isinstance(published, catalogue.PublishedRepository):
+        reporter.note(f"{name} stands for the weights {published.address}: {published.title}.")
+        return hub.load(published.address, reporter)
     folder = Path(torch.hub.get_dir(), "checkpoints")
     (path,) = downloads.fetch(f"the weights '{name}'", [published.remote], folder, reporter)
     # What conversion has to assume is known to hold for these files, so its notes are left out.

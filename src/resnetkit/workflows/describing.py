@@ -25,10 +25,10 @@ IMAGENET_CLASSES = 1000
 def known_names() -> KnownNames:
     """Return the names that MODEL, --recipe and DATA take."""
     extras.require_full_install("The list of names")
-    published_urls = {name: file.remote.url for name, file in catalogue.PUBLISHED.items()}
+    detectors = {name: weights.address for name, weights in catalogue.PUBLISHED.items()}
     return KnownNames(
         architectures=list(architectures.KNOWN_NAMES),
-        weights=catalogue.WEIGHTS | published_urls,
+        weights=catalogue.WEIGHTS | detectors,
         recipes=registry.recipe_names(),
         data=list(named_sets.NAMED_SETS),
     )

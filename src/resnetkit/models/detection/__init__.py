@@ -9,6 +9,7 @@ Terms:
     deltas      four numbers that move a box: shifts of its centre, and logarithms of its sides
     proposal    an anchor that the region proposal network (RPN) has scored and moved
     region      any box that is pooled from the maps and classified
+    query       one of DETR's learnt slots, each of which gives a box
     NMS         non-maximum suppression
 
 Shapes: N images, A anchors in an image, R regions, K classes, C channels.

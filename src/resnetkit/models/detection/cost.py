@@ -10,6 +10,7 @@ from resnetkit.config.card import Card
 from resnetkit.models.cost import MacCounter
 from resnetkit.models.detection import geometry
 from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.detr import Detr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.models.detection.pooling import Regions
 from resnetkit.models.network import shapes_only
@@ -28,6 +29,8 @@ def measure(card: Card, build: Callable[[Card], nn.Module]) -> list[Layer]:
     inputs = torch.zeros(1, 3, size, size)
     if isinstance(network, Localizer):
         return _localizer_rows(network, inputs)
+    if isinstance(network, Detr):
+        return _detr_rows(network, inputs)
     assert isinstance(network, Detector)
     return _detector_rows(network, inputs)
 
@@ -39,6 +42,18 @@ def _localizer_rows(network: Localizer, inputs: Tensor) -> list[Layer]:
     return [
         _row("rpn", [network.rpn], lambda: network.rpn(inputs).deltas),
         _row("r-cnn", [network.rcnn], lambda: network.rcnn(crop, label)[1], settings.proposals),
+    ]
+
+
+def _detr_rows(network: Detr, inputs: Tensor) -> list[Layer]:
+    maps = network.body(inputs)
+    size = geometry.input_size(inputs)
+    queries = network.queries(maps, size)
+    query_parts = [network.transformer, network.box_layers]
+    return [
+        _row("shared", [network.body], lambda: network.body(inputs)[-1]),
+        _row("queries", query_parts, lambda: network.queries(maps, size).features[None]),
+        _row("scores", [network.scores], lambda: network.scores(queries.features)[None]),
     ]
 
 

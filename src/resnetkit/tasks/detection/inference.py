@@ -95,6 +95,22 @@ def mean_of(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(tensors)).mean(0)
 
 
+class DetrPredictor(DetectorPredictor):
+    """One DETR, whose `forward` does all the work."""
+
+    def __init__(self, model: TorchModel, tiles: int | str) -> None:
+        super().__init__([model], tiles)
+        self.runtime = model.runtime
+        self.member = InferenceNetwork[nn.Module](model, self.card)
+
+    @torch.no_grad()
+    def single_pass(self, picture: Picture) -> ScoredBoxes:
+        with self.runtime.applied(), self.runtime.autocast():
+            scaled = self.member.scaled_input(picture, 1)
+            boxes, *other_outputs = self.member.network(scaled.inputs)
+            return as_scored_boxes(boxes / scaled.box_scale, *other_outputs)
+
+
 class RcnnPredictor(DetectorPredictor):
     """One Faster R-CNN, or an ensemble.
 

@@ -235,6 +235,8 @@ def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data
             f"'{min(detector_keys)}' is a setting of detectors, and the task is localize. "
             "Leave it out."
         )
+    if user_settings.get("design") == "detr":
+        raise ResnetkitError("A DETR is not trained here. design is pyramid or conv4.")
     if user_settings.get("design") == "per-class":
         raise ResnetkitError(
             "design is pyramid or conv4. For the per-class RPN, give --task localize."

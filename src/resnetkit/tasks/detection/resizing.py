@@ -44,10 +44,20 @@ def scaled_size(size: Size, card: Card, scale: float = 1) -> Size:
     The short side goes to the card's size, unless that takes the long side over its limit.
     """
     assert card.detection
+    if card.detection.design == "detr":
+        return _size_for_detr(size, card.preprocessing.size, card.detection.long_side)
     factor = scale * min(card.preprocessing.size / min(size), card.detection.long_side / max(size))
     to_pixels = int if card.detection.torchvision_transform else round
     width, height = to_pixels(size[0] * factor), to_pixels(size[1] * factor)
     return max(MIN_INPUT_SIDE, width), max(MIN_INPUT_SIDE, height)
+
+
+def _size_for_detr(size: Size, short_side: int, long_side: int) -> Size:
+    """Scale as transformers does, which rounds the short side but truncates the long one."""
+    exact_short = min(short_side, long_side * min(size) / max(size))
+    short = max(MIN_INPUT_SIDE, round(exact_short))
+    long = max(MIN_INPUT_SIDE, int(exact_short * max(size) / min(size)))
+    return (short, long) if size[0] < size[1] else (long, short)
 
 
 def scaled_image(picture: Picture, card: Card, scale: float = 1) -> Image.Image:

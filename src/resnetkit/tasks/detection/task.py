@@ -93,12 +93,16 @@ class Detect(BoxTask):
     """A box for every object."""
 
     name = "detect"
-    designs = ("pyramid", "conv4")
+    designs = ("pyramid", "conv4", "detr")
     error_title = "Regions with a wrong class (training); 1 - mAP"
 
     def predictor(self, members: Sequence[Member], options: TestOptions) -> ObjectPredictor:
         options = _parse_options(options)
         is_plain = len(members) == 1 and options.protocol == SINGLE_SCALE and not options.refine
+        if not is_plain and any(member.card.is_detr for member in members):
+            raise ResnetkitError(
+                "A DETR runs alone and at one scale. Leave out --ensemble, --protocol and --refine."
+            )
         if isinstance(members[0], Export) and is_plain:
             has_masks = self.label_kind is LabelKind.MASKS
             return ExportedDetector(members[0], has_masks, options.tiles)

@@ -4,18 +4,21 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import LabelKind
 from resnetkit.models.detection import cost
 from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.detr import Detr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Layer
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.export import DetectorExport
-from resnetkit.tasks.detection.inference import RcnnPredictor
+from resnetkit.tasks.detection.inference import DetrPredictor, RcnnPredictor
 from resnetkit.tasks.detection.localization import LocalizerEvaluator, LocalizerPredictor
 from resnetkit.tasks.detection.predictor import ObjectPredictor
 from resnetkit.tasks.detection.trainer import DetectorTrainer, LocalizerTrainer
@@ -45,13 +48,17 @@ class DetectorTorchSide(BoxTorchSide):
     def has_masks(self) -> bool:
         return self.task.label_kind is LabelKind.MASKS
 
-    def network(self, card: Card) -> Detector:
+    def network(self, card: Card) -> nn.Module:
+        if card.is_detr:
+            return Detr(card)
         return Detector(card, self.has_masks)
 
     def trainer(self, setup: TrainingSetup) -> DetectorTrainer:
         return DetectorTrainer(self.task, setup)
 
-    def predictor(self, models: Sequence[TorchModel], options: TestOptions) -> RcnnPredictor:
+    def predictor(self, models: Sequence[TorchModel], options: TestOptions) -> ObjectPredictor:
+        if models[0].card.is_detr:
+            return DetrPredictor(models[0], options.tiles)
         return RcnnPredictor(models, options.tiles, options.protocol, options.refine)
 
     def evaluator(self, predictor: ObjectPredictor) -> BoxEvaluator:
