@@ -136,7 +136,7 @@ def test_a_source_inside_a_folder_is_no_part_of_that_folder(tmp_path):
     checked = resnetkit.check(["data", "data/sorted", fixes])
     assert (checked.classes, checked.images) == (["a", "b", "new"], 3)
     assert paths_with("ignored", checked) == [f"{Path('data/sorted')}: _unfamiliar"]
-    assert "data/labels.csv has classes that no earlier source has: 'new'." in checked.notes
+    assert f"{Path(fixes)} has classes that no earlier source has: 'new'." in checked.notes
     assert "more than one source of labels" in refusal("check", "data")
 
 
