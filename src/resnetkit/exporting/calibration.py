@@ -72,7 +72,9 @@ def calibrate(
     outputs = defaultdict(list)
     statistics: dict[str, ChannelStatistics] = {}
     for batch in batches:
-        tensors = runner.run(None, {proto.graph.input[0].name: inputs[batch]})
+        # This must stay alive: some releases of ONNX Runtime return the input without owning it.
+        batch_inputs = inputs[batch]
+        tensors = runner.run(None, {proto.graph.input[0].name: batch_inputs})
         for name, tensor in zip(output_names + extra_names, tensors, strict=True):
             if name in output_names:
                 outputs[name].append(tensor)
