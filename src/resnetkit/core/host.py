@@ -1,4 +1,4 @@
-"""Settings of the whole process: telemetry, glibc's allocator and the garbage collector.
+"""Settings of the whole process: telemetry, the allocators and the garbage collector.
 
 A library call leaves the caller's process as it was. Only the command line tunes its own.
 """
@@ -14,6 +14,9 @@ from collections.abc import Iterator
 
 # ONNX Runtime and the Hugging Face client send telemetry unless these are set when they load.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# On Windows torch allocates with mimalloc, which reads this as it loads: how many milliseconds it
+# keeps freed memory for.
+KEEP_FREED_MEMORY = {"MIMALLOC_PURGE_DELAY": "10000"}
 
 # The options of mallopt, as glibc's malloc.h numbers them.
 M_TRIM_THRESHOLD = -1  # free bytes at the top of the heap beyond which it is shrunk
@@ -43,13 +46,13 @@ def without_telemetry() -> Iterator[None]:
 def tune_own_process() -> None:
     """Tune a process that runs nothing but resnetkit. This cannot be undone.
 
-    glibc is told to keep freed memory. Otherwise it returns each large tensor to the kernel, and
-    the next step pays for page faults to get it back. Python also skips its garbage collection at
-    exit, which takes a second once torch is loaded.
+    The allocator is told to keep freed memory. Otherwise it returns each large tensor to the
+    system, and the next step pays for page faults to get it back. Python also skips its garbage
+    collection at exit, which takes a second once torch is loaded.
     """
     global _process_is_ours
     _process_is_ours = True
-    os.environ.update(NO_TELEMETRY | dict(os.environ))
+    os.environ.update(NO_TELEMETRY | KEEP_FREED_MEMORY | dict(os.environ))
     atexit.register(gc.freeze)
     _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: NEVER_TRIM})
 
