@@ -38,6 +38,11 @@ HARDWARE = "device precision threads backend"
 READING = "layout label_column box_columns label_separator"
 
 
+def stored_photos(folder):
+    """Copy the photos that the stored runs started on. PNG's bytes vary with Pillow's build."""
+    return shutil.copytree(FIXTURES / "photos-1", folder / "data")
+
+
 @dataclasses.dataclass
 class Command:
     """The names of a command's parameters, separated by spaces."""
@@ -189,14 +194,14 @@ def test_model_format_1():
 
 
 def test_run_format_1_is_reported_and_scored(tmp_path):
-    run, data = FIXTURES / "run-1", class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    run, data = FIXTURES / "run-1", stored_photos(tmp_path)
     assert "fast-8-8-8" in text_of(as_json("report", run)["out"])
     scored = as_json("eval", run, data)
     assert (scored["split"], scored["images"]) == ("val", 6)
 
 
 def test_an_unfinished_run_of_format_1_resumes(tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    data = stored_photos(tmp_path)
     run = shutil.copytree(FIXTURES / "run-1-unfinished", tmp_path / "run")
     events = []
     result = resnetkit.train(data, out=run, resume=True, progress=events.append)
@@ -254,10 +259,10 @@ def test_format_1_of_a_localizer():
 
 
 def test_index_format_1_is_searched_and_updated(tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    data = stored_photos(tmp_path)
     index = shutil.copytree(FIXTURES / "index-1", "index")
     (match,) = resnetkit.search(index, data / "b/3.png", top=1, precision="fp32").matches
-    assert match.path.endswith("b/3.png")
+    assert Path(match.path).match("b/3.png")
     assert match.score == pytest.approx(1, abs=0.01)
     updated = resnetkit.index(FIXTURES / "run-1", data, out=index)
     assert (updated.images, updated.added) == (30, 0)
@@ -265,7 +270,7 @@ def test_index_format_1_is_searched_and_updated(tmp_path):
 
 
 def test_study_format_1_lends_its_settings_to_new_runs(tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    data = stored_photos(tmp_path)
     folder = shutil.copytree(FIXTURES / "study-1", "study")
     result = resnetkit.study("activation", data, depths=[8], out=folder, resume=True)
     runs = [(entry.model, entry.steps) for entry in result.results]
