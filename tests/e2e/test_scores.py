@@ -134,9 +134,9 @@ def test_a_group_is_one_however_it_is_spelt(tmp_path):
     cells = ["7", "7.0", "007", "\uff170", "P1", "p1", "7.5"]
     class_folders(tmp_path, {"data": len(cells)})
     rows = "".join(f"data/{row}.png,{'ab'[row % 2]},{cell}\n" for row, cell in enumerate(cells))
-    Path("t.csv").write_text("image,label,group\n" + rows)
+    Path("t.csv").write_text("image,label,group\n" + rows, encoding="utf-8")
     assert list(groups_in("t.csv").values()) == ["7", "7", "7", "70", "p1", "p1", "7.5"]
-    Path("t.csv").write_text("image,label,Patient ID\n" + rows)
+    Path("t.csv").write_text("image,label,Patient ID\n" + rows, encoding="utf-8")
     assert "name that column 'group'" in resnetkit.check("t.csv").problems[0].detail
 
 
