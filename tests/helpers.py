@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -90,6 +91,11 @@ def class_folders(root, counts, first_seed=0, size=(40, 32)):
         for seed in range(first_seed, first_seed + (count or 0)):
             save(picture(colour, seed, size), root / name / f"{seed}.png")
     return root
+
+
+def stored_photos(folder):
+    """Copy the photos that the stored runs started on. PNG's bytes vary with Pillow's build."""
+    return shutil.copytree(FIXTURES / "photos-1", folder / "data")
 
 
 def model_file(path, name="cifar-resnet8", preprocessing=CROP, classes="abc", **card_fields):

@@ -23,6 +23,7 @@ from helpers import (
     python,
     refusal,
     stop_at,
+    stored_photos,
     text_of,
     weights,
 )
@@ -36,11 +37,6 @@ from resnetkit.tasks import registry
 
 HARDWARE = "device precision threads backend"
 READING = "layout label_column box_columns label_separator"
-
-
-def stored_photos(folder):
-    """Copy the photos that the stored runs started on. PNG's bytes vary with Pillow's build."""
-    return shutil.copytree(FIXTURES / "photos-1", folder / "data")
 
 
 @dataclasses.dataclass

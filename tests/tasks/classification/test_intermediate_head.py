@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, Crash, class_folders, history, on_cpu, picture, stop_at, weights
+from helpers import (
+    FIXTURES,
+    Crash,
+    class_folders,
+    history,
+    on_cpu,
+    picture,
+    stop_at,
+    stored_photos,
+    weights,
+)
 
 import resnetkit
 from resnetkit.config.card import Card, Preprocessing
@@ -113,7 +123,7 @@ def test_both_of_its_phases_resume_exactly(trained, tmp_path):
 
 
 def test_an_unfinished_run_of_the_first_release_goes_on_without_it(tmp_path):
-    data = class_folders(tmp_path / "data", {"a": 15, "b": 15})
+    data = stored_photos(tmp_path)
     shutil.copy(FIXTURES / "run-1/model.safetensors", "start.safetensors")
     shutil.copytree(FIXTURES / "finetune-1-unfinished", "run")
     result = resnetkit.train(data, out="run", resume=True)

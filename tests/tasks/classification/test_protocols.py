@@ -1,8 +1,10 @@
 """Ten-crop, dense and ensemble testing against torchvision and plain PyTorch."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import as_json, class_folders, model_file, picture, refusal, save
+from helpers import as_json, class_folders, model_file, picture, refusal, save, text_of
 from torchvision.transforms import functional as T
 
 import resnetkit
@@ -82,11 +84,9 @@ def test_eval_counts_what_predict_answers(tmp_path, trained):
     answers = [answer for answer in predictions if not answer.error]
     assert (scored.images, scored.protocol) == (9, "ten-crop")
     assert scored.ensemble == ["other.safetensors"]
-    assert 0 < scored.top1 == sum(f"/{answer.label}/" in answer.path for answer in answers) / 9
-    assert (
-        "by ten-crop testing, in an ensemble with other.safetensors"
-        in (tmp_path / "page.html").read_text()
-    )
+    right = sum(Path(answer.path).parent.name == answer.label for answer in answers)
+    assert 0 < scored.top1 == right / 9
+    assert "by ten-crop testing, in an ensemble with other.safetensors" in text_of("page.html")
 
 
 def test_what_cannot_be_tested_so_is_refused(tmp_path, photos, trained):
