@@ -138,3 +138,12 @@ def test_attention_is_stored_in_8_bits_and_computed_in_floating_point(monkeypatc
     (features,) = session(packed.SerializeToString(), 1).run(None, {"inputs": inputs.numpy()})
     expected = module(inputs).detach().numpy()
     assert 0 < np.linalg.norm(features - expected) < 0.02 * np.linalg.norm(expected)
+
+
+def test_calibration_sees_the_graphs_own_input_and_its_rarest_values(monkeypatch):
+    monkeypatch.setattr(calibration, "MAX_SAMPLES_PER_TENSOR", 100)
+    proto, inputs = convolutions(filters(1)), images(16, 2)
+    inputs[9, 3, 2, 1] = 500
+    seen = calibration.calibrate(proto, proto.graph.node, inputs, 1, Reporter())
+    assert seen.ranges["whole range"]["x"] == calibration.Range(inputs.min(), 500)
+    np.testing.assert_allclose(seen.statistics["x"].mean, inputs.mean((0, 2, 3)), rtol=1e-4)
