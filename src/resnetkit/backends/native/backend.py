@@ -16,7 +16,7 @@ class Native:
     name = "native"
     compilable = False
     # The filters are transformed once for each batch, so a larger batch spreads that cost.
-    batch_multiple = 2
+    batch_multiple = 4
 
     def __init__(self, runtime: Runtime, fallback: Backend) -> None:
         self.runtime = runtime

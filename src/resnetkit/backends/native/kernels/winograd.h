@@ -161,6 +161,7 @@ class Winograd {
         const Index width = job_.channels_of(panel).size();
         const float* packed = job_.packed + panel * job_.panel_size();
         constexpr Index kFilterFloats = kTaps * kTaps * kPanel;
+        const Index slot_stride = slot_stride_;  // or else it is loaded again after every store
 #ifdef BF16
         for (Index input = 0; input < channels_;
              input += kGroup, packed += kGroup * kFilterFloats, weights += kPanel) {
@@ -171,8 +172,8 @@ class Winograd {
                     transform_square<kFilterTransform>(filter, kPanel, members[member], kLanes,
                                                        false);
                 }
-                for (int slot = 0; slot < kSlots * kSlots; slot++)
-                    store(weights + lane + slot * slot_stride_,
+                UNROLL for (int slot = 0; slot < kSlots * kSlots; slot++)
+                    store(weights + lane + slot * slot_stride,
                           load_group(members[0] + slot * kLanes, members[1] + slot * kLanes));
             }
         }
@@ -180,10 +181,10 @@ class Winograd {
         for (Index input = 0; input < channels_; input++)
             for (Index lane = 0; lane < width; lane += kLanes)
                 transform_square<kFilterTransform>(packed + input * kFilterFloats + lane, kPanel,
-                                                   weights + input * kPanel + lane, slot_stride_,
+                                                   weights + input * kPanel + lane, slot_stride,
                                                    false);
         for (int slot = 0; slot < kSlots * kSlots; slot++) {
-            float* const rows = weights + slot * slot_stride_;
+            float* const rows = weights + slot * slot_stride;
             group_rows(rows, kPanel, channels_, width, rows);
         }
 #endif
@@ -192,11 +193,12 @@ class Winograd {
     // Turns one panel's dU into its part of the filters' gradient.
     NO_INLINE void transform_gradients(Index panel, const float* gradients, bool accumulate) const {
         const Index width = job_.channels_of(panel).size();
+        const Index slot_stride = slot_stride_;
         float* packed = slice_.filter_gradient + panel * job_.panel_size();
         for (Index input = 0; input < channels_;
              input++, packed += kTaps * kTaps * kPanel, gradients += kPanel)
             for (Index lane = 0; lane < width; lane += kLanes)
-                transform_square<kGradientTransform>(gradients + lane, slot_stride_, packed + lane,
+                transform_square<kGradientTransform>(gradients + lane, slot_stride, packed + lane,
                                                      kPanel, accumulate);
     }
 
