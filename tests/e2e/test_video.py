@@ -93,6 +93,13 @@ def test_seconds_are_in_order_with_b_frames(name, codec):
     assert seconds == pytest.approx(np.arange(12) / 5)
 
 
+def test_a_tag_that_is_not_utf8_does_not_matter():
+    clip = Path(filmed("clip.avi", FRAMES, "mpeg4"))
+    assert b"Lavf" in clip.read_bytes()  # the encoder's name
+    clip.write_bytes(clip.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert len(list(video.Video(clip, every=1))) == len(FRAMES)
+
+
 def test_every_third_frame_goes_to_each_output():
     options = ["--every", 3, "--csv", "all.csv", "--draw", "drawn", "--dataset", "draft"]
     result = resnet("predict", DETECTOR, filmed("clip.mp4", FRAMES, codec="mpeg4"), *options)

@@ -102,7 +102,7 @@ class Video:
         try:
             with (
                 self.path.open("rb") as file,
-                av.open(file, "r", options=FFMPEG_OPTIONS, metadata_errors="ignore") as container,
+                av.open(file, "r", options=FFMPEG_OPTIONS) as container,
             ):
                 if not container.streams.video:
                     raise self._unreadable("it has no video stream")
