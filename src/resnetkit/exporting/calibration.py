@@ -68,7 +68,7 @@ def calibrate(
 
     generator = np.random.default_rng(0)
     samples = defaultdict(list)
-    extremes = defaultdict(list)
+    extremes: dict[str, list[float]] = defaultdict(list)
     outputs = defaultdict(list)
     statistics: dict[str, ChannelStatistics] = {}
     for batch in batches:
