@@ -51,7 +51,7 @@ class Command:
 SURFACE = {
     "train": Command(
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher set resume "
+        "model recipe task out epochs steps minutes batch_size lr seed teacher recall set resume "
         f"group folds tensorboard {READING}",
     ),
     "eval": Command("model data", f"split protocol ensemble refine tiles report group {READING}"),
@@ -116,7 +116,10 @@ KEYS = {
     results.SearchResult: "matches report notes",
     results.Match: "path score",
     results.Score: "label score",
-    results.ClassScore: "label images precision recall average_precision threshold objects ap50",
+    results.ClassScore: (
+        "label images precision recall average_precision threshold objects ap50 target_recall "
+        "false_alarms specificity auc recall_interval specificity_interval auc_interval"
+    ),
     results.Confusion: "label predicted images",
     Problem: "kind path detail",
     results.Mistake: "path label predicted score",

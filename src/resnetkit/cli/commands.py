@@ -140,6 +140,13 @@ def train(
     teacher: Annotated[
         str | None, Option(metavar="MODEL", help="Distil from this classifier.")
     ] = None,
+    recall: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CLASS=X",
+            help="Choose a threshold that finds this much of the class, such as 0.95. Repeatable.",
+        ),
+    ] = None,
     set: Settings = None,
     resume: Annotated[
         bool, Option("--resume", help="Resume from the run's last checkpoint.")

@@ -211,6 +211,14 @@ class Detection(DetectorSettings):
         return self
 
 
+class RecallTarget(Frozen):
+    """A class that must not be missed. It is answered wherever its score reaches `threshold`."""
+
+    label: str
+    recall: OpenFraction  # that the threshold was chosen for
+    threshold: Annotated[float, Field(ge=0, le=1)]
+
+
 class Card(Frozen):
     """What a model's weights are, and how to turn an image into an answer with them."""
 
@@ -221,6 +229,8 @@ class Card(Frozen):
     temperature: Positive = 1.0  # logits are divided by it, so that scores match observed accuracy
     # With several labels an image: the score from which each class applies.
     thresholds: tuple[float, ...] | None = None
+    # From `--recall`. With several labels an image, `thresholds` has their thresholds too.
+    recall_targets: tuple[RecallTarget, ...] = ()
     origin: str = ""
     # Whether a second linear layer reads the earlier stages. Its logits are added to the first's.
     intermediate_head: bool = False
@@ -242,6 +252,11 @@ class Card(Frozen):
     def is_detr(self) -> bool:
         return self.detection is not None and self.detection.design == "detr"
 
+    @property
+    def recall_thresholds(self) -> dict[int, float]:
+        """The threshold of each recall target, by the number of its class."""
+        return {self.classes.index(each.label): each.threshold for each in self.recall_targets}
+
     def with_windowing(self, windowing: Windowing) -> Self:
         return self.changed(preprocessing=self.preprocessing.changed(windowing=windowing))
 
@@ -250,3 +265,9 @@ class Card(Frozen):
     def _check_record(cls, record: str) -> str:
         training_record.decoded(record)
         return record
+
+    @model_validator(mode="after")
+    def _check_recall_targets(self) -> Self:
+        if any(target.label not in self.classes for target in self.recall_targets):
+            raise ValueError("a recall target is for a class that the model lacks")
+        return self

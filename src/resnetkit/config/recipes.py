@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.config.card import Frozen, Positive, Window
+from resnetkit.config.card import Frozen, OpenFraction, Positive, Window
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import explain
 
@@ -22,6 +22,23 @@ Size = Annotated[int, Field(ge=16, le=1024)]
 Settings = dict[str, Any]  # flat keys to their values
 
 RELATIVE_LR = 0.007  # Adam's learning rate in fine-tuning, divided by the typical size of a weight
+
+
+def _recalls_by_class(given: object) -> object:
+    """Read one "CLASS=RECALL" or a list of those. A mapping is left as it is."""
+    assignments = [given] if isinstance(given, str) else given
+    if not isinstance(assignments, list | tuple):
+        return given
+    recalls = {}
+    for assignment in assignments:
+        name, _, recall = str(assignment).rpartition("=")  # a name may itself have an equals sign
+        if not name or name in recalls:
+            raise ValueError("give each class once, as CLASS=0.95")
+        recalls[name] = recall
+    return recalls
+
+
+Recalls = Annotated[dict[str, OpenFraction], BeforeValidator(_recalls_by_class)]
 
 
 class OptimizerSettings(Frozen):

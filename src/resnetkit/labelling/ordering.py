@@ -22,7 +22,7 @@ from torch import Tensor
 
 from resnetkit.core.errors import counted
 from resnetkit.labelling.suggestions import NO_LABEL, PENALTY, PhotoVectors, SuggestionHead
-from resnetkit.tasks.classification.metrics import wilson
+from resnetkit.tasks.rates import wilson
 
 GRID_SIZE = 12
 LARGE_GRID_SIZE = 24

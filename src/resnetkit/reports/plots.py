@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from resnetkit.reports.templating import svg_url
-from resnetkit.results import Confusion, Coverage, Curve, Metric
+from resnetkit.results import ClassScore, Confusion, Coverage, Curve, Metric, RocCurve
 
 MAIN_PHASE = "network"  # the phase of training that the curves follow
 MATRIX_CLASSES = 25
@@ -158,6 +158,23 @@ def precision_recall(curves: Sequence[Curve]) -> str:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     as_percent(axes)
     axes.legend(lines, legend, loc="lower left")
+    return svg_url(as_svg(figure))
+
+
+@styled()
+def roc(curves: Sequence[RocCurve], per_class: Sequence[ClassScore]) -> str:
+    """Draw each curve, with a dot at the class's recall and specificity."""
+    figure, axes = _panel(3.4)
+    figures = {score.label: score for score in per_class}
+    lines = []
+    for index, curve in enumerate(curves):
+        colour, score = f"C{index}", figures[curve.label]
+        lines += axes.plot(curve.false_alarm_rates, curve.recalls, colour, linewidth=1)
+        axes.plot(1 - (score.specificity or 0), score.recall or 0, f"{colour}o", markersize=4)
+    axes.set(xlabel="false alarms (1 - specificity)", ylabel="recall")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    as_percent(axes)
+    axes.legend(lines, [_class_label(curve.label) for curve in curves], loc="lower right")
     return svg_url(as_svg(figure))
 
 

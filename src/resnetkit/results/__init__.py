@@ -33,6 +33,7 @@ from resnetkit.results.evaluation import (
     OperatingPoint,
     PicturedMistake,
     Result,
+    RocCurve,
 )
 from resnetkit.results.predictions import Object, Prediction, Score
 
@@ -62,6 +63,7 @@ __all__ = [
     "Prediction",
     "ReportResult",
     "Result",
+    "RocCurve",
     "Score",
     "SearchResult",
     "Served",

@@ -26,6 +26,14 @@ class ClassScore:
     threshold: float | None = None
     objects: int | None = None
     ap50: float | None = None
+    target_recall: float | None = None  # if `threshold` was chosen for one
+    false_alarms: int | None = None
+    specificity: float | None = None
+    auc: float | None = None  # the area under the ROC curve of this class against the others
+    # 95% intervals
+    recall_interval: tuple[float, float] | None = None
+    specificity_interval: tuple[float, float] | None = None
+    auc_interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,15 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class RocCurve:
+    """One class's recall against its false alarms, as its threshold falls."""
+
+    label: str
+    false_alarm_rates: list[float]  # 1 - specificity
+    recalls: list[float]
+
+
+@dataclass(frozen=True)
 class PicturedMistake:
     """A mistake with the picture that a report shows for it."""
 
@@ -151,6 +168,7 @@ class Findings:
     mistakes: list[PicturedMistake]
     label_errors: list[PicturedMistake] = field(default_factory=list)
     advice: str | None = None  # whether more time or more data would help
+    roc_curves: list[RocCurve] = field(default_factory=list)  # of the classes with the least AUC
     # The next four are for tasks on boxes.
     curves: list[Curve] = field(default_factory=list)
     operating_points: list[OperatingPoint] = field(default_factory=list)

@@ -129,6 +129,7 @@ class Run:
         self.folder = Path(folder)
         self.model = self.folder / MODEL_FILE
         self.report = self.folder / "report.html"
+        self.predictions = self.folder / "predictions.csv"
         self.events = self.folder / "tensorboard"
         self.state = self.folder / "resume"  # checkpoints and the lock; removed when the run ends
         self._lock = self.state / "lock"

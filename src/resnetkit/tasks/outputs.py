@@ -17,6 +17,7 @@ from resnetkit.results import Prediction
 from resnetkit.tasks.predictor import Predicted, Predictor
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run such a cell
+Table = Iterable[Iterable[object]]  # a header, and then the rows
 LONGEST_STEM = 50  # characters of an image's name that go into the name of a picture of it
 
 
@@ -90,8 +91,7 @@ class PredictionTable(Writer):
         super().__init__(target, job)
         self.video_columns = ("frame", "seconds") if job.has_videos else ()
         header = ["path", "label", "score", "error", *self.extra_columns, *self.video_columns]
-        # Excel needs the byte order mark to read UTF-8.
-        self.file = GrowingFile(target, codecs.BOM_UTF8 + _as_csv([header]))
+        self.file = GrowingFile(target, csv_file([header]))
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         yield prediction.label, prediction.score, ()
@@ -113,7 +113,12 @@ def score_cell(score: float | None) -> str | None:
     return None if score is None else f"{score:.4f}"
 
 
-def _as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+def csv_file(table: Table) -> bytes:
+    """Return a CSV file's content. Excel needs the byte order mark to read it as UTF-8."""
+    return codecs.BOM_UTF8 + _as_csv(table)
+
+
+def _as_csv(rows: Table) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(as_cell, row) for row in rows)
     return text.getvalue().encode(errors="backslashreplace")

@@ -193,7 +193,7 @@ def _validation_fraction(setup: TrainingSetup, recipe: Recipe) -> float:
         return setup.overrides["validation"]
     # A test split may give the score, but must not be used to make choices.
     chooses_by_score = recipe.name == FINETUNE or recipe.schedule.kind == "plateau"
-    if "test" in dataset.splits and not chooses_by_score:
+    if "test" in dataset.splits and not (chooses_by_score or setup.overrides.get("recall")):
         return 0
     scorable = len(training_split(dataset).scorable)
     return min(splitting.VALIDATION_FRACTION, MAX_HELD_OUT / max(1, scorable))

@@ -12,6 +12,7 @@ from resnetkit.data.dataset import Dataset
 from resnetkit.results import Evaluation, Findings, Mistake
 from resnetkit.results.runs import StoredPlan
 from resnetkit.runtime import Runtime
+from resnetkit.tasks.outputs import Table
 from resnetkit.tasks.predictor import Member
 from resnetkit.tasks.splits import DividedData, Splits
 from resnetkit.training.job import Job
@@ -77,6 +78,7 @@ class Fitted:
     stage: str = "network"  # the candidate that was kept
     label_errors: list[Mistake] | None = None  # None if they were not looked for
     estimated_label_errors: int | None = None
+    predictions: Table | None = None  # the answers for the unseen images that were scored
     steps: int | None = None  # if they are not the recipe's
     # Given some of the scored images, it returns the figures of the others, if there are any.
     evaluate_without: Callable[[Collection[str]], Evaluation | None] | None = None

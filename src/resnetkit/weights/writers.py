@@ -61,6 +61,13 @@ class TargetLibrary:
                 "much that changes. `resnet export` writes the model as it is, as ONNX."
             )
         self.write_files(model, target, reporter)
+        if not model.card.thresholds:  # those have the targets' too, and are noted already
+            for recall_target in model.card.recall_targets:
+                reporter.note(
+                    f"{self.name} has no place for this model's threshold. Answer "
+                    f"'{recall_target.label}' wherever its softmax score is "
+                    f"{recall_target.threshold:.6g} or more."
+                )
         window = model.card.windowing.window
         if window:
             reporter.note(

@@ -25,9 +25,10 @@ from resnetkit.results import ConvertResult
 from resnetkit.results.runs import Run, StoredPlan, plan_of_model
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
-from resnetkit.tasks.classification import heads, recipes, selection
+from resnetkit.tasks.classification import heads, recall_targets, recipes, selection
 from resnetkit.tasks.classification.context import ClassifierContext, HeadLogits
 from resnetkit.tasks.classification.evaluator import split_logits
+from resnetkit.tasks.classification.recall_targets import Evidence
 from resnetkit.tasks.classification.recipes import HEAD_PHASE, ClassifierRecipe
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.features import FeatureExtractor, SplitFeatures, read_features
@@ -74,16 +75,18 @@ def fit_single_head(
     held_out = [read(name, split) for name, split in splits.held_out.items()]  # val, then test
     head = _fit_last_layer(train, scheme, splits, recipe, runtime)
     head.layer.copy_to(model.network.head.fc)
-    # Calibration changes neither the best label nor mAP, so its images may be measured on too.
+    # A temperature changes neither the best label nor mAP, so its images may be measured on too.
     card = _calibrate(model.card, scheme, head, train.split, held_out[0])
 
     measured = held_out[-1].split
     logits = head.layer(held_out[-1].features.last).numpy()
     per_image = split_logits(measured, original_classifier, runtime.group, reporter)
     original_logits = np.array(per_image.results)
+    answers = scheme.best_classes(card, scheme.scores(card, logits))
+    original_scores = scheme.scores(original.card, original_logits)
     comparison = ConvertResult(
         out="",
-        agreement=float(np.mean(logits.argmax(1) == original_logits.argmax(1))),
+        agreement=float(np.mean(answers == scheme.best_classes(original.card, original_scores))),
         images=len(measured),
         split=splits.final[0],
         accuracy=scheme.score_logits(card, measured, logits),
@@ -113,15 +116,18 @@ def _calibrate(
     card: Card, scheme: LabelScheme, head: heads.FittedHead, train: Split, held_out: SplitFeatures
 ) -> Card:
     """Return `card`, calibrated on `held_out`, and on some of `train` if those are few."""
-    logits = head.layer(held_out.features.last).numpy()
-    labels = held_out.split.labels
-    if len(labels) < selection.ENOUGH_TO_CALIBRATE and head.out_of_fold_logits is not None:
+    splits, logits = [held_out.split], [head.layer(held_out.features.last).numpy()]
+    scarce = recall_targets.scarce_classes(card, held_out.split)
+    are_few = len(held_out.split) < selection.ENOUGH_TO_CALIBRATE or scarce.any()
+    if are_few and head.out_of_fold_logits is not None:
         out_of_fold = np.concatenate(list(head.out_of_fold_logits))
-        sample = selection.calibration_sample(HeadLogits(train, out_of_fold[:, None]))
+        sample = selection.calibration_sample(HeadLogits(train, out_of_fold[:, None]), scarce)
         if sample:
-            logits = np.concatenate([logits, sample.logits[:, 0]])
-            labels = np.concatenate([labels, sample.split.labels])
-    return selection.calibrate(scheme, card, logits, labels)
+            splits.append(sample.split)
+            logits.append(sample.logits[:, 0])
+    evidence = Evidence.joined(splits, logits)
+    card = selection.calibrate(scheme, card, evidence.logits, evidence.labels)
+    return recall_targets.fit(scheme, card, evidence)
 
 
 def _without_extras(original: Model) -> Model:

@@ -31,6 +31,7 @@ from resnetkit.results.runs import Manifest, Run, StoredPlan, StoredResults, def
 from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.runtime.memory import explaining_out_of_memory
 from resnetkit.tasks import planning, registry, splits, timing
+from resnetkit.tasks.outputs import csv_file
 from resnetkit.tasks.predictor import Member
 from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.trainer import Fitted, Trainer, TrainingPlan, TrainingSetup
@@ -343,6 +344,8 @@ def _fit_and_save(
         card = fitted.model.card.changed(trained_on=training_record.packed(stored.trained_on))
         card = card.with_windowing(stored.manifest.windowing)
         file.save(replace(fitted.model, card=card), run.model)
+        if fitted.predictions:
+            write_atomically(run.predictions, csv_file(fitted.predictions))
         page = render.run_page(run.folder.name, stored, results_so_far(), job.history)
         write_atomically(run.report, page)
         run.save_results(results_so_far())  # last, because it marks the run as finished

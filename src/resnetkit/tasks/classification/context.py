@@ -8,6 +8,7 @@ from torch import Tensor
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
+from resnetkit.tasks import recall
 from resnetkit.tasks.classification.diagnostics import LabelErrors
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
 from resnetkit.tasks.classification.recipes import HEAD_PHASE, NETWORK_PHASE, ClassifierRecipe
@@ -52,7 +53,7 @@ class Candidate:
     # Of images that it has not learnt from: the validation images, or with --folds the training
     # images, out of fold. There may be none. All candidates of a run have the same images.
     unseen: HeadLogits
-    # Out-of-fold logits of training images, which help to calibrate if the unseen ones are few.
+    # Out-of-fold logits of training images, which help to calibrate where unseen ones are few.
     calibration_sample: HeadLogits | None = None
     is_degraded: bool = False  # tuning has made it worse, even on its own training images
     # The last layer's inputs, where the stage has computed them anyway.
@@ -111,6 +112,7 @@ class ClassifierContext:
             preprocessing=preprocessing,
             task=self.scheme.task,
             thresholds=self.scheme.default_thresholds(self.class_count),
+            recall_targets=recall.targets(self.recipe.recall, self.splits.classes),
             origin=origin,
         )
 

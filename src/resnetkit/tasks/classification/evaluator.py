@@ -42,7 +42,12 @@ class ClassifierEvaluator(Evaluator[PreparedImage, np.ndarray]):
         scheme, rows = self.predictor.scheme, np.array(per_image.results)
         mistakes = scheme.mistakes(self.predictor.card, per_image.split, rows)
         pictures = self.illustrate(per_image.split, mistakes[:PICTURED_MISTAKES], maps)
-        return Findings(scheme.coverage(rows), pictures, mistake_count=len(mistakes))
+        return Findings(
+            scheme.coverage(rows),
+            pictures,
+            roc_curves=scheme.roc_curves(self.card, per_image.split, rows),
+            mistake_count=len(mistakes),
+        )
 
     def illustrate(
         self, split: Split, mistakes: Sequence[IndexedMistake], maps: bool

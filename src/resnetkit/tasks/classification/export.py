@@ -3,6 +3,7 @@
 Throughout, `expected` is what the source model gives, and `actual` what the export does.
 """
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -166,14 +167,13 @@ class ClassifierExport(Exportable, Int8Checks):
 
     def _compare(self, actual: np.ndarray, expected: np.ndarray) -> ExportResult:
         """Return how far two sets of logits agree."""
-        differences = self.scheme.scores(self.card, actual) - self.scheme.scores(
-            self.card, expected
-        )
+        actual, expected = (self.scheme.scores(self.card, logits) for logits in (actual, expected))
+        best_classes = functools.partial(self.scheme.best_classes, self.card)
         return ExportResult(
             out="",
             images=len(actual),
-            agreement=float((actual.argmax(1) == expected.argmax(1)).mean()),
-            max_difference=float(np.abs(differences).max()),
+            agreement=float((best_classes(actual) == best_classes(expected)).mean()),
+            max_difference=float(np.abs(actual - expected).max()),
         )
 
 

@@ -19,7 +19,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.results.runs import Run
-from resnetkit.tasks.classification import diagnostics, heads, minutes, selection
+from resnetkit.tasks.classification import diagnostics, heads, minutes, recall_targets, selection
 from resnetkit.tasks.classification.context import (
     Candidate,
     ClassifierContext,
@@ -116,13 +116,15 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
         return TrainedStages([frozen], images_per_second)
 
     # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
-    if len(frozen.unseen.split) < selection.ENOUGH_TO_CALIBRATE:
+    scarce = recall_targets.scarce_classes(model.card, frozen.unseen.split)
+    if len(frozen.unseen.split) < selection.ENOUGH_TO_CALIBRATE or scarce.any():
         out_of_fold = list(out_of_fold)  # they are read again below
         logits = HeadLogits(train.split, np.concatenate(out_of_fold))
         if context.recipe.data.folds:
             frozen = replace(frozen, unseen=logits.scorable())
         else:
-            frozen = replace(frozen, calibration_sample=selection.calibration_sample(logits))
+            sample = selection.calibration_sample(logits, scarce)
+            frozen = replace(frozen, calibration_sample=sample)
 
     blend = selection.fit_blend(context.criterion, frozen.unseen.logits, frozen.unseen.split.labels)
     label_errors = diagnostics.find_label_errors(

@@ -127,7 +127,10 @@ class ActivationMaps(Writer):
         self, index: int, predicted: Predicted[PreparedImage, ImageOutput], prediction: Prediction
     ) -> Prediction:
         pixels = predicted.prepared.centre
-        activation = self.runner.activation_map(pixels, int(predicted.output.scores.argmax()))
+        label = int(predicted.output.scores.argmax())
+        if prediction.label is not None:  # a recall target need not have the best score
+            label = self.runner.card.classes.index(prediction.label)
+        activation = self.runner.activation_map(pixels, label)
         picture = heat_picture(square_picture(pixels, MAP_SIDE), activation)
         path = self.save_picture(picture, index, "png", prediction.frame)
         return replace(prediction, activation_map=path)

@@ -17,6 +17,7 @@ from resnetkit.config.recipes import (
     ExecutionSettings,
     Fraction,
     FractionBelowOne,
+    Recalls,
     Recipe,
     RecipeContext,
     Settings,
@@ -84,6 +85,7 @@ class ClassifierExecution(ExecutionSettings):
 
 
 class ClassifierRecipe(Recipe):
+    recall: Recalls | None = None
     input: InputSettings
     augmentation: AugmentationSettings
     loss: LossSettings

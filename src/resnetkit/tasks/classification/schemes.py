@@ -5,13 +5,13 @@ This imports no torch. The part that needs it is `losses.Criterion`.
 Shapes:
     logits, scores  (N, classes)
     labels          (N,) class numbers for one label; (N, classes) of bool for several
-    rows            (N, ...): the little that evaluation keeps of each image's logits
+    rows            (N, ...): what evaluation keeps of each image's logits
 """
 
 import abc
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,10 +24,13 @@ from resnetkit.results import (
     Evaluation,
     Mistake,
     Prediction,
+    RocCurve,
     Score,
 )
+from resnetkit.tasks import rates, recall
 from resnetkit.tasks.classification import metrics
-from resnetkit.tasks.classification.metrics import ratio
+
+ROC_CURVES = 10  # that a report draws
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,23 @@ class LabelScheme(abc.ABC):
     ) -> Prediction:
         """Return the prediction for one image's scores (classes,)."""
 
+    @abc.abstractmethod
+    def answered(self, card: Card, scores: np.ndarray) -> np.ndarray:
+        """Return (N, classes) of bool: the labels that each image is given."""
+
+    def best_classes(self, card: Card, scores: np.ndarray) -> np.ndarray:
+        """Return (N,): the class that each image is given first."""
+        return scores.argmax(1)
+
     # Evaluation
 
     @abc.abstractmethod
     def rows(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return what the methods below need of each image."""
+
+    @abc.abstractmethod
+    def class_scores(self, rows: np.ndarray) -> np.ndarray | None:
+        """Return the scores, if the rows keep them."""
 
     @abc.abstractmethod
     def evaluate(
@@ -86,9 +101,48 @@ class LabelScheme(abc.ABC):
     def score(self, evaluation: Evaluation) -> float:
         """Return the one figure that models are compared by."""
 
+    @abc.abstractmethod
     def score_logits(self, card: Card, split: Split, logits: np.ndarray) -> float:
         """Return that figure for the logits of a split's images."""
-        return self.score(self.evaluate(card, "", split, self.rows(card, logits, split.labels)))
+
+    def table(
+        self, card: Card, split: Split, rows: np.ndarray, thresholds: np.ndarray | None = None
+    ) -> Iterator[list[object]]:
+        """Yield the rows of predictions.csv, from which `evaluate`'s figures follow."""
+        scores = self.class_scores(rows)
+        header: list[object] = ["path", "label", "predicted", "score"]
+        if scores is not None:
+            header += [f"score_{name}" for name in card.classes]
+        yield header
+        for image, (answers, score) in enumerate(self._answers_of_rows(card, rows, thresholds)):
+            labels = ";".join(card.classes[label] for label in split.labels_of(image))
+            predicted = ";".join(card.classes[answer] for answer in answers)
+            all_scores = () if scores is None else scores[image]
+            yield [split.names[image], labels, predicted, score, *all_scores]
+
+    @abc.abstractmethod
+    def _answers_of_rows(
+        self, card: Card, rows: np.ndarray, thresholds: np.ndarray | None
+    ) -> Iterator[tuple[list[int], float]]:
+        """Yield the classes that each image is given, and its answer's score."""
+
+    def roc_curves(self, card: Card, split: Split, rows: np.ndarray) -> list[RocCurve]:
+        """Return the curves of the recall targets, and then of the classes with the least AUC."""
+        scores = self.class_scores(rows)
+        if scores is None:
+            return []
+        counts = split.counts(len(card.classes))
+        areas = {}
+        for label in np.flatnonzero((counts > 0) & (counts < len(split))).tolist():
+            areas[label] = metrics.area_under_roc(scores[:, label], split.has_class(label))
+        targets = card.recall_thresholds
+        curves = []
+        for label in sorted(areas, key=lambda label: (label not in targets, areas[label])):
+            corners = metrics.roc_corners(scores[:, label], split.has_class(label))
+            curves.append(RocCurve(card.classes[label], *corners))
+            if len(curves) == ROC_CURVES:
+                break
+        return curves
 
     @abc.abstractmethod
     def mistakes(self, card: Card, split: Split, rows: np.ndarray) -> list[IndexedMistake]:
@@ -128,11 +182,16 @@ class LabelScheme(abc.ABC):
 
 
 class OneLabel(LabelScheme):
-    """Exactly one label an image: softmax, top-1 accuracy and the confusion matrix."""
+    """Exactly one label an image: softmax, top-1 accuracy and the confusion matrix.
+
+    The answer is the class with the best score, unless a recall target reaches its threshold.
+    """
 
     task = "classify"
-    # The columns of a row. With only these, a large split with many classes takes little memory.
-    PREDICTED, SCORE, LABEL_SCORE, LABEL_RANK = range(4)
+    # The columns of a row. Each class's score follows from CLASS_SCORES on, unless there are so
+    # many classes that a large split would fill the memory.
+    PREDICTED, SCORE, LABEL_SCORE, LABEL_RANK, CLASS_SCORES = range(5)
+    MAX_CLASS_SCORES = 256
     COVERAGE_MIN_SCORES = (0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 
     def activate(self, logits: np.ndarray) -> np.ndarray:
@@ -147,20 +206,43 @@ class OneLabel(LabelScheme):
         self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
     ) -> Prediction:
         ranking = _named_scores(card, scores, _descending(scores)[:top])
-        best = ranking[0]
+        (best,) = _named_scores(card, scores, self.best_classes(card, scores[None]))
         label = best.label if best.score >= min_score else None
         return Prediction(path, label, best.score, ranking)
+
+    def answered(self, card: Card, scores: np.ndarray) -> np.ndarray:
+        return self.best_classes(card, scores)[:, None] == np.arange(scores.shape[1])
+
+    def best_classes(self, card: Card, scores: np.ndarray) -> np.ndarray:
+        """Put first the recall targets that reach their thresholds."""
+        priorities = scores.astype(np.float64)
+        for label, threshold in card.recall_thresholds.items():
+            priorities[scores[:, label] >= threshold, label] += 2
+        return priorities.argmax(1)
 
     def rows(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         scores = self.scores(card, logits)
         images = np.arange(len(labels))
-        predicted = logits.argmax(1)
-        label_logits = logits[images, labels, None]
+        predicted = self.best_classes(card, scores)
+        ranked = logits.copy()
+        ranked[images, predicted] = np.inf
+        label_logits = ranked[images, labels, None]
         # A tie goes to the earlier class, as it does in argmax.
         is_earlier = np.arange(logits.shape[1]) < labels[:, None]
-        beats_label = (logits > label_logits) | ((logits == label_logits) & is_earlier)
+        beats_label = (ranked > label_logits) | ((ranked == label_logits) & is_earlier)
         columns = [predicted, scores[images, predicted], scores[images, labels], beats_label.sum(1)]
-        return np.stack(columns, 1).astype(scores.dtype)
+        if len(card.classes) <= self.MAX_CLASS_SCORES:
+            columns.append(scores)
+        return np.column_stack(columns).astype(scores.dtype)
+
+    def class_scores(self, rows: np.ndarray) -> np.ndarray | None:
+        return rows[:, self.CLASS_SCORES :] if rows.shape[1] > self.CLASS_SCORES else None
+
+    def _answers_of_rows(
+        self, card: Card, rows: np.ndarray, thresholds: np.ndarray | None
+    ) -> Iterator[tuple[list[int], float]]:
+        for row in rows:
+            yield [int(row[self.PREDICTED])], row[self.SCORE]
 
     def evaluate(
         self,
@@ -172,28 +254,21 @@ class OneLabel(LabelScheme):
     ) -> Evaluation:
         classes, labels = card.classes, split.labels
         predicted = rows[:, self.PREDICTED].astype(np.int64)
-        label_counts = np.bincount(labels, minlength=len(classes))
-        predicted_counts = np.bincount(predicted, minlength=len(classes))
-        hits = np.bincount(labels[labels == predicted], minlength=len(classes))
-        per_class = []
-        for index, label in enumerate(classes):
-            precision = ratio(hits[index], predicted_counts[index])
-            recall = ratio(hits[index], label_counts[index])
-            per_class.append(ClassScore(label, int(label_counts[index]), precision, recall))
+        answers = (predicted == label for label in range(len(classes)))
+        per_class = _per_class(card, split, answers, self.class_scores(rows))
         pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
         confusion = [
             Confusion(classes[label], classes[answer], images)
             for (label, answer), images in sorted(pairs.items())
         ]
-        top1 = int(hits.sum()) / len(split)
-        sample_size = metrics.effective_sample_size(split.group_numbers)
+        top1 = float((predicted == labels).mean())
         return Evaluation(
             task=self.task,
             split=name,
             images=len(split),
             top1=top1,
             top5=float((rows[:, self.LABEL_RANK] < 5).mean()),
-            interval=metrics.wilson(top1 * sample_size, sample_size),
+            interval=rates.proportion_interval(top1, split.group_numbers),
             mirrored=card.preprocessing.mirror,
             per_class=per_class,
             confusion=confusion,
@@ -201,6 +276,9 @@ class OneLabel(LabelScheme):
 
     def score(self, evaluation: Evaluation) -> float:
         return evaluation.top1 or 0
+
+    def score_logits(self, card: Card, split: Split, logits: np.ndarray) -> float:
+        return float((self.best_classes(card, self.scores(card, logits)) == split.labels).mean())
 
     def mistakes(self, card: Card, split: Split, rows: np.ndarray) -> list[IndexedMistake]:
         """Rank by how low the label's score is. The winner's would favour similar classes."""
@@ -274,8 +352,23 @@ class SeveralLabels(LabelScheme):
             return Prediction(path, None, ranking[0].score, ranking, labels)
         return Prediction(path, labels[0].label, labels[0].score, ranking, labels)
 
+    def answered(
+        self, card: Card, scores: np.ndarray, thresholds: np.ndarray | None = None
+    ) -> np.ndarray:
+        return scores >= (np.array(card.thresholds) if thresholds is None else thresholds)
+
     def rows(self, card: Card, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.scores(card, logits)
+
+    def class_scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def _answers_of_rows(
+        self, card: Card, rows: np.ndarray, thresholds: np.ndarray | None
+    ) -> Iterator[tuple[list[int], float]]:
+        for scores, applies in zip(rows, self.answered(card, rows, thresholds), strict=True):
+            answers = _descending_where(scores, applies)
+            yield answers, scores[answers[0]] if answers else scores.max()
 
     def evaluate(
         self,
@@ -287,33 +380,21 @@ class SeveralLabels(LabelScheme):
     ) -> Evaluation:
         """Give mAP and F1 as means over the classes that the split has."""
         assert card.thresholds is not None
-        predicted = rows >= (np.array(card.thresholds) if thresholds is None else thresholds)
-        label_counts = split.labels.sum(0)
-        predicted_counts = predicted.sum(0)
+        predicted = self.answered(card, rows, thresholds)
+        precisions = self._average_precisions(rows, split)
+        present = list(precisions)
         hits = (predicted & split.labels).sum(0)
-        present = np.flatnonzero(label_counts).tolist()
-        average_precisions = {
-            index: metrics.average_precision(rows[:, index], split.labels[:, index])
-            for index in present
-        }
-        f1_scores = 2 * hits[present] / (label_counts + predicted_counts)[present]
+        f1_scores = 2 * hits[present] / (split.labels.sum(0) + predicted.sum(0))[present]
         per_class = [
-            ClassScore(
-                label,
-                int(label_counts[index]),
-                ratio(hits[index], predicted_counts[index]),
-                ratio(hits[index], label_counts[index]),
-                average_precisions.get(index),
-                card.thresholds[index],
-            )
-            for index, label in enumerate(card.classes)
+            replace(score, average_precision=precisions.get(label), threshold=card.thresholds[label])
+            for label, score in enumerate(_per_class(card, split, predicted.T, rows))
         ]
         return Evaluation(
             task=self.task,
             split=name,
             images=len(split),
-            map=ratio(sum(average_precisions.values()), len(present)),
-            f1=ratio(f1_scores.sum(), len(present)),
+            map=rates.ratio(sum(precisions.values()), len(present)),
+            f1=rates.ratio(f1_scores.sum(), len(present)),
             mirrored=card.preprocessing.mirror,
             per_class=per_class,
         )
@@ -321,12 +402,23 @@ class SeveralLabels(LabelScheme):
     def score(self, evaluation: Evaluation) -> float:
         return evaluation.map or 0
 
+    def score_logits(self, card: Card, split: Split, logits: np.ndarray) -> float:
+        precisions = self._average_precisions(self.scores(card, logits), split)
+        return rates.ratio(sum(precisions.values()), len(precisions)) or 0
+
+    def _average_precisions(self, scores: np.ndarray, split: Split) -> dict[int, float]:
+        """Return that of each class that the split has."""
+        return {
+            label: metrics.average_precision(scores[:, label], split.labels[:, label])
+            for label in np.flatnonzero(split.labels.any(0)).tolist()
+        }
+
     def mistakes(self, card: Card, split: Split, rows: np.ndarray) -> list[IndexedMistake]:
         """Rank by the widest gap between a score and its label, among the classes that are wrong.
 
         A mistake's score is that class's: low if the model left it out, and high if it added it.
         """
-        predicted = rows >= np.array(card.thresholds)
+        predicted = self.answered(card, rows)
         gaps = np.where(predicted != split.labels, np.abs(rows - split.labels), -1)
         severity = gaps.max(1)
 
@@ -365,6 +457,20 @@ class SeveralLabels(LabelScheme):
         slips = 2 * np.where(labels, labels.shape[1] - label_count + 1, label_count + 1)
         if_slipped = if_right + np.logaddexp.reduce(log_odds_against - np.log(slips), 1)
         return np.stack([if_right, if_slipped])
+
+
+def _per_class(
+    card: Card, split: Split, answers: Iterable[np.ndarray], scores: np.ndarray | None
+) -> list[ClassScore]:
+    """Return each class's figures. `answers` has a mask for each, of the images that get it."""
+    per_class = []
+    for label, is_answered in enumerate(answers):
+        column = None if scores is None else scores[:, label]
+        name, is_positive = card.classes[label], split.has_class(label)
+        per_class.append(
+            metrics.class_score(name, is_positive, is_answered, column, split.group_numbers)
+        )
+    return recall.with_targets(per_class, card)
 
 
 def _named_scores(card: Card, scores: np.ndarray, classes: Iterable[int]) -> list[Score]:

@@ -13,7 +13,7 @@ A blend is the intermediate head's weight, from 0 to 1. The last layer has the r
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ import torch
 from resnetkit.config.card import Card
 from resnetkit.data import splitting
 from resnetkit.models.network import Network
-from resnetkit.results import Evaluation
+from resnetkit.tasks.classification import recall_targets
 from resnetkit.tasks.classification.context import (
     Candidate,
     ClassifierContext,
@@ -29,6 +29,7 @@ from resnetkit.tasks.classification.context import (
     TrainedStages,
 )
 from resnetkit.tasks.classification.losses import CRITERIA, Criterion
+from resnetkit.tasks.classification.recall_targets import Evidence
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.evaluation import CROSS_FITTING_FOLDS
 from resnetkit.tasks.splits import fixed_sample
@@ -49,6 +50,7 @@ class Selection:
     candidate: Candidate
     blend: float
     card: Card  # calibrated
+    evidence: Evidence  # that it was calibrated on
     stage_scores: dict[str, float]  # on the images that chose
 
     @property
@@ -81,24 +83,25 @@ def select(
             best = candidate
 
     samples = best.evidence(mask)
-    head_logits = np.concatenate([sample.logits for sample in samples])
-    labels = np.concatenate([sample.split.labels for sample in samples])
     blend = blends[best.stage]
-    card = calibrate(context.scheme, best.model.card, blend_heads(head_logits, blend), labels)
-    return Selection(best, blend, card, scores)
+    evidence = Evidence.joined(
+        [sample.split for sample in samples],
+        [blend_heads(sample.logits, blend) for sample in samples],
+    )
+    card = calibrate(context.scheme, best.model.card, evidence.logits, evidence.labels)
+    card = recall_targets.fit(context.scheme, card, evidence)
+    return Selection(best, blend, card, evidence, scores)
 
 
 def changes_answers(trained: TrainedStages) -> bool:
     """Return whether a selection can change an image's labels. A temperature alone cannot."""
     model = trained.candidates[0].model
-    has_thresholds = model.card.thresholds is not None
+    has_thresholds = bool(model.card.thresholds or model.card.recall_targets)
     return len(trained.candidates) > 1 or len(model.network.heads) > 1 or has_thresholds
 
 
-def cross_fit(
-    evaluation: Evaluation, trained: TrainedStages, card: Card, context: ClassifierContext
-) -> Evaluation:
-    """Return `evaluation`, the kept model's on the unseen images, with cross-fitted figures."""
+def cross_fit(trained: TrainedStages, context: ClassifierContext) -> tuple[np.ndarray, np.ndarray]:
+    """Return each unseen image's row and thresholds, by the selection that other folds make."""
     scheme, images = context.scheme, trained.unseen_images
     folds = splitting.folds(images, CROSS_FITTING_FOLDS, context.recipe.seed)
     rows, thresholds = {}, {}  # by the image's position
@@ -109,20 +112,8 @@ def cross_fit(
         for image, row in zip(members.tolist(), fold_rows, strict=True):
             rows[image] = row
             thresholds[image] = selection.card.thresholds or ()
-    figures = scheme.evaluate(
-        card,
-        evaluation.split,
-        images,
-        np.array([rows[image] for image in range(len(images))]),
-        np.array([thresholds[image] for image in range(len(images))]),
-    )
-    return replace(
-        figures,
-        groups=evaluation.groups,
-        folds=evaluation.folds,
-        problems=evaluation.problems,
-        cross_fitted=True,
-    )
+    in_order = range(len(images))
+    return np.array([rows[i] for i in in_order]), np.array([thresholds[i] for i in in_order])
 
 
 # Whether to tune
@@ -201,16 +192,21 @@ def calibrate(scheme: LabelScheme, card: Card, logits: np.ndarray, labels: np.nd
     return card.changed(thresholds=scheme.fit_thresholds(scheme.scores(card, logits), labels))
 
 
-def calibration_sample(out_of_fold: HeadLogits) -> HeadLogits | None:
+def calibration_sample(out_of_fold: HeadLogits, scarce_classes: np.ndarray) -> HeadLogits | None:
     """Return some training images to calibrate on beside few validation images, if any will do.
 
-    A class that lies in one fold is left out, since the heads that scored it never saw it.
+    It has more images of the mask `scarce_classes`. A class that lies in one fold is left out,
+    since the heads that scored it never saw it.
     """
     out_of_fold = out_of_fold.scorable()
     split, classes = out_of_fold.split, out_of_fold.logits.shape[2]
     is_in_one_fold = splitting.groups_with_each_class(split, classes) < 2
     has_unseen_class = splitting.has_any_class(split, is_in_one_fold)
-    mask = fixed_sample(split, MAX_CALIBRATION_SAMPLE) & ~has_unseen_class
+    mask = fixed_sample(split, MAX_CALIBRATION_SAMPLE)
+    for label in np.flatnonzero(scarce_classes).tolist():
+        examples = split.has_class(label)
+        mask[examples] |= fixed_sample(split.where(examples), MAX_CALIBRATION_SAMPLE)
+    mask &= ~has_unseen_class
     return out_of_fold.where(mask) if mask.any() else None
 
 

@@ -9,6 +9,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.results import Evaluation, Findings, Prediction, Score
+from resnetkit.tasks import recall
 from resnetkit.tasks.classification import outputs
 from resnetkit.tasks.classification.predictor import Classifier, ExportRunner, Runner
 from resnetkit.tasks.classification.preview import ClassifierPreview
@@ -74,8 +75,13 @@ class Classification(Task):
         best = prediction.top[:1]
         if prediction.label is None:
             answer = f"no label (best: {_scores_text(best)})"
-        else:
+        elif prediction.labels or prediction.label == best[0].label:
             answer = _scores_text(prediction.labels or best)
+        else:
+            answer = (
+                f"{prediction.label} {prediction.score:.1%} "
+                f"(reaches its threshold; best: {_scores_text(best)})"
+            )
         if prediction.unfamiliar:
             answer += " (unfamiliar)"
         yield f"{prediction.path}: {answer}"
@@ -85,12 +91,12 @@ class Classification(Task):
 
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-        present = [score for score in result.per_class if score.images]
         mix_ups = [cell for cell in result.confusion if cell.label != cell.predicted]
         labelled = {cell.label for cell in result.confusion}
         predicted = {cell.predicted for cell in result.confusion}
         return template, {
-            "classes": sorted(present, key=lambda score: (score.recall, -score.images)),
+            "classes": recall.weakest_first(result.per_class),
+            "recall_summary": list(recall.summary(result.per_class)),
             "mix_ups": sorted(mix_ups, key=lambda cell: -cell.images)[:MIX_UPS_SHOWN],
             "confused_classes": len(labelled | predicted),
         }
@@ -113,6 +119,7 @@ class Classify(Classification):
         if len(result.per_class) > 5:
             figures += f", top-5 {result.top5:.2%}"
         yield f"{figures}, on {images}."
+        yield from recall.summary(result.per_class)
 
 
 class Multilabel(Classification):
@@ -133,6 +140,7 @@ class Multilabel(Classification):
 
     def summary(self, result: Evaluation, images: str) -> Iterator[str]:
         yield f"mAP {result.map or 0:.2%}, F1 {result.f1 or 0:.2%}, on {images}."
+        yield from recall.summary(result.per_class)
 
 
 def _only_for_detectors(flag: str) -> ResnetkitError:

@@ -14,7 +14,7 @@ from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
 from resnetkit.results.runs import Run
-from resnetkit.tasks import planning, timing
+from resnetkit.tasks import planning, recall, timing
 from resnetkit.tasks.classification import heads, minutes, recipes, starting_weights
 from resnetkit.tasks.classification.batches import largest_short_side
 from resnetkit.tasks.classification.context import ClassifierContext
@@ -84,6 +84,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             teacher=teacher.card if teacher else None,
         )
         draft = planning.adapt_to_data(setup, draft, data)
+        _check_recall(draft.recipe, data)
         if draft.start and "model" not in setup.overrides:
             draft = self._with_best_weights(draft, data)
         if draft.recipe.schedule.minutes:
@@ -260,6 +261,17 @@ def _resolve(settings: Settings, context: RecipeContext, start: Model | None) ->
             "--minutes to plan."
         )
     return recipe
+
+
+def _check_recall(recipe: ClassifierRecipe, data: DividedData) -> None:
+    """Refuse a `--recall` that the validation images and any out-of-fold scores cannot serve."""
+    if not recipe.recall:
+        return
+    splits = divide(data.dataset, data.held_out)
+    evidence = [splits.held_out["val"]] if "val" in splits.held_out else []
+    if recipe.name == FINETUNE and len(splits.classes) <= heads.MAX_CLASSES_FOR_FOLDS:
+        evidence.append(heads.fitting_sample(splits.train, recipe).scorable)
+    recall.refuse_too_few(recipe.recall, splits.classes, evidence)
 
 
 def _size_of_start(draft: ClassifierDraft) -> Settings:
