@@ -114,6 +114,37 @@ def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
         assert [ours[key] for key in keys] == pytest.approx(scorer.stats[:2], abs=1e-9)
 
 
+def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detector, boxes):
+    label = detector["per_class"][0]["label"]
+    result = fine_tune(detector, boxes, "--steps", 1, "--recall", f"{label}=0.99")
+    card, run = stored_card(result["run"]), result["run"]
+    (target,) = card["recall_targets"]
+    min_score = card["detection"]["min_score"]
+    assert target["threshold"] < min_score
+
+    def thresholded(answer):
+        return answer["score"] >= (target["threshold"] if answer["label"] == label else min_score)
+
+    lines = as_json("predict", run, boxes / "val2017", "--precision", "fp32")
+    every = as_json("predict", run, boxes / "val2017", "--precision", "fp32", "--min-score", 0)
+    assert all_objects(lines) == list(filter(thresholded, all_objects(every)))
+
+    hits = 0
+    for line, (_, truths) in zip(lines, SCENES["val"].values(), strict=True):
+        hits += sum(iou >= 0.5 for iou in overlaps(line, truths))
+    scored = as_json("eval", run, boxes, "--precision", "fp32")
+    assert scored["misses_per_image"] == (20 - hits) / 10
+    assert scored["false_alarms_per_image"] == (len(all_objects(lines)) - hits) / 10
+    assert scored["per_class"][0]["target_recall"] == 0.99
+    rows = csv_rows(Path(run, "predictions.csv"))
+    cells = {(cell["label"], cell["predicted"]): cell["images"] for cell in scored["confusion"]}
+    assert Counter((row["label"], row["predicted"]) for row in rows) == cells
+
+    assert "The classes are" in refusal("train", boxes, *SMALL, "--recall", "unicorn=0.9")
+    localize = ["--task", "localize", "--recall", f"{label}=0.9"]
+    assert "Leave out --recall" in refusal("train", boxes, "--model=cifar-resnet8", *localize)
+
+
 def test_predict_counts_at_the_stored_minimum_score_and_eval_says_what_that_finds(detector, boxes):
     point = as_json("eval", detector["run"], boxes, "--precision", "fp32")["operating_point"]
     assert point["min_score"] == as_json("info", detector["run"])["detection"]["min_score"]

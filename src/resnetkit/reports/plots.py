@@ -197,7 +197,7 @@ def confusion(cells: Sequence[Confusion], classes: Sequence[str]) -> str:
     for cell in cells:
         if cell.label in positions:
             counts[positions[cell.label], positions.get(cell.predicted, other)] += cell.images
-    row_labels = [_class_label(name) for name in classes]
+    row_labels = [_class_label(name or "(background)") for name in classes]
     column_labels = list(row_labels)
     if any(column == other for _, column in counts):
         column_labels.append("(any other)")

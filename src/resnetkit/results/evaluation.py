@@ -38,7 +38,7 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Confusion:
-    """One cell of the confusion matrix."""
+    """One cell of the confusion matrix. A detector's counts objects, and "" is the background."""
 
     label: str
     predicted: str
@@ -82,6 +82,12 @@ class Evaluation(Result):
     # Of a detector, over all classes at its own minimum score.
     operating_point: OperatingPoint | None = None
     false_alarms: int | None = None  # at that score. Images with no objects have no other figure.
+    # Also at that score. An object that is taken for another class is a miss and a false alarm.
+    misses_per_image: float | None = None
+    misses_interval: tuple[float, float] | None = None  # 95%
+    false_alarms_per_image: float | None = None
+    false_alarms_interval: tuple[float, float] | None = None
+    any_class_recall: float | None = None  # the objects that get a box, whatever its class
     # localize
     top5_error: float | None = None
     true_class_error: float | None = None

@@ -41,3 +41,20 @@ def proportion_interval(proportion: float | None, groups: np.ndarray) -> Interva
         return None
     size = effective_sample_size(groups)
     return wilson(proportion * size, size)
+
+
+def mean_count_interval(counts: np.ndarray, groups: np.ndarray) -> Interval:
+    """Return the 95% interval of the mean of counts, such as each image's false alarms.
+
+    It is Poisson's score interval, widened as far as the groups' totals vary more than Poisson's.
+    """
+    totals, sizes = np.bincount(groups, counts), np.bincount(groups)
+    total, group_count = totals.sum(), np.count_nonzero(sizes)
+    dispersion = 1.0
+    if total and group_count > 1:
+        variance = np.square(totals - sizes * counts.mean()).sum() * group_count / (group_count - 1)
+        dispersion = max(1, variance / total)
+    events = total / dispersion
+    centre, spread = events + Z_95**2 / 2, Z_95 * math.sqrt(events + Z_95**2 / 4)
+    scale = dispersion / len(counts)
+    return float(max(0, centre - spread) * scale), float((centre + spread) * scale)

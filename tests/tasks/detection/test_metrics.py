@@ -1,12 +1,17 @@
 """Average precision and the minimum score, against figures worked by hand and scikit-learn."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.metrics import precision_recall_curve
 
+from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.objects import Objects
 from resnetkit.results import Object
-from resnetkit.tasks.detection import metrics
+from resnetkit.tasks import rates
+from resnetkit.tasks.detection import metrics, outcomes
+from resnetkit.tasks.detection.predictor import Detections
 
 A = (0, 0, 20, 20)
 B = (30, 30, 50, 50)
@@ -58,6 +63,31 @@ def test_hits_on_crowds_and_difficult_objects_change_nothing():
     assert average_precisions([marked], [answers(A)]) == pytest.approx((1, 1, 1))
     assert average_precisions([marked], [with_extra_hits]) == pytest.approx((1, 1, 1))
     assert average_precisions([truth(A)], [with_extra_hits]) == pytest.approx((0.25, 0.25, 0.25))
+
+
+def test_the_confusion_matrix_by_hand():
+    corner, difficult = (60, 60, 80, 80), (150, 150, 170, 170)
+    objects = replace(truth(A, B, corner, difficult, difficult=[3]), labels=np.array([0, 1, 1, 0]))
+    split = Split.of_objects({"full": objects, "empty": truth()}, 2, None, LabelKind.BOXES)
+    # A hit, the wrong class, the first object again, a difficult one, and one that scores too low.
+    found = [*answers(A, B, A, difficult), Object("b", 0.2, corner)]
+    matched = metrics.MatchedSplit(split, [Detections(found), Detections([])], ["a", "b"])
+    by_image = outcomes.by_image(matched, np.full(5, 0.5))
+    cells = {(cell.label, cell.predicted): cell.images for cell in outcomes.confusion(by_image)}
+    assert cells == {("a", "a"): 1, ("b", "a"): 1, ("", "a"): 1, ("b", ""): 1}
+    *_, miss, empty = outcomes.table(split.names, by_image)
+    assert (miss, empty[:2]) == (["full", "b", "", 0.2, *corner], ["empty", None])
+
+
+@pytest.mark.parametrize(("mean", "shape", "copies"), [(0.05, 100, 1), (2, 100, 1), (2, 1, 1), (2, 1, 4)])
+def test_the_interval_of_mistakes_for_each_image_holds_their_true_mean(mean, shape, copies):
+    generator, groups = np.random.default_rng(0), np.arange(60).repeat(copies)
+    held = []
+    for _ in range(500):
+        counts = generator.poisson(generator.gamma(shape, mean / shape, 60))[groups]
+        low, high = rates.mean_count_interval(counts, groups)
+        held.append(low <= mean <= high)
+    assert 0.91 <= np.mean(held) <= 0.99
 
 
 def test_voc_counts_both_end_pixels():

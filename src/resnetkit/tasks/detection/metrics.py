@@ -266,6 +266,23 @@ class MatchedSplit:
         """The `coco_precisions` of the boxes. Index 0 is an IoU of 0.5."""
         return self._coco_precisions(of_masks=False)
 
+    @functools.cached_property
+    def object_scores(self) -> list[np.ndarray]:
+        """For each image, the score of the answer that finds each object, or 0 if none does."""
+        scores = [np.zeros(len(truth)) for truth in self.truths]
+        for row in np.flatnonzero(self.voc.is_hit).tolist():
+            scores[self.voc.images[row]][self.voc.outcomes[row]] = self.voc.scores[row]
+        return scores
+
+    def examples(self, label: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `object_scores` of a class's objects, and the image that each is in."""
+        scores = [
+            image_scores[truth.counted & (truth.labels == label)]
+            for truth, image_scores in zip(self.truths, self.object_scores, strict=True)
+        ]
+        images = np.repeat(np.arange(len(scores)), [len(of_image) for of_image in scores])
+        return np.concatenate(scores), images
+
     def mask_precisions(self) -> np.ndarray:
         return self._coco_precisions(of_masks=True)
 
@@ -287,8 +304,9 @@ class MatchedSplit:
         recall = hits / objects if objects else None
         return precision, recall
 
-    def false_alarm_count(self, min_score: float | np.ndarray) -> int:
-        return int(self.voc.is_false_alarm[self.voc.scores >= min_score].sum())
+    def count_by_image(self, rows: np.ndarray) -> np.ndarray:
+        """Return how many of each image's answers are in the mask `rows`, which is over `voc`."""
+        return np.bincount(self.voc.images[rows], minlength=len(self.truths))
 
     def _coco_precisions(self, of_masks: bool) -> np.ndarray:
         limit = COCO_MAX_DETECTIONS

@@ -41,12 +41,13 @@ class _Miss(NamedTuple):
     area: float
 
 
-def misses(matched: MatchedSplit, min_score: float) -> MistakeGallery:
-    """Return the objects that nothing finds at `min_score`.
+def misses(matched: MatchedSplit, min_scores: np.ndarray) -> MistakeGallery:
+    """Return the objects that nothing finds at `min_scores`, which has each class's.
 
     The classes take turns, the weakest first, so that a common one hides no other.
     """
-    by_class = _misses_by_class(matched, min_score)
+    by_class = _misses_by_class(matched, min_scores)
+    min_score_of = dict(zip(matched.classes, min_scores, strict=True))
     ap50 = {label: matched.box_precisions[0, :, label].mean() for label in by_class}
     turns = []
     for label, class_misses in by_class.items():
@@ -56,7 +57,8 @@ def misses(matched: MatchedSplit, min_score: float) -> MistakeGallery:
     cases = []
     for _, _, label, miss in sorted(turns)[:MAX_PICTURES]:
         box = matched.truths[miss.image].boxes[miss.object_index]
-        answers = [answer for answer in matched.answers[miss.image] if answer.score >= min_score]
+        answers = matched.answers[miss.image]
+        answers = [answer for answer in answers if answer.score >= min_score_of[answer.label]]
         nearest = _best_overlap(box, np.array([answer.box for answer in answers]))
         taken_for = "" if nearest is None else answers[nearest].label
         name = matched.split.names[miss.image]
@@ -65,29 +67,23 @@ def misses(matched: MatchedSplit, min_score: float) -> MistakeGallery:
     return MistakeGallery(_pictures(matched, cases, MISS_COLOUR), len(turns))
 
 
-def _misses_by_class(matched: MatchedSplit, min_score: float) -> dict[int, list[_Miss]]:
+def _misses_by_class(matched: MatchedSplit, min_scores: np.ndarray) -> dict[int, list[_Miss]]:
     """Return each class's misses: the lowest scored first, and among equals the largest."""
-    matches = matched.voc
-    scores = {}
-    for row in np.flatnonzero(matches.is_hit):
-        scores[matches.images[row], matches.outcomes[row]] = matches.scores[row]
-
     by_class: dict[int, list[_Miss]] = defaultdict(list)
     for image, truth in enumerate(matched.truths):
         for index in np.flatnonzero(truth.counted).tolist():
-            score = scores.get((image, index))
-            if score is None or score < min_score:
-                miss = _Miss(image, index, float(score or 0), float(areas(truth.boxes[index])))
-                by_class[int(truth.labels[index])].append(miss)
+            label, score = int(truth.labels[index]), float(matched.object_scores[image][index])
+            if not score or score < min_scores[label]:
+                by_class[label].append(_Miss(image, index, score, float(areas(truth.boxes[index]))))
     for class_misses in by_class.values():
         class_misses.sort(key=lambda miss: (miss.score, -miss.area))
     return by_class
 
 
-def false_alarms(matched: MatchedSplit, min_score: float) -> MistakeGallery:
+def false_alarms(matched: MatchedSplit, min_scores: np.ndarray) -> MistakeGallery:
     """Return the answers that match no object, the highest scored first."""
     matches = matched.voc
-    rows = np.flatnonzero(matches.is_false_alarm & (matches.scores >= min_score))
+    rows = np.flatnonzero(matches.is_false_alarm & (matches.scores >= min_scores[matches.labels]))
     cases = []
     for row in rows[:MAX_PICTURES]:
         image = matches.images[row]

@@ -74,9 +74,15 @@ class ObjectPredictor(Predictor[Picture, Detections]):
     def answer(
         self, path: str | None, output: Detections, top: int, min_score: float | None
     ) -> Prediction:
+        thresholds = {}
         if min_score is None:
             min_score = self.min_score
-        objects = [detection for detection in output.objects if detection.score >= min_score]
+            thresholds = {target.label: target.threshold for target in self.card.recall_targets}
+        objects = [
+            detection
+            for detection in output.objects
+            if detection.score >= thresholds.get(detection.label, min_score)
+        ]
         return Prediction(
             path,
             label=objects[0].label if objects else None,
@@ -90,8 +96,9 @@ class ObjectPredictor(Predictor[Picture, Detections]):
         notes = []
         some_are_empty = any(prediction.objects == [] for prediction in predictions)
         if some_are_empty and min_score is None and self.min_score:
+            exception = ", but for the classes of --recall" if self.card.recall_targets else ""
             notes.append(
-                f"Objects that score under {self.min_score} are left out of the answers. "
+                f"Objects that score under {self.min_score} are left out of the answers{exception}. "
                 "--min-score changes that."
             )
         totals: Counter[str] = Counter()

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings, Frozen
-from resnetkit.config.recipes import RELATIVE_LR, Fraction, Recipe, RecipeContext, Settings
+from resnetkit.config.recipes import RELATIVE_LR, Fraction, Recalls, Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.detection.boxes import centres, sides
@@ -61,6 +61,7 @@ class BoxTrainingSettings(Frozen):
 class BoxRecipe(Recipe):
     detector: DetectorSettings  # which the model's card keeps
     training: BoxTrainingSettings
+    recall: Recalls | None = None
 
     def epochs(self, images: int) -> float:
         return super().epochs(images * self.training.crops)

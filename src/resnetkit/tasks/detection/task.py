@@ -1,7 +1,7 @@
 """The tasks `detect`, `segment` and `localize`. What needs torch is in `torch_side.py`."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,10 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card, Design
 from resnetkit.core.errors import NoMasks, ResnetkitError, choose, counted
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Dataset, LabelKind
+from resnetkit.data.dataset import Dataset, LabelKind, Split
 from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Prediction
+from resnetkit.tasks import recall
 from resnetkit.tasks.detection import tiling
 from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable, dataset_writer
 from resnetkit.tasks.detection.predictor import (
@@ -70,6 +71,14 @@ class BoxTask(Task):
         if settings.category_ids and len(settings.category_ids) != len(card.classes):
             raise ValueError("it needs one category id for each class")
 
+    def check_recall(
+        self, asked: Mapping[str, float] | None, classes: Sequence[str], validation: Split | None
+    ) -> None:
+        """Refuse a `--recall` that a run with these validation images cannot serve."""
+        if asked and self.localizes:
+            raise ResnetkitError("A localizer always gives its five guesses. Leave out --recall.")
+        recall.refuse_too_few(asked, classes, [validation] if validation else [])
+
     def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
         return box_preview(dataset, self.localizes)
 
@@ -86,7 +95,11 @@ class BoxTask(Task):
         # The stored results of early runs have no operating point of their own.
         points = {point.min_score: point for point in findings.operating_points}
         point = result.operating_point or points.get(DEFAULT_MIN_SCORE)
-        return template, {"classes": weakest_first, "chosen": point}
+        return template, {
+            "classes": weakest_first,
+            "chosen": point,
+            "mistake_summary": list(_mistake_summary(result)),
+        }
 
 
 class Detect(BoxTask):
@@ -125,6 +138,7 @@ class Detect(BoxTask):
         if point and result.map is None:
             alarms = self.score_text(result)
             yield f"At a minimum score of {point.min_score} it gives {alarms} on {images}."
+            yield from _mistake_summary(result)
             yield "They have no objects, so there is no mAP."
             return
         if point:
@@ -132,6 +146,7 @@ class Detect(BoxTask):
             if point.precision is not None:
                 text += f", and {point.precision:.0%} of its boxes are right"
             yield f"At a minimum score of {point.min_score} {text}."
+        yield from _mistake_summary(result)
         yield f"mAP {result.map:.2%}, mAP@.5 {result.map50:.2%}, on {images}."
         if result.tiled:
             yield f"{result.tiled:,} of them went through the network in overlapping tiles."
@@ -191,6 +206,27 @@ class Localize(BoxTask):
             f"Given the true class it is {result.true_class_error:.2%}, "
             f"and {result.rpn_error:.2%} by the RPN alone."
         )
+
+
+def _mistake_summary(result: Evaluation) -> Iterator[str]:
+    """Yield a detector's mistakes for each image, and its weakest class."""
+    if not (result.misses_interval and result.false_alarms_interval):
+        return  # it is a localizer's result, or that of an earlier release
+
+    def with_interval(mean: float | None, noun: str, interval: tuple[float, float]) -> str:
+        return f"{mean:.2f} {noun} (95% interval {interval[0]:.2f} to {interval[1]:.2f})"
+
+    text = with_interval(
+        result.false_alarms_per_image, "false alarms", result.false_alarms_interval
+    )
+    if result.any_class_recall is None:
+        yield f"An image has on average {text}."
+        return
+    misses = with_interval(result.misses_per_image, "misses", result.misses_interval)
+    yield f"An image has on average {misses} and {text}."
+    if len(result.per_class) > 1:
+        yield f"Whatever the class, {result.any_class_recall:.0%} of the objects get a box."
+    yield from recall.summary(result.per_class)
 
 
 def _parse_options(options: TestOptions) -> TestOptions:

@@ -76,6 +76,7 @@ class BoxTrainer(Trainer[BoxPlan]):
         data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
         draft = planning.adapt_to_data(setup, draft, data)
         splits = self._splits(data, draft.recipe)
+        self.task.check_recall(draft.recipe.recall, splits.classes, splits.held_out.get("val"))
         if draft.recipe.schedule.minutes:
             budget = TimeBudget(setup, draft, splits, load_start)
             draft = budget.settle(self._choices_for_minutes(budget))
@@ -98,6 +99,7 @@ class BoxTrainer(Trainer[BoxPlan]):
             evaluation,
             evaluator.findings(per_image),
             images_per_second,
+            predictions=evaluator.table(name, per_image),
             evaluate_without=functools.partial(evaluator.without, name, per_image),
         )
 
@@ -283,11 +285,13 @@ class DetectorTrainer(BoxTrainer):
         """Choose the minimum score on the validation images, and give the figures at that score."""
         name, _ = splits.final
         validation = splits.held_out.get("val")
-        if name == "val":
-            model = self._with_best_min_score(model, evaluator, per_image)
-        elif validation:
-            answers = self._detect_all(evaluator, "val", validation, job)
+        if validation:
+            answers = per_image
+            if name != "val":
+                answers = self._detect_all(evaluator, "val", validation, job)
             model = self._with_best_min_score(model, evaluator, answers)
+            card = evaluator.fit_recall(model.card, job.recipe.recall, answers, self.reporter)
+            model = replace(model, card=card)
 
         evaluation = evaluator.summarise(name, per_image)
         if name == "val":
