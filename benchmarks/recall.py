@@ -42,7 +42,9 @@ def trial(photos, seed, options):
             return None
         scored = resnetkit.eval(result.run, photos / "val", threads=options.threads)
     score = next(score for score in scored.per_class if score.label == label)
-    print_row(photos.name, seed, label, result.stage, f"{score.recall:.3f}", f"{score.specificity:.3f}")
+    print_row(
+        photos.name, seed, label, result.stage, f"{score.recall:.3f}", f"{score.specificity:.3f}"
+    )
     return score
 
 

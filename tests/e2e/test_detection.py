@@ -115,8 +115,8 @@ def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
 
 
 def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detector, boxes):
-    label = detector["per_class"][0]["label"]
-    result = fine_tune(detector, boxes, "--steps", 1, "--recall", f"{label}=0.99")
+    label = "gem"
+    result = fine_tune(detector, boxes, "--steps", 1, "--recall", f"{label}=0.9999")
     card, run = stored_card(result["run"]), result["run"]
     (target,) = card["recall_targets"]
     min_score = card["detection"]["min_score"]
@@ -128,6 +128,7 @@ def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detecto
     lines = as_json("predict", run, boxes / "val2017", "--precision", "fp32")
     every = as_json("predict", run, boxes / "val2017", "--precision", "fp32", "--min-score", 0)
     assert all_objects(lines) == list(filter(thresholded, all_objects(every)))
+    assert min(answer["score"] for answer in all_objects(lines)) < min_score
 
     hits = 0
     for line, (_, truths) in zip(lines, SCENES["val"].values(), strict=True):
@@ -135,7 +136,8 @@ def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detecto
     scored = as_json("eval", run, boxes, "--precision", "fp32")
     assert scored["misses_per_image"] == (20 - hits) / 10
     assert scored["false_alarms_per_image"] == (len(all_objects(lines)) - hits) / 10
-    assert scored["per_class"][0]["target_recall"] == 0.99
+    targets = {score["label"]: score["target_recall"] for score in scored["per_class"]}
+    assert targets == {"blob": None, label: 0.9999}
     rows = csv_rows(Path(run, "predictions.csv"))
     cells = {(cell["label"], cell["predicted"]): cell["images"] for cell in scored["confusion"]}
     assert Counter((row["label"], row["predicted"]) for row in rows) == cells

@@ -93,12 +93,27 @@ def threshold_for(recall: float, scores: np.ndarray, groups: np.ndarray) -> floa
 def tolerance_factor(size: float, recall: float) -> float:
     """Return how many standard deviations a normal sample's tolerance limit is below its mean.
 
-    This is Natrella's approximation to a quantile of the non-central t distribution.
+    That is a quantile of the non-central t distribution, which is found here by bisection.
     """
-    z_recall, z_confidence = NormalDist().inv_cdf(recall), NormalDist().inv_cdf(CONFIDENCE)
-    a = 1 - z_confidence**2 / (2 * (size - 1))
-    b = z_recall**2 - z_confidence**2 / size
-    return (z_recall + math.sqrt(z_recall**2 - a * b)) / a
+    normal, freedom = NormalDist(), size - 1
+    # The sample's standard deviation over the true one has a scaled chi distribution.
+    reach = 6 / math.sqrt(freedom)
+    edges = np.linspace(max(0, 1 - reach), 1 + reach, 401)
+    spreads = (edges[:-1] + edges[1:]) / 2
+    densities = np.exp((freedom - 1) * np.log(spreads) - freedom * (spreads**2 - 1) / 2)
+
+    def confidence(factor: float) -> float:
+        margins = math.sqrt(size) * (factor * spreads - normal.inv_cdf(recall))
+        return float(np.average([normal.cdf(margin) for margin in margins], weights=densities))
+
+    low, high = -50.0, 50.0
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        if confidence(middle) < CONFIDENCE:
+            low = middle
+        else:
+            high = middle
+    return high
 
 
 # In results

@@ -80,10 +80,10 @@ def test_the_rank_is_the_highest_that_the_binomial_distribution_allows(examples,
     assert stats.binom.cdf(rank, examples, 1 - asked) > 0.1 - 1e-9
 
 
-@pytest.mark.parametrize("size", [5, 10, 40])
-def test_the_tolerance_factor_is_near_the_exact_one(size):
+@pytest.mark.parametrize("size", [2, 5, 10, 40, 2000])
+def test_the_tolerance_factor_is_that_of_the_non_central_t_distribution(size):
     exact = stats.nct.ppf(0.9, size - 1, stats.norm.ppf(0.95) * size**0.5) / size**0.5
-    assert recall.tolerance_factor(size, 0.95) == pytest.approx(exact, rel=0.05)
+    assert recall.tolerance_factor(size, 0.95) == pytest.approx(exact, rel=0.005)
 
 
 @pytest.mark.parametrize(("groups", "copies"), [(8, 1), (30, 1), (300, 1), (30, 10), (100, 3)])
@@ -163,7 +163,7 @@ def test_a_run_from_scratch_holds_images_out_for_it_and_resumes(tmp_path):
         ("0.95", "as CLASS=0.95"),
         ("a=95", "less than 1"),
         ("a=1", "less than 1"),
-        ("z=0.9", "The classes are a, b"),
+        ("z=0.9", "The classes are 'a', 'b'"),
         ("b=0.9", "needs 5 unrelated ones of 'b'"),
     ],
 )

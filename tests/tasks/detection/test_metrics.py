@@ -79,7 +79,9 @@ def test_the_confusion_matrix_by_hand():
     assert (miss, empty[:2]) == (["full", "b", "", 0.2, *corner], ["empty", None])
 
 
-@pytest.mark.parametrize(("mean", "shape", "copies"), [(0.05, 100, 1), (2, 100, 1), (2, 1, 1), (2, 1, 4)])
+@pytest.mark.parametrize(
+    ("mean", "shape", "copies"), [(0.05, 100, 1), (2, 100, 1), (2, 1, 1), (2, 1, 4)]
+)
 def test_the_interval_of_mistakes_for_each_image_holds_their_true_mean(mean, shape, copies):
     generator, groups = np.random.default_rng(0), np.arange(60).repeat(copies)
     held = []

@@ -386,7 +386,9 @@ class SeveralLabels(LabelScheme):
         hits = (predicted & split.labels).sum(0)
         f1_scores = 2 * hits[present] / (split.labels.sum(0) + predicted.sum(0))[present]
         per_class = [
-            replace(score, average_precision=precisions.get(label), threshold=card.thresholds[label])
+            replace(
+                score, average_precision=precisions.get(label), threshold=card.thresholds[label]
+            )
             for label, score in enumerate(_per_class(card, split, predicted.T, rows))
         ]
         return Evaluation(

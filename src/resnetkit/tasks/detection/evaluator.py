@@ -135,7 +135,7 @@ class BoxEvaluator(Evaluator[Picture, Detections]):
     def cross_fitted(
         self, evaluation: Evaluation, per_image: PerImage[Detections], seed: int
     ) -> Evaluation:
-        """Correct `evaluation` for having chosen the minimum score and any thresholds on the same images.
+        """Correct `evaluation` for having chosen the model's thresholds on the same images.
 
         Each image's precision and recall then count at the scores that other images would choose.
         """

@@ -98,8 +98,8 @@ class ObjectPredictor(Predictor[Picture, Detections]):
         if some_are_empty and min_score is None and self.min_score:
             exception = ", but for the classes of --recall" if self.card.recall_targets else ""
             notes.append(
-                f"Objects that score under {self.min_score} are left out of the answers{exception}. "
-                "--min-score changes that."
+                f"Objects that score under {self.min_score} are left out of the answers"
+                f"{exception}. --min-score changes that."
             )
         totals: Counter[str] = Counter()
         for prediction in predictions:

@@ -1,7 +1,7 @@
 """The tasks `detect`, `segment` and `localize`. What needs torch is in `torch_side.py`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card, Design
 from resnetkit.core.errors import NoMasks, ResnetkitError, choose, counted
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Dataset, LabelKind, Split
+from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Prediction
 from resnetkit.tasks import recall
@@ -70,14 +70,6 @@ class BoxTask(Task):
             raise ValueError("its pyramid has more levels than its architecture has stages")
         if settings.category_ids and len(settings.category_ids) != len(card.classes):
             raise ValueError("it needs one category id for each class")
-
-    def check_recall(
-        self, asked: Mapping[str, float] | None, classes: Sequence[str], validation: Split | None
-    ) -> None:
-        """Refuse a `--recall` that a run with these validation images cannot serve."""
-        if asked and self.localizes:
-            raise ResnetkitError("A localizer always gives its five guesses. Leave out --recall.")
-        recall.refuse_too_few(asked, classes, [validation] if validation else [])
 
     def preview(self, dataset: Dataset, short_side: int | None) -> InputPreview:
         return box_preview(dataset, self.localizes)

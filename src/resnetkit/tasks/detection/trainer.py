@@ -23,7 +23,7 @@ from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
-from resnetkit.tasks import continuing, planning, timing
+from resnetkit.tasks import continuing, planning, recall, timing
 from resnetkit.tasks.detection import batches, losses, recipes, starting
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.predictor import Detections
@@ -76,7 +76,7 @@ class BoxTrainer(Trainer[BoxPlan]):
         data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
         draft = planning.adapt_to_data(setup, draft, data)
         splits = self._splits(data, draft.recipe)
-        self.task.check_recall(draft.recipe.recall, splits.classes, splits.held_out.get("val"))
+        self._check_recall(draft.recipe, splits)
         if draft.recipe.schedule.minutes:
             budget = TimeBudget(setup, draft, splits, load_start)
             draft = budget.settle(self._choices_for_minutes(budget))
@@ -185,6 +185,13 @@ class BoxTrainer(Trainer[BoxPlan]):
         if card.detection.tile or draft.recipe.detector.tile:
             return {}
         return {"size": card.preprocessing.size, "long_side": card.detection.long_side}
+
+    def _check_recall(self, recipe: BoxRecipe, splits: Splits) -> None:
+        """Refuse a `--recall` that the validation images cannot serve."""
+        if recipe.recall and self.task.name == "localize":
+            raise ResnetkitError("A localizer always gives its five guesses. Leave out --recall.")
+        evidence = [splits.held_out["val"]] if "val" in splits.held_out else []
+        recall.refuse_too_few(recipe.recall, splits.classes, evidence)
 
     def _splits(self, data: DividedData, recipe: BoxRecipe) -> Splits:
         splits = divide(data.dataset, data.held_out, recipe.training.classes)
