@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,9 @@ from tensorboard_helpers import assert_events_hold_the_history
 from torchvision.ops import box_iou
 
 import resnetkit
+from resnetkit.core.progress import Reporter
+from resnetkit.weights import file
+from resnetkit.workflows.models import load_model
 
 SCENES = scenes(64, 10)
 
@@ -115,7 +118,7 @@ def test_coco_results_score_the_same_under_pycocotools(detector, boxes):
 
 
 def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detector, boxes):
-    label = "gem"
+    label = "blob"
     result = fine_tune(detector, boxes, "--steps", 1, "--recall", f"{label}=0.9999")
     card, run = stored_card(result["run"]), result["run"]
     (target,) = card["recall_targets"]
@@ -128,7 +131,13 @@ def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detecto
     lines = as_json("predict", run, boxes / "val2017", "--precision", "fp32")
     every = as_json("predict", run, boxes / "val2017", "--precision", "fp32", "--min-score", 0)
     assert all_objects(lines) == list(filter(thresholded, all_objects(every)))
-    assert min(answer["score"] for answer in all_objects(lines)) < min_score
+    # With a minimum score that nothing reaches, only the threshold lets answers through.
+    model = load_model(run, Reporter())
+    strict = model.card.changed(detection=model.card.detection.changed(min_score=0.999))
+    file.save(replace(model, card=strict), Path("strict.safetensors"))
+    kept = as_json("predict", "strict.safetensors", boxes / "val2017", "--precision", "fp32")
+    assert all_objects(kept) == [found for found in all_objects(lines) if found["label"] == label]
+    assert all_objects(kept)
 
     hits = 0
     for line, (_, truths) in zip(lines, SCENES["val"].values(), strict=True):
@@ -137,7 +146,7 @@ def test_a_recall_gives_one_class_a_threshold_that_predict_and_eval_obey(detecto
     assert scored["misses_per_image"] == (20 - hits) / 10
     assert scored["false_alarms_per_image"] == (len(all_objects(lines)) - hits) / 10
     targets = {score["label"]: score["target_recall"] for score in scored["per_class"]}
-    assert targets == {"blob": None, label: 0.9999}
+    assert targets == {"gem": None, label: 0.9999}
     rows = csv_rows(Path(run, "predictions.csv"))
     cells = {(cell["label"], cell["predicted"]): cell["images"] for cell in scored["confusion"]}
     assert Counter((row["label"], row["predicted"]) for row in rows) == cells
