@@ -171,7 +171,7 @@ def decide(
         )
         held_out = labelled.where(is_held_out).names
 
-    unscored = train.where(is_seen | is_predicted).names
+    unscored = list(train.where(is_seen | is_predicted).names)
     for split in _scored_splits(dataset).values():
         unscored += split.where(split.among(seen | split.unscored)).names
     _note_unscored(dataset, seen, reporter)
