@@ -4,7 +4,7 @@ NATIVE := src/resnetkit/backends/native
 CIFAR ?= cifar10
 PHOTOS ?=
 
-.PHONY: demo test test-windows lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-tools bench-wide
+.PHONY: demo test test-windows lint gpu-check bench bench-photos bench-scale bench-deploy bench-search bench-boxes bench-pixels bench-tools bench-wide
 
 demo: .venv/all.installed
 	$(BIN)/resnet demo
@@ -59,6 +59,11 @@ SETS ?= aquarium bccd iotkits
 bench-boxes: .venv/bench.installed
 	$(if $(BOXES),,$(error Give the folder of the data sets: make bench-boxes BOXES=folder))
 	$(BIN)/python benchmarks/detection.py $(foreach set,$(SETS),"$(BOXES)/$(set)") $(OPTIONS)
+
+# MASKS is one or more data sets of class masks or polygons. OPTIONS can be "--steps 500" or "--peers FPN".
+bench-pixels: .venv/bench.installed
+	$(if $(MASKS),,$(error Give the data: make bench-pixels MASKS="camvid iotkits"))
+	$(BIN)/python benchmarks/semantic.py $(MASKS) $(OPTIONS)
 
 # PHOTOS is class folders, and BOXES one folder of images with boxes. OPTIONS can be "--rows 'resnet info*'".
 bench-wide: .venv/bench.installed

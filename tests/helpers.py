@@ -41,6 +41,7 @@ LABELS = {
     "multilabel": LabelKind.SEVERAL_CLASSES,
     "detect": LabelKind.BOXES,
     "segment": LabelKind.MASKS,
+    "semantic": LabelKind.PIXELS,
 }
 TINY = {"model": "cifar-resnet8", "recipe": "paper"}
 

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pixel_helpers
 import pytest
 from box_helpers import FEWEST, scene
 from helpers import FIXTURES, TINY, Crash, save, stop_at
@@ -126,6 +127,13 @@ def test_distilling_with_every_augmentation(few, start):
 def test_training_on_boxes(boxes, start, task, settings):
     stopped_and_resumed(boxes, FEWEST | settings, model=start, task=task)
     assert resnetkit.eval("run", boxes, report="page.html").images == 2
+
+
+def test_training_on_pixels(start):
+    data = pixel_helpers.mask_folders(Path("data"), {"train": 6, "val": 2})
+    stopped_and_resumed(data, pixel_helpers.SMALL | {"frozen_stages": 1}, model=start)
+    on_device = resnetkit.eval("run", data, report="page.html", precision="fp32")
+    assert on_device.miou == pytest.approx(resnetkit.eval("run", data, **ON_CPU).miou, abs=2e-3)
 
 
 def test_a_detectors_export_agrees_with_the_device(tmp_path):

@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pixel_helpers
 import pytest
 import typer
 from box_helpers import FEWEST, coco, scene, scenes
@@ -57,7 +58,7 @@ SURFACE = {
     "eval": Command("model data", f"split protocol ensemble refine tiles report group {READING}"),
     "predict": Command(
         "model paths",
-        "top min_score csv maps sort embeddings draw coco dataset format every protocol "
+        "top min_score csv maps sort embeddings masks draw coco dataset format every protocol "
         "ensemble refine tiles",
         f"{HARDWARE} progress stream",
     ),
@@ -84,7 +85,7 @@ KEYS = {
         "split images top1 top5 interval map f1 mirrored per_class confusion unknown_classes "
         "problems report notes protocol ensemble map50 voc_11_point voc_all_point mask_map "
         "mask_map50 top5_error true_class_error rpn_error refined task operating_point tiled "
-        "groups folds cross_fitted"
+        "groups folds cross_fitted miou pixel_accuracy"
     ),
     results.TrainResult: (
         "top1 run architecture recipe steps seconds images_per_second device precision stages "
@@ -93,14 +94,14 @@ KEYS = {
     results.DemoResult: "top1 run predictions",
     results.Prediction: (
         "path label score top labels activation_map error objects drawing counts tiles frame "
-        "seconds unfamiliar"
+        "seconds unfamiliar areas masks mask_file"
     ),
     results.OperatingPoint: "min_score precision recall",
-    results.Object: "label score box mask",
+    results.Object: "label score box mask area",
     results.CheckResult: "images classes task splits problems notes groups report",
     results.ModelInfo: (
         "architecture depth parameters macs layers classes task preprocessing origin detection "
-        "notes"
+        "segmentation notes"
     ),
     results.KnownNames: "architectures weights recipes data notes",
     results.Written: "out notes",
@@ -118,7 +119,8 @@ KEYS = {
     results.Score: "label score",
     results.ClassScore: (
         "label images precision recall average_precision threshold objects ap50 target_recall "
-        "false_alarms specificity auc recall_interval specificity_interval auc_interval"
+        "false_alarms specificity auc recall_interval specificity_interval auc_interval "
+        "iou dice iou_interval dice_interval"
     ),
     results.Confusion: "label predicted images",
     Problem: "kind path detail",
@@ -249,6 +251,13 @@ def test_format_7_of_a_detr(name):
     best = stored_answer(name, scene(1002)[0]).objects[0]  # its weights are random
     assert (best.label, best.score) == ("blob", pytest.approx(0.7311, abs=1e-3))
     assert best.box == pytest.approx((0, 26.24, 45.75, 64), abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["semantic-7.safetensors", "semantic-7.onnx"])
+def test_format_7_of_a_model_for_pixels(name):
+    image, labels = pixel_helpers.scene(1002)
+    expected = {label: (labels == at).sum() for at, label in enumerate(pixel_helpers.NAMES)}
+    assert stored_answer(name, image).areas == pytest.approx(expected, rel=0.1)
 
 
 def test_format_1_of_a_localizer():

@@ -22,6 +22,7 @@ from resnetkit.core import extras
 FULL = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]
 SMALL = tomllib.loads(text_of(ROOT / "deploy/pyproject.toml"))["project"]
 CLASSIFIER, DETECTOR = str(FIXTURES / "export-1.onnx"), str(FIXTURES / "detector-1.onnx")
+SEGMENTER = str(FIXTURES / "semantic-7.onnx")
 HIDE_MODULES = """
 import sys
 for name in set({absent}) - set(sys.modules) - sys.stdlib_module_names:
@@ -109,13 +110,20 @@ def test_exports_give_the_full_installs_answers(small):
         ["predict", str(FIXTURES / "export-6.onnx"), "deep.png", "deep.tif"],
         ["predict", DETECTOR, "new", "--tiles", "64"],
         ["predict", str(FIXTURES / "detr-7.onnx"), "new", "--min-score", "0.01"],
+        ["predict", SEGMENTER, "new", "--tiles", "64"],
+        ["info", SEGMENTER],
         ["predict", DETECTOR, "draft/annotations/instances_default.json"],
         ["info", str(FIXTURES / "export-layers-1.onnx")],
         ["info", str(FIXTURES / "export-5.onnx")],
     ]
-    ((status, _, errors),) = run_each(small, [["predict", DETECTOR, "new", *outputs]])
-    assert (status, errors.count("Wrote")) == (0, 4)
-    assert len(list(Path("drawn").iterdir())) == 1
+    pixel_outputs = ["--csv=areas.csv", "--masks=masks", "--draw=tinted"]
+    writing = [
+        ["predict", DETECTOR, "new", *outputs],
+        ["predict", SEGMENTER, "new", *pixel_outputs],
+    ]
+    written = [(status, errors.count("Wrote")) for status, _, errors in run_each(small, writing)]
+    assert written == [(0, 4), (0, 3)]
+    assert [len(list(Path(name).iterdir())) for name in ("drawn", "masks", "tinted")] == [1, 1, 1]
 
     outcomes = run_each(small, [[*command, "--json"] for command in commands])
     for command, (status, output, errors) in zip(commands, outcomes, strict=True):
@@ -163,7 +171,9 @@ def test_an_export_whose_name_is_not_unicode_opens():
     assert as_json("info", copy) == as_json("info", CLASSIFIER)
 
 
-@pytest.mark.parametrize("model", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
+@pytest.mark.parametrize(
+    "model", [CLASSIFIER, DETECTOR, SEGMENTER], ids=["classifier", "detector", "segmenter"]
+)
 def test_it_serves(small, model):
     photo = save(scene(1002)[0], Path("a.png"))
     process = small(STOPPABLE, "serve", model, "--port", 0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pixel_helpers
 import pytest
 from box_helpers import CROWD, CROWD_SIZE, scene, white_share
 from helpers import FIXTURES, model_file, picture
@@ -197,6 +198,26 @@ def test_boxes_are_in_place_with_their_classes_colours_and_counts(detector, page
         == len({(one["label"], c) for one, c in zip(found["objects"], colours, strict=True)})
         == 2
     )
+
+
+def test_classes_of_pixels_are_tinted_and_listed_with_their_areas(page):
+    image, labels = pixel_helpers.scene(1002)
+    content = encoded(image, "PNG")
+    with serving(batcher_of(FIXTURES / "semantic-7.onnx"), token=None) as client:
+        answer = client.post("/predict?preview=true", files=files(content)).json()
+        page.goto(str(client.base_url))
+        drop(page, {"a.png": content})
+        expect(page.locator("tr")).to_have_count(3)
+    (prediction,), (preview,) = answer["predictions"], answer["previews"]
+    assert page.locator("tr").all_inner_texts() == [
+        f"{label}\t{area:,} px\t{area / labels.size:.1%}"
+        for label, area in prediction["areas"].items()
+    ]
+    assert page.locator("article img").get_attribute("src").endswith(preview["jpeg"])
+    shown = np.asarray(Image.open(io.BytesIO(base64.b64decode(preview["jpeg"]))))
+    colour = list(bytes.fromhex(preview["colours"]["disc"][1:]))
+    halfway = np.mean([colour, pixel_helpers.COLOURS[1]], 0)
+    assert np.median(shown[labels == 1], 0) == pytest.approx(halfway, abs=25)
 
 
 def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(batcher, locked, page):

@@ -33,6 +33,7 @@ FORMAT_OF_FIXTURE = {
     "classifier-6.safetensors": 6,
     "detr-7.safetensors": 7,
     "run-2/model.safetensors": 5,
+    "semantic-7.safetensors": 7,
 }
 JSON_VALUE = re.compile(r'(?<=: )("[^"]*"|\[[^]]*\]|[\w.]+)')
 JUNK = [

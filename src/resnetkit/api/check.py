@@ -61,7 +61,7 @@ def check(
         report=str(report_file) if report_file else None,
         notes=list(reporter.notes),
     )
-    if dataset.label_kind.has_objects:
+    if dataset.label_kind.has_boxes:
         result = _with_object_counts(result, dataset)
 
     if items_file:

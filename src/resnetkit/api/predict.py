@@ -24,6 +24,7 @@ def predict(
     maps: PathLike | None = None,
     sort: PathLike | None = None,
     embeddings: PathLike | None = None,
+    masks: PathLike | None = None,
     draw: PathLike | None = None,
     coco: PathLike | None = None,
     dataset: PathLike | None = None,
@@ -64,7 +65,7 @@ def predict(
         raise ResnetkitError("--format is the layout that --dataset writes. Add --dataset FOLDER.")
     targets = predicting.output_paths(
         files={"csv": csv, "coco": coco, "embeddings": embeddings},
-        folders={"maps": maps, "draw": draw, "dataset": dataset, "sort": sort},
+        folders={"maps": maps, "masks": masks, "draw": draw, "dataset": dataset, "sort": sort},
     )
     hardware = Hardware.checked(device, precision, threads, backend)
 

@@ -40,7 +40,8 @@ Task = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="classify, multilabel, detect, segment or localize. By default the data decides.",
+        help="classify, multilabel, detect, segment, semantic or localize. "
+        "By default the data decides.",
     ),
 ]
 Layout = Annotated[
@@ -79,7 +80,7 @@ Tiles = Annotated[
     str | None,
     Option(
         metavar="auto|off|N",
-        help="For a detector: see images in overlapping tiles of N px. By default auto.",
+        help="For boxes or pixels: see images in overlapping tiles of N px. By default auto.",
     ),
 ]
 Ensemble = Annotated[
@@ -223,8 +224,12 @@ def predict(
         str | None,
         Option(metavar="FILE", help="Also write each image's features, as a row of a .npy file."),
     ] = None,
+    masks: Annotated[
+        str | None, Option(metavar="FOLDER", help="Also write each pixel's class, as a PNG.")
+    ] = None,
     draw: Annotated[
-        str | None, Option(metavar="FOLDER", help="Also write the images with their boxes.")
+        str | None,
+        Option(metavar="FOLDER", help="Also write the images with their boxes or masks."),
     ] = None,
     coco: Annotated[
         str | None, Option(metavar="FILE", help="Also write the boxes as COCO results.")

@@ -213,6 +213,7 @@ def _model(result: results.ModelInfo) -> Iterator[str]:
         details = {
             "Preprocessing": result.preprocessing,
             "Detection": result.detection,
+            "Segmentation": result.segmentation,
             "Origin": result.origin,
         }
         for name, value in details.items():

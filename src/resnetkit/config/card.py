@@ -92,7 +92,7 @@ class Preprocessing(Frozen):
 
     crop    scales the short side to `scale_to`, and takes the centre square of `size`
     squash  scales both sides to `size`
-    whole   for boxes: scales the short side to `size`, and cuts nothing off
+    whole   for boxes and pixels: scales the short side to `size`, and cuts nothing off
     """
 
     size: Side
@@ -211,6 +211,26 @@ class Detection(DetectorSettings):
         return self
 
 
+def _check_stride(stride: int) -> int:
+    if stride not in (1, 2, 4):
+        raise ValueError("it must be 1, 2 or 4")
+    return stride
+
+
+class DecoderSettings(Frozen):
+    """What shapes a network for pixels. It is also a section of their recipe."""
+
+    channels: Annotated[int, Field(ge=8, le=1024)] = 128
+    stride: Annotated[int, AfterValidator(_check_stride)]  # of its logits
+    tile: Annotated[int, Field(ge=MIN_TILE, le=100_000)] | None = None
+
+
+class Segmentation(DecoderSettings):
+    """The settings of a network for pixels, with what came from its training."""
+
+    image_side: Positive  # the short side of a typical training image
+
+
 class RecallTarget(Frozen):
     """A class that must not be missed. It is answered wherever its score reaches `threshold`."""
 
@@ -237,6 +257,7 @@ class Card(Frozen):
     # An image is unfamiliar if it is further than this from the file's summary of features.
     unfamiliar_above: Annotated[float, Field(ge=0)] | None = None
     detection: Detection | None = None
+    segmentation: Segmentation | None = None
     # The `training_record` of this model, and of those that it learnt from.
     trained_on: str = Field("", repr=False)
 

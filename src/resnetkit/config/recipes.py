@@ -105,6 +105,15 @@ class RecipeContext:
     filter_scale: float = 0
     classes: int = 1
 
+    def backbone_rate(self, lr: float) -> float:
+        """Return a backbone's learning rate under Adam, as a fraction of `lr`, to two digits.
+
+        Adam's step ignores the size of the weights, which differs tenfold between published models.
+        """
+        if not self.filter_scale:  # it starts from random weights
+            return 1
+        return float(f"{min(1, RELATIVE_LR * self.filter_scale / lr):.2g}")
+
 
 class _FlatKey(NamedTuple):
     """Where one of the keys that users see is kept."""

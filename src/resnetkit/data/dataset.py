@@ -15,6 +15,7 @@ from PIL import Image
 from resnetkit.config.card import EIGHT_BITS, Windowing
 from resnetkit.core.problems import Problem
 from resnetkit.data.objects import Objects
+from resnetkit.data.regions import Regions
 from resnetkit.data.sources.memory import Memory
 from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.wrappers import Windowed
@@ -33,10 +34,15 @@ class LabelKind(enum.Enum):
     SEVERAL_CLASSES = "several classes for each image"
     BOXES = "boxes"
     MASKS = "boxes with masks"
+    PIXELS = "a class for each pixel"  # the objects are `Regions`
+
+    @property
+    def has_boxes(self) -> bool:
+        return self in (LabelKind.BOXES, LabelKind.MASKS)
 
     @property
     def has_objects(self) -> bool:
-        return self in (LabelKind.BOXES, LabelKind.MASKS)
+        return self.has_boxes or self is LabelKind.PIXELS
 
 
 def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
@@ -110,6 +116,12 @@ class Split:
         if self.label_kind is LabelKind.ONE_CLASS:
             return [int(self.labels[index])]
         return np.flatnonzero(self.labels[index]).tolist()
+
+    def regions(self, index: int) -> Regions:
+        """Return the labels of an image that has a class for each pixel."""
+        regions = self.objects[self.names[index]]
+        assert isinstance(regions, Regions)
+        return regions
 
     def has_class(self, label: int) -> np.ndarray:
         """Return a mask of the images that have the class `label`."""

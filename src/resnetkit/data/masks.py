@@ -102,9 +102,9 @@ def expand(encoded: Any) -> np.ndarray:
         return coco.decode(encoded) > 0
 
 
-def area(encoded: Any) -> int:
-    """Return the number of pixels in a compressed RLE."""
-    return int(coco.area(encoded))
+def area(*encoded: Any) -> int:
+    """Return the number of pixels that are in any of these compressed RLEs."""
+    return int(coco.area(coco.merge(list(encoded))))
 
 
 def sampled(encoded: Rle, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Pictures for people to look at, in reports and on the server's page."""
 
 import base64
+import colorsys
 import io
+from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
@@ -9,6 +11,21 @@ from resnetkit.data.dataset import Split
 
 SIDE = 160  # of a picture in a gallery, in pixels
 JPEG_QUALITY = 80
+GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
+
+Colour = tuple[int, ...]
+
+
+class Overlay(NamedTuple):
+    """A picture with an answer drawn on it."""
+
+    picture: Image.Image
+    colours: dict[str, str]  # of each class that it may show, as #rrggbb
+
+
+def class_colour(label: int, brightness: float) -> Colour:
+    channels = colorsys.hsv_to_rgb(label * GOLDEN_ANGLE % 1, 1, brightness)
+    return tuple(round(255 * channel) for channel in channels)
 
 
 def base64_jpeg(picture: Image.Image) -> str:

@@ -18,8 +18,10 @@ from resnetkit.data.tree import Tree, is_image
 
 SEAL, SEAL_FORMAT = ".predictions.json", 1
 LABEL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".txt", ".xml")
+MASK_KEY = "resnetkit classes"  # of the text in a mask's PNG, which has a class on each line
 REMEDY_FOR_SCORING = (
-    f"Once you have checked them, delete the table's column 'score', or the folder's {SEAL}."
+    f"Once you have checked them, delete the table's column 'score', or the folder's {SEAL}; "
+    "or save masks again without their metadata."
 )
 
 

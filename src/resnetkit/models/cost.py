@@ -1,15 +1,17 @@
 """Parameters and multiply-adds, counted on the real module."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from resnetkit.config.architectures import Architecture
-from resnetkit.models.network import Stage, meta_network
+from resnetkit.models.network import Stage, meta_network, shapes_only
 from resnetkit.results import Layer
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class MacCounter(TorchFunctionMode):
@@ -59,6 +61,28 @@ def measure(
         macs = head.fc.weight.numel()
         rows.append(Layer("intermediate", [classes], _parameter_count(head), macs))
     return rows
+
+
+def with_zero_weights(build: Callable[[], M]) -> M:
+    """Return a network to count on, without the time that random weights would take."""
+    with shapes_only():
+        network = build().eval()
+    _allocate(network)
+    for tensor in network.state_dict().values():
+        tensor.zero_()
+    return network
+
+
+def row(
+    name: str, parts: Sequence[nn.Module | None], run: Callable[[], Tensor], times: int = 1
+) -> Layer:
+    """Count the parameters of `parts`, and the multiply-adds of calling `run` so many times."""
+    with MacCounter() as counter:
+        shape = list(run().shape[1:])
+    if times > 1:
+        shape.insert(0, times)
+    parameters = sum(_parameter_count(part) for part in parts if part is not None)
+    return Layer(name, shape, parameters, times * counter.macs)
 
 
 def _count(layers: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, int]:

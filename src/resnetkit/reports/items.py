@@ -15,7 +15,7 @@ def json_lines(dataset: Dataset) -> bytes:
     lines = []
     for split_name, split in dataset.splits.items():
         for index, name in enumerate(split.names):
-            objects = split.objects.get(name)
+            objects = split.objects[name] if split.label_kind.has_boxes else None
             item = {
                 "path": name,
                 "split": split_name,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from resnetkit.config.card import Detection, Preprocessing
+from resnetkit.config.card import Detection, Preprocessing, Segmentation
 from resnetkit.core.problems import Problem
 from resnetkit.results.evaluation import Evaluation, Mistake, Result
 from resnetkit.results.predictions import Prediction
@@ -80,6 +80,7 @@ class ModelInfo(Result):
     preprocessing: Preprocessing | None
     origin: str | None
     detection: Detection | None = None
+    segmentation: Segmentation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,11 @@ class ClassScore:
     recall_interval: tuple[float, float] | None = None
     specificity_interval: tuple[float, float] | None = None
     auc_interval: tuple[float, float] | None = None
+    # For semantic, where precision and recall count pixels too. The intervals are 95%.
+    iou: float | None = None
+    dice: float | None = None
+    iou_interval: tuple[float, float] | None = None
+    dice_interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Evaluation(Result):
     # classify
     top1: float | None = None
     top5: float | None = None
-    interval: tuple[float, float] | None = None  # 95%, of top1
+    interval: tuple[float, float] | None = None  # 95%, of top1 or of miou
     # multilabel; detect and segment also have `map`
     map: float | None = None
     f1: float | None = None
@@ -92,8 +97,11 @@ class Evaluation(Result):
     top5_error: float | None = None
     true_class_error: float | None = None
     rpn_error: float | None = None
+    # semantic
+    miou: float | None = None
+    pixel_accuracy: float | None = None
     # How the scores were taken.
-    tiled: int | None = None  # how many of the images a detector saw in tiles
+    tiled: int | None = None  # how many of the images were seen in tiles
     refined: bool = False
     mirrored: bool = False
     protocol: str = "center"
@@ -199,5 +207,5 @@ class Metric:
     loss: float
     train_error: float
     split: str | None = None
-    error: float | None = None  # on `split`: 1 - top1, or 1 - map
+    error: float | None = None  # on `split`: 1 - top1, 1 - map or 1 - miou
     event: str | None = None  # a change of rate that a measurement set off at this step

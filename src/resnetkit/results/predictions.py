@@ -16,6 +16,7 @@ class Object:
     score: float
     box: tuple[float, float, float, float]  # x1, y1, x2, y2 in the upright original's pixels
     mask: dict[str, Any] | None = None  # COCO's run-length encoding, over the whole image
+    area: int | None = None  # of the mask, in pixels
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,7 @@ class Prediction:
     # Whether it is unlike the training images; None if the model cannot tell.
     unfamiliar: bool | None = None
     warning: str | None = None  # if its depth or its values are not those that the model is for
+    areas: dict[str, int] | None = None  # from a model with masks: each class's pixels
+    # For semantic: COCO's run-length encoding of each class that has any pixels.
+    masks: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
+    mask_file: str | None = None

@@ -10,7 +10,7 @@ from resnetkit.data.decode import Upload
 from resnetkit.data.inputs import ImageInputs
 from resnetkit.data.pictures import base64_jpeg
 from resnetkit.results import Prediction
-from resnetkit.tasks.predictor import Predictor
+from resnetkit.tasks.predictor import Predicted, Predictor
 
 PREVIEW_SIDE = 960
 
@@ -29,6 +29,7 @@ class Preview:
     jpeg: str  # in base64
     width: int  # of the upright original, whose pixels the boxes are in
     height: int
+    colours: dict[str, str]  # of each class that is tinted on it, as #rrggbb
 
 
 @dataclass(frozen=True)
@@ -117,16 +118,16 @@ class RequestBatcher:
             options = batch[index].options
             prediction = self.predictor.prediction(name, outcome, options.top, options.min_score)
             preview = None
-            if options.preview and not prediction.error:
-                preview = _preview(inputs, index)
+            if options.preview and isinstance(outcome, Predicted):
+                preview = self._preview(inputs, index, outcome.output)
             answers.append(ImageAnswer(prediction, preview))
         return answers
 
-
-def _preview(inputs: ImageInputs, index: int) -> Preview:
-    # Asking for a short side lets a large JPEG be decoded at a fraction of its size.
-    picture = inputs.image(index, PREVIEW_SIDE // 4)
-    picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-    picture.info.clear()
-    width, height = inputs.original_size(index)
-    return Preview(base64_jpeg(picture), width, height)
+    def _preview(self, inputs: ImageInputs, index: int, output: object) -> Preview:
+        # Asking for a short side lets a large JPEG be decoded at a fraction of its size.
+        picture = inputs.image(index, PREVIEW_SIDE // 4)
+        picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+        picture, colours = self.predictor.overlay(picture, output)
+        picture.info.clear()
+        width, height = inputs.original_size(index)
+        return Preview(base64_jpeg(picture), width, height, colours)

@@ -58,9 +58,10 @@ class ServerMetrics:
             self._images.inc()
             if prediction.unfamiliar:
                 self._unfamiliar.inc()
-            if prediction.label is None:
+            classes = _answered_classes(prediction)
+            if not classes:
                 self._unlabelled.inc()
-            for name in _answered_classes(prediction):
+            for name in classes:
                 self._count_class(name)
 
     def response(self) -> Response:
@@ -82,7 +83,9 @@ class ServerMetrics:
 
 
 def _answered_classes(prediction: Prediction) -> list[str]:
-    """Return the class of each object, or each of several labels, or else the one label."""
+    """Return the class of each object, region or label, or else the one label."""
+    if prediction.masks:
+        return list(prediction.masks)
     if prediction.label is None:
         return []
     answers = prediction.objects or prediction.labels

@@ -59,10 +59,8 @@ class Writer:
     def finish(self, predictions: Sequence[Prediction]) -> None:
         """Complete the output. If the job stopped early, `predictions` are the finished ones."""
 
-    def save_picture(
-        self, picture: Image.Image, index: int, kind: str, frame: int | None = None
-    ) -> str:
-        """Save a picture of the format `kind` in the folder `target`, and return its path.
+    def numbered_path(self, index: int, kind: str, frame: int | None = None) -> Path:
+        """Return the path for a picture of the format `kind` in the folder `target`.
 
         Its name starts with the image's number, since two images may have one name.
         """
@@ -71,7 +69,13 @@ class Writer:
         stem = f"{index + 1:0{digits}}-{files[index].stem[:LONGEST_STEM]}"
         if frame is not None:
             stem += f"-{frame:06}"
-        path = self.target / f"{stem}.{kind}"
+        return self.target / f"{stem}.{kind}"
+
+    def save_picture(
+        self, picture: Image.Image, index: int, kind: str, frame: int | None = None
+    ) -> str:
+        """Save a picture at its `numbered_path`, and return that."""
+        path = self.numbered_path(index, kind, frame)
         buffer = io.BytesIO()
         picture.save(buffer, kind, quality=90)
         write_atomically(path, buffer.getvalue())

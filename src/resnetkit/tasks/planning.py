@@ -23,7 +23,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import splitting
 from resnetkit.data.checks import depths, inspection
 from resnetkit.data.checks.inspection import Checked, training_split
-from resnetkit.data.dataset import Dataset, Split
+from resnetkit.data.dataset import Dataset, LabelKind, Split
 from resnetkit.data.sources.caches import Thumbnails
 from resnetkit.results.runs import StoredPlan
 from resnetkit.tasks import continuing, mirroring, splits
@@ -114,10 +114,14 @@ def continues_users_model(draft: Draft[Any]) -> bool:
 def refuse_forgetting(setup: TrainingSetup, draft: Draft[Any]) -> None:
     """Stop a run that goes on from the user's model, if it would lose classes unasked."""
     assert draft.start
-    is_same_family = bool(draft.start.card.detection) == setup.dataset.label_kind.has_objects
+    card, kind = draft.start.card, setup.dataset.label_kind
+    is_same_family = (bool(card.detection), bool(card.segmentation)) == (
+        kind.has_boxes,
+        kind is LabelKind.PIXELS,
+    )
     if is_same_family and not draft.recipe.data.forget_classes:
         classes = splits.divide(setup.dataset, []).classes
-        continuing.refuse_forgetting(draft.recipe.model, draft.start.card, classes)
+        continuing.refuse_forgetting(draft.recipe.model, card, classes)
 
 
 def check_and_divide(

@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from resnetkit.backends.onnx import Export
-from resnetkit.config.card import Card, Preprocessing
+from resnetkit.config.card import MIN_TILE, Card, Preprocessing
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import ResnetkitError, UnreadableImage, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data.inputs import ImageInputs
+from resnetkit.data.pictures import Overlay
 from resnetkit.data.transforms.preprocess import fits_already
 from resnetkit.data.workers import chunks, map_batches
 from resnetkit.results import Prediction
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from resnetkit.weights.file import Model
 
 CENTER = "center"  # the default protocol
+OFF = "off"  # for --tiles
 DEFAULT_TOP = 5  # how many classes a prediction ranks
 # Pixels in a batch. A CPU is fastest when the maps stay in its cache.
 CPU_PIXELS = 8 * 224 * 224
@@ -189,6 +191,10 @@ class Predictor(ImageLoader[P], Generic[P, O]):
     def answer(self, path: str | None, output: O, top: int, min_score: float | None) -> Prediction:
         """Return one image's answer. A `min_score` of None stands for the task's default."""
 
+    def overlay(self, picture: Image.Image, output: O) -> Overlay:
+        """Return a picture of an image, with the part of its answer that a page cannot draw."""
+        return Overlay(picture, {})
+
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         """Return any notes for the user about these answers."""
         return []
@@ -212,6 +218,18 @@ class Predictor(ImageLoader[P], Generic[P, O]):
             return Prediction(path, error=predicted)
         answer = self.answer(path, predicted.output, top, min_score)
         return replace(answer, warning=predicted.warning) if predicted.warning else answer
+
+
+def parse_tiles(option: int | str) -> int | str:
+    """Return `--tiles` as AUTO, OFF or a tile's side."""
+    text = str(option).strip().lower()
+    if text in (AUTO, OFF):
+        return text
+    if text.isdecimal() and len(text) < 7 and int(text) >= MIN_TILE:
+        return int(text)
+    raise ResnetkitError(
+        f"--tiles is auto, off, or a tile's side of {MIN_TILE} pixels or more, not '{option}'."
+    )
 
 
 def check_limits(top: int, min_score: float | None) -> None:

@@ -13,11 +13,13 @@ from resnetkit.results.runs import StoredPlan
 from resnetkit.tasks.classification.task import Classify, Multilabel
 from resnetkit.tasks.detection.task import Detect, Localize, Segment
 from resnetkit.tasks.protocol import Task
+from resnetkit.tasks.semantic.task import Semantic
 from resnetkit.weights.header import damaged_card
 
 # Of the tasks that take one kind of labels, the first is the default.
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Classify(), Multilabel(), Detect(), Localize(), Segment())
+    task.name: task
+    for task in (Classify(), Multilabel(), Detect(), Localize(), Segment(), Semantic())
 }
 
 
@@ -51,10 +53,11 @@ def recipe_names() -> list[str]:
 
 
 def setting_fields() -> dict[str, FieldInfo]:
-    """Return every key that `--set` takes, for any task."""
+    """Return every key that `--set` takes, for any task. A shared key has its first field."""
     fields: dict[str, FieldInfo] = {}
     for task in TASKS.values():
-        fields |= task.recipe_type.flat_fields()
+        for key, field in task.recipe_type.flat_fields().items():
+            fields.setdefault(key, field)
     return fields
 
 

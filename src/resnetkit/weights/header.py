@@ -38,6 +38,7 @@ def upgrade(header: dict[str, Any]) -> dict[str, Any]:
     5. Adds `trained_on`.
     6. Adds `preprocessing.windowing`.
     7. Adds the design `detr`, with `detection.transformer`; and `recall_targets`.
+       Also adds the task `semantic`, with `segmentation`.
 
     Each added field but `windowing` has a default that means what its absence meant.
     """

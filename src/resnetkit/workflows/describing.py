@@ -97,5 +97,6 @@ def _model_info(
         preprocessing=card.preprocessing if card else None,
         origin=card.origin if card else None,
         detection=card.detection if card else None,
+        segmentation=card.segmentation if card else None,
         notes=reporter.notes,
     )

@@ -64,9 +64,9 @@ def score(
         lost = counted(sum(unknown.values()), "label")
         reporter.note(f"The model lacks {listing(unknown)}, which leaves {lost} unscored.")
 
-    # Twins would make an interval too narrow, and only accuracy has one. A run knows its own twins.
+    # Twins would make an interval too narrow, if the score has one. A run knows its own twins.
     is_own_data = plan is not None and reading.is_runs_data(dataset, plan)
-    has_interval = task.label_kind is LabelKind.ONE_CLASS and name != "train"
+    has_interval = task.label_kind in (LabelKind.ONE_CLASS, LabelKind.PIXELS) and name != "train"
     if has_interval and not is_own_data and finds_twins(plan):
         images = caching_miniatures(images)
     evaluator = task.torch_side().evaluator(predictor)

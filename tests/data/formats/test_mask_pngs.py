@@ -74,7 +74,8 @@ def test_instance_masks_get_no_problem(tmp_path):
         tmp_path / "data",
         lambda seed, boxes: Image.fromarray(painted(enumerate(boxes[: 1 + seed % 2], 1))),
     )
-    assert opened("data")[1] == []
+    assert opened("data", "segment")[1] == []
+    assert "--layout instance-masks" in refusal("check", "data")  # 1 and 2 could be classes too
 
 
 @pytest.mark.parametrize(
@@ -85,9 +86,9 @@ def test_instance_masks_get_no_problem(tmp_path):
         (lambda _, boxes: painted([(1, boxes[0])]) + 1, "no background"),
     ],
 )
-def test_masks_that_could_be_semantic_are_read_only_under_a_stated_layout(tmp_path, values, sign):
+def test_masks_that_could_be_semantic_are_objects_only_if_stated(tmp_path, values, sign):
     folder(tmp_path / "data", lambda seed, boxes: Image.fromarray(values(seed, boxes)))
-    message = refusal("check", "data")
+    message = refusal("check", "data", "--task", "segment")
     assert sign in message and "--layout instance-masks" in message
     boxes, problems = opened("data", layout="instance-masks")
     assert (len(boxes["all"]), problems) == (12, [])
@@ -102,4 +103,4 @@ def test_masks_that_could_be_semantic_are_read_only_under_a_stated_layout(tmp_pa
 )
 def test_anti_aliased_masks_are_named(tmp_path, soften):
     folder(tmp_path / "data", lambda _, boxes: soften(Image.fromarray(painted([(255, boxes[0])]))))
-    assert "looks anti-aliased" in refusal("check", "data")
+    assert "looks anti-aliased" in refusal("check", "data", "--task", "segment")

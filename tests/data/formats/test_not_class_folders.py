@@ -19,7 +19,7 @@ def mask(like, seed, blur=0):
     ("images", "masks", "ending", "blur"),
     [
         ("scans", "outlines", "", 0),
-        ("DUTS-Image", "DUTS-Mask", "", 2),
+        ("photos", "mattes", "", 2),
         ("lesion", "lesion truth", "_segmentation", 0),
     ],
 )

@@ -14,7 +14,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, groups
 from resnetkit.data.checks import depths, duplicates
-from resnetkit.data.dataset import Dataset, Split, training_images
+from resnetkit.data.dataset import Dataset, LabelKind, Split, training_images
 from resnetkit.data.deep import Decoded
 from resnetkit.data.sources.caches import Thumbnails, ThumbnailSource
 from resnetkit.data.sources.protocol import ImageSource
@@ -104,7 +104,13 @@ def training_split(dataset: Dataset) -> Split:
             f"{dataset.path} has no training images, only {listing(dataset.splits)}. Add some."
         )
     classes = list(itertools.compress(dataset.classes, split.counts(len(dataset.classes))))
-    if dataset.label_kind.has_objects:
+    if dataset.label_kind is LabelKind.PIXELS:
+        if len(classes) < 2 or len(split) < 2:
+            raise ResnetkitError(
+                f"{dataset.path} needs at least two training images, and two classes in their "
+                f"masks. It has {len(split):,}, with {listing(classes) or 'no class'}."
+            )
+    elif dataset.label_kind.has_objects:
         if not classes or len(split) < 2:
             raise ResnetkitError(
                 f"{dataset.path} needs at least two training images, and an object. Add some."
@@ -290,7 +296,7 @@ def _small_class_problems(dataset: Dataset) -> list[Problem]:
     train = training_images(dataset.splits)
     if train is None:
         return []
-    if dataset.label_kind.has_objects:
+    if dataset.label_kind.has_boxes:
         noun, counts = "object", _object_counts(train, len(dataset.classes))
     else:
         noun, counts = "image", train.counts(len(dataset.classes))

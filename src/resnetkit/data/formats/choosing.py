@@ -17,6 +17,7 @@ from resnetkit.data.formats import (
     beside_folders,
     box_tables,
     catalogue,
+    class_masks,
     class_tables,
     coordinates,
     folders,
@@ -57,6 +58,10 @@ def read(tree: Tree, request: Request) -> Dataset:
 
 
 def wrong_kind(path: Path, wanted: LabelKind | None) -> ResnetkitError:
+    if wanted is LabelKind.PIXELS:
+        return ResnetkitError(
+            f"This task needs masks or polygons, and {path} has none. {unread.TO_MASKS}"
+        )
     if wanted and wanted.has_objects:
         return ResnetkitError(
             f"This task needs boxes, and {path} has none. Give data such as VOC, COCO or YOLO."
@@ -91,7 +96,9 @@ class _Choice:
     def notes_on_others(self, winner: Reading) -> list[str]:
         remarks = []
         for other in self._readings:
-            if other.match.has_objects and not winner.match.has_objects:
+            if other.format is class_masks.FORMAT and other is not winner:
+                remarks.append(f"{other}. To use that instead, pass --task semantic.")
+            elif other.match.has_objects and not winner.match.has_objects:
                 remarks.append(f"{other}. To use that instead, pass --task detect.")
             elif other.confidence is Confidence.LABEL_FILES and other is not winner:
                 remarks.append(f"{other}. To use that instead, {other.how_to_choose}.")

@@ -13,6 +13,7 @@ import numpy as np
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import masks, vocabulary
 from resnetkit.data.formats import label_files, mask_pngs, voc
+from resnetkit.data.formats.mask_values import MaskSurvey
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.pipeline.finding import Namesakes
@@ -24,7 +25,6 @@ LAYOUT = "instance PNGs"
 # Older versions of labelme keep arrays in the plainly named folders, and PNGs in the first here.
 MASK_FOLDERS = ("segmentationobjectpng", *voc.MASK_FOLDERS, "pedmasks")
 OTHER_LABELS = (".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv")
-THIN = 0.1  # a value is a mere line if a smaller fraction of its pixels start a 2 x 2 block of it
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,11 @@ def read(match: FormatMatch, request: Request) -> Inventory:
 
 NEEDS = "images/ beside masks/, whose PNGs have a value for each object"
 FORMAT = Format("instance-masks", LAYOUT, NEEDS, detect, read, may_lie_side_by_side=False)
+
+
+def has_pngs(tree: Tree) -> bool:
+    """Return whether the tree has this layout's folders."""
+    return bool(_folders(tree))
 
 
 def _folders(tree: Tree) -> list[_Folders]:
@@ -101,16 +106,16 @@ def _read_folders(inventory: Inventory, folders: _Folders, is_stated: bool) -> N
 
     names_objects = file_name(folders.masks).lower() != "masks"
     if value_sets and not (class_files or names_objects or is_stated):
-        doubt = _sign_of_classes(value_sets, has_background, has_class_list=bool(classes.names))
+        doubt = sign_of_classes(value_sets, has_background, has_class_list=bool(classes.names))
         if doubt:
             raise ResnetkitError(
                 f"The PNGs in {tree.root / folders.masks} could be semantic masks, with a value "
                 f"for each class and not for each object: {doubt}. If each value is one object, "
-                f"pass --layout {FORMAT.name}. Otherwise convert the objects to COCO."
+                f"pass --layout {FORMAT.name}. Otherwise pass --task semantic."
             )
 
 
-def _sign_of_classes(
+def sign_of_classes(
     value_sets: list[set[int]], has_background: bool, has_class_list: bool
 ) -> str | None:
     """Return why masks with these values may be semantic ones, if they may."""
@@ -129,19 +134,11 @@ def _sign_of_classes(
 
 def _refuse_soft_edges(pixels: np.ndarray) -> None:
     """Anti-aliasing, resizing and JPEG leave many values along edges, each of them an object."""
-    corner = pixels[:-1, :-1]
-    is_solid = (
-        (corner == pixels[1:, :-1]) & (corner == pixels[:-1, 1:]) & (corner == pixels[1:, 1:])
-    )
-    areas, solid_areas = _areas(pixels), _areas(corner[is_solid])
-    thin_count = sum(solid_areas.get(value, 0) < THIN * area for value, area in areas.items())
-    if thin_count >= max(2, len(areas) / 2):
+    survey = MaskSurvey.of(pixels)
+    values = survey.areas.keys() - {0}
+    thin_count = sum(map(survey.is_thin, values))
+    if thin_count >= max(2, len(values) / 2):
         raise UnusableLabels(
-            f"it looks anti-aliased or resized: {thin_count} of its {len(areas)} values lie only "
+            f"it looks anti-aliased or resized: {thin_count} of its {len(values)} values lie only "
             "along edges. Save masks with one value for each object, and no smoothing"
         )
-
-
-def _areas(pixels: np.ndarray) -> dict[int, int]:
-    values, counts = np.unique(pixels[pixels > 0], return_counts=True)
-    return dict(zip(values.tolist(), counts.tolist(), strict=True))

@@ -44,7 +44,10 @@ def class_list(inventory: Inventory, place: str) -> ClassList:
     files = [place + name for name in tree.files(place, *CLASS_LISTS)]
     files = files or list(tree.files("", *CLASS_LISTS))
     lines = inventory.lines(files[0]) if files else []
-    lines = [line for line in lines if not line.startswith("#")]
+    return parse_class_list([line for line in lines if not line.startswith("#")])
+
+
+def parse_class_list(lines: list[str]) -> ClassList:
     classes = ClassList()
     for index, line in enumerate(lines):
         match = CVAT_CLASS.fullmatch(line)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, listing
+from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, as_typed, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
@@ -44,9 +44,7 @@ NOT_LABEL_WORDS = {
     *("split", "valid", "patient", "study", "site", "hospital", "experiment", "batch", "session"),
     "video",
 }
-TO_INSTANCES = (
-    "resnetkit finds separate objects, and does not label each pixel. Convert the objects to COCO."
-)
+TO_MASKS = "Put the images in images/, and their masks under the same names in masks/."
 IF_CLASSES = "If the folders are the classes after all, pass --layout folders."
 
 
@@ -63,12 +61,13 @@ def in_their_files(inventory: Inventory) -> str | None:
             if _are_masks(root, images[masks], images[others], is_named):
                 return (
                     f"{root} looks like semantic masks: '{masks}' holds those of '{others}'. "
-                    f"{TO_INSTANCES} {IF_CLASSES}"
+                    f"{TO_MASKS} {IF_CLASSES}"
                 )
     if _are_cases_with_masks(inventory, images):
         return (
             f"{root} looks like images with masks, in a folder for each case "
-            f"({listing(images, 3)}). Convert the objects to COCO. {IF_CLASSES}"
+            f"({listing(images, 3)}). To learn the masks, pass --task semantic, and keep each case "
+            f"on one side of the split with {as_typed('--group', '^[^/]+/')}. {IF_CLASSES}"
         )
     for names in itertools.islice(images.values(), SAMPLED):
         stated = _labels_beside(inventory.tree, names)

@@ -138,7 +138,8 @@ def _roles(file: ParquetFile, names_in_card: ClassNames, request: Request) -> _R
         raise ResnetkitError(
             f"{file.path} pairs each image with another, "
             f"in {listing(set(images) - {roles.image})}, "
-            "as for semantic segmentation. That is not read: it needs a column of classes."
+            "as for semantic segmentation. Parquet needs a column of classes. "
+            "Save masks as files in masks/, beside images/."
         )
     if not others:
         raise ResnetkitError(

@@ -111,7 +111,7 @@ SETS = (
         ("annotations/list.txt", "annotations/trainval.txt", "annotations/test.txt", "images"),
         {
             "annotations/xmls": "boxes, which --task detect reads",
-            "annotations/trimaps": "semantic masks are not read",
+            "annotations/trimaps": "masks, which --task semantic reads",
         },
     ),
     PublishedSet(

@@ -20,21 +20,21 @@ TO_CLASSES = (
 )
 TO_IMAGES = "Save the images as PNG or JPEG files, in one folder for each class."
 TO_BOXES = "Convert the labels to COCO, YOLO or PASCAL VOC."
-TO_INSTANCES = not_class_folders.TO_INSTANCES
+TO_MASKS = not_class_folders.TO_MASKS
 UNREAD_ARCHIVES = (".7z", ".rar", ".zst", ".lz4", ".z01", ".zip.001")
 
 # Each layout's remedy, then patterns that must all match the ends of paths in it.
 # A folder's path ends in a slash.
 ARRANGEMENTS = {
-    "Cityscapes": (TO_INSTANCES, "(gtfine|gtcoarse|leftimg8bit)/"),
+    "Cityscapes": (TO_MASKS, "(gtfine|gtcoarse|leftimg8bit)/"),
     "KITTI": (TO_BOXES, "image_2/", "(label_2|calib|velodyne|semantic|instance)/"),
     "Supervisely": (TO_BOXES, "ann/[^/]+[.]json", "img/"),
     "MVTec AD, for anomaly detection": (TO_CLASSES, "ground_truth/", "train/good/"),
     "MOTChallenge": (TO_BOXES, "img1/", "(seqinfo[.]ini|gt/gt[.]txt|det/det[.]txt)"),
     "WIDER FACE": (TO_BOXES, "wider_face_split/"),
     "Open Images": (TO_BOXES, "[^/]*class-descriptions[^/]*[.]csv", "[^/]*annotations[^/]*[.]csv"),
-    "DAVIS": (TO_INSTANCES, "annotations/(480p|1080p|full-resolution)/"),
-    "ADE20K": (TO_INSTANCES, "(objectinfo150[.]txt|index_ade20k[.](mat|pkl))"),
+    "DAVIS": (TO_MASKS, "annotations/(480p|1080p|full-resolution)/"),
+    "ADE20K": (TO_MASKS, "(objectinfo150[.]txt|index_ade20k[.](mat|pkl))"),
     "nuScenes": (TO_BOXES, "sample_annotation[.]json"),
     "Market-1501, for re-identification": (TO_CLASSES, "bounding_box_train/", "query/"),
     "Stanford Cars, with labels in MATLAB files": (
@@ -195,7 +195,11 @@ def _by_unknown_annotations(tree: Tree, paths: list[str]) -> FormatMatch | None:
     annotations = list(filter(vocabulary.is_among_annotations, paths))
     masks = list(filter(is_image, annotations))
     if masks and len(masks) < sum(map(is_image, paths)):
-        return _refusal(tree, "semantic masks", masks[0], TO_INSTANCES, Confidence.HINT)
+        message = (
+            f"{tree.path} seems to have semantic masks ({masks[0]}), but they do not pair with its "
+            f"images, are not flat in colour, or do not suit the task. {TO_MASKS}"
+        )
+        return FormatMatch(tree, masks[:1], None, Confidence.HINT, message)
 
     files = [name for name in annotations if not name.endswith("/")]
     files += [name for name in paths if vocabulary.may_hold_labels(file_name(name))]

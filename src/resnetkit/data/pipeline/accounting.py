@@ -35,7 +35,8 @@ class LabelCoverage:
         coverage = cls(listed, [], [], [])
         if inventory.tree.file or not inventory.reviews_side_files or not listed:
             return coverage
-        others = [image for image in inventory.tree.searchable_images if image not in listed]
+        used = listed | inventory.used_files  # those have any masks
+        others = [image for image in inventory.tree.searchable_images if image not in used]
         if not others:
             return coverage
         listed_stems = {without_suffix(file_name(image)) for image in listed}

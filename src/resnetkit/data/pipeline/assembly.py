@@ -3,7 +3,8 @@
 1. `finding` gives each item its image's file. Choosing a format may have done this already.
 2. `naming` turns its labels into the names of classes.
 3. `splits` says which split it is in.
-4. For shapes, `conventions` and `placing` give boxes in upright pixels.
+4. For shapes, `conventions` and `placing` give boxes in upright pixels. Where a class is wanted
+   for each pixel, `painting` gives regions, from those shapes or from class masks.
 5. Here the classes are numbered and the splits are built.
 
 Every step names what it leaves out in a problem, and `accounting` names the images that remain.
@@ -26,6 +27,7 @@ from resnetkit.data.pipeline import (
     conventions,
     finding,
     naming,
+    painting,
     placing,
     side_files,
     splits,
@@ -126,8 +128,12 @@ def _object_splits(
         if item.labels:
             inventory.report_unused(item.origin, "flags or categories that label the whole image")
 
-    images = placing.place_all(inventory, request)
-    classes = tuple(sorted(set[str]().union(*(image.classes for image in images))))
+    kind = LabelKind.PIXELS if inventory.has_class_masks else request.wanted or LabelKind.BOXES
+    if kind is LabelKind.PIXELS:
+        classes, images = painting.paint_all(inventory, request)
+    else:
+        images = placing.place_all(inventory, request)
+        classes = tuple(sorted(set[str]().union(*(image.classes for image in images))))
     accounting.refuse_mostly_damaged(inventory, len(images))
     # Images that are all said to be empty can be added to other data, or scored for false alarms.
     is_none_left_out = 0 < len(images) == len(inventory.listed_images)
@@ -145,7 +151,6 @@ def _object_splits(
         objects = replace(image.objects, labels=labels)
         by_split[image.item.split or UNSPLIT][image.item.image] = objects
     built = {}
-    kind = request.wanted or LabelKind.BOXES
     for name, objects_by_image in by_split.items():
         if any(map(len, objects_by_image.values())) or (objects_by_image and not classes):
             built[name] = Split.of_objects(objects_by_image, len(classes), inventory.images, kind)

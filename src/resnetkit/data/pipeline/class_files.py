@@ -83,10 +83,11 @@ def names_these_numbers(path: Path, classes: Collection[str]) -> bool:
     return bool(classes) and set(classes) <= set(map(str, read_map(path, set())))
 
 
-def read_map(path: Path, used: set[int]) -> dict[int, str]:
+def read_map(path: Path, used: set[int], may_repeat: bool = False) -> dict[int, str]:
     """Return a file's names by number, or nothing if it is not such a file.
 
-    `used` has the numbers that the labels use, which show where a plain list starts.
+    `used` has the numbers that the labels use, which show where a plain list starts. With
+    `may_repeat`, several numbers can have one name.
     """
     if not MAP_NAME.fullmatch(path.name) or vocabulary.split_mentioned(path.name):
         return {}
@@ -100,7 +101,7 @@ def read_map(path: Path, used: set[int]) -> dict[int, str]:
         names = {int(number): tidy(name) for number, name in pairs}
     except (ResnetkitError, UnusableLabels, OSError, ValueError):
         return {}
-    are_distinct = len(set(names.values())) == len(pairs)
+    are_distinct = len(names if may_repeat else set(names.values())) == len(pairs)
     are_names = all(name and not is_image(name) and not name.isdecimal() for name in names.values())
     return names if are_distinct and are_names else {}
 

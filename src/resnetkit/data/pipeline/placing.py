@@ -4,16 +4,19 @@ The *frame* is the size of the picture on which an image's shapes were drawn. It
 copy of the image, or the image as it is stored, before its EXIF orientation turns it upright.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 from pycocotools import mask as rle
 
 from resnetkit.core.errors import MAX_PIXELS, NoMasks, ResnetkitError, UnreadableImage, counted
 from resnetkit.core.problems import Problem
+from resnetkit.core.progress import Reporter
 from resnetkit.data import decode, masks
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.masks import Size
@@ -37,6 +40,10 @@ FIT_TOLERANCE = 0.05  # of a side: the overhang at which shapes no longer fit a 
 SAME_INSTANCE = 0.5  # IoU between an object's box and the box around its mask
 LEAST_ENCLOSED = 0.8  # of the box around a mask, inside a box that was drawn for the same object
 IN_PIXELS = (1, 1)  # the scale of coordinates that are pixels already
+WITH_MASKS = (LabelKind.MASKS, LabelKind.PIXELS)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(slots=True)
@@ -66,25 +73,50 @@ class PlacedImage:
         subject = f"a box of '{box.shape.label}' at {left:.0f}, {top:.0f} in {self.item.image}"
         self.problems.append(Problem(kind, self.item.origin, f"{subject} {detail}"))
 
+    @contextlib.contextmanager
+    def placing(self) -> Iterator[None]:
+        """Turn a fault in the image or its labels into the one problem that leaves it out."""
+        item = self.item
+        try:
+            yield
+        except UnreadableImage as error:
+            self.problems = [Problem("unreadable", item.image, error.reason)]
+        except UnusableLabels as fault:
+            detail = f"{fault}, so {item.image} is left out"
+            self.problems = [Problem("bad-labels", item.origin, detail)]
+
 
 def place_all(inventory: Inventory, request: Request) -> list[PlacedImage]:
     """Return the usable images with their boxes in upright pixels, and report on the rest."""
-    items = inventory.items
-    with_masks = request.wanted is LabelKind.MASKS
+    with_masks = request.wanted in WITH_MASKS
     place = functools.partial(_place, source=inventory.images, with_masks=with_masks)
-    batches = (items[rows.start : rows.stop] for rows in chunks(len(items), IMAGES_AT_ONCE))
-    images: list[PlacedImage] = []
-    for batch in map_batches(place, batches, THREADS, ahead=1):
-        images += batch
-        request.reporter.advance("reading labels", len(images), len(items))
+    images = on_threads(place, inventory.items, request.reporter)
     _settle_sideways_frames(inventory, images, place)
     _pair_small_masks(images, place)
 
     _check_masks(inventory, request, has_masks=any(image.has_masks for image in images))
     _refuse_boxes_outside(inventory, images)
     _refuse_mostly_lines(inventory)
-    _refuse_mostly_uncounted(inventory, images)
+    if request.wanted is not LabelKind.PIXELS:  # a crowd's pixels have its class like any others
+        _refuse_mostly_uncounted(inventory, images)
     _note_readings(inventory, images)
+    return usable(inventory, images)
+
+
+def on_threads(
+    work: Callable[[T], R], items: Sequence[T], reporter: Reporter, stage: str = "reading labels"
+) -> list[R]:
+    """Return the result of `work` for each item, and show the progress."""
+    batches = (items[rows.start : rows.stop] for rows in chunks(len(items), IMAGES_AT_ONCE))
+    results: list[R] = []
+    for batch in map_batches(work, batches, THREADS, ahead=1):
+        results += batch
+        reporter.advance(stage, len(results), len(items))
+    return results
+
+
+def usable(inventory: Inventory, images: list[PlacedImage]) -> list[PlacedImage]:
+    """Report the images' problems, and return those that are not left out."""
     for image in images:
         inventory.problems += image.problems
     return [image for image in images if image.objects is not None]
@@ -182,7 +214,7 @@ def _note_readings(inventory: Inventory, images: list[PlacedImage]) -> None:
 
 
 def _check_masks(inventory: Inventory, request: Request, has_masks: bool) -> None:
-    if request.wanted is LabelKind.MASKS and inventory.items and not has_masks:
+    if request.wanted in WITH_MASKS and inventory.items and not has_masks:
         raise NoMasks(
             f"{inventory.root} has boxes but no masks. Masks are polygons, ellipses, painted "
             "regions, or instance PNGs in SegmentationObject/ or masks/. "
@@ -196,14 +228,9 @@ def _place(
     item: Item, source: ImageSource, with_masks: bool, least_overlap: float = SAME_INSTANCE
 ) -> PlacedImage:
     image = PlacedImage(item, has_masks=item.instances is not None)
-    try:
+    with image.placing():
         stored_size, orientation = measure(source, item.image)
         _place_shapes(image, stored_size, orientation, with_masks, least_overlap)
-    except UnreadableImage as error:
-        image.problems = [Problem("unreadable", item.image, error.reason)]
-    except UnusableLabels as fault:
-        detail = f"{fault}, so {item.image} is left out"
-        image.problems = [Problem("bad-labels", item.origin, detail)]
     return image
 
 

@@ -5,10 +5,12 @@ import enum
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted
@@ -66,6 +68,7 @@ class Item:
     is_drawn_upright: bool = False
     unused_shape_count: int = 0  # of its lines, points and other shapes that enclose nothing
     instances: Path | None = None  # a PNG with one value for each object
+    class_mask: Callable[[], np.ndarray] | None = None  # reads a class map of the declared classes
     id: int | str | None = None  # the image's, in a COCO file
     # Why the image is left out, if so. Otherwise its objects would be taught as background.
     is_missing: bool = False
@@ -124,6 +127,7 @@ class Inventory:
     path: Path | None = None  # of the data, if that is not the tree's root
     format_name: str = ""  # for --layout; it is filled in when the format is picked
     is_resolved: bool = False  # whether images, splits and classes have been resolved
+    has_class_masks: bool = False  # whether the items have those in place of shapes
 
     # Images.
     source: ImageSource | None = None  # where they are, if they are not files in the tree

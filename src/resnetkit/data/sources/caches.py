@@ -23,7 +23,6 @@ from resnetkit.data.sources.wrappers import SourceWrapper
 
 MAX_THUMBNAIL_ASPECT = 4  # a longer photo is squashed to this
 MAX_REGION_BYTES = 10 << 30
-BYTES_PER_PIXEL = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +30,11 @@ class _StoredImage:
     offset: int  # in a `_PixelFile`
     width: int
     height: int
+    mode: str  # RGB or L
 
 
 class _PixelFile:
-    """Raw RGB images in a nameless temporary file: memory stays flat, and nothing is left."""
+    """Raw images in a nameless temporary file: memory stays flat, and nothing is left."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with this object
@@ -48,14 +48,14 @@ class _PixelFile:
             offset = self._file.seek(0, os.SEEK_END)
             if self._file.write(content) != len(content):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return _StoredImage(offset, image.width, image.height)
+        return _StoredImage(offset, image.width, image.height, image.mode)
 
     def read_rows(self, stored: _StoredImage, top: int, bottom: int) -> Image.Image:
-        row_bytes = BYTES_PER_PIXEL * stored.width
+        row_bytes = Image.getmodebands(stored.mode) * stored.width
         with self._lock:
             self._file.seek(stored.offset + row_bytes * top)
             content = self._file.read(row_bytes * (bottom - top))
-        return Image.frombytes("RGB", (stored.width, bottom - top), content)
+        return Image.frombytes(stored.mode, (stored.width, bottom - top), content)
 
 
 class Thumbnails:
@@ -124,7 +124,7 @@ class RegionCache:
 
     def _decode_and_store(self, index: int) -> Image.Image:
         image = self._decode(index)
-        length = BYTES_PER_PIXEL * image.width * image.height
+        length = len(image.getbands()) * image.width * image.height
         with self._lock:
             if index not in self._stored and length <= self._room:
                 self._room -= length

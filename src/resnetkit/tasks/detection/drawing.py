@@ -1,6 +1,5 @@
 """Objects drawn on an image: their masks, a frame around each, and tags that name them."""
 
-import colorsys
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,15 +10,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from resnetkit.core import extras
 from resnetkit.data import masks
+from resnetkit.data.pictures import Colour, class_colour
 from resnetkit.results import Object
 from resnetkit.tasks.detection.boxes import Size, areas, at_both_corners, intersections, sides
 
 MAX_TAGS = 300
 MAX_COVERED = 0.1  # the fraction of an object that all tags together may hide
 MASK_OPACITY = 110  # of 255
-GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
 
-Colour = tuple[int, ...]
 Point = tuple[float, float]
 
 
@@ -52,8 +50,7 @@ def drawn(
 
 
 def _colour(label: str, classes: Sequence[str]) -> Colour:
-    hue = classes.index(label) * GOLDEN_ANGLE % 1
-    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 1, 0.7))
+    return class_colour(classes.index(label), brightness=0.7)
 
 
 def _draw_object(picture: Image.Image, detection: Object, colour: Colour, line_width: int) -> None:

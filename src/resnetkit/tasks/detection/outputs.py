@@ -50,13 +50,25 @@ WHY_NO_VAL = """\
 class ObjectTable(PredictionTable):
     """`--csv`: a row for each object, and one for each image that has none."""
 
-    extra_columns = ("x1", "y1", "x2", "y2")
+    extra_columns: Sequence[str] = ("x1", "y1", "x2", "y2")
 
     def rows(self, prediction: Prediction) -> Iterator[Row]:
         for detection in prediction.objects or ():
-            yield detection.label, detection.score, detection.box
+            yield detection.label, detection.score, self.cells(detection)
         if not prediction.objects:
             yield None, None, [None] * len(self.extra_columns)
+
+    def cells(self, detection: Object) -> Sequence[object]:
+        return detection.box
+
+
+class MaskTable(ObjectTable):
+    """`--csv` for objects with masks."""
+
+    extra_columns = (*ObjectTable.extra_columns, "area")
+
+    def cells(self, detection: Object) -> Sequence[object]:
+        return *detection.box, detection.area
 
 
 class Drawings(Writer):
@@ -347,7 +359,7 @@ class CocoWriter(DatasetWriter):
         for detection in objects:
             bbox = as_coco(detection.box)
             polygon = masks.as_polygon(detection.mask) if detection.mask else []
-            area = masks.area(detection.mask) if polygon else round(bbox[2] * bbox[3], 2)
+            area = detection.area if polygon else round(bbox[2] * bbox[3], 2)
             annotation = {
                 "id": len(self.annotations) + 1,
                 "image_id": image_id,

@@ -20,9 +20,10 @@ from resnetkit.data import masks
 from resnetkit.results import Object, Prediction
 from resnetkit.tasks.detection.boxes import ScoredBoxes, Size, at_both_corners, scale_between
 from resnetkit.tasks.detection.resizing import Picture, input_pixels, size_of
-from resnetkit.tasks.detection.tiling import OFF, Tiler
-from resnetkit.tasks.predictor import IndexedImages, Member, Predictor
+from resnetkit.tasks.detection.tiling import Tiler
+from resnetkit.tasks.predictor import OFF, IndexedImages, Member, Predictor
 
+SEGMENT = "segment"  # the task whose objects have masks
 SINGLE_SCALE = "single-scale"
 MULTI_SCALE = "multi-scale"
 # The scales at which each protocol sees an image, relative to the training size. Appendix B trains
@@ -89,8 +90,18 @@ class ObjectPredictor(Predictor[Picture, Detections]):
             score=objects[0].score if objects else None,
             objects=objects,
             counts=dict(Counter(detection.label for detection in objects).most_common()),
+            areas=self._areas(objects),
             tiles=output.tiles,
         )
+
+    def _areas(self, objects: Sequence[Object]) -> dict[str, int] | None:
+        """Return each class's pixels, if the model has masks. An overlap counts once."""
+        if self.card.task != SEGMENT:
+            return None
+        areas = dict.fromkeys(self.card.classes, 0)
+        for label in {detection.label for detection in objects}:
+            areas[label] = masks.area(*(other.mask for other in objects if other.label == label))
+        return areas
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         notes = []
@@ -121,7 +132,8 @@ class ObjectPredictor(Predictor[Picture, Detections]):
         for row, box in enumerate(boxes.tolist()):
             label = self.card.classes[detections.labels[row]]
             mask = None if detections.masks is None else paste(detections.masks[row], box, size)
-            objects.append(Object(label, float(detections.scores[row]), tuple(box), mask))
+            area = masks.area(mask) if mask else None
+            objects.append(Object(label, float(detections.scores[row]), tuple(box), mask, area))
         return objects
 
 

@@ -14,11 +14,17 @@ from resnetkit.data.dataset import Dataset, LabelKind
 from resnetkit.data.pictures import InputPreview
 from resnetkit.results import Evaluation, Findings, Prediction
 from resnetkit.tasks import recall
-from resnetkit.tasks.detection import tiling
-from resnetkit.tasks.detection.outputs import CocoResults, Drawings, ObjectTable, dataset_writer
+from resnetkit.tasks.detection.outputs import (
+    CocoResults,
+    Drawings,
+    MaskTable,
+    ObjectTable,
+    dataset_writer,
+)
 from resnetkit.tasks.detection.predictor import (
     DEFAULT_MIN_SCORE,
     SCALES,
+    SEGMENT,
     SINGLE_SCALE,
     ExportedDetector,
     ObjectPredictor,
@@ -27,7 +33,7 @@ from resnetkit.tasks.detection.predictor import (
 from resnetkit.tasks.detection.preview import box_preview
 from resnetkit.tasks.detection.recipes import RECIPES, BoxRecipe
 from resnetkit.tasks.outputs import WriterFactory
-from resnetkit.tasks.predictor import CENTER, Member, TestOptions, TorchModel
+from resnetkit.tasks.predictor import CENTER, Member, TestOptions, TorchModel, parse_tiles
 from resnetkit.tasks.protocol import Task
 
 if TYPE_CHECKING:
@@ -78,7 +84,8 @@ class BoxTask(Task):
         yield f"{prediction.path}: {counts_text(prediction.counts or {}) or 'no objects'}"
         for detection in prediction.objects or ():
             box = ", ".join(f"{value:.0f}" for value in detection.box)
-            yield f"  {detection.label} {detection.score:.1%} at {box}"
+            area = "" if detection.area is None else f", {detection.area:,} px"
+            yield f"  {detection.label} {detection.score:.1%} at {box}{area}"
 
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -153,9 +160,12 @@ class Detect(BoxTask):
 class Segment(Detect):
     """A box and a mask for every object."""
 
-    name = "segment"
+    name = SEGMENT
     label_kind = LabelKind.MASKS
-    outputs = OUTPUTS | {"dataset": functools.partial(dataset_writer, default_format="coco")}
+    outputs = OUTPUTS | {
+        "csv": MaskTable,
+        "dataset": functools.partial(dataset_writer, default_format="coco"),
+    }
 
     def open_for_scoring(self, read: Callable[[LabelKind], Dataset], reporter: Reporter) -> Dataset:
         try:
@@ -227,7 +237,7 @@ def _parse_options(options: TestOptions) -> TestOptions:
     return replace(
         options,
         protocol=choose("protocol for boxes", protocol, list(SCALES)),
-        tiles=tiling.parse_option(options.tiles),
+        tiles=parse_tiles(options.tiles),
     )
 
 

@@ -18,7 +18,7 @@ from PIL import Image, ImageFilter
 
 from resnetkit.config.card import MIN_TILE, Card
 from resnetkit.config.hardware import AUTO
-from resnetkit.core.errors import ResnetkitError, UnreadableImage
+from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.transforms.preprocess import GREY
 from resnetkit.tasks.detection import tiles
 from resnetkit.tasks.detection.boxes import (
@@ -33,7 +33,6 @@ from resnetkit.tasks.detection.boxes import (
 )
 from resnetkit.tasks.detection.resizing import Picture, seen_side, size_of
 
-OFF = "off"
 MAX_TILES = 5000  # in an image
 
 # Tiles are tried on an image whose side is this many times that of the training images.
@@ -59,18 +58,6 @@ SURROUNDINGS = 3  # times a spot's radius
 NOISE_VARIANCE = 1.0  # of a colour's contrast, in levels of 255, that counts as nothing
 
 SinglePass = Callable[[Picture], ScoredBoxes]  # runs the network once, over all of a picture
-
-
-def parse_option(option: int | str) -> int | str:
-    """Return `--tiles` as AUTO, OFF or a tile's side."""
-    text = str(option).strip().lower()
-    if text in (AUTO, OFF):
-        return text
-    if text.isdecimal() and len(text) < 7 and int(text) >= MIN_TILE:
-        return int(text)
-    raise ResnetkitError(
-        f"--tiles is auto, off, or a tile's side of {MIN_TILE} pixels or more, not '{option}'."
-    )
 
 
 class Tiler:

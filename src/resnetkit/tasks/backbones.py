@@ -1,0 +1,91 @@
+"""Starting a network that is built around a backbone: which weights, its card, and copying them."""
+
+from typing import Any
+
+from torch import nn
+
+from resnetkit.config.card import Card, Preprocessing
+from resnetkit.config.recipes import Recipe, Settings
+from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.short_paths import ShortPaths
+from resnetkit.models.detection.backbone import Backbone
+from resnetkit.tasks.trainer import TrainingSetup
+from resnetkit.weights import catalogue
+from resnetkit.weights.file import Model
+
+
+def choose_model(setup: TrainingSetup, larger: bool) -> str:
+    """Return the user's `--model`; or else ResNet-18, or the `larger` ResNet-50."""
+    if setup.overrides.get("model") is not None:
+        return setup.overrides["model"]
+    architecture = "resnet50" if larger else "resnet18"
+    if not setup.overrides.get("pretrained", True):
+        return architecture
+    weights = catalogue.WEIGHTS[architecture]
+    setup.reporter.note(f"Chose the weights {weights} as the backbone. --model chooses others.")
+    return weights
+
+
+def load_start(setup: TrainingSetup, model: str, settings: Settings) -> Model[Any] | None:
+    """Return the weights to start from, or None for random ones."""
+    if not settings.get("pretrained", True):
+        if not catalogue.is_architecture(model):
+            raise ResnetkitError(
+                f"With pretrained=false, --model is an architecture such as resnet18, not {model}."
+            )
+        return None
+    if catalogue.has_backbone(model):
+        return setup.loader.starting_weights(model)
+    setup.reporter.note(
+        f"There are no pretrained weights for {model} as a backbone, so it starts from random "
+        "ones and needs a long run."
+    )
+    return None
+
+
+def initial_card(
+    task: str, recipe: Recipe, classes: tuple[str, ...], start: Model[Any] | None
+) -> Card:
+    """Return the card of a model that sees whole images, without its task's own settings."""
+    architecture = recipe.model
+    preprocessing = Preprocessing(size=recipe.data.size, resize="whole")
+    source = "random weights"
+    if start:
+        architecture = start.card.architecture
+        mean = start.card.preprocessing.mean
+        if start.mean_image is not None:  # images of any size can take only a mean colour
+            mean = tuple(start.mean_image.mean((0, 1)).tolist())
+        preprocessing = preprocessing.changed(mean=mean, std=start.card.preprocessing.std)
+        source = ShortPaths().path(recipe.model)
+    return Card(
+        architecture=architecture,
+        classes=classes,
+        preprocessing=preprocessing,
+        task=task,
+        origin=f"trained by the recipe {recipe.name}, from {source}",
+    )
+
+
+def copy_backbone(source: nn.Module, target: Backbone) -> None:
+    """Copy the first backbone of any network. A classifier has a backbone's names itself."""
+    parts = (part for part in source.modules() if isinstance(part, Backbone))
+    copy_matching(next(parts, source), target)
+
+
+def copy_matching(source: nn.Module, target: nn.Module, skipped: tuple[str, ...] = ()) -> None:
+    """Copy each tensor that has the same key and shape, unless its key has a `skipped` prefix."""
+    target_tensors = target.state_dict()
+    matching = {}
+    for key, tensor in source.state_dict().items():
+        fits = key in target_tensors and target_tensors[key].shape == tensor.shape
+        if fits and not key.startswith(skipped):
+            matching[key] = tensor
+    target.load_state_dict(matching, strict=False)
+
+
+def freeze(backbone: Backbone, recipe: Recipe) -> None:
+    """Stop the stages and the BatchNorms that the recipe freezes from training."""
+    stages = recipe.freezing.stages
+    frozen_layers = backbone.prefix(stages) if stages else nn.Identity()
+    frozen_layers.requires_grad_(False)
+    backbone.freeze_norms(backbone if recipe.freezing.norms else frozen_layers)
