@@ -71,7 +71,7 @@ class Candidate:
 @dataclass(frozen=True)
 class TrainedStages:
     candidates: list[Candidate]  # in the order of their stages
-    images_per_second: float
+    images_per_second: float = 0
     label_errors: LabelErrors | None = None
 
     @property

@@ -18,6 +18,7 @@ import numpy as np
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.short_paths import ShortPaths
+from resnetkit.data.dataset import Split
 from resnetkit.results.runs import Run
 from resnetkit.tasks.classification import diagnostics, heads, minutes, recall_targets, selection
 from resnetkit.tasks.classification.context import (
@@ -108,18 +109,30 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
     """Fit `model`'s heads to its frozen network, validate them, and look for label errors."""
     started = time.perf_counter()
     train = heads.read_training_features(model, context)
-    out_of_fold: Iterable[np.ndarray] | None = heads.fit_heads(model, train, context)
+    out_of_fold = heads.fit_heads(model, train, context)
     images_per_second = len(context.splits.train) / (time.perf_counter() - started)
 
     frozen = replace(context.validate(HEAD_PHASE, model), train_features=train.last_only())
+    stage = with_out_of_fold(frozen, train.split, out_of_fold, context)
+    return replace(stage, images_per_second=images_per_second)
+
+
+def with_out_of_fold(
+    frozen: Candidate,
+    train: Split,
+    out_of_fold: Iterable[np.ndarray] | None,
+    context: ClassifierContext,
+) -> TrainedStages:
+    """Return the first stage, with what the heads' out-of-fold logits of `train` add to it."""
     if out_of_fold is None:  # there are too many classes to cross-validate
-        return TrainedStages([frozen], images_per_second)
+        return TrainedStages([frozen])
 
     # Out-of-fold logits stand in for a validation split, or help a small one to calibrate.
-    scarce = recall_targets.scarce_classes(model.card, frozen.unseen.split)
+    card = frozen.model.card
+    scarce = recall_targets.scarce_classes(card, frozen.unseen.split)
     if len(frozen.unseen.split) < selection.ENOUGH_TO_CALIBRATE or scarce.any():
         out_of_fold = list(out_of_fold)  # they are read again below
-        logits = HeadLogits(train.split, np.concatenate(out_of_fold))
+        logits = HeadLogits(train, np.concatenate(out_of_fold))
         if context.recipe.data.folds:
             frozen = replace(frozen, unseen=logits.scorable())
         else:
@@ -129,12 +142,12 @@ def _fit_frozen(model: Model, context: ClassifierContext) -> TrainedStages:
     blend = selection.fit_blend(context.criterion, frozen.unseen.logits, frozen.unseen.split.labels)
     label_errors = diagnostics.find_label_errors(
         context.scheme,
-        model.card,
-        train.split,
-        heads.assign_folds(train.split, context.recipe),
+        card,
+        train,
+        heads.assign_folds(train, context.recipe),
         (selection.blend_heads(batch, blend) for batch in out_of_fold),
     )
-    return TrainedStages([frozen], images_per_second, label_errors)
+    return TrainedStages([frozen], label_errors=label_errors)
 
 
 # Stage 2
