@@ -52,8 +52,8 @@ class Command:
 SURFACE = {
     "train": Command(
         "data",
-        "model recipe task out epochs steps minutes batch_size lr seed teacher recall set resume "
-        f"group folds tensorboard {READING}",
+        "model recipe task out epochs steps minutes batch_size lr seed teacher unlabelled recall "
+        f"set resume group folds tensorboard {READING}",
     ),
     "eval": Command("model data", f"split protocol ensemble refine tiles report group {READING}"),
     "predict": Command(

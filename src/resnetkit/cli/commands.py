@@ -141,6 +141,10 @@ def train(
     teacher: Annotated[
         str | None, Option(metavar="MODEL", help="Distil from this classifier.")
     ] = None,
+    unlabelled: Annotated[
+        str | None,
+        Option(metavar="FOLDER", help="Photos for the teacher to label."),
+    ] = None,
     recall: Annotated[
         list[str] | None,
         Option(

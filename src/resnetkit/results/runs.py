@@ -58,6 +58,7 @@ class Manifest:
     fingerprint: str  # also of the files, as far as they were checked
     contents: str = ""  # of every image's bytes, if they were read
     groups: str = ""  # of the images' groups, if they have any
+    unlabelled: str = ""  # of the photos of --unlabelled
     weights: dict[str, str] = field(default_factory=dict)  # of each model that the run reads
 
     device: str

@@ -144,7 +144,7 @@ def check_and_divide(
     if recipe.data.folds and folds_refusal:
         raise ResnetkitError(folds_refusal)
     fraction = _validation_fraction(setup, recipe)
-    checked = _check_images(setup, recipe, _windowing(setup, draft, teacher), thumbnail_side)
+    checked = check_images(setup, recipe, _windowing(setup, draft, teacher), thumbnail_side)
     learnt = set(also_learnt)
     if draft.start:
         learnt |= continuing.learnt_by(recipe.model, draft.start.card)
@@ -225,7 +225,7 @@ def _windowing(setup: TrainingSetup, draft: Draft[Any], teacher: Card | None) ->
     return windowing
 
 
-def _check_images(
+def check_images(
     setup: TrainingSetup, recipe: Recipe, windowing: Windowing, thumbnail_side: int | None
 ) -> Checked:
     """Decode every file, unless there are too many, and keep thumbnails if there is room."""
@@ -313,7 +313,7 @@ def resumed_data(
     """Return the data as the run divided it, provided that its images have not changed."""
     stored = setup.resumed
     assert stored
-    checked = _check_images(setup, recipe, stored.manifest.windowing, thumbnail_side)
+    checked = check_images(setup, recipe, stored.manifest.windowing, thumbnail_side)
     if checked.fingerprint != stored.manifest.fingerprint:
         raise data_changed(setup.dataset)
     twins = splitting.merge_twins(stored.division.twins, checked.duplicates)

@@ -271,13 +271,23 @@ class LogisticRegressions(StaticObjective):
         return self.scaler.fold_into(LinearLayer(self.weight[-1], self.bias[-classes:]))
 
     def forward(
-        self, features: Tensor, labels: Tensor, weights: Tensor, folds: Tensor
+        self,
+        features: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        folds: Tensor,
+        soft_targets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return these images' part of the batch's mean loss, and of the last one's error."""
+        """Return these images' part of the batch's mean loss, and of the last one's error.
+
+        `soft_targets` replace the labels in the loss, but not in the error.
+        """
         images, regressions = len(features), len(self.weight)
         logits = self.logits(features).flatten(0, 1)
-        labels = labels.repeat_interleave(regressions, 0)
-        losses = self.criterion.loss(logits, labels, 0).view(images, regressions)
+        labels = targets = labels.repeat_interleave(regressions, 0)
+        if soft_targets is not None:
+            targets = soft_targets.repeat_interleave(regressions, 0)
+        losses = self.criterion.loss(logits, targets, 0).view(images, regressions)
         wrong = self.criterion.wrong(logits, labels).view(images, regressions)
         is_seen = folds[:, None] != torch.arange(regressions, device=folds.device)
         data_loss = (losses * (weights[:, None] * is_seen)).sum()

@@ -242,7 +242,7 @@ def _copies(duplicates: Mapping[str, str], file_hashes: Mapping[str, str]) -> di
     return splitting.merge_twins(duplicates, equal_bytes)
 
 
-def _related(split: Split, others: Sequence[Split], copies: Mapping[str, str]) -> np.ndarray:
+def related(split: Split, others: Sequence[Split], copies: Mapping[str, str]) -> np.ndarray:
     """Return a mask of the images that are in `others`, copies of those, or in their groups."""
     pictures: set[str] = set()
     related_groups: set[str] = set()
@@ -268,14 +268,14 @@ def _seen_before(
     learnt_images = [split.where(split.among(learnt_names)) for split in dataset.splits.values()]
     seen: set[str] = set()
     for split in dataset.splits.values():
-        seen.update(split.where(_related(split, learnt_images, copies)).names)
+        seen.update(split.where(related(split, learnt_images, copies)).names)
     return seen
 
 
 def _related_to_scored(dataset: Dataset, copies: Mapping[str, str]) -> list[str]:
     """Return the training images that are copies of the user's scored ones, or in their groups."""
     train, class_count = training_split(dataset), len(dataset.classes)
-    is_related = _related(train, list(_scored_splits(dataset).values()), copies)
+    is_related = related(train, list(_scored_splits(dataset).values()), copies)
     is_lost = (train.counts(class_count) > 0) & (train.where(~is_related).counts(class_count) == 0)
     if is_lost.any():
         lost = [dataset.classes[label] for label in np.flatnonzero(is_lost)]

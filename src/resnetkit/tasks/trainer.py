@@ -58,6 +58,7 @@ class TrainingPlan(Generic[R]):
     start: Model[Any] | None = None  # the weights to start from; None for random ones
     # The digest of any other model that the run reads, by the name that the recipe gives it.
     other_models: dict[str, str] = field(default_factory=dict)
+    unlabelled_digest: str = ""  # of any photos that a teacher labels
     wants_compiling: bool = False  # whether to use torch.compile, where the back end allows
 
     def length_in_words(self) -> str:

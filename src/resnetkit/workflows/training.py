@@ -105,6 +105,12 @@ def _plan_and_fit(
         raise ResnetkitError(
             f"{setup.dataset.path} differs between the machines. Give each the same copy."
         )
+    first_seen = (setup.resumed or stored).manifest.unlabelled
+    if first_seen != plan.unlabelled_digest:
+        raise ResnetkitError(
+            "The photos of --unlabelled are not those that this run was started on. Put them back "
+            "as they were, or start a new run with another --out."
+        )
     plan = replace(plan, recipe=registry.recipe_of(stored))
     if setup.resumed and not group.decide(lambda: run.finished, bool):
         _refuse_replaced_weights(setup.resumed.manifest, in_this_process.manifest)
@@ -282,6 +288,7 @@ def _to_store(
         fingerprint=data.checked.fingerprint,
         groups=groups.digest(dataset),
         contents=data.contents,
+        unlabelled=plan.unlabelled_digest,
         task=task.name,
         weights=weights,
         device=str(runtime.device),

@@ -100,14 +100,20 @@ class _CropRequest:
 
 
 class ClassifierBatches:
-    """A `BatchStream` whose micro-batches are (inputs, labels, weights)."""
+    """A `BatchStream` whose micro-batches are (inputs, labels, weights), and any soft targets."""
 
     def __init__(
-        self, split: Split, weights: np.ndarray, normalize: Normalize, job: Job[ClassifierRecipe]
+        self,
+        split: Split,
+        weights: np.ndarray,
+        normalize: Normalize,
+        job: Job[ClassifierRecipe],
+        soft_targets: np.ndarray | None = None,
     ) -> None:
         recipe, runtime = job.recipe, job.runtime
         self.split = split
         self.weights = weights
+        self.soft_targets = soft_targets
         self.normalize = normalize.to(runtime.device)
         self.job = job
         self.batch_size = min(recipe.data.batch_size, len(split))
@@ -136,7 +142,10 @@ class ClassifierBatches:
             inputs = self._augment_on_device(images, step)
             labels = send(self.split.labels[indices])
             weights = send(self.weights[indices] * images.is_readable)
-            parts = [column.tensor_split(micro_batch_count) for column in (inputs, labels, weights)]
+            columns = [inputs, labels, weights]
+            if self.soft_targets is not None:
+                columns.append(send(self.soft_targets[indices]))
+            parts = [column.tensor_split(micro_batch_count) for column in columns]
             yield list(zip(*parts, strict=True))
 
     def _shifted(self, steps: range) -> Iterator[_StepImages]:
@@ -220,7 +229,7 @@ def mix(
     This is mixup (arXiv 1710.09412) or CutMix (1905.04899). With both on, each step takes one of
     them. An image's label becomes that of its larger part.
     """
-    inputs, labels, weights = batch
+    inputs, labels, weights, *soft_targets = batch
     generator = np.random.default_rng([seed, MIXING_STREAM, step])
     use_cutmix = settings.cutmix > 0
     if settings.cutmix and settings.mixup:
@@ -241,7 +250,8 @@ def mix(
         inputs = inputs.contiguous(memory_format=torch.channels_last)
 
     # Weighting the targets keeps out the label of an unreadable neighbour, whose weight is zero.
-    targets = criterion.soft_targets(labels, classes) * weights[:, None]
+    targets = soft_targets[0] if soft_targets else criterion.soft_targets(labels, classes)
+    targets = targets * weights[:, None]
     targets = targets.lerp(targets.roll(1, 0), neighbour_fraction)
     weights = weights.lerp(weights.roll(1, 0), neighbour_fraction)
     if neighbour_fraction > 0.5:

@@ -1,6 +1,7 @@
 """What the stages of a classifier's run are given, and what they hand on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -91,6 +92,8 @@ class ClassifierContext:
     splits: Splits
     job: Job[ClassifierRecipe]
     teacher: Teacher | None = None
+    # The teacher's scores (classes,) for each unlabelled photo in `splits.train`, by its name.
+    soft_labels: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
 
     @property
     def recipe(self) -> ClassifierRecipe:
@@ -119,6 +122,15 @@ class ClassifierContext:
     def image_weights(self, split: Split) -> np.ndarray:
         """Return each image's weight in the loss."""
         return self.scheme.image_weights(split, self.class_count, self.recipe.loss.balance)
+
+    def soft_targets(self, split: Split) -> np.ndarray | None:
+        """Return the targets (N, classes) to train on, or None if the labels are all there is."""
+        if not self.soft_labels:
+            return None
+        targets = split.as_multilabel(self.class_count).labels.astype(np.float32)
+        for index, name in enumerate(split.names):
+            targets[index] = self.soft_labels.get(name, targets[index])
+        return targets
 
     def validate(self, stage: str, model: Model) -> Candidate:
         """Return `model`, which `stage` ended with, with its logits for any validation images."""

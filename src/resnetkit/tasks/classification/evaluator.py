@@ -73,11 +73,15 @@ class ClassifierEvaluator(Evaluator[PreparedImage, np.ndarray]):
 
 
 def split_logits(
-    split: Split, classifier: Classifier, group: ProcessGroup, reporter: Reporter
+    split: Split,
+    classifier: Classifier,
+    group: ProcessGroup,
+    reporter: Reporter,
+    stage: str = VALIDATING,
 ) -> PerImage[np.ndarray]:
     """Return each image's logits, from the original files, as `eval` and `predict` read them."""
 
     def process(batch: Batch[PreparedImage]) -> list[np.ndarray]:
         return list(classifier.logits(batch.prepared))
 
-    return run_over(split.uncached(), classifier, process, AS_ARRAY, group, reporter, VALIDATING)
+    return run_over(split.uncached(), classifier, process, AS_ARRAY, group, reporter, stage)

@@ -138,6 +138,8 @@ def with_out_of_fold(
         else:
             sample = selection.calibration_sample(logits, scarce)
             frozen = replace(frozen, calibration_sample=sample)
+    if context.soft_labels:  # most of the labels are the teacher's, and not the user's to correct
+        return TrainedStages([frozen])
 
     blend = selection.fit_blend(context.criterion, frozen.unseen.logits, frozen.unseen.split.labels)
     label_errors = diagnostics.find_label_errors(

@@ -210,7 +210,10 @@ def _train(
     """Run `regressions` through the training loop, and leave them on the CPU."""
     runtime, images, batch_size = context.job.runtime, len(split), regressions.batch_size
     steps = solver.steps(images)
-    per_image = (split.labels, context.image_weights(split), folds)
+    per_image = [split.labels, context.image_weights(split), folds]
+    soft_targets = context.soft_targets(split)
+    if soft_targets is not None:
+        per_image.append(soft_targets)
     columns = [features, *map(torch.from_numpy, per_image)]
     sampler = Sampler(
         images, batch_size, context.recipe.seed, "none", runtime.group.rank, runtime.group.size

@@ -61,7 +61,8 @@ def prepare_phase(
     """Return the phase, without its evaluations or weight average, and its unmixed batches."""
     job, recipe, runtime = context.job, context.recipe, context.job.runtime
     normalize = Normalize(at_size(model.card.preprocessing, recipe.data.size), model.mean_image)
-    batches = ClassifierBatches(split, context.image_weights(split), normalize, job)
+    weights, soft_targets = context.image_weights(split), context.soft_targets(split)
+    batches = ClassifierBatches(split, weights, normalize, job, soft_targets)
     stream = _with_soft_targets(batches, context)
 
     network = runtime.place(model.network)
@@ -136,7 +137,8 @@ def _configure_for_training(model: Model, job: Job[ClassifierRecipe]) -> None:
 
 def _with_soft_targets(batches: ClassifierBatches, context: ClassifierContext) -> BatchStream:
     """Return `batches`, mixed if the recipe says so, and with any teacher's logits."""
-    settings, seed, teacher = context.recipe.augmentation, context.recipe.seed, context.teacher
+    settings, seed = context.recipe.augmentation, context.recipe.seed
+    teacher = context.teacher if context.recipe.loss.teacher_share else None
     if not (settings.mixup or settings.cutmix or teacher):
         return batches
     columns = teacher.columns(context.splits.classes) if teacher else []
@@ -179,7 +181,7 @@ def _average_norms(
     steps = job.recipe.schedule.steps
     count = min(job.recipe.network.norm_batches, max(1, steps // 10))
     for done, micro_batches in enumerate(itertools.islice(batches(steps - count), count), 1):
-        for inputs, _labels, _weights in micro_batches:
+        for inputs, *_ in micro_batches:
             with job.runtime.autocast():
                 forward(inputs)
         job.reporter.advance("averaging BatchNorm", done, count)

@@ -55,6 +55,7 @@ class LossSettings(Frozen):
     label_smoothing: FractionBelowOne = 0
     balance: Fraction = 0
     teacher: str | None = None
+    unlabelled: str | None = None  # a folder of photos for the teacher to label
     teacher_share: Fraction = 1
     teacher_temperature: Annotated[float, Field(ge=0.1, le=100)] = 2
 
@@ -261,6 +262,9 @@ def _finetune(context: RecipeContext, user_settings: Settings) -> Settings:
         # CLIP's mean features shift with the size, so it trains at the size of testing.
         settings.update(size=224 if is_clip else 192, test_size=224, head_size=224)
         settings.update(frozen_stages=0 if context.accelerated else 3)
+    if user_settings.get("unlabelled"):
+        # The teacher's labels are soft already. Scoring each crop too would take most of the time.
+        settings.update(label_smoothing=0, teacher_share=0)
 
     if TUNING_KEYS.isdisjoint(user_settings):
         if user_settings.get("folds"):  # each fold would take a tuning

@@ -1,23 +1,28 @@
 """The teacher of a distillation.
 
 It scores the very image that the student sees, mixed and distorted as it is. That is function
-matching (Beyer et al., arXiv 2106.05237).
+matching (Beyer et al., arXiv 2106.05237). It also scores whole photos that have no labels.
 """
 
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.core.progress import Reporter
 from resnetkit.data import classes as class_names
+from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import continuing
 from resnetkit.tasks.classification.engine import Engine
-from resnetkit.tasks.classification.predictor import ExportRunner, Runner
+from resnetkit.tasks.classification.evaluator import split_logits
+from resnetkit.tasks.classification.predictor import Classifier, ExportRunner, Runner
+from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.predictor import Member, TorchModel
 from resnetkit.weights import file
 
@@ -52,6 +57,17 @@ class Teacher:
                 "`resnet train DATA --model TEACHER`, and give that run as --teacher."
             )
         return class_names.match(classes, self.card.classes)
+
+    def scores(
+        self, photos: Split, scheme: LabelScheme, classes: Sequence[str], reporter: Reporter
+    ) -> np.ndarray:
+        """Return calibrated scores (N, classes) for whole photos, and 0 for an unreadable one."""
+        classifier, group = Classifier(scheme, [self.runner]), self.runtime.group
+        read = split_logits(photos, classifier, group, reporter, "asking the teacher")
+        logits = np.array(read.results)[:, self.columns(classes)]
+        scores = np.zeros((len(photos), len(classes)), np.float32)
+        scores[photos.among(read.split.names)] = scheme.scores(self.card, logits)
+        return scores
 
     def logits(self, inputs: Tensor, student: Normalize) -> Tensor:
         """Return calibrated logits for `inputs` (N, 3, H, W), which `student` has normalised."""

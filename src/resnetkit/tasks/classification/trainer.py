@@ -5,7 +5,7 @@
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from resnetkit.backends.choosing import repays_compiling
 from resnetkit.config.architectures import Architecture
@@ -13,9 +13,11 @@ from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
+from resnetkit.data.dataset import Dataset
+from resnetkit.data.unlabelled import open_unlabelled
 from resnetkit.results.runs import Run
 from resnetkit.tasks import planning, recall, timing
-from resnetkit.tasks.classification import heads, minutes, recipes, starting_weights
+from resnetkit.tasks.classification import heads, minutes, recipes, starting_weights, unlabelled
 from resnetkit.tasks.classification.batches import largest_short_side
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.finetune import finetune
@@ -25,6 +27,7 @@ from resnetkit.tasks.classification.recipes import ClassifierRecipe
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.classification.scratch import train_from_scratch
 from resnetkit.tasks.classification.teacher import Teacher
+from resnetkit.tasks.classification.unlabelled import UnlabelledPhotos
 from resnetkit.tasks.splits import DividedData, Splits, divide
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup
@@ -40,9 +43,10 @@ ClassifierDraft = planning.Draft[ClassifierRecipe]
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierPlan(TrainingPlan[ClassifierRecipe]):
-    """A plan with the teacher to distil from, if there is one."""
+    """A plan with any teacher to distil from, and any photos that it labels."""
 
     teacher: Teacher | None
+    photos: UnlabelledPhotos | None
 
     def length_in_words(self) -> str:
         if self.recipe.head.only:
@@ -66,11 +70,14 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             start = self._load_start(recipe.name, recipe.model)
             teacher = self._load_teacher(recipe.loss.teacher)
             data = planning.resumed_data(setup, recipe, thumbnail_side=_thumbnail_side(recipe))
-            return self._plan_of(recipe, data, start, teacher)
+            folder = _open_unlabelled(recipe.loss.unlabelled, teacher)
+            photos, data = self._admit(folder, data, recipe, teacher)
+            return self._plan_of(recipe, data, start, teacher, photos)
 
         name, model = self._recipe_and_model()
         start = self._load_start(name, model)
         teacher = self._load_teacher(setup.overrides.get("teacher"))
+        folder = _open_unlabelled(setup.overrides.get("unlabelled"), teacher)
         draft = planning.first_draft(setup, _resolve, name, model, start)
         if planning.continues_users_model(draft):
             planning.refuse_forgetting(setup, draft)
@@ -87,13 +94,19 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         _check_recall(draft.recipe, data)
         if draft.start and "model" not in setup.overrides:
             draft = self._with_best_weights(draft, data)
+        photos, data = self._admit(folder, data, draft.recipe, teacher)
+        splits = unlabelled.with_photos(divide(data.dataset, data.held_out), photos)
+        if photos:
+            draft = replace(draft, context=replace(draft.context, images=len(splits.train)))
         if draft.recipe.schedule.minutes:
-            draft = self._for_minutes(draft, divide(data.dataset, data.held_out), teacher)
+            draft = self._for_minutes(draft, splits, teacher)
         self._warn(draft, data, teacher)
-        return self._plan_of(draft.recipe, data, draft.start, teacher)
+        return self._plan_of(draft.recipe, data, draft.start, teacher, photos)
 
     def fit(self, plan: ClassifierPlan, job: Job[ClassifierRecipe]) -> Fitted:
         context = ClassifierContext(self.scheme, plan.splits, job, plan.teacher)
+        if plan.photos:
+            context = unlabelled.with_soft_labels(context, plan.photos)
         trained = finetune(plan.start, context) if plan.start else train_from_scratch(context)
         return finish(trained, context)
 
@@ -103,13 +116,16 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         data: DividedData,
         start: Model | None,
         teacher: Teacher | None,
+        photos: UnlabelledPhotos | None,
     ) -> ClassifierPlan:
         return ClassifierPlan(
             recipe=recipe,
             data=data,
-            splits=divide(data.dataset, data.held_out),
+            splits=unlabelled.with_photos(divide(data.dataset, data.held_out), photos),
             start=start,
             teacher=teacher,
+            photos=photos,
+            unlabelled_digest=photos.digest if photos else "",
             other_models={str(recipe.loss.teacher): teacher.digest} if teacher else {},
             wants_compiling=self._compiles(recipe, planning.architecture_of(recipe.model, start)),
         )
@@ -138,7 +154,8 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         if model is None and name == FINETUNE:
             runtime = self.runtime
             affords_resnet50 = runtime.accelerated or images <= RESNET50_UP_TO[runtime.precision]
-            model = catalogue.WEIGHTS["resnet50" if affords_resnet50 else "resnet18"]
+            is_large = affords_resnet50 and not overrides.get("unlabelled")
+            model = catalogue.WEIGHTS["resnet50" if is_large else "resnet18"]
         return name, model or recipes.default_network(name, overrides, images, is_small)
 
     def _load_start(self, recipe_name: str, model: str) -> Model | None:
@@ -156,6 +173,19 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         teacher.columns(trained_classes)  # refuses a teacher that lacks one of them
         return teacher
 
+    def _admit(
+        self,
+        folder: Dataset | None,
+        data: DividedData,
+        recipe: ClassifierRecipe,
+        teacher: Teacher | None,
+    ) -> tuple[UnlabelledPhotos | None, DividedData]:
+        """Return any unlabelled photos to learn from, and `data` with its record of them."""
+        if not (folder and teacher):
+            return None, data
+        side = _thumbnail_side(recipe)
+        return unlabelled.admit(folder, data, recipe, teacher, self.scheme, self.setup, side)
+
     def _folds_refusal(self, recipe_name: str) -> str | None:
         """Return why this run cannot be cross-validated, or None if it can."""
         if recipe_name != FINETUNE:
@@ -170,6 +200,8 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         assert draft.start
         model, side = draft.recipe.model, data.checked.short_side
         reason = f"for {len(data.train):,} images on this hardware"
+        if draft.recipe.loss.unlabelled:
+            reason = "for a small student"
         has_tiny_images = side and side <= recipes.TINY_SIDE
         if model == catalogue.WEIGHTS["resnet50"] and not has_tiny_images:
             other = catalogue.WEIGHTS["resnet50_clip"]
@@ -261,6 +293,17 @@ def _resolve(settings: Settings, context: RecipeContext, start: Model | None) ->
             "--minutes to plan."
         )
     return recipe
+
+
+def _open_unlabelled(folder: str | None, teacher: Teacher | None) -> Dataset | None:
+    if folder is None:
+        return None
+    if teacher is None:
+        raise ResnetkitError(
+            "--unlabelled needs a model to label the photos. Run `resnet train DATA` first, and "
+            "give that run as --teacher."
+        )
+    return open_unlabelled(folder)
 
 
 def _check_recall(recipe: ClassifierRecipe, data: DividedData) -> None:
