@@ -68,7 +68,7 @@ SURFACE = {
     "study": Command(
         "name data", f"out depths highway seeds epochs steps batch_size set run resume {READING}"
     ),
-    "export": Command("model", f"out int8 data {READING}", "threads progress"),
+    "export": Command("model", f"out int8 data unlabelled {READING}", "threads progress"),
     "serve": Command("model", "host port token open_to_all queue"),
     "index": Command("model folder", "out encoding dimensions whiten"),
     "search": Command("index image", "top report"),
@@ -109,7 +109,7 @@ KEYS = {
     results.ReportResult: "out verdict better p_value evaluations notes",
     results.ExportResult: (
         "out bytes images agreement max_difference split accuracy source_accuracy calibration "
-        "float_layers"
+        "float_layers latency_ms relative_accuracy"
     ),
     results.Served: "url images batches",
     results.LabelResult: "out labelled",

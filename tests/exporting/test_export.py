@@ -21,12 +21,14 @@ from helpers import (
     refusal,
     save,
 )
+from PIL import Image
 
 import resnetkit
 from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
 from resnetkit.data.opening import open_dataset
+from resnetkit.data.unlabelled import open_unlabelled
 from resnetkit.exporting import calibration, exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 
@@ -159,9 +161,36 @@ def test_int8_that_loses_accuracy_keeps_more_in_floating_point_then_is_refused(
     data = class_folders(tmp_path / "data", {"a": 14, "b": 14, "c": 14}, first_seed=100)
     message = refusal("export", trained.run, "--out", "small.onnx", "--int8", "--data", data)
     attempts = message.split("Error")[1]
-    first, second = re.findall(r"against 100.00% on 21 images of 'all', with ([0-9])", attempts)
+    first, second, _ = re.findall(r"against 100.00% on 21 images of 'all', with ([0-9])", attempts)
     assert int(first) < int(second)
     assert not Path("small.onnx").exists()
+
+
+def test_int8_on_unlabelled_photos_estimates_the_accuracy_that_it_keeps(
+    tmp_path, trained, traced_once, monkeypatch
+):
+    for seed in range(60):
+        blend = Image.blend(picture(0, 700 + seed), picture(1, 800 + seed), 0.35 + seed / 200)
+        save(blend, tmp_path / "pile" / f"{seed}.png")
+    command = ["export", trained.run, "--int8", "--unlabelled", "pile", "--out"]
+    result = as_json(*command, "small.onnx")
+    assert (result["split"], result["images"], result["accuracy"]) == ("unlabelled", 30, None)
+    assert result["latency_ms"] > 0
+
+    measured = exporter.divide_for_int8({"all": open_unlabelled("pile").first_split}).choosing
+    files = [measured.source.path(name) for name in measured.names]
+    expected = resnetkit.load(trained.run, precision="fp32").predict(files)
+    labels = [answer.label for answer in resnetkit.load("small.onnx").predict(files)]
+    chances = [{score.label: score.score for score in answer.top} for answer in expected]
+    kept = sum(chance[label] for chance, label in zip(chances, labels, strict=True))
+    relative_accuracy = kept / sum(answer.score for answer in expected)
+    assert result["relative_accuracy"] == pytest.approx(relative_accuracy, abs=1e-4)
+
+    monkeypatch.setattr(calibration, "METHODS", {"tight": lambda _: calibration.Range(0, 1e-3)})
+    monkeypatch.setattr(quantising, "SEGMENTS", 2)
+    monkeypatch.setattr(quantising, "MAX_FLOAT_SEGMENTS", 1)
+    assert "of the answers on 30 images of 'unlabelled'" in refusal(*command, "other.onnx")
+    assert "not both" in refusal(*command, "other.onnx", "--data", "pile")
 
 
 def test_a_test_split_only_confirms(tmp_path):

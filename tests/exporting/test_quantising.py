@@ -114,6 +114,20 @@ def test_the_calibration_that_does_the_least_damage_is_chosen(monkeypatch, metho
     assert next(quantiser.graphs()).method == method
 
 
+def test_a_layer_in_floating_point_keeps_its_weights_in_8_bits_until_the_last_resort(monkeypatch):
+    monkeypatch.setattr(quantising, "SEGMENTS", 2)
+    proto, unseen = convolutions(filters(3)), images(8, 3)
+    quantiser = quantising.Quantiser(proto, images(16, 2), lambda *_: 0, 1, Reporter())
+    quantised, _, packed, whole = (candidate.proto for candidate in quantiser.graphs())
+
+    def error(other):
+        return np.abs(outputs(other, unseen) - outputs(proto, unseen)).mean()
+
+    onnx.checker.check_model(packed)
+    assert whole.ByteSize() - packed.ByteSize() > 0.7 * filters(3).nbytes
+    assert error(whole) < 1e-3 < error(packed) < 0.6 * error(quantised)
+
+
 def test_calibration_keeps_the_outputs_of_every_image_in_order():
     proto, inputs = convolutions(filters(3)), images(9, 2)
     calibrated = calibration.calibrate(proto, proto.graph.node, inputs, 1, Reporter())

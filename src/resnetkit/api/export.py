@@ -13,6 +13,7 @@ from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import Data, Split
+from resnetkit.data.unlabelled import open_unlabelled
 from resnetkit.results import ExportResult
 from resnetkit.results.runs import plan_of_model
 from resnetkit.tasks import continuing
@@ -27,6 +28,7 @@ def export(
     out: PathLike,
     int8: bool = False,
     data: Data = None,
+    unlabelled: PathLike | None = None,
     layout: str | None = None,
     label_column: Columns = None,
     box_columns: Columns = None,
@@ -45,17 +47,22 @@ def export(
         raise ResnetkitError(
             f"The name of an export ends in .onnx, which is how commands know it. {out} does not."
         )
-    if int8 and data is None:
+    if int8 and data is None and unlabelled is None:
         raise ResnetkitError(
-            "--int8 calibrates and measures on labelled images. Give them with --data."
+            "--int8 calibrates and measures on images. Give labelled ones with --data, or a folder "
+            "of photos with --unlabelled."
         )
+    if data is not None and unlabelled is not None:
+        raise ResnetkitError("Give --data or --unlabelled, not both.")
 
     source = load_model(model, reporter)
     # The export stands alone, so its card takes in any record that only the run folder has.
     learnt = continuing.learnt_by(model, source.card)
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))
     splits: dict[str, Split] = {}
-    if int8:
+    if unlabelled is not None:
+        splits = open_unlabelled(unlabelled).windowed(source.card.windowing).splits
+    elif int8:
         splits = _splits_for_int8(model, source.card, data, read_options, reporter)
     elif data is not None:  # any images will do, to compare the export with its model
         dataset = reading.open_for_model(
@@ -81,6 +88,7 @@ def _splits_for_int8(
         if is_learnt.any():
             raise ResnetkitError(
                 f"{model} was trained on the images of {dataset.path}, so they cannot show what "
-                "int8 loses. Give --data with labelled images that it has not seen."
+                "int8 loses. Give --data with labelled images that it has not seen, or "
+                "--unlabelled with a folder of photos."
             )
     return splits

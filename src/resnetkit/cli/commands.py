@@ -385,6 +385,9 @@ def export(
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Labelled images to check the export on.")
     ] = None,
+    unlabelled: Annotated[
+        str | None, Option(metavar="FOLDER", help="Photos with no labels, in place of --data.")
+    ] = None,
     layout: Layout = None,
     label_column: LabelColumn = None,
     box_columns: BoxColumns = None,

@@ -113,15 +113,19 @@ def _study(result: StudyResult) -> Iterator[str]:
 @as_text.register
 def _export(result: results.ExportResult) -> Iterator[str]:
     yield f"Wrote {result.out} ({result.bytes / 1e6:,.1f} MB)."
+    yield f"On this machine it takes {result.latency_ms:,.1f} ms for one decoded image."
     yield (
         f"On {counted(result.images, 'image')} {result.agreement:.1%} of its answers are the "
         f"model's, and no score differs by more than {result.max_difference:.2g}."
     )
-    if result.calibration:
+    if result.accuracy is not None:
         yield (
             f"Accuracy {result.accuracy:.2%} in int8, {result.source_accuracy:.2%} before, "
             f"on '{result.split}'."
         )
+    elif result.relative_accuracy is not None:
+        yield f"By the model's scores, int8 keeps {result.relative_accuracy:.1%} of its accuracy."
+    if result.calibration:
         yield (
             f"Calibration: {result.calibration}. "
             f"Convolutions left in floating point: {result.float_layers}."

@@ -1,28 +1,38 @@
 """Making an export, and checking it against its model before anything is written."""
 
+import statistics
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 
 from resnetkit.backends.onnx import Export
+from resnetkit.config import training_record
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
+from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import UNSPLIT, Split
+from resnetkit.data.unlabelled import UNLABELLED
 from resnetkit.exporting import graph
 from resnetkit.exporting.quantising import QuantisedGraph, Quantiser
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
 from resnetkit.tasks import registry
+from resnetkit.tasks.exportable import Int8Checks
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
 MIN_RELATIVE_ACCURACY = 0.99  # of an int8 export against its model: MLPerf's rule
+# Without labels the accuracy is estimated, which a model that is never sure would make too easy.
+MIN_AGREEMENT = 0.9
 CALIBRATION_IMAGES = 100
 MIN_MEASURED_IMAGES = 20
 ADVISED_MEASURED_IMAGES = 200
 MAX_MEASURED_IMAGES = 5000
 HELD_OUT_SPLITS = ("val", "test")
+MIN_TIMED_RUNS, MAX_TIMED_RUNS = 3, 20
+TIMING_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -49,12 +59,16 @@ class Exporter:
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         """Return the export in floating point. With no `splits`, made-up images check it."""
         proto, result = self._trace_and_verify(splits)
-        return graph.serialise(proto, self.card, self.layers), result
+        content = graph.serialise(proto, self.card, self.layers)
+        return content, replace(result, latency_ms=self._latency_ms(content))
 
     def int8(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         """Return the fastest int8 export that keeps enough accuracy, or refuse if none does."""
         checks = self.exportable.int8_checks()
-        images = divide_for_int8(splits)
+        if UNLABELLED in splits:
+            images = self._divide_unlabelled(splits[UNLABELLED])
+        else:
+            images = divide_for_int8(splits)
         proto, _ = self._trace_and_verify(splits)
         inputs = checks.inputs(images.calibration)
         quantiser = Quantiser(proto, inputs, checks.damage, self.threads, self.reporter)
@@ -62,7 +76,7 @@ class Exporter:
         attempts = []
         for quantised in quantiser.graphs():
             export = self._open(quantised.proto)
-            result = checks.measure(export, images.choosing_name, images.choosing)
+            result = _measure(checks, export, images)
             attempts.append(_describe_attempt(result, quantised))
             if _is_accurate_enough(result):
                 break
@@ -81,7 +95,30 @@ class Exporter:
         card = checks.card_for(quantised.outputs, quantiser.calibration.outputs)
         content = graph.serialise(quantised.proto, card, self.layers)
         result = replace(result, calibration=quantised.method, float_layers=quantised.float_layers)
-        return content, result
+        return content, replace(result, latency_ms=self._latency_ms(content))
+
+    def _divide_unlabelled(self, photos: Split) -> Int8Images:
+        """Measure on photos that the model has not learnt, if there are enough of those."""
+        is_learnt = hashes.among(photos, training_record.unpacked(self.card.trained_on))
+        learnt, new = photos.where(is_learnt), photos.where(~is_learnt)
+        if len(learnt) >= CALIBRATION_IMAGES and len(new) >= ADVISED_MEASURED_IMAGES:
+            calibration = learnt.where(fixed_sample(learnt, CALIBRATION_IMAGES))
+            return Int8Images(calibration, _limited(new), UNLABELLED, None)
+        return replace(divide_for_int8({UNSPLIT: photos}), choosing_name=UNLABELLED)
+
+    def _latency_ms(self, content: bytes) -> float:
+        """Return the median time that the export takes for one image."""
+        export = Export(content, "The export", self.threads)
+        pixels, outputs = self.exportable.typical_input(), self.exportable.signature.outputs
+        export.run(pixels, outputs)  # a warm-up
+        timings: list[float] = []
+        for runs in range(1, MAX_TIMED_RUNS + 1):
+            started = time.perf_counter()
+            export.run(pixels, outputs)
+            timings.append(time.perf_counter() - started)
+            if runs >= MIN_TIMED_RUNS and sum(timings) > TIMING_SECONDS:
+                break
+        return 1000 * statistics.median(timings)
 
     def _trace_and_verify(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
         self.reporter.advance("exporting", 0, 1)
@@ -96,9 +133,9 @@ class Exporter:
         if result.images < ADVISED_MEASURED_IMAGES:
             self.reporter.note(
                 f"With {result.images} images the check is coarse. {ADVISED_MEASURED_IMAGES} or "
-                "more are better."
+                "more are better, and those of --unlabelled need no labels."
             )
-        if result.split not in HELD_OUT_SPLITS and not self.card.trained_on:
+        if result.split not in (*HELD_OUT_SPLITS, UNLABELLED) and not self.card.trained_on:
             self.reporter.note(
                 "This model has no record of its training images. If it was trained on these, the "
                 "check is too easy: give --data images that it has not seen."
@@ -122,7 +159,7 @@ def divide_for_int8(splits: dict[str, Split]) -> Int8Images:
     if len(choosing) < MIN_MEASURED_IMAGES:
         raise ResnetkitError(
             f"This data leaves {counted(len(choosing), 'image')} to measure int8 on, and it takes "
-            f"{MIN_MEASURED_IMAGES}. Give more images."
+            f"{MIN_MEASURED_IMAGES}. Give more images. Those of --unlabelled need no labels."
         )
     test = _limited(splits["test"]) if "test" in splits and pool_name != "test" else None
     return Int8Images(pool.where(for_calibration), _limited(choosing), choosing_name, test)
@@ -132,12 +169,25 @@ def _limited(split: Split) -> Split:
     return split.where(fixed_sample(split, MAX_MEASURED_IMAGES))
 
 
+def _measure(checks: Int8Checks, export: Export, images: Int8Images) -> ExportResult:
+    if images.choosing_name == UNLABELLED:
+        return checks.estimate(export, images.choosing)
+    return checks.measure(export, images.choosing_name, images.choosing)
+
+
 def _is_accurate_enough(result: ExportResult) -> bool:
-    return (result.accuracy or 0) >= MIN_RELATIVE_ACCURACY * (result.source_accuracy or 0)
+    if result.split == UNLABELLED and result.agreement < MIN_AGREEMENT:
+        return False
+    return (result.relative_accuracy or 0) >= MIN_RELATIVE_ACCURACY
 
 
 def _describe_attempt(result: ExportResult, quantised: QuantisedGraph) -> str:
+    if result.split == UNLABELLED:
+        kept = f"about {result.relative_accuracy:.1%} of the accuracy"
+        kept += f" and {result.agreement:.1%} of the answers"
+    else:
+        kept = f"{result.accuracy:.2%} against {result.source_accuracy:.2%}"
     return (
-        f"{result.accuracy:.2%} against {result.source_accuracy:.2%} on {result.images:,} images "
-        f"of '{result.split}', with {quantised.float_layers} of its layers in floating point"
+        f"{kept} on {result.images:,} images of '{result.split}', with {quantised.float_layers} of "
+        "its layers in floating point"
     )

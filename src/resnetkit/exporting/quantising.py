@@ -5,9 +5,14 @@ and better rounded weights than it would find itself, and chooses which layers t
 
 Weights take 7 bits. A processor without VNNI adds pairs of products in 16 bits, which 8-bit weights
 overflow, so a file with those would pass its check on one machine and answer wrongly on another.
+
+A layer that is left out computes in floating point, but its weights are still *packed*: stored in 8
+bits, and unpacked on loading. The last stage has three quarters of a ResNet's weights, and is often
+the one to leave out, so otherwise the file would more than double.
 """
 
 import copy
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +26,7 @@ from resnetkit.core import host
 from resnetkit.core.progress import Reporter
 from resnetkit.exporting.calibration import Range, calibrate, outputs_of
 from resnetkit.exporting.graph import quietly
-from resnetkit.exporting.rounding import ChannelStatistics, round_weights
+from resnetkit.exporting.rounding import LEVELS, PACKED_LEVELS, round_weights
 from resnetkit.tasks.exportable import Outputs
 
 with host.without_telemetry():
@@ -33,6 +38,7 @@ QUANTISED_OPERATORS = ("Conv", "Add", "Relu", "MaxPool")
 SEGMENTS = 6
 MAX_FLOAT_SEGMENTS = 3
 MIN_PACKED_VALUES = 2048 * 2048  # as in the matrices of CLIP's attention pooling
+RoundedWeights = dict[str, dict[str, np.ndarray]]  # by a convolution's name, and then their own
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,13 @@ class Quantiser:
         self.always_float = [first_convolution, *nodes[body_length:]]
 
         self.calibration = calibrate(proto, self.nodes, inputs, threads, reporter)
-        self.rounded_weights = _round_convolutions(proto, self.nodes, self.calibration.statistics)
+        self.rounded_weights = self._round_convolutions(LEVELS)
 
     def graphs(self) -> Iterator[QuantisedGraph]:
-        """Yield the best-calibrated graph, and then ones with more and more in floating point."""
+        """Yield the best-calibrated graph, and then ones with more and more in floating point.
+
+        Only the last has weights that are not packed.
+        """
         best = min(self._one_for_each_method(), key=self._damage_to)
         yield best
         # Those whose segment helps most in floating point come first.
@@ -87,6 +96,7 @@ class Quantiser:
         for other in others[: MAX_FLOAT_SEGMENTS - 1]:
             float_nodes += other.float_nodes
             yield self._build(best.method, tuple(float_nodes))
+        yield self._build(best.method, float_nodes, packs=False)
 
     def _one_for_each_method(self) -> Iterator[QuantisedGraph]:
         methods = self.calibration.ranges
@@ -103,54 +113,69 @@ class Quantiser:
     def _damage_to(self, quantised: QuantisedGraph) -> float:
         return self.damage(quantised.outputs, self.calibration.outputs)
 
-    def _build(self, method: str, float_nodes: Sequence[NodeProto]) -> QuantisedGraph:
+    def _build(
+        self, method: str, float_nodes: Sequence[NodeProto], packs: bool = True
+    ) -> QuantisedGraph:
         excluded = [*self.always_float, *float_nodes]
         float_names = [node.name for node in excluded]
-        proto = self._with_rounded_weights(float_names)
-        proto = _run_quantiser(proto, self.calibration.ranges[method], float_names)
-        _pack_large_matrices(proto.graph)
-        float_convolutions = {node.name for node in excluded if node.op_type == "Conv"}
-        outputs = outputs_of(proto, self.inputs, self.threads)
-        return QuantisedGraph(proto, method, float_nodes, len(float_convolutions), outputs)
-
-    def _with_rounded_weights(self, float_names: list[str]) -> ModelProto:
-        """Return a copy of the graph with rounded weights in all but the named convolutions."""
         replacements: dict[str, np.ndarray] = {}
         for node_name, tensors in self.rounded_weights.items():
             if node_name not in float_names:
                 replacements |= tensors
-        proto = copy.deepcopy(self.proto)
-        for tensor in proto.graph.initializer:
-            if tensor.name in replacements:
-                tensor.CopyFrom(numpy_helper.from_array(replacements[tensor.name], tensor.name))
-        return proto
+        packed_filters = set()
+        for node in float_nodes:
+            if packs and node not in self.always_float and node.name in self.rounded_weights:
+                replacements |= self._weights_to_pack[node.name]
+                packed_filters.add(node.input[1])
+
+        proto = _with_tensors(self.proto, replacements)
+        proto = _run_quantiser(proto, self.calibration.ranges[method], float_names)
+        for tensor in list(proto.graph.initializer):
+            if tensor.name in packed_filters:
+                _pack(proto.graph, tensor, scaled_axes=(1, 2, 3))
+            elif _is_large_matrix(tensor):
+                _pack(proto.graph, tensor, scaled_axes=(-1,))
+        float_convolutions = {node.name for node in excluded if node.op_type == "Conv"}
+        outputs = outputs_of(proto, self.inputs, self.threads)
+        return QuantisedGraph(proto, method, float_nodes, len(float_convolutions), outputs)
+
+    @functools.cached_property
+    def _weights_to_pack(self) -> RoundedWeights:
+        return self._round_convolutions(PACKED_LEVELS)
+
+    def _round_convolutions(self, levels: int) -> RoundedWeights:
+        """Return a new weight and bias for each convolution.
+
+        One with groups, or without a weight and a bias of its own, is left to the quantiser.
+        """
+        stored = {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        uses: Counter[str] = Counter()
+        for node in self.proto.graph.node:
+            uses.update(node.input)
+        rounded = {}
+        for node in self.nodes:
+            if node.op_type != "Conv" or len(node.input) != 3:
+                continue
+            input_name, weight_name, bias_name = node.input
+            if not all(name in stored and uses[name] == 1 for name in (weight_name, bias_name)):
+                continue
+            weight = numpy_helper.to_array(stored[weight_name])
+            bias = numpy_helper.to_array(stored[bias_name])
+            statistics = self.calibration.statistics[input_name]
+            has_groups = weight.shape[1] != statistics.channels
+            if not has_groups:
+                weight, bias = round_weights(weight, bias, statistics, levels)
+                rounded[node.name] = {weight_name: weight, bias_name: bias}
+        return rounded
 
 
-def _round_convolutions(
-    proto: ModelProto, nodes: Sequence[NodeProto], statistics: dict[str, ChannelStatistics]
-) -> dict[str, dict[str, np.ndarray]]:
-    """Return a new weight and bias for each convolution, by the node's name and then their own.
-
-    A convolution with groups, or without a weight and a bias of its own, is left to the quantiser.
-    """
-    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
-    uses: Counter[str] = Counter()
-    for node in proto.graph.node:
-        uses.update(node.input)
-    rounded = {}
-    for node in nodes:
-        if node.op_type != "Conv" or len(node.input) != 3:
-            continue
-        input_name, weight_name, bias_name = node.input
-        if not all(name in stored and uses[name] == 1 for name in (weight_name, bias_name)):
-            continue
-        weight = numpy_helper.to_array(stored[weight_name])
-        bias = numpy_helper.to_array(stored[bias_name])
-        has_groups = weight.shape[1] != statistics[input_name].channels
-        if not has_groups:
-            weight, bias = round_weights(weight, bias, statistics[input_name])
-            rounded[node.name] = {weight_name: weight, bias_name: bias}
-    return rounded
+def _with_tensors(proto: ModelProto, replacements: dict[str, np.ndarray]) -> ModelProto:
+    """Return a copy of the graph with other values in the named tensors."""
+    proto = copy.deepcopy(proto)
+    for tensor in proto.graph.initializer:
+        if tensor.name in replacements:
+            tensor.CopyFrom(numpy_helper.from_array(replacements[tensor.name], tensor.name))
+    return proto
 
 
 def _run_quantiser(
@@ -180,24 +205,20 @@ def _run_quantiser(
     return quantiser.model.model
 
 
-def _pack_large_matrices(graph: onnx.GraphProto) -> None:
-    """Store the largest matrices in 8 bits, with a scale for each row.
+def _is_large_matrix(tensor: onnx.TensorProto) -> bool:
+    is_float_matrix = tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) <= 3
+    return is_float_matrix and math.prod(tensor.dims) >= MIN_PACKED_VALUES
 
-    That only makes the file smaller. They are unpacked on loading, and used in floating point.
-    """
-    for tensor in list(graph.initializer):
-        is_float_matrix = tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) <= 3
-        if not is_float_matrix or math.prod(tensor.dims) < MIN_PACKED_VALUES:
-            continue
-        name = tensor.name
-        values = numpy_helper.to_array(tensor)
-        scales = np.abs(values).max(-1, keepdims=True).clip(1e-12) / 127
-        steps = (values / scales).round().astype(np.int8)
-        tensor.CopyFrom(numpy_helper.from_array(steps, f"{name}.int8"))
-        graph.initializer.append(numpy_helper.from_array(scales, f"{name}.scales"))
-        cast = helper.make_node(
-            "Cast", [f"{name}.int8"], [f"{name}.steps"], to=onnx.TensorProto.FLOAT
-        )
-        rescale = helper.make_node("Mul", [f"{name}.steps", f"{name}.scales"], [name])
-        graph.node.insert(0, cast)
-        graph.node.insert(1, rescale)
+
+def _pack(graph: onnx.GraphProto, tensor: onnx.TensorProto, scaled_axes: tuple[int, ...]) -> None:
+    """Store `tensor` in 8 bits. Its values along `scaled_axes` share a scale."""
+    name = tensor.name
+    values = numpy_helper.to_array(tensor)
+    scales = np.abs(values).max(scaled_axes, keepdims=True).clip(1e-12) / PACKED_LEVELS
+    steps = (values / scales).round().astype(np.int8)
+    tensor.CopyFrom(numpy_helper.from_array(steps, f"{name}.int8"))
+    graph.initializer.append(numpy_helper.from_array(scales, f"{name}.scales"))
+    cast = helper.make_node("Cast", [f"{name}.int8"], [f"{name}.steps"], to=onnx.TensorProto.FLOAT)
+    rescale = helper.make_node("Mul", [f"{name}.steps", f"{name}.scales"], [name])
+    graph.node.insert(0, cast)
+    graph.node.insert(1, rescale)

@@ -10,6 +10,7 @@ Shapes: O output channels, C input channels, a kernel of H x W, N images, and P 
 import numpy as np
 
 LEVELS = 64  # on each side of zero, as ONNX Runtime's quantiser has them in 7 bits
+PACKED_LEVELS = 127  # the same for weights that are only stored in 8 bits
 MAX_POSITIONS = 128  # of each image, at which the statistics are taken
 # This fraction of the mean variance is added to each channel's, since a few images give only a
 # rough covariance.
@@ -49,9 +50,9 @@ class ChannelStatistics:
 
 
 def round_weights(
-    weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics
+    weight: np.ndarray, bias: np.ndarray, inputs: ChannelStatistics, levels: int = LEVELS
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a weight (O, C, H, W) that the quantiser will store exactly, and the bias for it."""
+    """Return a weight (O, C, H, W) that so many `levels` hold exactly, and the bias for it."""
     outputs, channels, *kernel = weight.shape
     covariance = inputs.covariance
     # The channels that vary most are rounded first, so those that matter least get the errors.
@@ -59,14 +60,14 @@ def round_weights(
     compensation = _compensation(covariance[np.ix_(order, order)])
 
     # The quantiser takes each output's step from its largest weight, so that one must not move.
-    steps = np.abs(weight).max((1, 2, 3), keepdims=True) / LEVELS + np.finfo(np.float32).tiny
+    steps = np.abs(weight).max((1, 2, 3), keepdims=True) / levels + np.finfo(np.float32).tiny
     exact = (weight / steps).swapaxes(0, 1).reshape(channels, -1)[order]  # (C, O * H * W) in steps
-    sets_step = np.abs(exact) > LEVELS - 0.001
+    sets_step = np.abs(exact) > levels - 0.001
     errors = np.empty_like(exact)
     for channel in range(channels):
         compensated = exact[channel] + compensation[channel, :channel] @ errors[:channel]
         target = np.where(sets_step[channel], exact[channel], compensated)
-        errors[channel] = exact[channel] - target.round().clip(-LEVELS, LEVELS)
+        errors[channel] = exact[channel] - target.round().clip(-levels, levels)
 
     errors = errors[np.argsort(order)].reshape(channels, outputs, *kernel).swapaxes(0, 1)
     weight_error = errors * steps  # (O, C, H, W)

@@ -127,10 +127,13 @@ class ExportResult(Written):
     images: int  # on which it was compared with its source
     agreement: float  # the fraction of them with the same best label
     max_difference: float  # in any score
+    latency_ms: float | None = None  # for one image on this machine, without decoding it
     # The rest is for int8. An accuracy is top-1, or mAP with several labels an image.
     split: str | None = None
     accuracy: float | None = None
     source_accuracy: float | None = None
+    # The first over the second. With no labels, the model's own scores give an estimate of it.
+    relative_accuracy: float | None = None
     calibration: str | None = None
     float_layers: int | None = None
 

@@ -46,6 +46,10 @@ class Int8Checks(abc.ABC):
         """Return the accuracy of the export and of the model on the split called `name`."""
 
     @abc.abstractmethod
+    def estimate(self, export: Export, photos: Split) -> ExportResult:
+        """Return how far the export agrees with the model on photos that have no labels."""
+
+    @abc.abstractmethod
     def card_for(self, actual: Outputs, expected: Outputs) -> Card:
         """Return the card for the quantised graph whose outputs in calibration were `actual`."""
 
@@ -62,6 +66,10 @@ class Exportable(abc.ABC):
 
         They are compared on some of `split`, or without one on made-up images.
         """
+
+    def typical_input(self) -> np.ndarray:
+        """Return the graph's input for one ordinary photo, to time. This suits a batch's graph."""
+        return self.signature.example[:1].numpy()
 
     def int8_checks(self) -> Int8Checks:
         """Return how to judge a quantised export, or refuse if the task has none."""

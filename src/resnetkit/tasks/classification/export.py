@@ -16,6 +16,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
+from resnetkit.data.unlabelled import UNLABELLED
 from resnetkit.data.workers import chunks
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime
@@ -136,23 +137,44 @@ class ClassifierExport(Exportable, Int8Checks):
         return float(divergences.mean())
 
     def measure(self, export: Export, name: str, split: Split) -> ExportResult:
-        if name not in self._expected_by_split:
-            self._expected_by_split[name] = self._split_logits(self.source, split)
-        readable = self._expected_by_split[name].split
-        expected = np.array(self._expected_by_split[name].results)
-        actual = np.array(self._split_logits(ExportRunner(export), readable).results)
+        readable, actual, expected = self._both_logits(export, name, split)
         source_accuracy = self.scheme.score_logits(self.card, readable, expected)
         if not source_accuracy:
             raise ResnetkitError(
                 f"The model gets none of these {len(readable):,} images right, so int8 cannot be "
                 "measured on them."
             )
+        accuracy = self.scheme.score_logits(self.card, readable, actual)
         return replace(
             self._compare(actual, expected),
             split=name,
-            accuracy=self.scheme.score_logits(self.card, readable, actual),
+            accuracy=accuracy,
             source_accuracy=source_accuracy,
+            relative_accuracy=accuracy / source_accuracy,
         )
+
+    def estimate(self, export: Export, photos: Split) -> ExportResult:
+        """Take the model's calibrated scores as the chance that each label is true.
+
+        So a changed answer costs little where the model itself could hardly choose.
+        """
+        _, actual, expected = self._both_logits(export, UNLABELLED, photos)
+        chances = self.scheme.scores(self.card, expected)
+
+        def expected_f1(logits: np.ndarray) -> float:
+            """With one label an image, this is the expected accuracy."""
+            answered = self.scheme.answered(self.card, self.scheme.scores(self.card, logits))
+            return float(2 * chances[answered].sum() / (chances.sum() + answered.sum()))
+
+        source_f1 = expected_f1(expected)
+        if not source_f1:
+            raise ResnetkitError(
+                "The model gives no label to any of these photos, so int8 cannot be measured on "
+                "them."
+            )
+        relative_accuracy = expected_f1(actual) / source_f1
+        result = self._compare(actual, expected)
+        return replace(result, split=UNLABELLED, relative_accuracy=relative_accuracy)
 
     def card_for(self, actual: Outputs, expected: Outputs) -> Card:
         """Move the threshold of unfamiliar images by the noise that rounding adds to features."""
@@ -161,6 +183,16 @@ class ClassifierExport(Exportable, Int8Checks):
             return self.card
         added_variance = float(np.mean(actual[DISTANCES] ** 2 - expected[DISTANCES] ** 2))
         return self.card.changed(unfamiliar_above=max(0, threshold**2 + added_variance) ** 0.5)
+
+    def _both_logits(
+        self, export: Export, name: str, split: Split
+    ) -> tuple[Split, np.ndarray, np.ndarray]:
+        """Return the readable images of `split`, with their actual and their expected logits."""
+        if name not in self._expected_by_split:
+            self._expected_by_split[name] = self._split_logits(self.source, split)
+        expected = self._expected_by_split[name]
+        actual = self._split_logits(ExportRunner(export), expected.split)
+        return expected.split, np.array(actual.results), np.array(expected.results)
 
     def _split_logits(self, runner: Runner, split: Split) -> PerImage[np.ndarray]:
         return split_logits(split, Classifier(self.scheme, [runner]), self.group, self.reporter)

@@ -21,6 +21,7 @@ from resnetkit.tasks.exportable import CHECKED_IMAGES, Exportable, Signature, bl
 from resnetkit.weights.file import Model
 
 MAX_INPUT_SIDE = 4096
+TIMED_SHAPE = (4, 3)  # the width to the height of the picture that gives the latency
 TRACED_SIZE = (288, 224)
 CHECKED_SHAPES = [(4, 3), (3, 4), (1, 1), (7, 2)]  # of the made-up pictures: width to height
 BOX_TOLERANCE = 0.1  # in pixels
@@ -55,6 +56,10 @@ class DetectorExport(Exportable):
         self.signature = Signature(
             torch.from_numpy(example), EXPORT_INPUT, export_outputs(has_masks), {0: side, 1: side}
         )
+
+    def typical_input(self) -> np.ndarray:
+        picture = Image.fromarray(blotches(self.card.preprocessing.size)[0])
+        return input_pixels(Picture(picture, TIMED_SHAPE), self.card)
 
     @torch.no_grad()
     def verify(self, export: Export, split: Split | None) -> ExportResult:
