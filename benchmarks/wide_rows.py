@@ -159,6 +159,10 @@ def time_network(inputs):
     return timed(resnetkit.network, inputs.architecture, 1000)
 
 
+def time_accelerate(inputs):
+    return timed(resnetkit.accelerate, resnetkit.network(inputs.architecture, 1000))
+
+
 # Routes
 
 
@@ -402,6 +406,7 @@ ROWS = [
     PythonOnly("resnetkit.load", [floors.reading_weights], timing=time_load),
     PythonOnly("resnetkit.load: predict", CLASSIFYING, timing=time_loaded_predict),
     PythonOnly("resnetkit.network", [floors.drawing_weights], timing=time_network),
+    PythonOnly("resnetkit.accelerate", [], timing=time_accelerate),
     Route("serve POST /predict", [floors.decoding_one, floors.classifying_one], sender=upload),
     Route("serve GET /health", [], has_sizes=False),
     Route("serve HEAD /health", [], has_sizes=False),

@@ -12,6 +12,7 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.version import VERSION
 
 if TYPE_CHECKING:
+    from resnetkit.api.accelerate import accelerate
     from resnetkit.api.check import check
     from resnetkit.api.convert import convert
     from resnetkit.api.demo import demo
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "ResnetkitError",
+    "accelerate",
     "check",
     "convert",
     "demo",

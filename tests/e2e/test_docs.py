@@ -110,6 +110,12 @@ def test_a_network_from_the_users_own_loop_converts():
     assert resnetkit.load("mine.safetensors").module(images).equal(network(images))
 
 
+def test_the_example_of_accelerating():
+    variables = {}
+    exec(code_blocks(ROOT / "docs/research.md", "python")[0], variables)
+    assert len(variables["optimizer"].state) == len(list(variables["network"].parameters()))
+
+
 def test_a_loaded_module_gives_the_models_scores_and_takes_a_new_head():
     variables = {"torch": torch, "resnetkit": resnetkit}
     torch.manual_seed(0)

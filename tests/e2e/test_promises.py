@@ -177,7 +177,7 @@ def test_json_keys(kind):
 
 
 def test_every_public_name_and_recipe_field_is_known():
-    assert set(resnetkit.__all__) == {*SURFACE, "load", "network", "ResnetkitError"}
+    assert set(resnetkit.__all__) == {*SURFACE, "accelerate", "load", "network", "ResnetkitError"}
     assert set(registry.setting_fields()) <= documented("recipes.md")
 
 

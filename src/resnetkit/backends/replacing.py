@@ -14,6 +14,13 @@ from resnetkit.models.blocks import Block
 from resnetkit.models.layers import ConvNorm
 
 M = TypeVar("M", bound=nn.Module)
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Return whether calling `module` runs the `forward` of its class, and no hook."""
+    attributes = vars(module)
+    return "forward" not in attributes and not any(attributes[table] for table in HOOK_TABLES)
 
 
 def is_exactly(module: object, kind: type[M], children: Collection[str] = ()) -> TypeGuard[M]:
@@ -21,15 +28,7 @@ def is_exactly(module: object, kind: type[M], children: Collection[str] = ()) ->
     if type(module) is not kind:
         return False
     assert isinstance(module, nn.Module)
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    if any(hooks) or "forward" in vars(module):
-        return False
-    return {name for name, _ in module.named_children()} == set(children)
+    return is_unmodified(module) and {name for name, _ in module.named_children()} == set(children)
 
 
 def is_identity(module: object) -> bool:

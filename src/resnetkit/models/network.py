@@ -121,7 +121,9 @@ class Stage(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.recompute and torch.is_grad_enabled()):
-            return super().forward(x)
+            for block in self:
+                x = block(x)
+            return x
         length = math.isqrt(len(self))
         for start in range(0, len(self), length):
             segment = self[start : start + length]

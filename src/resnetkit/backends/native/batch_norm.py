@@ -9,19 +9,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
+from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import BatchNorm, BatchNormSettings
 
 
-def affine_of(norm: nn.BatchNorm2d, maps: Tensor, sums: Tensor | None) -> Tensor:
+def affine_of(
+    norm: nn.BatchNorm2d, maps: Tensor, sums: Tensor | None, bias: Tensor | None = None
+) -> Tensor:
     """Return (2, channels): the shift and the scale with which norm(maps) = shift + scale * maps.
 
     In training, `sums` are those of `maps`, and the running statistics are updated as PyTorch
-    would. Without `sums`, the running statistics are used.
+    would. Without `sums`, the running statistics are used. With a convolution's `bias`, it is
+    norm(maps + bias) that they give.
     """
     pixels = maps.numel() // maps.shape[1]
+    if bias is not None:
+        biased_sums = None if sums is None else _with_bias(sums, bias.double(), pixels)
+        shift, scale = affine_of(norm, maps, biased_sums)
+        return torch.stack([shift + scale * bias, scale])
     momentum = 0.0
     if sums is not None:
         if pixels == 1:
@@ -35,6 +42,12 @@ def affine_of(norm: nn.BatchNorm2d, maps: Tensor, sums: Tensor | None) -> Tensor
     return _Affine.apply(
         sums, norm.weight, norm.bias, norm.running_mean, norm.running_var, settings, maps.dtype
     )
+
+
+def _with_bias(sums: Tensor, bias: Tensor, pixels: int) -> Tensor:
+    """Return the sums of v + bias and of its square, from those of v."""
+    total, squares = sums
+    return torch.stack([total + pixels * bias, squares + 2 * bias * total + pixels * bias**2])
 
 
 class _Affine(torch.autograd.Function):
@@ -61,7 +74,7 @@ class _Affine(torch.autograd.Function):
         return affine
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         sums, weight, running_mean, running_variance = ctx.saved_tensors
         job = BatchNorm(

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
+from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import (
     Convolution,
     Filters,
@@ -48,7 +48,7 @@ class Geometry(NamedTuple):
     @staticmethod
     def of(conv: nn.Conv2d, int16: bool = False) -> "Geometry":
         """Return the geometry of `conv`. With `int16`, it takes that precision where it gains."""
-        side, stride, padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
+        side, stride, padding = conv.kernel_size[0], conv.stride[0], padding_of(conv)[0]
         has_transforms = side == 3 and (stride == 1 or (stride == 2 and padding == 1))
         winograd = has_transforms and conv.in_channels >= MIN_WINOGRAD_INPUTS
         depth = conv.in_channels if winograd else conv.in_channels * side * side
@@ -110,6 +110,14 @@ class Geometry(NamedTuple):
         return _cheapest_tiles(output.height, output.width, source.data.dtype)
 
 
+def padding_of(conv: nn.Conv2d) -> tuple[int, ...]:
+    """Return the padding in pixels. Where "same" means more on one side, it has both amounts."""
+    if not isinstance(conv.padding, str):
+        return conv.padding
+    total = conv.kernel_size[0] - 1 if conv.padding == "same" else 0
+    return total // 2, total - total // 2
+
+
 @functools.lru_cache(maxsize=1024)
 def _cheapest_tiles(height: int, width: int, dtype: torch.dtype) -> Method:
     """Return the Winograd method whose tiles cover an output with the fewest multiplications."""
@@ -167,18 +175,19 @@ def convolve(
     sums: bool = False,
     shortcut_stride: int = 1,
     keep_padding: bool = False,
+    add_bias: bool = True,
 ) -> Convolved:
     """Compute conv(x), or with an `affine`, conv(ReLU(shift + scale * x)). Differentiable.
 
     Under autocast it works in bf16, as `conv` would. With `affine` the input's channels must fill
-    whole vectors. With `sums` the output's must, and `conv` may have no bias. With `keep_padding`,
-    the output keeps the channels of zeros that fill its last vector.
+    whole vectors. With `sums` the output's must. With `keep_padding`, the output keeps the channels
+    of zeros that fill its last vector. `sums` take no bias, so one must be left out by `add_bias`.
     """
     check_maps(x, conv.in_channels)
     inputs = as_maps(padded(x, 1) if geometry.has_input_gradient else x, _working_dtype())
     was_padded = inputs.shape != x.shape
     weight = padded(conv.weight, 0)
-    bias = None if conv.bias is None else padded(conv.bias, 0)
+    bias = padded(conv.bias, 0) if add_bias and conv.bias is not None else None
     if geometry.has_input_gradient:
         weight = padded(weight, 1)
 
@@ -223,7 +232,7 @@ class _Convolve(torch.autograd.Function):
         return y, sums, as_maps(subsampled(x, shortcut_stride))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(
         ctx: Any,
         y_gradient: Tensor | None,

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
+from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import Activation, MapShape, Pointwise, as_maps
 
 
@@ -46,7 +46,7 @@ class _Activate(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, affine, output = ctx.saved_tensors
         shape = MapShape.of(x)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from resnetkit.backends.native import library
+from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import MapShape, Pooling, as_maps, gradient_source
 
 
@@ -42,7 +42,7 @@ class _MaxPool(torch.autograd.Function):
         return output, sums
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(
         ctx: Any, gradient: Tensor, sums_gradient: Tensor | None
     ) -> tuple[Tensor | None, ...]:

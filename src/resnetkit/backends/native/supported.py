@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.convolution import Geometry
+from resnetkit.backends.native.convolution import Geometry, padding_of
 from resnetkit.backends.replacing import is_conv_norm, is_exactly, is_identity, is_papers_block
 from resnetkit.models.blocks import AntiAliasedBlock, Block, PooledBlock
 from resnetkit.models.layers import ConvNorm
@@ -35,18 +35,28 @@ def is_folded(layer: ConvNorm) -> bool:
 
 def is_conv(module: nn.Module) -> TypeGuard[nn.Conv2d]:
     """Return whether `module` is a square, dense convolution in fp32 on the CPU."""
-    if not is_exactly(module, nn.Conv2d) or isinstance(module.padding, str):
+    if not is_exactly(module, nn.Conv2d):
         return False
-    sizes = (module.kernel_size, module.stride, module.padding)
-    is_square = all(vertical == horizontal for vertical, horizontal in sizes)
+    sizes = (module.kernel_size, module.stride, padding_of(module))
+    if not all(isinstance(size, tuple) and size == (size[0], size[0]) for size in sizes):
+        return False
+    side = module.kernel_size[0]
     is_dense = module.groups == 1 and module.dilation == (1, 1)
-    pads_zeros = module.padding_mode == "zeros" and module.padding[0] <= module.kernel_size[0] // 2
-    return is_square and is_dense and pads_zeros and all(map(_is_cpu_fp32, module.parameters()))
+    pads_zeros = module.padding_mode == "zeros" and padding_of(module)[0] <= side // 2
+    # The kernels trust these shapes, which swapping a layer's weights can make untrue.
+    has_filters = _is_cpu_fp32(module.weight, (module.out_channels, module.in_channels, side, side))
+    bias_fits = module.bias is None or _is_vector(module.bias, module.out_channels)
+    return is_dense and pads_zeros and has_filters and bias_fits
 
 
 def is_faster_alone(module: nn.Module) -> TypeGuard[nn.Conv2d]:
     """Return whether `module` is a convolution that gains even with nothing fused to it."""
     return is_conv(module) and Geometry.of(module).winograd
+
+
+def can_normalise(norm: object, conv: nn.Conv2d) -> TypeGuard[nn.BatchNorm2d]:
+    """Return whether `norm` is a BatchNorm that the kernels can fuse with `conv`."""
+    return _is_batch_norm(norm, conv.out_channels) and conv.out_channels % library.lanes() == 0
 
 
 def is_layer(module: nn.Module, pooled: bool = False) -> TypeGuard[ConvNorm]:
@@ -58,7 +68,7 @@ def is_layer(module: nn.Module, pooled: bool = False) -> TypeGuard[ConvNorm]:
         return False
     channels = module.conv.out_channels
     norm_fits = is_identity(module.norm) or _is_batch_norm(module.norm, channels)
-    pool_fits = _is_max_pool(module.pool, side=2) if pooled else is_identity(module.pool)
+    pool_fits = is_max_pool(module.pool, side=2) if pooled else is_identity(module.pool)
     return norm_fits and pool_fits and channels % library.lanes() == 0
 
 
@@ -92,7 +102,7 @@ def is_stem(module: nn.Module, is_ready: LayerTest) -> TypeGuard[Stem]:
     """Return whether `module` is the paper's stem."""
     if not is_exactly(module, Stem, ["layer", "pool"]):
         return False
-    pool_fits = is_identity(module.pool) or _is_max_pool(module.pool, side=3)
+    pool_fits = is_identity(module.pool) or is_max_pool(module.pool, side=3)
     return pool_fits and is_layer(module.layer) and is_ready(module.layer)
 
 
@@ -125,16 +135,15 @@ def _is_branch(layers: nn.ModuleList, is_ready: LayerTest) -> bool:
     )
 
 
-def _is_batch_norm(module: nn.Module, channels: int) -> bool:
+def _is_batch_norm(module: object, channels: int) -> bool:
     if not is_exactly(module, nn.BatchNorm2d) or module.num_features != channels:
         return False
     vectors = (module.weight, module.bias, module.running_mean, module.running_var)
-    return all(
-        vector is not None and _is_cpu_fp32(vector) and vector.is_contiguous() for vector in vectors
-    )
+    is_tracked = module.track_running_stats and module.num_batches_tracked is not None
+    return is_tracked and all(_is_vector(vector, channels) for vector in vectors)
 
 
-def _is_max_pool(module: nn.Module, side: int) -> bool:
+def is_max_pool(module: object, side: int) -> bool:
     """Return whether `module` pools as `pooling.max_pool` does with this side."""
     return (
         is_exactly(module, nn.MaxPool2d)
@@ -147,5 +156,10 @@ def _is_max_pool(module: nn.Module, side: int) -> bool:
     )
 
 
-def _is_cpu_fp32(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and tensor.is_cpu
+def _is_vector(tensor: Tensor | None, length: int) -> bool:
+    return tensor is not None and _is_cpu_fp32(tensor, (length,)) and tensor.is_contiguous()
+
+
+def _is_cpu_fp32(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    has_own_memory = type(tensor) in (Tensor, nn.Parameter)  # a sharded or quantised one has not
+    return has_own_memory and tensor.is_cpu and (tensor.dtype, tensor.shape) == (torch.float32, shape)

@@ -98,6 +98,28 @@ class _LayerOutput(NamedTuple):
     shortcut: Tensor  # the layer's input; see `Convolved`
 
 
+def run_conv_norm(
+    conv: nn.Conv2d,
+    norm: nn.BatchNorm2d,
+    x: Tensor,
+    int16: bool,
+    affine: Tensor | None = None,
+    shortcut_stride: int = 1,
+) -> _LayerOutput:
+    """Run the two on x, or with an `affine`, on ReLU(shift + scale * x)."""
+    geometry = Geometry.of(conv, int16)
+    maps, sums, shortcut = convolve(
+        x, conv, geometry, affine, norm.training, shortcut_stride, add_bias=False
+    )
+    return _LayerOutput(maps, affine_of(norm, maps, sums, conv.bias), shortcut)
+
+
+def pool_and_activate(maps: Tensor, affine: Tensor, side: int) -> Tensor:
+    """Return the max pooling of ReLU(shift + scale * maps). Pooling first leaves less to do."""
+    pooled, _ = max_pool(maps, side, scale=affine.detach()[1])
+    return activate(pooled, affine, Activation.RELU)
+
+
 class NativeModule(nn.Module):
     """What all the stand-ins share."""
 
@@ -108,12 +130,7 @@ class NativeModule(nn.Module):
     ) -> _LayerOutput:
         """Run `layer` on x, or with an `affine`, on ReLU(shift + scale * x)."""
         assert isinstance(layer, ConvNorm) and isinstance(layer.norm, nn.BatchNorm2d)
-        conv, norm = layer.conv, layer.norm
-        geometry = Geometry.of(conv, self.int16)
-        maps, sums, shortcut = convolve(
-            x, conv, geometry, affine, sums=norm.training, shortcut_stride=shortcut_stride
-        )
-        return _LayerOutput(maps, affine_of(norm, maps, sums), shortcut)
+        return run_conv_norm(layer.conv, layer.norm, x, self.int16, affine, shortcut_stride)
 
 
 class NativeConv(nn.Conv2d, NativeModule):
@@ -137,8 +154,7 @@ class NativeStem(Stem, NativeModule):
             return super().forward(x)
         maps, affine, _ = self.run_layer(self.layer, x)
         if isinstance(self.pool, nn.MaxPool2d):
-            scale = affine.detach()[1]
-            maps, _ = max_pool(maps, side=3, scale=scale)
+            return pool_and_activate(maps, affine, side=3)
         return activate(maps, affine, Activation.RELU)
 
 
