@@ -1,57 +1,90 @@
 """Training torchvision's and timm's unmodified ResNets with `resnetkit.accelerate`, and without.
 
-A step is a plain loop's: forward, cross-entropy, backward and SGD, in fp32 and without loading. Its
-time is in CPU seconds. Turns alternate, and the best of each counts, so with one thread, the
-default, a busy machine barely changes the ratios. The process is left untuned, as a user's is.
+A step is a plain loop's: forward, cross-entropy, backward and SGD, without loading. Its time is in
+CPU seconds. Turns alternate, and the median of each counts. The process is left untuned, as a
+user's is. bf16 is by autocast, and is left out on processors that would emulate it.
 
-The last columns are the distance of the gradients from those in float64, as a fraction of their
-length, on the first eight images.
+The second table has the distance of the gradients from those in float64, as a fraction of their
+length, on the first few images.
 """
 
 import copy
-import functools
+import statistics
 import time
+from typing import NamedTuple
 
 import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from common import parser_for, print_headings, print_row
+from common import parser_for, print_headings, print_row, print_table
 
 import resnetkit
+from resnetkit.runtime import has_bf16
 
 LIBRARIES = {"torchvision": torchvision.models.get_model, "timm": timm.create_model}
 BATCHES = {"resnet18": 32, "resnet50": 16}
 SIDE = 224
-COMPARED_IMAGES = 8
+COMPARED_IMAGES = 4
 
 
-def step_seconds(network, optimizer, images, labels):
-    started = time.process_time()
-    optimizer.zero_grad()
-    F.cross_entropy(network(images), labels).backward()
-    optimizer.step()
-    return time.process_time() - started
+class Way(NamedTuple):
+    """A way to run a network."""
+
+    title: str
+    precision: str = "fp32"
+    accelerated: bool = False
+    channels_last: bool = False
+
+    def copy_of(self, network):
+        network = copy.deepcopy(network)
+        if self.channels_last:
+            network.to(memory_format=torch.channels_last)
+        if not self.accelerated:
+            return network
+        return resnetkit.accelerate(network, precision=self.precision.replace("bf16", "fp32"))
+
+    def backward(self, network, images, labels):
+        network.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16"):
+            loss = F.cross_entropy(network(images), labels)
+        loss.backward()
 
 
-def timer(network, images, labels):
-    optimizer = torch.optim.SGD(network.parameters(), lr=1e-3, momentum=0.9)
-    return functools.partial(step_seconds, network, optimizer, images, labels)
+EAGER = Way("eager")
+WAYS = [
+    EAGER,
+    Way("channels last", channels_last=True),
+    Way("ours", accelerated=True),
+    Way("ours in int16", "int16", accelerated=True),
+    Way("channels last in bf16", "bf16", channels_last=True),
+    Way("ours in bf16", "bf16", accelerated=True),
+]
 
 
-def gradient(network, images, labels):
-    loss = F.cross_entropy(network(images), labels)
-    parts = torch.autograd.grad(loss, list(network.parameters()))
-    return torch.cat([part.flatten() for part in parts])
+def step_seconds(network, ways, images, labels, rounds):
+    """Return the median time of a step in each way. A first round warms up."""
+    modules = [way.copy_of(network) for way in ways]
+    optimizers = [torch.optim.SGD(module.parameters(), 1e-3, momentum=0.9) for module in modules]
+    seconds = {way: [] for way in ways}
+    for _ in range(1 + rounds):
+        for way, module, optimizer in zip(ways, modules, optimizers, strict=True):
+            started = time.process_time()
+            way.backward(module, images, labels)
+            optimizer.step()
+            seconds[way].append(time.process_time() - started)
+    return [statistics.median(seconds[way][1:]) for way in ways]
 
 
-def gradient_errors(network, images, labels):
-    """Return the relative error of eager PyTorch's gradients, and of ours."""
-    exact = gradient(copy.deepcopy(network).double(), images.double(), labels)
-    errors = []
-    for module in (network, resnetkit.accelerate(network)):
-        errors.append((gradient(module, images, labels) - exact).norm() / exact.norm())
-    return errors
+def gradient(network, way, images, labels):
+    module = way.copy_of(network)
+    way.backward(module, images, labels)
+    return torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
+
+
+def gradient_errors(network, ways, images, labels):
+    exact = gradient(copy.deepcopy(network).double(), EAGER, images.double(), labels)
+    return [(gradient(network, way, images, labels) - exact).norm() / exact.norm() for way in ways]
 
 
 def main():
@@ -61,21 +94,23 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
+    ways = [way for way in WAYS if way.precision != "bf16" or has_bf16(torch.device("cpu"))]
+    titles = [way.title for way in ways]
 
-    headings = ["eager", "channels last", "accelerated", "gain", "gain on channels last"]
-    print_headings("network", "batch", *headings, "eager's error", "our error")
+    print_headings("network", "batch", *titles)
+    error_rows = []
     for name, batch in BATCHES.items():
         for library, build in LIBRARIES.items():
-            network = build(name)
+            network, title = build(name), f"{library}'s `{name}`"
             images, labels = torch.randn(batch, 3, SIDE, SIDE), torch.randint(1000, (batch,))
-            errors = gradient_errors(network, images[:COMPARED_IMAGES], labels[:COMPARED_IMAGES])
-            channels_last = copy.deepcopy(network).to(memory_format=torch.channels_last)
-            accelerated = resnetkit.accelerate(copy.deepcopy(network))
-            timers = [timer(module, images, labels) for module in (network, channels_last, accelerated)]
-            rounds = [[run() for run in timers] for _ in range(options.rounds)]
-            eager, tuned, ours = (min(seconds) for seconds in zip(*rounds, strict=True))
-            figures = [f"{value:.2f}" for value in (eager, tuned, ours, eager / ours, tuned / ours)]
-            print_row(f"{library}'s `{name}`", batch, *figures, *(f"{error:.0e}" for error in errors))
+            eager, *others = step_seconds(network, ways, images, labels, options.rounds)
+            cells = [f"{seconds:.2f} ({eager / seconds:.1f}x)" for seconds in others]
+            print_row(title, batch, f"{eager:.2f}", *cells)
+            few = slice(COMPARED_IMAGES)
+            errors = gradient_errors(network, ways, images[few], labels[few])
+            error_rows.append([title, *(f"{error:.1e}" for error in errors)])
+    print()
+    print_table(["network", *titles], error_rows)
 
 
 if __name__ == "__main__":

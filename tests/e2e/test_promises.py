@@ -54,21 +54,28 @@ SURFACE = {
         "data",
         "model recipe task out epochs steps minutes batch_size lr seed teacher unlabelled recall "
         f"set resume group folds tensorboard {READING}",
+        f"{HARDWARE} progress loss optimizer",
     ),
-    "eval": Command("model data", f"split protocol ensemble refine tiles report group {READING}"),
+    "eval": Command(
+        "model data",
+        f"split protocol ensemble refine tiles report group {READING}",
+        f"{HARDWARE} progress network",
+    ),
     "predict": Command(
         "model paths",
         "top min_score csv maps sort embeddings masks draw coco dataset format every protocol "
         "ensemble refine tiles",
-        f"{HARDWARE} progress stream",
+        f"{HARDWARE} progress stream network",
     ),
     "label": Command("photos", "out model port"),
     "check": Command("data", f"task items report group {READING}", "threads progress"),
-    "report": Command("runs", f"out data group {READING}"),
+    "report": Command("runs", f"out data group {READING}", f"{HARDWARE} progress network"),
     "study": Command(
-        "name data", f"out depths highway seeds epochs steps batch_size set run resume {READING}"
+        "name data",
+        f"out depths highway seeds epochs steps batch_size set run resume {READING}",
+        f"{HARDWARE} progress model loss optimizer",
     ),
-    "export": Command("model", f"out int8 data unlabelled {READING}", "threads progress"),
+    "export": Command("model", f"out int8 data unlabelled {READING}", "threads progress network"),
     "serve": Command("model", "host port token open_to_all queue"),
     "index": Command("model folder", "out encoding dimensions whiten"),
     "search": Command("index image", "top report"),
@@ -127,7 +134,9 @@ KEYS = {
     results.Mistake: "path label predicted score",
     results.Layer: "name shape parameters macs",
     results.Metric: "phase step epoch seconds lr loss train_error split error event",
-    studies.StudyResult: "out study data report shortened conclusion claims results notes",
+    studies.StudyResult: (
+        "out study data report shortened conclusion claims own_claims results notes"
+    ),
     studies.Claim: "claim verdict evidence",
     studies.NetworkResult: (
         "model kind depth parameters steps split protocol train_error error response paper_error "

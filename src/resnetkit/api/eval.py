@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core import host
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
@@ -31,6 +32,7 @@ def eval(
     box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
+    network: Function | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -54,7 +56,7 @@ def eval(
 
     models, options = [model, *as_list(ensemble)], TestOptions(protocol, refine, tiles)
     scored = scoring.score(
-        loading.open_predictor(models, hardware, reporter, options),
+        loading.open_predictor(models, hardware, reporter, options, network),
         models,
         data,
         split_name=split,

@@ -6,6 +6,7 @@ from resnetkit import runtime
 from resnetkit.config import training_record
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core import extras
 from resnetkit.core.errors import ResnetkitError
@@ -33,6 +34,7 @@ def export(
     label_column: Columns = None,
     box_columns: Columns = None,
     label_separator: str | None = None,
+    network: Function | None = None,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> ExportResult:
@@ -55,7 +57,7 @@ def export(
     if data is not None and unlabelled is not None:
         raise ResnetkitError("Give --data or --unlabelled, not both.")
 
-    source = load_model(model, reporter)
+    source = load_model(model, reporter, network=network)
     # The export stands alone, so its card takes in any record that only the run folder has.
     learnt = continuing.learnt_by(model, source.card)
     source = replace(source, card=source.card.changed(trained_on=training_record.packed(learnt)))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.data.inputs import ImageInput, ImageInputs, as_inputs
@@ -23,6 +24,8 @@ class LoadedModel:
     def __init__(self, member: Member) -> None:
         model = member.model if isinstance(member, TorchModel) else None
         self.module: Any = model.network if model else None
+        if model and member.card.has_own_network:
+            self.module = model.network.module
         self.mean_image: Any = model.mean_image if model else None
         self.classes = list(member.card.classes)
         self.preprocessing = member.card.preprocessing
@@ -46,6 +49,7 @@ class LoadedModel:
 def load(
     model: PathLike,
     *,
+    network: Function | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -53,4 +57,4 @@ def load(
 ) -> LoadedModel:
     """Return a model that predicts on paths, Pillow images, arrays, tensors and files' content."""
     hardware = Hardware.checked(device, precision, threads, backend)
-    return LoadedModel(loading.open_member(model, hardware, Reporter()))
+    return LoadedModel(loading.open_member(model, hardware, Reporter(), network=network))

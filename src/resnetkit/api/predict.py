@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, as_list
 from resnetkit.core.progress import ProgressCallback, Reporter
@@ -34,6 +35,7 @@ def predict(
     refine: bool = False,
     tiles: int | str = AUTO,
     ensemble: PathLike | Sequence[PathLike] | None = None,
+    network: Function | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -73,7 +75,7 @@ def predict(
     inputs = predicting.list_inputs(as_list(paths), reporter)
     models, options = [model, *as_list(ensemble)], TestOptions(protocol, refine, tiles)
     job = PredictionJob(
-        predictor=loading.open_predictor(models, hardware, reporter, options),
+        predictor=loading.open_predictor(models, hardware, reporter, options, network),
         files=inputs.files,
         top=top,
         min_score=min_score,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike, as_list, unused, write_atomically
@@ -26,6 +27,7 @@ def report(
     box_columns: Columns = None,
     label_separator: str | None = None,
     group: str | None = None,
+    network: Function | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
@@ -50,7 +52,9 @@ def report(
         from resnetkit.workflows import comparing  # imports torch
 
         try:
-            result = comparing.compare(folders, data, read_options, group, hardware, reporter)
+            result = comparing.compare(
+                folders, data, read_options, group, hardware, reporter, network
+            )
         except ResnetkitError as error:
             if data is not None:
                 raise

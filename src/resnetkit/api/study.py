@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core import host
 from resnetkit.core.files import PathLike, as_list
@@ -11,6 +12,7 @@ from resnetkit.core.progress import ProgressCallback
 from resnetkit.data.dataset import Data
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import StudyResult
+from resnetkit.studies import own_candidates
 from resnetkit.studies.concluding import conclude_from_packaged_runs
 from resnetkit.studies.folder import StudyFolder
 from resnetkit.studies.request import StudyRequest
@@ -24,6 +26,9 @@ def study(
     out: PathLike | None = None,
     depths: str | Sequence[int] | None = None,
     highway: bool = False,
+    model: Function | None = None,
+    loss: Function | None = None,
+    optimizer: Function | None = None,
     seeds: int | None = None,
     epochs: float | None = None,
     steps: int | None = None,
@@ -44,6 +49,7 @@ def study(
     """Rerun one of the paper's experiments on `data`, and write its page into the folder `out`.
 
     Without `data`, the study "figures" draws the full CIFAR-10 runs that come with the package.
+    `model`, `loss` and `optimizer` put one's own idea beside the paper's, as in docs/research.md.
     """
     flags = {"epochs": epochs, "steps": steps, "batch_size": batch_size}
     request = StudyRequest(
@@ -54,6 +60,7 @@ def study(
         out=out,
         depths=depths,
         highway=highway,
+        own=own_candidates.checked_functions(model, loss, optimizer),
         seeds=seeds,
         existing_runs=[Run(folder) for folder in as_list(run)],
         resume=resume,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from resnetkit.config import settings
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function, OwnFunctions
 from resnetkit.config.reading import Columns, ReadOptions
 from resnetkit.core import host
 from resnetkit.core.errors import choose
@@ -19,7 +20,7 @@ from resnetkit.workflows.training_request import TrainRequest, open_early
 def train(
     data: Data,
     *,
-    model: PathLike | None = None,
+    model: PathLike | Function | None = None,
     recipe: str | None = None,
     task: str | None = None,
     out: PathLike | None = None,
@@ -32,6 +33,8 @@ def train(
     teacher: PathLike | None = None,
     unlabelled: PathLike | None = None,
     recall: Mapping[str, float] | Sequence[str] | None = None,
+    loss: Function | None = None,
+    optimizer: Function | None = None,
     set: Mapping[str, object] | Sequence[str] | None = None,
     resume: bool = False,
     layout: str | None = None,
@@ -50,10 +53,13 @@ def train(
     """Train a model on `data`, and write it with its report into the run folder `out`.
 
     `data` may be a list of paths. For an image that is in two of them, the later label stands.
+    For a classifier, `model`, `loss` and `optimizer` may be functions, as in docs/research.md.
     """
+    model_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    own = OwnFunctions.checked(model if model_name is None else None, loss, optimizer)
     flags = {
         "name": recipe,
-        "model": model and os.fspath(model),
+        "model": model_name,
         "epochs": epochs,
         "steps": steps,
         "batch_size": batch_size,
@@ -78,6 +84,7 @@ def train(
         read_options=ReadOptions.parse(layout, label_column, box_columns, label_separator),
         resume=resume,
         tensorboard=tensorboard,
+        own=own,
     )
     reporter = Reporter(progress)
     opened = open_early(request, reporter)

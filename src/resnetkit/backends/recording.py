@@ -13,13 +13,14 @@ import builtins
 import dis
 import functools
 import inspect
+import itertools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, EllipsisType, FunctionType, MethodType, NoneType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +36,24 @@ KNOWN_PACKAGES = ("torch.nn.modules.", "resnetkit.models.")
 # The built-in functions that either fail on a symbol, or treat it as they would its value.
 SAFE_BUILTINS = {
     name: getattr(builtins, name)
-    for name in ("enumerate", "getattr", "hasattr", "len", "list", "range", "reversed", "sum", "zip")
+    for name in (
+        "enumerate",
+        "getattr",
+        "hasattr",
+        "len",
+        "list",
+        "range",
+        "reversed",
+        "sum",
+        "zip",
+    )
 }
 # These write outside the function, or bring in code that has not been looked at.
 UNSAFE_OPCODES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "IMPORT_NAME", "MAKE_FUNCTION"}
 # Their results depend on the memory layout, which a back end may change.
 LAYOUT_METHODS = ("as_strided", "as_strided_", "stride", "data_ptr")
+# These may be None, which a symbol never is.
+OPTIONAL_ATTRIBUTES = ("grad", "grad_fn", "_base")
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 OTHER_OPERATORS = ("neg", "getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge")
 
@@ -49,7 +62,8 @@ class Unrecordable(Exception):
     """A `forward` does something that a list of steps cannot stand for."""
 
 
-class TensorMethod(NamedTuple):
+@dataclass(frozen=True)
+class TensorMethod:
     """The function of a step such as `x.relu()`."""
 
     name: str
@@ -95,7 +109,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 class _Recorder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self._symbols: dict[int, Any] = {}  # by id, so that `is` gives what it would have
+        self._symbols: dict[int, Any] = {}  # by id, so that a tensor has one step
 
     def add(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "_Result":
         """Record a call whose arguments are symbols and constants."""
@@ -188,6 +202,10 @@ def _globals_of(code: CodeType) -> set[str]:
     catches_errors = bool(code.co_exceptiontable)  # it might catch those that a symbol raises
     if catches_errors or any(instruction.opname in UNSAFE_OPCODES for instruction in instructions):
         raise Unrecordable(f"{code.co_name} does more than compute")
+    for operand, instruction in itertools.pairwise(instructions):
+        is_none = operand.opname == "LOAD_CONST" and operand.argval is None
+        if instruction.opname == "IS_OP" and not is_none:
+            raise Unrecordable(f"{code.co_name} uses `is`, which would compare the symbols")
     return {load.argval for load in instructions if load.opname == "LOAD_GLOBAL"}
 
 
@@ -246,7 +264,7 @@ class _Result(_Symbol):
         vars(self).update(_recorder=recorder, _step=step)
 
     def __getattr__(self, name: str) -> Any:
-        if name in LAYOUT_METHODS or not hasattr(Tensor, name):
+        if name in (*LAYOUT_METHODS, *OPTIONAL_ATTRIBUTES) or not hasattr(Tensor, name):
             raise Unrecordable(f"'{name}' is read from a result")
         if callable(getattr(Tensor, name)):
             return functools.partial(self._recorder.add, TensorMethod(name), self)

@@ -206,8 +206,10 @@ def _model(result: results.ModelInfo) -> Iterator[str]:
         cost = f"{result.parameters:,} parameters, {result.macs:,} multiply-adds"
         yield f"{result.architecture}: {result.depth} layers, {cost}"
         yield f"{'':8}{'output':>16}{'parameters':>14}{'multiply-adds':>18}"
-    else:
+    elif result.depth:
         yield f"{result.architecture}: {result.depth} layers"
+    else:
+        yield result.architecture
     for layer in result.layers:
         shape = "x".join(map(str, layer.shape))
         yield f"{layer.name:8}{shape:>16}{layer.parameters:>14,}{layer.macs:>18,}"

@@ -38,6 +38,7 @@ Head = Literal["average", "max", "attention"]
 BASE_WIDTH = 64
 IMAGENET_WIDTHS = (64, 128, 256, 512)
 CIFAR_WIDTHS = (16, 32, 64)
+OWN_PREFIX = "own-"  # of the name of a network that the user's function builds
 MAX_DEPTH = 10_000
 MAX_WIDTH = 1024  # also inside a first-stage bottleneck, where resnext101_32x32d has this many
 
@@ -242,6 +243,12 @@ KNOWN_NAMES = (
 
 def parse(name: str) -> Architecture:
     """Return the architecture that `name` stands for, or refuse it and offer the nearest name."""
+    if name.startswith(OWN_PREFIX):
+        raise ResnetkitError(
+            f"{name} is a network of your own, whose code no file holds. In Python, load, eval, "
+            "predict, report and export take the function that builds it, as network=. "
+            "Its export needs none."
+        )
     lowered = name.lower()
     architecture = (
         FIXED_NAMES.get(lowered)

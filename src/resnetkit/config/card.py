@@ -266,6 +266,11 @@ class Card(Frozen):
         return architectures.parse(self.architecture)
 
     @property
+    def has_own_network(self) -> bool:
+        """Whether a function of the user's builds the network, which then has no `spec`."""
+        return self.architecture.startswith(architectures.OWN_PREFIX)
+
+    @property
     def windowing(self) -> Windowing:
         return self.preprocessing.windowing
 

@@ -42,7 +42,7 @@ Recalls = Annotated[dict[str, OpenFraction], BeforeValidator(_recalls_by_class)]
 
 
 class OptimizerSettings(Frozen):
-    kind: Literal["sgd", "adamw", "muon"] = Field("sgd", alias="optimizer")
+    kind: Literal["sgd", "adamw", "muon", "own"] = Field("sgd", alias="optimizer")
     lr: Annotated[Positive, Field(le=1e30)]
     momentum: FractionBelowOne = 0.9
     weight_decay: Annotated[float, Field(ge=0, le=10)] = 1e-4

@@ -1,7 +1,7 @@
 """How long functions tell their caller what they are doing. They never print."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from resnetkit.core.problems import Problem, by_kind
 
@@ -10,13 +10,15 @@ from resnetkit.core.problems import Problem, by_kind
 class Progress:
     """One event: `done` of the `total` units of `stage` are finished.
 
-    If `stage` is empty, the event is a note for the user, in `text`.
+    If `stage` is empty, the event is a note for the user, in `text`. `metrics` has the numbers of a
+    line of metrics.jsonl if the event brings one, and is otherwise empty.
     """
 
     stage: str
     done: int
     total: int
     text: str = ""
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 ProgressCallback = Callable[[Progress], None]
@@ -41,10 +43,17 @@ class Reporter:
             more = f" (and {len(others):,} more)" if others else ""
             self.note(f"{kind}: {first.path}: {first.detail}{more}.")
 
-    def advance(self, stage: str, done: int, total: int, text: str = "") -> None:
+    def advance(
+        self,
+        stage: str,
+        done: int,
+        total: int,
+        text: str = "",
+        metrics: dict[str, float] | None = None,
+    ) -> None:
         """Report that `done` of the `total` units of `stage` are finished."""
         if self.callback:
-            self.callback(Progress(stage, done, total, text))
+            self.callback(Progress(stage, done, total, text, metrics or {}))
 
 
 def duration(seconds: float) -> str:

@@ -14,6 +14,7 @@ KIND_TITLES = {
     "plain": "Plain networks",
     "resnet": "Residual networks",
     "highway": "Highway networks",
+    "own": "Your own",
 }
 KIND_LINES = {"plain": "--", "resnet": "-"}  # any other kind is dotted
 ROUND_STEPS = [1, 2, 5, 10]  # between ticks
@@ -79,12 +80,13 @@ def of_study(result: StudyResult) -> list[Plot]:
     if result.study != "figures":
         return [STUDY_CHARTS.get(result.study, ERRORS).plot(result.study, "", networks)]
     plain = [network for network in networks if network.kind == "plain"]
+    with_responses = [network for network in networks if network.responses]
     return [
         ERRORS.plot("figure-1", "Figure 1: plain networks, by depth", plain),
         ERRORS_BY_KIND.plot(
             "figure-6", "Figure 6: plain and residual networks, by depth", networks
         ),
-        RESPONSES.plot("figure-7", "Figure 7: the response of each layer", networks),
+        RESPONSES.plot("figure-7", "Figure 7: the response of each layer", with_responses),
     ]
 
 

@@ -69,7 +69,7 @@ class ModelInfo(Result):
     """What `info MODEL` returns."""
 
     architecture: str
-    depth: int
+    depth: int | None  # None for the user's own network
     # Without torch, an export that stores no table of layers has no counts and no layers.
     parameters: int | None
     macs: int | None

@@ -209,3 +209,7 @@ class Metric:
     split: str | None = None
     error: float | None = None  # on `split`: 1 - top1, 1 - map or 1 - miou
     event: str | None = None  # a change of rate that a measurement set off at this step
+
+    def numbers(self) -> dict[str, float]:
+        """Return the fields that are numbers, as experiment trackers take them."""
+        return {key: value for key, value in vars(self).items() if isinstance(value, int | float)}

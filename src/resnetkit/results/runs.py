@@ -13,6 +13,7 @@ from pathlib import Path
 
 from resnetkit.config import training_record
 from resnetkit.config.card import UNKNOWN_DEPTH, Windowing
+from resnetkit.config.own_functions import Fingerprint
 from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError
@@ -60,6 +61,7 @@ class Manifest:
     groups: str = ""  # of the images' groups, if they have any
     unlabelled: str = ""  # of the photos of --unlabelled
     weights: dict[str, str] = field(default_factory=dict)  # of each model that the run reads
+    own: dict[str, Fingerprint] = field(default_factory=dict)  # the user's functions, by keyword
 
     device: str
     precision: str

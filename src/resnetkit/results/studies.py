@@ -10,7 +10,7 @@ Verdict = Literal["agrees", "disagrees", "unclear"]
 
 @dataclass(frozen=True)
 class Claim:
-    """One of the paper's claims, and whether the study's measurements bear it out."""
+    """A claim about a study's networks, and whether the study's measurements bear it out."""
 
     claim: str
     verdict: Verdict
@@ -73,3 +73,5 @@ class StudyResult(Result):
     conclusion: str
     claims: list[Claim]
     results: list[NetworkResult]
+    # That the user's own networks beat the paper's ResNets. `claims` are the paper's.
+    own_claims: list[Claim] = field(default_factory=list)

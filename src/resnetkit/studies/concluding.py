@@ -20,8 +20,9 @@ from resnetkit.data.dataset import Dataset
 from resnetkit.reports import render, study_plots
 from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
-from resnetkit.studies import claims, plain_words
+from resnetkit.studies import claims, own_candidates, plain_words
 from resnetkit.studies.experiments import EXPERIMENTS
+from resnetkit.studies.own_candidates import OWN_KIND, OwnCandidate
 from resnetkit.tasks.classification import recipes
 from resnetkit.tasks.classification.recipes import ClassifierRecipe
 
@@ -64,10 +65,16 @@ def conclude(
     dataset: Dataset,
     out: Path,
     reporter: Reporter,
+    own: Sequence[OwnCandidate] = (),
 ) -> StudyResult:
-    """Judge the claims of the study `name` by its measurements, and write the result into `out`."""
+    """Judge the claims of the study `name` by its measurements, and write the result into `out`.
+
+    `networks` includes the user's `own`, and `runs_by_network` has only the paper's.
+    """
     all_runs = list(itertools.chain.from_iterable(runs_by_network))
-    judged = list(EXPERIMENTS[name].claims(networks))
+    papers_networks = [network for network in networks if network.kind != OWN_KIND]
+    judged = list(EXPERIMENTS[name].claims(papers_networks))
+    own_claims = list(own_candidates.claims(own, networks))
     departures = departures_from_the_paper(all_runs, dataset)
     caveats = list(departures.sentences)
     if any(len(runs) == 1 for runs in runs_by_network):
@@ -89,8 +96,9 @@ def conclude(
         data=dataset.path.resolve().name,
         report=str(out / f"{name}.html"),
         shortened=departures.shortened,
-        conclusion=plain_words.conclusion(judged, caveats),
+        conclusion=plain_words.conclusion(judged, caveats, own_claims),
         claims=judged,
+        own_claims=own_claims,
         results=networks,
         notes=reporter.notes,
     )

@@ -27,6 +27,7 @@ class Experiment:
     is_about_depth: bool = False  # whether the result opens with what more layers did
     takes_highway: bool = False  # whether --highway applies
     takes_runs: bool = False  # whether --run applies
+    takes_own: bool = True  # whether the user's own functions can take part
 
 
 # The networks of one depth
@@ -208,6 +209,7 @@ EXPERIMENTS = {
         ten_crop=False,
         measures_responses=True,
         takes_runs=True,
+        takes_own=False,
     ),
     "gradients": Experiment(
         question="Do deep plain networks degrade because their gradients vanish?",
@@ -224,6 +226,7 @@ EXPERIMENTS = {
         },
         ten_crop=False,
         measures_gradients=True,
+        takes_own=False,
     ),
     "activation": Experiment(
         question="Do pre-activation units do better than the original ones?",

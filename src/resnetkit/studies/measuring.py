@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from resnetkit.config import architectures
 from resnetkit.config.architectures import Architecture
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset, Split
@@ -25,6 +26,7 @@ from resnetkit.results.studies import NetworkResult, Point, Trial
 from resnetkit.runtime import Runtime
 from resnetkit.studies import published
 from resnetkit.studies.experiments import Experiment
+from resnetkit.studies.own_candidates import OWN_KIND, OwnCandidate
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification import scratch
 from resnetkit.tasks.classification.losses import CRITERIA
@@ -47,7 +49,8 @@ class _MeasuredRun:
     trial: Trial
     curve: list[Point]
     evaluation: Evaluation
-    architecture: Architecture
+    architecture: Architecture  # for the user's own network, that of its first rival
+    weighted_layers: int
     steps: int
     parameters: int
     guessing_error: float
@@ -64,7 +67,33 @@ def measure(
     reporter: Reporter,
 ) -> NetworkResult:
     """Return one network's figures, as means over `runs`, which differ only in the seed."""
-    measured = [_measure_run(experiment, run, dataset, runtime, reporter) for run in runs]
+    return _mean([_measure_run(experiment, run, dataset, runtime, reporter) for run in runs])
+
+
+def measure_own(
+    experiment: Experiment,
+    candidate: OwnCandidate,
+    runs: Sequence[Run],
+    dataset: Dataset,
+    runtime: Runtime,
+    reporter: Reporter,
+) -> NetworkResult:
+    """Return the figures of a network that was trained with the user's functions."""
+    errors_only = replace(experiment, measures_responses=False)
+    measured = [
+        _measure_run(errors_only, run, dataset, runtime, reporter, candidate) for run in runs
+    ]
+    return replace(
+        _mean(measured),
+        model=candidate.name,
+        kind=OWN_KIND,
+        depth=candidate.depth or measured[0].weighted_layers,
+        paper_error=None,
+        paper_source=None,
+    )
+
+
+def _mean(measured: Sequence[_MeasuredRun]) -> NetworkResult:
     trials = [run.trial for run in measured]
     last = measured[-1]  # for what all the runs have in common
     architecture = last.architecture
@@ -93,11 +122,17 @@ def measure(
 
 
 def _measure_run(
-    experiment: Experiment, run: Run, dataset: Dataset, runtime: Runtime, reporter: Reporter
+    experiment: Experiment,
+    run: Run,
+    dataset: Dataset,
+    runtime: Runtime,
+    reporter: Reporter,
+    own: OwnCandidate | None = None,
 ) -> _MeasuredRun:
     plan = run.plan()
     recipe = ClassifierRecipe.from_flat(plan.settings)
-    model = load_classifier(run.model, reporter)
+    model = load_classifier(run.model, reporter, network=own.functions.model if own else None)
+    architecture = architectures.parse(own.rivals[0]) if own else model.card.spec
     # A run that the user supplied may have been trained on other data, and held out other images.
     splits = divide(
         dataset.windowed(plan.manifest.windowing), [] if experiment.takes_runs else plan.held_out
@@ -114,7 +149,7 @@ def _measure_run(
         initial_gradients = gradient_norms(untrained, train_split, runtime)
 
     evaluation: Evaluation = run.results().result
-    if experiment.ten_crop and not model.card.spec.small_images:
+    if experiment.ten_crop and not architecture.small_images:
         evaluation = _ten_crop_evaluation(model, splits, runtime, reporter)
     history = [line for line in run.metrics() if line.phase == NETWORK_PHASE]
     curve = [Point(line.step, line.train_error, line.error) for line in history]
@@ -132,7 +167,10 @@ def _measure_run(
         trial=trial,
         curve=curve,
         evaluation=evaluation,
-        architecture=model.card.spec,
+        architecture=architecture,
+        weighted_layers=sum(
+            isinstance(layer, nn.Conv2d | nn.Linear) for layer in model.network.modules()
+        ),
         steps=recipe.schedule.steps,
         parameters=sum(parameter.numel() for parameter in model.network.parameters()),
         guessing_error=_guessing_error(splits.train),

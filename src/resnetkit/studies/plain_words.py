@@ -12,6 +12,11 @@ from resnetkit.studies.claims import Measure, statement
 from resnetkit.studies.experiments import EXPERIMENTS, shallowest_and_deepest
 
 KIND_NAMES = {"plain": "plain", "resnet": "residual"}
+OWN_VERDICTS = {
+    "agrees": "These runs show that",
+    "disagrees": "These runs contradict the claim that",
+    "unclear": "These runs cannot tell whether",
+}
 DEFINITIONS = {
     "plain": (
         "A plain network is a stack of layers, each of which sees only the output of the one "
@@ -42,7 +47,9 @@ def opening(result: StudyResult) -> list[str]:
     return [" ".join(sentences) for sentences in (effects, definitions) if sentences]
 
 
-def conclusion(claims: Sequence[Claim], caveats: Sequence[str]) -> str:
+def conclusion(
+    claims: Sequence[Claim], caveats: Sequence[str], own_claims: Sequence[Claim] = ()
+) -> str:
     """Return a paragraph that sums up the verdicts, and ends with the sentences in `caveats`."""
     verdicts = Counter(claim.verdict for claim in claims)
     if not claims:
@@ -60,7 +67,10 @@ def conclusion(claims: Sequence[Claim], caveats: Sequence[str]) -> str:
     if verdicts["unclear"]:
         unclear = counted(verdicts["unclear"], "claim")
         sentences.append(f"The measurements cannot tell whether the paper is right on {unclear}.")
-    return " ".join([*sentences, *caveats])
+    own = [
+        f"{OWN_VERDICTS[claim.verdict]} {claim.claim} ({claim.evidence})." for claim in own_claims
+    ]
+    return " ".join([*own, *sentences, *caveats])
 
 
 def _effect_of_depth(claims: Sequence[Claim], shallow: NetworkResult, deep: NetworkResult) -> str:

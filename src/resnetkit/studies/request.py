@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import OwnFunctions
 from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import ResnetkitError, choose
@@ -28,6 +29,7 @@ class StudyRequest:
     out: PathLike | None
     depths: str | Sequence[int] | None
     highway: bool
+    own: OwnFunctions
     seeds: int | None
     existing_runs: list[Run]  # to measure in place of new ones
     resume: bool
@@ -56,6 +58,11 @@ class StudyRequest:
             )
         if self.highway and not self.experiment.takes_highway:
             raise ResnetkitError("--highway applies only to the study degradation.")
+        if self.own.by_keyword and not self.experiment.takes_own:
+            raise ResnetkitError(
+                f"The study {self.name} measures the layers of the paper's networks. Put your own "
+                "network, loss or optimizer into one that compares errors, such as degradation."
+            )
         if self.existing_runs and not self.experiment.takes_runs:
             raise ResnetkitError(
                 "--run applies only to the study responses. "
@@ -77,6 +84,7 @@ class StudyRequest:
             "--depths": self.depths,
             "--seeds": self.seeds,
             "--resume": self.resume,
+            "your own functions": self.own.by_keyword,
         }
         needless = [name for name, value in training_options.items() if value]
         if needless:

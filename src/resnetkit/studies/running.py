@@ -1,12 +1,13 @@
 """Running a study: choosing the networks, training each, and measuring them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from resnetkit.backends import choosing
 from resnetkit.config import architectures
 from resnetkit.config import settings as setting_parser
+from resnetkit.config.own_functions import OwnFunctions
 from resnetkit.config.recipes import Settings
 from resnetkit.core.errors import Interrupted, ResnetkitError, listing
 from resnetkit.core.progress import Progress, ProgressCallback, Reporter
@@ -15,9 +16,10 @@ from resnetkit.results.runs import Run
 from resnetkit.results.studies import NetworkResult, StudyResult
 from resnetkit.runtime import forked_rng
 from resnetkit.runtime.group import ProcessGroup
-from resnetkit.studies import measuring
+from resnetkit.studies import measuring, own_candidates
 from resnetkit.studies.concluding import conclude
 from resnetkit.studies.folder import StudyFolder
+from resnetkit.studies.own_candidates import OwnCandidate
 from resnetkit.studies.request import StudyRequest
 from resnetkit.tasks import registry
 from resnetkit.workflows import reading, training
@@ -54,15 +56,20 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
     for model in models:
         runs_by_network.append([folder.run(model, seed) for seed in range(seeds)])
 
+    own = own_candidates.candidates(request.own, _resnet_of_each_depth(models))
+    _note_absent_candidates(started_seeds, own, reporter)
+
     group.lead(lambda: folder.save_settings(settings))
-    # Seed by seed, so that a study that is stopped early has whole rounds. The deepest network
-    # goes first, so that running out of memory shows at once.
+    # Seed by seed, so that a study that is stopped early has whole rounds. The user's own go
+    # first and then the deepest, so that a mistake or a lack of memory shows at once.
+    own_by_name = {candidate.name: candidate for candidate in own}
+    names = [*models, *own_by_name]
     for seed in range(seeds):
-        for model in reversed(models):
-            first, this = folder.run(models[-1], seed), folder.run(model, seed)
+        for name in reversed(names):
+            first, this = folder.run(names[-1], seed), folder.run(name, seed)
             inherited = group.decide(functools.partial(_inherited_settings, first, this), Settings)
-            run_settings = {"model": model, "seed": seed, "name": "paper", **inherited, **settings}
-            _train(request, folder, run_settings, reporter)
+            run_settings = {"seed": seed, "name": "paper", **inherited, **settings}
+            _train(request, folder, name, run_settings, own_by_name.get(name), reporter)
 
     leader_alone = replace(runtime, group=ProcessGroup())
 
@@ -73,7 +80,16 @@ def run(request: StudyRequest, progress: ProgressCallback | None) -> StudyResult
             networks.append(
                 measuring.measure(request.experiment, runs, dataset, leader_alone, reporter)
             )
-        return conclude(request.name, networks, runs_by_network, dataset, folder.path, reporter)
+        for candidate in own:
+            runs = [folder.run(candidate.name, seed) for seed in range(seeds)]
+            networks.append(
+                measuring.measure_own(
+                    request.experiment, candidate, runs, dataset, leader_alone, reporter
+                )
+            )
+        return conclude(
+            request.name, networks, runs_by_network, dataset, folder.path, reporter, own
+        )
 
     with forked_rng(runtime.device), leader_alone.applied():
         return group.decide(measure_and_write, StudyResult)
@@ -102,6 +118,27 @@ def _models_to_train(
         if experiment.takes_highway and (request.highway or had_highway):
             names.append(highways[depth])
     return [architectures.parse(name).name for name in names]
+
+
+def _resnet_of_each_depth(models: Sequence[str]) -> dict[int, str]:
+    """Return the first residual network of each depth."""
+    resnets: dict[int, str] = {}
+    for architecture in map(architectures.parse, models):
+        if architecture.kind == "resnet":
+            resnets.setdefault(architecture.depth, architecture.name)
+    return resnets
+
+
+def _note_absent_candidates(
+    started: Collection[str], own: Sequence[OwnCandidate], reporter: Reporter
+) -> None:
+    given = {candidate.name for candidate in own}
+    absent = sorted(name for name in started if own_candidates.is_own(name) and name not in given)
+    if absent:
+        reporter.note(
+            f"The runs of {listing(absent)} are kept, but are left out of this result, "
+            "since their functions were not given."
+        )
 
 
 def _parse_depths(depths: str | Sequence[int] | None) -> list[int]:
@@ -149,21 +186,27 @@ def _inherited_settings(first: Run, new: Run) -> Settings:
 
 
 def _train(
-    study: StudyRequest, folder: StudyFolder, settings: Settings, reporter: Reporter
+    study: StudyRequest,
+    folder: StudyFolder,
+    name: str,
+    settings: Settings,
+    own: OwnCandidate | None,
+    reporter: Reporter,
 ) -> None:
     """Train one run, or finish it, with its progress shown under its name."""
-    model, seed = settings["model"], settings["seed"]
+    seed = settings["seed"]
+    settings = own.settings(settings) if own else settings | {"model": name}
 
     def relay(event: Progress) -> None:
         if event.stage:
-            stage = f"{model}, seed {seed}: {event.stage}"
-            reporter.advance(stage, event.done, event.total, event.text)
+            stage = f"{name}, seed {seed}: {event.stage}"
+            reporter.advance(stage, event.done, event.total, event.text, event.metrics)
         else:
             reporter.note(event.text)
 
     # The settings came from the leader as JSON, which turned their tuples into lists.
     settings = setting_parser.parse({}, settings, registry.setting_fields())
-    out = folder.run(model, seed).folder
+    out = folder.run(name, seed).folder
     request = TrainRequest(
         study.data,
         settings,
@@ -172,6 +215,7 @@ def _train(
         read_options=study.read_options,
         resume=True,
         expects_run=False,
+        own=own.functions if own else OwnFunctions(),
     )
     try:
         training.train(request, Reporter(relay))

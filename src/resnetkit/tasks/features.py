@@ -20,12 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from resnetkit.backends import choosing
+from resnetkit.backends.protocol import Backend
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.transforms.preprocess import fit
 from resnetkit.models.heads import IntermediateHead
 from resnetkit.models.network import Network
+from resnetkit.models.own_network import OwnNetwork
 from resnetkit.runtime import Runtime, torch_defaults
 from resnetkit.runtime.memory import explaining_out_of_memory, run_in_halves_if_needed
 from resnetkit.tasks.evaluation import AS_ARRAY, run_over
@@ -76,8 +78,12 @@ class FeatureExtractor(ImageLoader[np.ndarray]):
             self.intermediate.requires_grad_(False).to(runtime.device)
         self._normalize = Normalize(self.card.preprocessing, model.mean_image).to(runtime.device)
         backend = choosing.choose(runtime)
-        segments = _cut_after_stages(network, len(self.earlier_channels))
-        self._segments = [backend.for_inference(segment) for segment in segments]
+        self._segments: list[Callable[[Tensor], Tensor]]
+        if isinstance(network, OwnNetwork):
+            self._segments = [_forward_only(network, backend, runtime)]
+        else:
+            segments = _cut_after_stages(network, len(self.earlier_channels))
+            self._segments = [backend.for_inference(segment) for segment in segments]
 
         self.only_preprocessing = self.card.preprocessing
         self.threads = runtime.threads
@@ -141,6 +147,19 @@ class FeatureExtractor(ImageLoader[np.ndarray]):
         earlier = [IntermediateHead.pool(next(stages)) for _ in self.earlier_channels]
         last = self.head.pool(next(stages))
         return [last, torch.cat(earlier, dim=1) if earlier else last[:, :0]]
+
+
+def _forward_only(
+    network: OwnNetwork, backend: Backend, runtime: Runtime
+) -> Callable[[Tensor], Tensor]:
+    """Return what runs a copy of the user's network, whose layers cannot be folded or cast."""
+    module = backend.for_training(runtime.place(copy.deepcopy(network)).eval())
+
+    def forward(inputs: Tensor) -> Tensor:
+        with runtime.autocast():
+            return module(inputs.float())
+
+    return forward
 
 
 def _cut_after_stages(network: Network, stages: int) -> list[nn.Sequential]:

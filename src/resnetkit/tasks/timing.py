@@ -23,7 +23,7 @@ from resnetkit.tasks.planning import Draft
 from resnetkit.tasks.predictor import Predictor
 from resnetkit.tasks.splits import Splits, fixed_sample
 from resnetkit.tasks.trainer import TrainingSetup
-from resnetkit.training import loop, optimizers
+from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.step import TrainingStep
 from resnetkit.weights.file import Model
@@ -88,9 +88,7 @@ def trial_images(split: Split, job: Job[Any]) -> Split:
 def seconds_per_step(phase: loop.Phase, job: Job[Any]) -> float:
     """Time the steps of a `trial_job`'s phase, with their loading, at a learning rate of zero."""
     runtime, warm_up = job.runtime, _warm_up_steps(job.runtime)
-    phase_optimizers = optimizers.build(
-        phase.objective, phase.optimizer, phase.batch_size, runtime, phase.backbone
-    )
+    phase_optimizers = phase.new_optimizers(runtime)
     # Capturing a graph is repaid only by a measurement that the length of the run depends on.
     graphed = job.recipe.execution.cuda_graphs and bool(job.recipe.schedule.minutes)
     step = TrainingStep(

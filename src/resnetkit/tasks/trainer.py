@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from resnetkit.config.own_functions import Fingerprint, OwnFunctions
 from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import counted
 from resnetkit.core.progress import Reporter
@@ -46,6 +47,7 @@ class TrainingSetup:
     runtime: Runtime
     reporter: Reporter
     started: float  # when the command began, by `time.perf_counter`
+    own: OwnFunctions = field(default_factory=OwnFunctions)  # only classifiers are given any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,7 @@ class TrainingPlan(Generic[R]):
     # The digest of any other model that the run reads, by the name that the recipe gives it.
     other_models: dict[str, str] = field(default_factory=dict)
     unlabelled_digest: str = ""  # of any photos that a teacher labels
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)  # of the user's functions
     wants_compiling: bool = False  # whether to use torch.compile, where the back end allows
 
     def length_in_words(self) -> str:

@@ -1,7 +1,8 @@
 """Resume state: one safetensors file for each phase, replaced atomically. Nothing is pickled.
 
 A phase's file holds `module/<key>` for each weight and buffer, `optimizer/<parameter>/<slot>` for
-the optimizers' state, and the `PhaseState` as JSON under `state`.
+the optimizers' state, and the `PhaseState` as JSON under `state`. The state of the user's own
+optimizer may have any form, and is stored as `own_optimizer` packs it.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from resnetkit.core.files import write_atomically
 from resnetkit.results import Metric
 from resnetkit.results.runs import Run
 from resnetkit.runtime import Runtime
+from resnetkit.training import own_optimizer
 from resnetkit.weights.file import pack_json, to_bytes, unpack_json
 
 Tensors = dict[str, Tensor]
@@ -87,14 +89,19 @@ class Checkpoints:
         return tensors
 
     def save(
-        self, name: str, module: nn.Module, optimizers: Sequence[Optimizer], state: PhaseState
+        self,
+        name: str,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        state: PhaseState,
+        has_own_optimizer: bool = False,
     ) -> None:
         """Write the checkpoint of the phase `name`."""
         tensors = {f"module/{key}": value for key, value in module.state_dict().items()}
-        for parameter_name, parameter in module.named_parameters():
-            for optimizer in optimizers:
-                for slot, value in optimizer.state.get(parameter, {}).items():
-                    tensors[f"optimizer/{parameter_name}/{slot}"] = value
+        if has_own_optimizer:
+            tensors |= own_optimizer.pack(optimizers[0])
+        else:
+            tensors |= _optimizer_slots(module, optimizers)
         tensors["state"] = pack_json(state)
         self.write(name, tensors)
 
@@ -104,11 +111,23 @@ class Checkpoints:
         if tensors is None:
             return PhaseState()
         module.load_state_dict({key: tensors[f"module/{key}"] for key in module.state_dict()})
-        _restore_optimizers(tensors, module, optimizers)
+        if own_optimizer.STRUCTURE_KEY in tensors:
+            own_optimizer.restore(optimizers[0], tensors)
+        else:
+            _restore_optimizers(tensors, module, optimizers)
         return unpack_json(tensors["state"], PhaseState)
 
     def _path(self, name: str) -> Path:
         return self.run.state / f"{name}.safetensors"
+
+
+def _optimizer_slots(module: nn.Module, optimizers: Sequence[Optimizer]) -> Tensors:
+    tensors = {}
+    for parameter_name, parameter in module.named_parameters():
+        for optimizer in optimizers:
+            for slot, value in optimizer.state.get(parameter, {}).items():
+                tensors[f"optimizer/{parameter_name}/{slot}"] = value
+    return tensors
 
 
 def _restore_optimizers(

@@ -76,8 +76,9 @@ class Job(Generic[R]):
             for index, metric in enumerate(self.history)
             if phase is None or metric.phase == phase
         )
-        self.history[last] = replace(self.history[last], split=split, error=error)
+        line = self.history[last] = replace(self.history[last], split=split, error=error)
         self.rewrite_log()
+        self.reporter.advance(f"{line.phase} scored", 1, 1, metrics=line.numbers())
 
     def should_save_and_stop(self, step: int) -> tuple[bool, bool]:
         """Return whether to save and whether to stop after `step`. Stopping implies saving.

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from resnetkit.config.own_functions import Function
 from resnetkit.config.recipes import OptimizerSettings, Recipe, ScheduleSettings
 from resnetkit.core.errors import Interrupted, ResnetkitError
 from resnetkit.results import Metric
-from resnetkit.runtime import forked_rng
-from resnetkit.training import optimizers
+from resnetkit.runtime import Runtime, forked_rng
+from resnetkit.training import optimizers, own_optimizer
 from resnetkit.training.checkpoints import PhaseState
 from resnetkit.training.job import Job
 from resnetkit.training.schedules import Schedule
@@ -44,6 +45,14 @@ class Phase:
     compiled: bool = False
     after_step: Callable[[int], None] | None = None  # called with the number of steps done
     backbone: optimizers.SlowBackbone | None = None
+    own_optimizer: Function | None = None  # the user's, which builds one in place of `optimizer`
+
+    def new_optimizers(self, runtime: Runtime) -> list[torch.optim.Optimizer]:
+        if self.own_optimizer is None:
+            return optimizers.build(
+                self.objective, self.optimizer, self.batch_size, runtime, self.backbone
+            )
+        return [own_optimizer.build(self.own_optimizer, optimizers.trainable(self.objective))]
 
 
 def train(phase: Phase, job: Job[Recipe]) -> PhaseState:
@@ -60,9 +69,7 @@ class _Loop:
         self.job = job
         self.steps = phase.schedule.steps
         self.schedule = Schedule(phase.schedule)
-        self.optimizers = optimizers.build(
-            phase.objective, phase.optimizer, phase.batch_size, job.runtime, phase.backbone
-        )
+        self.optimizers = phase.new_optimizers(job.runtime)
 
         self.state = job.checkpoints.restore(phase.name, phase.objective, self.optimizers)
         job.history += self.state.history
@@ -115,14 +122,20 @@ class _Loop:
 
                 save, stop = job.should_save_and_stop(state.step)
                 self._log_and_save_if_due(lr_factor, save)
+                self._report_step()
                 if stop:
                     raise Interrupted(
                         f"Stopped {job.run.folder} at step {state.step:,}. "
                         "Add --resume to the same command to go on."
                     )
-                status = f"loss {state.history[-1].loss:.3f}" if state.history else ""
-                job.reporter.advance(phase.name, state.step, self.steps, status)
         return state
+
+    def _report_step(self) -> None:
+        """Tell the caller of the step, with the numbers of any line that it has logged."""
+        step, history = self.state.step, self.state.history
+        status = f"loss {history[-1].loss:.3f}" if history else ""
+        metrics = history[-1].numbers() if history and history[-1].step == step else None
+        self.job.reporter.advance(self.phase.name, step, self.steps, status, metrics)
 
     def _log_and_save_if_due(self, lr_factor: float, save: bool) -> None:
         step = self.state.step
@@ -200,7 +213,8 @@ class _Loop:
         state.unreadable = job.runtime.group.merged(dict(job.unreadable))
         job.unreadable |= state.unreadable
         state.loss_scaling = self.training_step.scaler.state_dict()
-        job.checkpoints.save(self.phase.name, objective, self.optimizers, state)
+        is_own = self.phase.own_optimizer is not None
+        job.checkpoints.save(self.phase.name, objective, self.optimizers, state, is_own)
 
     def _divergence(self, what: str) -> ResnetkitError:
         fp16_remedy = ", or with --precision fp32" if self.job.runtime.precision == "fp16" else ""

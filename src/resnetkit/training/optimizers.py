@@ -49,7 +49,7 @@ def build(
 
     Muon takes no account of `backbone`.
     """
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    parameters = trainable(module)
     if settings.kind == "muon":
         return _muon_and_sgd(parameters, settings, batch_size, runtime)
 
@@ -68,13 +68,17 @@ def build(
     return [torch.optim.AdamW(groups, betas=(settings.momentum, ADAM_BETA_2), fused=True, **shared)]
 
 
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
 def _by_rank(
     parameters: list[nn.Parameter],
 ) -> tuple[list[nn.Parameter], list[nn.Parameter], list[nn.Parameter]]:
     """Return the convolutions' filters, the matrices, and the vectors (biases and scales)."""
     filters = [parameter for parameter in parameters if parameter.ndim == 4]
-    matrices = [parameter for parameter in parameters if parameter.ndim in (2, 3)]
-    vectors = [parameter for parameter in parameters if parameter.ndim == 1]
+    matrices = [parameter for parameter in parameters if parameter.ndim not in (0, 1, 4)]
+    vectors = [parameter for parameter in parameters if parameter.ndim < 2]
     return filters, matrices, vectors
 
 
@@ -149,6 +153,8 @@ class Muon(Optimizer):
         (group,) = self.param_groups
         momentum = group["momentum"]
         for weight in group["params"]:
+            if weight.grad is None:  # the user's own network may have skipped this layer
+                continue
             state = self.state[weight]
             if not state:
                 state["velocity"] = torch.zeros_like(weight)

@@ -17,11 +17,15 @@ from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import from_json, to_json, write_atomically
 from resnetkit.models.feature_summary import FeatureSummary
 from resnetkit.models.network import Network, shapes_only
+from resnetkit.models.own_network import SAMPLE_IMAGES, OwnNetwork
+from resnetkit.runtime import seeded
 from resnetkit.weights.header import HEADER_KEY, damaged_card, read_card, write_header
 
 # The file's tensors that are not the network's.
 MEAN_IMAGE_KEY = "mean_image"
 SUMMARY_PREFIX = "summary."
+SAMPLE_LOGITS_KEY = "sample_logits"  # by which an own network's function is known again
+SAMPLE_TOLERANCE = 1e-3  # as a fraction of the largest of them
 
 T = TypeVar("T")
 N = TypeVar("N", bound=nn.Module, default=Network)
@@ -52,6 +56,8 @@ def save(model: Model[Any], path: Path) -> None:
     tensors = model.network.state_dict()
     if model.mean_image is not None:
         tensors[MEAN_IMAGE_KEY] = model.mean_image
+    if isinstance(model.network, OwnNetwork):
+        tensors[SAMPLE_LOGITS_KEY] = model.network.sample_logits(model.card.preprocessing.size)
     if model.summary:
         tensors |= model.summary.state_dict(prefix=SUMMARY_PREFIX)
     write_atomically(path, to_bytes(tensors, {HEADER_KEY: write_header(model.card)}))
@@ -65,7 +71,8 @@ def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
             f"{path} was not written by resnetkit. Pass it through `resnet convert` first."
         )
     card = read_card(metadata[HEADER_KEY], path)
-    with shapes_only():
+    # The user's code may compute constants that are not in its `state_dict`.
+    with seeded(0) if card.has_own_network else shapes_only():
         network = build(card, path)
     mean_image = None
     if card.preprocessing.per_pixel_mean:
@@ -73,8 +80,26 @@ def load(path: Path, build: Builder[Any] = plain_network) -> Model[Any]:
     summary = None
     if card.unfamiliar_above is not None:
         summary = _pop_summary(tensors, network, path)
-    fill(network, tensors, card.architecture, str(path))
+    if isinstance(network, OwnNetwork):
+        _fill_own(network, tensors, card, path)
+    else:
+        fill(network, tensors, card.architecture, str(path))
     return Model(card, network, mean_image, summary)
+
+
+def _fill_own(network: OwnNetwork, tensors: dict[str, Tensor], card: Card, path: Path) -> None:
+    """Give `network` its weights, and refuse it unless it then answers as the saved one did."""
+    expected = tensors.pop(SAMPLE_LOGITS_KEY, torch.empty(0))
+    if expected.shape != (SAMPLE_IMAGES, len(card.classes)):
+        raise damaged_card(path, "it has no sample of its network's logits")
+    fill(network, tensors, "the network that your function builds", str(path))
+    gap = (network.sample_logits(card.preprocessing.size) - expected).abs().max()
+    if not gap <= SAMPLE_TOLERANCE * expected.abs().max():
+        raise ResnetkitError(
+            f"With the weights of {path}, your function's network answers otherwise than "
+            f"{card.architecture} did. Give the function as it was in training, with all of the "
+            "network's random values in its state_dict."
+        )
 
 
 def _pop_mean_image(tensors: dict[str, Tensor], size: int, path: Path) -> Tensor:
@@ -119,7 +144,7 @@ def fill(
     state = {
         key: tensors[name].to(placeholders[key].dtype, copy=True) for name, key in key_of.items()
     }
-    network.load_state_dict(state, assign=True)
+    network.load_state_dict(state, assign=not isinstance(network, OwnNetwork))  # it may tie weights
     network.eval()
 
 
@@ -172,7 +197,12 @@ def digest(model: Model[Any]) -> str:
 
 def to_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """Return the content of a safetensors file. The tensors may be on any device."""
-    on_cpu = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    on_cpu, storages = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        on_cpu[key] = tensor.clone() if storage in storages else tensor  # the format shares none
+        storages.add(storage)
     return safetensors.torch.save(on_cpu, metadata)
 
 

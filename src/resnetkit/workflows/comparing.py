@@ -9,6 +9,7 @@ import numpy as np
 
 from resnetkit import runtime
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, counted, listing
 from resnetkit.core.progress import Reporter
@@ -42,6 +43,7 @@ def compare(
     group_pattern: str | None,
     hardware: Hardware,
     reporter: Reporter,
+    network: Function | None = None,
 ) -> ReportResult:
     """Score the runs on `data`, or on what they held out, and return a verdict with no page yet."""
     plans = [folder.plan() for folder in folders]
@@ -54,7 +56,7 @@ def compare(
     runs, evaluators = [], []
     for folder, plan in zip(folders, plans, strict=True):
         name = str(folder.folder)
-        predictor = loading.open_predictor([name], hardware, reporter)
+        predictor = loading.open_predictor([name], hardware, reporter, network=network)
         evaluators.append(task.torch_side().evaluator(predictor))
         runs.append(ComparedRun(name, plan, predictor.card, folder.results().result.problems))
 

@@ -4,6 +4,7 @@ The install without torch describes exports, so whatever needs torch is imported
 """
 
 import os
+from typing import cast
 
 from resnetkit.config import architectures
 from resnetkit.config.card import Card
@@ -66,6 +67,8 @@ def describe(model: PathLike, reporter: Reporter) -> ModelInfo:
 def _describe_export(model: PathLike, reporter: Reporter) -> ModelInfo:
     """Describe an export. Only an early one, which stores no table of layers, takes torch."""
     export = loading.open_export(model, threads=1)
+    if export.card.has_own_network:
+        return _model_info(None, [], export.card, reporter)
     layers = export.layers() or []
     if not layers and extras.is_full_install():
         layers = _count_layers(export.card)
@@ -84,11 +87,15 @@ def _count_layers(card: Card) -> list[Layer]:
 
 
 def _model_info(
-    spec: architectures.Architecture, layers: list[Layer], card: Card | None, reporter: Reporter
+    spec: architectures.Architecture | None,
+    layers: list[Layer],
+    card: Card | None,
+    reporter: Reporter,
 ) -> ModelInfo:
+    """Return the description. The user's own network has a card, but no `spec`."""
     return ModelInfo(
-        architecture=spec.name,
-        depth=spec.depth,
+        architecture=spec.name if spec else cast(Card, card).architecture,
+        depth=spec.depth if spec else None,
         parameters=sum(layer.parameters for layer in layers) if layers else None,
         macs=sum(layer.macs for layer in layers) if layers else None,
         layers=layers,

@@ -6,6 +6,7 @@ from typing import Any
 
 from resnetkit.backends.onnx import Export
 from resnetkit.config.hardware import AUTO, Hardware
+from resnetkit.config.own_functions import Function
 from resnetkit.core import extras, host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
@@ -23,11 +24,15 @@ def open_predictor(
     hardware: Hardware,
     reporter: Reporter,
     options: TestOptions | None = None,
+    network: Function | None = None,
 ) -> Predictor[Any, Any]:
-    """Return the predictor of one model, or of an ensemble of several."""
+    """Return the predictor of one model, or of an ensemble of several.
+
+    `network` builds that of any model which was trained with the user's own.
+    """
     if len(models) > MAX_MEMBERS:
         raise ResnetkitError(f"An ensemble has at most {MAX_MEMBERS} models, not {len(models):,}.")
-    members = [open_member(model, hardware, reporter) for model in models]
+    members = [open_member(model, hardware, reporter, network=network) for model in models]
     task_names = list(dict.fromkeys(member.card.task for member in members))
     if len(task_names) > 1:
         raise ResnetkitError(
@@ -44,7 +49,11 @@ def open_predictor(
 
 
 def open_member(
-    model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False
+    model: PathLike,
+    hardware: Hardware,
+    reporter: Reporter,
+    backbone: bool = False,
+    network: Function | None = None,
 ) -> Member:
     """Return an export or PyTorch weights, ready to run. `backbone` admits a model with no head."""
     if is_export(model):
@@ -56,7 +65,7 @@ def open_member(
     with host.importing():
         from resnetkit.workflows import models  # imports torch
 
-    return models.open_torch_model(model, hardware, reporter, backbone)
+    return models.open_torch_model(model, hardware, reporter, backbone, network)
 
 
 def open_export(model: PathLike, threads: int) -> Export:

@@ -1,5 +1,6 @@
 """From MODEL to its PyTorch weights, in the network that its task builds."""
 
+import functools
 from typing import Any
 
 from torch import nn
@@ -7,10 +8,12 @@ from torch import nn
 from resnetkit.backends import choosing
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import Function, checked_function
 from resnetkit.core import host
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
+from resnetkit.models.own_network import OwnNetwork
 from resnetkit.runtime import Runtime, torch_defaults
 from resnetkit.tasks import registry
 from resnetkit.tasks.classification.predictor import Classifier
@@ -22,19 +25,29 @@ from resnetkit.weights.file import Model
 
 
 def open_torch_model(
-    model: PathLike, hardware: Hardware, reporter: Reporter, backbone: bool = False
+    model: PathLike,
+    hardware: Hardware,
+    reporter: Reporter,
+    backbone: bool = False,
+    network: Function | None = None,
 ) -> TorchModel:
     """Return a model with a runtime to predict on."""
     runtime = choosing.start_runtime(hardware, reporter)
-    loaded = load_model(model, reporter, backbone)
+    loaded = load_model(model, reporter, backbone, network)
     choosing.choose(runtime, reporter)  # now, so that it can refuse, or give its note
     return TorchModel(loaded, runtime)
 
 
 @torch_defaults()
-def load_model(model: PathLike, reporter: Reporter, backbone: bool = False) -> Model[Any]:
-    """Return the model that MODEL names. `backbone` admits one without classes."""
-    return loading.load(model, reporter, _network, backbone)
+def load_model(
+    model: PathLike, reporter: Reporter, backbone: bool = False, network: Function | None = None
+) -> Model[Any]:
+    """Return the model that MODEL names. `backbone` admits one without classes.
+
+    `network` is the user's function, for a model that was trained with one.
+    """
+    own = checked_function("model", network, shown_as="network")
+    return loading.load(model, reporter, functools.partial(_network, own=own), backbone)
 
 
 @torch_defaults()
@@ -54,9 +67,11 @@ def load_classifier_for_features(model: PathLike, reporter: Reporter) -> Model:
     return loaded
 
 
-def load_classifier(model: PathLike, reporter: Reporter, backbone: bool = False) -> Model:
+def load_classifier(
+    model: PathLike, reporter: Reporter, backbone: bool = False, network: Function | None = None
+) -> Model:
     """Return the model that MODEL names, provided that it is a classifier."""
-    loaded = load_model(model, reporter, backbone)
+    loaded = load_model(model, reporter, backbone, network)
     require_classifier(loaded.card, model)
     return loaded
 
@@ -83,8 +98,10 @@ def classifier_of(model: Model, runtime: Runtime, protocol: str = CENTER) -> Cla
     return task.predictor([TorchModel(model, runtime)], TestOptions(protocol))
 
 
-def _network(card: Card, source: object) -> nn.Module:
+def _network(card: Card, source: object, own: Function | None = None) -> nn.Module:
     task = registry.of_card(card, source)
+    if card.has_own_network and own is not None:
+        return OwnNetwork(own, len(card.classes))
     with host.importing():
         torch_side = task.torch_side()
     return torch_side.network(card)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from resnetkit.backends import choosing
-from resnetkit.config import training_record
+from resnetkit.config import own_functions, training_record
 from resnetkit.config.hardware import AUTO, Hardware
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core import extras, host
@@ -76,7 +76,14 @@ def train(
             opened = opened or _open_data(request, resumed, reporter)
             loader = RunModelLoader(runtime, reporter)
             setup = TrainingSetup(
-                opened.dataset, request.overrides, resumed, loader, runtime, reporter, started
+                opened.dataset,
+                request.overrides,
+                resumed,
+                loader,
+                runtime,
+                reporter,
+                started,
+                request.own,
             )
             _plan_and_fit(opened.task, setup, request, run, open_files)
         group.lead(run.drop_state)
@@ -112,6 +119,8 @@ def _plan_and_fit(
             "as they were, or start a new run with another --out."
         )
     plan = replace(plan, recipe=registry.recipe_of(stored))
+    if setup.resumed:
+        own_functions.refuse_changed(setup.resumed.manifest.own, plan.fingerprints, run.folder)
     if setup.resumed and not group.decide(lambda: run.finished, bool):
         _refuse_replaced_weights(setup.resumed.manifest, in_this_process.manifest)
 
@@ -192,6 +201,7 @@ def _request_as_before(request: TrainRequest, before: Manifest) -> TrainRequest:
             f"This run was started with the task {before.task}, not {request.task}. "
             "Resume without --task, or start a new run with another --out."
         )
+    own_functions.refuse_other_keywords(before.own, request.own)
     read_options = request.read_options.over(before.read_options)
     return replace(request, task=before.task, read_options=read_options)
 
@@ -291,6 +301,7 @@ def _to_store(
         unlabelled=plan.unlabelled_digest,
         task=task.name,
         weights=weights,
+        own=plan.fingerprints,
         device=str(runtime.device),
         precision=runtime.precision,
         threads=runtime.threads,
@@ -381,7 +392,11 @@ def _announce(plan: TrainingPlan[Any], job: Job[Any]) -> None:
             f"Holding out {counted(len(data.held_out), 'image')} for validation, "
             "as validation.json lists."
         )
+    for keyword, fingerprint in plan.fingerprints.items():
+        note(f"The {keyword} is your own, {fingerprint.name}.")
     weights = "its trained" if plan.start else "random"
+    if "model" in plan.fingerprints:  # the function may have loaded some
+        weights = "its function's"
     images, classes = counted(len(plan.splits.train), "image"), plan.splits.classes
     note(
         f"Training {recipe.model} from {weights} weights by the recipe {recipe.name}, "

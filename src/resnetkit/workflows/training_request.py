@@ -5,18 +5,21 @@ This imports no torch, so that a mistake in a request is refused at once.
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from resnetkit.config.hardware import Hardware
+from resnetkit.config.own_functions import OwnFunctions
 from resnetkit.config.reading import ReadOptions
 from resnetkit.config.recipes import Settings
 from resnetkit.core import extras
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.files import PathLike
 from resnetkit.core.progress import Reporter
 from resnetkit.data import groups, merging
 from resnetkit.data.dataset import Data, Dataset
 from resnetkit.results.runs import Run
 from resnetkit.tasks import registry
+from resnetkit.tasks.classification.task import Classification
 from resnetkit.tasks.protocol import Task
 from resnetkit.weights import catalogue
 from resnetkit.workflows import reading
@@ -35,6 +38,10 @@ class TrainRequest:
     resume: bool = False
     expects_run: bool = True  # whether to say so if `resume` finds nothing to go on with
     tensorboard: bool = False
+    own: OwnFunctions = field(default_factory=OwnFunctions)
+
+    def __post_init__(self) -> None:
+        self.own.refuse_conflicts(self.overrides)
 
 
 @dataclass(frozen=True)
@@ -78,4 +85,9 @@ def open_data(request: TrainRequest, settings: Settings, reporter: Reporter) -> 
         )
         dataset = merging.with_validation_in_training(dataset)
     registry.refuse_foreign_settings(task, request.overrides)
+    if request.own.by_keyword and not isinstance(task, Classification):
+        raise ResnetkitError(
+            f"Your own network, loss and optimizer are for classifiers, and the task is "
+            f"{task.name}. Leave them out."
+        )
     return OpenedData(task, dataset, time.perf_counter() - started)

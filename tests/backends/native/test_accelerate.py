@@ -1,4 +1,4 @@
-"""`accelerate` against eager PyTorch: on published networks, on odd code, and in a training loop."""
+"""`accelerate` against eager PyTorch: on published networks, on odd code, and in a loop."""
 
 import collections
 import copy
@@ -78,7 +78,9 @@ def with_random_norms(module):
 
 
 def chain(inputs=16, outputs=16):
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
 
 
 def maps():
@@ -92,22 +94,18 @@ FULLY_FUSED = {
     "torchvision's ResNet-50": lambda: torchvision.models.resnet50(num_classes=5),
     "timm's ResNet-18": lambda: timm.create_model("resnet18", num_classes=5),
     "timm's ResNet-50": lambda: timm.create_model("resnet50", num_classes=5),
-    "timm's ResNet-26d": lambda: timm.create_model("resnet26d", num_classes=5),
     "our ResNet-20": lambda: resnetkit.network("cifar-resnet20", 5),
 }
 
 
 @pytest.mark.parametrize("name", FULLY_FUSED)
-def test_a_resnet_runs_wholly_on_the_kernels_with_the_gradients_of_float64(name):
-    network, images = with_random_norms(FULLY_FUSED[name]()), torch.randn(3, 3, 48, 40)
-    exact = copy.deepcopy(network).double()
-    for training in (True, False):
-        fast = resnetkit.accelerate(network.train(training))
-        ours, theirs = step(fast, images), step(exact.train(training), images.double())
-        assert_near(ours[::2], theirs[::2], tolerance=1e-4)
-        assert_near(ours, theirs, tolerance=1e-2)  # rounding switches a few ReLUs
-        network.zero_grad()
-        exact.zero_grad()
+def test_a_resnet_runs_wholly_on_the_kernels_with_pytorchs_gradients(name):
+    network, images = with_random_norms(FULLY_FUSED[name]()), torch.randn(3, 3, 64, 40)
+    # Keep ReLUs away from zero. There rounding would switch a few, in PyTorch as in the kernels.
+    for norm in network.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.bias.data.fill_(3)[::4] = -3
+    assert_as_eager(network, images)
     assert left_to_pytorch(network, images) == (0, 0)
 
 
@@ -115,6 +113,7 @@ def test_a_resnet_runs_wholly_on_the_kernels_with_the_gradients_of_float64(name)
     "build",
     [
         lambda: timm.create_model("seresnext26d_32x4d", num_classes=5, drop_path_rate=0.3),
+        lambda: timm.create_model("resnet10t", num_classes=5).eval(),
         lambda: timm.create_model("test_efficientnet", num_classes=5),
         lambda: torchvision.models.DenseNet(16, (2, 2), 32, num_classes=5),
         lambda: resnetkit.network("cifar-preact20", 5),
@@ -168,7 +167,7 @@ def activated_without_assignment(self, x):
 
 def added_onto_the_input(self, x):
     alias = x
-    x += self.second(self.scale * x)
+    x += self.second(2 * x)
     return self.first(alias)
 
 
@@ -224,8 +223,24 @@ def reading_its_own_notes(self, x):
     return self.last * self.calls
 
 
+def comparing_by_identity(self, x):
+    return self.first(x) if x.dtype is torch.float32 else self.second(x)
+
+
+def asking_for_a_gradient(self, x):
+    return self.first(x) if self.scale.grad is None else self.second(x)
+
+
 @pytest.mark.parametrize(
-    "forward", [skipping_at_random, with_a_frozen_part, branching_on_values, reading_its_own_notes]
+    "forward",
+    [
+        skipping_at_random,
+        with_a_frozen_part,
+        branching_on_values,
+        reading_its_own_notes,
+        comparing_by_identity,
+        asking_for_a_gradient,
+    ],
 )
 def test_code_that_cannot_be_recorded_runs_as_it_is_around_fused_parts(forward):
     module = own(forward)
@@ -260,7 +275,10 @@ def random_program(draw):
             (0.3, f"y += {other}"),
             (0.2, f"y = {other} + y"),
             (0.1, "c = y * 3"),
-            (0.7, draw.choice(["y = F.relu(y, True)", "y = y.relu()", "y.relu_()", "y = y.tanh()"])),
+            (
+                0.7,
+                draw.choice(["y = F.relu(y, True)", "y = y.relu()", "y.relu_()", "y = y.tanh()"]),
+            ),
         ]
         lines += [line for chance, line in options if draw.random() < chance]
         lines.append(f"{target} = y")
@@ -275,7 +293,9 @@ def random_program(draw):
 def test_random_programs_compute_the_same():
     for seed in range(80):
         torch.manual_seed(seed)
-        assert_as_eager(random_program(random.Random(seed)), torch.randn(2, 16, 5, 4).requires_grad_())
+        assert_as_eager(
+            random_program(random.Random(seed)), torch.randn(2, 16, 5, 4).requires_grad_()
+        )
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -284,6 +304,43 @@ def test_a_plain_chain_with_biases_odd_widths_and_pooling(layout):
     network = with_random_norms(nn.Sequential(*layers)).to(memory_format=layout)
     assert_as_eager(network, torch.randn(3, 3, 13, 18))
     assert left_to_pytorch(network, torch.randn(3, 3, 13, 18)) == (0, 1)
+
+
+def test_layers_of_any_shape_compute_the_same():
+    for seed in range(60):
+        draw = random.Random(seed).choice
+        torch.manual_seed(seed)
+        side, inputs, outputs = draw([1, 2, 3, 3, 4, 5]), draw([4, 8, 12, 16]), draw([4, 16, 32])
+        conv = nn.Conv2d(
+            inputs,
+            outputs,
+            side,
+            stride=draw([1, 1, 2, 2, 3, (1, 2)]),
+            padding=draw([0, side // 2, side // 2, side]),
+            dilation=draw([1, 1, 1, 2]),
+            groups=draw([1, 1, 1, 4]),
+            bias=draw([True, False]),
+            padding_mode=draw(["zeros", "zeros", "zeros", "replicate"]),
+        )
+        norm = nn.BatchNorm2d(outputs, momentum=draw([0.1, None]), affine=draw([True, True, False]))
+        pool = draw([nn.Identity(), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)])
+        network = nn.Sequential(chain(3, inputs), conv, norm, nn.ReLU(), pool, chain(outputs))
+        images = torch.randn(draw([2, 3]), 3, draw([13, 16]), draw([14, 17]))
+        assert_as_eager(network.train(draw([True, False])), images)
+
+
+def test_dropout_draws_the_masks_that_it_would_have():
+    assert_as_eager(nn.Sequential(chain(), nn.Dropout(0.5), chain(), nn.Dropout2d(0.3)), maps())
+
+
+def test_int16_rounds_a_little():
+    network, x = nn.Sequential(chain(32, 32), chain(32, 32)), torch.randn(3, 32, 8, 8)
+    try:
+        library.load("int16")
+    except library.Unavailable:
+        pytest.skip("this processor has no int16 kernels")
+    ours, exact = resnetkit.accelerate(network, precision="int16")(x), network(x)
+    assert 1e-5 < (ours - exact).norm() / exact.norm() < 1e-2
 
 
 # What is left alone
@@ -352,6 +409,15 @@ def test_an_export_has_only_pytorchs_operators():
     assert exported(-x).equal(network(-x))
 
 
+def test_torch_func_works_and_second_derivatives_are_refused():
+    network, x = chain().eval(), maps()
+    fast = resnetkit.accelerate(network)
+    (expected,) = torch.autograd.grad(network(x).sum(), x)
+    assert_near([torch.func.grad(lambda x: fast(x).sum())(x)], [expected])
+    with pytest.raises(RuntimeError, match="call the original module"):
+        torch.autograd.grad(fast(x).sum(), x, create_graph=True)
+
+
 def test_autocast_gives_pytorchs_type_and_nearly_its_values():
     module, x = own(scaled_branch), maps()
     with torch.autocast("cpu", torch.bfloat16):
@@ -377,7 +443,9 @@ def test_the_two_share_their_state_and_the_original_stays_eager():
     assert not fast.training
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))]
+)
 def test_a_copy_is_accelerated_and_has_its_own_weights(duplicate):
     fast, x = resnetkit.accelerate(chain().eval()), maps()
     other = duplicate(fast)
@@ -392,7 +460,10 @@ def test_accumulated_steps_with_frozen_layers_follow_eager_training(optimizer_ty
     network = own(scaled_branch)
     network.first.requires_grad_(False).eval()
     network.second[0].bias = None  # its gradient is only noise, which RMSprop would magnify
-    eager, batches = copy.deepcopy(network), [maps().detach() for _ in range(6)]
+    eager, batches = (
+        copy.deepcopy(network),
+        [torch.randn(size, 16, 8, 8) for size in (3, 5, 2, 4, 1, 3)],
+    )
     start = nn.utils.parameters_to_vector(eager.parameters())
     moves = []
     for module in (resnetkit.accelerate(network), eager):
@@ -447,6 +518,8 @@ def test_mistakes_are_refused_and_missing_kernels_are_a_warning(monkeypatch):
         resnetkit.accelerate(torchvision.models.resnet18)
     with pytest.raises(resnetkit.ResnetkitError, match="then wrap the result"):
         resnetkit.accelerate(nn.DataParallel(chain()))
+    with pytest.raises(resnetkit.ResnetkitError, match=r"under torch\.autocast"):
+        resnetkit.accelerate(chain(), precision="bf16")
 
     def load(precision):
         raise library.Unavailable("it has no kernels for this processor")

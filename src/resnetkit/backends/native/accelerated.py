@@ -62,7 +62,7 @@ class _Accelerated:
         return _blank, (self._original_type, self._precision), self.__getstate__()
 
 
-def _blank(kind: type[M], precision: Precision) -> M:
+def _blank(kind: Any, precision: Precision) -> Any:
     return object.__new__(_subclass(kind, precision))
 
 
@@ -95,7 +95,7 @@ def _forward(
 
 
 def _kernels_may_run(precision: Precision) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return False  # a graph must be of PyTorch's own operators
     if torch._C._are_functorch_transforms_active():
         return False  # the tensors of torch.func have no memory of their own

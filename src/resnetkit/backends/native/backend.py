@@ -5,8 +5,10 @@ from torch import nn
 from resnetkit.backends import onednn
 from resnetkit.backends.eager import folded
 from resnetkit.backends.native import inference, supported, training
+from resnetkit.backends.native.accelerated import Precision, accelerated
 from resnetkit.backends.protocol import Backend
-from resnetkit.backends.replacing import with_replacements
+from resnetkit.backends.replacing import shallow_copy, with_replacements
+from resnetkit.models.own_network import OwnNetwork
 from resnetkit.runtime import Runtime
 
 
@@ -29,7 +31,15 @@ class Native:
         return inference.for_inference(layers, self.runtime.precision).to(self.runtime.dtype)
 
     def for_training(self, objective: nn.Module) -> nn.Module:
-        return training.for_training(objective, int16=self.runtime.precision == "int16")
+        return with_replacements(objective, self._for_training)
+
+    def _for_training(self, module: nn.Module) -> nn.Module | None:
+        int16 = self.runtime.precision == "int16"
+        if not isinstance(module, OwnNetwork):
+            return training.replacement(module, int16)
+        network = shallow_copy(module, OwnNetwork)
+        network.module = accelerated(module.module, Precision(int16, bf16=True))
+        return network
 
     def _onednn_block(self, module: nn.Module) -> nn.Module | None:
         """Return oneDNN's version of a block that the kernels lack, such as ResNeXt's."""

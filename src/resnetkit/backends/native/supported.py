@@ -162,4 +162,6 @@ def _is_vector(tensor: Tensor | None, length: int) -> bool:
 
 def _is_cpu_fp32(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     has_own_memory = type(tensor) in (Tensor, nn.Parameter)  # a sharded or quantised one has not
-    return has_own_memory and tensor.is_cpu and (tensor.dtype, tensor.shape) == (torch.float32, shape)
+    return (
+        has_own_memory and tensor.is_cpu and (tensor.dtype, tensor.shape) == (torch.float32, shape)
+    )

@@ -31,10 +31,11 @@ def for_training(module: nn.Module, int16: bool = False) -> nn.Module:
 
     With `int16`, its convolutions multiply in that precision. bf16 comes from autocast instead.
     """
-    return with_replacements(module, lambda part: _replacement(part, int16))
+    return with_replacements(module, lambda part: replacement(part, int16))
 
 
-def _replacement(module: nn.Module, int16: bool) -> nn.Module | None:
+def replacement(module: nn.Module, int16: bool) -> nn.Module | None:
+    """Return the stand-in for `module` itself, if it has one."""
     native_type = _native_type(module)
     if native_type is None:
         return None

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from resnetkit.config.card import Card, Preprocessing
+from resnetkit.config.own_functions import OwnFunctions
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks import recall
@@ -92,6 +93,7 @@ class ClassifierContext:
     splits: Splits
     job: Job[ClassifierRecipe]
     teacher: Teacher | None = None
+    own: OwnFunctions = field(default_factory=OwnFunctions)
     # The teacher's scores (classes,) for each unlabelled photo in `splits.train`, by its name.
     soft_labels: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
 

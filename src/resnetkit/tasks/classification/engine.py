@@ -27,8 +27,6 @@ UNITS_THAT_POOL = ("pooled", "vgg", "anti-aliased")  # the others shrink maps by
 class Engine(Runner):
     """A copy of the model's weights as they are now, on the runtime's back end."""
 
-    has_activation_maps = True
-
     @torch_defaults()
     @explaining_out_of_memory()
     def __init__(self, model: Model, runtime: Runtime) -> None:
@@ -38,7 +36,9 @@ class Engine(Runner):
         self.prefetch = runtime.prefetch
         self.extractor = FeatureExtractor(model, runtime)
         self.batch_size = self.extractor.batch_size
-        self.embedding_size = self.extractor.width
+        # Nothing is known of the inside of the user's own network.
+        self.has_activation_maps = not self.card.has_own_network
+        self.embedding_size = None if self.card.has_own_network else self.extractor.width
         self.summary = copy.deepcopy(model.summary).to(runtime.device) if model.summary else None
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
@@ -48,7 +48,8 @@ class Engine(Runner):
         features = self.extractor.features(pixels)
         with self.runtime.applied():
             distances = self.summary(features.last).cpu().numpy() if self.summary else None
-        return BatchOutputs(self._logits(features), features.last.cpu().numpy(), distances)
+        embeddings = features.last.cpu().numpy() if self.embedding_size else None
+        return BatchOutputs(self._logits(features), embeddings, distances)
 
     def _logits(self, features: Features) -> np.ndarray:
         return self.extractor.head_logits(features).cpu().numpy().sum(1)

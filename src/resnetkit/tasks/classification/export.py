@@ -73,6 +73,8 @@ class _ClassifierGraph(nn.Module):
         scores = CRITERIA[self.card.task].activate(logits / self.card.temperature)
         if self.summary:
             return scores, logits, embeddings, self.summary(embeddings)
+        if self.card.has_own_network:
+            return scores, logits
         return scores, logits, embeddings
 
 
@@ -88,7 +90,7 @@ class ClassifierExport(Exportable, Int8Checks):
         self.module = _ClassifierGraph(model)
         size = model.card.preprocessing.size
         example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-        outputs = [SCORES, LOGITS, EMBEDDINGS]
+        outputs = [SCORES, LOGITS] if model.card.has_own_network else [SCORES, LOGITS, EMBEDDINGS]
         if model.summary:
             outputs.append(DISTANCES)
         self.signature = Signature(example, INPUT, outputs, {0: "batch"})

@@ -56,7 +56,8 @@ def finish(trained: TrainedStages, context: ClassifierContext) -> Fitted:
     _, final_images = context.splits.final
     if recipe.data.folds or len(final_images):
         fitted = _with_findings(fitted, trained, selected, evaluator, context)
-    model = unfamiliar.add_summary(model, selected.candidate, engine.extractor, context)
+    if not model.card.has_own_network:  # whose features are hidden
+        model = unfamiliar.add_summary(model, selected.candidate, engine.extractor, context)
     return replace(fitted, model=model)
 
 

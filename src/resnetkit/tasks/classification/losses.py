@@ -7,12 +7,15 @@ Shapes:
 """
 
 import abc
+import copy
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from resnetkit.config.own_functions import Function
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.tasks.classification.recipes import LossSettings
 from resnetkit.tasks.classification.schemes import OneLabel, SeveralLabels
 from resnetkit.training.step import StaticObjective
@@ -94,6 +97,24 @@ CRITERIA: dict[str, Criterion] = {
 }
 
 
+class OwnLoss(nn.Module):
+    """The mean of the user's loss. One that is a module is copied, and trains with the network."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.function = copy.deepcopy(function) if isinstance(function, nn.Module) else function
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not len(logits):  # no image could be read
+            return logits.sum()
+        losses = self.function(logits, targets.float() if targets.ndim == 2 else targets)
+        if not (isinstance(losses, Tensor) and losses.requires_grad):
+            raise ResnetkitError(
+                f"Your loss must return a tensor that has a gradient, and returned {losses!r:.60}."
+            )
+        return losses.mean()
+
+
 class Objective(StaticObjective):
     """A network with its loss, as the training loop takes them."""
 
@@ -108,6 +129,7 @@ class Objective(StaticObjective):
         super().__init__()
         self.network = network
         self.criterion = criterion
+        self.own_loss: OwnLoss | None = None  # in place of the criterion's
         self.batch_size = batch_size
         self.frozen_norms = frozen_norms
         self.smoothing = settings.label_smoothing
@@ -121,6 +143,13 @@ class Objective(StaticObjective):
                 if isinstance(module, nn.BatchNorm2d):
                     module.eval()
         return self
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Return each image's loss, which is yet to be multiplied by its weight."""
+        if self.own_loss is not None:
+            is_readable = weights > 0
+            return self.own_loss(logits[is_readable], targets[is_readable]).expand(len(logits))
+        return self.criterion.loss(logits, targets, self.smoothing)
 
     def forward(
         self,
@@ -136,7 +165,7 @@ class Objective(StaticObjective):
         """
         logits = self.network(inputs)
         targets = labels if soft_targets is None else soft_targets
-        losses = self.criterion.loss(logits, targets, self.smoothing)
+        losses = self.losses(logits, targets, weights)
         if teacher_logits is not None:
             divergence = self.criterion.divergence(logits, teacher_logits, self.teacher_temperature)
             losses = losses.lerp(divergence, self.teacher_weight)

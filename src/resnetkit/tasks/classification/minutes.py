@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from resnetkit.config import architectures
 from resnetkit.config.architectures import CLIP_NAMES, Architecture
 from resnetkit.config.card import Preprocessing
 from resnetkit.config.recipes import Settings
@@ -88,8 +87,8 @@ def estimate_from_scratch(context: ClassifierContext, timed_steps: int) -> TimeE
     preprocessing = Preprocessing(
         size=recipe.test_size, resize=recipe.input.resize, mirror=recipe.input.mirror_test
     )
-    card = context.new_card(architectures.parse(recipe.model).name, preprocessing, "")
-    model = Model(card, scratch.initial_network(recipe, context.class_count))
+    card = context.new_card(scratch.network_name(context), preprocessing, "")
+    model = Model(card, scratch.initial_network(recipe, context.class_count, context.own.model))
     prediction = _measure_prediction(model, context, timed_steps)
     training = _measure_training(model, context, timed_steps)
 

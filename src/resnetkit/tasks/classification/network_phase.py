@@ -19,7 +19,7 @@ from resnetkit.tasks.classification.batches import ClassifierBatches, load_into_
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.engine import Engine
 from resnetkit.tasks.classification.evaluator import ClassifierEvaluator
-from resnetkit.tasks.classification.losses import Objective
+from resnetkit.tasks.classification.losses import Objective, OwnLoss
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.recipes import NETWORK_PHASE, ClassifierRecipe
 from resnetkit.training import loop
@@ -66,7 +66,8 @@ def prepare_phase(
     stream = _with_soft_targets(batches, context)
 
     network = runtime.place(model.network)
-    _configure_for_training(model, job)
+    if not model.card.has_own_network:
+        _configure_for_training(model, job)
     trainable: nn.Module = network
     frozen = recipe.freezing.stages
     if frozen:
@@ -76,6 +77,8 @@ def prepare_phase(
     objective = Objective(
         trainable, context.criterion, recipe.loss, batches.batch_size, recipe.freezing.norms
     )
+    if context.own.loss is not None:
+        objective.own_loss = OwnLoss(context.own.loss).to(runtime.device)
     phase = loop.Phase(
         NETWORK_PHASE,
         objective,
@@ -85,6 +88,7 @@ def prepare_phase(
         recipe.optimizer,
         recipe.schedule,
         compiled=job.compiled,
+        own_optimizer=context.own.optimizer,
     )
     return phase, batches
 

@@ -31,6 +31,11 @@ MAX_NAME_BYTES = 200  # most file systems take 255, and a number may be added
 UNSAFE_CHARACTERS = re.compile(WINDOWS_RESERVED_CHARACTERS.pattern + r"|\x7f|^\.")
 
 
+def _refuse_own_network(job: PredictionJob, flag: str) -> None:
+    if _first_runner(job).card.has_own_network:
+        raise ResnetkitError(f"Your own network shows only its logits, so leave out {flag}.")
+
+
 def _first_runner(job: PredictionJob) -> Runner:
     assert isinstance(job.predictor, Classifier)
     return job.predictor.runners[0]
@@ -75,6 +80,7 @@ class Embeddings(Writer):
         super().__init__(target, job)
         if target.suffix.lower() != ".npy":
             raise ResnetkitError("--embeddings writes a NumPy array. End its name in .npy.")
+        _refuse_own_network(job, "--embeddings")
         width = _first_runner(job).embedding_size
         if not width:
             raise ResnetkitError(
@@ -116,6 +122,7 @@ class ActivationMaps(Writer):
 
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
+        _refuse_own_network(job, "--maps")
         self.runner = _first_runner(job)
         if not self.runner.has_activation_maps:
             raise ResnetkitError(

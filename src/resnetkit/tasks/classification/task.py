@@ -49,6 +49,8 @@ class Classification(Task):
     def check_card(self, card: Card) -> None:
         if card.detection or card.segmentation or card.preprocessing.resize == "whole":
             raise ValueError("its task does not fit its other parts")
+        if card.has_own_network:
+            return
         if card.spec.stem == "whitening" and card.preprocessing.size < 16:
             raise ValueError("its architecture needs images of 16 px or more")
 

@@ -28,6 +28,8 @@ class ClassifierTorchSide(TorchSide):
         return Network(card.spec, len(card.classes), card.intermediate_head)
 
     def cost(self, card: Card) -> list[Layer]:
+        if card.has_own_network:
+            return []
         return cost.measure(
             card.spec, len(card.classes), card.preprocessing.size, card.intermediate_head
         )

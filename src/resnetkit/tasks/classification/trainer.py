@@ -8,7 +8,6 @@ import functools
 from dataclasses import dataclass, replace
 
 from resnetkit.backends.choosing import repays_compiling
-from resnetkit.config.architectures import Architecture
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
 from resnetkit.core.progress import Reporter
@@ -17,7 +16,14 @@ from resnetkit.data.dataset import Dataset
 from resnetkit.data.unlabelled import open_unlabelled
 from resnetkit.results.runs import Run
 from resnetkit.tasks import planning, recall, timing
-from resnetkit.tasks.classification import heads, minutes, recipes, starting_weights, unlabelled
+from resnetkit.tasks.classification import (
+    heads,
+    minutes,
+    own_functions,
+    recipes,
+    starting_weights,
+    unlabelled,
+)
 from resnetkit.tasks.classification.batches import largest_short_side
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.finetune import finetune
@@ -79,6 +85,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         teacher = self._load_teacher(setup.overrides.get("teacher"))
         folder = _open_unlabelled(setup.overrides.get("unlabelled"), teacher)
         draft = planning.first_draft(setup, _resolve, name, model, start)
+        draft = draft.keeping(own_functions.settings_of(setup.own))
         if planning.continues_users_model(draft):
             planning.refuse_forgetting(setup, draft)
             draft = draft.keeping(_size_of_start(draft))
@@ -91,6 +98,8 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             teacher=teacher.card if teacher else None,
         )
         draft = planning.adapt_to_data(setup, draft, data)
+        if setup.own.model is not None:
+            draft = draft.with_weights(self._stand_in(draft.context.side), None)
         _check_recall(draft.recipe, data)
         if draft.start and "model" not in setup.overrides:
             draft = self._with_best_weights(draft, data)
@@ -104,7 +113,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         return self._plan_of(draft.recipe, data, draft.start, teacher, photos)
 
     def fit(self, plan: ClassifierPlan, job: Job[ClassifierRecipe]) -> Fitted:
-        context = ClassifierContext(self.scheme, plan.splits, job, plan.teacher)
+        context = ClassifierContext(self.scheme, plan.splits, job, plan.teacher, self.setup.own)
         if plan.photos:
             context = unlabelled.with_soft_labels(context, plan.photos)
         trained = finetune(plan.start, context) if plan.start else train_from_scratch(context)
@@ -118,20 +127,24 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         teacher: Teacher | None,
         photos: UnlabelledPhotos | None,
     ) -> ClassifierPlan:
+        own, splits = self.setup.own, divide(data.dataset, data.held_out)
         return ClassifierPlan(
             recipe=recipe,
             data=data,
-            splits=unlabelled.with_photos(divide(data.dataset, data.held_out), photos),
+            splits=unlabelled.with_photos(splits, photos),
             start=start,
             teacher=teacher,
             photos=photos,
             unlabelled_digest=photos.digest if photos else "",
             other_models={str(recipe.loss.teacher): teacher.digest} if teacher else {},
-            wants_compiling=self._compiles(recipe, planning.architecture_of(recipe.model, start)),
+            fingerprints=own_functions.fingerprints(own, recipe, self.scheme, len(splits.classes)),
+            wants_compiling=self._compiles(recipe, start),
         )
 
     def _recipe_and_model(self) -> tuple[str, str]:
         """Return the recipe's name and the model: as given, or the defaults for this data."""
+        if self.setup.own.model is not None:
+            return self._recipe_for_own_network(), self._stand_in()
         overrides, is_small = self.setup.overrides, self.dataset.small_images
         model, images = overrides.get("model"), len(training_split(self.dataset))
         names_weights = model is not None and not catalogue.is_architecture(model)
@@ -157,6 +170,24 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             is_large = affords_resnet50 and not overrides.get("unlabelled")
             model = catalogue.WEIGHTS["resnet50" if is_large else "resnet18"]
         return name, model or recipes.default_network(name, overrides, images, is_small)
+
+    def _recipe_for_own_network(self) -> str:
+        overrides = self.setup.overrides
+        name = overrides.get("name") or ("modern" if overrides.get("teacher") else "paper")
+        if name == FINETUNE:
+            raise ResnetkitError(
+                "The recipe finetune works on the stages of resnetkit's networks. Train your own "
+                "by the recipe paper, modern or fast. It keeps any weights that it is built with."
+            )
+        return choose("recipe", name, list(recipes.RECIPES))
+
+    def _stand_in(self, side: int | None = None) -> str:
+        """Return the architecture whose defaults the user's own network takes.
+
+        `side` is the typical image's, which for files is known only once they are checked.
+        """
+        is_small = self.dataset.small_images or (side is not None and side <= recipes.TINY_SIDE)
+        return self.setup.own.stand_in or recipes.default_network("paper", {}, 0, is_small)
 
     def _load_start(self, recipe_name: str, model: str) -> Model | None:
         return self.setup.loader.starting_classifier(model) if recipe_name == FINETUNE else None
@@ -237,7 +268,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         def estimate(tried: ClassifierDraft) -> TimeEstimate:
             steps = timing.timed_steps(tried.recipe)
             job = Job(Run(""), tried.recipe, self.runtime, Reporter(), compiled=False)
-            context = ClassifierContext(self.scheme, splits, job, teacher)
+            context = ClassifierContext(self.scheme, splits, job, teacher, self.setup.own)
             if tried.start:  # several drafts may be measured, so each gets less time
                 return minutes.estimate_finetune(tried.start, context, steps // 2)
             return minutes.estimate_from_scratch(context, steps)
@@ -269,8 +300,11 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
                 "The cifar- networks suit small images."
             )
 
-    def _compiles(self, recipe: ClassifierRecipe, architecture: Architecture) -> bool:
+    def _compiles(self, recipe: ClassifierRecipe, start: Model | None) -> bool:
         """Return whether the training step should go through torch.compile."""
+        if self.setup.own.model is not None:  # its code may not compile, so only if asked
+            return bool(recipe.execution.compile)
+        architecture = planning.architecture_of(recipe.model, start)
         # Compiled, activation checkpointing would update BatchNorm's running statistics twice.
         if recomputes_activations(recipe, architecture, self.runtime):
             return False
@@ -279,6 +313,8 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         if self.setup.resumed:
             return self.setup.resumed.manifest.compiled
         if recipe.schedule.minutes:  # the plan was measured without it
+            return False
+        if self.setup.own.by_keyword:  # a loss of the user's may not compile either
             return False
         pixels = recipe.schedule.steps * recipe.data.batch_size * recipe.data.size**2
         return repays_compiling(pixels, architecture.depth, self.runtime)
