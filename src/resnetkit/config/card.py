@@ -203,11 +203,15 @@ class Detection(DetectorSettings):
     # The short sides of a typical and of a large training image.
     image_sides: tuple[Positive, Positive] | None = None
     transformer: TransformerShape | None = None  # in the design "detr"
+    # In a DETR that was fine-tuned: the network whose features of crops give the classes.
+    crop_architecture: str | None = None
 
     @model_validator(mode="after")
     def _check_transformer(self) -> Self:
         if (self.design == "detr") != (self.transformer is not None):
             raise ValueError("a transformer is for the design detr, which needs one")
+        if self.crop_architecture and self.design != "detr":
+            raise ValueError("crop_architecture is for the design detr")
         return self
 
 

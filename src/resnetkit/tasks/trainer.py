@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from resnetkit.config.own_functions import Fingerprint, OwnFunctions
 from resnetkit.config.recipes import Recipe, Settings
-from resnetkit.core.errors import counted
+from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Dataset
 from resnetkit.results import Evaluation, Findings, Mistake
@@ -115,3 +115,12 @@ class Trainer(abc.ABC, Generic[P]):
     @abc.abstractmethod
     def fit(self, plan: P, job: Job[Any]) -> Fitted:
         """Run the plan's phases through `training.loop.train`, and score the model."""
+
+    def if_available(self, load: Callable[[], Model[Any]]) -> Model[Any] | None:
+        """Return the weights that `load` gives, or None unless every process can load them."""
+        try:
+            model = load()
+        except ResnetkitError:
+            model = None
+        outcomes = self.runtime.group.gather(b"loaded" if model else b"failed")
+        return None if b"failed" in outcomes else model

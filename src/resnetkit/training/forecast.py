@@ -28,7 +28,7 @@ class Forecast:
         self._note(subject, time.perf_counter() - self.started + seconds)
 
     def omit(self) -> None:
-        """Note nothing, because the user has set the run's time."""
+        """Note nothing, because the user has set the run's time, or steps take little of it."""
         self._announced = True
 
     def from_steps(self, phase: str, steps_left: int, step_seconds: float, batch_size: int) -> None:

@@ -6,7 +6,7 @@ All randomness follows from the seed and the step, so a resumed run repeats an u
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from resnetkit.config.own_functions import Function
 from resnetkit.config.recipes import OptimizerSettings, Recipe, ScheduleSettings
 from resnetkit.core.errors import Interrupted, ResnetkitError
+from resnetkit.data.sampling import Sampler
 from resnetkit.results import Metric
 from resnetkit.runtime import Runtime, forked_rng
 from resnetkit.training import optimizers, own_optimizer
 from resnetkit.training.checkpoints import PhaseState
 from resnetkit.training.job import Job
+from resnetkit.training.micro_batches import MicroBatch
 from resnetkit.training.schedules import Schedule
 from resnetkit.training.step import BatchStream, TrainingStep
 
@@ -61,6 +63,28 @@ def train(phase: Phase, job: Job[Recipe]) -> PhaseState:
     A finished phase keeps its checkpoint, so a resumed run passes through it at once.
     """
     return _Loop(phase, job).run()
+
+
+def train_on_rows(
+    name: str,
+    objective: nn.Module,
+    columns: Sequence[Tensor],
+    batch_size: int,
+    optimizer: OptimizerSettings,
+    schedule: ScheduleSettings,
+    job: Job[Recipe],
+) -> PhaseState:
+    """Train a phase whose examples are in memory. Each is a row of each of the `columns`."""
+    runtime, rows = job.runtime, len(columns[0])
+    group = runtime.group
+    sampler = Sampler(rows, batch_size, job.recipe.seed, "none", group.rank, group.size)
+
+    def batches(start: int) -> Iterator[list[MicroBatch]]:
+        for step in range(start, schedule.steps):
+            indices = torch.from_numpy(sampler.draw(step).indices)
+            yield [tuple(runtime.send(column[indices]) for column in columns)]
+
+    return train(Phase(name, objective, batches, rows, batch_size, optimizer, schedule), job)
 
 
 class _Loop:

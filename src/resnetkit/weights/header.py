@@ -37,8 +37,8 @@ def upgrade(header: dict[str, Any]) -> dict[str, Any]:
     4. Adds `unfamiliar_above` and `detection.rpn_scores`.
     5. Adds `trained_on`.
     6. Adds `preprocessing.windowing`.
-    7. Adds the design `detr`, with `detection.transformer`; and `recall_targets`.
-       Also adds the task `semantic`, with `segmentation`.
+    7. Adds the design `detr`, with `detection.transformer` and `detection.crop_architecture`; the
+       task `semantic`, with `segmentation`; `recall_targets`; and the user's own networks.
 
     Each added field but `windowing` has a default that means what its absence meant.
     """

@@ -10,7 +10,7 @@ from resnetkit.config.card import Card
 from resnetkit.models.cost import MacCounter
 from resnetkit.models.detection import geometry
 from resnetkit.models.detection.detector import Detector
-from resnetkit.models.detection.detr import Detr
+from resnetkit.models.detection.detr import Detr, ProbedDetr, QueryNetwork
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.models.detection.pooling import Regions
 from resnetkit.models.network import shapes_only
@@ -31,6 +31,8 @@ def measure(card: Card, build: Callable[[Card], nn.Module]) -> list[Layer]:
         return _localizer_rows(network, inputs)
     if isinstance(network, Detr):
         return _detr_rows(network, inputs)
+    if isinstance(network, ProbedDetr):
+        return _probed_detr_rows(network, inputs)
     assert isinstance(network, Detector)
     return _detector_rows(network, inputs)
 
@@ -45,16 +47,39 @@ def _localizer_rows(network: Localizer, inputs: Tensor) -> list[Layer]:
     ]
 
 
-def _detr_rows(network: Detr, inputs: Tensor) -> list[Layer]:
+def _query_rows(network: QueryNetwork, inputs: Tensor) -> list[Layer]:
     maps = network.body(inputs)
     size = geometry.input_size(inputs)
-    queries = network.queries(maps, size)
     query_parts = [network.transformer, network.box_layers]
     return [
         _row("shared", [network.body], lambda: network.body(inputs)[-1]),
         _row("queries", query_parts, lambda: network.queries(maps, size).features[None]),
-        _row("scores", [network.scores], lambda: network.scores(queries.features)[None]),
     ]
+
+
+def _detr_rows(network: Detr, inputs: Tensor) -> list[Layer]:
+    features = torch.zeros(1, *network.transformer.queries.shape)
+    scores = _row("scores", [network.scores], lambda: network.scores(features))
+    return [*_query_rows(network, inputs), scores]
+
+
+def _probed_detr_rows(network: ProbedDetr, inputs: Tensor) -> list[Layer]:
+    features = torch.zeros(1, len(network.transformer.queries), network.fit_probe.in_features)
+    box = torch.tensor([[0.0, 0, 8, 8]])
+
+    def class_logits() -> Tensor:
+        return network.class_probe(network.crops(inputs, box).pooled)
+
+    crop_parts = [network.crops, network.class_probe]
+    rows = [
+        *_query_rows(network, inputs),
+        _row("fit", [network.fit_probe], lambda: network.fit_probe(features)),
+        _row("crops", crop_parts, class_logits, network.settings.proposals),
+    ]
+    if network.mask_head is not None:
+        mask = functools.partial(network.mask_head, network.crops(inputs, box).maps)
+        rows.append(_row("mask", [network.mask_head], mask))
+    return rows
 
 
 def _detector_rows(network: Detector, inputs: Tensor) -> list[Layer]:

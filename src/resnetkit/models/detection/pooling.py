@@ -132,3 +132,19 @@ def _cells_along_axis(
     cells = torch.stack([points.floor(), points.ceil()], 2).long()
     weights = torch.stack([1 - points.frac(), points.frac()], 2) * inside[:, :, None] / samples
     return cells.view(len(starts), bins, -1), weights.view(len(starts), bins, -1)
+
+
+def box_means(feature_map: Tensor, boxes: Tensor) -> Tensor:
+    """Return (R, C) in fp32: the mean of one image's map in each box, which is given in cells."""
+
+    def weights(starts: Tensor, ends: Tensor, cell_count: int) -> Tensor:
+        """Return (R, cell_count): the fraction of each box's side that lies in each cell."""
+        cells = torch.arange(cell_count, device=boxes.device).float()
+        lengths = torch.minimum(ends[:, None], cells + 1) - torch.maximum(starts[:, None], cells)
+        return lengths.clamp(min=0) / (ends - starts)[:, None]
+
+    x1, y1, x2, y2 = boxes.unbind(1)
+    rows = weights(y1, y2, feature_map.shape[2])
+    columns = weights(x1, x2, feature_map.shape[3])
+    by_cell = (rows[:, :, None] * columns[:, None]).flatten(1)
+    return F.linear(by_cell, feature_map[0].flatten(1).float()).float()

@@ -15,14 +15,12 @@ from torch import Tensor
 from resnetkit.config.recipes import OptimizerSettings, ScheduleSettings
 from resnetkit.data import splitting
 from resnetkit.data.dataset import Split
-from resnetkit.data.sampling import Sampler
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.recipes import HEAD_PHASE, ClassifierRecipe
 from resnetkit.tasks.features import FeatureCache, FeatureExtractor, SplitFeatures, read_features
 from resnetkit.tasks.probe import LinearLayer, LogisticRegressions, Scaler, Whitening
 from resnetkit.training import loop
-from resnetkit.training.micro_batches import MicroBatch
 from resnetkit.weights.file import Model
 
 INTERMEDIATE_PHASE = "intermediate-head"
@@ -208,27 +206,16 @@ def _train(
     context: ClassifierContext,
 ) -> None:
     """Run `regressions` through the training loop, and leave them on the CPU."""
-    runtime, images, batch_size = context.job.runtime, len(split), regressions.batch_size
-    steps = solver.steps(images)
+    job, batch_size = context.job, regressions.batch_size
     per_image = [split.labels, context.image_weights(split), folds]
     soft_targets = context.soft_targets(split)
     if soft_targets is not None:
         per_image.append(soft_targets)
     columns = [features, *map(torch.from_numpy, per_image)]
-    sampler = Sampler(
-        images, batch_size, context.recipe.seed, "none", runtime.group.rank, runtime.group.size
-    )
-
-    def batches(start: int) -> Iterator[list[MicroBatch]]:
-        for step in range(start, steps):
-            indices = torch.from_numpy(sampler.draw(step).indices)
-            yield [tuple(runtime.send(column[indices]) for column in columns)]
-
     optimizer = OptimizerSettings(kind="adamw", lr=solver.lr, momentum=0.9, weight_decay=0)
-    schedule = ScheduleSettings(kind="cosine", steps=steps)
-    regressions.to(runtime.device)
-    phase = loop.Phase(phase_name, regressions, batches, images, batch_size, optimizer, schedule)
-    loop.train(phase, context.job)
+    schedule = ScheduleSettings(kind="cosine", steps=solver.steps(len(split)))
+    regressions.to(job.runtime.device)
+    loop.train_on_rows(phase_name, regressions, columns, batch_size, optimizer, schedule, job)
     regressions.cpu().requires_grad_(False)
 
 

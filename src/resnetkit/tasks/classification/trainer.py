@@ -236,7 +236,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
         has_tiny_images = side and side <= recipes.TINY_SIDE
         if model == catalogue.WEIGHTS["resnet50"] and not has_tiny_images:
             other = catalogue.WEIGHTS["resnet50_clip"]
-            clip = self._if_available(other)
+            clip = self.if_available(lambda: self.setup.loader.starting_classifier(other))
             if not clip:
                 reason = f"because {other}, which is often more accurate, could not be fetched"
             elif starting_weights.clearly_better(
@@ -248,15 +248,6 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
                 model, draft = other, draft.with_weights(other, clip)
         self.reporter.note(f"Chose the weights {model} {reason}. --model chooses others.")
         return draft
-
-    def _if_available(self, weights: str) -> Model | None:
-        """Return the weights, or None unless every process can load them."""
-        try:
-            model = self.setup.loader.starting_classifier(weights)
-        except ResnetkitError:
-            model = None
-        outcomes = self.runtime.group.gather(b"loaded" if model else b"failed")
-        return None if b"failed" in outcomes else model
 
     def _for_minutes(
         self, draft: ClassifierDraft, splits: Splits, teacher: Teacher | None

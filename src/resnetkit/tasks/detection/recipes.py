@@ -32,9 +32,35 @@ RARE_CLASS = 0.05  # the fraction of the objects under which a class is rare
 # the small objects under this side.
 MIN_SHRINKING = 1.5
 MIN_VISIBLE_SIDE = 12
+# A DETR sees a typical object of the smallest class at this side, within these sizes of the image.
+DETR_OBJECT_SIDE = 96
+DETR_SIZES = (384, 640)
 
+# The settings that suit any design, and so leave its choice to the trial.
+NEUTRAL_KEYS = {
+    "name",
+    "seed",
+    "classes",
+    *Recipe.keys_of("data", "execution") - {"batch_size", "micro_batch", "size"},
+}
+DETR_KEYS = NEUTRAL_KEYS | {
+    "model",
+    "crop_model",
+    "design",
+    "steps",
+    "epochs",
+    "batch_size",
+    "lr",
+    "size",
+    "long_side",
+    "proposals",
+    "channels",
+    "nms",
+    "max_objects",
+}
 DETECTOR_ONLY_KEYS = {
     "design",
+    "crop_model",
     "context",
     "rpn_scores",
     "nms",
@@ -56,6 +82,7 @@ class BoxTrainingSettings(Frozen):
     regions: Annotated[int, Field(ge=4, le=4096)] = 64
     box_loss: Literal["sampled", "quality"] = "sampled"
     backbone_rate: Fraction = 1
+    crop_model: str | None = None
 
 
 class BoxRecipe(Recipe):
@@ -182,6 +209,14 @@ def resolve(
     `start` describes the detector that the run starts from, if any.
     """
     _refuse_unfit_settings(user_settings, context, data)
+    if not data.for_localizer and stays_detr(user_settings, start):
+        assert start
+        return BoxRecipe.resolved(_detr(data, start, user_settings), user_settings, context)
+    if asks_for_detr(user_settings):
+        raise ResnetkitError(
+            "design=detr and crop_model are for a DETR, by the recipe finetune. "
+            "Leave them out, or else --model, --recipe and any other design."
+        )
     user_settings = _tile_settings(context, data, user_settings) | user_settings
     if user_settings.get("tile"):  # from here on, a tile counts as an image
         data = data.in_tiles(user_settings["tile"])
@@ -192,7 +227,7 @@ def resolve(
         "design": "per-class",
         "frozen_norms": is_pretrained,
         "frozen_stages": 1 if is_pretrained else 0,
-        "max_objects": min(MAX_BOXES, max(100, 2 * data.most_objects)),
+        "max_objects": _max_objects(data),
     }
     defaults |= RECIPES[user_settings["name"]](context, data, user_settings)
     if start:
@@ -223,6 +258,17 @@ def resolve(
     return recipe
 
 
+def asks_for_detr(user_settings: Settings) -> bool:
+    return user_settings.get("design") == "detr" or bool(user_settings.get("crop_model"))
+
+
+def stays_detr(user_settings: Settings, start: DetectorSettings | None) -> bool:
+    """Return whether a detector starts from a DETR, and takes more of it than its backbone."""
+    is_finetune = user_settings.get("name", "finetune") == "finetune"
+    is_from_detr = start is not None and start.design == "detr"
+    return is_finetune and is_from_detr and user_settings.get("design", "detr") == "detr"
+
+
 def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data: BoxData) -> None:
     if context.architecture.stem == "whitening":
         raise ResnetkitError(
@@ -236,11 +282,9 @@ def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data
             f"'{min(detector_keys)}' is a setting of detectors, and the task is localize. "
             "Leave it out."
         )
-    if user_settings.get("design") == "detr":
-        raise ResnetkitError("A DETR is not trained here. design is pyramid or conv4.")
     if user_settings.get("design") == "per-class":
         raise ResnetkitError(
-            "design is pyramid or conv4. For the per-class RPN, give --task localize."
+            "design is pyramid, conv4 or detr. For the per-class RPN, give --task localize."
         )
 
 
@@ -352,6 +396,36 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
     return settings | {"regions": min(512, regions)}
 
 
+def _detr(data: BoxData, start: DetectorSettings, user_settings: Settings) -> Settings:
+    """Return what `finetune` is for a DETR. The optimizer and the batch are the mask head's."""
+    other_keys = user_settings.keys() - DETR_KEYS
+    if other_keys:
+        raise ResnetkitError(
+            f"A DETR stays frozen, so '{min(other_keys)}' does not apply. Leave it out, or add "
+            "--set design=pyramid to train Faster R-CNN on its backbone."
+        )
+    size = user_settings.get("size") or detr_size(data)
+    return {
+        "design": "detr",
+        "steps": 300,
+        "batch_size": 32,
+        "optimizer": "adamw",
+        "lr": 2 * NEW_HEAD_LR,
+        "weight_decay": 0.05,
+        "schedule": "cosine",
+        "warmup": 0.05,
+        "evaluations": 0,
+        "mirror": "none",
+        "size": size,
+        "long_side": _fitted_long_side(data, size),
+        "region_size": start.region_size,
+        "channels": 64,
+        "proposals": min(MAX_BOXES, max(8, 2 * data.most_objects)),
+        "nms": 0.5,
+        "max_objects": _max_objects(data),
+    }
+
+
 RECIPES: dict[str, Callable[[RecipeContext, BoxData, Settings], Settings]] = {
     "finetune": _finetune,
     "paper": _paper,
@@ -369,10 +443,24 @@ def _round_up(side: float) -> int:
     return SIZE_STEP * math.ceil(side / SIZE_STEP)
 
 
+def _max_objects(data: BoxData) -> int:
+    return min(MAX_BOXES, max(100, 2 * data.most_objects))
+
+
+def _smallest_class_side(data: BoxData) -> float:
+    """Return a typical side in the smallest class, as a fraction of the image's short side."""
+    fractions = data.scaled_sides(1, math.inf)
+    return min(np.median(fractions[data.labels == label]) for label in np.unique(data.labels))
+
+
+def detr_size(data: BoxData) -> int:
+    """Return the short side at which a DETR sees these images."""
+    return int(np.clip(_round_up(DETR_OBJECT_SIDE / _smallest_class_side(data)), *DETR_SIZES))
+
+
 def _fitted_size(data: BoxData, hardware: HardwareDefaults) -> int:
     """Return a short side that gives small objects enough pixels, up to twice the images' own."""
-    fractions = data.scaled_sides(1, math.inf)  # of the image's short side
-    smallest = min(np.median(fractions[data.labels == label]) for label in np.unique(data.labels))
+    smallest = _smallest_class_side(data)
     typical_side = float(np.median(data.image_sizes.min(1)))
     for_small_objects = min(hardware.object_side / smallest, 2 * typical_side)
     size = max(for_small_objects, min(typical_side, hardware.usual_size))

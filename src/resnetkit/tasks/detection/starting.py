@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from resnetkit.config.card import Card, Detection, Preprocessing
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Split
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.detr import Detr, ProbedDetr
 from resnetkit.models.detection.heads import BoxPredictor, MaskHead
 from resnetkit.models.detection.localizer import ClassRpn
 from resnetkit.runtime import seeded
@@ -21,6 +23,9 @@ from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import seen_side
 from resnetkit.tasks.splits import Splits
 from resnetkit.weights.file import Model
+
+MAX_CROP_SIDE = 224
+BACKGROUND = {-1: -1}  # the last score, without which the others would mean something else
 
 
 def initial_card(
@@ -36,13 +41,15 @@ def initial_card(
     source = "random weights"
     if start:
         architecture = start.card.architecture
-        mean = start.card.preprocessing.mean
-        if start.mean_image is not None:  # images of any size can take only a mean colour
-            mean = tuple(start.mean_image.mean((0, 1)).tolist())
-        preprocessing = preprocessing.changed(mean=mean, std=start.card.preprocessing.std)
+        std = start.card.preprocessing.std
+        preprocessing = preprocessing.changed(mean=_mean_colour(start), std=std)
         source = ShortPaths().path(recipe.model)
 
-    detection = Detection(**dict(recipe.detector))
+    settings = dict(recipe.detector)
+    if recipe.detector.design == "detr":
+        assert start and start.card.detection
+        settings |= start.card.detection.model_dump(include={"transformer", "crop_architecture"})
+    detection = Detection(**settings)
     if category_ids:
         detection = detection.changed(category_ids=[category_ids[name] for name in splits.classes])
     if detection.design != "per-class" and not detection.tile:
@@ -55,6 +62,13 @@ def initial_card(
         origin=f"trained by the recipe {recipe.name}, from {source}",
         detection=detection,
     )
+
+
+def _mean_colour(model: Model[Any]) -> tuple[float, ...]:
+    """Return what stands for a model's mean, since images of any size can take no mean image."""
+    if model.mean_image is None:
+        return model.card.preprocessing.mean
+    return tuple(model.mean_image.mean((0, 1)).tolist())
 
 
 def _image_sides(train: Split, recipe: BoxRecipe) -> tuple[float, float]:
@@ -82,6 +96,28 @@ def initial_network(
     return network
 
 
+def with_crop_network(detr: Model[Detr], classifier: Model) -> Model[ProbedDetr]:
+    """Return a published DETR with untrained probes, and the classifier's backbone for crops."""
+    if classifier.card.spec.unit in ("vgg", "pooled"):
+        raise ResnetkitError(f"crop_model is a ResNet, and not {classifier.card.architecture}.")
+    assert detr.card.detection
+    detection = detr.card.detection.changed(
+        crop_architecture=classifier.card.architecture,
+        region_size=min(MAX_CROP_SIDE, classifier.card.preprocessing.size),
+    )
+    card = detr.card.changed(detection=detection, trained_on=classifier.card.trained_on)
+    with seeded(0):
+        network = ProbedDetr(card, masks=False)
+    _copy_matching(detr.network, network)
+    _copy_matching(classifier.network, network.crops.body)
+
+    crop_std = torch.tensor(classifier.card.preprocessing.std)
+    mean_gap = torch.tensor(card.preprocessing.mean) - torch.tensor(_mean_colour(classifier))
+    network.crops.scale[:, 0, 0] = torch.tensor(card.preprocessing.std) / crop_std
+    network.crops.shift[:, 0, 0] = mean_gap / crop_std
+    return Model(card, network.eval())
+
+
 def _backbones(network: nn.Module) -> list[Backbone]:
     return [part for part in network.modules() if isinstance(part, Backbone)]
 
@@ -105,6 +141,9 @@ def _inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
         else:
             positions = class_names.match(card.classes, start.card.classes)
             _copy_known_classes(source, network, positions)
+    elif isinstance(network, ProbedDetr) and isinstance(source, ProbedDetr):
+        positions = class_names.match(card.classes, start.card.classes)
+        _copy_outputs(source.class_probe, network.class_probe, _known(positions) | BACKGROUND)
 
 
 def _per_class_parts(network: nn.Module) -> tuple[str, ...]:
@@ -113,6 +152,8 @@ def _per_class_parts(network: nn.Module) -> tuple[str, ...]:
     for name, part in network.named_modules():
         if isinstance(part, BoxPredictor | ClassRpn):
             prefixes.append(f"{name}.")
+        elif isinstance(part, ProbedDetr):
+            prefixes.append("class_probe.")
         elif isinstance(part, MaskHead) and part.per_class:
             prefixes.append(f"{name}.{len(part) - 1}.")
     return tuple(prefixes)
@@ -140,17 +181,22 @@ def _widen_for_context(source: BoxPredictor, target: BoxPredictor) -> None:
 @torch.no_grad()
 def _copy_known_classes(source: Detector, target: Detector, positions: list[int]) -> None:
     """Copy the outputs of the classes that both know. `positions` are labels in `source`, or -1."""
-    labels = {label: position for label, position in enumerate(positions) if position >= 0}
+    labels = _known(positions)
     if not labels:
         return
-    background = {-1: -1}  # the last score, without which the others would mean something else
-    _copy_outputs(source.siblings.scores, target.siblings.scores, labels | background)
+    _copy_outputs(source.siblings.scores, target.siblings.scores, labels | BACKGROUND)
     _copy_outputs(source.siblings.deltas, target.siblings.deltas, labels, outputs_per_class=4)
     source_masks, target_masks = source.mask_head, target.mask_head
     if source_masks and target_masks and source_masks.per_class and target_masks.per_class:
         _copy_outputs(source_masks[-1], target_masks[-1], labels)
 
 
+def _known(positions: list[int]) -> dict[int, int]:
+    """Return the label in the source of each class that it has."""
+    return {label: position for label, position in enumerate(positions) if position >= 0}
+
+
+@torch.no_grad()
 def _copy_outputs(
     source: nn.Module, target: nn.Module, labels: dict[int, int], outputs_per_class: int = 1
 ) -> None:

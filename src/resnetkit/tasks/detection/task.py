@@ -74,6 +74,8 @@ class BoxTask(Task):
             raise ValueError("its architecture cannot be a backbone")
         if settings.design == "pyramid" and settings.pyramid_stages > len(card.spec.blocks):
             raise ValueError("its pyramid has more levels than its architecture has stages")
+        if card.is_detr and not settings.crop_architecture and self.label_kind is LabelKind.MASKS:
+            raise ValueError("a DETR has masks only once it is fine-tuned")
         if settings.category_ids and len(settings.category_ids) != len(card.classes):
             raise ValueError("it needs one category id for each class")
 
@@ -113,7 +115,8 @@ class Detect(BoxTask):
         is_plain = len(members) == 1 and options.protocol == SINGLE_SCALE and not options.refine
         if not is_plain and any(member.card.is_detr for member in members):
             raise ResnetkitError(
-                "A DETR runs alone and at one scale. Leave out --ensemble, --protocol and --refine."
+                "A DETR runs alone and at one scale. Leave out --ensemble, --protocol and "
+                "--refine, or train with --set design=pyramid."
             )
         if isinstance(members[0], Export) and is_plain:
             has_masks = self.label_kind is LabelKind.MASKS

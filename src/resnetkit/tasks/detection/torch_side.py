@@ -12,7 +12,7 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import LabelKind
 from resnetkit.models.detection import cost
 from resnetkit.models.detection.detector import Detector
-from resnetkit.models.detection.detr import Detr
+from resnetkit.models.detection.detr import Detr, ProbedDetr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Layer
 from resnetkit.runtime import Runtime
@@ -49,6 +49,8 @@ class DetectorTorchSide(BoxTorchSide):
         return self.task.label_kind is LabelKind.MASKS
 
     def network(self, card: Card) -> nn.Module:
+        if card.detection and card.detection.crop_architecture:
+            return ProbedDetr(card, self.has_masks)
         if card.is_detr:
             return Detr(card)
         return Detector(card, self.has_masks)

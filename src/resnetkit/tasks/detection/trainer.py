@@ -1,7 +1,7 @@
 """Planning and fitting a run of a detector or a localizer.
 
-A detector trains in one phase, and a localizer in two: its RPN, and then its R-CNN. The steps
-differ in shape from one to the next, so they are never compiled.
+Faster R-CNN trains in one phase, and a localizer in two: its RPN, and then its R-CNN. The steps
+differ in shape from one to the next, so they are never compiled. `probing` fits a DETR.
 """
 
 import abc
@@ -20,11 +20,12 @@ from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
+from resnetkit.models.detection.detr import ProbedDetr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
 from resnetkit.tasks import continuing, planning, recall, timing
-from resnetkit.tasks.detection import batches, losses, recipes, starting
+from resnetkit.tasks.detection import batches, losses, probing, recipes, starting
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.predictor import Detections
 from resnetkit.tasks.detection.recipes import BoxData, BoxRecipe
@@ -44,6 +45,13 @@ from resnetkit.weights.file import Model
 # With time for this many usual runs of ResNet-18, `--minutes` takes ResNet-50. That is under three
 # times slower, so it still gets the usual number of steps.
 RUNS_FOR_RESNET50 = 3
+DETR = "detr"  # the design, and the name of its weights
+DETR_WEIGHTS = catalogue.PUBLISHED[DETR].address
+CROP_MODEL = catalogue.WEIGHTS["resnet50_clip"]
+# DETR is tried on data within these limits. With more, Faster R-CNN has enough to learn its own
+# boxes from, and every object would cost DETR a crop.
+DETR_TRIAL_IMAGES = range(32, 1001)
+DETR_TRIAL_OBJECTS = 3000
 
 BoxPlan = TrainingPlan[BoxRecipe]
 BoxDraft = planning.Draft[BoxRecipe]
@@ -74,7 +82,7 @@ class BoxTrainer(Trainer[BoxPlan]):
                 planning.refuse_forgetting(setup, draft)
             draft = draft.keeping(self._sizes_of_start(draft))
         data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
-        draft = planning.adapt_to_data(setup, draft, data)
+        draft = self._with_best_start(planning.adapt_to_data(setup, draft, data), data)
         splits = self._splits(data, draft.recipe)
         self._check_recall(draft.recipe, splits)
         if draft.recipe.schedule.minutes:
@@ -121,6 +129,14 @@ class BoxTrainer(Trainer[BoxPlan]):
         """Return the training images that the network can learn from."""
         return train
 
+    def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
+        """Return `draft`, or one with other starting weights that suit the data better."""
+        if draft.start and "model" not in self.setup.overrides:
+            self.reporter.note(
+                f"Chose the weights {draft.recipe.model} as the backbone. --model chooses others."
+            )
+        return draft
+
     def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
         """Return the settings that make the best of `--minutes`."""
         return budget.fill({}, functools.partial(self._estimate, budget.splits))
@@ -143,13 +159,13 @@ class BoxTrainer(Trainer[BoxPlan]):
         overrides = self.setup.overrides
         if overrides.get("model") is not None:
             return overrides["model"]
+        if overrides.get("design") == DETR:
+            return DETR
         takes_larger = self.runtime.accelerated or recipe_name == "paper"
         architecture = "resnet50" if takes_larger else "resnet18"
         if not overrides.get("pretrained", True):
             return architecture
-        weights = catalogue.WEIGHTS[architecture]
-        self.reporter.note(f"Chose the weights {weights} as the backbone. --model chooses others.")
-        return weights
+        return catalogue.WEIGHTS[architecture]
 
     def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
         """Return the weights to start from, or None for random ones."""
@@ -253,12 +269,76 @@ class BoxTrainer(Trainer[BoxPlan]):
 
 
 class DetectorTrainer(BoxTrainer):
-    """Trains all of a detector in one phase, and then chooses its minimum score."""
+    """Chooses a detector and trains it, and then chooses its minimum score."""
 
     def _box_data(self, train: Split) -> BoxData:
         return BoxData.of(train)
 
-    def _train(self, model: Model[Detector], splits: Splits, job: BoxJob) -> float:
+    def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
+        start = super()._load_start(model, settings)
+        if start and recipes.stays_detr(settings, start.card.detection):
+            return self._with_crop_network(start, settings.get("crop_model"))
+        return start
+
+    def _with_crop_network(self, detr: Model[Any], crop_model: str | None) -> Model[Any]:
+        """Return a DETR with the network that will see its crops."""
+        if not isinstance(detr.network, ProbedDetr):
+            classifier = self.setup.loader.starting_classifier(crop_model or CROP_MODEL)
+            if not crop_model:
+                self.reporter.note(
+                    f"The classes come from {CROP_MODEL}'s features of each box. "
+                    "--set crop_model= chooses other weights."
+                )
+            return starting.with_crop_network(detr, classifier)
+        if crop_model:
+            raise ResnetkitError(
+                "This DETR keeps the network that it has for crops. Leave out --set crop_model."
+            )
+        return detr
+
+    def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
+        """Return the draft for DETR, if the choice is ours and its boxes suit the objects."""
+        if draft.recipe.detector.design == DETR:
+            return draft
+        train = self._splits(data, draft.recipe).train.uncached()
+        detr = self._detr_by_trial(train) if self._may_try_detr(draft.recipe, train) else None
+        return draft.with_weights(DETR, detr) if detr else super()._with_best_start(draft, data)
+
+    def _may_try_detr(self, recipe: BoxRecipe, train: Split) -> bool:
+        is_default = recipe.name == FINETUNE and self.setup.overrides.keys() <= recipes.NEUTRAL_KEYS
+        if not is_default or recipe.detector.tile or self.runtime.accelerated:
+            return False
+        objects = len(BoxData.of(train).labels)
+        return len(train) in DETR_TRIAL_IMAGES and objects <= DETR_TRIAL_OBJECTS
+
+    def _detr_by_trial(self, train: Split) -> Model[Any] | None:
+        """Return DETR as the start if its boxes cover the objects well enough, and say which."""
+        note = self.reporter.note
+        load = functools.partial(self.setup.loader.starting_weights, DETR_WEIGHTS)
+        detr = self.if_available(load)
+        if not detr:
+            note(f"{DETR_WEIGHTS} could not be fetched for a trial, so this trains Faster R-CNN.")
+            return None
+        sized = detr.card.preprocessing.changed(size=recipes.detr_size(BoxData.of(train)))
+        tried = replace(detr, card=detr.card.changed(preprocessing=sized))
+        recall = probing.untrained_recall(tried, train, self.runtime, self.reporter)
+        finding = f"DETR's boxes have a recall of {recall:.0%} on a sample of the training images"
+        if recall < probing.LEAST_RECALL:
+            note(f"{finding}. That is too low, so this trains Faster R-CNN. --model detr insists.")
+            return None
+
+        crop_model = self.setup.overrides.get("crop_model")
+        load = functools.partial(self._with_crop_network, detr, crop_model)
+        start = load() if crop_model else self.if_available(load)
+        if start:
+            note(f"{finding}, so this starts from it. --set design=pyramid trains Faster R-CNN.")
+        else:
+            note(f"{finding}, but {CROP_MODEL} could not be fetched, so this trains Faster R-CNN.")
+        return start
+
+    def _train(self, model: Model[Any], splits: Splits, job: BoxJob) -> float:
+        if model.card.is_detr:
+            return probing.train(model, splits.train, job)
         phase = _detector_phase(model, splits.train, job)
         if splits.monitored:
             evaluate = functools.partial(self._monitored_error, model, *splits.monitored)
@@ -363,8 +443,12 @@ class LocalizerTrainer(BoxTrainer):
 
 
 def _thumbnail_side(recipe: BoxRecipe) -> int | None:
-    """Return the short side of the copies of images worth keeping. Tiles need the originals."""
-    return None if recipe.detector.tile else recipe.largest_short_side
+    """Return the short side of the copies of images worth keeping. Tiles and DETR read none."""
+    return (
+        None
+        if recipe.detector.tile or recipe.detector.design == DETR
+        else recipe.largest_short_side
+    )
 
 
 # Phases
