@@ -102,6 +102,8 @@ def our_entry(data, dataset, options):
             model.predict(image, min_score=0)[0].objects for image in validation_images(dataset)
         ]
     images = recipe["steps"] * recipe["batch_size"] / recipe["crops"]
+    if recipe["design"] == "detr":  # its steps are on features, of each image once
+        images = len(dataset.splits["train"])
     return Entry("ours", recipe["size"], images, result["seconds"], result["peak_gb"], detections)
 
 

@@ -136,6 +136,12 @@ def test_training_on_pixels(start):
     assert on_device.miou == pytest.approx(resnetkit.eval("run", data, **ON_CPU).miou, abs=2e-3)
 
 
+def test_fine_tuning_a_detr(boxes):
+    model = FIXTURES / "probed-detr-7.safetensors"
+    stopped_and_resumed(boxes, {"channels": 8}, model=model, task="segment")
+    assert resnetkit.eval("run", boxes).images == 2
+
+
 def test_a_detectors_export_agrees_with_the_device(tmp_path):
     model, image = FIXTURES / "detector-1.safetensors", save(scene(3)[0], tmp_path / "scene.png")
     assert_same_objects(
@@ -150,6 +156,7 @@ def test_a_detectors_export_agrees_with_the_device(tmp_path):
         ("detector-1", {"protocol": "multi-scale", "refine": True}),
         ("detector-1", {"tiles": 64}),
         ("detector-3", {}),
+        ("detr-7", {}),
         ("localizer-1", {}),
     ],
 )

@@ -32,6 +32,7 @@ FORMAT_OF_FIXTURE = {
     "classifier-4.safetensors": 4,
     "classifier-6.safetensors": 6,
     "detr-7.safetensors": 7,
+    "probed-detr-7.safetensors": 7,
     "run-2/model.safetensors": 5,
     "semantic-7.safetensors": 7,
 }

@@ -8,7 +8,7 @@ mask head. `models.detection.detr.ProbedDetr` has the parts.
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.torch
@@ -46,11 +46,6 @@ MOST_IMAGES = 5000  # whose queries are kept in memory
 MOST_MASKED_OBJECTS = 750  # whose crops' maps are
 
 PROBE_OPTIMIZER = OptimizerSettings(kind="adamw", lr=0.1, weight_decay=0)
-FIT_BATCH = 2048
-CLASS_BATCH = 512
-# Weight penalties, on the summed loss and for features of unit length.
-FIT_DECAY = 0.2
-CLASS_DECAY = 0.01
 
 # The trial reads this many images in all. It stops after the first few if the recall is hopeless.
 TRIAL_IMAGES = 80
@@ -144,7 +139,7 @@ def untrained_recall(detr: Model[Any], train: Split, runtime: Runtime, reporter:
     No probe moves a box, so this bounds the mAP.
     """
     reader = _Reader(detr, runtime, reporter)
-    with_objects = train.where(train.labels.sum(1) > 0)
+    with_objects = train.where(~train.has_no_class())
 
     def best_fits(name: str, scaled: ScaledInput) -> Tensors:
         truth = train.objects[name]
@@ -171,8 +166,7 @@ def _mean_over_classes(results: Sequence[Tensors]) -> float:
 
 
 def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
-    """Fit the model's probes and any mask head in place. Return the images that took a second."""
-    started = time.perf_counter()
+    """Fit the model's probes and any mask head in place. Return the images read in a second."""
     job.forecast.omit()  # the phases' steps are the least of the work
     split = split.uncached()
     if len(split) > MOST_IMAGES:
@@ -184,26 +178,26 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
     queries = _remembered("queries", job, lambda: _read_queries(reader, split))
     split = split.where(~split.among(job.unreadable))
     is_known = ~queries["fits"].isnan()
-    fit_rows = queries["features"][is_known], queries["fits"][is_known]
-    _fit_probe("fit", network.fit_probe, *fit_rows, _FitLoss(), FIT_DECAY, FIT_BATCH, job)
+    features, fits = queries["features"][is_known], queries["fits"][is_known]
+    _fit_probe(network.fit_probe, _FitLoss(), features, fits, job)
 
     crops = _remembered("crops", job, lambda: _read_crops(reader, network, split, queries))
     if network.mask_head is not None:
         _train_mask_head(network.mask_head, crops["maps"], crops["masks"], job)
-    class_rows = crops["pooled"], crops["labels"]
-    # Reports draw the curves of the phase with this name.
-    _fit_probe(
-        "network", network.class_probe, *class_rows, _ClassLoss(), CLASS_DECAY, CLASS_BATCH, job
-    )
-    return len(split) / (time.perf_counter() - started)
+    _fit_probe(network.class_probe, _ClassLoss(), crops["pooled"], crops["labels"], job)
+    return len(split) / float(queries["seconds"] + crops["seconds"])
 
 
 def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tensors]]) -> Tensors:
     """Return the rows of a pass over the images, which a resumed run does not repeat."""
 
     def compute() -> Tensors:
+        started = time.perf_counter()
         per_image = read()
-        return _joined(per_image.results) | {"unreadable": pack_json(per_image.unreadable)}
+        return _joined(per_image.results) | {
+            "unreadable": pack_json(per_image.unreadable),
+            "seconds": torch.tensor(time.perf_counter() - started),
+        }
 
     tensors = job.checkpoints.remember(name, compute)
     job.unreadable |= unpack_json(tensors["unreadable"], dict[str, str])
@@ -237,7 +231,7 @@ def _read_crops(
         truth, device = split.objects[name], scaled.inputs.device
         features, boxes = (queries[key][row_of[name]].to(device) for key in ("features", "boxes"))
         proposals, _ = network.propose(Queries(features.float(), boxes))
-        boxes, objects = _boxes_to_crop((proposals / scaled.box_scale).cpu(), truth)
+        boxes, objects = boxes_to_crop((proposals / scaled.box_scale).cpu(), truth)
         # The network takes no empty batch, as an image that is all crowds would give it.
         cropped = boxes.to(device) * scaled.box_scale if len(boxes) else proposals[:1]
         crops = reader.network.crops(scaled.inputs, cropped)
@@ -260,13 +254,13 @@ def _read_crops(
 
 def _images_for_masks(split: Split) -> set[str]:
     """Return the names of the images that train the mask head."""
-    with_objects = split.where(split.labels.sum(1) > 0)
+    with_objects = split.where(~split.has_no_class())
     objects = sum(int(split.objects[name].counted.sum()) for name in with_objects.names)
     count = max(1, len(with_objects) * MOST_MASKED_OBJECTS // objects)
     return set(with_objects.where(fixed_sample(with_objects, count)).names)
 
 
-def _boxes_to_crop(proposals: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
+def boxes_to_crop(proposals: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
     """Return the boxes that teach the classes, and each one's object, or -1 for the background.
 
     They are the true boxes, the proposals that show an object, and the best of those that do not.
@@ -280,8 +274,20 @@ def _boxes_to_crop(proposals: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
     return boxes[is_used], objects.masked_fill(is_background, -1)[is_used]
 
 
+class _ProbeLoss(PerImageLoss, Protocol):
+    """A probe's loss, with the settings by which it is fitted."""
+
+    phase: str
+    batch_size: int
+    decay: float  # the weights' penalty, beside the summed loss and for features of unit length
+
+
 class _FitLoss:
     """A sigmoid that learns each box's fit. It is wrong if it is on the other side of a half."""
+
+    phase = "fit"
+    batch_size = 2048
+    decay = 0.2
 
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits[:, 0], targets, reduction="none")
@@ -291,6 +297,12 @@ class _FitLoss:
 
 
 class _ClassLoss:
+    """A softmax over the classes and the background."""
+
+    phase = "network"  # reports draw the curves of the phase with this name
+    batch_size = 512
+    decay = 0.01
+
     def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
 
@@ -304,11 +316,9 @@ class _Correction(LogisticRegressions):
     Its penalty then draws the sum towards that probe, so a run that goes on keeps what it knew.
     """
 
-    def __init__(
-        self, probe: nn.Linear, features: Tensor, criterion: PerImageLoss, decay: float, batch: int
-    ) -> None:
+    def __init__(self, probe: nn.Linear, loss: _ProbeLoss, features: Tensor, batch: int) -> None:
         scaler = Scaler.fit(features, standardise=True, correction=0)
-        super().__init__(scaler, criterion, probe.out_features, 0, decay / len(features), batch)
+        super().__init__(scaler, loss, probe.out_features, 0, loss.decay / len(features), batch)
         self.probe = probe.requires_grad_(False)
 
     def logits(self, features: Tensor) -> Tensor:
@@ -321,22 +331,15 @@ class _Correction(LogisticRegressions):
 
 
 def _fit_probe(
-    phase_name: str,
-    probe: nn.Linear,
-    features: Tensor,
-    targets: Tensor,
-    criterion: PerImageLoss,
-    decay: float,
-    largest_batch: int,
-    job: Job[BoxRecipe],
+    probe: nn.Linear, loss: _ProbeLoss, features: Tensor, targets: Tensor, job: Job[BoxRecipe]
 ) -> None:
     """Fit `probe` in place, to a target for each row of `features`."""
     rows = len(features)
-    batch_size = max(min(largest_batch, rows), 2 * job.runtime.group.size)
-    correction = _Correction(probe, features, criterion, decay, batch_size).to(job.runtime.device)
+    batch_size = max(min(loss.batch_size, rows), 2 * job.runtime.group.size)
+    correction = _Correction(probe, loss, features, batch_size).to(job.runtime.device)
     columns = [features, targets, torch.ones(rows), torch.full((rows,), -1)]  # no weights or folds
     schedule = job.recipe.schedule
-    loop.train_on_rows(phase_name, correction, columns, batch_size, PROBE_OPTIMIZER, schedule, job)
+    loop.train_on_rows(loss.phase, correction, columns, batch_size, PROBE_OPTIMIZER, schedule, job)
     correction.requires_grad_(False).layer().copy_to(probe)
 
 

@@ -419,7 +419,7 @@ def _detr(data: BoxData, start: DetectorSettings, user_settings: Settings) -> Se
         "size": size,
         "long_side": _fitted_long_side(data, size),
         "region_size": start.region_size,
-        "channels": 64,
+        "channels": start.channels,
         "proposals": min(MAX_BOXES, max(8, 2 * data.most_objects)),
         "nms": 0.5,
         "max_objects": _max_objects(data),

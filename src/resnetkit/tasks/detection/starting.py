@@ -25,6 +25,7 @@ from resnetkit.tasks.splits import Splits
 from resnetkit.weights.file import Model
 
 MAX_CROP_SIDE = 224
+DETR_MASK_CHANNELS = 64
 BACKGROUND = {-1: -1}  # the last score, without which the others would mean something else
 
 
@@ -103,6 +104,7 @@ def with_crop_network(detr: Model[Detr], classifier: Model) -> Model[ProbedDetr]
     assert detr.card.detection
     detection = detr.card.detection.changed(
         crop_architecture=classifier.card.architecture,
+        channels=DETR_MASK_CHANNELS,
         region_size=min(MAX_CROP_SIDE, classifier.card.preprocessing.size),
     )
     card = detr.card.changed(detection=detection, trained_on=classifier.card.trained_on)

@@ -45,8 +45,7 @@ from resnetkit.weights.file import Model
 # With time for this many usual runs of ResNet-18, `--minutes` takes ResNet-50. That is under three
 # times slower, so it still gets the usual number of steps.
 RUNS_FOR_RESNET50 = 3
-DETR = "detr"  # the design, and the name of its weights
-DETR_WEIGHTS = catalogue.PUBLISHED[DETR].address
+DETR_WEIGHTS = catalogue.PUBLISHED["detr"].address
 CROP_MODEL = catalogue.WEIGHTS["resnet50_clip"]
 # DETR is tried on data within these limits. With more, Faster R-CNN has enough to learn its own
 # boxes from, and every object would cost DETR a crop.
@@ -159,8 +158,8 @@ class BoxTrainer(Trainer[BoxPlan]):
         overrides = self.setup.overrides
         if overrides.get("model") is not None:
             return overrides["model"]
-        if overrides.get("design") == DETR:
-            return DETR
+        if recipes.asks_for_detr(overrides):
+            return DETR_WEIGHTS
         takes_larger = self.runtime.accelerated or recipe_name == "paper"
         architecture = "resnet50" if takes_larger else "resnet18"
         if not overrides.get("pretrained", True):
@@ -287,7 +286,7 @@ class DetectorTrainer(BoxTrainer):
             if not crop_model:
                 self.reporter.note(
                     f"The classes come from {CROP_MODEL}'s features of each box. "
-                    "--set crop_model= chooses other weights."
+                    "--set crop_model=resnet50 chooses others."
                 )
             return starting.with_crop_network(detr, classifier)
         if crop_model:
@@ -298,11 +297,13 @@ class DetectorTrainer(BoxTrainer):
 
     def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
         """Return the draft for DETR, if the choice is ours and its boxes suit the objects."""
-        if draft.recipe.detector.design == DETR:
+        if draft.recipe.detector.design == "detr":
             return draft
         train = self._splits(data, draft.recipe).train.uncached()
         detr = self._detr_by_trial(train) if self._may_try_detr(draft.recipe, train) else None
-        return draft.with_weights(DETR, detr) if detr else super()._with_best_start(draft, data)
+        if not detr:
+            return super()._with_best_start(draft, data)
+        return draft.with_weights(DETR_WEIGHTS, detr)
 
     def _may_try_detr(self, recipe: BoxRecipe, train: Split) -> bool:
         is_default = recipe.name == FINETUNE and self.setup.overrides.keys() <= recipes.NEUTRAL_KEYS
@@ -314,8 +315,7 @@ class DetectorTrainer(BoxTrainer):
     def _detr_by_trial(self, train: Split) -> Model[Any] | None:
         """Return DETR as the start if its boxes cover the objects well enough, and say which."""
         note = self.reporter.note
-        load = functools.partial(self.setup.loader.starting_weights, DETR_WEIGHTS)
-        detr = self.if_available(load)
+        detr = self.if_available(lambda: self.setup.loader.starting_weights(DETR_WEIGHTS))
         if not detr:
             note(f"{DETR_WEIGHTS} could not be fetched for a trial, so this trains Faster R-CNN.")
             return None
@@ -327,9 +327,7 @@ class DetectorTrainer(BoxTrainer):
             note(f"{finding}. That is too low, so this trains Faster R-CNN. --model detr insists.")
             return None
 
-        crop_model = self.setup.overrides.get("crop_model")
-        load = functools.partial(self._with_crop_network, detr, crop_model)
-        start = load() if crop_model else self.if_available(load)
+        start = self.if_available(lambda: self._with_crop_network(detr, None))
         if start:
             note(f"{finding}, so this starts from it. --set design=pyramid trains Faster R-CNN.")
         else:
@@ -444,11 +442,9 @@ class LocalizerTrainer(BoxTrainer):
 
 def _thumbnail_side(recipe: BoxRecipe) -> int | None:
     """Return the short side of the copies of images worth keeping. Tiles and DETR read none."""
-    return (
-        None
-        if recipe.detector.tile or recipe.detector.design == DETR
-        else recipe.largest_short_side
-    )
+    if recipe.detector.tile or recipe.detector.design == "detr":
+        return None
+    return recipe.largest_short_side
 
 
 # Phases
