@@ -29,9 +29,8 @@ from resnetkit.runtime import Runtime
 from resnetkit.tasks.detection.inference import DetrPredictor, ScaledInput
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import Picture
-from resnetkit.tasks.detection.tiling import OFF
 from resnetkit.tasks.evaluation import Codec, PerImage, run_over
-from resnetkit.tasks.predictor import Batch, TorchModel
+from resnetkit.tasks.predictor import OFF, Batch, TorchModel
 from resnetkit.tasks.probe import LinearLayer, LogisticRegressions, PerImageLoss, Scaler
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.training import loop
@@ -63,7 +62,7 @@ def fit_of(ious: Tensor) -> Tensor:
 
 
 def _encode(results: list[Tensors]) -> bytes:
-    tensors = {}
+    tensors: Tensors = {}
     for position, result in enumerate(results):
         tensors |= {f"{position}/{name}": tensor.clone() for name, tensor in result.items()}
     return safetensors.torch.save(tensors)
