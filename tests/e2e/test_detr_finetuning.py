@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from box_helpers import COLOURS, NAMES, coco, outline, scene, scenes
-from helpers import FIXTURES, Crash, model_file, refusal, stop_at, weights
+from helpers import FIXTURES, Crash, model_file, refusal, stop_at, stored_card, weights
 from PIL import ImageDraw
 from serving_helpers import batcher_of, encoded, files, serving
 
@@ -173,6 +173,16 @@ def test_the_trial_takes_detr_where_its_boxes_fit_the_training_objects(tiny_defa
     assert design == "detr"
     assert "a recall of 100%" in notes
     assert resnetkit.train(data, out="run", resume=True).map < 0.2
+
+
+def test_a_recall_leaves_the_choice_to_the_trial(tiny_defaults):
+    train = {f"s{seed}": centred_scene(seed) for seed in range(36)}
+    val = {f"s{seed}": centred_scene(seed) for seed in range(100, 145)}
+    data = coco(Path("data"), {"train": train, "val": val})
+    result = resnetkit.train(data, recall={NAMES[0]: 0.9}, set={"twins": False})
+    assert stored_card(result.run)["detection"]["design"] == "detr"
+    (score,) = [score for score in result.per_class if score.target_recall]
+    assert (score.label, score.target_recall) == (NAMES[0], 0.9)
 
 
 def test_the_trial_leaves_other_objects_to_faster_rcnn(tiny_defaults):

@@ -326,3 +326,12 @@ def test_progress_has_the_numbers_of_each_line_of_the_log(data):
     numbers = [{key: line[key] for key in line.keys() - {"phase", "split"}} for line in lines]
     assert list(latest.values()) == numbers
     assert "error" in numbers[-1]
+
+
+def test_int8_refuses_a_network_with_no_convolution(data):
+    def linear(classes):
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, classes))
+
+    run = resnetkit.train(data, model=linear, **SHORT).run
+    with pytest.raises(ResnetkitError, match="Leave out --int8"):
+        resnetkit.export(run, network=linear, out="small.onnx", int8=True, unlabelled=data)

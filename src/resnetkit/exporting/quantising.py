@@ -23,6 +23,7 @@ import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from resnetkit.core import host
+from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
 from resnetkit.exporting.calibration import Range, calibrate, outputs_of
 from resnetkit.exporting.graph import quietly
@@ -72,6 +73,8 @@ class Quantiser:
         self.reporter = reporter
 
         nodes = [node for node in proto.graph.node if node.op_type in QUANTISED_OPERATORS]
+        if not any(node.op_type == "Conv" for node in nodes):
+            raise ResnetkitError("This network has no convolution to quantise. Leave out --int8.")
         # Additions after the last layer of another kind are the head's, and not shortcuts.
         body_length = 1 + max(index for index, node in enumerate(nodes) if node.op_type != "Add")
         self.nodes = nodes[:body_length]

@@ -21,9 +21,13 @@ def choose_model(setup: TrainingSetup, larger: bool) -> str:
     architecture = "resnet50" if larger else "resnet18"
     if not setup.overrides.get("pretrained", True):
         return architecture
-    weights = catalogue.WEIGHTS[architecture]
-    setup.reporter.note(f"Chose the weights {weights} as the backbone. --model chooses others.")
-    return weights
+    return catalogue.WEIGHTS[architecture]
+
+
+def note_choice(setup: TrainingSetup, model: str) -> None:
+    """Say which weights a run starts from, unless the user chose them."""
+    if "model" not in setup.overrides and setup.overrides.get("pretrained", True):
+        setup.reporter.note(f"Chose the weights {model} as the backbone. --model chooses others.")
 
 
 def load_start(setup: TrainingSetup, model: str, settings: Settings) -> Model[Any] | None:
@@ -52,10 +56,8 @@ def initial_card(
     source = "random weights"
     if start:
         architecture = start.card.architecture
-        mean = start.card.preprocessing.mean
-        if start.mean_image is not None:  # images of any size can take only a mean colour
-            mean = tuple(start.mean_image.mean((0, 1)).tolist())
-        preprocessing = preprocessing.changed(mean=mean, std=start.card.preprocessing.std)
+        std = start.card.preprocessing.std
+        preprocessing = preprocessing.changed(mean=mean_colour(start), std=std)
         source = ShortPaths().path(recipe.model)
     return Card(
         architecture=architecture,
@@ -66,10 +68,22 @@ def initial_card(
     )
 
 
+def mean_colour(model: Model[Any]) -> tuple[float, ...]:
+    """Return what stands for a model's mean, since images of any size can take no mean image."""
+    if model.mean_image is None:
+        return model.card.preprocessing.mean
+    return tuple(model.mean_image.mean((0, 1)).tolist())
+
+
+def within(network: nn.Module) -> list[Backbone]:
+    """Return each backbone of a network."""
+    return [part for part in network.modules() if isinstance(part, Backbone)]
+
+
 def copy_backbone(source: nn.Module, target: Backbone) -> None:
     """Copy the first backbone of any network. A classifier has a backbone's names itself."""
-    parts = (part for part in source.modules() if isinstance(part, Backbone))
-    copy_matching(next(parts, source), target)
+    candidates = within(source)
+    copy_matching(candidates[0] if candidates else source, target)
 
 
 def copy_matching(source: nn.Module, target: nn.Module, skipped: tuple[str, ...] = ()) -> None:

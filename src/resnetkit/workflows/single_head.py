@@ -75,7 +75,8 @@ def fit_single_head(
     held_out = [read(name, split) for name, split in splits.held_out.items()]  # val, then test
     head = _fit_last_layer(train, scheme, splits, recipe, runtime)
     head.layer.copy_to(model.network.head.fc)
-    # A temperature changes neither the best label nor mAP, so its images may be measured on too.
+    # Neither a temperature nor a recall's threshold is chosen for accuracy, so their images may be
+    # measured on too.
     card = _calibrate(model.card, scheme, head, train.split, held_out[0])
 
     measured = held_out[-1].split

@@ -115,6 +115,34 @@ def test_nothing_like_a_scored_image_is_learnt(tmp_path, trained, pile):
     assert result["images"] == as_json("eval", "run", "data")["images"] == 12
 
 
+def test_twins_of_scored_images_are_left_out_though_a_table_names_groups(trained, pile):
+    folder = Path(shutil.copytree(pile, "pile"))
+    rows = ["image,label,group,split"]
+    for seed in range(24):
+        image, split = picture(seed % 3, 100 + seed, (96, 96)), "train" if seed < 18 else "val"
+        save(image, Path(f"data/{seed}.png"))
+        save(next(shots(image, 1)), folder / split / "abc"[seed % 3] / f"{seed}.png")
+        rows.append(f"{seed}.png,{'abc'[seed % 3]},patient{seed // 3},{split}")
+    Path("data/labels.csv").write_text("\n".join(rows))
+    options = {"model": trained.run, "teacher": trained.run, "set": {"heads_only": True}}
+    run = resnetkit.train("data", unlabelled=folder, **options).run
+    assert resnetkit.eval(run, folder / "val").images == 6  # it would leave out any that it learnt
+
+
+def test_a_sample_for_the_heads_keeps_the_users_labels(trained, few, pile):
+    events = []
+    resnetkit.train(
+        few,
+        model=trained.run,
+        teacher=trained.run,
+        unlabelled=pile,
+        set={"heads_only": True, "validation": 0, "head_images": 30},
+        progress=events.append,
+    )
+    (images,) = {event.total for event in events if event.stage == "features of train"}
+    assert images == pytest.approx(24 + 30, abs=2)
+
+
 def test_it_resumes_exactly_without_asking_again_but_not_on_other_photos(trained, few, pile):
     shutil.copytree(pile, "pile")
     options = {"model": trained.run, "teacher": trained.run, "unlabelled": "pile", **FINETUNE}

@@ -1,13 +1,13 @@
 """The parameters and multiply-adds of each part of a network for boxes, for `resnet info`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from resnetkit.config.card import Card
-from resnetkit.models.cost import MacCounter
+from resnetkit.models.cost import row
 from resnetkit.models.detection import geometry
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.detr import Detr, ProbedDetr, QueryNetwork
@@ -42,8 +42,8 @@ def _localizer_rows(network: Localizer, inputs: Tensor) -> list[Layer]:
     crop = torch.zeros(1, 3, settings.region_size, settings.region_size)
     label = torch.zeros(1, dtype=torch.int64)
     return [
-        _row("rpn", [network.rpn], lambda: network.rpn(inputs).deltas),
-        _row("r-cnn", [network.rcnn], lambda: network.rcnn(crop, label)[1], settings.proposals),
+        row("rpn", [network.rpn], lambda: network.rpn(inputs).deltas),
+        row("r-cnn", [network.rcnn], lambda: network.rcnn(crop, label)[1], settings.proposals),
     ]
 
 
@@ -52,14 +52,14 @@ def _query_rows(network: QueryNetwork, inputs: Tensor) -> list[Layer]:
     size = geometry.input_size(inputs)
     query_parts = [network.transformer, network.box_layers]
     return [
-        _row("shared", [network.body], lambda: network.body(inputs)[-1]),
-        _row("queries", query_parts, lambda: network.queries(maps, size).features[None]),
+        row("shared", [network.body], lambda: network.body(inputs)[-1]),
+        row("queries", query_parts, lambda: network.queries(maps, size).features[None]),
     ]
 
 
 def _detr_rows(network: Detr, inputs: Tensor) -> list[Layer]:
     features = torch.zeros(1, *network.transformer.queries.shape)
-    scores = _row("scores", [network.scores], lambda: network.scores(features))
+    scores = row("scores", [network.scores], lambda: network.scores(features))
     return [*_query_rows(network, inputs), scores]
 
 
@@ -73,12 +73,12 @@ def _probed_detr_rows(network: ProbedDetr, inputs: Tensor) -> list[Layer]:
     crop_parts = [network.crops, network.class_probe]
     rows = [
         *_query_rows(network, inputs),
-        _row("fit", [network.fit_probe], lambda: network.fit_probe(features)),
-        _row("crops", crop_parts, class_logits, network.settings.proposals),
+        row("fit", [network.fit_probe], lambda: network.fit_probe(features)),
+        row("crops", crop_parts, class_logits, network.settings.proposals),
     ]
     if network.mask_head is not None:
         mask = functools.partial(network.mask_head, network.crops(inputs, box).maps)
-        rows.append(_row("mask", [network.mask_head], mask))
+        rows.append(row("mask", [network.mask_head], mask))
     return rows
 
 
@@ -94,27 +94,12 @@ def _detector_rows(network: Detector, inputs: Tensor) -> list[Layer]:
     shared_parts = [body.prefix(body.shared_stages), network.pyramid]
     region_parts = [body.stages[body.shared_stages :], network.hidden, network.siblings]
     rows = [
-        _row("shared", shared_parts, lambda: network.feature_maps(inputs)[0]),
-        _row("rpn", [network.rpn], lambda: network.rpn(maps).deltas),
-        _row("regions", region_parts, region_deltas, network.settings.proposals),
+        row("shared", shared_parts, lambda: network.feature_maps(inputs)[0]),
+        row("rpn", [network.rpn], lambda: network.rpn(maps).deltas),
+        row("regions", region_parts, region_deltas, network.settings.proposals),
     ]
     if network.mask_head is not None:
         label = torch.zeros(1, dtype=torch.int64)
         mask = functools.partial(network.mask_logits, maps, region, label)
-        rows.append(_row("mask", [network.mask_head], mask))
+        rows.append(row("mask", [network.mask_head], mask))
     return rows
-
-
-def _row(
-    name: str, parts: Sequence[nn.Module | None], run: Callable[[], Tensor], times: int = 1
-) -> Layer:
-    """Count the parameters of `parts`, and the multiply-adds of calling `run` so many times."""
-    with MacCounter() as counter:
-        shape = list(run().shape[1:])
-    if times > 1:
-        shape.insert(0, times)
-    parameters = 0
-    for part in parts:
-        if part is not None:
-            parameters += sum(parameter.numel() for parameter in part.parameters())
-    return Layer(name, shape, parameters, times * counter.macs)

@@ -162,10 +162,12 @@ class ClassifierExport(Exportable, Int8Checks):
         """
         _, actual, expected = self._both_logits(export, UNLABELLED, photos)
         chances = self.scheme.scores(self.card, expected)
+        # An answer that only a recall's threshold gives is unlikely, so losing it would be a gain.
+        card = self.card.changed(recall_targets=())
 
         def expected_f1(logits: np.ndarray) -> float:
             """With one label an image, this is the expected accuracy."""
-            answered = self.scheme.answered(self.card, self.scheme.scores(self.card, logits))
+            answered = self.scheme.answered(card, self.scheme.scores(card, logits))
             return float(2 * chances[answered].sum() / (chances.sum() + answered.sum()))
 
         source_f1 = expected_f1(expected)
@@ -175,8 +177,12 @@ class ClassifierExport(Exportable, Int8Checks):
                 "them."
             )
         relative_accuracy = expected_f1(actual) / source_f1
-        result = self._compare(actual, expected)
-        return replace(result, split=UNLABELLED, relative_accuracy=relative_accuracy)
+        return replace(
+            self._compare(actual, expected),
+            split=UNLABELLED,
+            agreement=self._shared_answers(actual, expected),
+            relative_accuracy=relative_accuracy,
+        )
 
     def card_for(self, actual: Outputs, expected: Outputs) -> Card:
         """Move the threshold of unfamiliar images by the noise that rounding adds to features."""
@@ -198,6 +204,14 @@ class ClassifierExport(Exportable, Int8Checks):
 
     def _split_logits(self, runner: Runner, split: Split) -> PerImage[np.ndarray]:
         return split_logits(split, Classifier(self.scheme, [runner]), self.group, self.reporter)
+
+    def _shared_answers(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        """Return the fraction of the labels from either set of logits that the other gives too."""
+        given, wanted = (
+            self.scheme.answered(self.card, self.scheme.scores(self.card, logits))
+            for logits in (actual, expected)
+        )
+        return float(2 * (given & wanted).sum() / (given.sum() + wanted.sum()))
 
     def _compare(self, actual: np.ndarray, expected: np.ndarray) -> ExportResult:
         """Return how far two sets of logits agree."""

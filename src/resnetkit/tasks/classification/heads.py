@@ -5,7 +5,7 @@ same time, which gives every training image logits from a head that never saw it
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,11 +62,21 @@ class FittedHead:
     out_of_fold_logits: Iterator[Tensor] | None
 
 
-def fitting_sample(train: Split, recipe: ClassifierRecipe) -> Split:
-    """Return the training images that heads are fitted to: all, or about `head_images` of them."""
+def fitting_sample(
+    train: Split, recipe: ClassifierRecipe, unlabelled: Collection[str] = ()
+) -> Split:
+    """Return the training images that heads are fitted to: all, or about `head_images` of them.
+
+    Any `unlabelled` photos are sampled apart, so that they do not crowd out the user's few labels.
+    """
     if len(train) <= recipe.head.images:
         return train
-    return train.where(splitting.sample(train, recipe.head.images / len(train), recipe.seed))
+    if not unlabelled:
+        return train.where(splitting.sample(train, recipe.head.images / len(train), recipe.seed))
+    is_unlabelled = train.among(unlabelled)
+    labelled = fitting_sample(train.where(~is_unlabelled), recipe)
+    photos = fitting_sample(train.where(is_unlabelled), recipe)
+    return train.where(train.among(labelled.names + photos.names))
 
 
 def assign_folds(split: Split, recipe: ClassifierRecipe) -> np.ndarray:
@@ -81,7 +91,7 @@ def read_training_features(
     job = context.job
     train = read_features(
         FeatureExtractor(model, job.runtime),
-        fitting_sample(context.splits.train, context.recipe),
+        fitting_sample(context.splits.train, context.recipe, context.soft_labels),
         job.reporter,
         "features of train",
         FeatureCache(job.checkpoints, cache_name),

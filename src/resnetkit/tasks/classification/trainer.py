@@ -109,6 +109,7 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             draft = replace(draft, context=replace(draft.context, images=len(splits.train)))
         if draft.recipe.schedule.minutes:
             draft = self._for_minutes(draft, splits, teacher)
+            _check_recall(draft.recipe, data)  # the heads may now take fewer images
         self._warn(draft, data, teacher)
         return self._plan_of(draft.recipe, data, draft.start, teacher, photos)
 

@@ -61,7 +61,7 @@ def admit(
     digest = hashlib.sha256(ascii(file_hashes).encode()).hexdigest()
     photos = _without_labelled(folder, file_hashes, data)
 
-    scored = _scored_images(splits, data)
+    scored = _scored_images(splits, data, recipe)
     together = Dataset(folder.path, splits.classes, {UNLABELLED: photos, **scored})
     checked = _check(together, data, recipe, setup, thumbnail_side)
     photos = checked.dataset.splits[UNLABELLED]
@@ -153,10 +153,10 @@ def _without_labelled(folder: Dataset, file_hashes: dict[str, str], data: Divide
     return photos
 
 
-def _scored_images(splits: Splits, data: DividedData) -> dict[str, Split]:
+def _scored_images(splits: Splits, data: DividedData, recipe: ClassifierRecipe) -> dict[str, Split]:
     """Return the splits that the run scores, in the user's own groups and not those of twins."""
     scored = dict(splits.held_out)
-    if data.folds:
+    if data.folds or recipe.recall:  # out-of-fold scores choose thresholds too
         scored["folds"] = splits.train.scorable
     named_groups = groups.by_image(data.checked.dataset)
     return {name: replace(split.uncached(), groups=named_groups) for name, split in scored.items()}
@@ -198,7 +198,7 @@ def _related_to_scored(
     scored = [split for name, split in checked.dataset.splits.items() if name != UNLABELLED]
     first_twin = checked.duplicates
     if scored and recipe.data.twins:
-        searched = [groups.ungrouped(split) for split in (photos, *scored)]
+        searched = [photos, *scored]
         if sum(map(len, searched)) > twins.MOST_IMAGES:
             raise ResnetkitError(
                 f"Near twins are looked for among up to {twins.MOST_IMAGES:,} images. Give fewer "

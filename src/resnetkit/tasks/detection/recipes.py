@@ -41,6 +41,7 @@ NEUTRAL_KEYS = {
     "name",
     "seed",
     "classes",
+    "recall",
     *Recipe.keys_of("data", "execution") - {"batch_size", "micro_batch", "size"},
 }
 DETR_KEYS = NEUTRAL_KEYS | {

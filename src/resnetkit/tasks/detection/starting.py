@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from resnetkit.config.card import Card, Detection, Preprocessing
+from resnetkit.config.card import Card, Detection
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Split
-from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.detr import Detr, ProbedDetr
 from resnetkit.models.detection.heads import BoxPredictor, MaskHead
 from resnetkit.models.detection.localizer import ClassRpn
 from resnetkit.runtime import seeded
+from resnetkit.tasks import backbones
 from resnetkit.tasks.detection.losses import QualityLoss
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import seen_side
@@ -37,15 +36,6 @@ def initial_card(
     start: Model[Any] | None,
 ) -> Card:
     """Return the card of the model to train. `category_ids` are a COCO file's, by class."""
-    architecture = recipe.model
-    preprocessing = Preprocessing(size=recipe.data.size, resize="whole")
-    source = "random weights"
-    if start:
-        architecture = start.card.architecture
-        std = start.card.preprocessing.std
-        preprocessing = preprocessing.changed(mean=_mean_colour(start), std=std)
-        source = ShortPaths().path(recipe.model)
-
     settings = dict(recipe.detector)
     if recipe.detector.design == "detr":
         assert start and start.card.detection
@@ -55,21 +45,8 @@ def initial_card(
         detection = detection.changed(category_ids=[category_ids[name] for name in splits.classes])
     if detection.design != "per-class" and not detection.tile:
         detection = detection.changed(image_sides=_image_sides(splits.train, recipe))
-    return Card(
-        architecture=architecture,
-        classes=splits.classes,
-        preprocessing=preprocessing,
-        task=task,
-        origin=f"trained by the recipe {recipe.name}, from {source}",
-        detection=detection,
-    )
-
-
-def _mean_colour(model: Model[Any]) -> tuple[float, ...]:
-    """Return what stands for a model's mean, since images of any size can take no mean image."""
-    if model.mean_image is None:
-        return model.card.preprocessing.mean
-    return tuple(model.mean_image.mean((0, 1)).tolist())
+    card = backbones.initial_card(task, recipe, splits.classes, start)
+    return card.changed(detection=detection)
 
 
 def _image_sides(train: Split, recipe: BoxRecipe) -> tuple[float, float]:
@@ -92,7 +69,7 @@ def initial_network(
     if start:
         _inherit(network, card, start)
     if recipe.optimizer.kind == "sgd" and recipe.freezing.norms:
-        for backbone in _backbones(network):
+        for backbone in backbones.within(network):
             backbone.rescale()
     return network
 
@@ -110,18 +87,15 @@ def with_crop_network(detr: Model[Detr], classifier: Model) -> Model[ProbedDetr]
     card = detr.card.changed(detection=detection, trained_on=classifier.card.trained_on)
     with seeded(0):
         network = ProbedDetr(card, masks=False)
-    _copy_matching(detr.network, network)
-    _copy_matching(classifier.network, network.crops.body)
+    backbones.copy_matching(detr.network, network)
+    backbones.copy_matching(classifier.network, network.crops.body)
 
     crop_std = torch.tensor(classifier.card.preprocessing.std)
-    mean_gap = torch.tensor(card.preprocessing.mean) - torch.tensor(_mean_colour(classifier))
+    crop_mean = torch.tensor(backbones.mean_colour(classifier))
+    mean_gap = torch.tensor(card.preprocessing.mean) - crop_mean
     network.crops.scale[:, 0, 0] = torch.tensor(card.preprocessing.std) / crop_std
     network.crops.shift[:, 0, 0] = mean_gap / crop_std
     return Model(card, network.eval())
-
-
-def _backbones(network: nn.Module) -> list[Backbone]:
-    return [part for part in network.modules() if isinstance(part, Backbone)]
 
 
 def _inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
@@ -131,12 +105,12 @@ def _inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
     detector keeps its outputs for the classes that it knows by name.
     """
     source = start.network
-    source_backbones = _backbones(source) or [source]  # a classifier has a backbone's names
-    for backbone in _backbones(network):
-        _copy_matching(source_backbones[0], backbone)
+    for backbone in backbones.within(network):
+        backbones.copy_backbone(source, backbone)
 
     same_classes = start.card.classes == card.classes
-    _copy_matching(source, network, skipped=() if same_classes else _per_class_parts(network))
+    skipped = () if same_classes else _per_class_parts(network)
+    backbones.copy_matching(source, network, skipped)
     if isinstance(network, Detector) and isinstance(source, Detector):
         if same_classes and not source.settings.unused_scores:
             _widen_for_context(source.siblings, network.siblings)
@@ -159,17 +133,6 @@ def _per_class_parts(network: nn.Module) -> tuple[str, ...]:
         elif isinstance(part, MaskHead) and part.per_class:
             prefixes.append(f"{name}.{len(part) - 1}.")
     return tuple(prefixes)
-
-
-def _copy_matching(source: nn.Module, target: nn.Module, skipped: tuple[str, ...] = ()) -> None:
-    """Copy each tensor that has the same key and shape, unless its key has a `skipped` prefix."""
-    target_tensors = target.state_dict()
-    matching = {}
-    for key, tensor in source.state_dict().items():
-        fits = key in target_tensors and target_tensors[key].shape == tensor.shape
-        if fits and not key.startswith(skipped):
-            matching[key] = tensor
-    target.load_state_dict(matching, strict=False)
 
 
 @torch.no_grad()

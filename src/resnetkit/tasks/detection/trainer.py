@@ -24,7 +24,7 @@ from resnetkit.models.detection.detr import ProbedDetr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
-from resnetkit.tasks import continuing, planning, recall, timing
+from resnetkit.tasks import backbones, continuing, planning, recall, timing
 from resnetkit.tasks.detection import batches, losses, probing, recipes, starting
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.predictor import Detections
@@ -130,10 +130,7 @@ class BoxTrainer(Trainer[BoxPlan]):
 
     def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
         """Return `draft`, or one with other starting weights that suit the data better."""
-        if draft.start and "model" not in self.setup.overrides:
-            self.reporter.note(
-                f"Chose the weights {draft.recipe.model} as the backbone. --model chooses others."
-            )
+        backbones.note_choice(self.setup, draft.recipe.model)
         return draft
 
     def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
@@ -156,32 +153,13 @@ class BoxTrainer(Trainer[BoxPlan]):
 
     def _choose_model(self, recipe_name: str) -> str:
         overrides = self.setup.overrides
-        if overrides.get("model") is not None:
-            return overrides["model"]
-        if recipes.asks_for_detr(overrides):
+        if overrides.get("model") is None and recipes.asks_for_detr(overrides):
             return DETR_WEIGHTS
-        takes_larger = self.runtime.accelerated or recipe_name == "paper"
-        architecture = "resnet50" if takes_larger else "resnet18"
-        if not overrides.get("pretrained", True):
-            return architecture
-        return catalogue.WEIGHTS[architecture]
+        larger = self.runtime.accelerated or recipe_name == "paper"
+        return backbones.choose_model(self.setup, larger)
 
     def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
-        """Return the weights to start from, or None for random ones."""
-        if not settings.get("pretrained", True):
-            if not catalogue.is_architecture(model):
-                raise ResnetkitError(
-                    "With pretrained=false, --model is an architecture such as resnet18, "
-                    f"not {model}."
-                )
-            return None
-        if catalogue.has_backbone(model):
-            return self.setup.loader.starting_weights(model)
-        self.reporter.note(
-            f"There are no pretrained weights for {model} as a backbone, so it starts from random "
-            "ones and needs a long run."
-        )
-        return None
+        return backbones.load_start(self.setup, model, settings)
 
     def _resolve(
         self, settings: Settings, context: RecipeContext, start: Model[Any] | None
@@ -483,12 +461,10 @@ def _phase(
     `make_loss` is told how many those are.
     """
     recipe = job.recipe
-    frozen_stages = recipe.freezing.stages
-    frozen_layers = backbone.prefix(frozen_stages) if frozen_stages else nn.Identity()
-    frozen_layers.requires_grad_(False)
-    backbone.freeze_norms(backbone if recipe.freezing.norms else frozen_layers)
+    backbones.freeze(backbone, recipe)
 
-    stages_ahead = min(frozen_stages, backbone.output_stages[0])  # the loss needs the later maps
+    # The loss needs the later maps.
+    stages_ahead = min(recipe.freezing.stages, backbone.output_stages[0])
     stream: BatchStream = batcher
     if stages_ahead:
         stream = through_frozen_prefix(backbone.prefix(stages_ahead), batcher, job.runtime)

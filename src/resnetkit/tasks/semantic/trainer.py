@@ -70,6 +70,7 @@ class PixelTrainer(Trainer[PixelPlan]):
         load_start = functools.partial(backbones.load_start, setup, settings=setup.overrides)
         name = choose("recipe for pixels", setup.overrides.get("name", FINETUNE), recipes.RECIPES)
         model = backbones.choose_model(setup, larger=self.runtime.accelerated)
+        backbones.note_choice(setup, model)
         listed = PixelData.of(training_split(self.dataset))
         resolve = functools.partial(_resolve, listed)
         draft = planning.first_draft(setup, resolve, name, model, load_start(model))
