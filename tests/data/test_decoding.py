@@ -10,6 +10,7 @@ import pytest
 from helpers import FIXTURES, as_json, class_folders, finished, picture, python, save
 from PIL import Image, ImageCms
 
+from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.decode import Upload, decode, from_pillow
 from resnetkit.data.transforms.window import has_several_frames
 
@@ -104,6 +105,7 @@ from PIL import Image
 Image.init()
 state = lambda: (Image.MAX_IMAGE_PIXELS, dict(Image.OPEN), dict(Image.EXTENSION))
 before = state()
+from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.decode import decode
 print(decode(Path({str(FIXTURES / "picture.heic")!r})).size, state() == before)
 """
@@ -111,7 +113,7 @@ print(decode(Path({str(FIXTURES / "picture.heic")!r})).size, state() == before)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "GIF"])
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "GIF"])
 def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
     buffer, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6
@@ -126,6 +128,16 @@ def test_our_limit_is_apart_from_the_hosts_on_every_thread(monkeypatch, kind):
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(ours_and_the_hosts, range(16))) == {expected}
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".tif", ".webp"])
+def test_a_reader_that_applies_the_hosts_limit_names_it(monkeypatch, suffix):
+    path = save(picture(0, 0, (96, 64)), Path(f"a{suffix}"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(UnreadableImage, match=r"200 pixels, which is twice PIL\.Image\.MAX_IMAGE"):
+        decode(path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 96 * 64)
+    assert decode(path).size == (96, 64)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])

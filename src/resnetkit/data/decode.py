@@ -6,7 +6,8 @@ as in a viewer. A deep one keeps its values until `transforms.window` makes a pi
 
 Pillow's global settings belong to the host program, and stay untouched. `Image.open` enforces
 `Image.MAX_IMAGE_PIXELS`, and raising that even for a moment would remove the protection of the
-host's other threads. So each format's reader is called directly, under a limit of our own.
+host's other threads. So each format's reader is called directly, under a limit of our own. Some
+readers apply the host's limit themselves, and then the message names it.
 """
 
 import contextlib
@@ -179,15 +180,22 @@ def identify(file: BinaryIO, name: str, max_pixels: int) -> ImageFile.ImageFile:
                 image = reader(file)
             except NOT_THIS_FORMAT:
                 continue
-            except Image.DecompressionBombError:  # GIF and WebP apply the host's limit themselves
-                limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
-                raise TooManyPixels(name, f"over the limit of {limit:,} pixels") from None
+            except Image.DecompressionBombError:
+                host_limit = 2 * (Image.MAX_IMAGE_PIXELS or max_pixels)
+                if host_limit >= max_pixels:
+                    raise _over_the_limit(name, max_pixels) from None
+                remedy = ", which is twice PIL.Image.MAX_IMAGE_PIXELS; your program can raise that"
+                raise _over_the_limit(name, host_limit, remedy) from None
             if image.width * image.height > max_pixels:
-                raise TooManyPixels(name, f"over the limit of {max_pixels:,} pixels")
+                raise _over_the_limit(name, max_pixels)
             return image
         if file.seek(0, os.SEEK_END) == 0:
             raise UnreadableImage(name, "the file is empty")
         raise UnreadableImage(name, "not an image of a supported kind")
+
+
+def _over_the_limit(name: str, limit: int, remedy: str = "") -> TooManyPixels:
+    return TooManyPixels(name, f"over the limit of {limit:,} pixels{remedy}")
 
 
 def _readers(first_bytes: bytes) -> Iterator[Callable[[BinaryIO], ImageFile.ImageFile]]:

@@ -86,6 +86,8 @@ class ProcessGroup:
             return content
         is_source = self.rank == source
         length = int(self.sum(torch.tensor(len(content) if is_source else 0)))
+        if not length:  # torch makes no tensor of an empty buffer
+            return b""
         buffer = bytearray(content) if is_source else bytearray(length)
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
         return bytes(buffer)
