@@ -80,7 +80,7 @@ class Exporter:
             attempts.append(_describe_attempt(result, quantised))
             if _is_accurate_enough(result):
                 break
-            self.reporter.note(f"Too much is lost: {attempts[-1]}.")
+            self.reporter.note(f"This form of int8 keeps too little: {attempts[-1]}.")
         if _is_accurate_enough(result) and images.test is not None:
             result = checks.measure(export, "test", images.test)
             attempts.append(_describe_attempt(result, quantised))

@@ -169,7 +169,8 @@ def _tuning_pays(frozen: Candidate, context: ClassifierContext) -> bool:
     if error is not None:
         images = counted(len(context.splits.train), "training image")
         job.reporter.note(
-            f"The frozen network's error is about {error:.0%}, so with {images} {decision}."
+            f"On validation and out-of-fold images, the frozen network's error is about "
+            f"{error:.0%}, so with {images} {decision}."
         )
     return pays
 
