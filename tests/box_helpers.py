@@ -47,7 +47,7 @@ CROWD = [
 
 def white_share(picture, box):
     """How much of a box's inside is still white."""
-    inside = picture.convert("RGB").crop(tuple(np.add(box, [1, 1, -1, -1])))
+    inside = picture.convert("RGB").crop(np.add(box, [1, 1, -1, -1]).tolist())
     return (np.asarray(inside) > 240).all(2).mean()
 
 

@@ -50,7 +50,9 @@ def picture(colour, seed, size=(40, 32)):
     """Return an image of a class's colour, under blotches that no other seed has."""
     coarse = np.random.default_rng([colour, seed]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
     texture = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-    return Image.blend(Image.new("RGB", size, COLOURS[colour % len(COLOURS)]), texture, 0.35)
+    # The fixtures know these exact pixels, and `Image.blend` rounds otherwise in some releases.
+    ground = np.array(COLOURS[colour % len(COLOURS)], np.float32)
+    return Image.fromarray((ground + 0.35 * (np.asarray(texture) - ground)).astype(np.uint8))
 
 
 def shots(image, count, seed=0):

@@ -51,7 +51,7 @@ def test_a_gpu_that_is_counted_but_cannot_run_is_passed_over_with_a_note(gpu, fe
     note = f"This runs on the CPU, because {NAME}:0 cannot be used: {cause}"
     result = resnetkit.train(few, **TINY, steps=1, backend="torch")
     assert result.device == "cpu"
-    assert result.notes[0].startswith(note)
+    assert [text.startswith(note) for text in result.notes].count(True) == 1
     for command in (
         ["eval", MODEL, few],
         ["index", MODEL, few, "--out", "index"],

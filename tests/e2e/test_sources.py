@@ -189,7 +189,7 @@ import os
 from resnetkit.cli import main
 from resnetkit.core.progress import Reporter
 
-def crash_at_step_5(self, stage, done, total, text=""):
+def crash_at_step_5(self, stage, done, *_):
     if (stage, done) == ("network", 5):
         os._exit(1)
 

@@ -23,7 +23,7 @@ def filmed(name, images, codec="png", encoding=None, **options):
     """Write a video of five frames a second, and return its name. PNG loses nothing."""
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=5, width=images[0].width, height=images[0].height)
-        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        stream.codec_context.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         for setting, value in (encoding or {}).items():
             setattr(stream.codec_context, setting, value)
         for image in images:

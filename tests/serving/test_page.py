@@ -125,7 +125,7 @@ def test_the_right_token_removes_the_form_though_only_a_text_file_waits(locked, 
 
 
 def test_tags_leave_small_objects_visible_at_any_width(browser):
-    batcher, page = batcher_of(DETECTOR), browser.new_page()
+    batcher, page = batcher_of(FIXTURES / "detr-7.onnx"), browser.new_page()
     batcher.predictor.detect = lambda picture: Detections(CROWD)
     with serving(batcher, token=None) as client:
         page.goto(str(client.base_url))

@@ -32,6 +32,7 @@ from system_helpers import KILLED, TERMINATE, send_signal, stoppable
 
 import resnetkit
 from resnetkit import ResnetkitError, runtime
+from resnetkit.backends.native import trial
 from resnetkit.config.hardware import Hardware
 from resnetkit.tasks.classification.losses import Objective
 from resnetkit.weights import file
@@ -162,7 +163,8 @@ def test_a_run_from_other_hardware_goes_on_with_moved_data(photos, monkeypatch):
     manifest = Path("run/run.json")
     other = {"device": "cuda:0", "precision": "bf16", "hardware": "another", "threads": 64}
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | other))
-    monkeypatch.setattr(runtime.device, "has_bf16", lambda device: False)
+    monkeypatch.setattr(runtime.device, "cpu_features", frozenset)
+    monkeypatch.setattr(trial, "int16_is_faster", lambda runtime: False)
     result = resnetkit.train(shutil.copytree(photos, "moved"), out="run", resume=True)
     assert (result.device, result.precision, result.top1) == ("cpu", "fp32", 1)
     changes = " ".join(note for note in result.notes if "in place of" in note)

@@ -71,7 +71,10 @@ def test_the_better_weights_are_chosen_and_stored(tmp_path, stand_ins, imagenet,
 @pytest.mark.parametrize(
     ("imagenet", "clip", "images_read"), [("blind", "seeing", 20), ("seeing", "blind", 40)]
 )
-def test_the_trial_stops_halfway_if_clip_is_ahead(tmp_path, stand_ins, imagenet, clip, images_read):
+def test_the_trial_stops_halfway_if_clip_is_ahead(
+    tmp_path, monkeypatch, stand_ins, imagenet, clip, images_read
+):
+    monkeypatch.setattr(starting_weights, "TRIAL_IMAGES", 20)
     stand_ins(imagenet, clip)
     photos = class_folders(tmp_path / "data", {"a": 10, "b": 10}, size=(70, 70))
     events = []

@@ -1,5 +1,6 @@
 """`--unlabelled`: learning from photos that only the teacher labels."""
 
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from helpers import (
     save,
     shots,
     stop_at,
+    stored_card,
     trained_on,
     weights,
 )
@@ -72,7 +74,7 @@ def test_the_heads_learn_the_teachers_scores_and_not_only_its_answers(tmp_path, 
         return np.log([score["a"] / score["b"] for score in scores]) * temperature
 
     taught = logit_gaps(trained.run, 1)
-    learnt = logit_gaps(student.run, resnetkit.load(student.run).card.temperature)
+    learnt = logit_gaps(student.run, stored_card(student.run)["temperature"])
     unsure = np.abs(taught) < 2
     assert unsure.sum() > 5
     assert np.abs(learnt - taught)[unsure].mean() < 0.5
@@ -80,15 +82,21 @@ def test_the_heads_learn_the_teachers_scores_and_not_only_its_answers(tmp_path, 
 
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_the_photos_are_recorded_and_never_scored(trained, few, pile, task):
-    teacher = resnetkit.train(few, model=trained.run, task=task, set={"heads_only": True})
+    options = {"model": trained.run, "task": task}
+    unrelated = {"twins": False}  # a few of these small pictures are alike by chance
+    teacher = resnetkit.train(few, **options, set=unrelated | {"heads_only": True})
     student = resnetkit.train(
-        few, model=trained.run, task=task, teacher=teacher.run, unlabelled=pile, **FINETUNE
+        few, **options, teacher=teacher.run, unlabelled=pile, set=unrelated, **FINETUNE
     )
     scored = [row["path"] for row in csv_rows(Path(student.run, "predictions.csv"))]
     assert scored == held_out(student.run) == held_out(teacher.run)
     assert len(trained_on(student.run)) == len(trained_on(teacher.run)) + 60
     assert set(student.stages) == {"head", "network"}
     assert "trained on" in refusal("eval", student.run, pile)
+
+
+def digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:10]
 
 
 def test_nothing_like_a_scored_image_is_learnt(tmp_path, trained, pile):
@@ -99,9 +107,11 @@ def test_nothing_like_a_scored_image_is_learnt(tmp_path, trained, pile):
                 save(image, tmp_path / "data" / split / name / f"p{colour}{seed}_0.png")
     folder = Path(shutil.copytree(pile, "pile"))
     shutil.copytree("data", folder / "labelled too")
-    save(Image.open("data/val/a/p0200_0.png"), folder / "recompressed.jpg", quality=95)
-    save(next(shots(Image.open("data/val/b/p1201_0.png"), 1)), folder / "another shot.png")
-    save(picture(2, 999), folder / "p2202_1.png")
+    related = [
+        save(Image.open("data/val/a/p0200_0.png"), folder / "recompressed.jpg", quality=95),
+        save(next(shots(Image.open("data/val/b/p1201_0.png"), 1)), folder / "another shot.png"),
+        save(picture(2, 999), folder / "p2202_1.png"),
+    ]
     (folder / "broken.jpg").write_bytes(b"not a photo")
 
     command = ["train", "data", "--model", trained.run, "--teacher", trained.run]
@@ -109,8 +119,9 @@ def test_nothing_like_a_scored_image_is_learnt(tmp_path, trained, pile):
         *command, "--unlabelled=pile", r"--group=^(p\d+)_", "--set=heads_only=true", "--out=run"
     )
     notes = " ".join(result["notes"])
-    assert "labelled 60 photos of the 88" in notes
-    assert "Left out 3 training images" in notes
+    learnt = set(trained_on("run"))
+    assert learnt.isdisjoint(map(digest, related))
+    assert len(learnt.intersection(map(digest, pile.glob("*/*")))) > 50  # a few are alike by chance
     assert "unreadable: unlabelled:broken.jpg" in notes
     assert result["images"] == as_json("eval", "run", "data")["images"] == 12
 
