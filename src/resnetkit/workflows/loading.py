@@ -59,7 +59,7 @@ def open_member(
     if is_export(model):
         if hardware.device not in (AUTO, "cpu"):
             reporter.note(f"{model} is an export, so it runs on the CPU.")
-        if (hardware.precision, hardware.backend) != (AUTO, AUTO):
+        if hardware.precision not in (AUTO, "fp32") or hardware.backend != AUTO:
             reporter.note(f"{model} is an export, so --precision and --backend do not apply.")
         return open_export(model, hardware.workers)
     extras.require_full_install(f"{model} is not an .onnx export, so it")
