@@ -239,7 +239,7 @@ SHARED = linear(3)
         ({"model": nn.LazyLinear}, "call the network once"),
         ({"model": linear, "recipe": "finetune"}, "paper, modern or fast"),
         ({"model": linear, "set": {"stochastic_depth": 0.1}}, "stochastic_depth does not go"),
-        ({**TINY, "loss": "focal"}, "loss= cannot be 'focal'"),
+        ({**TINY, "loss": "focal"}, "loss= cannot be a str, since it must be a function of 2"),
         ({**TINY, "loss": lambda logits, targets: 1.0}, "has a gradient"),
         ({**TINY, "optimizer": torch.optim.LBFGS}, "needs a closure"),
         ({**TINY, "optimizer": torch.optim.Adam, "lr": 0.1}, "lr does not go"),

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from resnetkit.config.architectures import OWN_PREFIX
 from resnetkit.config.recipes import Settings
-from resnetkit.core.errors import ResnetkitError
+from resnetkit.core.errors import ResnetkitError, counted
 
 Function = Callable[..., Any]
 
@@ -118,7 +118,12 @@ def checked_function(keyword: str, function: object, shown_as: str = "") -> Func
             f"so that the seed and the number of classes can decide its weights: {example}"
         )
     if not (callable(function) and takes(function, ARGUMENT_COUNTS[keyword])):
-        raise ResnetkitError(f"{shown_as}= cannot be {function!r:.80}. Give one like {example}")
+        name = getattr(function, "__name__", f"a {type(function).__name__}")
+        arguments = counted(ARGUMENT_COUNTS[keyword], "positional argument")
+        raise ResnetkitError(
+            f"{shown_as}= cannot be {name}, since it must be a function of {arguments}. "
+            f"Give one like {example}"
+        )
     return function
 
 

@@ -56,7 +56,7 @@ def refuse_too_few(
             raise ResnetkitError(
                 f"--recall chooses a threshold from images that the model has not learnt, and "
                 f"needs {MIN_EXAMPLES} unrelated ones of '{target.label}'. This run would have "
-                f"{count}. Label more of them, or give a larger validation split."
+                f"{count}. Label more of them, or hold out more, as with --set validation=0.5."
             )
 
 
@@ -147,10 +147,13 @@ def summary(per_class: Sequence[ClassScore]) -> Iterator[str]:
         alarms = counted(score.false_alarms or 0, "false alarm")
         if score.specificity is not None:
             alarms += f" (specificity {score.specificity:.0%})"
-        yield (
+        line = (
             f"For a recall of {score.target_recall:g}, '{score.label}' is answered from a score of "
             f"{score.threshold:.3g}: {_found_in_words(score)}, with {alarms}."
         )
+        if score.recall is not None and score.recall < score.target_recall:
+            line += " That is short of the target."
+        yield line
 
 
 def _found_in_words(score: ClassScore) -> str:

@@ -73,6 +73,20 @@ def answers_of(prediction):
     return [score.label for score in prediction.labels or ()] or [prediction.label]
 
 
+def test_a_minimum_score_withholds_only_the_other_classes(run, new):
+    usual = resnetkit.predict(run.run, new).predictions
+    strict = resnetkit.predict(run.run, new, min_score=1).predictions
+    expected = [[RARE] if RARE in answers_of(answer) else [None] for answer in usual]
+    assert [answers_of(answer) for answer in strict] == expected
+    assert 0 < expected.count([RARE]) < len(expected)
+
+
+def test_a_run_that_goes_on_says_that_it_drops_the_threshold(run, data):
+    settings = {"heads_only": True, "twins": False}
+    notes = resnetkit.train(data, model=run.run, task=run.task, set=settings).notes
+    assert f"threshold for '{RARE}' does not carry over" in " ".join(notes)
+
+
 @given(st.integers(1, 3000), st.floats(0.3, 0.999))
 def test_the_rank_is_the_highest_that_the_binomial_distribution_allows(examples, asked):
     rank = recall.rank_of_limit(examples, asked)

@@ -146,8 +146,8 @@ def advise_time_or_data(
                 f"a short tuning already cut the validation error from {before:.1%} to {after:.1%}"
             )
     return (
-        "More data is likelier to help than more time: the network has learnt its training images, "
-        f"and at the end got {train_error:.1%} of them wrong."
+        "More data is likelier to help than more time: the network does far better on its training "
+        f"images than on new ones, and at the end got {train_error:.1%} of them wrong."
     )
 
 

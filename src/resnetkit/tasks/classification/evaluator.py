@@ -43,7 +43,7 @@ class ClassifierEvaluator(Evaluator[PreparedImage, np.ndarray]):
         mistakes = scheme.mistakes(self.predictor.card, per_image.split, rows)
         pictures = self.illustrate(per_image.split, mistakes[:PICTURED_MISTAKES], maps)
         return Findings(
-            scheme.coverage(rows),
+            [] if self.card.recall_targets else scheme.coverage(rows),
             pictures,
             roc_curves=scheme.roc_curves(self.card, per_image.split, rows),
             mistake_count=len(mistakes),

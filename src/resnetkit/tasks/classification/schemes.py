@@ -206,9 +206,10 @@ class OneLabel(LabelScheme):
         self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
     ) -> Prediction:
         ranking = _named_scores(card, scores, _descending(scores)[:top])
-        (best,) = _named_scores(card, scores, self.best_classes(card, scores[None]))
-        label = best.label if best.score >= min_score else None
-        return Prediction(path, label, best.score, ranking)
+        best_class = self.best_classes(card, scores[None])
+        (best,) = _named_scores(card, scores, best_class)
+        is_sure = best.score >= _min_scores(card, min_score)[best_class[0]]
+        return Prediction(path, best.label if is_sure else None, best.score, ranking)
 
     def answered(self, card: Card, scores: np.ndarray) -> np.ndarray:
         return self.best_classes(card, scores)[:, None] == np.arange(scores.shape[1])
@@ -346,7 +347,7 @@ class SeveralLabels(LabelScheme):
         self, card: Card, path: str | None, scores: np.ndarray, top: int, min_score: float
     ) -> Prediction:
         ranking = _named_scores(card, scores, _descending(scores)[:top])
-        applies = scores >= np.maximum(np.array(card.thresholds), min_score)
+        applies = scores >= np.maximum(np.array(card.thresholds), _min_scores(card, min_score))
         labels = _named_scores(card, scores, _descending_where(scores, applies))
         if not labels:
             return Prediction(path, None, ranking[0].score, ranking, labels)
@@ -473,6 +474,14 @@ def _per_class(
             metrics.class_score(name, is_positive, is_answered, column, split.group_numbers)
         )
     return recall.with_targets(per_class, card)
+
+
+def _min_scores(card: Card, min_score: float) -> np.ndarray:
+    """Return each class's `--min-score`, which never undoes the threshold of a `--recall`."""
+    min_scores = np.full(len(card.classes), float(min_score))
+    for label, threshold in card.recall_thresholds.items():
+        min_scores[label] = min(min_score, threshold)
+    return min_scores
 
 
 def _named_scores(card: Card, scores: np.ndarray, classes: Iterable[int]) -> list[Score]:

@@ -78,8 +78,10 @@ def select(
     had_trial = later and context.recipe.head.error_to_tune
     if had_trial and not is_worth_tuning(trial_error(best, context, mask), context):
         later = []  # these images would not have had the network tuned
+    # A student is tuned on many photos and judged on a few, so it must lose by more than chance.
+    margin = 1 / math.sqrt(len(images)) if context.soft_labels and len(images) else 0
     for candidate in later:  # a tie goes to the later stage, as does a run with no scores
-        if scores.get(candidate.stage, 0) >= scores.get(best.stage, 0):
+        if scores.get(candidate.stage, 0) + margin >= scores.get(best.stage, 0):
             best = candidate
 
     samples = best.evidence(mask)

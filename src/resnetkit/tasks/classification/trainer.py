@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from resnetkit.backends.choosing import repays_compiling
 from resnetkit.config.recipes import RecipeContext, Settings
-from resnetkit.core.errors import ResnetkitError, choose
+from resnetkit.core.errors import ResnetkitError, choose, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
 from resnetkit.data.dataset import Dataset
@@ -284,6 +284,12 @@ class ClassifierTrainer(Trainer[ClassifierPlan]):
             note(
                 "If the model or the teacher was trained on this data, that flatters the "
                 "validation score."
+            )
+        earlier_targets = [target.label for card in cards for target in card.recall_targets]
+        if earlier_targets and not recipe.recall:
+            note(
+                f"The earlier model's threshold for {listing(earlier_targets)} does not carry "
+                "over. Give --recall again to keep one."
             )
         is_for_photos = not draft.context.architecture.small_images
         if dataset.small_images and recipe.name != FINETUNE and is_for_photos:
