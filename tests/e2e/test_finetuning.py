@@ -59,12 +59,13 @@ def test_photos_start_from_clip(tmp_path):
 @pytest.mark.hub
 def test_a_class_that_shows_at_one_edge_is_learnt(tmp_path):
     for name, colour in zip("ab", COLOURS, strict=False):
-        for seed in range(15):
+        for seed in range(25):
             image = picture(4, seed + 100 * ord(name), (600, 100))
             image.paste(colour, (0, 0, 60, 100))
-            save(image, tmp_path / f"data/{name}/{seed}.png")
+            save(image, tmp_path / ("data" if seed < 15 else "new") / name / f"{seed}.png")
     result = resnetkit.train("data", model="resnet18", steps=2)
-    assert result.top1 == 1
+    on_new_images = resnetkit.eval(result.run, "new")
+    assert (on_new_images.images, on_new_images.top1) == (20, 1)
     assert resnetkit.info(result.run).preprocessing.resize == "squash"
 
 

@@ -478,7 +478,8 @@ def test_accumulated_steps_with_frozen_layers_follow_eager_training(optimizer_ty
 
 
 DISTRIBUTED = """
-import copy, sys, torch, resnetkit
+import copy, gc, sys, torch, resnetkit
+import torch.distributed.nn  # imported later, it would keep the group alive
 from torch import distributed, nn
 
 rank = int(sys.argv[1])
@@ -498,6 +499,8 @@ for module in (resnetkit.accelerate(copy.deepcopy(network)), network):
         optimizer.step()
     results.append(nn.utils.parameters_to_vector(module.parameters()).detach())
 torch.save(results, f"{rank}.pt")
+del parallel  # the threads of a group that is still referred to can abort the exit
+gc.collect()
 distributed.destroy_process_group()
 """
 
