@@ -24,7 +24,7 @@ from resnetkit.weights import catalogue, file
 from resnetkit.workflows.models import load_model
 
 BOX = (20, 16, 60, 48)  # the middle half of a scene, each way
-SMALL = {"size": 64, "channels": 8, "checkpoint_steps": 10}
+SMALL = {"size": 64, "channels": 32, "checkpoint_steps": 10}
 
 
 def centred_scene(seed):
@@ -65,7 +65,7 @@ def finetune(folder, **options):
         model=folder / "detr.safetensors",
         steps=60,
         batch_size=8,
-        set=SMALL | {"crop_model": str(folder / "classifier.safetensors"), "lr": 0.02},
+        set=SMALL | {"crop_model": str(folder / "classifier.safetensors"), "lr": 0.01},
         **options,
     )
 
@@ -84,7 +84,7 @@ def assert_knows_scenes(model):
 
 def test_it_learns_the_classes_the_background_and_the_masks(folder, trained):
     assert trained.map == pytest.approx(1)
-    assert trained.mask_map > 0.7  # a gem's whole box has an IoU of only 0.5 with its mask
+    assert trained.mask_map > 0.9  # a gem's whole box has an IoU of only 0.5 with its mask
     assert resnetkit.eval(trained.run, folder / "data").mask_map == trained.mask_map
     assert_knows_scenes(trained.run)
     rows = [layer.name for layer in resnetkit.info(trained.run).layers]
