@@ -105,7 +105,6 @@ from PIL import Image
 Image.init()
 state = lambda: (Image.MAX_IMAGE_PIXELS, dict(Image.OPEN), dict(Image.EXTENSION))
 before = state()
-from resnetkit.core.errors import UnreadableImage
 from resnetkit.data.decode import decode
 print(decode(Path({str(FIXTURES / "picture.heic")!r})).size, state() == before)
 """

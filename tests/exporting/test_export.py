@@ -27,8 +27,7 @@ import resnetkit
 from resnetkit.config.card import Preprocessing
 from resnetkit.core import extras
 from resnetkit.core.progress import Reporter
-from resnetkit.data.opening import open_dataset
-from resnetkit.data.unlabelled import open_unlabelled
+from resnetkit.data.opening import open_dataset, open_unlabelled
 from resnetkit.exporting import calibration, exporter, graph, quantising
 from resnetkit.models.heads import VggHidden
 

@@ -14,7 +14,7 @@ from resnetkit.core.files import PathLike, unused, write_atomically
 from resnetkit.core.progress import ProgressCallback, Reporter
 from resnetkit.data.checks import hashes
 from resnetkit.data.dataset import Data, Split
-from resnetkit.data.unlabelled import open_unlabelled
+from resnetkit.data.opening import open_unlabelled
 from resnetkit.results import ExportResult
 from resnetkit.results.runs import plan_of_model
 from resnetkit.tasks import continuing

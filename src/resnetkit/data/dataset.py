@@ -21,6 +21,7 @@ from resnetkit.data.sources.protocol import ImageSource
 from resnetkit.data.sources.wrappers import Windowed
 
 UNSPLIT = "all"  # the name of the only split of data that has none of its own
+UNLABELLED = "unlabelled"  # and of the photos that `--unlabelled` gives
 SMALL_SIDES = range(16, 65)  # square images of these sizes are trained on as they are
 
 # What a caller gives as DATA: a path, a name, a list of those, or images and labels in Python.

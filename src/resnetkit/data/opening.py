@@ -1,7 +1,8 @@
 """`open_dataset`: from whatever was given as DATA to a `Dataset`.
 
 A folder or a file goes to `formats.choosing`. Here are the other things that DATA can be: a name,
-an archive, several sources, Python objects, and a dict of splits.
+an archive, several sources, Python objects, and a dict of splits. `open_unlabelled` reads a folder
+of photos that have no labels.
 """
 
 import itertools
@@ -11,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from resnetkit.config.card import MAX_CLASSES
 from resnetkit.config.reading import ReadOptions
 from resnetkit.core.errors import ResnetkitError, listing, suggestion
@@ -18,11 +21,13 @@ from resnetkit.core.files import PathLike
 from resnetkit.core.problems import Problem
 from resnetkit.core.progress import Reporter
 from resnetkit.data import archives, merging, named_sets, vocabulary
-from resnetkit.data.dataset import Data, Dataset, LabelKind
+from resnetkit.data.dataset import UNLABELLED, Data, Dataset, LabelKind, Split
 from resnetkit.data.formats import choosing, webdataset
 from resnetkit.data.pipeline import assembly
 from resnetkit.data.pipeline.records import NoLabels, Request
 from resnetkit.data.python import reading as python_reading
+from resnetkit.data.sources.files import Files
+from resnetkit.data.sources.wrappers import Gathered
 from resnetkit.data.tree import Tree, is_image
 from resnetkit.data.vocabulary import SPLITS
 
@@ -58,6 +63,23 @@ def open_dataset(
         dataset = _conformed(_in_python(data, request), wanted)
     _refuse_unused_flags(dataset, request)
     return dataset
+
+
+def open_unlabelled(folder: PathLike) -> Dataset:
+    """Return every image under `folder`, whatever its subfolders are called.
+
+    Their labels are zeros that mean nothing. Their names differ from any in labelled data.
+    """
+    root = Path(folder)
+    if not root.is_dir():
+        raise ResnetkitError(f"--unlabelled takes a folder of images, and '{folder}' is no folder.")
+    files = Files(root)
+    origins = {f"{UNLABELLED}:{name}": (files, name) for name in Tree(root).images_under()}
+    if not origins:
+        raise ResnetkitError(f"{folder} holds no images. Give --unlabelled a folder that has some.")
+    names = list(origins)
+    split = Split(names, np.zeros(len(names), np.int64), Gathered(origins))
+    return Dataset(root, (UNLABELLED,), {UNLABELLED: split})
 
 
 def short_name(data: Data) -> str:

@@ -12,8 +12,7 @@ from resnetkit.config import training_record
 from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks import hashes
-from resnetkit.data.dataset import UNSPLIT, Split
-from resnetkit.data.unlabelled import UNLABELLED
+from resnetkit.data.dataset import UNLABELLED, UNSPLIT, Split
 from resnetkit.exporting import graph
 from resnetkit.exporting.quantising import QuantisedGraph, Quantiser
 from resnetkit.results import ExportResult
@@ -58,9 +57,10 @@ class Exporter:
 
     def floating(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         """Return the export in floating point. With no `splits`, made-up images check it."""
-        proto, result = self._trace_and_verify(splits)
-        content = graph.serialise(proto, self.card, self.layers)
-        return content, replace(result, latency_ms=self._latency_ms(content))
+        content = graph.serialise(self._trace(), self.card, self.layers)
+        export = Export(content, "The export", self.threads)
+        result = self._verify(export, splits)
+        return content, replace(result, latency_ms=self._latency_ms(export))
 
     def int8(self, splits: dict[str, Split]) -> tuple[bytes, ExportResult]:
         """Return the fastest int8 export that keeps enough accuracy, or refuse if none does."""
@@ -69,7 +69,8 @@ class Exporter:
             images = self._divide_unlabelled(splits[UNLABELLED])
         else:
             images = divide_for_int8(splits)
-        proto, _ = self._trace_and_verify(splits)
+        proto = self._trace()
+        self._verify(self._open(proto), splits)
         inputs = checks.inputs(images.calibration)
         quantiser = Quantiser(proto, inputs, checks.damage, self.threads, self.reporter)
 
@@ -95,7 +96,7 @@ class Exporter:
         card = checks.card_for(quantised.outputs, quantiser.calibration.outputs)
         content = graph.serialise(quantised.proto, card, self.layers)
         result = replace(result, calibration=quantised.method, float_layers=quantised.float_layers)
-        return content, replace(result, latency_ms=self._latency_ms(content))
+        return content, replace(result, latency_ms=self._latency_ms(export))
 
     def _divide_unlabelled(self, photos: Split) -> Int8Images:
         """Measure on photos that the model has not learnt, if there are enough of those."""
@@ -106,9 +107,8 @@ class Exporter:
             return Int8Images(calibration, _limited(new), UNLABELLED, None)
         return replace(divide_for_int8({UNSPLIT: photos}), choosing_name=UNLABELLED)
 
-    def _latency_ms(self, content: bytes) -> float:
+    def _latency_ms(self, export: Export) -> float:
         """Return the median time that the export takes for one image."""
-        export = Export(content, "The export", self.threads)
         pixels, outputs = self.exportable.typical_input(), self.exportable.signature.outputs
         export.run(pixels, outputs)  # a warm-up
         timings: list[float] = []
@@ -120,11 +120,13 @@ class Exporter:
                 break
         return 1000 * statistics.median(timings)
 
-    def _trace_and_verify(self, splits: dict[str, Split]) -> tuple[onnx.ModelProto, ExportResult]:
+    def _trace(self) -> onnx.ModelProto:
         self.reporter.advance("exporting", 0, 1)
-        proto = graph.trace(self.exportable)
+        return graph.trace(self.exportable)
+
+    def _verify(self, export: Export, splits: dict[str, Split]) -> ExportResult:
         first_split = next(iter(splits.values()), None)
-        return proto, self.exportable.verify(self._open(proto), first_split)
+        return self.exportable.verify(export, first_split)
 
     def _open(self, proto: onnx.ModelProto) -> Export:
         return Export(graph.serialise(proto, self.card, self.layers), "The export", self.threads)

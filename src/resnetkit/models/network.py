@@ -121,7 +121,7 @@ class Stage(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.recompute and torch.is_grad_enabled()):
-            for block in self:
+            for block in self:  # `accelerate` cannot record a call of super()
                 x = block(x)
             return x
         length = math.isqrt(len(self))

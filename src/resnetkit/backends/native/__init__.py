@@ -6,7 +6,7 @@ From the top down:
     accelerated, replaying  anyone's module on the kernels, from a recording of its `forward`
     training, inference     the modules that stand in for a network's own, if `supported`
     convolution, batch_norm,
-    pointwise, pooling      one operation for each kernel, with its first `derivatives`
+    pointwise, pooling      one differentiable operation for each kernel
     jobs, library           the kernels' arguments, and the call into C++
     builds                  compiles kernels/ into built/, when the package is built
 """

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import BatchNorm, BatchNormSettings
 
 
@@ -74,7 +73,7 @@ class _Affine(torch.autograd.Function):
         return affine
 
     @staticmethod
-    @first_order_only
+    @library.first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         sums, weight, running_mean, running_variance = ctx.saved_tensors
         job = BatchNorm(

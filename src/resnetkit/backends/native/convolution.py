@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import (
     Convolution,
     Filters,
@@ -232,7 +231,7 @@ class _Convolve(torch.autograd.Function):
         return y, sums, as_maps(subsampled(x, shortcut_stride))
 
     @staticmethod
-    @first_order_only
+    @library.first_order_only
     def backward(
         ctx: Any,
         y_gradient: Tensor | None,

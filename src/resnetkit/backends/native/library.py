@@ -4,7 +4,9 @@ import ctypes
 import functools
 import sys
 from array import array
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -61,6 +63,24 @@ def for_maps(dtype: torch.dtype) -> KernelLibrary:
 def lanes() -> int:
     """Return the length of the widest vectors in use. Channels are taken in multiples of it."""
     return load("fp32").lanes
+
+
+def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a `backward` refuse `create_graph=True`, since the kernels have no second derivatives.
+
+    torch's `once_differentiable` can let that pass, and a penalty on gradients then lacks terms.
+    """
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The native kernels have no second derivatives. For create_graph=True, call the "
+                "original module in place of the accelerated one."
+            )
+        return backward(ctx, *gradients)
+
+    return checked
 
 
 def _open(path: Path) -> ctypes.CDLL:

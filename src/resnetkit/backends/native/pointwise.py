@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import Activation, MapShape, Pointwise, as_maps
 
 
@@ -46,7 +45,7 @@ class _Activate(torch.autograd.Function):
         return output
 
     @staticmethod
-    @first_order_only
+    @library.first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, affine, output = ctx.saved_tensors
         shape = MapShape.of(x)

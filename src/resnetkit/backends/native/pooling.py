@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from resnetkit.backends.native import library
-from resnetkit.backends.native.derivatives import first_order_only
 from resnetkit.backends.native.jobs import MapShape, Pooling, as_maps, gradient_source
 
 
@@ -42,7 +41,7 @@ class _MaxPool(torch.autograd.Function):
         return output, sums
 
     @staticmethod
-    @first_order_only
+    @library.first_order_only
     def backward(
         ctx: Any, gradient: Tensor, sums_gradient: Tensor | None
     ) -> tuple[Tensor | None, ...]:

@@ -14,9 +14,8 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.progress import Reporter
-from resnetkit.data.dataset import Split
+from resnetkit.data.dataset import UNLABELLED, Split
 from resnetkit.data.transforms.normalize import Normalize
-from resnetkit.data.unlabelled import UNLABELLED
 from resnetkit.data.workers import chunks
 from resnetkit.results import ExportResult
 from resnetkit.runtime import Runtime

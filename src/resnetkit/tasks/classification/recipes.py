@@ -127,7 +127,7 @@ ERROR_TO_TUNE = 0.08
 CLIP_ERROR_TO_TUNE = 0.25
 # From this many images a class, the features behind CLIP's embeddings give the better last layer.
 IMAGES_TO_OUTGROW_PROJECTION = 50
-STUDENT_IMAGES = 20_000  # seen in tuning on unlabelled photos
+STUDENT_IMAGES_SEEN = 20_000  # over all the epochs of a tuning on unlabelled photos
 # To give one of these is to say whether to tune: all but the first two have no other use.
 TUNING_KEYS = {"heads_only", "error_to_tune"}
 TUNING_KEYS |= {"batch_size", "test_size", "start_size", "label_smoothing", "teacher"}
@@ -268,7 +268,7 @@ def _finetune(context: RecipeContext, user_settings: Settings) -> Settings:
         settings.update(label_smoothing=0, teacher_share=0)
         if settings.get("frozen_stages") and not (is_clip or user_settings.get("minutes")):
             # A small network comes close to its teacher only once most of its stages are tuned.
-            epochs = round(max(1, min(20, STUDENT_IMAGES / context.images)), 1)
+            epochs = round(max(1, min(20, STUDENT_IMAGES_SEEN / context.images)), 1)
             settings.update(epochs=epochs, frozen_stages=1, size=224, test_size=256, head_size=256)
 
     if TUNING_KEYS.isdisjoint(user_settings):

@@ -13,7 +13,7 @@ from resnetkit.core.errors import ResnetkitError, choose, listing
 from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
 from resnetkit.data.dataset import Dataset
-from resnetkit.data.unlabelled import open_unlabelled
+from resnetkit.data.opening import open_unlabelled
 from resnetkit.results.runs import Run
 from resnetkit.tasks import planning, recall, timing
 from resnetkit.tasks.classification import (

@@ -22,9 +22,8 @@ from resnetkit.core.errors import ResnetkitError, counted
 from resnetkit.data import groups, splitting
 from resnetkit.data.checks import hashes, twins
 from resnetkit.data.checks.inspection import Checked
-from resnetkit.data.dataset import Dataset, LabelKind, Split
+from resnetkit.data.dataset import UNLABELLED, Dataset, LabelKind, Split
 from resnetkit.data.sources.wrappers import Gathered
-from resnetkit.data.unlabelled import UNLABELLED
 from resnetkit.tasks import planning
 from resnetkit.tasks.classification.context import ClassifierContext
 from resnetkit.tasks.classification.recipes import ClassifierRecipe

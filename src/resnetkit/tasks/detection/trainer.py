@@ -277,27 +277,28 @@ class DetectorTrainer(BoxTrainer):
         """Return the draft for DETR, if the choice is ours and its boxes suit the objects."""
         if draft.recipe.detector.design == "detr":
             return draft
-        train = self._splits(data, draft.recipe).train.uncached()
-        detr = self._detr_by_trial(train) if self._may_try_detr(draft.recipe, train) else None
+        detr = None
+        if self._may_try_detr(draft.recipe):
+            detr = self._detr_by_trial(self._splits(data, draft.recipe).train.uncached())
         if not detr:
             return super()._with_best_start(draft, data)
         return draft.with_weights(DETR_WEIGHTS, detr)
 
-    def _may_try_detr(self, recipe: BoxRecipe, train: Split) -> bool:
+    def _may_try_detr(self, recipe: BoxRecipe) -> bool:
         is_default = recipe.name == FINETUNE and self.setup.overrides.keys() <= recipes.NEUTRAL_KEYS
-        if not is_default or recipe.detector.tile or self.runtime.accelerated:
-            return False
-        objects = len(BoxData.of(train).labels)
-        return len(train) in DETR_TRIAL_IMAGES and objects <= DETR_TRIAL_OBJECTS
+        return is_default and not recipe.detector.tile and not self.runtime.accelerated
 
     def _detr_by_trial(self, train: Split) -> Model[Any] | None:
         """Return DETR as the start if its boxes cover the objects well enough, and say which."""
+        boxes = BoxData.of(train)
+        if len(train) not in DETR_TRIAL_IMAGES or len(boxes.labels) > DETR_TRIAL_OBJECTS:
+            return None
         note = self.reporter.note
         detr = self.if_available(lambda: self.setup.loader.starting_weights(DETR_WEIGHTS))
         if not detr:
             note(f"{DETR_WEIGHTS} could not be fetched for a trial, so this trains Faster R-CNN.")
             return None
-        sized = detr.card.preprocessing.changed(size=recipes.detr_size(BoxData.of(train)))
+        sized = detr.card.preprocessing.changed(size=recipes.detr_size(boxes))
         tried = replace(detr, card=detr.card.changed(preprocessing=sized))
         recall = probing.untrained_recall(tried, train, self.runtime, self.reporter)
         finding = f"DETR's boxes have a recall of {recall:.0%} on a sample of the training images"
