@@ -1,12 +1,10 @@
 """The labelling page in a real browser."""
 
-import functools
-import http.server
-import threading
 from pathlib import Path
 
 from helpers import picture, python, save
 from labelling_helpers import heap, labelling, let_poll, press, rows, settled, shown
+from mock_sites import folder_site
 from playwright.sync_api import expect
 
 
@@ -123,16 +121,13 @@ def test_another_sites_page_can_neither_read_nor_write(browser, backbone, tmp_pa
         return outcomes.map(({status, value}) => status === "fulfilled" && value !== "");
     }"""
     (tmp_path / "site").mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")
     with (
         labelling(heap("photos", 3), backbone) as client,
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site,
+        folder_site(tmp_path / "site") as other_site,
         browser.new_page() as page,
     ):
-        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         address = str(client.base_url)
-        page.goto(f"http://127.0.0.1:{site.server_port}")
-        site.shutdown()
+        page.goto(other_site)
         assert page.evaluate(attempts, address) == [False, False, False]
         assert client.summary()["classes"] == []
         page.goto(address)

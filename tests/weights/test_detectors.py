@@ -2,11 +2,9 @@
 
 import functools
 import hashlib
-import http.server
 import json
 import math
 import re
-import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import pytest
 import torch
 from box_helpers import coco, scenes
 from helpers import as_json, picture, refusal, save
+from mock_sites import folder_site
 from safetensors.torch import load_file
 from torch import nn
 from torchvision.models import detection, get_model
@@ -329,21 +328,18 @@ def served(tmp_path, monkeypatch):
     path = tmp_path / "site/weights.pth"
     path.parent.mkdir()
     torch.save(theirs(outputs=91).state_dict(), path)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=path.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+    with folder_site(path.parent) as address:
         published = catalogue.PUBLISHED["coco"]
         remote = replace(
             published.remote,
-            url=f"http://127.0.0.1:{server.server_port}/weights.pth",
+            url=f"{address}/weights.pth",
             checksum=hashlib.sha256(path.read_bytes()).hexdigest()[:8],
         )
         monkeypatch.setitem(catalogue.PUBLISHED, "coco", replace(published, remote=remote))
         monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(rcnn, "DEFAULT_SIZE", SIZE)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield path
-        server.shutdown()
 
 
 def test_coco_is_the_file_that_torchvision_names():

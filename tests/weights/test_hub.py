@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import http.server
 import io
 import json
 import threading
@@ -14,6 +13,7 @@ import pytest
 import timm
 import torch
 from helpers import refusal
+from mock_sites import QuietHandler, mock_site
 from safetensors.torch import save
 from weights_helpers import assert_same_logits, randomised
 
@@ -54,7 +54,7 @@ class StandInHub:
 def hub(monkeypatch, tmp_path):
     stand_in = StandInHub()
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_HEAD(self):
             stand_in.requests.append(self.path)
             stand_in.answering.wait()
@@ -76,22 +76,15 @@ def hub(monkeypatch, tmp_path):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with mock_site(Handler) as address:
         for name in ("hf_hub_download", "hf_hub_url"):
-            local = functools.partial(
-                getattr(huggingface_hub, name), endpoint=f"http://127.0.0.1:{server.server_port}"
-            )
+            local = functools.partial(getattr(huggingface_hub, name), endpoint=address)
             monkeypatch.setattr(huggingface_hub, name, local)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between tries
         yield stand_in
         stand_in.answering.set()
-        server.shutdown()
 
 
 def test_a_new_push_is_fetched_and_then_serves_offline(hub, monkeypatch):

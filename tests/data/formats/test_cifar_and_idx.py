@@ -2,12 +2,10 @@
 
 import gzip
 import hashlib
-import http.server
 import os
 import pickle
 import struct
 import tarfile
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +14,7 @@ import pytest
 from helpers import as_json, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mock_sites import folder_site
 from torchvision import datasets
 
 from resnetkit import ResnetkitError
@@ -177,15 +176,12 @@ def server(tmp_path, monkeypatch):
     """Stands in for CIFAR-10's host."""
     with tarfile.open(archive := tmp_path / "set.tar.gz", "w:gz") as tar:
         tar.add(write_cifar(tmp_path / "batches", 10, binary=False), "cifar-10-batches-py")
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
+    with folder_site(tmp_path) as address:
+        url = f"{address}/{archive.name}"
         file = RemoteFile(url, "md5", hashlib.md5(archive.read_bytes()).hexdigest())
         monkeypatch.setitem(NAMED_SETS, "cifar10", [file])
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield archive
-        server.shutdown()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
