@@ -14,7 +14,8 @@ from resnetkit.config import architectures
 from resnetkit.config.hardware import Hardware
 from resnetkit.core.progress import Reporter
 from resnetkit.models.network import Network
-from resnetkit.tasks.classification.losses import CrossEntropy, Objective
+from resnetkit.tasks.classification.losses import Objective
+from resnetkit.tasks.criteria import CrossEntropy
 from resnetkit.training import optimizers
 from resnetkit.training.checkpoints import PhaseState
 from resnetkit.training.micro_batches import activation_bytes

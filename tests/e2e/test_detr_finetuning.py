@@ -19,7 +19,7 @@ import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
 from resnetkit.models.detection.pooling import box_means
-from resnetkit.tasks.detection import probing, recipes, trainer
+from resnetkit.tasks.detection import detr_trial, probing, recipes, trainer
 from resnetkit.weights import catalogue, file
 from resnetkit.workflows.models import load_model
 
@@ -133,6 +133,8 @@ def test_a_run_that_goes_on_keeps_what_the_probes_knew(trained):
     [
         (["--minutes", 5], "'minutes' does not apply"),
         (["--set", "tile=40"], "'tile' does not apply"),
+        (["--set", "mirror=random"], "'mirror' does not apply"),
+        (["--task", "detect", "--lr", "0.1"], "'lr' does not apply"),
         (["--set", "crop_model=cifar-resnet20"], "keeps the network that it has"),
         (["--set", "design=detr", "--recipe", "paper"], "are for a DETR"),
     ],
@@ -191,11 +193,31 @@ def test_the_trial_leaves_other_objects_to_faster_rcnn(tiny_defaults):
     assert "That is too low" in notes
 
 
-@pytest.mark.parametrize("options", [{"set": {"design": "pyramid"}}, {"epochs": 1}])
-def test_a_setting_of_training_leaves_out_the_trial(tiny_defaults, options):
-    design, notes = planned(centred_data("data", 36), **options)
+def test_a_design_leaves_out_the_trial(tiny_defaults):
+    design, notes = planned(centred_data("data", 36), set={"design": "pyramid"})
     assert design == "pyramid"
     assert "DETR" not in notes
+
+
+@pytest.mark.parametrize(
+    ("images", "options", "reason"),
+    [
+        (36, {"epochs": 1}, "'epochs' is set"),
+        (36, {"set": {"mirror": "random"}}, "'mirror' is set"),
+        (12, {}, "there are under 32 training images"),
+        (48, {}, "there are over 30 objects"),
+    ],
+)
+def test_a_run_without_the_trial_says_why(tiny_defaults, monkeypatch, images, options, reason):
+    monkeypatch.setattr(detr_trial, "MOST_OBJECTS", 30)
+    design, notes = planned(centred_data("data", images), **options)
+    assert design == "pyramid"
+    assert f"Faster R-CNN with no trial of DETR, since {reason}" in notes
+
+
+def test_a_run_that_takes_detr_needs_no_other_backbone(tiny_defaults, monkeypatch):
+    monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "missing.safetensors")
+    assert planned(centred_data("data", 36))[0] == "detr"
 
 
 @pytest.mark.parametrize("missing", ["DETR_WEIGHTS", "CROP_MODEL"])

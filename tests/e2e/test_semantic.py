@@ -16,15 +16,19 @@ from helpers import (
     resnet,
     save,
     stop_at,
+    stored_card,
     text_of,
     weights,
 )
 from PIL import Image
-from pixel_helpers import NAMES, SMALL, mask_folders, scene
+from PIL.PngImagePlugin import PngInfo
+from pixel_helpers import NAMES, SMALL, class_maps, mask_folders, opened, scene
 from sklearn import metrics
 
 import resnetkit
 from resnetkit.data import masks
+from resnetkit.data.pictures import mask_colours
+from resnetkit.data.predicted import MASK_KEY
 from resnetkit.tasks.semantic import scaling
 
 ENCODER = "cifar-resnet8"
@@ -135,6 +139,30 @@ def test_going_on_from_a_model_keeps_its_classes_by_name(run):
     assert "would forget" in refusal("train", fewer, "--model", run.run)
 
 
+@pytest.mark.parametrize("names", [["background", "lesion"], None])
+def test_a_shared_background_or_bare_values_do_not_make_the_classes_the_same(names):
+    def binary(labels):
+        return Image.fromarray(np.uint8(255) * (labels == 1))
+
+    cracks = mask_folders(Path("cracks"), as_mask=binary, names=names and ["background", "crack"])
+    first = resnetkit.train(cracks, model=ENCODER, steps=1, set=SMALL)
+    lesions = mask_folders(Path("lesions"), {"": 12}, binary, names)
+    second = resnetkit.train(lesions, model=first.run, steps=1, set={"twins": False})
+    assert stored_card(second.run)["preprocessing"]["size"] != SMALL["size"]
+
+
+def test_masks_that_share_only_the_background_with_the_model_are_not_scored():
+    def binary(value):
+        return lambda labels: Image.fromarray(np.uint8(value) * (labels == 1))
+
+    white = mask_folders(Path("white"), as_mask=binary(255), names=None)
+    model = resnetkit.train(white, model=ENCODER, steps=1, set=SMALL).run
+    ones = mask_folders(Path("ones"), {"": 9}, binary(1), names=None)
+    assert "A classes.txt names the values" in refusal("eval", model, ones)
+    (ones / "classes.txt").write_text("0\n255")
+    assert not as_json("eval", model, ones)["unknown_classes"]
+
+
 def test_minutes_chooses_the_steps(data):
     result = resnetkit.train(data, model=ENCODER, minutes=0.001, set=SMALL)
     assert result.steps == 1
@@ -207,6 +235,45 @@ def test_predicted_masks_are_read_with_their_names_and_never_scored():
     resnetkit.predict(STORED, "data/images", masks="data/masks")
     assert resnetkit.check("data").classes == NAMES
     assert "came from `predict`" in refusal("eval", STORED, "data")
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "classes"),
+    [
+        ([0, 128, 255], NAMES, NAMES),
+        ([0, 128, 255], None, ["0", "128", "255"]),
+        ([0, 1, 3], None, ["0", "1", "3"]),
+    ],
+)
+def test_predicted_masks_mix_with_the_masks_that_the_model_learnt_from(values, names, classes):
+    values = np.array(values, np.uint8)
+    data = mask_folders(Path("data"), as_mask=lambda x: Image.fromarray(values[x]), names=names)
+    expected = class_maps(opened(data, "semantic"))
+    model = resnetkit.train(data, task="semantic", model=ENCODER, steps=1, set=SMALL).run
+    resnetkit.predict(model, "data/images/0.png", masks="predicted")
+    mask = Image.open("predicted/0.png")
+    mask.paste(Image.fromarray(scene(0)[1][::-1]).convert("P"))  # a correction with every class
+    metadata = PngInfo()
+    metadata.add_itxt(MASK_KEY, mask.info[MASK_KEY])
+    mask.save("data/masks/0.png", pnginfo=metadata)
+
+    mixed = opened(data, "semantic")
+    assert list(mixed.classes) == classes
+    np.testing.assert_equal(class_maps(mixed), expected | {"images/0.png": scene(0)[1][::-1]})
+
+
+def test_masks_of_0_and_1_beside_masks_of_0_and_255_are_refused_despite_a_list_of_names():
+    data = mask_folders(
+        Path("data"), as_mask=lambda x: Image.fromarray(x % 2), names=["background", "disc"]
+    )
+    save(Image.fromarray(scene(0)[1] % 2 * 255), data / "masks/0.png")
+    assert "have 0 and 1, and others 0 and 255" in refusal("check", data)
+
+
+def test_the_colours_of_masks_are_distinct_and_keep_their_values():
+    colours = mask_colours(["background", *map(str, range(1, 255))])
+    assert len({*colours, (255, 255, 255)}) == 256
+    assert colours[:3] == [(0, 0, 0), (0, 204, 60), (89, 0, 153)]
 
 
 @pytest.mark.parametrize(

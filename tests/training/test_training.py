@@ -29,7 +29,8 @@ import resnetkit
 from resnetkit.api.demo import SAMPLE
 from resnetkit.config import architectures
 from resnetkit.models.network import Network
-from resnetkit.tasks.classification.losses import CrossEntropy, Objective
+from resnetkit.tasks.classification.losses import Objective
+from resnetkit.tasks.criteria import CrossEntropy
 from resnetkit.training import optimizers
 from resnetkit.training.step import TrainingStep
 

@@ -3,17 +3,20 @@
 import base64
 import colorsys
 import io
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
 from resnetkit.data.dataset import Split
+from resnetkit.data.regions import BACKGROUND_NAME
 
 SIDE = 160  # of a picture in a gallery, in pixels
 JPEG_QUALITY = 80
 GOLDEN_ANGLE = 0.382  # of the circle of hues, so that neighbouring classes get distinct colours
 
 Colour = tuple[int, ...]
+BLACK = (0, 0, 0)
 
 
 class Overlay(NamedTuple):
@@ -26,6 +29,17 @@ class Overlay(NamedTuple):
 def class_colour(label: int, brightness: float) -> Colour:
     channels = colorsys.hsv_to_rgb(label * GOLDEN_ANGLE % 1, 1, brightness)
     return tuple(round(255 * channel) for channel in channels)
+
+
+def mask_colours(classes: Sequence[str]) -> list[Colour]:
+    """Return each class's colour in a class map. A background's is black, which is no tint.
+
+    The masks that `predict` wrote are read by these colours, so they must not change.
+    """
+    colours = [class_colour(label, brightness=1 - label % 3 / 5) for label in range(len(classes))]
+    if BACKGROUND_NAME.fullmatch(classes[0]):
+        colours[0] = BLACK
+    return colours
 
 
 def base64_jpeg(picture: Image.Image) -> str:

@@ -4,6 +4,7 @@ A *class map* is uint8 (height, width), with each pixel's label, or IGNORED. A *
 pixels of one class in one image.
 """
 
+import re
 import zlib
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -15,6 +16,8 @@ from resnetkit.data.objects import Objects
 IGNORED = 255  # such a pixel is neither trained on nor scored
 MAX_CLASSES = 255
 BACKGROUND = "background"  # the class of the pixels outside every polygon
+BACKGROUND_NAME = re.compile(r"_*(background|bg|unlabell?ed|void|0)_*", re.IGNORECASE)
+UNNAMED = re.compile(r"\d+|#[0-9a-f]{6}")  # a class that has only its value in the masks for a name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,23 +2,30 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from resnetkit.config.card import Card, Preprocessing
 from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.short_paths import ShortPaths
+from resnetkit.data import classes as class_names
 from resnetkit.models.detection.backbone import Backbone
 from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
 
-def choose_model(setup: TrainingSetup, larger: bool) -> str:
-    """Return the user's `--model`; or else ResNet-18, or the `larger` ResNet-50."""
+def default_architecture(setup: TrainingSetup) -> str:
+    is_larger = setup.runtime.accelerated or setup.overrides.get("name") == "paper"
+    return "resnet50" if is_larger else "resnet18"
+
+
+def choose_model(setup: TrainingSetup) -> str:
+    """Return the user's `--model`, or else the default architecture's weights."""
     if setup.overrides.get("model") is not None:
         return setup.overrides["model"]
-    architecture = "resnet50" if larger else "resnet18"
+    architecture = default_architecture(setup)
     if not setup.overrides.get("pretrained", True):
         return architecture
     return catalogue.WEIGHTS[architecture]
@@ -95,6 +102,25 @@ def copy_matching(source: nn.Module, target: nn.Module, skipped: tuple[str, ...]
         if fits and not key.startswith(skipped):
             matching[key] = tensor
     target.load_state_dict(matching, strict=False)
+
+
+def known_labels(card: Card, start: Card) -> dict[int, int]:
+    """Return, by its label in `card`, the label in `start` of each class that both have."""
+    positions = class_names.match(card.classes, start.classes)
+    return {label: position for label, position in enumerate(positions) if position >= 0}
+
+
+@torch.no_grad()
+def copy_outputs(
+    source: nn.Module, target: nn.Module, labels: dict[int, int], outputs_per_class: int = 1
+) -> None:
+    """Copy some classes' rows of a layer, if its inputs match. `labels` maps target to source."""
+    if source.get_parameter("weight").shape[1:] != target.get_parameter("weight").shape[1:]:
+        return
+    for name in ("weight", "bias"):
+        source_rows = source.get_parameter(name).unflatten(0, (-1, outputs_per_class))
+        target_rows = target.get_parameter(name).unflatten(0, (-1, outputs_per_class))
+        target_rows[list(labels)] = source_rows[list(labels.values())]
 
 
 def freeze(backbone: Backbone, recipe: Recipe) -> None:

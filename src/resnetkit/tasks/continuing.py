@@ -7,6 +7,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError, listing
 from resnetkit.core.files import PathLike
 from resnetkit.data import classes as class_names
+from resnetkit.data.regions import BACKGROUND_NAME
 from resnetkit.results.runs import plan_of_model
 
 # How `train` begins the origin in a card.
@@ -33,8 +34,11 @@ def keeps_its_windowing(card: Card) -> bool:
 
 
 def shares_classes(card: Card, classes: Sequence[str]) -> bool:
-    """Return whether any of the model's classes is among `classes`."""
-    return len(class_names.missing(card.classes, classes)) < len(card.classes)
+    """Return whether any of the model's classes is among `classes`, other than a background."""
+    known = card.classes
+    if card.segmentation:
+        known = tuple(name for name in known if not BACKGROUND_NAME.fullmatch(name))
+    return len(class_names.missing(known, classes)) < len(known)
 
 
 def refuse_forgetting(model: str, card: Card, classes: Sequence[str]) -> None:

@@ -8,12 +8,13 @@ Shapes:
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from resnetkit.tasks.criteria import Criterion
 from resnetkit.training.step import StaticObjective
 
 # Standardising adds this fraction of the mean variance to each feature's own, so that a feature
@@ -214,14 +215,6 @@ def leave_one_out_errors(kernel: Tensor, targets: Tensor, penalty: float) -> Ten
 # Logistic regression
 
 
-class PerImageLoss(Protocol):
-    """What makes a logistic regression a softmax, or a sigmoid for each class."""
-
-    def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor: ...
-
-    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor: ...
-
-
 class LogisticRegressions(StaticObjective):
     """An objective for the training loop that fits and cross-validates a logistic regression.
 
@@ -235,7 +228,7 @@ class LogisticRegressions(StaticObjective):
     def __init__(
         self,
         scaler: Scaler,
-        criterion: PerImageLoss,
+        criterion: Criterion,
         classes: int,
         folds: int,
         penalty: float,

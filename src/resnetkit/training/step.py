@@ -141,10 +141,13 @@ def _can_be_graphed(objective: nn.Module, runtime: Runtime) -> bool:
     return not any(isinstance(module, Stage) and module.recompute for module in objective.modules())
 
 
-def through_frozen_prefix(prefix: nn.Module, batches: BatchStream, runtime: Runtime) -> BatchStream:
+def through_frozen_prefix(
+    prefix: nn.Module, batches: BatchStream, runtime: Runtime, keeps_inputs: bool = False
+) -> BatchStream:
     """Return `batches` with their inputs passed through `prefix`, the layers that do not train.
 
-    Those layers then run at the speed of `predict`.
+    Those layers then run at the speed of `predict`. With `keeps_inputs`, their maps are added as
+    the last argument, and do not replace the first.
     """
     layers = choosing.choose(runtime).for_inference(prefix)
 
@@ -154,7 +157,7 @@ def through_frozen_prefix(prefix: nn.Module, batches: BatchStream, runtime: Runt
     def with_maps(micro_batch: MicroBatch) -> MicroBatch:
         inputs, *other_arguments = micro_batch
         (maps,) = run_in_halves_if_needed(run_prefix, inputs)
-        return (maps, *other_arguments)
+        return (*micro_batch, maps) if keeps_inputs else (maps, *other_arguments)
 
     def stream(start: int) -> Iterator[list[MicroBatch]]:
         for micro_batches in batches(start):

@@ -10,13 +10,14 @@ from helpers import as_json, refusal, save, save_on_its_side
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image, ImageFilter
+from PIL import ExifTags, Image, ImageFilter
 from pixel_helpers import COLOURS, NAMES, SIZE, class_maps, mask_folders, opened, scene
 from pycocotools.coco import COCO
 
 from resnetkit.data.regions import Regions
 
 DATA = Path("data")
+BILINEAR = Image.Resampling.BILINEAR
 LABELS = [scene(seed)[1] for seed in range(6)]
 
 
@@ -129,6 +130,7 @@ def test_masks_inside_class_folders_are_read_for_the_task_semantic():
         (with_values([(0, 0, 0), (1, 1, 1), (2, 2, 2)]), "0 1 2"),
         (with_values([(0, 0, 0), (0, 255, 0), (255, 0, 0)]), "0 #00ff00 #ff0000"),
         (with_values([(9, 9, 9, 0), (0, 9, 0, 255), (255, 0, 0, 255)]), "0 #000900 #ff0000"),
+        (with_values([(0, 0, 0, 0), (0, 255, 0, 100), (255, 0, 0, 255)]), "0 #00ff00 #ff0000"),
     ],
 )
 def test_values_without_a_list_name_their_classes(as_mask, classes):
@@ -144,6 +146,7 @@ def test_values_without_a_list_name_their_classes(as_mask, classes):
         (Image.fromarray, "classes.txt", "disc\nwire"),
         (Image.fromarray, "masks/labels.txt", "0 background\n1 disc\n2 wire"),
         (Image.fromarray, "label_map.json", '{"disc": 1, "wire": 2}'),
+        (Image.fromarray, "_classes.csv", "Site 4\n\nValue;Class\n0.0;background\n1;disc\n2;wire"),
         (with_values([0, 100, 255]), "classes.txt", "background\ndisc\nwire"),
         (indexed, "labelmap.txt", "# c\nbackground:0,0,0::\ndisc:230,40,40::\nwire:40,80,250::"),
         (with_own_palette, "label_colors.txt", "0 0 0\tbackground\n230 40 40 disc\n40 80 250 wire"),
@@ -211,6 +214,43 @@ def test_strays_in_a_mask_of_two_levels_get_the_nearer(soften, suffix):
     assert np.mean(np.array(list(class_maps(dataset).values())) == np.equal(LABELS, 1)) > 0.998
 
 
+@pytest.mark.parametrize("listed", [None, "0,background\n255,wire", "0,background\n1,wire"])
+@pytest.mark.parametrize(
+    "soften",
+    [
+        lambda mask: mask.filter(ImageFilter.GaussianBlur(0.7)),
+        lambda mask: mask.resize((36, 28), Image.Resampling.NEAREST).resize(SIZE, BILINEAR),
+        lambda mask: mask.resize((180, 140), Image.Resampling.NEAREST).resize(SIZE, BILINEAR),
+    ],
+)
+def test_a_smoothed_line_is_one_class(soften, listed):
+    masks = [soften(with_values([0, 0, 255])(labels)) for labels in LABELS]
+    in_turn = iter(masks)
+    mask_folders(DATA, as_mask=lambda _: next(in_turn), names=listed and [listed])
+    dataset = opened(DATA)
+    assert dataset.classes == (("background", "wire") if listed else ("0", "255"))
+    assert_labels(dataset, [np.array(mask) > 127 for mask in masks])
+
+
+def test_a_thin_grey_line_in_sharp_masks_is_no_blend():
+    labels = np.where(np.eye(*SIZE[::-1]), 1, 2 * np.equal(LABELS[0], 1))
+    mask = with_values([0, 128, 255])(labels)
+    assert_labels(opened(mask_folders(DATA, as_mask=lambda _: mask, names=None)), [labels] * 6)
+
+
+def test_compressed_colours_take_their_listed_names():
+    colours = ["background,0,0,0", "disc,0,255,0"]
+    as_mask = with_values([(0, 0, 0), (0, 255, 0), (0, 0, 0)])
+    dataset = opened(mask_folders(DATA, as_mask=as_mask, names=colours, suffix="jpg"))
+    assert dataset.classes == ("background", "disc")
+    assert np.mean(np.array(list(class_maps(dataset).values())) == np.equal(LABELS, 1)) > 0.99
+
+
+def test_a_gif_in_black_and_white_has_the_levels_of_a_png():
+    mask_folders(DATA, as_mask=with_values([0, 255, 0]), names=None, suffix="gif")
+    assert opened(DATA).classes == ("0", "255")
+
+
 def test_blends_of_several_colours_are_ignored_and_never_wrong():
     def as_mask(labels):
         enlarged = with_values(COLOURS)(labels.repeat(4, 0).repeat(4, 1))
@@ -248,6 +288,33 @@ def test_a_photo_on_its_side_takes_its_mask_either_way(is_mask_upright):
         mask = LABELS[n] if is_mask_upright else np.rot90(LABELS[n])
         save(Image.fromarray(mask), DATA / f"masks/{n}.png")
     assert_labels(opened(DATA), LABELS)
+
+
+@pytest.mark.parametrize("masks_are", ["upright", "as stored", "in doubt"])
+def test_a_photo_upside_down_takes_its_mask_as_those_on_their_sides_do(masks_are):
+    for n in range(1, 6):
+        save_photo = save if masks_are == "in doubt" else save_on_its_side
+        save_photo(scene(n)[0], DATA / f"images/{n}.jpg")
+        mask = np.rot90(LABELS[n], int(masks_are == "as stored"))
+        save(Image.fromarray(mask), DATA / f"masks/{n}.png")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    save(scene(0)[0].rotate(180), DATA / "images/0.jpg", exif=exif)
+    save(Image.fromarray(LABELS[0]).rotate(180 * (masks_are == "as stored")), DATA / "masks/0.png")
+    dataset = opened(DATA)
+    in_doubt = [problem.path for problem in dataset.problems if "EXIF turn" in problem.detail]
+    assert in_doubt == (["masks/0.png"] if masks_are == "in doubt" else [])
+    assert_labels(dataset, LABELS[len(in_doubt) :])
+
+
+@pytest.mark.parametrize("mask", ["{n}.png", "{n}_label.bmp"])
+def test_masks_in_class_folders_are_never_classified_as_photos(mask):
+    for n in range(6):
+        folder = DATA / ("crack" if n % 2 else "fray")
+        save(scene(n)[0], folder / f"{n}.jpg")
+        save(with_values([0, 255, 0])(LABELS[n]), folder / mask.format(n=n))
+    assert "has masks beside its images" in refusal("check", DATA)
+    assert opened(DATA, "semantic").size == 6
 
 
 def test_masks_that_could_number_objects_are_asked_about():
@@ -306,6 +373,13 @@ def test_masks_whose_meaning_is_in_doubt_are_refused():
     assert "others 0 and 255" in refusal("check", mixed)
     write(mixed / "classes.txt", "0,background\n1,disc\n255,disc")
     assert_labels(opened(mixed), np.equal(LABELS, 1))
+    assert not [note for note in as_json("check", mixed)["notes"] if "Not used" in note]
+
+    on_white = mask_folders(Path("white"), as_mask=with_values([255, 128, 0]))
+    assert "as in '255,background'" in refusal("check", on_white)
+    wide = mask_folders(Path("wide"), names=None)
+    write(wide / "_classes.csv", "value,class,note\n0,background,a\n1,disc,b\n2,wire,c")
+    assert "does not have just a value and a name" in refusal("check", wide)
 
 
 def test_too_many_classes_are_refused():

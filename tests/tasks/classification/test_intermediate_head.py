@@ -23,7 +23,7 @@ from resnetkit.config.card import Card, Preprocessing
 from resnetkit.models.network import Network
 from resnetkit.tasks.classification import selection
 from resnetkit.tasks.classification.engine import Engine
-from resnetkit.tasks.classification.losses import CrossEntropy
+from resnetkit.tasks.criteria import CrossEntropy
 from resnetkit.weights import file
 
 

@@ -90,12 +90,16 @@ def test_pooling_in_training_has_torchvisions_values_and_gradients(bins, samples
     torch.testing.assert_close(gradient, expected_gradient, atol=1e-4, rtol=1e-4)
 
 
-def test_voting_weights_overlapping_boxes_of_a_class_by_score():
-    boxes = torch.tensor([[0.0, 0, 20, 20], [4, 0, 24, 20], [15, 0, 35, 20]])
+@pytest.mark.parametrize(
+    ("design", "shift", "moved"), [("conv4", 4, 1), ("pyramid", 4, 0), ("pyramid", 2, 0.5)]
+)
+def test_voting_weights_overlapping_boxes_of_a_class_by_score(design, shift, moved):
+    boxes = torch.tensor([[0.0, 0, 20, 20], [shift, 0, 20 + shift, 20], [15, 0, 35, 20]])
     scores = torch.tensor([[0.6, 0], [0.2, 0.7], [0.9, 0]])
-    voted, _, labels = detector().select(scores, boxes[:, None].expand(3, 2, 4), voting_iou=0.5)
+    network = detector(design=design)
+    voted, _, labels = network.select(scores, boxes[:, None].expand(3, 2, 4), must_vote=True)
     assert labels.tolist() == [0, 1, 0]
-    expected = torch.tensor([[15.0, 0, 35, 20], [4, 0, 24, 20], [1, 0, 21, 20]])
+    expected = torch.stack([boxes[2], boxes[1], boxes[0] + torch.tensor([moved, 0, moved, 0])])
     torch.testing.assert_close(voted, expected)
 
 

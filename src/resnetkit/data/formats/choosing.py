@@ -79,7 +79,7 @@ class _Choice:
         self._survey, self._request = surveyed, surveyed.request
         self._readings = [reading for reading in surveyed.readings if reading.suits_task]
         self._errors = list(surveyed.errors)
-        self._remarks: list[str] = []
+        self._sparse: list[Reading] = []
 
     def winner(self) -> Reading:
         self._keep_those_with_stated_columns()
@@ -102,7 +102,11 @@ class _Choice:
                 remarks.append(f"{other}. To use that instead, pass --task detect.")
             elif other.confidence is Confidence.LABEL_FILES and other is not winner:
                 remarks.append(f"{other}. To use that instead, {other.how_to_choose}.")
-        return [f"Not used: {remark}" for remark in (*remarks, *self._remarks, *self._errors)]
+        used_files = winner.parsed.used_files if isinstance(winner.parsed, Inventory) else set()
+        for other in self._sparse:
+            if not used_files.issuperset(other.match.files):  # as a list of the classes
+                remarks.append(f"{other} {other.coverage}. To use it, {other.how_to_choose}.")
+        return [f"Not used: {remark}" for remark in (*remarks, *self._errors)]
 
     def _at_least(self, confidence: Confidence) -> list[Reading]:
         return [reading for reading in self._readings if reading.confidence >= confidence]
@@ -151,10 +155,9 @@ class _Choice:
                     if reading.coverage.is_sparse and not self._may_correct_folders(reading):
                         sparse.append(reading)
         if len(sparse) < len(candidates):
+            self._sparse = sparse
             for reading in sparse:
                 self._readings.remove(reading)
-                remark = f"{reading} {reading.coverage}. To use it, {reading.how_to_choose}."
-                self._remarks.append(remark)
 
     def _may_correct_folders(self, reading: Reading) -> bool:
         """Return whether a file gives other labels to some images of the class folders."""

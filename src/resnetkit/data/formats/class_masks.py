@@ -2,7 +2,7 @@
 
 A mask is known by its folder's name or its own. It belongs to the image whose path is the same
 once such words are taken out of both, so `train_masks/a/1_gt.png` pairs with `train/a/1.jpg`.
-`mask_values` and `mask_names` say what its pixels stand for.
+`mask_legends` says what its pixels stand for.
 """
 
 import contextlib
@@ -11,26 +11,27 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from resnetkit.core.errors import ResnetkitError, counted, listing
-from resnetkit.data import predicted, vocabulary
+from resnetkit.core.errors import ResnetkitError, listing
+from resnetkit.data import vocabulary
 from resnetkit.data.dataset import LabelKind
 from resnetkit.data.decode import JPEG_SUFFIXES
-from resnetkit.data.formats import instance_masks, label_files, mask_names, mask_pngs, voc
-from resnetkit.data.formats.mask_names import NameList
+from resnetkit.data.formats import (
+    instance_masks,
+    label_files,
+    mask_legends,
+    mask_names,
+    mask_pngs,
+    voc,
+)
 from resnetkit.data.formats.mask_values import (
-    NEAR,
-    WHITE,
-    Legend,
     MaskSurvey,
     MaskValues,
-    value_text,
 )
 from resnetkit.data.formats.protocol import Confidence, Format, FormatMatch
 from resnetkit.data.objects import UnusableLabels
 from resnetkit.data.parsing import documents
-from resnetkit.data.pipeline import painting, placing
+from resnetkit.data.pipeline import placing
 from resnetkit.data.pipeline.records import FolderSplits, Inventory, Item, Request, spread
-from resnetkit.data.regions import IGNORED
 from resnetkit.data.tree import Tree, file_name, folder_of, is_image, without_suffix
 
 LAYOUT = "class masks"
@@ -75,7 +76,7 @@ def detect(tree: Tree, request: Request) -> FormatMatch | None:
         return None
     if not is_stated:
         surveys = _sample_surveys(tree, masks, SAMPLED)
-        if 2 * sum(survey.is_flat for survey in surveys) <= len(surveys):
+        if not _are_flat(surveys):
             return None
         if _leaves_to_instances(tree, masks, surveys, is_wanted):
             return None
@@ -99,15 +100,14 @@ def read(match: FormatMatch, request: Request) -> Inventory:
         functools.partial(_survey, tree), items, request.reporter, "reading masks"
     )
     surveys = {item.origin: survey for item, survey in zip(items, surveyed, strict=True) if survey}
-    if not surveys:
-        return inventory
-    names = _class_names(inventory, surveys)
-    values = MaskValues(list(surveys.values()), list(names.by_value))
-    if not (request.wanted or request.options.layout or names.file):
-        _refuse_possible_instances(match, values)
-    legend = _legend(inventory, values, names)
+    is_settled = request.wanted or request.options.layout
+    check_unnamed = None if is_settled else functools.partial(_refuse_possible_instances, match)
+    legends = mask_legends.of_each(inventory, surveys, check_unnamed)
     for item in items:
-        item.class_mask = functools.partial(legend.class_map, tree.root / item.origin)
+        if item.origin in legends:
+            item.class_mask = functools.partial(
+                legends[item.origin].class_map, tree.root / item.origin
+            )
     return inventory
 
 
@@ -173,20 +173,35 @@ def _images_and_masks(tree: Tree) -> tuple[list[str], list[str]]:
         if any(map(_is_mask_folder, folders)):
             masks += names
             continue
-        stems = set(map(_stem, names))
-        jpeg_stems = {_stem(name) for name in names if name.lower().endswith(JPEG_SUFFIXES)}
-        for name in names:
-            stem = _stem(name)
-            bare_stem = vocabulary.without_mask_ending(stem)
-            is_named_so = bare_stem != stem and (bare_stem in stems or stem.endswith("mask"))
-            is_png_beside_jpeg = stem in jpeg_stems and name.lower().endswith(".png")
-            if is_named_so or is_png_beside_jpeg:
-                masks.append(name)
-            else:
-                images.append(name)
+        beside = _masks_among(names)
+        masks += [name for name in names if name in beside]
+        images += [name for name in names if name not in beside]
 
     class_masks = [mask for mask in masks if _is_in_voc_folder(mask)]
     return images, class_masks or masks
+
+
+def _masks_among(names: list[str]) -> set[str]:
+    """Return those of a folder's pictures that are named as the masks of the others."""
+    stems = set(map(_stem, names))
+    jpeg_stems = {_stem(name) for name in names if name.lower().endswith(JPEG_SUFFIXES)}
+    masks = set()
+    for name in names:
+        stem = _stem(name)
+        bare_stem = vocabulary.without_mask_ending(stem)
+        is_named_so = bare_stem != stem and (bare_stem in stems or stem.endswith("mask"))
+        is_png_beside_jpeg = stem in jpeg_stems and name.lower().endswith(".png")
+        if is_named_so or is_png_beside_jpeg:
+            masks.add(name)
+    return masks
+
+
+def mask_beside_each(tree: Tree, names: list[str]) -> str | None:
+    """Return one of these pictures, if about half of them are masks of the others."""
+    masks = sorted(_masks_among(names))
+    if 3 * len(masks) > len(names) and _are_flat(_sample_surveys(tree, masks, SAMPLED)):
+        return masks[0]
+    return None
 
 
 def _is_in_voc_folder(mask: str) -> bool:
@@ -225,7 +240,7 @@ def _add_items(inventory: Inventory, pairing: _Pairing) -> None:
         if len(masks) == 1:
             inventory.add(Item(image, masks[0]))
         elif masks:
-            damage = f"its image has several masks, {listing(masks, 3)}, and needs one"
+            damage = f"its image has several masks, {listing(masks, 3)}, to choose from or join"
             inventory.add(Item(image, masks[0], damage=damage))
         elif folder_of(image) in masked_folders and _is_in_voc_folder(first_mask):
             # Most of VOC's images have no mask, which is no reason to stop.
@@ -247,7 +262,8 @@ def _has_other_labels(tree: Tree, mask: str) -> bool:
             return True
     names_mask = re.escape(mask.encode(errors="replace"))
     for name in label_files.for_many_images(tree, *instance_masks.OTHER_LABELS):
-        is_class_list = mask_names.read_list(tree, name).by_value
+        names = mask_names.read_list(tree, name)
+        is_class_list = names.by_value or names.is_unclear
         if not (is_class_list or documents.mentions(tree.root / name, names_mask)):
             return True
     return False
@@ -300,7 +316,7 @@ def _refuse_possible_instances(match: FormatMatch, values: MaskValues) -> None:
     )
 
 
-# What the values stand for
+# Surveying the masks
 
 
 def _survey(tree: Tree, item: Item) -> MaskSurvey | None:
@@ -309,76 +325,13 @@ def _survey(tree: Tree, item: Item) -> MaskSurvey | None:
     return None
 
 
+def _are_flat(surveys: list[MaskSurvey]) -> bool:
+    return 2 * sum(survey.is_flat for survey in surveys) > len(surveys)
+
+
 def _sample_surveys(tree: Tree, masks: list[str], count: int) -> list[MaskSurvey]:
     surveys = []
     for mask in spread(masks, count):
         with contextlib.suppress(UnusableLabels):  # reading reports it
             surveys.append(MaskSurvey.of_file(tree.root / mask))
     return surveys
-
-
-def _class_names(inventory: Inventory, surveys: dict[str, MaskSurvey]) -> NameList:
-    """Return the list of classes. A mask that `predict` wrote is marked so, and holds its own."""
-    names = mask_names.list_near(inventory.tree, list(surveys))
-    inventory.used_files.update(names.copies)
-    for mask, survey in surveys.items():
-        if predicted.MASK_KEY in survey.text:
-            inventory.predicted_files.add(mask)
-            if not names.file:
-                names = NameList(mask, in_order=str(survey.text[predicted.MASK_KEY]).splitlines())
-    return names
-
-
-def _legend(inventory: Inventory, values: MaskValues, names: NameList) -> Legend:
-    """Return the legend, and give the inventory its classes in the order of their values."""
-    if values.is_lossy and 0 < max(values.all.areas) <= 2 * NEAR:
-        raise ResnetkitError(
-            f"The masks in {inventory.root} hold class numbers as JPEG, which has changed them. "
-            "Export them again as PNG."
-        )
-    class_of_value = mask_names.class_of_each(values, names, inventory.root)
-    if class_of_value.get(WHITE, "") is None and not names.file:
-        _refuse_mixed_foregrounds(inventory, values)
-    inventory.classes = list(dict.fromkeys(filter(None, class_of_value.values())))
-    painting.refuse_too_many_classes(inventory, len(inventory.classes))
-    labels = {}
-    for value, name in class_of_value.items():
-        labels[value] = inventory.classes.index(name) if name else IGNORED
-    _note_reading(inventory, values, names, labels)
-    return Legend(labels, values.by_colour, values.are_numbers)
-
-
-def _refuse_mixed_foregrounds(inventory: Inventory, values: MaskValues) -> None:
-    """Stop if some masks have 1 for their objects, and the others 255."""
-    value_sets = values.value_sets()
-    if values.distinct == [0, 1, WHITE] and not any({1, WHITE} <= ones for ones in value_sets):
-        raise ResnetkitError(
-            f"Some masks in {inventory.root} have 0 and 1, and others 0 and 255. Say what they "
-            "are in a classes.txt, with lines such as '0,background', '1,crack', and '255,crack' "
-            "or '255,void'."
-        )
-
-
-def _note_reading(
-    inventory: Inventory, values: MaskValues, names: NameList, labels: dict[int, int]
-) -> None:
-    if names.file:
-        inventory.notes.note(f"Class names come from {names.file}.")
-    else:
-        inventory.report_unnamed(
-            ".", "no classes.txt names the masks' values, so they are the names"
-        )
-    areas = values.all.areas
-    ignored = [value for value, label in labels.items() if label == IGNORED]
-    if ignored:
-        fraction = sum(areas[value] for value in ignored) / areas.total()
-        inventory.notes.note(
-            f"Pixels of {listing(map(value_text, ignored))} are ignored: {fraction:.1%} of all."
-        )
-    stray_area = sum(area for value, area in areas.items() if value not in labels)
-    if stray_area:
-        fate = "get the nearer class" if len(labels) == 2 else "are ignored, unless near a class"
-        inventory.notes.note(
-            f"{counted(stray_area, 'pixel')} of the masks have stray values, as smoothing or JPEG "
-            f"leaves them. They {fate}."
-        )

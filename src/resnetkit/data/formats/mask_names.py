@@ -18,7 +18,7 @@ from resnetkit.data.formats.mask_values import (
 )
 from resnetkit.data.parsing import documents
 from resnetkit.data.pipeline import class_files
-from resnetkit.data.regions import BACKGROUND
+from resnetkit.data.regions import BACKGROUND, BACKGROUND_NAME
 from resnetkit.data.tree import Tree, file_name, is_image
 
 PLAIN_LISTS = (*mask_pngs.CLASS_LISTS, *class_files.LIST_ENDINGS, "labels.txt")
@@ -27,7 +27,7 @@ NAME = r'"?(?P<name>[^\d\s,;"][^,;"]*?)"?'
 COLOUR_LINES = (re.compile(rf"{NAME}[\s,;]+{RGB}"), re.compile(rf"{RGB}[\s,;]+{NAME}"))
 IGNORED_NAME = re.compile(r"_*(void|ignored?)_*", re.IGNORECASE)
 UNLABELLED_NAME = re.compile(r"unlabell?ed", re.IGNORECASE)  # for the value 0, a background
-BACKGROUND_NAME = re.compile(r"_*(background|bg|unlabell?ed|void)_*", re.IGNORECASE)
+MOST_FOREGROUND = 0.75  # of the pixels. A brighter level that has more may be the background.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class NameList:
     by_value: dict[int, str] = field(default_factory=dict)  # if it gives their numbers or colours
     in_order: Sequence[str] = ()  # if its lines count as numbers
     copies: Sequence[str] = ()  # every file that was read for it, as each split may have one
+    is_unclear: bool = False  # whether it is named as a list of classes, but has another form
 
 
 def list_near(tree: Tree, masks: Sequence[str]) -> NameList:
@@ -49,9 +50,10 @@ def list_near(tree: Tree, masks: Sequence[str]) -> NameList:
         prefix = f"{folder}/" if folder.name else ""
         for name in tree.files(prefix, ".txt", ".csv", ".tsv", ".json", ".names"):
             lists.append(read_list(tree, prefix + name))
+    unclear = [names for names in lists if names.is_unclear]
     lists = [names for names in lists if names.by_value or names.in_order]
     if not lists:
-        return NameList()
+        return unclear[0] if unclear else NameList()
     first = max(lists, key=lambda names: len(names.by_value))  # values say more than an order
     for other in lists:
         is_same_kind = bool(other.by_value) == bool(first.by_value)
@@ -82,8 +84,11 @@ def read_list(tree: Tree, file: str) -> NameList:
                 in_order.append(label)
         return NameList(file, by_colour, in_order)
     by_value = _named_colours(lines) or class_files.read_map(path, set(), may_repeat=True)
-    if by_value or not is_plain_list or any(is_image(line.split()[0]) for line in lines):
+    lists_images = any(is_image(re.split(r"[\s,;]", line)[0]) for line in lines)
+    if by_value or lists_images:
         return NameList(file, by_value)
+    if not is_plain_list:
+        return NameList(file, is_unclear=name.lower().endswith("classes.csv"))
     return NameList(file, in_order=lines)
 
 
@@ -104,7 +109,7 @@ def class_of_each(values: MaskValues, names: NameList, where: object) -> dict[in
 
     `where` is the data's folder, for messages.
     """
-    listed = _names_by_value(values, names)
+    listed = _names_by_value(values, names, where)
     classes: dict[int, str | None] = {}
     for value in values.distinct:
         name = listed.get(value)
@@ -125,7 +130,7 @@ def class_of_each(values: MaskValues, names: NameList, where: object) -> dict[in
     return classes
 
 
-def _names_by_value(values: MaskValues, names: NameList) -> dict[int, str]:
+def _names_by_value(values: MaskValues, names: NameList, where: object) -> dict[int, str]:
     """Return the list's names, by the values that the masks really have."""
     distinct, listed = values.distinct, names.by_value
     unlisted = set(distinct) - {*listed, VOC_VOID}
@@ -146,6 +151,13 @@ def _names_by_value(values: MaskValues, names: NameList) -> dict[int, str]:
         if may_lack_background and len(distinct) == len(in_order) + 1:
             in_order.insert(0, BACKGROUND)
         if len(distinct) == len(in_order):
+            is_on_white = areas[max(distinct)] > MOST_FOREGROUND * areas.total()
+            if is_on_white and BACKGROUND_NAME.fullmatch(in_order[0]):
+                raise ResnetkitError(
+                    f"By the order of {names.file}, {min(distinct)} is the background of the masks "
+                    f"in {where}, but they are nearly all {max(distinct)}. Put each value before "
+                    f"its name there, as in '{max(distinct)},{in_order[0]}'."
+                )
             return dict(zip(distinct, in_order, strict=True))
     if may_lack_background and len(in_order) in distinct:
         in_order.insert(0, BACKGROUND)

@@ -6,13 +6,14 @@ values of one file, and `legend` decides from all the surveys which values are c
 
 A value is *thin* if few of its pixels start a 2 x 2 block of it. Anti-aliasing, resizing and JPEG
 leave thin values along edges. But a crack is thin too, so such a value is a stray only if it could
-be a blend of two classes, or is a mere speck.
+be a blend of two classes, in masks that are *smoothed*, or is a mere speck. A mask is smoothed if
+its edges mostly pass through a third value.
 """
 
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -29,6 +30,8 @@ WHITE = 255
 VOC_VOID = COLOUR + 0xE0E0C0  # the colour of VOC's band around each object
 MOST_COUNTED = 1024  # values of one file, the commonest first
 THIN = 0.1  # the fraction of a value's pixels that must start a block, for it to be solid
+THIN_IF_SMOOTHED = 0.5  # likewise. There, the blends along a straight edge start blocks too.
+SMOOTHED = 0.15  # the fraction of a mask's runs that must be a step between two other values
 SMALL_NUMBER = 16  # a mask with such values holds class numbers, which the eye cannot tell apart
 NEAR = 24  # levels: as far as compression moves a value inside a region
 SPECK = 8  # pixels in a mask
@@ -73,10 +76,26 @@ def _values(mask: Image.Image, by_colour: bool) -> np.ndarray:
     alpha = np.asarray(mask.getchannel("A")) if "A" in mask.getbands() else None
     if alpha is None or alpha.min() == WHITE:
         return values
-    is_painted = alpha > WHITE // 2
+    is_painted = alpha > _faintest_paint(alpha) // 2
     if not values[is_painted].any():  # black strokes on a clear ground
         return is_painted * np.uint8(WHITE)
     return values * is_painted
+
+
+def _faintest_paint(alpha: np.ndarray) -> int:
+    """Return the lowest opacity that fills a region, as a translucent brush does."""
+    survey = MaskSurvey.of(alpha)
+    opacities = [level for level in survey.areas if not survey.is_thin(level, THIN_IF_SMOOTHED)]
+    return min(filter(None, opacities), default=int(alpha.max()))
+
+
+def _is_smoothed(pixels: np.ndarray) -> bool:
+    steps = run_count = 0
+    for lines in (pixels[::4], pixels.T[::4]):
+        values, lengths = regions.runs(lines)
+        steps += np.count_nonzero((lengths[1:-1] == 1) & (values[:-2] != values[2:]))
+        run_count += len(values)
+    return bool(steps > SMOOTHED * run_count)
 
 
 def _areas(pixels: np.ndarray) -> Counter[int]:
@@ -94,16 +113,17 @@ class MaskSurvey:
     areas: Counter[int]
     solid_areas: Counter[int]  # of the pixels that start a 2 x 2 block of their value
     pixel_count: int
-    palette: dict[int, int]  # the colour of each index in use; empty if the file has no palette
-    is_lossy: bool
-    text: Mapping[str | tuple[int, int], object]  # the file's metadata
+    is_smoothed: bool = False
+    palette: dict[int, int] = field(default_factory=dict)  # the colour of each index in use
+    is_lossy: bool = False
+    text: Mapping[str | tuple[int, int], object] = field(default_factory=dict)  # its metadata
 
     @classmethod
     def of(cls, pixels: np.ndarray) -> Self:
         corner = pixels[:-1, :-1]
         is_solid = corner == pixels[1:, :-1]
         is_solid &= (corner == pixels[:-1, 1:]) & (corner == pixels[1:, 1:])
-        return cls(_areas(pixels), _areas(corner[is_solid]), pixels.size, {}, False, {})
+        return cls(_areas(pixels), _areas(corner[is_solid]), pixels.size, _is_smoothed(pixels))
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
@@ -123,8 +143,8 @@ class MaskSurvey:
         """Whether it is mostly patches of one value, unlike a photo."""
         return 2 * self.solid_areas.total() > self.pixel_count
 
-    def is_thin(self, value: int) -> bool:
-        return self.solid_areas[value] < THIN * self.areas[value]
+    def is_thin(self, value: int, least_solid: float = THIN) -> bool:
+        return self.solid_areas[value] < least_solid * self.areas[value]
 
     def in_colours(self) -> Self:
         """Return the survey with a palette's colours in place of its indices."""
@@ -151,11 +171,14 @@ class MaskValues:
             surveys = [survey.in_colours() for survey in surveys]
         self.surveys = surveys
         self.mask_counts: Counter[int] = Counter()  # how many masks have each value
-        self.all = MaskSurvey(Counter(), Counter(), 0, {}, False, {})
+        self.all = MaskSurvey(Counter(), Counter(), 0)
+        self._smoothed_areas: Counter[int] = Counter()
         for survey in surveys:
             self.all.areas.update(survey.areas)
             self.all.solid_areas.update(survey.solid_areas)
             self.mask_counts.update(survey.areas.keys())
+            if survey.is_smoothed or survey.is_lossy:
+                self._smoothed_areas.update(survey.areas)
         self.is_lossy = any(survey.is_lossy for survey in surveys)
         self.has_indices = any(survey.palette for survey in surveys)
 
@@ -163,7 +186,7 @@ class MaskValues:
         if self.are_numbers:
             self.distinct = sorted(self.all.areas)
         else:
-            self.distinct = sorted({*self._levels(), *(self.all.areas.keys() & listed)})
+            self.distinct = sorted(self._as_listed(self._levels(), listed))
 
     def value_sets(self) -> list[set[int]]:
         """Return the `distinct` values of each mask."""
@@ -191,27 +214,48 @@ class MaskValues:
         thin_count = sum(map(self.all.is_thin, self.all.areas))
         return thin_count > max(NEAR, len(self.all.areas) / 3)
 
+    def _is_smoothed(self, value: int) -> bool:
+        """Return whether a value lies mostly in masks that are smoothed or compressed."""
+        return 2 * self._smoothed_areas[value] > self.all.areas[value]
+
     def _levels(self) -> list[int]:
         """Return the grey levels or colours that were meant, without the strays around them."""
-        areas = self.all.areas
-        is_blurred = self.is_lossy or self._has_soft_edges()
         levels: list[int] = []
         thin = []
-        for value, _ in areas.most_common(MOST_COUNTED):
-            if levels and self.all.is_thin(value):
+        for value, _ in self.all.areas.most_common(MOST_COUNTED):
+            is_smoothed = self._is_smoothed(value)
+            if levels and self.all.is_thin(value, THIN_IF_SMOOTHED if is_smoothed else THIN):
                 thin.append(value)
-            elif not (levels and is_blurred and _distances([value], levels).min() <= NEAR):
+            elif not (is_smoothed and _is_near(value, levels)):
                 levels.append(value)
+        return self._with_thin_classes(levels, thin)
 
+    def _with_thin_classes(self, solid_levels: list[int], thin: list[int]) -> list[int]:
+        areas, levels = self.all.areas, list(solid_levels)
         least_area = LEAST_THIN_CLASS * sum(areas[value] for value in thin)
         # A thin class goes before its blends, which are nearer to the commonest value.
         for position in np.argsort(-_distances(thin, levels[:1])[:, 0], kind="stable"):
             value = thin[position]
             is_speck = areas[value] < max(least_area, SPECK * self.mask_counts[value])
             is_only_foreground = len(levels) == 1  # then nothing else could have left it
-            if (is_only_foreground or not is_speck) and not _is_blend(value, levels):
-                levels.append(value)
+            is_stray = _is_blend if self._is_smoothed(value) else _is_near
+            if (is_only_foreground or not is_speck) and not is_stray(value, levels):
+                is_dimmed_white = levels == [0] and WHITE // 2 + NEAR < value < WHITE
+                levels.append(WHITE if is_dimmed_white and self._is_smoothed(value) else value)
         return levels
+
+    def _as_listed(self, levels: list[int], listed: Sequence[int]) -> set[int]:
+        """Return the levels as a list gives them, and any other listed value that masks have."""
+        if not listed:
+            return set(levels)
+        distinct = set()
+        for level, distances in zip(levels, _distances(levels, listed), strict=True):
+            has_moved = self._is_smoothed(level) and distances.min() <= NEAR
+            distinct.add(listed[distances.argmin()] if has_moved else level)
+        for value in self.all.areas.keys() & listed:
+            if not (self._is_smoothed(value) and _is_near(value, levels)):
+                distinct.add(value)
+        return distinct
 
 
 def _needs_colours(surveys: Sequence[MaskSurvey], listed: Sequence[int]) -> bool:
@@ -222,6 +266,8 @@ def _needs_colours(surveys: Sequence[MaskSurvey], listed: Sequence[int]) -> bool
         return True
     if len(colours) < len(entries):  # the colours do not tell the indices apart
         return False
+    if colours == {0, WHITE}:  # as a GIF stores a mask in black and white
+        return True
     unindexed = [max(survey.areas) for survey in surveys if not survey.palette]
     is_grey = max(colours, default=0) < COLOUR
     is_listed_in_colour = max(listed, default=0) >= COLOUR and colours <= {*listed, VOC_VOID}
@@ -238,6 +284,10 @@ def _distances(values: Sequence[int] | np.ndarray, levels: Sequence[int]) -> np.
     """Return (values, levels): the largest difference between their channels."""
     colours = _as_rgb(values)
     return np.column_stack([np.abs(colours - level).max(1) for level in _as_rgb(levels)])
+
+
+def _is_near(value: int, levels: Sequence[int]) -> bool:
+    return bool(levels) and bool(_distances([value], levels).min() <= NEAR)
 
 
 def _is_blend(value: int, levels: Sequence[int]) -> bool:

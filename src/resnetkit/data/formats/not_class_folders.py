@@ -13,7 +13,7 @@ from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, as_typed, listing
 from resnetkit.data import classes as class_names
 from resnetkit.data import decode, vocabulary
 from resnetkit.data.classes import loose, tidy
-from resnetkit.data.formats import coordinates, folders
+from resnetkit.data.formats import class_masks, coordinates, folders
 from resnetkit.data.parsing import documents, headings
 from resnetkit.data.pipeline import side_files, splits
 from resnetkit.data.pipeline.finding import NameIndex
@@ -70,6 +70,12 @@ def in_their_files(inventory: Inventory) -> str | None:
             f"on one side of the split with {as_typed('--group', '^[^/]+/')}. {IF_CLASSES}"
         )
     for names in itertools.islice(images.values(), SAMPLED):
+        mask = class_masks.mask_beside_each(inventory.tree, names)
+        if mask:
+            return (
+                f"{root} has masks beside its images, such as {mask}. To learn the masks, pass "
+                "--task semantic. To classify the images by their folders, move the masks out."
+            )
         stated = _labels_beside(inventory.tree, names)
         labels = set(stated.values())
         if len(labels) > 1 and labels.isdisjoint(map(loose, inventory.classes)):

@@ -29,7 +29,11 @@ ARRANGEMENTS = {
     "Cityscapes": (TO_MASKS, "(gtfine|gtcoarse|leftimg8bit)/"),
     "KITTI": (TO_BOXES, "image_2/", "(label_2|calib|velodyne|semantic|instance)/"),
     "Supervisely": (TO_BOXES, "ann/[^/]+[.]json", "img/"),
-    "MVTec AD, for anomaly detection": (TO_CLASSES, "ground_truth/", "train/good/"),
+    "MVTec AD, for anomaly detection": (
+        f"{TO_CLASSES} To learn the defects' areas: {TO_MASKS}",
+        "ground_truth/",
+        "train/good/",
+    ),
     "MOTChallenge": (TO_BOXES, "img1/", "(seqinfo[.]ini|gt/gt[.]txt|det/det[.]txt)"),
     "WIDER FACE": (TO_BOXES, "wider_face_split/"),
     "Open Images": (TO_BOXES, "[^/]*class-descriptions[^/]*[.]csv", "[^/]*annotations[^/]*[.]csv"),

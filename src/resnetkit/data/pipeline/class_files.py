@@ -18,9 +18,10 @@ MAP_NAME = re.compile(
     r"(?!.*submission).*(map|label|class|categor|name|synset).*\.(json|csv|tsv|txt)", re.IGNORECASE
 )
 CLASS_NUMBER = re.compile(r"\d{1,9}")
-NUMBER_FIRST = re.compile(r'"?(?P<number>\d{1,9})"?\s*[,;:\t ]\s*"?(?P<name>.*?)"?')
-NUMBER_LAST = re.compile(r'"?(?P<name>.*?)"?\s*[,;:\t]\s*"?(?P<number>\d{1,9})"?')
+NUMBER_FIRST = re.compile(r'"?(?P<number>\d{1,9})(\.0)?"?\s*[,;:\t ]\s*"?(?P<name>.*?)"?')
+NUMBER_LAST = re.compile(r'"?(?P<name>.*?)"?\s*[,;:\t]\s*"?(?P<number>\d{1,9})(\.0)?"?')
 MAX_BYTES = 10**7
+MOST_HEADING_LINES = 4  # a header, and titles above it
 
 
 def nearest_list(inventory: Inventory, label_files: Iterable[str]) -> dict[Label, str] | None:
@@ -122,8 +123,10 @@ def _pairs_in_lines(lines: list[str], used: set[int]) -> list[tuple[str, str]]:
     lines = list(filter(None, (line.strip(" \t,;") for line in lines)))
     for pattern in (NUMBER_FIRST, NUMBER_LAST):
         matches = [pattern.fullmatch(line) for line in lines]
-        if len(lines) > 1 and all(matches[1:]):  # the first line may be a header
-            header_has_more_columns = not matches[0] and len(re.split("[,;\t]", lines[0])) > 2
+        first = next((row for row, match in enumerate(matches) if match), len(lines))
+        is_headed = first <= 1 or (first <= MOST_HEADING_LINES and first < len(lines) - 1)
+        if len(lines) > 1 and is_headed and all(matches[max(1, first) :]):
+            header_has_more_columns = first and len(re.split("[,;\t]", lines[first - 1])) > 2
             if header_has_more_columns:
                 return []
             return [(match["number"], match["name"]) for match in matches if match]

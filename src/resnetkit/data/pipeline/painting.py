@@ -13,6 +13,11 @@ from resnetkit.data.pipeline.placing import PlacedImage
 from resnetkit.data.pipeline.records import Inventory, Item, Request
 from resnetkit.data.regions import BACKGROUND, MAX_CLASSES, Regions
 
+TURN_IN_DOUBT = (
+    "its photo has an EXIF turn, and nothing shows whether the mask was drawn before or after it. "
+    "Save the photo with no turn, the same way up as its mask"
+)
+
 
 def paint_all(inventory: Inventory, request: Request) -> tuple[tuple[str, ...], list[PlacedImage]]:
     """Return the classes, and the usable images with their regions. Report on the rest."""
@@ -20,7 +25,7 @@ def paint_all(inventory: Inventory, request: Request) -> tuple[tuple[str, ...], 
         classes = tuple(inventory.classes)
         place = functools.partial(_from_class_mask, inventory)
         images = placing.on_threads(place, inventory.items, request.reporter)
-        images = placing.usable(inventory, images)
+        images = placing.usable(inventory, _settle_turned_photos(inventory, images))
     else:
         images = placing.place_all(inventory, request)
         named = set[str]().union(*(image.classes for image in images))
@@ -40,8 +45,11 @@ def refuse_too_many_classes(inventory: Inventory, count: int) -> None:
         )
 
 
-def _from_class_mask(inventory: Inventory, item: Item) -> PlacedImage:
-    """Place a mask that has the size of its image, either upright or as that is stored."""
+def _from_class_mask(inventory: Inventory, item: Item, as_stored: bool = False) -> PlacedImage:
+    """Place a mask that has the size of its image, either upright or as that is stored.
+
+    If it has both, it is taken for upright unless `as_stored` is set.
+    """
     assert item.class_mask
     image = PlacedImage(item)
     with image.placing():
@@ -53,11 +61,31 @@ def _from_class_mask(inventory: Inventory, item: Item) -> PlacedImage:
                 f"the mask has the wrong size: {mask.width}x{mask.height}, "
                 f"where its image is {width}x{height}"
             )
-        if mask.size != (width, height):
+        if orientation != 1 and item.origin not in inventory.predicted_files:  # which are upright
+            image.fits_upright = mask.size == (width, height)
+            image.fits_stored = mask.size == stored_size
+        if as_stored or mask.size != (width, height):
             mask = decode.apply_orientation(mask, orientation)
         image.objects = Regions.of(np.asarray(mask))
         image.classes = [inventory.classes[label] for label in image.objects.labels]
     return image
+
+
+def _settle_turned_photos(inventory: Inventory, images: list[PlacedImage]) -> list[PlacedImage]:
+    """Decide for masks that fit a photo both before and after its EXIF turn, as the others lie."""
+    others_are_stored = {
+        image.fits_stored for image in images if image.fits_stored != image.fits_upright
+    }
+    settled = []
+    for image in images:
+        is_in_doubt = image.fits_stored and image.fits_upright and len(image.classes) > 1
+        if not is_in_doubt or others_are_stored == {False}:
+            settled.append(image)
+        elif others_are_stored == {True}:
+            settled.append(_from_class_mask(inventory, image.item, as_stored=True))
+        else:
+            inventory.report("bad-labels", image.item.origin, TURN_IN_DOUBT)
+    return settled
 
 
 def _from_shapes(classes: tuple[str, ...], image: PlacedImage) -> PlacedImage:

@@ -63,8 +63,8 @@ class PlacedImage:
     paired_count: int = 0  # of the objects that were drawn both as a box and as a mask
     unpaired_count: int = 0  # of the masks that have no such box
     has_masks: bool = False
-    # Of an image that is stored on its side, and whose file gives that size: which of its two
-    # frames the shapes fit. Both are false for any other image.
+    # Of an image whose labels may predate its EXIF turn: which of its two frames the shapes or the
+    # class mask fit. Both are false for any other image.
     fits_stored: bool = False
     fits_upright: bool = False
 

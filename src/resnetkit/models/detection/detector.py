@@ -18,7 +18,9 @@ from resnetkit.models.detection.proposals import Rpn
 
 LOWEST_SCORE = 0.01  # of any answer
 MOST_CANDIDATES = 20_000  # pairs of a region and a class that reach the last NMS
-PYRAMID_VOTING_IOU = 0.7  # with the setting `box_voting`
+# The overlap from which a box votes, by design. Appendix B's is 0.5. A pyramid's boxes are tighter,
+# and votes from that far off would loosen them.
+VOTING_IOUS = {"conv4": 0.5, "pyramid": 0.7}
 # With the setting `rpn_scores`, a proposal whose objectness is under this lowers its boxes' scores.
 CONFIDENT_OBJECTNESS = 0.5
 
@@ -141,27 +143,24 @@ class Detector(nn.Module):
         return self.conventions.valid_scores(scores, boxes), boxes
 
     def select(
-        self, scores: Tensor, boxes: Tensor, voting_iou: float | None = None
+        self, scores: Tensor, boxes: Tensor, must_vote: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Apply NMS within each class to `predict_boxes`' output. Return boxes, scores and labels.
 
         In box voting, each box becomes the score-weighted mean of the boxes of its class that
-        overlap it by `voting_iou`. Unless that is given, the settings say whether boxes vote.
+        overlap it enough. Without `must_vote`, the settings say whether boxes vote.
         """
         settings = self.settings
-        if voting_iou is None and settings.box_voting and settings.design == "pyramid":
-            voting_iou = PYRAMID_VOTING_IOU
-
         rows, labels = (scores >= LOWEST_SCORE).nonzero().unbind(1)
         class_offsets = (boxes.max() + 1) * labels[:, None]
         scores = scores[rows, labels]
         boxes = boxes[rows, labels]
         separated = boxes + class_offsets  # so that boxes of different classes never overlap
         best = geometry.nms(separated, scores, settings.nms, MOST_CANDIDATES, settings.max_objects)
-        if voting_iou is None:
+        if not (must_vote or (settings.box_voting and settings.design == "pyramid")):
             return boxes[best], scores[best], labels[best]
 
-        votes = (box_iou(separated[best], separated) >= voting_iou) * scores
+        votes = (box_iou(separated[best], separated) >= VOTING_IOUS[settings.design]) * scores
         with torch.autocast(boxes.device.type, enabled=False):
             voted_boxes = votes @ boxes / votes.sum(1, keepdim=True)
         return voted_boxes, scores[best], labels[best]

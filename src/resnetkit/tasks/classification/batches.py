@@ -25,8 +25,8 @@ from resnetkit.data.transforms import augment
 from resnetkit.data.transforms.normalize import Normalize
 from resnetkit.data.transforms.preprocess import GREY, fit, fits_already
 from resnetkit.data.workers import chunks, map_batches
-from resnetkit.tasks.classification.losses import Criterion
 from resnetkit.tasks.classification.recipes import AugmentationSettings, ClassifierRecipe
+from resnetkit.tasks.criteria import Criterion
 from resnetkit.training.job import Job
 from resnetkit.training.micro_batches import MicroBatch
 

@@ -12,10 +12,11 @@ from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks import recall
 from resnetkit.tasks.classification.diagnostics import LabelErrors
-from resnetkit.tasks.classification.losses import CRITERIA, Criterion
+from resnetkit.tasks.classification.losses import CRITERIA
 from resnetkit.tasks.classification.recipes import HEAD_PHASE, NETWORK_PHASE, ClassifierRecipe
 from resnetkit.tasks.classification.schemes import LabelScheme
 from resnetkit.tasks.classification.teacher import Teacher
+from resnetkit.tasks.criteria import Criterion
 from resnetkit.tasks.evaluation import VALIDATING
 from resnetkit.tasks.features import FeatureCache, FeatureExtractor, SplitFeatures, read_logits
 from resnetkit.tasks.splits import Splits

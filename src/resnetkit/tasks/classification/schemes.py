@@ -1,6 +1,6 @@
 """What differs between one label an image and several, once there are logits.
 
-This imports no torch. The part that needs it is `losses.Criterion`.
+This imports no torch. The part that needs it is in `losses.CRITERIA`.
 
 Shapes:
     logits, scores  (N, classes)

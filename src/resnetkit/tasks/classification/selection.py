@@ -28,9 +28,10 @@ from resnetkit.tasks.classification.context import (
     HeadLogits,
     TrainedStages,
 )
-from resnetkit.tasks.classification.losses import CRITERIA, Criterion
+from resnetkit.tasks.classification.losses import CRITERIA
 from resnetkit.tasks.classification.recall_targets import Evidence
 from resnetkit.tasks.classification.schemes import LabelScheme
+from resnetkit.tasks.criteria import Criterion
 from resnetkit.tasks.evaluation import CROSS_FITTING_FOLDS
 from resnetkit.tasks.splits import fixed_sample
 

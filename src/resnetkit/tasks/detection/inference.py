@@ -28,7 +28,6 @@ from resnetkit.tasks.detection.predictor import DetectorPredictor
 from resnetkit.tasks.detection.resizing import Picture, input_pixels, size_of
 from resnetkit.tasks.predictor import TorchModel, class_columns
 
-REFINED_VOTING_IOU = 0.5
 BEST_REGION_SIDE = 224 / 600  # at which a region is best seen, as a fraction of the training size
 REGIONS_AT_ONCE = 300
 
@@ -133,15 +132,13 @@ class RcnnPredictor(DetectorPredictor):
             score_factors = torch.cat(factors)
             scores, boxes = _classify(views, torch.cat(proposals), score_factors)
 
-            voting_iou = None
             if self.refined:  # each region's best box is classified again, and both rounds vote
                 best_boxes = boxes[torch.arange(len(boxes)), scores.argmax(1)]
                 refined_scores, refined_boxes = _classify(views, best_boxes, score_factors)
                 scores = torch.cat([scores, refined_scores])
                 boxes = torch.cat([boxes, refined_boxes])
-                voting_iou = REFINED_VOTING_IOU
 
-            boxes, scores, labels = first_network.select(scores, boxes, voting_iou)
+            boxes, scores, labels = first_network.select(scores, boxes, self.refined)
             if first_network.mask_head is None:
                 return as_scored_boxes(boxes, scores, labels)
             masks = mean_of([view.masks(boxes, labels) for view in views])

@@ -1,4 +1,4 @@
-"""Fine-tuning a DETR with its networks frozen, and the trial of whether that suits the data.
+"""Fine-tuning a DETR with its networks frozen.
 
 The training images are read twice. The first pass gives each query's features, for the fit probe.
 The second crops the objects and the boxes that this probe proposes, for the class probe and any
@@ -8,7 +8,8 @@ mask head. `models.detection.detr.ProbedDetr` has the parts.
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -26,12 +27,13 @@ from resnetkit.models.detection import geometry
 from resnetkit.models.detection.detr import ProbedDetr, Queries
 from resnetkit.models.detection.heads import MASK_SIDE, MaskHead
 from resnetkit.runtime import Runtime
+from resnetkit.tasks.criteria import BinaryCrossEntropy, Criterion, CrossEntropy
 from resnetkit.tasks.detection.inference import DetrPredictor, ScaledInput
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import Picture
 from resnetkit.tasks.evaluation import Codec, PerImage, run_over
 from resnetkit.tasks.predictor import OFF, Batch, TorchModel
-from resnetkit.tasks.probe import LinearLayer, LogisticRegressions, PerImageLoss, Scaler
+from resnetkit.tasks.probe import LinearLayer, LogisticRegressions, Scaler
 from resnetkit.tasks.splits import fixed_sample
 from resnetkit.training import loop
 from resnetkit.training.checkpoints import Tensors
@@ -45,12 +47,6 @@ MOST_IMAGES = 5000  # whose queries are kept in memory
 MOST_MASKED_OBJECTS = 750  # whose crops' maps are
 
 PROBE_OPTIMIZER = OptimizerSettings(kind="adamw", lr=0.1, weight_decay=0)
-
-# The trial reads this many images in all. It stops after the first few if the recall is hopeless.
-TRIAL_IMAGES = 80
-FIRST_TRIAL_IMAGES = 16
-HOPELESS_RECALL = 0.6
-LEAST_RECALL = 0.8
 
 
 def fit_of(ious: Tensor) -> Tensor:
@@ -76,7 +72,7 @@ def _decode(content: bytes) -> list[Tensors]:
     return [results[position] for position in sorted(results)]
 
 
-class _Reader:
+class Reader:
     """Shows images to a forward-only copy of a DETR, as prediction does."""
 
     def __init__(self, model: Model[Any], runtime: Runtime, reporter: Reporter) -> None:
@@ -104,12 +100,12 @@ class _Reader:
         return run_over(split, self.predictor, process, codec, group, self.reporter, stage)
 
 
-def _joined(results: Sequence[Tensors]) -> Tensors:
+def joined(results: Sequence[Tensors]) -> Tensors:
     """Return the rows of all the images, one after another."""
     return {name: torch.cat([result[name] for result in results]) for name in results[0]}
 
 
-def _true_boxes(truth: Objects) -> Tensor:
+def counted_boxes(truth: Objects) -> Tensor:
     return torch.from_numpy(truth.boxes[truth.counted]).float()
 
 
@@ -128,39 +124,6 @@ def _best_matches(boxes: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
     return best_ious.masked_fill(is_in_ignored & (best_ious < POSITIVE_IOU), torch.nan), objects
 
 
-# The trial
-
-
-def untrained_recall(detr: Model[Any], train: Split, runtime: Runtime, reporter: Reporter) -> float:
-    """Return how well DETR's boxes cover the objects of some training images, from 0 to 1.
-
-    It is the mean over the classes of the fit of each object's best box, whatever DETR calls that.
-    No probe moves a box, so this bounds the mAP.
-    """
-    reader = _Reader(detr, runtime, reporter)
-    with_objects = train.where(~train.has_no_class())
-
-    def best_fits(name: str, scaled: ScaledInput) -> Tensors:
-        truth = train.objects[name]
-        queries = reader.network.queries(reader.network.body(scaled.inputs), scaled.size)
-        ious = box_iou(_true_boxes(truth), (queries.boxes / scaled.box_scale).cpu())
-        labels = torch.from_numpy(truth.labels[truth.counted])
-        return {"fits": fit_of(ious.amax(1)), "labels": labels}
-
-    is_first = fixed_sample(with_objects, FIRST_TRIAL_IMAGES)
-    is_later = fixed_sample(with_objects, TRIAL_IMAGES) & ~is_first
-    results = list(reader.read(with_objects.where(is_first), "trying DETR", best_fits).results)
-    if _mean_over_classes(results) > HOPELESS_RECALL and is_later.any():
-        results += reader.read(with_objects.where(is_later), "trying DETR", best_fits).results
-    return _mean_over_classes(results)
-
-
-def _mean_over_classes(results: Sequence[Tensors]) -> float:
-    objects = _joined(results)
-    fits, labels = objects["fits"], objects["labels"]
-    return float(np.mean([fits[labels == label].mean().item() for label in labels.unique()]))
-
-
 # Fitting
 
 
@@ -172,18 +135,18 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
         split = split.where(splitting.sample(split, MOST_IMAGES / len(split), job.recipe.seed))
         job.reporter.note(f"A DETR is fitted to a sample of {len(split):,} of the images.")
     network = model.network
-    reader = _Reader(model, job.runtime, job.reporter)
+    reader = Reader(model, job.runtime, job.reporter)
 
     queries = _remembered("queries", job, lambda: _read_queries(reader, split))
     split = split.where(~split.among(job.unreadable))
     is_known = ~queries["fits"].isnan()
     features, fits = queries["features"][is_known], queries["fits"][is_known]
-    _fit_probe(network.fit_probe, _FitLoss(), features, fits, job)
+    _fit_probe(network.fit_probe, FIT_PROBE, features, fits[:, None], job)
 
     crops = _remembered("crops", job, lambda: _read_crops(reader, network, split, queries))
     if network.mask_head is not None:
         _train_mask_head(network.mask_head, crops["maps"], crops["masks"], job)
-    _fit_probe(network.class_probe, _ClassLoss(), crops["pooled"], crops["labels"], job)
+    _fit_probe(network.class_probe, CLASS_PROBE, crops["pooled"], crops["labels"], job)
     return len(split) / float(queries["seconds"] + crops["seconds"])
 
 
@@ -193,7 +156,7 @@ def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tens
     def compute() -> Tensors:
         started = time.perf_counter()
         per_image = read()
-        return _joined(per_image.results) | {
+        return joined(per_image.results) | {
             "unreadable": pack_json(per_image.unreadable),
             "seconds": torch.tensor(time.perf_counter() - started),
         }
@@ -203,7 +166,7 @@ def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tens
     return tensors
 
 
-def _read_queries(reader: _Reader, split: Split) -> PerImage[Tensors]:
+def _read_queries(reader: Reader, split: Split) -> PerImage[Tensors]:
     """Return each image's row of `features` (Q, F), `boxes` (Q, 4) in the input, and `fits`."""
 
     def describe(name: str, scaled: ScaledInput) -> Tensors:
@@ -219,7 +182,7 @@ def _read_queries(reader: _Reader, split: Split) -> PerImage[Tensors]:
 
 
 def _read_crops(
-    reader: _Reader, network: ProbedDetr, split: Split, queries: Tensors
+    reader: Reader, network: ProbedDetr, split: Split, queries: Tensors
 ) -> PerImage[Tensors]:
     """Return the `pooled` features and `labels` of crops, and some objects' `maps` and `masks`."""
     row_of = {name: row for row, name in enumerate(split.names)}
@@ -264,7 +227,7 @@ def boxes_to_crop(proposals: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
 
     They are the true boxes, the proposals that show an object, and the best of those that do not.
     """
-    boxes = torch.cat([_true_boxes(truth), proposals])
+    boxes = torch.cat([counted_boxes(truth), proposals])
     ious, objects = _best_matches(boxes, truth)
     is_object = ious >= POSITIVE_IOU
     is_background = ious < BACKGROUND_IOU
@@ -273,40 +236,24 @@ def boxes_to_crop(proposals: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
     return boxes[is_used], objects.masked_fill(is_background, -1)[is_used]
 
 
-class _ProbeLoss(PerImageLoss, Protocol):
-    """A probe's loss, with the settings by which it is fitted."""
+class _FitCriterion(BinaryCrossEntropy):
+    """A box's fit is answered wrongly if it is put on the other side of a half."""
 
+    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return super().wrong(logits, labels > 0.5)
+
+
+@dataclass(frozen=True)
+class _ProbeSettings:
     phase: str
+    criterion: Criterion
     batch_size: int
     decay: float  # the weights' penalty, beside the summed loss and for features of unit length
 
 
-class _FitLoss:
-    """A sigmoid that learns each box's fit. It is wrong if it is on the other side of a half."""
-
-    phase = "fit"
-    batch_size = 2048
-    decay = 0.2
-
-    def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        return F.binary_cross_entropy_with_logits(logits[:, 0], targets, reduction="none")
-
-    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return (logits[:, 0] > 0) != (labels > 0.5)
-
-
-class _ClassLoss:
-    """A softmax over the classes and the background."""
-
-    phase = "network"  # reports draw the curves of the phase with this name
-    batch_size = 512
-    decay = 0.01
-
-    def loss(self, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-
-    def wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return logits.argmax(1) != labels
+FIT_PROBE = _ProbeSettings("fit", _FitCriterion(), batch_size=2048, decay=0.2)
+# Reports draw the curves of the phase that is named "network".
+CLASS_PROBE = _ProbeSettings("network", CrossEntropy(), batch_size=512, decay=0.01)
 
 
 class _Correction(LogisticRegressions):
@@ -315,9 +262,12 @@ class _Correction(LogisticRegressions):
     Its penalty then draws the sum towards that probe, so a run that goes on keeps what it knew.
     """
 
-    def __init__(self, probe: nn.Linear, loss: _ProbeLoss, features: Tensor, batch: int) -> None:
+    def __init__(
+        self, probe: nn.Linear, settings: _ProbeSettings, features: Tensor, batch_size: int
+    ) -> None:
         scaler = Scaler.fit(features, standardise=True, correction=0)
-        super().__init__(scaler, loss, probe.out_features, 0, loss.decay / len(features), batch)
+        penalty = settings.decay / len(features)
+        super().__init__(scaler, settings.criterion, probe.out_features, 0, penalty, batch_size)
         self.probe = probe.requires_grad_(False)
 
     def logits(self, features: Tensor) -> Tensor:
@@ -330,15 +280,21 @@ class _Correction(LogisticRegressions):
 
 
 def _fit_probe(
-    probe: nn.Linear, loss: _ProbeLoss, features: Tensor, targets: Tensor, job: Job[BoxRecipe]
+    probe: nn.Linear,
+    settings: _ProbeSettings,
+    features: Tensor,
+    targets: Tensor,
+    job: Job[BoxRecipe],
 ) -> None:
     """Fit `probe` in place, to a target for each row of `features`."""
     rows = len(features)
-    batch_size = max(min(loss.batch_size, rows), 2 * job.runtime.group.size)
-    correction = _Correction(probe, loss, features, batch_size).to(job.runtime.device)
+    batch_size = max(min(settings.batch_size, rows), 2 * job.runtime.group.size)
+    correction = _Correction(probe, settings, features, batch_size).to(job.runtime.device)
     columns = [features, targets, torch.ones(rows), torch.full((rows,), -1)]  # no weights or folds
     schedule = job.recipe.schedule
-    loop.train_on_rows(loss.phase, correction, columns, batch_size, PROBE_OPTIMIZER, schedule, job)
+    loop.train_on_rows(
+        settings.phase, correction, columns, batch_size, PROBE_OPTIMIZER, schedule, job
+    )
     correction.requires_grad_(False).layer().copy_to(probe)
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from pydantic import Field
 
 from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings, Frozen
-from resnetkit.config.recipes import RELATIVE_LR, Fraction, Recalls, Recipe, RecipeContext, Settings
+from resnetkit.config.recipes import Fraction, Recalls, Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data.dataset import Split
+from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.tasks.detection.boxes import centres, sides
 
 NEW_HEAD_LR = 1e-3
@@ -44,18 +44,16 @@ NEUTRAL_KEYS = {
     "recall",
     *Recipe.keys_of("data", "execution") - {"batch_size", "micro_batch", "size"},
 }
-DETR_KEYS = NEUTRAL_KEYS | {
+DETR_MASK_KEYS = {"batch_size", "lr", "channels"}  # which only a DETR's mask head has
+DETR_KEYS = {
     "model",
     "crop_model",
     "design",
     "steps",
     "epochs",
-    "batch_size",
-    "lr",
     "size",
     "long_side",
     "proposals",
-    "channels",
     "nms",
     "max_objects",
 }
@@ -155,6 +153,7 @@ class BoxData:
     centres: np.ndarray  # (objects, 2)
     labels: np.ndarray  # (objects,)
     for_localizer: bool = False
+    has_masks: bool = False
 
     @classmethod
     def of(cls, split: Split, for_localizer: bool = False) -> Self:
@@ -168,6 +167,7 @@ class BoxData:
             centres=centres(boxes),
             labels=np.concatenate([truth.labels[truth.counted] for truth in truths]),
             for_localizer=for_localizer,
+            has_masks=split.label_kind is LabelKind.MASKS,
         )
 
     def in_tiles(self, tile: int) -> Self:
@@ -257,6 +257,14 @@ def resolve(
             f"so its pyramid takes levels={stages}."
         )
     return recipe
+
+
+def shaping_keys(user_settings: Settings) -> set[str]:
+    """Return the keys of the user's settings that do not suit every design."""
+    keys = user_settings.keys() - NEUTRAL_KEYS
+    if user_settings.get("mirror", "none") != "none":  # a DETR sees each image once
+        keys.add("mirror")
+    return keys
 
 
 def asks_for_detr(user_settings: Settings) -> bool:
@@ -359,7 +367,7 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
         "batch_size": hardware.batch_size,
         "optimizer": "adamw",
         "lr": NEW_HEAD_LR,
-        "backbone_rate": _backbone_rate(context, NEW_HEAD_LR),
+        "backbone_rate": context.backbone_rate(NEW_HEAD_LR),
         "weight_decay": 0.05,
         "schedule": "linear",
         "evaluations": 0,
@@ -399,12 +407,15 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
 
 def _detr(data: BoxData, start: DetectorSettings, user_settings: Settings) -> Settings:
     """Return what `finetune` is for a DETR. The optimizer and the batch are the mask head's."""
-    other_keys = user_settings.keys() - DETR_KEYS
+    other_keys = shaping_keys(user_settings) - DETR_KEYS
+    if data.has_masks:
+        other_keys -= DETR_MASK_KEYS
     if other_keys:
         raise ResnetkitError(
             f"A DETR stays frozen, so '{min(other_keys)}' does not apply. Leave it out, or add "
             "--set design=pyramid to train Faster R-CNN on its backbone."
         )
+    assert start.transformer
     size = user_settings.get("size") or detr_size(data)
     return {
         "design": "detr",
@@ -421,7 +432,7 @@ def _detr(data: BoxData, start: DetectorSettings, user_settings: Settings) -> Se
         "long_side": _fitted_long_side(data, size),
         "region_size": start.region_size,
         "channels": start.channels,
-        "proposals": min(MAX_BOXES, max(8, 2 * data.most_objects)),
+        "proposals": start.transformer.queries,
         "nms": 0.5,
         "max_objects": _max_objects(data),
     }
@@ -548,16 +559,6 @@ def _small_side(object_sides: np.ndarray, labels: np.ndarray) -> float:
 # Fitting to the starting weights
 
 
-def _backbone_rate(context: RecipeContext, lr: float) -> float:
-    """Return the backbone's learning rate as a fraction of `lr`, to two digits.
-
-    Adam's step ignores the size of the weights, which differs tenfold between published models.
-    """
-    if not context.filter_scale:  # it starts from random weights
-        return 1
-    return float(f"{min(1, RELATIVE_LR * context.filter_scale / lr):.2g}")
-
-
 def _inherited_settings(
     start: DetectorSettings, context: RecipeContext, defaults: Settings, user_settings: Settings
 ) -> Settings:
@@ -579,7 +580,7 @@ def _inherited_settings(
     settings = start.model_dump(include=keys)
     if is_finetune:
         settings["lr"] = TRAINED_HEAD_LR
-        settings["backbone_rate"] = _backbone_rate(context, TRAINED_HEAD_LR)
+        settings["backbone_rate"] = context.backbone_rate(TRAINED_HEAD_LR)
         if start.conventions == "torchvision":
             settings["box_loss"] = "sampled"  # which its heads were trained by
     return settings

@@ -9,7 +9,6 @@ from torch import nn
 
 from resnetkit.config.card import Card, Detection
 from resnetkit.core.errors import ResnetkitError
-from resnetkit.data import classes as class_names
 from resnetkit.data.dataset import Split
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.detr import Detr, ProbedDetr
@@ -115,11 +114,11 @@ def _inherit(network: nn.Module, card: Card, start: Model[Any]) -> None:
         if same_classes and not source.settings.unused_scores:
             _widen_for_context(source.siblings, network.siblings)
         else:
-            positions = class_names.match(card.classes, start.card.classes)
-            _copy_known_classes(source, network, positions)
+            _copy_known_classes(source, network, backbones.known_labels(card, start.card))
     elif isinstance(network, ProbedDetr) and isinstance(source, ProbedDetr):
-        positions = class_names.match(card.classes, start.card.classes)
-        _copy_outputs(source.class_probe, network.class_probe, _known(positions) | BACKGROUND)
+        labels = backbones.known_labels(card, start.card)
+        if labels:
+            backbones.copy_outputs(source.class_probe, network.class_probe, labels | BACKGROUND)
 
 
 def _per_class_parts(network: nn.Module) -> tuple[str, ...]:
@@ -143,32 +142,13 @@ def _widen_for_context(source: BoxPredictor, target: BoxPredictor) -> None:
             wide.weight.copy_(torch.cat([narrow.weight, torch.zeros_like(narrow.weight)], 1))
 
 
-@torch.no_grad()
-def _copy_known_classes(source: Detector, target: Detector, positions: list[int]) -> None:
-    """Copy the outputs of the classes that both know. `positions` are labels in `source`, or -1."""
-    labels = _known(positions)
+def _copy_known_classes(source: Detector, target: Detector, labels: dict[int, int]) -> None:
+    """Copy the outputs of the classes that both know. `labels` maps target to source."""
     if not labels:
         return
-    _copy_outputs(source.siblings.scores, target.siblings.scores, labels | BACKGROUND)
-    _copy_outputs(source.siblings.deltas, target.siblings.deltas, labels, outputs_per_class=4)
+    old, new = source.siblings, target.siblings
+    backbones.copy_outputs(old.scores, new.scores, labels | BACKGROUND)
+    backbones.copy_outputs(old.deltas, new.deltas, labels, outputs_per_class=4)
     source_masks, target_masks = source.mask_head, target.mask_head
     if source_masks and target_masks and source_masks.per_class and target_masks.per_class:
-        _copy_outputs(source_masks[-1], target_masks[-1], labels)
-
-
-def _known(positions: list[int]) -> dict[int, int]:
-    """Return the label in the source of each class that it has."""
-    return {label: position for label, position in enumerate(positions) if position >= 0}
-
-
-@torch.no_grad()
-def _copy_outputs(
-    source: nn.Module, target: nn.Module, labels: dict[int, int], outputs_per_class: int = 1
-) -> None:
-    """Copy some classes' rows of a layer, if its inputs match. `labels` maps target to source."""
-    if source.get_parameter("weight").shape[1:] != target.get_parameter("weight").shape[1:]:
-        return
-    for name in ("weight", "bias"):
-        source_rows = source.get_parameter(name).unflatten(0, (-1, outputs_per_class))
-        target_rows = target.get_parameter(name).unflatten(0, (-1, outputs_per_class))
-        target_rows[list(labels)] = source_rows[list(labels.values())]
+        backbones.copy_outputs(source_masks[-1], target_masks[-1], labels)

@@ -25,7 +25,7 @@ from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
 from resnetkit.tasks import backbones, continuing, planning, recall, timing
-from resnetkit.tasks.detection import batches, losses, probing, recipes, starting
+from resnetkit.tasks.detection import batches, detr_trial, losses, probing, recipes, starting
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.predictor import Detections
 from resnetkit.tasks.detection.recipes import BoxData, BoxRecipe
@@ -47,10 +47,6 @@ from resnetkit.weights.file import Model
 RUNS_FOR_RESNET50 = 3
 DETR_WEIGHTS = catalogue.PUBLISHED["detr"].address
 CROP_MODEL = catalogue.WEIGHTS["resnet50_clip"]
-# DETR is tried on data within these limits. With more, Faster R-CNN has enough to learn its own
-# boxes from, and every object would cost DETR a crop.
-DETR_TRIAL_IMAGES = range(32, 1001)
-DETR_TRIAL_OBJECTS = 3000
 
 BoxPlan = TrainingPlan[BoxRecipe]
 BoxDraft = planning.Draft[BoxRecipe]
@@ -74,14 +70,20 @@ class BoxTrainer(Trainer[BoxPlan]):
 
         load_start = functools.partial(self._load_start, settings=setup.overrides)
         name = choose("recipe for boxes", setup.overrides.get("name", FINETUNE), [*recipes.RECIPES])
-        model = self._choose_model(name)
-        draft = planning.first_draft(setup, self._resolve, name, model, load_start(model))
+        model = self._asked_model()
+        if model is not None:
+            draft = planning.first_draft(setup, self._resolve, name, model, load_start(model))
+        else:  # no weights are fetched until the data has shown which suit it
+            architecture = backbones.default_architecture(setup)
+            draft = planning.first_draft(setup, self._resolve, name, architecture)
         if planning.continues_users_model(draft):
             if not setup.overrides.get("classes"):
                 planning.refuse_forgetting(setup, draft)
             draft = draft.keeping(self._sizes_of_start(draft))
         data = planning.check_and_divide(setup, draft, thumbnail_side=_thumbnail_side(draft.recipe))
-        draft = self._with_best_start(planning.adapt_to_data(setup, draft, data), data)
+        draft = planning.adapt_to_data(setup, draft, data)
+        if model is None and draft.recipe.training.pretrained:
+            draft = self._with_default_start(draft, data)
         splits = self._splits(data, draft.recipe)
         self._check_recall(draft.recipe, splits)
         if draft.recipe.schedule.minutes:
@@ -128,10 +130,11 @@ class BoxTrainer(Trainer[BoxPlan]):
         """Return the training images that the network can learn from."""
         return train
 
-    def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
-        """Return `draft`, or one with other starting weights that suit the data better."""
-        backbones.note_choice(self.setup, draft.recipe.model)
-        return draft
+    def _with_default_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
+        """Return `draft`, which has only an architecture, with weights to start from."""
+        model = catalogue.WEIGHTS[draft.recipe.model]
+        backbones.note_choice(self.setup, model)
+        return draft.with_weights(model, self._load_start(model, self.setup.overrides))
 
     def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
         """Return the settings that make the best of `--minutes`."""
@@ -151,12 +154,12 @@ class BoxTrainer(Trainer[BoxPlan]):
 
     # The steps of `plan`
 
-    def _choose_model(self, recipe_name: str) -> str:
+    def _asked_model(self) -> str | None:
+        """Return the model that the user's settings ask for, if they do."""
         overrides = self.setup.overrides
         if overrides.get("model") is None and recipes.asks_for_detr(overrides):
             return DETR_WEIGHTS
-        larger = self.runtime.accelerated or recipe_name == "paper"
-        return backbones.choose_model(self.setup, larger)
+        return overrides.get("model")
 
     def _load_start(self, model: str, settings: Settings) -> Model[Any] | None:
         return backbones.load_start(self.setup, model, settings)
@@ -273,36 +276,29 @@ class DetectorTrainer(BoxTrainer):
             )
         return detr
 
-    def _with_best_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
-        """Return the draft for DETR, if the choice is ours and its boxes suit the objects."""
-        if draft.recipe.detector.design == "detr":
-            return draft
-        detr = None
-        if self._may_try_detr(draft.recipe):
-            detr = self._detr_by_trial(self._splits(data, draft.recipe).train.uncached())
-        if not detr:
-            return super()._with_best_start(draft, data)
-        return draft.with_weights(DETR_WEIGHTS, detr)
+    def _with_default_start(self, draft: BoxDraft, data: DividedData) -> BoxDraft:
+        """Return the draft for DETR if its boxes suit the objects, or else for Faster R-CNN."""
+        if "design" not in self.setup.overrides:
+            detr = self._detr_by_trial(draft.recipe, data)
+            if detr:
+                return draft.with_weights(DETR_WEIGHTS, detr)
+        return super()._with_default_start(draft, data)
 
-    def _may_try_detr(self, recipe: BoxRecipe) -> bool:
-        is_default = recipe.name == FINETUNE and self.setup.overrides.keys() <= recipes.NEUTRAL_KEYS
-        return is_default and not recipe.detector.tile and not self.runtime.accelerated
-
-    def _detr_by_trial(self, train: Split) -> Model[Any] | None:
+    def _detr_by_trial(self, recipe: BoxRecipe, data: DividedData) -> Model[Any] | None:
         """Return DETR as the start if its boxes cover the objects well enough, and say which."""
-        boxes = BoxData.of(train)
-        if len(train) not in DETR_TRIAL_IMAGES or len(boxes.labels) > DETR_TRIAL_OBJECTS:
-            return None
         note = self.reporter.note
+        train = self._splits(data, recipe).train.uncached()
+        objection = detr_trial.objection(recipe, self.setup.overrides, train, self.runtime)
+        if objection:
+            note(f"This trains Faster R-CNN with no trial of DETR, since {objection}.")
+            return None
         detr = self.if_available(lambda: self.setup.loader.starting_weights(DETR_WEIGHTS))
         if not detr:
             note(f"{DETR_WEIGHTS} could not be fetched for a trial, so this trains Faster R-CNN.")
             return None
-        sized = detr.card.preprocessing.changed(size=recipes.detr_size(boxes))
-        tried = replace(detr, card=detr.card.changed(preprocessing=sized))
-        recall = probing.untrained_recall(tried, train, self.runtime, self.reporter)
-        finding = f"DETR's boxes have a recall of {recall:.0%} on a sample of the training images"
-        if recall < probing.LEAST_RECALL:
+        covered = detr_trial.untrained_recall(detr, train, self.runtime, self.reporter)
+        finding = f"DETR's boxes have a recall of {covered:.0%} on a sample of the training images"
+        if covered < detr_trial.LEAST_RECALL:
             note(f"{finding}. That is too low, so this trains Faster R-CNN. --model detr insists.")
             return None
 

@@ -1,26 +1,16 @@
 """Class maps as pictures: a palette PNG, and a tint over the image. This imports no torch."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from resnetkit.data.dataset import Split
-from resnetkit.data.pictures import Colour, InputPreview, class_colour
+from resnetkit.data.pictures import BLACK, Colour, InputPreview, class_colour
 from resnetkit.data.regions import IGNORED
 
 OPACITY = 140  # of 255
-BLACK, WHITE = (0, 0, 0), (255, 255, 255)
-BACKGROUND = re.compile(r"_*(background|bg|0)_*", re.IGNORECASE)
-
-
-def class_colours(classes: Sequence[str]) -> list[Colour]:
-    """Return each class's colour. A background's is black, which stands for no tint."""
-    colours = [class_colour(label, brightness=1 - label % 3 / 5) for label in range(len(classes))]
-    if BACKGROUND.fullmatch(classes[0]):
-        colours[0] = BLACK
-    return colours
+WHITE = (255, 255, 255)
 
 
 def css(colour: Colour) -> str:

@@ -13,7 +13,7 @@ from PIL import Image
 from resnetkit.core.errors import ResnetkitError, UnreadableImage
 from resnetkit.data import regions
 from resnetkit.data.dataset import Split
-from resnetkit.data.pictures import base64_jpeg
+from resnetkit.data.pictures import base64_jpeg, mask_colours
 from resnetkit.results import ClassScore, Evaluation, Findings, Mistake, PicturedMistake
 from resnetkit.tasks.evaluation import AS_ARRAY, Evaluator, PerImage
 from resnetkit.tasks.predictor import Batch
@@ -112,7 +112,7 @@ class PixelEvaluator(Evaluator[ScaledImage, np.ndarray]):
         np.fill_diagonal(costs, 0)
         label, answer = np.unravel_index(costs.argmax(), costs.shape)
 
-        colours, step = drawing.class_colours(classes), picture.width + PICTURE_GAP
+        colours, step = mask_colours(classes), picture.width + PICTURE_GAP
         row = Image.new("RGB", (3 * step - PICTURE_GAP, picture.height), "white")
         row.paste(picture)
         row.paste(drawing.tinted(picture, truth, colours), (step, 0))

@@ -21,10 +21,9 @@ class PixelLoss(StaticObjective):
         self.dice_weight = dice_weight
 
     def forward(
-        self, inputs: Tensor, class_maps: Tensor, fraction: Tensor, images: Tensor | None = None
+        self, images: Tensor, class_maps: Tensor, fraction: Tensor, first_maps: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`inputs` are the images; or, if those are given too, their maps from the first stage."""
-        logits = self.network(inputs) if images is None else self.network(images, inputs)
+        logits = self.network(images, first_maps)
         with torch.autocast(logits.device.type, enabled=False):
             # (classes, pixels): with few classes, a softmax across planes is much the faster.
             log_scores = logits.transpose(0, 1).flatten(1).contiguous().float().log_softmax(0)

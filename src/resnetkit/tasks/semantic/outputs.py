@@ -9,6 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from resnetkit.core.files import write_atomically
 from resnetkit.data import decode
+from resnetkit.data.pictures import mask_colours
 from resnetkit.data.predicted import MASK_KEY
 from resnetkit.results import Prediction
 from resnetkit.tasks.outputs import PredictionJob, PredictionTable, Row, Writer
@@ -39,7 +40,7 @@ class MaskFiles(Writer):
     def __init__(self, target: Path, job: PredictionJob) -> None:
         super().__init__(target, job)
         classes = job.predictor.card.classes
-        self.colours = drawing.class_colours(classes)
+        self.colours = mask_colours(classes)
         # This also marks the mask as a prediction, which must never score a model.
         self.metadata = PngInfo()
         self.metadata.add_itxt(MASK_KEY, "\n".join(" ".join(name.split()) for name in classes))

@@ -17,7 +17,7 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, counted
 from resnetkit.data import masks, regions
-from resnetkit.data.pictures import Overlay
+from resnetkit.data.pictures import Overlay, mask_colours
 from resnetkit.data.transforms.preprocess import GREY
 from resnetkit.data.workers import chunks
 from resnetkit.results import Prediction
@@ -85,7 +85,7 @@ class PixelPredictor(Predictor[ScaledImage, Segmented]):
         )
 
     def overlay(self, picture: Image.Image, output: Segmented) -> Overlay:
-        colours = drawing.class_colours(self.card.classes)
+        colours = mask_colours(self.card.classes)
         tinted = drawing.tinted(picture, output.class_map, colours)
         return Overlay(tinted, dict(zip(self.card.classes, map(drawing.css, colours), strict=True)))
 

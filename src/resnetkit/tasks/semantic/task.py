@@ -9,7 +9,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import regions
 from resnetkit.data.dataset import Dataset, LabelKind
-from resnetkit.data.pictures import InputPreview
+from resnetkit.data.pictures import InputPreview, mask_colours
 from resnetkit.results import ClassScore, Evaluation, Findings, Prediction
 from resnetkit.tasks.outputs import WriterFactory
 from resnetkit.tasks.predictor import CENTER, Member, TestOptions, parse_tiles
@@ -93,7 +93,7 @@ class Semantic(Task):
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         names = [score.label for score in result.per_class]
-        colours = map(drawing.css, drawing.class_colours(names)) if names else ()
+        colours = map(drawing.css, mask_colours(names)) if names else ()
         values = {
             "classes": _weakest_first(result),
             "colours": dict(zip(names, colours, strict=True)),

@@ -2,20 +2,18 @@
 
 import functools
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from resnetkit.config.card import Card, Segmentation
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import choose, counted
 from resnetkit.core.progress import Reporter
-from resnetkit.data import classes as class_names
 from resnetkit.data.checks.inspection import training_split
 from resnetkit.data.dataset import Split
+from resnetkit.data.regions import UNNAMED
 from resnetkit.models.segmenter import Segmenter
 from resnetkit.runtime import seeded
 from resnetkit.tasks import backbones, continuing, planning, timing
@@ -31,7 +29,6 @@ from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
 from resnetkit.training import loop
 from resnetkit.training.job import Job
-from resnetkit.training.micro_batches import MicroBatch
 from resnetkit.training.optimizers import SlowBackbone
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights.file import Model
@@ -69,7 +66,7 @@ class PixelTrainer(Trainer[PixelPlan]):
 
         load_start = functools.partial(backbones.load_start, setup, settings=setup.overrides)
         name = choose("recipe for pixels", setup.overrides.get("name", FINETUNE), recipes.RECIPES)
-        model = backbones.choose_model(setup, larger=self.runtime.accelerated)
+        model = backbones.choose_model(setup)
         backbones.note_choice(setup, model)
         listed = PixelData.of(training_split(self.dataset))
         resolve = functools.partial(_resolve, listed)
@@ -119,6 +116,8 @@ class PixelTrainer(Trainer[PixelPlan]):
         if not (card and card.segmentation and continuing.shares_classes(card, classes)):
             return draft
         planning.refuse_forgetting(self.setup, draft)
+        if all(map(UNNAMED.fullmatch, classes)):  # any two sets of masks may have 0 and 255
+            return draft
         shape = card.segmentation.model_dump(include=PixelRecipe.keys_of("decoder"))
         return draft.keeping(shape | {"size": card.preprocessing.size})
 
@@ -185,7 +184,6 @@ def _splits(data: DividedData) -> Splits:
     return replace(splits, held_out=labelled)
 
 
-@torch.no_grad()
 def _inherit(network: Segmenter, card: Card, start: Model[Any]) -> None:
     """Copy any model's encoder. A model for pixels also gives its decoder, and its classes."""
     backbones.copy_backbone(start.network, network.body)
@@ -193,17 +191,9 @@ def _inherit(network: Segmenter, card: Card, start: Model[Any]) -> None:
         return
     source, target = start.network.decoder, network.decoder
     backbones.copy_matching(source, target, skipped=("classifier.",))
-    positions = torch.tensor(class_names.match(card.classes, start.card.classes))
-    is_known = positions >= 0
-    for name in ("weight", "bias"):
-        source_rows = source.classifier.get_parameter(name).unflatten(
-            0, (-1, source.subdivision**2)
-        )
-        target_rows = target.classifier.get_parameter(name).unflatten(
-            0, (-1, target.subdivision**2)
-        )
-        if source_rows.shape[1:] == target_rows.shape[1:]:
-            target_rows[is_known] = source_rows[positions[is_known]]
+    if source.subdivision == target.subdivision:
+        labels = backbones.known_labels(card, start.card)
+        backbones.copy_outputs(source.classifier, target.classifier, labels, target.subdivision**2)
 
 
 def _phase(model: Model[Segmenter], batcher: CropBatcher, job: PixelJob) -> loop.Phase:
@@ -214,14 +204,10 @@ def _phase(model: Model[Segmenter], batcher: CropBatcher, job: PixelJob) -> loop
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1 / min(NORM_BATCHES, max(1, recipe.schedule.steps / 10))
 
-    def with_images_twice(start: int) -> Iterator[list[MicroBatch]]:
-        for micro_batches in batcher(start):
-            yield [(images, *rest, images) for images, *rest in micro_batches]
-
     stream: BatchStream = batcher
     if recipe.freezing.stages:
         # The first stage then runs ahead of the loss, at the speed of `predict`.
-        stream = through_frozen_prefix(body.prefix(1), with_images_twice, job.runtime)
+        stream = through_frozen_prefix(body.prefix(1), batcher, job.runtime, keeps_inputs=True)
     return loop.Phase(
         "network",
         PixelLoss(model.network, recipe.training.dice),
