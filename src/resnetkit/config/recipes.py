@@ -114,6 +114,15 @@ class RecipeContext:
             return 1
         return float(f"{min(1, RELATIVE_LR * self.filter_scale / lr):.2g}")
 
+    def refuse_unfit_for_backbone(self, user_settings: Settings) -> None:
+        """Stop at what only a classifier can have."""
+        if self.architecture.stem == "whitening":
+            raise ResnetkitError(
+                f"{self.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
+            )
+        if user_settings.get("optimizer") == "muon":
+            raise ResnetkitError("optimizer=muon is for classifiers. Give sgd or adamw.")
+
 
 class _FlatKey(NamedTuple):
     """Where one of the keys that users see is kept."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from resnetkit.config.card import Card
-from resnetkit.models.detection.backbone import Backbone
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.layers import ConvNorm
 
 DETAIL_STRIDE = 2  # of a level that reads the pixels themselves, for what the stem's pooling loses
@@ -25,7 +25,7 @@ class Segmenter(nn.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         assert card.segmentation
-        self.body = Backbone(card.spec, "pyramid", levels=len(card.spec.blocks))
+        self.body = Backbone(card.spec, levels=len(card.spec.blocks))
         self.decoder = Decoder(
             self.body, card.segmentation.channels, card.segmentation.stride, len(card.classes)
         )

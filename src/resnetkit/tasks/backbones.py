@@ -10,7 +10,7 @@ from resnetkit.config.recipes import Recipe, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.core.short_paths import ShortPaths
 from resnetkit.data import classes as class_names
-from resnetkit.models.detection.backbone import Backbone
+from resnetkit.models.backbone import Backbone
 from resnetkit.tasks.trainer import TrainingSetup
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model

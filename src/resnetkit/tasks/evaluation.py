@@ -21,6 +21,7 @@ from resnetkit.data.dataset import Split
 from resnetkit.data.workers import chunks
 from resnetkit.results import Evaluation, Findings
 from resnetkit.runtime.group import ProcessGroup
+from resnetkit.tasks.outputs import Table
 from resnetkit.tasks.predictor import Batch, ImageLoader, Predictor
 
 VALIDATING = "validating"  # stages of the progress
@@ -173,6 +174,10 @@ class Evaluator(abc.ABC, Generic[P, R]):
     def findings(self, per_image: PerImage[R]) -> Findings:
         """Return what a report shows beyond the figures. It may be slow."""
         return Findings(coverage=[], mistakes=[])
+
+    def table(self, name: str, per_image: PerImage[R]) -> Table | None:
+        """Return the rows of predictions.csv, if the task has any for the split called `name`."""
+        return None
 
     def run(self, name: str, split: Split, group: ProcessGroup, reporter: Reporter) -> PerImage[R]:
         """Return the result of every readable image of the split called `name`."""

@@ -17,6 +17,7 @@ from resnetkit.data.dataset import Split
 from resnetkit.results import ExportResult
 
 CHECKED_IMAGES = 24  # on which an export is compared with its model
+SCORE_TOLERANCE = 1e-3  # between their scores of a box, a mask or a pixel
 Outputs = dict[str, np.ndarray]  # a graph's, by name, with a row for each image
 
 
@@ -74,6 +75,11 @@ class Exportable(abc.ABC):
     def int8_checks(self) -> Int8Checks:
         """Return how to judge a quantised export, or refuse if the task has none."""
         raise ResnetkitError("--int8 is for classifiers, and this model is not one. Leave it out.")
+
+
+def checked_indices(split: Split) -> list[int]:
+    """Return which of the images an export is compared on."""
+    return np.random.default_rng(0).permutation(len(split))[:CHECKED_IMAGES].tolist()
 
 
 def blotches(size: int) -> np.ndarray:

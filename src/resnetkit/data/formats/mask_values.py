@@ -93,9 +93,9 @@ def _is_smoothed(pixels: np.ndarray) -> bool:
     steps = run_count = 0
     for lines in (pixels[::4], pixels.T[::4]):
         values, lengths = regions.runs(lines)
-        steps += np.count_nonzero((lengths[1:-1] == 1) & (values[:-2] != values[2:]))
+        steps += int(np.count_nonzero((lengths[1:-1] == 1) & (values[:-2] != values[2:])))
         run_count += len(values)
-    return bool(steps > SMOOTHED * run_count)
+    return steps > SMOOTHED * run_count
 
 
 def _areas(pixels: np.ndarray) -> Counter[int]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork, box_iou
 
 from resnetkit.config.card import Card
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.detection import geometry
-from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.conventions import CONVENTIONS
 from resnetkit.models.detection.heads import MASK_SIDE, BoxHead, BoxPredictor, MaskHead
 from resnetkit.models.detection.pooling import Pooler, Regions
@@ -69,14 +69,14 @@ class Detector(nn.Module):
         self.pyramid: Pyramid | None = None
         self.hidden: BoxHead | None = None
         if settings.design == "pyramid":
-            self.body = Backbone(card.spec, settings.design, settings.pyramid_stages)
+            self.body = Backbone(card.spec, settings.pyramid_stages)
             self.pyramid = Pyramid(self.body, settings.channels, settings.levels)
             self.hidden = BoxHead(settings)
             strides = self.pyramid.strides
             channels = settings.channels
             features = self.hidden.out_features
         else:
-            self.body = Backbone(card.spec, settings.design)
+            self.body = Backbone(card.spec, for_regions=True)
             strides = self.body.strides
             channels = self.body.channels[0]
             features = self.body.region_channels

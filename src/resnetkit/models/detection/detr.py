@@ -14,8 +14,8 @@ from torchvision.ops import box_convert
 
 from resnetkit.config.architectures import Architecture, parse
 from resnetkit.config.card import Card
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.detection import geometry
-from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import LOWEST_SCORE
 from resnetkit.models.detection.heads import MASK_SIDE, MaskHead
 from resnetkit.models.detection.pooling import Regions, box_means, roi_align
@@ -41,7 +41,7 @@ class QueryNetwork(nn.Module):
         assert card.detection and card.detection.transformer
         self.settings = card.detection
         shape = card.detection.transformer
-        self.body = Backbone(card.spec, "detr", levels)
+        self.body = Backbone(card.spec, levels)
         self.transformer = Transformer(self.body.channels[-1], shape)
         self.box_layers = nn.Sequential(
             nn.Linear(shape.width, shape.width),
@@ -105,7 +105,7 @@ class CropNetwork(nn.Module):
     def __init__(self, spec: Architecture, side: int) -> None:
         super().__init__()
         shortened = replace(spec, blocks=spec.blocks[:-1], widths=spec.widths[:-1], head="average")
-        self.body = Backbone(shortened, "detr", self.LEVELS)
+        self.body = Backbone(shortened, self.LEVELS)
         self.side = side
         self.channels = self.body.channels
         # These take the detector's normalised colours to the ones that the backbone learnt on.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from resnetkit.config.card import Card
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.detection import geometry
-from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.heads import BoxPredictor
 from resnetkit.models.heads import AverageHead
 
@@ -36,7 +36,7 @@ class ClassRpn(nn.Module):
         self.classes = len(card.classes)
         outputs_per_cell = len(settings.anchor_sizes) * len(settings.anchor_ratios) * self.classes
 
-        self.body = Backbone(card.spec, settings.design)
+        self.body = Backbone(card.spec)
         self.head = AverageHead(self.body.channels[0], self.classes)
         self.hidden = nn.Conv2d(self.body.channels[0], settings.channels, 3, padding=1)
         self.scores = nn.Conv2d(settings.channels, outputs_per_cell, 1)
@@ -75,7 +75,7 @@ class Rcnn(nn.Module):
     def __init__(self, card: Card) -> None:
         super().__init__()
         classes = len(card.classes)
-        self.body = Backbone(card.spec, "per-class")
+        self.body = Backbone(card.spec)
         self.siblings = BoxPredictor(self.body.channels[0], scores=classes, classes=classes)
 
     def forward(

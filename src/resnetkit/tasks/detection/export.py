@@ -17,7 +17,13 @@ from resnetkit.tasks.detection.boxes import ScoredBoxes
 from resnetkit.tasks.detection.inference import as_scored_boxes
 from resnetkit.tasks.detection.predictor import EXPORT_INPUT, export_outputs
 from resnetkit.tasks.detection.resizing import MIN_INPUT_SIDE, Picture, input_pixels
-from resnetkit.tasks.exportable import CHECKED_IMAGES, Exportable, Signature, blotches
+from resnetkit.tasks.exportable import (
+    SCORE_TOLERANCE,
+    Exportable,
+    Signature,
+    blotches,
+    checked_indices,
+)
 from resnetkit.weights.file import Model
 
 MAX_INPUT_SIDE = 4096
@@ -25,7 +31,6 @@ TIMED_SHAPE = (4, 3)  # the width to the height of the picture that gives the la
 TRACED_SIZE = (288, 224)
 CHECKED_SHAPES = [(4, 3), (3, 4), (1, 1), (7, 2)]  # of the made-up pictures: width to height
 BOX_TOLERANCE = 0.1  # in pixels
-SCORE_TOLERANCE = 1e-3  # for masks too
 MIN_AGREEMENT = 0.95  # of the objects, since rounding can tip NMS between two that are nearly tied
 
 
@@ -93,7 +98,7 @@ def _checked_inputs(card: Card, split: Split | None) -> Iterator[np.ndarray]:
         yield input_pixels(Picture(Image.fromarray(pixels), shape), card)
     if split is None:
         return
-    for index in np.random.default_rng(0).permutation(len(split))[:CHECKED_IMAGES]:
+    for index in checked_indices(split):
         try:
             picture = Picture(split.image(index, size), split.original_size(index))
         except UnreadableImage:

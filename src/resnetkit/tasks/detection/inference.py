@@ -17,8 +17,8 @@ from torchvision.ops import box_area
 from resnetkit.backends import choosing
 from resnetkit.config.card import Card
 from resnetkit.data.transforms.normalize import Normalize
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.detection import geometry
-from resnetkit.models.detection.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.pooling import Regions
 from resnetkit.runtime import torch_defaults

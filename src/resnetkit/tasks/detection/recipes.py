@@ -13,7 +13,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, DetectorSettings, Frozen
+from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, Detection, DetectorSettings, Frozen
 from resnetkit.config.recipes import Fraction, Recalls, Recipe, RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import LabelKind, Split
@@ -203,7 +203,7 @@ def resolve(
     user_settings: Settings,
     context: RecipeContext,
     data: BoxData,
-    start: DetectorSettings | None = None,
+    start: Detection | None = None,
 ) -> BoxRecipe:
     """Return the defaults of the recipe that `user_settings` names, overridden by the rest.
 
@@ -279,12 +279,7 @@ def stays_detr(user_settings: Settings, start: DetectorSettings | None) -> bool:
 
 
 def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data: BoxData) -> None:
-    if context.architecture.stem == "whitening":
-        raise ResnetkitError(
-            f"{context.architecture.name} cannot be a backbone. Give a ResNet or a VGG."
-        )
-    if user_settings.get("optimizer") == "muon":
-        raise ResnetkitError("Networks for boxes train with optimizer=sgd or optimizer=adamw.")
+    context.refuse_unfit_for_backbone(user_settings)
     detector_keys = DETECTOR_ONLY_KEYS & user_settings.keys()
     if data.for_localizer and detector_keys:
         raise ResnetkitError(
@@ -405,7 +400,7 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
     return settings | {"regions": min(512, regions)}
 
 
-def _detr(data: BoxData, start: DetectorSettings, user_settings: Settings) -> Settings:
+def _detr(data: BoxData, start: Detection, user_settings: Settings) -> Settings:
     """Return what `finetune` is for a DETR. The optimizer and the batch are the mask head's."""
     other_keys = shaping_keys(user_settings) - DETR_KEYS
     if data.has_masks:

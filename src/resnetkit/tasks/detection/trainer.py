@@ -16,25 +16,24 @@ from torch import nn
 
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import ResnetkitError, choose
-from resnetkit.core.progress import Reporter
 from resnetkit.data.dataset import Split
-from resnetkit.models.detection.backbone import Backbone
+from resnetkit.models.backbone import Backbone
 from resnetkit.models.detection.detector import Detector
 from resnetkit.models.detection.detr import ProbedDetr
 from resnetkit.models.detection.localizer import Localizer
 from resnetkit.results import Evaluation
 from resnetkit.results.runs import Run
 from resnetkit.tasks import backbones, continuing, planning, recall, timing
+from resnetkit.tasks.backbone_trainer import BackboneTrainer
 from resnetkit.tasks.detection import batches, detr_trial, losses, probing, recipes, starting
 from resnetkit.tasks.detection.evaluator import BoxEvaluator
 from resnetkit.tasks.detection.predictor import Detections
 from resnetkit.tasks.detection.recipes import BoxData, BoxRecipe
 from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.predictor import TestOptions, TorchModel
-from resnetkit.tasks.protocol import Task
 from resnetkit.tasks.splits import DividedData, Splits, divide
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
-from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
+from resnetkit.tasks.trainer import FINETUNE, TrainingPlan
 from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.optimizers import SlowBackbone
@@ -53,12 +52,8 @@ BoxDraft = planning.Draft[BoxRecipe]
 BoxJob = Job[BoxRecipe]
 
 
-class BoxTrainer(Trainer[BoxPlan]):
+class BoxTrainer(BackboneTrainer[BoxPlan, BoxEvaluator]):
     """What training a detector and a localizer have in common."""
-
-    def __init__(self, task: Task, setup: TrainingSetup) -> None:
-        super().__init__(setup)
-        self.task = task
 
     def plan(self) -> BoxPlan:
         setup = self.setup
@@ -91,36 +86,11 @@ class BoxTrainer(Trainer[BoxPlan]):
             draft = budget.settle(self._choices_for_minutes(budget))
         return BoxPlan(recipe=draft.recipe, data=data, splits=splits, start=draft.start)
 
-    def fit(self, plan: BoxPlan, job: BoxJob) -> Fitted:
-        self._announce(job.recipe)
-        model = self._initial_model(plan.splits, job.recipe, plan.start)
-        images_per_second = self._train(model, plan.splits, job)
-        model.network.eval()
-
-        name, split = plan.splits.final
-        if not split.labels.any():
-            return Fitted(model, *no_score(self.task.name), images_per_second)
-        evaluator = self._evaluator(model)
-        per_image = self._detect_all(evaluator, name, split, job)
-        model, evaluation = self._finish(model, evaluator, per_image, plan.splits, job)
-        return Fitted(
-            model,
-            evaluation,
-            evaluator.findings(per_image),
-            images_per_second,
-            predictions=evaluator.table(name, per_image),
-            evaluate_without=functools.partial(evaluator.without, name, per_image),
-        )
-
     # What a detector and a localizer do differently
 
     @abc.abstractmethod
     def _box_data(self, train: Split) -> BoxData:
         """Return what the recipe needs to know of the training images."""
-
-    @abc.abstractmethod
-    def _train(self, model: Model[Any], splits: Splits, job: BoxJob) -> float:
-        """Train `model` in place. Return the first phase's steady rate, in images a second."""
 
     @abc.abstractmethod
     def _estimate_training(self, model: Model[Any], train: Split, job: BoxJob) -> TimeEstimate:
@@ -139,18 +109,6 @@ class BoxTrainer(Trainer[BoxPlan]):
     def _choices_for_minutes(self, budget: TimeBudget[BoxRecipe]) -> Settings:
         """Return the settings that make the best of `--minutes`."""
         return budget.fill({}, functools.partial(self._estimate, budget.splits))
-
-    def _finish(
-        self,
-        model: Model[Any],
-        evaluator: BoxEvaluator,
-        per_image: PerImage[Detections],
-        splits: Splits,
-        job: BoxJob,
-    ) -> tuple[Model[Any], Evaluation]:
-        """Return the model to store and its figures, given its answers for the final split."""
-        name, _ = splits.final
-        return model, evaluator.summarise(name, per_image)
 
     # The steps of `plan`
 
@@ -204,9 +162,7 @@ class BoxTrainer(Trainer[BoxPlan]):
         training = self._estimate_training(model, splits.train, job)
         model.network.eval()
 
-        _, final = splits.final
-        images = final if len(final) else splits.train
-        per_image = timing.seconds_per_image(self._evaluator(model).predictor, images, batches=1)
+        per_image = self._seconds_per_scored_image(model, splits)
         scoring = timing.scored_images(splits, recipe) * per_image / self.runtime.group.size
         return TimeEstimate(training.per_step, training.fixed + scoring)
 
@@ -234,18 +190,10 @@ class BoxTrainer(Trainer[BoxPlan]):
         return Model(card, self.runtime.place(network))
 
     def _evaluator(self, model: Model[Any]) -> BoxEvaluator:
-        """Return an evaluator of a copy of the model as it is now."""
         predictor = self.task.predictor([TorchModel(model, self.runtime)], TestOptions())
         evaluator = self.task.torch_side().evaluator(predictor)
         assert isinstance(evaluator, BoxEvaluator)
         return evaluator
-
-    def _detect_all(
-        self, evaluator: BoxEvaluator, name: str, split: Split, job: BoxJob
-    ) -> PerImage[Detections]:
-        per_image = evaluator.run(name, split.uncached(), self.runtime.group, self.reporter)
-        job.unreadable |= per_image.unreadable
-        return per_image
 
 
 class DetectorTrainer(BoxTrainer):
@@ -312,11 +260,7 @@ class DetectorTrainer(BoxTrainer):
     def _train(self, model: Model[Any], splits: Splits, job: BoxJob) -> float:
         if model.card.is_detr:
             return probing.train(model, splits.train, job)
-        phase = _detector_phase(model, splits.train, job)
-        if splits.monitored:
-            evaluate = functools.partial(self._monitored_error, model, *splits.monitored)
-            phase = replace(phase, evaluate=evaluate)
-        return loop.train(phase, job).steps_per_second * phase.batch_size
+        return self._train_with_curve(model, _detector_phase(model, splits.train, job), splits, job)
 
     def _estimate_training(self, model: Model[Detector], train: Split, job: BoxJob) -> TimeEstimate:
         phase = _detector_phase(model, timing.trial_images(train, job), job)
@@ -348,7 +292,7 @@ class DetectorTrainer(BoxTrainer):
         if validation:
             answers = per_image
             if name != "val":
-                answers = self._detect_all(evaluator, "val", validation, job)
+                answers = self._run_over(evaluator, "val", validation, job)
             model = self._with_best_min_score(model, evaluator, answers)
             card = evaluator.fit_recall(model.card, job.recipe.recall, answers, self.reporter)
             model = replace(model, card=card)
@@ -356,17 +300,8 @@ class DetectorTrainer(BoxTrainer):
         evaluation = evaluator.summarise(name, per_image)
         if name == "val":
             evaluation = evaluator.cross_fitted(evaluation, per_image, job.recipe.seed)
-        if splits.monitored and splits.monitored[0] == name:
-            job.log_final_error(name, 1 - self.task.score(evaluation))
+        self._end_curve(evaluation, splits, job)
         return model, evaluation
-
-    def _monitored_error(
-        self, model: Model[Detector], name: str, split: Split
-    ) -> tuple[str, float]:
-        """Return a split's name and 1 - mAP, for the curve of a run under way."""
-        evaluator = self._evaluator(model)
-        per_image = evaluator.run(name, split, self.runtime.group, Reporter())
-        return name, 1 - self.task.score(evaluator.evaluate(name, per_image))
 
     def _with_best_min_score(
         self, model: Model[Detector], evaluator: BoxEvaluator, validation: PerImage[Detections]
@@ -399,6 +334,17 @@ class LocalizerTrainer(BoxTrainer):
         rpn_state = loop.train(rpn_phase, job)
         loop.train(_rcnn_phase(model, splits.train, job), job)
         return rpn_state.steps_per_second * rpn_phase.batch_size
+
+    def _finish(
+        self,
+        model: Model[Localizer],
+        evaluator: BoxEvaluator,
+        per_image: PerImage[Detections],
+        splits: Splits,
+        job: BoxJob,
+    ) -> tuple[Model[Localizer], Evaluation]:
+        name, _ = splits.final
+        return model, evaluator.summarise(name, per_image)
 
     def _estimate_training(
         self, model: Model[Localizer], train: Split, job: BoxJob

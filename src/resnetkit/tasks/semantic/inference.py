@@ -17,7 +17,13 @@ from resnetkit.models.segmenter import Segmenter
 from resnetkit.results import ExportResult
 from resnetkit.runtime import torch_defaults
 from resnetkit.runtime.memory import explaining_out_of_memory
-from resnetkit.tasks.exportable import CHECKED_IMAGES, Exportable, Signature, blotches
+from resnetkit.tasks.exportable import (
+    SCORE_TOLERANCE,
+    Exportable,
+    Signature,
+    blotches,
+    checked_indices,
+)
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.tasks.semantic.predictor import (
     EXPORT_INPUT,
@@ -27,12 +33,10 @@ from resnetkit.tasks.semantic.predictor import (
     padded,
 )
 from resnetkit.tasks.semantic.scaling import LARGEST_INPUT, SIZE_STEP
-from resnetkit.tasks.splits import fixed_sample
 from resnetkit.weights.file import Model
 
 TRACED_SHAPE = (2, 128, 160, 3)
 CHECKED_SHAPES = ((256, 256), (96, 224), (160, 64), (32, 32))  # of the made-up pictures
-SCORE_TOLERANCE = 1e-3
 
 
 class TorchSegmenter(PixelPredictor):
@@ -108,7 +112,7 @@ def _checked_inputs(predictor: PixelPredictor, split: Split | None) -> Iterator[
         yield pixels[:height, :width]
     if split is None:
         return
-    for index in np.flatnonzero(fixed_sample(split, CHECKED_IMAGES)).tolist():
+    for index in checked_indices(split):
         try:
             pixels = np.asarray(predictor.prepare(split, index).image)
         except UnreadableImage:

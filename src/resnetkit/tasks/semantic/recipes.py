@@ -14,7 +14,6 @@ from pydantic import Field
 
 from resnetkit.config.card import MIN_TILE, DecoderSettings, Frozen
 from resnetkit.config.recipes import Fraction, Recipe, RecipeContext, Settings
-from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import Split
 from resnetkit.tasks.semantic.scaling import SIZE_STEP, Scaling
 
@@ -100,7 +99,7 @@ class PixelData:
 
 def resolve(user_settings: Settings, context: RecipeContext, data: PixelData) -> PixelRecipe:
     """Return the defaults for this data and hardware, overridden by the user's settings."""
-    _refuse_unfit_settings(user_settings, context)
+    context.refuse_unfit_for_backbone(user_settings)
     hardware = ON_GPU if context.accelerated else ON_CPU
     settings = _fitted_scaling(data, hardware, user_settings) | user_settings
     scaling = Scaling(settings["size"], settings["tile"])
@@ -139,15 +138,6 @@ def resolve(user_settings: Settings, context: RecipeContext, data: PixelData) ->
         "tile": settings["tile"],
     }
     return PixelRecipe.resolved(defaults, user_settings, context)
-
-
-def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext) -> None:
-    if context.architecture.stem == "whitening":
-        raise ResnetkitError(
-            f"{context.architecture.name} cannot be an encoder. Give a ResNet or a VGG."
-        )
-    if user_settings.get("optimizer") == "muon":
-        raise ResnetkitError("Networks for pixels train with optimizer=sgd or optimizer=adamw.")
 
 
 def _fitted_scaling(data: PixelData, hardware: HardwareDefaults, given: Settings) -> Settings:

@@ -40,7 +40,7 @@ class Semantic(Task):
     def torch_side(self) -> "PixelTorchSide":
         from resnetkit.tasks.semantic.torch_side import PixelTorchSide
 
-        return PixelTorchSide(self.name)
+        return PixelTorchSide(self)
 
     def check_card(self, card: Card) -> None:
         if card.segmentation is None or card.detection or card.preprocessing.resize != "whole":

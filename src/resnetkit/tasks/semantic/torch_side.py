@@ -11,7 +11,7 @@ from resnetkit.models.segmenter import Segmenter
 from resnetkit.results import Layer
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.predictor import TorchModel
-from resnetkit.tasks.protocol import TorchSide
+from resnetkit.tasks.protocol import Task, TorchSide
 from resnetkit.tasks.semantic.evaluator import PixelEvaluator
 from resnetkit.tasks.semantic.inference import SegmenterExport, TorchSegmenter
 from resnetkit.tasks.semantic.predictor import PixelPredictor
@@ -21,14 +21,14 @@ from resnetkit.weights.file import Model
 
 
 class PixelTorchSide(TorchSide):
-    def __init__(self, task_name: str) -> None:
-        self.task_name = task_name
+    def __init__(self, task: Task) -> None:
+        self.task = task
 
     def network(self, card: Card) -> Segmenter:
         return Segmenter(card)
 
     def trainer(self, setup: TrainingSetup) -> PixelTrainer:
-        return PixelTrainer(self.task_name, setup)
+        return PixelTrainer(self.task, setup)
 
     def predictor(self, model: TorchModel, tiles: int | str) -> PixelPredictor:
         return TorchSegmenter(model, tiles)

@@ -10,13 +10,14 @@ from torch import nn
 from resnetkit.config.card import Card, Segmentation
 from resnetkit.config.recipes import RecipeContext, Settings
 from resnetkit.core.errors import choose, counted
-from resnetkit.core.progress import Reporter
 from resnetkit.data.checks.inspection import training_split
-from resnetkit.data.dataset import Split
 from resnetkit.data.regions import UNNAMED
 from resnetkit.models.segmenter import Segmenter
+from resnetkit.results import Evaluation
 from resnetkit.runtime import seeded
 from resnetkit.tasks import backbones, continuing, planning, timing
+from resnetkit.tasks.backbone_trainer import BackboneTrainer
+from resnetkit.tasks.evaluation import PerImage
 from resnetkit.tasks.predictor import TorchModel
 from resnetkit.tasks.semantic import recipes
 from resnetkit.tasks.semantic.batches import CropBatcher
@@ -26,7 +27,7 @@ from resnetkit.tasks.semantic.loss import PixelLoss
 from resnetkit.tasks.semantic.recipes import PixelData, PixelRecipe
 from resnetkit.tasks.splits import DividedData, Splits, divide, fixed_sample
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
-from resnetkit.tasks.trainer import FINETUNE, Fitted, Trainer, TrainingPlan, TrainingSetup, no_score
+from resnetkit.tasks.trainer import FINETUNE, TrainingPlan
 from resnetkit.training import loop
 from resnetkit.training.job import Job
 from resnetkit.training.optimizers import SlowBackbone
@@ -51,11 +52,7 @@ class PixelPlan(TrainingPlan[PixelRecipe]):
         )
 
 
-class PixelTrainer(Trainer[PixelPlan]):
-    def __init__(self, task_name: str, setup: TrainingSetup) -> None:
-        super().__init__(setup)
-        self.task_name = task_name
-
+class PixelTrainer(BackboneTrainer[PixelPlan, PixelEvaluator]):
     def plan(self) -> PixelPlan:
         setup = self.setup
         if setup.resumed:
@@ -80,34 +77,22 @@ class PixelTrainer(Trainer[PixelPlan]):
             draft = budget.settle(budget.fill({}, functools.partial(self._estimate, splits)))
         return PixelPlan(recipe=draft.recipe, data=data, splits=splits, start=draft.start)
 
-    def fit(self, plan: PixelPlan, job: PixelJob) -> Fitted:
-        self._announce(job.recipe)
-        splits = plan.splits
-        model = self._initial_model(splits, job.recipe, plan.start)
+    def _train(self, model: Model[Segmenter], splits: Splits, job: PixelJob) -> float:
         phase = _phase(model, CropBatcher(splits.train, model.card, job), job)
-        if splits.monitored:
-            phase = replace(
-                phase, evaluate=functools.partial(self._error, model, *splits.monitored)
-            )
-        images_per_second = loop.train(phase, job).steps_per_second * phase.batch_size
-        model.network.eval()
+        return self._train_with_curve(model, phase, splits, job)
 
-        name, split = splits.final
-        if not split.labels.any():
-            return Fitted(model, *no_score(self.task_name), images_per_second)
-        evaluator = self._evaluator(model)
-        per_image = evaluator.run(name, split, self.runtime.group, self.reporter)
-        job.unreadable |= per_image.unreadable
+    def _finish(
+        self,
+        model: Model[Segmenter],
+        evaluator: PixelEvaluator,
+        per_image: PerImage[Any],
+        splits: Splits,
+        job: PixelJob,
+    ) -> tuple[Model[Segmenter], Evaluation]:
+        name, _ = splits.final
         evaluation = evaluator.summarise(name, per_image)
-        if splits.monitored and splits.monitored[0] == name:
-            job.log_final_error(name, 1 - (evaluation.miou or 0))
-        return Fitted(
-            model,
-            evaluation,
-            evaluator.findings(per_image),
-            images_per_second,
-            evaluate_without=functools.partial(evaluator.without, name, per_image),
-        )
+        self._end_curve(evaluation, splits, job)
+        return model, evaluation
 
     def _going_on_from_start(self, draft: PixelDraft) -> PixelDraft:
         """Keep the scale and the decoder of a starting model that has some of the same classes."""
@@ -135,9 +120,7 @@ class PixelTrainer(Trainer[PixelPlan]):
         decoding = (time.perf_counter() - started) * len(splits.train) / len(sample)
         per_step = timing.seconds_per_step(_phase(model, batcher, job), job)
 
-        _, final = splits.final
-        predictor = self._evaluator(model).predictor
-        per_image = timing.seconds_per_image(predictor, final if len(final) else sample, batches=1)
+        per_image = self._seconds_per_scored_image(model, splits)
         scored = timing.scored_images(splits, recipe) / self.runtime.group.size + WORST_IMAGES
         return TimeEstimate(per_step, decoding / self.runtime.threads + scored * per_image)
 
@@ -146,13 +129,13 @@ class PixelTrainer(Trainer[PixelPlan]):
         scale = f"to a short side of {size} px"
         if tile:
             scale = f"by {size / tile:.2g} whatever their size, so that thin parts stay visible"
-        self.reporter.note(f"The task is {self.task_name}, on crops of images scaled {scale}.")
+        self.reporter.note(f"The task is {self.task.name}, on crops of images scaled {scale}.")
 
     def _initial_model(
         self, splits: Splits, recipe: PixelRecipe, start: Model[Any] | None
     ) -> Model[Segmenter]:
         image_side = PixelData.of(splits.train).typical_side
-        card = backbones.initial_card(self.task_name, recipe, splits.classes, start).changed(
+        card = backbones.initial_card(self.task.name, recipe, splits.classes, start).changed(
             segmentation=Segmentation(**dict(recipe.decoder), image_side=image_side)
         )
         with seeded(recipe.seed):
@@ -162,14 +145,7 @@ class PixelTrainer(Trainer[PixelPlan]):
         return Model(card, self.runtime.place(network))
 
     def _evaluator(self, model: Model[Segmenter]) -> PixelEvaluator:
-        """Return an evaluator of a copy of the model as it is now."""
         return PixelEvaluator(TorchSegmenter(TorchModel(model, self.runtime)))
-
-    def _error(self, model: Model[Segmenter], name: str, split: Split) -> tuple[str, float]:
-        """Return a split's name and 1 less its mean IoU, for the curve of a run under way."""
-        evaluator = self._evaluator(model)
-        per_image = evaluator.run(name, split, self.runtime.group, Reporter())
-        return name, 1 - (evaluator.evaluate(name, per_image).miou or 0)
 
 
 def _resolve(

@@ -1,4 +1,4 @@
-"""The body of a network for boxes: a classifier without its head, cut where a design needs it."""
+"""The body of a network for boxes or pixels: a classifier without its head."""
 
 from typing import Self
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from resnetkit.config.architectures import BRANCHES, Architecture
-from resnetkit.config.card import Design
 from resnetkit.models.layers import ConvNorm
 from resnetkit.models.network import Network
 
@@ -15,15 +14,15 @@ class Backbone(nn.Module):
     """A classifier's stem and stages, under the classifier's names for their tensors.
 
     The first `shared_stages` see the whole image, and the last `levels` of those give the maps.
-    In the design `conv4` (appendix A), the remaining stages run on each region.
+    With `for_regions`, as in appendix A, the remaining stages run on each region.
     """
 
-    def __init__(self, spec: Architecture, design: Design, levels: int = 1) -> None:
+    def __init__(self, spec: Architecture, levels: int = 1, for_regions: bool = False) -> None:
         super().__init__()
         classifier = Network(spec, 1)
         self.shared_stages = len(spec.blocks)
         self.stem = classifier.stem
-        if design == "conv4":
+        if for_regions:
             self.stages = classifier.stages
             if spec.unit != "vgg":  # VGG has fc6 and fc7 for the regions, after all its stages
                 self.shared_stages -= 1
