@@ -55,7 +55,7 @@ bench-search: .venv/bench.installed
 	$(BIN)/python benchmarks/retrieval.py "$(PHOTOS)"
 
 # BOXES is a folder that holds the sets named in SETS, each with a training and a validation split.
-SETS ?= aquarium bccd iotkits
+SETS ?= aquarium bccd iotkits road_signs
 bench-boxes: .venv/bench.installed
 	$(if $(BOXES),,$(error Give the folder of the data sets: make bench-boxes BOXES=folder))
 	$(BIN)/python benchmarks/detection.py $(foreach set,$(SETS),"$(BOXES)/$(set)") $(OPTIONS)

@@ -18,8 +18,9 @@ from serving_helpers import batcher_of, encoded, files, serving
 import resnetkit
 from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
+from resnetkit.data.opening import open_dataset
 from resnetkit.models.detection.pooling import box_means
-from resnetkit.tasks.detection import detr_trial, probing, recipes, trainer
+from resnetkit.tasks.detection import detr_trial, mosaics, probing, recipes, trainer
 from resnetkit.weights import catalogue, file
 from resnetkit.workflows.models import load_model
 
@@ -89,6 +90,12 @@ def test_it_learns_the_classes_the_background_and_the_masks(folder, trained):
     assert_knows_scenes(trained.run)
     rows = [layer.name for layer in resnetkit.info(trained.run).layers]
     assert rows == ["shared", "queries", "fit", "crops", "mask"]
+
+
+def test_its_stored_recipe_repeats_a_run(folder, trained):
+    stored = json.loads((Path(trained.run) / "recipe.json").read_text())
+    again = resnetkit.train(folder / "data", task="segment", set=stored)
+    torch.testing.assert_close(weights(again.run), weights(trained.run), atol=0, rtol=0)
 
 
 def test_format_7_of_a_fine_tuned_detr():
@@ -229,6 +236,17 @@ def test_without_its_weights_the_trial_falls_to_faster_rcnn(tiny_defaults, monke
 
 
 # Parts
+
+
+def test_a_mosaic_has_its_boxes_on_its_objects():
+    split = open_dataset(centred_data("data", 18), Reporter()).splits["train"]
+    grids = list(mosaics.of(split, 192, most_objects=100, seed=0))
+    assert len(grids) == 18 // 4 + 18 // 9
+    assert sum(len(mosaic.boxes) for mosaic in grids[-2:]) == 12
+    for mosaic in grids:
+        for x, y in mosaic.boxes.reshape(-1, 2, 2).mean(1).round().astype(int).tolist():
+            assert mosaic.image.getpixel((x, y)) in COLOURS
+    assert all(len(mosaic.boxes) <= 3 for mosaic in mosaics.of(split, 192, 3, seed=0))
 
 
 def test_box_means_weigh_each_cell_by_its_area_in_the_box():

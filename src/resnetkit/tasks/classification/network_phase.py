@@ -23,9 +23,9 @@ from resnetkit.tasks.classification.losses import Objective, OwnLoss
 from resnetkit.tasks.classification.predictor import Classifier
 from resnetkit.tasks.classification.recipes import NETWORK_PHASE, ClassifierRecipe
 from resnetkit.training import loop
+from resnetkit.training.averaging import averaged
 from resnetkit.training.job import Job
 from resnetkit.training.micro_batches import MicroBatch
-from resnetkit.training.optimizers import WeightAverage
 from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights.file import Model
 
@@ -36,19 +36,14 @@ def train_network(model: Model, split: Split, context: ClassifierContext) -> flo
     """Train `model` in place on `training_images`, and return the rate in images a second."""
     job, recipe, network = context.job, context.recipe, model.network
     phase, batches = prepare_phase(model, split, context)
-    average = None
-    if recipe.network.averaging:
-        average = WeightAverage(network, recipe.network.averaging * recipe.schedule.steps)
-        phase.objective.average = average  # which puts it in the checkpoints
-        phase = replace(phase, after_step=average.update)
+    phase, kept = averaged(phase, network, recipe.network.averaging)
     if context.splits.monitored:
-        monitored = replace(model, network=average.mean) if average else model
+        monitored = replace(model, network=kept)
         phase = replace(phase, evaluate=functools.partial(_monitored_error, monitored, context))
 
     state = loop.train(phase, job)
 
-    if average:
-        network.load_state_dict(average.mean.state_dict())
+    network.load_state_dict(kept.state_dict())
     if recipe.network.norm_batches:
         _average_norms(network, batches, job)
     network.eval()

@@ -5,9 +5,10 @@ The second crops the objects and the boxes that this probe proposes, for the cla
 mask head. `models.detection.detr.ProbedDetr` has the parts.
 """
 
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,9 @@ from resnetkit.models.detection.detr import ProbedDetr, Queries
 from resnetkit.models.detection.heads import MASK_SIDE, MaskHead
 from resnetkit.runtime import Runtime
 from resnetkit.tasks.criteria import BinaryCrossEntropy, Criterion, CrossEntropy
+from resnetkit.tasks.detection import mosaics
 from resnetkit.tasks.detection.inference import DetrPredictor, ScaledInput
+from resnetkit.tasks.detection.mosaics import Mosaic
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import Picture
 from resnetkit.tasks.evaluation import Codec, PerImage, run_over
@@ -82,34 +85,37 @@ class Reader:
         self.reporter = reporter
 
     @torch.no_grad()
+    def look(self, picture: Picture, describe: Callable[[ScaledInput], Tensors]) -> Tensors:
+        """Return what `describe` makes of a picture's input, on the CPU."""
+        with self.runtime.applied(), self.runtime.autocast():
+            result = describe(self.predictor.member.scaled_input(picture, 1))
+        return {name: value.cpu().contiguous() for name, value in result.items()}
+
     def read(
         self, split: Split, stage: str, describe: Callable[[str, ScaledInput], Tensors]
     ) -> PerImage[Tensors]:
-        """Return what `describe` makes of each image, given its name and its input, on the CPU."""
+        """`look` at each image. Here `describe` is also given its name."""
 
         def process(batch: Batch[Picture]) -> list[Tensors]:
-            results = []
-            for index, picture in zip(batch.indices, batch.prepared, strict=True):
-                with self.runtime.applied(), self.runtime.autocast():
-                    scaled = self.predictor.member.scaled_input(picture, 1)
-                    result = describe(split.names[index], scaled)
-                results.append({name: value.cpu().contiguous() for name, value in result.items()})
-            return results
+            return [
+                self.look(picture, functools.partial(describe, split.names[index]))
+                for index, picture in zip(batch.indices, batch.prepared, strict=True)
+            ]
 
         codec, group = Codec(_encode, _decode), self.runtime.group
         return run_over(split, self.predictor, process, codec, group, self.reporter, stage)
 
 
-def joined(results: Sequence[Tensors]) -> Tensors:
-    """Return the rows of all the images, one after another."""
-    return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+def joined(results: Sequence[Tensors], names: Sequence[str] = ()) -> Tensors:
+    """Return the rows of all the images, one after another. `names` chooses some of the tensors."""
+    return {name: torch.cat([result[name] for result in results]) for name in names or results[0]}
 
 
 def counted_boxes(truth: Objects) -> Tensor:
     return torch.from_numpy(truth.boxes[truth.counted]).float()
 
 
-def _best_matches(boxes: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
+def _best_matches(boxes: Tensor, truth: Objects | Mosaic) -> tuple[Tensor, Tensor]:
     """Return each box's highest IoU with an object that counts, and that object's index.
 
     A box that shows none of those, and lies mostly in a crowd or a difficult object, gets NaN. It
@@ -139,8 +145,9 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
 
     queries = _remembered("queries", job, lambda: _read_queries(reader, split))
     split = split.where(~split.among(job.unreadable))
-    is_known = ~queries["fits"].isnan()
-    features, fits = queries["features"][is_known], queries["fits"][is_known]
+    rows = joined([*_read_mosaics(reader, split, job.recipe), queries], ["features", "fits"])
+    is_known = ~rows["fits"].isnan()
+    features, fits = rows["features"][is_known], rows["fits"][is_known]
     _fit_probe(network.fit_probe, FIT_PROBE, features, fits[:, None], job)
 
     crops = _remembered("crops", job, lambda: _read_crops(reader, network, split, queries))
@@ -166,19 +173,30 @@ def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tens
     return tensors
 
 
-def _read_queries(reader: Reader, split: Split) -> PerImage[Tensors]:
-    """Return each image's row of `features` (Q, F), `boxes` (Q, 4) in the input, and `fits`."""
+def _describe_queries(reader: Reader, scaled: ScaledInput, truth: Objects | Mosaic) -> Tensors:
+    """Return an image's row of `features` (Q, F), `boxes` (Q, 4) in the input, and `fits`."""
+    queries = reader.network.queries_with_contents(scaled.inputs)
+    ious, _ = _best_matches((queries.boxes / scaled.box_scale).cpu(), truth)
+    return {
+        "features": queries.features.half()[None],
+        "boxes": queries.boxes[None],
+        "fits": fit_of(ious)[None],
+    }
 
+
+def _read_queries(reader: Reader, split: Split) -> PerImage[Tensors]:
     def describe(name: str, scaled: ScaledInput) -> Tensors:
-        queries = reader.network.queries_with_contents(scaled.inputs)
-        ious, _ = _best_matches((queries.boxes / scaled.box_scale).cpu(), split.objects[name])
-        return {
-            "features": queries.features.half()[None],
-            "boxes": queries.boxes[None],
-            "fits": fit_of(ious)[None],
-        }
+        return _describe_queries(reader, scaled, split.objects[name])
 
     return reader.read(split, "boxes of train", describe)
+
+
+def _read_mosaics(reader: Reader, split: Split, recipe: BoxRecipe) -> Iterator[Tensors]:
+    """Yield the queries of mosaics. Without them, the probe learns to expect few large objects."""
+    most_objects = reader.network.settings.transformer.queries
+    for mosaic in mosaics.of(split, recipe.data.size, most_objects, recipe.seed):
+        describe = functools.partial(_describe_queries, reader, truth=mosaic)
+        yield reader.look(Picture(mosaic.image, mosaic.image.size), describe)
 
 
 def _read_crops(

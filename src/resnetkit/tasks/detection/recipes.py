@@ -14,7 +14,14 @@ import numpy as np
 from pydantic import Field
 
 from resnetkit.config.card import MIN_TILE, PYRAMID_OPTIONS, Detection, DetectorSettings, Frozen
-from resnetkit.config.recipes import Fraction, Recalls, Recipe, RecipeContext, Settings
+from resnetkit.config.recipes import (
+    Fraction,
+    FractionBelowOne,
+    Recalls,
+    Recipe,
+    RecipeContext,
+    Settings,
+)
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.tasks.detection.boxes import centres, sides
@@ -67,6 +74,7 @@ DETECTOR_ONLY_KEYS = {
     "tile",
     "window",
     "box_loss",
+    "averaging",
     *PYRAMID_OPTIONS,
 }
 
@@ -81,6 +89,7 @@ class BoxTrainingSettings(Frozen):
     regions: Annotated[int, Field(ge=4, le=4096)] = 64
     box_loss: Literal["sampled", "quality"] = "sampled"
     backbone_rate: Fraction = 1
+    averaging: FractionBelowOne = 0
     crop_model: str | None = None
 
 
@@ -212,7 +221,7 @@ def resolve(
     _refuse_unfit_settings(user_settings, context, data)
     if not data.for_localizer and stays_detr(user_settings, start):
         assert start
-        return BoxRecipe.resolved(_detr(data, start, user_settings), user_settings, context)
+        return _detr_recipe(context, data, start, user_settings)
     if asks_for_detr(user_settings):
         raise ResnetkitError(
             "design=detr and crop_model are for a DETR, by the recipe finetune. "
@@ -278,8 +287,28 @@ def stays_detr(user_settings: Settings, start: DetectorSettings | None) -> bool:
     return is_finetune and is_from_detr and user_settings.get("design", "detr") == "detr"
 
 
+def _detr_recipe(
+    context: RecipeContext, data: BoxData, start: Detection, user_settings: Settings
+) -> BoxRecipe:
+    """Return a DETR's recipe. Other designs' settings may only repeat what it stores for them."""
+    other_keys = shaping_keys(user_settings) - DETR_KEYS
+    if data.has_masks:
+        other_keys -= DETR_MASK_KEYS
+    own_settings = {key: user_settings[key] for key in user_settings.keys() - other_keys}
+    defaults = _detr(data, start, user_settings)
+    usual = BoxRecipe.resolved(defaults, own_settings, context).flat()
+    recipe = BoxRecipe.resolved(defaults, user_settings, context)
+    changed_keys = [key for key in sorted(other_keys) if recipe.flat()[key] != usual[key]]
+    if changed_keys:
+        raise ResnetkitError(
+            f"A DETR stays frozen, so '{changed_keys[0]}' does not apply. Leave it out, or add "
+            "--set design=pyramid to train Faster R-CNN on its backbone."
+        )
+    return recipe
+
+
 def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data: BoxData) -> None:
-    context.refuse_unfit_for_backbone(user_settings)
+    context.refuse_unfit_backbone()
     detector_keys = DETECTOR_ONLY_KEYS & user_settings.keys()
     if data.for_localizer and detector_keys:
         raise ResnetkitError(
@@ -390,6 +419,7 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
         "proposals": min(MAX_BOXES, max(150, 4 * data.most_objects)),
         "box_loss": "quality",
         "lighting": 0.25,
+        "averaging": 0.15,
     }
     regions = max(hardware.regions, 2 * data.most_objects)
     if not user_settings.get("tile"):
@@ -402,14 +432,6 @@ def _finetune(context: RecipeContext, data: BoxData, user_settings: Settings) ->
 
 def _detr(data: BoxData, start: Detection, user_settings: Settings) -> Settings:
     """Return what `finetune` is for a DETR. The optimizer and the batch are the mask head's."""
-    other_keys = shaping_keys(user_settings) - DETR_KEYS
-    if data.has_masks:
-        other_keys -= DETR_MASK_KEYS
-    if other_keys:
-        raise ResnetkitError(
-            f"A DETR stays frozen, so '{min(other_keys)}' does not apply. Leave it out, or add "
-            "--set design=pyramid to train Faster R-CNN on its backbone."
-        )
     assert start.transformer
     size = user_settings.get("size") or detr_size(data)
     return {

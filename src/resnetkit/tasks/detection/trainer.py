@@ -35,6 +35,7 @@ from resnetkit.tasks.splits import DividedData, Splits, divide
 from resnetkit.tasks.timing import TimeBudget, TimeEstimate
 from resnetkit.tasks.trainer import FINETUNE, TrainingPlan
 from resnetkit.training import loop
+from resnetkit.training.averaging import averaged
 from resnetkit.training.job import Job
 from resnetkit.training.optimizers import SlowBackbone
 from resnetkit.training.step import BatchStream, through_frozen_prefix
@@ -238,7 +239,10 @@ class DetectorTrainer(BoxTrainer):
         train = self._splits(data, recipe).train.uncached()
         objection = detr_trial.objection(recipe, self.setup.overrides, train, self.runtime)
         if objection:
-            note(f"This trains Faster R-CNN with no trial of DETR, since {objection}.")
+            note(
+                f"This trains Faster R-CNN with no trial of DETR, since {objection}. "
+                "--model detr fine-tunes DETR."
+            )
             return None
         detr = self.if_available(lambda: self.setup.loader.starting_weights(DETR_WEIGHTS))
         if not detr:
@@ -260,7 +264,11 @@ class DetectorTrainer(BoxTrainer):
     def _train(self, model: Model[Any], splits: Splits, job: BoxJob) -> float:
         if model.card.is_detr:
             return probing.train(model, splits.train, job)
-        return self._train_with_curve(model, _detector_phase(model, splits.train, job), splits, job)
+        phase = _detector_phase(model, splits.train, job)
+        phase, kept = averaged(phase, model.network, job.recipe.training.averaging)
+        images_per_second = self._train_with_curve(replace(model, network=kept), phase, splits, job)
+        model.network.load_state_dict(kept.state_dict())
+        return images_per_second
 
     def _estimate_training(self, model: Model[Detector], train: Split, job: BoxJob) -> TimeEstimate:
         phase = _detector_phase(model, timing.trial_images(train, job), job)
