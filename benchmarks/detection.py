@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from box_errors import ERROR_KINDS, FOUND, SIZES, Breakdown
 from common import measured, parser_for, print_table, train
-from torchvision.models.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection import FasterRCNN, MaskRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import resnetkit
 from resnetkit.data.dataset import LabelKind

@@ -235,18 +235,26 @@ def test_without_its_weights_the_trial_falls_to_faster_rcnn(tiny_defaults, monke
     assert "missing.safetensors could not be fetched" in notes
 
 
+def test_too_few_images_for_a_mosaic_still_train_and_resume(folder):
+    options = {"model": FIXTURES / "probed-detr-7.safetensors", "steps": 4, "out": "run"}
+    data = centred_data("data", 3, first_seed=300)
+    with pytest.raises(Crash):
+        resnetkit.train(data, progress=stop_at("network", 2), **options)
+    assert resnetkit.train(data, resume=True, **options).map == pytest.approx(1)
+
+
 # Parts
 
 
 def test_a_mosaic_has_its_boxes_on_its_objects():
     split = open_dataset(centred_data("data", 18), Reporter()).splits["train"]
-    grids = list(mosaics.of(split, 192, most_objects=100, seed=0))
+    grids = [mosaics.pasted(split, grid, 192) for grid in mosaics.choose(split, 100, seed=0)]
     assert len(grids) == 18 // 4 + 18 // 9
     assert sum(len(mosaic.boxes) for mosaic in grids[-2:]) == 12
     for mosaic in grids:
         for x, y in mosaic.boxes.reshape(-1, 2, 2).mean(1).round().astype(int).tolist():
             assert mosaic.image.getpixel((x, y)) in COLOURS
-    assert all(len(mosaic.boxes) <= 3 for mosaic in mosaics.of(split, 192, 3, seed=0))
+    assert len(mosaics.choose(split, 3, seed=0)) == sum(len(mosaic.boxes) <= 3 for mosaic in grids)
 
 
 def test_box_means_weigh_each_cell_by_its_area_in_the_box():

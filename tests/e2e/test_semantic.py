@@ -261,6 +261,10 @@ def test_predicted_masks_mix_with_the_masks_that_the_model_learnt_from(values, n
     assert list(mixed.classes) == classes
     np.testing.assert_equal(class_maps(mixed), expected | {"images/0.png": scene(0)[1][::-1]})
 
+    mask.paste(3, (0, 0, 9, 9))
+    mask.save("data/masks/0.png", pnginfo=metadata)
+    assert "a class that its model lacks" in refusal("check", data, "--task", "semantic")
+
 
 def test_masks_of_0_and_1_beside_masks_of_0_and_255_are_refused_despite_a_list_of_names():
     data = mask_folders(

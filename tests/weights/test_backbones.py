@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import FIXTURES, as_json, picture, refusal, save
 from torch import nn
-from torchvision.models.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, ResNet
 from weights_helpers import IMAGES, convert, linear, randomised, under
 

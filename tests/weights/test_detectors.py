@@ -17,8 +17,8 @@ from mock_sites import folder_site
 from safetensors.torch import load_file
 from torch import nn
 from torchvision.models import detection, get_model
-from torchvision.models.backbone_utils import BackboneWithFPN
 from torchvision.models.detection._utils import overwrite_eps
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import (
     FastRCNNConvFCHead,
     FastRCNNPredictor,

@@ -232,6 +232,20 @@ def test_a_smoothed_line_is_one_class(soften, listed):
     assert_labels(dataset, [np.array(mask) > 127 for mask in masks])
 
 
+def test_a_smoothed_line_keeps_its_listed_level():
+    def as_mask(labels):
+        return with_values([0, 0, 200])(labels).filter(ImageFilter.GaussianBlur(0.8))
+
+    dataset = opened(mask_folders(DATA, as_mask=as_mask, names=["0,background", "200,wire"]))
+    assert dataset.classes == ("background", "wire")
+
+
+def test_names_that_start_with_numbers_are_a_plain_list():
+    names = ["road", "stop", "20 limit", "30 limit"]
+    data = mask_folders(DATA, as_mask=with_values([0, 1, 3]), names=names)
+    assert opened(data).classes == ("road", "stop", "30 limit")
+
+
 def test_a_thin_grey_line_in_sharp_masks_is_no_blend():
     labels = np.where(np.eye(*SIZE[::-1]), 1, 2 * np.equal(LABELS[0], 1))
     mask = with_values([0, 128, 255])(labels)

@@ -5,8 +5,10 @@ The user's masks share one legend, from their values (`mask_values`) and any lis
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 from resnetkit.core.errors import ResnetkitError, counted, listing
+from resnetkit.data import classes as class_names
 from resnetkit.data import predicted
 from resnetkit.data.formats import mask_names
 from resnetkit.data.formats.mask_names import NameList
@@ -51,7 +53,21 @@ def of_each(
     for classes in dict.fromkeys(own_classes.values()):
         legend = _predicted_legend(inventory, classes, label_of_value)
         legends |= {mask: legend for mask in own_classes if own_classes[mask] == classes}
+    for mask in own_classes:
+        _refuse_new_classes(inventory.root / mask, surveys[mask], legends[mask])
     return legends
+
+
+def _refuse_new_classes(mask: Path, survey: MaskSurvey, legend: Legend) -> None:
+    """Stop if a predicted mask has since been painted with something that its model lacks."""
+    in_colours = survey.in_colours()
+    new_colours = in_colours.areas.keys() - legend.labels.keys()
+    has_new_index = len(in_colours.areas) < len(survey.areas)  # unused ones are all black
+    if has_new_index or not all(map(in_colours.is_thin, new_colours)):
+        raise ResnetkitError(
+            f"{mask} came from `predict`, and now has a class that its model lacks. Save it "
+            "without its metadata, and name all the classes in a classes.txt."
+        )
 
 
 def _class_names(
@@ -80,14 +96,15 @@ def _predicted_legend(
     `label_of_value` is for a model that knew its classes only by their values.
     """
     known_classes = list(inventory.classes or ())
+    positions = class_names.match(classes, known_classes)
     labels = {WHITE: IGNORED}
-    for name, colour in zip(classes, mask_colours(classes), strict=True):
-        if name not in known_classes and name not in label_of_value:
+    for name, colour, label in zip(classes, mask_colours(classes), positions, strict=True):
+        if label < 0 and name in label_of_value:
+            label = label_of_value[name]
+        elif label < 0:
+            label = len(known_classes)
             known_classes.append(name)
-        is_known = name in known_classes
-        labels[colour_value(*colour)] = (
-            known_classes.index(name) if is_known else label_of_value[name]
-        )
+        labels[colour_value(*colour)] = label
     inventory.classes = known_classes
     painting.refuse_too_many_classes(inventory, len(known_classes))
     return Legend(labels, by_colour=True, are_numbers=False)

@@ -186,7 +186,7 @@ class MaskValues:
         if self.are_numbers:
             self.distinct = sorted(self.all.areas)
         else:
-            self.distinct = sorted(self._as_listed(self._levels(), listed))
+            self.distinct = sorted(self._as_listed(self._levels(listed), listed))
 
     def value_sets(self) -> list[set[int]]:
         """Return the `distinct` values of each mask."""
@@ -218,7 +218,7 @@ class MaskValues:
         """Return whether a value lies mostly in masks that are smoothed or compressed."""
         return 2 * self._smoothed_areas[value] > self.all.areas[value]
 
-    def _levels(self) -> list[int]:
+    def _levels(self, listed: Sequence[int]) -> list[int]:
         """Return the grey levels or colours that were meant, without the strays around them."""
         levels: list[int] = []
         thin = []
@@ -228,9 +228,11 @@ class MaskValues:
                 thin.append(value)
             elif not (is_smoothed and _is_near(value, levels)):
                 levels.append(value)
-        return self._with_thin_classes(levels, thin)
+        return self._with_thin_classes(levels, thin, listed)
 
-    def _with_thin_classes(self, solid_levels: list[int], thin: list[int]) -> list[int]:
+    def _with_thin_classes(
+        self, solid_levels: list[int], thin: list[int], listed: Sequence[int]
+    ) -> list[int]:
         areas, levels = self.all.areas, list(solid_levels)
         least_area = LEAST_THIN_CLASS * sum(areas[value] for value in thin)
         # A thin class goes before its blends, which are nearer to the commonest value.
@@ -240,8 +242,8 @@ class MaskValues:
             is_only_foreground = len(levels) == 1  # then nothing else could have left it
             is_stray = _is_blend if self._is_smoothed(value) else _is_near
             if (is_only_foreground or not is_speck) and not is_stray(value, levels):
-                is_dimmed_white = levels == [0] and WHITE // 2 + NEAR < value < WHITE
-                levels.append(WHITE if is_dimmed_white and self._is_smoothed(value) else value)
+                is_dimmed = levels == [0] and self._is_smoothed(value)
+                levels.append(_undimmed(value, listed) if is_dimmed else value)
         return levels
 
     def _as_listed(self, levels: list[int], listed: Sequence[int]) -> set[int]:
@@ -284,6 +286,14 @@ def _distances(values: Sequence[int] | np.ndarray, levels: Sequence[int]) -> np.
     """Return (values, levels): the largest difference between their channels."""
     colours = _as_rgb(values)
     return np.column_stack([np.abs(colours - level).max(1) for level in _as_rgb(levels)])
+
+
+def _undimmed(peak: int, listed: Sequence[int]) -> int:
+    """Return the grey level of a thin line on black, which smoothing has dimmed to `peak`."""
+    brighter = [value for value in listed if peak - NEAR <= value <= WHITE]
+    if brighter and peak > NEAR:
+        return min(brighter)
+    return WHITE if WHITE // 2 + NEAR < peak < WHITE else peak
 
 
 def _is_near(value: int, levels: Sequence[int]) -> bool:

@@ -74,7 +74,8 @@ def in_their_files(inventory: Inventory) -> str | None:
         if mask:
             return (
                 f"{root} has masks beside its images, such as {mask}. To learn the masks, pass "
-                "--task semantic. To classify the images by their folders, move the masks out."
+                "--task semantic. To classify the images by their folders, move the masks out. "
+                "If those are images to classify too, pass --layout folders."
             )
         stated = _labels_beside(inventory.tree, names)
         labels = set(stated.values())

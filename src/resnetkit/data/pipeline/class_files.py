@@ -124,7 +124,8 @@ def _pairs_in_lines(lines: list[str], used: set[int]) -> list[tuple[str, str]]:
     for pattern in (NUMBER_FIRST, NUMBER_LAST):
         matches = [pattern.fullmatch(line) for line in lines]
         first = next((row for row, match in enumerate(matches) if match), len(lines))
-        is_headed = first <= 1 or (first <= MOST_HEADING_LINES and first < len(lines) - 1)
+        is_table = len(lines) > first + 1 and re.search("[,;\t]", lines[-1])
+        is_headed = first <= (MOST_HEADING_LINES if is_table else 1)
         if len(lines) > 1 and is_headed and all(matches[max(1, first) :]):
             header_has_more_columns = first and len(re.split("[,;\t]", lines[first - 1])) > 2
             if header_has_more_columns:

@@ -1,6 +1,5 @@
 """Grids of training images, which show more objects at once, and smaller, than any image does."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,30 +20,26 @@ class Mosaic:
     counted: np.ndarray  # bool (n,): whether each is neither a crowd nor difficult
 
 
-def of(split: Split, short_side: int, most_objects: int, seed: int) -> Iterator[Mosaic]:
-    """Yield mosaics in the shape of a typical image. Each size of grid shows an image at most once.
-
-    A mosaic with over `most_objects` is left out.
-    """
-    sizes = np.array([split.objects[name].size for name in split.names])
-    size = np.median(sizes / sizes.min(1, keepdims=True), 0) * short_side
+def choose(split: Split, most_objects: int, seed: int) -> list[np.ndarray]:
+    """Return grids (rows, columns) of the images' indices. Each size has an image at most once."""
+    object_counts = np.array([len(split.objects[name]) for name in split.names])
     random = np.random.default_rng(seed)
+    grids: list[np.ndarray] = []
     for side in GRID_SIDES:
         count = min(MOST_OF_EACH_GRID, len(split) // side**2)
-        order = random.permutation(len(split))[: count * side**2]
-        for indices in order.reshape(count, side, side):
-            mosaic = _pasted(split, indices, np.ceil(size / side).astype(int))
-            if len(mosaic.boxes) <= most_objects:
-                yield mosaic
+        grids.extend(random.permutation(len(split))[: count * side**2].reshape(count, side, side))
+    return [grid for grid in grids if object_counts[grid].sum() <= most_objects]
 
 
-def _pasted(split: Split, indices: np.ndarray, cell_size: np.ndarray) -> Mosaic:
-    """Return the mosaic of the images at `indices` (rows, columns)."""
-    cell_width, cell_height = cell_size.tolist()
-    side = len(indices)
+def pasted(split: Split, grid: np.ndarray, short_side: int) -> Mosaic:
+    """Return the mosaic of a grid of images, in their typical shape."""
+    side = len(grid)
+    sizes = np.array([split.objects[split.names[index]].size for index in grid.flat])
+    shape = np.median(sizes / sizes.min(1, keepdims=True), 0)
+    cell_width, cell_height = np.ceil(shape * short_side / side).astype(int).tolist()
     image = Image.new("RGB", (side * cell_width, side * cell_height), (GREY,) * 3)
     boxes, counted = [], []
-    for (row, column), index in np.ndenumerate(indices):
+    for (row, column), index in np.ndenumerate(grid):
         truth = split.objects[split.names[index]]
         decoded = split.image(int(index), min(cell_width, cell_height))
         cell = ImageOps.contain(decoded, (cell_width, cell_height))

@@ -8,7 +8,7 @@ mask head. `models.detection.detr.ProbedDetr` has the parts.
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,7 +145,8 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
 
     queries = _remembered("queries", job, lambda: _read_queries(reader, split))
     split = split.where(~split.among(job.unreadable))
-    rows = joined([*_read_mosaics(reader, split, job.recipe), queries], ["features", "fits"])
+    in_mosaics = job.checkpoints.remember("mosaics", lambda: _read_mosaics(reader, split, job))
+    rows = joined([in_mosaics, queries] if in_mosaics else [queries], ["features", "fits"])
     is_known = ~rows["fits"].isnan()
     features, fits = rows["features"][is_known], rows["fits"][is_known]
     _fit_probe(network.fit_probe, FIT_PROBE, features, fits[:, None], job)
@@ -191,12 +192,17 @@ def _read_queries(reader: Reader, split: Split) -> PerImage[Tensors]:
     return reader.read(split, "boxes of train", describe)
 
 
-def _read_mosaics(reader: Reader, split: Split, recipe: BoxRecipe) -> Iterator[Tensors]:
-    """Yield the queries of mosaics. Without them, the probe learns to expect few large objects."""
+def _read_mosaics(reader: Reader, split: Split, job: Job[BoxRecipe]) -> Tensors:
+    """Return the queries of any mosaics. Without them, the probe expects a few large objects."""
     most_objects = reader.network.settings.transformer.queries
-    for mosaic in mosaics.of(split, recipe.data.size, most_objects, recipe.seed):
+    grids = mosaics.choose(split, most_objects, job.recipe.seed)
+    results = []
+    for grid in grids:
+        mosaic = mosaics.pasted(split, grid, job.recipe.data.size)
         describe = functools.partial(_describe_queries, reader, truth=mosaic)
-        yield reader.look(Picture(mosaic.image, mosaic.image.size), describe)
+        results.append(reader.look(Picture(mosaic.image, mosaic.image.size), describe))
+        job.reporter.advance("mosaics of train", len(results), len(grids))
+    return joined(results) if results else {}
 
 
 def _read_crops(

@@ -239,10 +239,9 @@ class DetectorTrainer(BoxTrainer):
         train = self._splits(data, recipe).train.uncached()
         objection = detr_trial.objection(recipe, self.setup.overrides, train, self.runtime)
         if objection:
-            note(
-                f"This trains Faster R-CNN with no trial of DETR, since {objection}. "
-                "--model detr fine-tunes DETR."
-            )
+            takes_detr = recipes.shaping_keys(self.setup.overrides) <= recipes.DETR_KEYS
+            remedy = " --model detr insists." if takes_detr and recipe.name == FINETUNE else ""
+            note(f"This trains Faster R-CNN with no trial of DETR, since {objection}.{remedy}")
             return None
         detr = self.if_available(lambda: self.setup.loader.starting_weights(DETR_WEIGHTS))
         if not detr:
