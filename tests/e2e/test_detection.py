@@ -290,6 +290,19 @@ def test_a_resumed_run_equals_an_unbroken_one_even_through_batches_with_no_objec
     assert_events_hold_the_history("run")
 
 
+def test_a_detector_is_the_average_of_its_weights(tmp_path):
+    data = coco(tmp_path / "data", scenes(4, 1))
+    settings = {"channels": 8, "size": 40, "schedule": "cuts", "cuts": "", "warmup": 0}
+
+    def trained(steps, averaging):
+        given = settings | {"averaging": averaging}
+        run = resnetkit.train(data, model="cifar-resnet8", steps=steps, set=given).run
+        return torch.tensor(weights(run)["siblings.scores.weight"])
+
+    first, second, third = (trained(steps, 0) for steps in (1, 2, 3))
+    torch.testing.assert_close(trained(3, 2 / 3), first / 4 + second / 4 + third / 2)
+
+
 def test_a_localizer_learns_classes_and_boxes(tmp_path):
     data = voc(tmp_path / "data", scenes(48, 10, count=1))
     options = ["--task", "localize", "--steps", 60, "--lr", 0.004, "--set", "region_size=16"]

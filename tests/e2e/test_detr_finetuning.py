@@ -95,7 +95,7 @@ def test_it_learns_the_classes_the_background_and_the_masks(folder, trained):
 def test_its_stored_recipe_repeats_a_run(folder, trained):
     stored = json.loads((Path(trained.run) / "recipe.json").read_text())
     again = resnetkit.train(folder / "data", task="segment", set=stored)
-    torch.testing.assert_close(weights(again.run), weights(trained.run), atol=0, rtol=0)
+    assert weights(again.run) == weights(trained.run)
 
 
 def test_format_7_of_a_fine_tuned_detr():

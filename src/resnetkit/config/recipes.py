@@ -114,8 +114,10 @@ class RecipeContext:
             return 1
         return float(f"{min(1, RELATIVE_LR * self.filter_scale / lr):.2g}")
 
-    def refuse_unfit_backbone(self) -> None:
-        """Stop if only a classifier can have the architecture."""
+    def refuse_unfit_for_backbone(self, user_settings: Settings) -> None:
+        """Stop at what only a classifier can have."""
+        if user_settings.get("optimizer") == "muon":
+            raise ResnetkitError("optimizer=muon is for classifiers. Give sgd or adamw.")
         if self.architecture.stem == "whitening":
             raise ResnetkitError(
                 f"{self.architecture.name} cannot be a backbone. Give a ResNet or a VGG."

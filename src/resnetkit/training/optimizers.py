@@ -1,15 +1,15 @@
 """The optimizers that a recipe can name: SGD, AdamW and Muon."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from resnetkit.backends import choosing
 from resnetkit.config.recipes import OptimizerSettings
 from resnetkit.runtime import Runtime
-from resnetkit.training.muon import BlockMuon, Muon
 
 ParameterGroup = dict[str, Any]  # as torch's optimizers take it
 
@@ -21,6 +21,12 @@ MUON_LR = 0.12
 VECTOR_LR = 0.053
 HEAD_LR = 0.67
 SGD_MOMENTUM = 0.85
+
+# A Newton-Schulz step takes each singular value s to LINEAR s + CUBIC s^3 + QUINTIC s^5.
+NEWTON_SCHULZ_STEPS = 3
+LINEAR = 3.4445
+CUBIC = -4.7750
+QUINTIC = 2.0315
 
 
 class SlowBackbone(NamedTuple):
@@ -39,22 +45,12 @@ def build(
 ) -> list[Optimizer]:
     """Return the optimizers that together cover the trainable parameters of `module`.
 
-    Muon is paired with SGD in a classifier, and with AdamW in a network that has a `backbone`.
+    Muon takes no account of `backbone`.
     """
     parameters = trainable(module)
-    if settings.kind == "muon" and backbone:
-        return _muon_and_adamw(parameters, settings, runtime, backbone)
     if settings.kind == "muon":
         return _muon_and_sgd(parameters, settings, batch_size, runtime)
-    return [_sgd_or_adamw(parameters, settings, runtime, backbone)]
 
-
-def _sgd_or_adamw(
-    parameters: list[nn.Parameter],
-    settings: OptimizerSettings,
-    runtime: Runtime,
-    backbone: SlowBackbone | None,
-) -> Optimizer:
     groups: list[ParameterGroup]
     if settings.kind == "sgd" and settings.decay_norms:
         groups = [{"params": parameters}]
@@ -66,8 +62,8 @@ def _sgd_or_adamw(
 
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.kind == "sgd":
-        return _sgd(groups, runtime, settings.momentum, **shared)
-    return torch.optim.AdamW(groups, betas=(settings.momentum, ADAM_BETA_2), fused=True, **shared)
+        return [_sgd(groups, runtime, settings.momentum, **shared)]
+    return [torch.optim.AdamW(groups, betas=(settings.momentum, ADAM_BETA_2), fused=True, **shared)]
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -126,25 +122,78 @@ def _muon_and_sgd(
 
     # The Gram form rounds differently, so runs on PyTorch's operators keep to the plain one.
     by_gram = runtime.dtype == torch.float32 and choosing.choose(runtime).name == "native"
-    return [Muon(filters, settings.lr, settings.momentum, _muon_dtype(runtime), by_gram), sgd]
+    # Small gradients would vanish in fp16.
+    dtype = torch.float32 if runtime.precision == "fp16" else runtime.dtype
+    return [Muon(filters, settings.lr, settings.momentum, dtype, by_gram), sgd]
 
 
-def _muon_and_adamw(
-    parameters: list[nn.Parameter],
-    settings: OptimizerSettings,
-    runtime: Runtime,
-    backbone: SlowBackbone,
-) -> list[Optimizer]:
-    hidden = [parameter for parameter in parameters if BlockMuon.suits(parameter)]
-    others = [parameter for parameter in parameters if not BlockMuon.suits(parameter)]
-    adamw = _sgd_or_adamw(others, settings, runtime, backbone)
-    if not hidden:
-        return [adamw]
-    groups = _split_off_backbone([{"params": hidden}], backbone, settings.lr)
-    muon = BlockMuon(groups, settings.momentum, settings.weight_decay, _muon_dtype(runtime))
-    return [muon, adamw]
+class Muon(Optimizer):
+    """Nesterov momentum whose update is made nearly orthogonal, for convolutions' filters.
+
+    Before each update, a layer's filters are rescaled to a root-mean-square length of 1.
+    """
+
+    def __init__(
+        self,
+        filters: list[nn.Parameter],
+        lr: float,
+        momentum: float,
+        dtype: torch.dtype,
+        by_gram: bool = False,
+    ) -> None:
+        """`dtype` is what updates are orthogonalised in."""
+        super().__init__(filters, {"lr": lr, "momentum": momentum})
+        self.dtype = dtype
+        self.orthogonalise = orthogonalise_by_gram if by_gram else orthogonalise
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        momentum = group["momentum"]
+        for weight in group["params"]:
+            if weight.grad is None:  # the user's own network may have skipped this layer
+                continue
+            state = self.state[weight]
+            if not state:
+                state["velocity"] = torch.zeros_like(weight)
+            velocity = state["velocity"].mul_(momentum).add_(weight.grad)
+            # As (outputs, height, width, inputs), channels-last filters flatten without a copy.
+            direction = weight.grad.add(velocity, alpha=momentum).permute(0, 2, 3, 1)
+            orthogonal = self.orthogonalise(direction.flatten(1).to(self.dtype))
+            update = orthogonal.view(direction.shape).permute(0, 3, 1, 2)
+            weight.mul_(len(weight) ** 0.5 / weight.norm())
+            weight.sub_(update, alpha=group["lr"])
 
 
-def _muon_dtype(runtime: Runtime) -> torch.dtype:
-    """Return what Muon multiplies in. Small gradients would vanish in fp16."""
-    return torch.float32 if runtime.precision == "fp16" else runtime.dtype
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Return `matrix` with its singular values pushed towards 1, by Newton-Schulz steps."""
+    rows, columns = matrix.shape
+    if rows > columns:
+        return orthogonalise(matrix.T).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        higher_terms = torch.addmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        x = torch.addmm(x, higher_terms, x, beta=LINEAR)
+    return x
+
+
+def orthogonalise_by_gram(matrix: Tensor) -> Tensor:
+    """Return what `orthogonalise` does, with about half the arithmetic. Too inexact for bf16.
+
+    A step multiplies x by a polynomial P of the small matrix G = x x^T, which takes G to P G P. So
+    the steps can be taken on G alone, and the wide x is multiplied once, by the product of the Ps.
+    """
+    rows, columns = matrix.shape
+    if rows > columns:
+        return orthogonalise_by_gram(matrix.T).T.contiguous()
+    x = matrix / (matrix.norm() + 1e-7)
+    gram = x @ x.T
+    polynomials = []
+    for step in range(1, NEWTON_SCHULZ_STEPS + 1):
+        polynomial = torch.addmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        polynomial.diagonal().add_(LINEAR)
+        polynomials.append(polynomial)
+        if step < NEWTON_SCHULZ_STEPS:
+            gram = polynomial @ gram @ polynomial
+    return functools.reduce(torch.mm, reversed(polynomials)) @ x

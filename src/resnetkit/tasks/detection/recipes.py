@@ -308,7 +308,7 @@ def _detr_recipe(
 
 
 def _refuse_unfit_settings(user_settings: Settings, context: RecipeContext, data: BoxData) -> None:
-    context.refuse_unfit_backbone()
+    context.refuse_unfit_for_backbone(user_settings)
     detector_keys = DETECTOR_ONLY_KEYS & user_settings.keys()
     if data.for_localizer and detector_keys:
         raise ResnetkitError(

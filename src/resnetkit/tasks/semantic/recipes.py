@@ -99,7 +99,7 @@ class PixelData:
 
 def resolve(user_settings: Settings, context: RecipeContext, data: PixelData) -> PixelRecipe:
     """Return the defaults for this data and hardware, overridden by the user's settings."""
-    context.refuse_unfit_backbone()
+    context.refuse_unfit_for_backbone(user_settings)
     hardware = ON_GPU if context.accelerated else ON_CPU
     settings = _fitted_scaling(data, hardware, user_settings) | user_settings
     scaling = Scaling(settings["size"], settings["tile"])

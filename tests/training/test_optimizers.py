@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from resnetkit.training.muon import BlockMuon, Muon, orthogonalise, orthogonalise_by_gram
+from resnetkit.training.optimizers import Muon, orthogonalise, orthogonalise_by_gram
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
@@ -42,30 +42,3 @@ def test_the_steps_on_the_gram_matrix_are_the_same_steps(shape):
     torch.testing.assert_close(
         orthogonalise_by_gram(matrix), orthogonalise(matrix.double()).float(), atol=1e-4, rtol=0
     )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_each_block_gets_the_update_of_pytorchs_muon(dtype):
-    torch.manual_seed(0)
-    start = torch.randn(128, 16, 3, 3).contiguous(memory_format=torch.channels_last)
-    filters = nn.Parameter(start.clone())
-    blocks = [nn.Parameter(block.clone()) for block in start.flatten(1).chunk(2)]
-    ours = BlockMuon([{"params": [filters], "lr": 0.1}], 0.9, 0.05, dtype)
-    reference = torch.optim.Muon(
-        blocks, 0.1, weight_decay=0.05, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw"
-    )
-    for _ in range(3):
-        filters.grad = torch.randn_like(filters) * torch.rand(128, 1, 1, 1)
-        for block, gradient in zip(blocks, filters.grad.flatten(1).chunk(2), strict=True):
-            block.grad = gradient.clone()
-        ours.step()
-        reference.step()
-    change, expected = (filters - start).flatten(1), torch.cat(blocks) - start.flatten(1)
-    assert (change - expected).norm() < 0.03 * expected.norm()  # the reference works in bf16
-
-
-def test_a_block_with_no_gradient_stays_where_it_is():
-    weight = nn.Parameter(torch.ones(64, 64))
-    weight.grad = torch.zeros(64, 64)
-    BlockMuon([{"params": [weight], "lr": 0.1}], 0.9, 0, torch.bfloat16).step()
-    assert (weight == 1).all()
