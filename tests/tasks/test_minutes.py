@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 import torch
 from box_helpers import FEWEST, coco, scenes
-from helpers import TINY, Crash, class_folders, labelled, recipe_for, refusal, stop_at, weights
+from helpers import (
+    FIXTURES,
+    TINY,
+    Crash,
+    class_folders,
+    labelled,
+    recipe_for,
+    refusal,
+    stop_at,
+    weights,
+)
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -37,6 +47,7 @@ DECODE_SECONDS = 0.05
 CLOCK_TICK = 1e-6
 # In inference mode these arrive whole, and it is their parts whose work can be counted.
 COMPOSITES = {torch.ops.aten.conv2d, torch.ops.aten.linear, torch.ops.aten.matmul}
+DETR = str(FIXTURES / "detr-7.safetensors")
 UNMIRRORED = {"mirror": "none"}  # the trial of flips would take minutes on such a machine
 
 
@@ -174,7 +185,7 @@ def test_a_plan_is_saved_and_resumes_exactly(tmp_path, trained, clock):
     ("minutes", "given", "model"),
     [
         (1, {}, "cifar-resnet8"),
-        (5, {}, "cifar-resnet14"),
+        (5, {}, DETR),
         (5, {"model": "cifar-resnet8"}, "cifar-resnet8"),
     ],
 )
@@ -183,7 +194,7 @@ def test_time_for_several_runs_buys_a_detector_a_larger_backbone(
 ):
     """The usual run has 60 steps. Each takes a second, and nothing else takes any time."""
     monkeypatch.setitem(catalogue.WEIGHTS, "resnet18", "cifar-resnet8")
-    monkeypatch.setitem(catalogue.WEIGHTS, "resnet50", "cifar-resnet14")
+    monkeypatch.setattr("resnetkit.tasks.detection.trainer.DETR_WEIGHTS", DETR)
     monkeypatch.setattr(time, "perf_counter", SimulatedClock().read)
     monkeypatch.setattr(timing, "seconds_per_step", lambda *_: 1)
     data = coco(tmp_path / "data", scenes(4, 2))
@@ -191,6 +202,7 @@ def test_time_for_several_runs_buys_a_detector_a_larger_backbone(
         resnetkit.train(data, minutes=minutes, out="run", progress=stop_at("network", 0), **given)
     recipe = json.loads(Path("run/recipe.json").read_text())
     assert (recipe["model"], recipe["steps"]) == (model, pytest.approx(60 * minutes, abs=6))
+    assert recipe["design"] == "pyramid"
 
 
 def test_too_little_time_is_said_and_the_run_still_ends(photos, clock):

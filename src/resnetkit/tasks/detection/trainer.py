@@ -42,8 +42,8 @@ from resnetkit.training.step import BatchStream, through_frozen_prefix
 from resnetkit.weights import catalogue
 from resnetkit.weights.file import Model
 
-# With time for this many usual runs of ResNet-18, `--minutes` takes ResNet-50. That is under three
-# times slower, so it still gets the usual number of steps.
+# With time for this many usual runs of ResNet-18, `--minutes` takes DETR's ResNet-50, which has
+# learnt COCO. That is under three times slower, so it still gets the usual number of steps.
 RUNS_FOR_RESNET50 = 3
 DETR_WEIGHTS = catalogue.PUBLISHED["detr"].address
 CROP_MODEL = catalogue.WEIGHTS["resnet50_clip"]
@@ -64,11 +64,11 @@ class BoxTrainer(BackboneTrainer[BoxPlan, BoxEvaluator]):
             data = planning.resumed_data(setup, recipe, thumbnail_side=_thumbnail_side(recipe))
             return BoxPlan(recipe=recipe, data=data, splits=self._splits(data, recipe), start=start)
 
-        load_start = functools.partial(self._load_start, settings=setup.overrides)
         name = choose("recipe for boxes", setup.overrides.get("name", FINETUNE), [*recipes.RECIPES])
         model = self._asked_model()
         if model is not None:
-            draft = planning.first_draft(setup, self._resolve, name, model, load_start(model))
+            start = self._load_start(model, setup.overrides)
+            draft = planning.first_draft(setup, self._resolve, name, model, start)
         else:  # no weights are fetched until the data has shown which suit it
             architecture = backbones.default_architecture(setup)
             draft = planning.first_draft(setup, self._resolve, name, architecture)
@@ -83,7 +83,8 @@ class BoxTrainer(BackboneTrainer[BoxPlan, BoxEvaluator]):
         splits = self._splits(data, draft.recipe)
         self._check_recall(draft.recipe, splits)
         if draft.recipe.schedule.minutes:
-            budget = TimeBudget(setup, draft, splits, load_start)
+            load_backbone = functools.partial(backbones.load_start, setup, settings=setup.overrides)
+            budget = TimeBudget(setup, draft, splits, load_backbone)
             draft = budget.settle(self._choices_for_minutes(budget))
         return BoxPlan(recipe=draft.recipe, data=data, splits=splits, start=draft.start)
 
@@ -281,7 +282,7 @@ class DetectorTrainer(BoxTrainer):
             usual.model == catalogue.WEIGHTS["resnet18"] and "model" not in budget.overrides
         )
         if is_default and choices["steps"] >= RUNS_FOR_RESNET50 * usual.schedule.steps:
-            larger = {"model": catalogue.WEIGHTS["resnet50"]}
+            larger = {"model": DETR_WEIGHTS, "design": "pyramid", "frozen_stages": 2}
             return budget.fill(larger, functools.partial(self._estimate, budget.splits))
         return choices
 
