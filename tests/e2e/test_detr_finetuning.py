@@ -16,6 +16,7 @@ from PIL import ImageDraw
 from serving_helpers import batcher_of, encoded, files, serving
 
 import resnetkit
+from resnetkit.cli.text import as_text
 from resnetkit.core.progress import Reporter
 from resnetkit.data.objects import Objects
 from resnetkit.data.opening import open_dataset
@@ -84,12 +85,42 @@ def assert_knows_scenes(model):
 
 
 def test_it_learns_the_classes_the_background_and_the_masks(folder, trained):
+    assert trained.design == "detr"
+    assert next(as_text(trained)).startswith("Trained DETR's probes in ")
     assert trained.map == pytest.approx(1)
     assert trained.mask_map > 0.9  # a gem's whole box has an IoU of only 0.5 with its mask
     assert resnetkit.eval(trained.run, folder / "data").mask_map == trained.mask_map
     assert_knows_scenes(trained.run)
     rows = [layer.name for layer in resnetkit.info(trained.run).layers]
     assert rows == ["shared", "queries", "fit", "crops", "mask"]
+
+
+def test_the_classes_are_also_learnt_from_the_small_objects_of_mosaics(folder, monkeypatch):
+    widths = set()
+
+    def boxes_to_crop(proposals, truth, original=probing.boxes_to_crop):
+        boxes, objects = original(proposals, truth)
+        true_boxes = truth.boxes[objects[objects >= 0].numpy()]
+        widths.update(((true_boxes[:, 2] - true_boxes[:, 0]) / truth.size[0]).round(2).tolist())
+        return boxes, objects
+
+    monkeypatch.setattr(probing, "boxes_to_crop", boxes_to_crop)
+    finetune(folder)
+    assert widths == {1 / 2, 1 / 4}  # a larger grid has more objects than this DETR has queries
+
+
+def test_an_image_that_breaks_in_training_is_named_and_its_mosaics_are_not(folder):
+    copy = shutil.copytree(folder, Path("copy"), ignore=shutil.ignore_patterns("run"))
+    (broken,) = (copy / "data").rglob("s4.*")
+
+    def progress(event):
+        if event.stage == "boxes of train":
+            broken.write_bytes(b"no longer an image")
+
+    result = finetune(copy, progress=progress)
+    unreadable = [problem for problem in result.problems if problem.kind == "unreadable"]
+    assert [Path(problem.path).name for problem in unreadable] == [broken.name]
+    assert_knows_scenes(result.run)
 
 
 def test_its_stored_recipe_repeats_a_run(folder, trained):
@@ -246,15 +277,32 @@ def test_too_few_images_for_a_mosaic_still_train_and_resume(folder):
 # Parts
 
 
-def test_a_mosaic_has_its_boxes_on_its_objects():
-    split = open_dataset(centred_data("data", 18), Reporter()).splits["train"]
-    grids = [mosaics.pasted(split, grid, 192) for grid in mosaics.choose(split, 100, seed=0)]
-    assert len(grids) == 18 // 4 + 18 // 9
-    assert sum(len(mosaic.boxes) for mosaic in grids[-2:]) == 12
-    for mosaic in grids:
-        for x, y in mosaic.boxes.reshape(-1, 2, 2).mean(1).round().astype(int).tolist():
-            assert mosaic.image.getpixel((x, y)) in COLOURS
-    assert len(mosaics.choose(split, 3, seed=0)) == sum(len(mosaic.boxes) <= 3 for mosaic in grids)
+def mosaics_of(data, most_objects=100):
+    split = open_dataset(data, Reporter()).splits["train"]
+    both = mosaics.added_to(split, 192, most_objects, seed=0)
+    assert both.names[: len(split)] == split.names
+    assert both.image(0) == split.image(0)
+    return both.where(~both.among(split.names))
+
+
+def test_a_mosaic_has_its_boxes_and_classes_on_its_objects():
+    grids = mosaics_of(centred_data("data", 18))
+    truths = [grids.objects[name] for name in grids.names]
+    assert len(grids) == 18 // 4 + 18 // 9 + 18 // 16
+    assert len(truths[4]) + len(truths[5]) == 12
+    for index, truth in enumerate(truths):
+        image = grids.image(index)
+        assert image.size == truth.size
+        centres = truth.boxes.reshape(-1, 2, 2).mean(1).round().astype(int).tolist()
+        assert [image.getpixel((x, y)) for x, y in centres] == [COLOURS[i] for i in truth.labels]
+
+
+def test_mosaics_have_a_bounded_number_of_objects(monkeypatch):
+    data = coco(Path("data"), scenes(18, count=1))
+    assert len(mosaics_of(data, most_objects=8)) == 18 // 4
+    monkeypatch.setattr(mosaics, "MOST_OBJECTS", 9)
+    grids = mosaics_of(data)
+    assert [len(grids.objects[name]) for name in grids.names] == [4, 4, 9]
 
 
 def test_box_means_weigh_each_cell_by_its_area_in_the_box():

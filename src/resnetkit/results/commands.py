@@ -27,6 +27,7 @@ class CheckResult(Result):
 class TrainResult(Evaluation):
     run: str
     architecture: str
+    design: str | None = None  # of a network for boxes
     recipe: str
     steps: int
     seconds: float

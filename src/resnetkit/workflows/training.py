@@ -442,10 +442,12 @@ def _result(
         notes=job.reporter.notes,
         report=str(job.run.report),
     )
+    card = fitted.model.card
     return TrainResult(
         **vars(evaluation),
         run=str(job.run.folder),
-        architecture=fitted.model.card.architecture,
+        architecture=card.architecture,
+        design=card.detection.design if card.detection else None,
         recipe=plan.recipe.name,
         steps=plan.recipe.schedule.steps if fitted.steps is None else fitted.steps,
         seconds=0,

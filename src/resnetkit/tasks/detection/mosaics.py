@@ -1,50 +1,113 @@
-"""Grids of training images, which show more objects at once, and smaller, than any image does."""
+"""Grids of training images, which show more objects at once, and smaller, than any image does.
 
+A detector that learns only from close-ups takes a small, blurred object for background.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from resnetkit.data.dataset import Split
+from resnetkit.data.objects import Objects
+from resnetkit.data.sources.wrappers import SourceWrapper
 from resnetkit.data.transforms.preprocess import GREY
-from resnetkit.tasks.detection.boxes import at_both_corners, scale_between
+from resnetkit.tasks.detection.boxes import Size, at_both_corners, scale_between
 
-GRID_SIDES = (2, 3)  # in images
-MOST_OF_EACH_GRID = 40
+GRID_SIDES = (2, 3, 4)  # in images
+# For the grids of each side together. They bound the time that mosaics add.
+MOST_IMAGES = 160
+MOST_OBJECTS = 160
 
 
 @dataclass(frozen=True)
-class Mosaic:
-    image: Image.Image
-    boxes: np.ndarray  # (n, 4), in its pixels
-    counted: np.ndarray  # bool (n,): whether each is neither a crowd nor difficult
+class _Cell:
+    """One image's place in a mosaic."""
+
+    name: str
+    corner: tuple[int, int]
+    size: Size
 
 
-def choose(split: Split, most_objects: int, seed: int) -> list[np.ndarray]:
-    """Return grids (rows, columns) of the images' indices. Each size has an image at most once."""
+@dataclass(frozen=True)
+class _Mosaic:
+    size: Size
+    cells: list[_Cell]
+
+
+@dataclass(frozen=True)
+class _WithMosaics(SourceWrapper):
+    """The same images, and mosaics of them, which are pasted together when they are asked for."""
+
+    mosaics: Mapping[str, _Mosaic]
+
+    def image(self, name: str, short_side: int | None = None) -> Image.Image:
+        if name not in self.mosaics:
+            return self.source.image(name, short_side)
+        mosaic = self.mosaics[name]
+        image = Image.new("RGB", mosaic.size, (GREY,) * 3)
+        for cell in mosaic.cells:
+            image.paste(self.source.image(cell.name, min(cell.size)).resize(cell.size), cell.corner)
+        return image
+
+
+def added_to(split: Split, short_side: int, most_objects: int, seed: int) -> Split:
+    """Return the split followed by mosaics of its images, whose objects have no outlines.
+
+    No mosaic has more than `most_objects`.
+    """
+    objects = {name: split.objects[name] for name in split.names}
+    mosaics = {}
+    for number, grid in enumerate(_grids(split, most_objects, seed)):
+        name = f"\0mosaic {number}"  # no file has such a name
+        mosaics[name] = _laid_out(split, grid, short_side)
+        objects[name] = _objects_in(mosaics[name], split.objects)
+    source = _WithMosaics(split.source, mosaics)
+    return Split.of_objects(objects, split.labels.shape[1], source, split.label_kind)
+
+
+def _grids(split: Split, most_objects: int, seed: int) -> list[np.ndarray]:
+    """Return grids (rows, columns) of the images' indices. Each side has an image at most once."""
     object_counts = np.array([len(split.objects[name]) for name in split.names])
     random = np.random.default_rng(seed)
-    grids: list[np.ndarray] = []
+    chosen: list[np.ndarray] = []
     for side in GRID_SIDES:
-        count = min(MOST_OF_EACH_GRID, len(split) // side**2)
-        grids.extend(random.permutation(len(split))[: count * side**2].reshape(count, side, side))
-    return [grid for grid in grids if object_counts[grid].sum() <= most_objects]
+        count = min(MOST_IMAGES, len(split)) // side**2
+        grids = random.permutation(len(split))[: count * side**2].reshape(count, side, side)
+        grids = grids[object_counts[grids].sum((1, 2)) <= most_objects]
+        chosen.extend(grids[object_counts[grids].sum((1, 2)).cumsum() <= MOST_OBJECTS])
+    return chosen
 
 
-def pasted(split: Split, grid: np.ndarray, short_side: int) -> Mosaic:
-    """Return the mosaic of a grid of images, in their typical shape."""
+def _laid_out(split: Split, grid: np.ndarray, short_side: int) -> _Mosaic:
+    """Return the mosaic of a grid of images, in their typical shape. Each keeps its own shape."""
     side = len(grid)
-    sizes = np.array([split.objects[split.names[index]].size for index in grid.flat])
+    sizes = np.array([split.original_size(index) for index in grid.flat])
     shape = np.median(sizes / sizes.min(1, keepdims=True), 0)
     cell_width, cell_height = np.ceil(shape * short_side / side).astype(int).tolist()
-    image = Image.new("RGB", (side * cell_width, side * cell_height), (GREY,) * 3)
-    boxes, counted = [], []
+    cells = []
     for (row, column), index in np.ndenumerate(grid):
-        truth = split.objects[split.names[index]]
-        decoded = split.image(int(index), min(cell_width, cell_height))
-        cell = ImageOps.contain(decoded, (cell_width, cell_height))
-        corner = (column * cell_width, row * cell_height)
-        image.paste(cell, corner)
-        boxes.append(truth.boxes * scale_between(truth.size, cell.size) + at_both_corners(corner))
-        counted.append(truth.counted)
-    return Mosaic(image, np.concatenate(boxes), np.concatenate(counted))
+        width, height = split.original_size(index)
+        scale = min(cell_width / width, cell_height / height)
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        cells.append(_Cell(split.names[index], (column * cell_width, row * cell_height), size))
+    return _Mosaic((side * cell_width, side * cell_height), cells)
+
+
+def _objects_in(mosaic: _Mosaic, objects: Mapping[str, Objects]) -> Objects:
+    truths = [objects[cell.name] for cell in mosaic.cells]
+    boxes = []
+    for cell, truth in zip(mosaic.cells, truths, strict=True):
+        scaled = truth.boxes * scale_between(truth.size, cell.size)
+        boxes.append(scaled + at_both_corners(cell.corner))
+    labels = np.concatenate([truth.labels for truth in truths])
+    return Objects(
+        size=mosaic.size,
+        boxes=np.concatenate(boxes).astype(np.float32),
+        labels=labels,
+        difficult=np.concatenate([truth.difficult for truth in truths]),
+        crowd=np.concatenate([truth.crowd for truth in truths]),
+        outlines=(None,) * len(labels),
+        frame=mosaic.size,
+    )

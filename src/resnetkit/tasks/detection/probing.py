@@ -1,8 +1,8 @@
 """Fine-tuning a DETR with its networks frozen.
 
-The training images are read twice. The first pass gives each query's features, for the fit probe.
-The second crops the objects and the boxes that this probe proposes, for the class probe and any
-mask head. `models.detection.detr.ProbedDetr` has the parts.
+The training images and some mosaics of them are read twice. The first pass gives each query's
+features, for the fit probe. The second crops the objects and the boxes that this probe proposes,
+for the class probe and any mask head. `models.detection.detr.ProbedDetr` has the parts.
 """
 
 import functools
@@ -31,7 +31,6 @@ from resnetkit.runtime import Runtime
 from resnetkit.tasks.criteria import BinaryCrossEntropy, Criterion, CrossEntropy
 from resnetkit.tasks.detection import mosaics
 from resnetkit.tasks.detection.inference import DetrPredictor, ScaledInput
-from resnetkit.tasks.detection.mosaics import Mosaic
 from resnetkit.tasks.detection.recipes import BoxRecipe
 from resnetkit.tasks.detection.resizing import Picture
 from resnetkit.tasks.evaluation import Codec, PerImage, run_over
@@ -84,38 +83,35 @@ class Reader:
         self.runtime = runtime
         self.reporter = reporter
 
-    @torch.no_grad()
-    def look(self, picture: Picture, describe: Callable[[ScaledInput], Tensors]) -> Tensors:
-        """Return what `describe` makes of a picture's input, on the CPU."""
-        with self.runtime.applied(), self.runtime.autocast():
-            result = describe(self.predictor.member.scaled_input(picture, 1))
-        return {name: value.cpu().contiguous() for name, value in result.items()}
-
     def read(
         self, split: Split, stage: str, describe: Callable[[str, ScaledInput], Tensors]
     ) -> PerImage[Tensors]:
-        """`look` at each image. Here `describe` is also given its name."""
+        """Return what `describe` makes of each image's name and input, on the CPU."""
 
+        @torch.no_grad()
         def process(batch: Batch[Picture]) -> list[Tensors]:
-            return [
-                self.look(picture, functools.partial(describe, split.names[index]))
-                for index, picture in zip(batch.indices, batch.prepared, strict=True)
-            ]
+            results = []
+            for index, picture in zip(batch.indices, batch.prepared, strict=True):
+                with self.runtime.applied(), self.runtime.autocast():
+                    scaled = self.predictor.member.scaled_input(picture, 1)
+                    result = describe(split.names[index], scaled)
+                results.append({name: value.cpu().contiguous() for name, value in result.items()})
+            return results
 
         codec, group = Codec(_encode, _decode), self.runtime.group
         return run_over(split, self.predictor, process, codec, group, self.reporter, stage)
 
 
-def joined(results: Sequence[Tensors], names: Sequence[str] = ()) -> Tensors:
-    """Return the rows of all the images, one after another. `names` chooses some of the tensors."""
-    return {name: torch.cat([result[name] for result in results]) for name in names or results[0]}
+def joined(results: Sequence[Tensors]) -> Tensors:
+    """Return the rows of all the images, one after another."""
+    return {name: torch.cat([result[name] for result in results]) for name in results[0]}
 
 
 def counted_boxes(truth: Objects) -> Tensor:
     return torch.from_numpy(truth.boxes[truth.counted]).float()
 
 
-def _best_matches(boxes: Tensor, truth: Objects | Mosaic) -> tuple[Tensor, Tensor]:
+def _best_matches(boxes: Tensor, truth: Objects) -> tuple[Tensor, Tensor]:
     """Return each box's highest IoU with an object that counts, and that object's index.
 
     A box that shows none of those, and lies mostly in a crowd or a difficult object, gets NaN. It
@@ -141,25 +137,32 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
         split = split.where(splitting.sample(split, MOST_IMAGES / len(split), job.recipe.seed))
         job.reporter.note(f"A DETR is fitted to a sample of {len(split):,} of the images.")
     network = model.network
+    assert network.settings.transformer
     reader = Reader(model, job.runtime, job.reporter)
+    query_count = network.settings.transformer.queries
+    shown = mosaics.added_to(split, job.recipe.data.size, query_count, job.recipe.seed)
 
-    queries = _remembered("queries", job, lambda: _read_queries(reader, split))
-    split = split.where(~split.among(job.unreadable))
-    in_mosaics = job.checkpoints.remember("mosaics", lambda: _read_mosaics(reader, split, job))
-    rows = joined([in_mosaics, queries] if in_mosaics else [queries], ["features", "fits"])
-    is_known = ~rows["fits"].isnan()
-    features, fits = rows["features"][is_known], rows["fits"][is_known]
+    queries, unreadable = _remembered("queries", job, lambda: _read_queries(reader, shown))
+    shown = shown.where(~shown.among(unreadable))
+    is_known = ~queries["fits"].isnan()
+    features, fits = queries["features"][is_known], queries["fits"][is_known]
     _fit_probe(network.fit_probe, FIT_PROBE, features, fits[:, None], job)
 
-    crops = _remembered("crops", job, lambda: _read_crops(reader, network, split, queries))
+    masked_names = _images_for_masks(split) if network.mask_head is not None else set()
+    read_crops = functools.partial(_read_crops, reader, network, shown, queries, masked_names)
+    crops, later_unreadable = _remembered("crops", job, read_crops)
+    unreadable |= later_unreadable
+    job.unreadable |= {name: unreadable[name] for name in split.names if name in unreadable}
     if network.mask_head is not None:
         _train_mask_head(network.mask_head, crops["maps"], crops["masks"], job)
     _fit_probe(network.class_probe, CLASS_PROBE, crops["pooled"], crops["labels"], job)
     return len(split) / float(queries["seconds"] + crops["seconds"])
 
 
-def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tensors]]) -> Tensors:
-    """Return the rows of a pass over the images, which a resumed run does not repeat."""
+def _remembered(
+    name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tensors]]
+) -> tuple[Tensors, dict[str, str]]:
+    """Return the rows of a pass, which a resumed run does not repeat, and its unreadable images."""
 
     def compute() -> Tensors:
         started = time.perf_counter()
@@ -170,48 +173,30 @@ def _remembered(name: str, job: Job[BoxRecipe], read: Callable[[], PerImage[Tens
         }
 
     tensors = job.checkpoints.remember(name, compute)
-    job.unreadable |= unpack_json(tensors["unreadable"], dict[str, str])
-    return tensors
-
-
-def _describe_queries(reader: Reader, scaled: ScaledInput, truth: Objects | Mosaic) -> Tensors:
-    """Return an image's row of `features` (Q, F), `boxes` (Q, 4) in the input, and `fits`."""
-    queries = reader.network.queries_with_contents(scaled.inputs)
-    ious, _ = _best_matches((queries.boxes / scaled.box_scale).cpu(), truth)
-    return {
-        "features": queries.features.half()[None],
-        "boxes": queries.boxes[None],
-        "fits": fit_of(ious)[None],
-    }
+    return tensors, unpack_json(tensors["unreadable"], dict[str, str])
 
 
 def _read_queries(reader: Reader, split: Split) -> PerImage[Tensors]:
+    """Return each image's row of `features` (Q, F), `boxes` (Q, 4) in the input, and `fits`."""
+
     def describe(name: str, scaled: ScaledInput) -> Tensors:
-        return _describe_queries(reader, scaled, split.objects[name])
+        queries = reader.network.queries_with_contents(scaled.inputs)
+        ious, _ = _best_matches((queries.boxes / scaled.box_scale).cpu(), split.objects[name])
+        return {
+            "features": queries.features.half()[None],
+            "boxes": queries.boxes[None],
+            "fits": fit_of(ious)[None],
+        }
 
     return reader.read(split, "boxes of train", describe)
 
 
-def _read_mosaics(reader: Reader, split: Split, job: Job[BoxRecipe]) -> Tensors:
-    """Return the queries of any mosaics. Without them, the probe expects a few large objects."""
-    most_objects = reader.network.settings.transformer.queries
-    grids = mosaics.choose(split, most_objects, job.recipe.seed)
-    results = []
-    for grid in grids:
-        mosaic = mosaics.pasted(split, grid, job.recipe.data.size)
-        describe = functools.partial(_describe_queries, reader, truth=mosaic)
-        results.append(reader.look(Picture(mosaic.image, mosaic.image.size), describe))
-        job.reporter.advance("mosaics of train", len(results), len(grids))
-    return joined(results) if results else {}
-
-
 def _read_crops(
-    reader: Reader, network: ProbedDetr, split: Split, queries: Tensors
+    reader: Reader, network: ProbedDetr, split: Split, queries: Tensors, masked_names: set[str]
 ) -> PerImage[Tensors]:
     """Return the `pooled` features and `labels` of crops, and some objects' `maps` and `masks`."""
     row_of = {name: row for row, name in enumerate(split.names)}
     background = network.class_probe.out_features - 1
-    masked_names = _images_for_masks(split) if network.mask_head is not None else set()
 
     def describe(name: str, scaled: ScaledInput) -> Tensors:
         truth, device = split.objects[name], scaled.inputs.device
