@@ -65,6 +65,7 @@ class Task(abc.ABC):
     recipes: Collection[str]  # their names
     model_noun = "a model of another kind"  # for messages: "the model is a classifier"
     family = "another task"  # for messages: "a setting for classifiers"
+    renaming_remedy = "Classes match by name, so rename them, or train on this data."
     error_title = "Error"  # of the plot of errors by epoch
     outputs: Mapping[str, WriterFactory] = {"csv": PredictionTable}  # `predict`'s, by their flags
 

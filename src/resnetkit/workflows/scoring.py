@@ -233,12 +233,9 @@ def _in_classes_of(card: Card, split: Split, dataset: Dataset) -> tuple[Split, d
     images, unknown = relabel(split, dataset.classes, card.classes)
     # Data with no classes is all background, on which a detector's false alarms are counted.
     shares_nothing = bool(dataset.classes) and not images.counts(len(card.classes)).any()
-    if card.segmentation and unknown:  # a shared background is not enough
-        shares_nothing = not continuing.shares_classes(card, dataset.classes)
-    if shares_nothing:
-        remedy = "Classes match by name, so rename them, or train on this data."
-        if card.segmentation:
-            remedy += " A classes.txt names the values of masks, one on each line from the lowest."
+    shares_only_background = bool(unknown) and not continuing.shares_classes(card, dataset.classes)
+    if shares_nothing or shares_only_background:
+        remedy = registry.named(card.task).renaming_remedy
         is_imagenet = not class_names.missing(list(class_names.imagenet()), card.classes)
         if is_imagenet and all(map(str.isdecimal, dataset.classes)):
             remedy = "If the folders are ImageNet's numbers from 0, pass --layout imagenet-numbers."

@@ -34,6 +34,10 @@ class Semantic(Task):
     recipes = RECIPES
     model_noun = "a model for pixels"
     family = "the task semantic"
+    renaming_remedy = (
+        f"{Task.renaming_remedy} "
+        "A classes.txt names the values of masks, one on each line from the lowest."
+    )
     error_title = "Pixels with a wrong class (training); 1 - mean IoU"
     outputs: Mapping[str, WriterFactory] = {"masks": MaskFiles, "draw": Drawings, "csv": AreaTable}
 
