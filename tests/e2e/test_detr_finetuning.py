@@ -6,18 +6,20 @@ The tiny DETR here puts every query's box in one place, so it suits only objects
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from box_helpers import COLOURS, NAMES, coco, outline, scene, scenes
 from helpers import FIXTURES, Crash, model_file, refusal, stop_at, stored_card, weights
-from PIL import ImageDraw
+from PIL import Image, ImageDraw
 from serving_helpers import batcher_of, encoded, files, serving
 
 import resnetkit
 from resnetkit.cli.text import as_text
 from resnetkit.core.progress import Reporter
+from resnetkit.data.dataset import LabelKind, Split
 from resnetkit.data.objects import Objects
 from resnetkit.data.opening import open_dataset
 from resnetkit.models.detection.pooling import box_means
@@ -86,7 +88,7 @@ def assert_knows_scenes(model):
 
 def test_it_learns_the_classes_the_background_and_the_masks(folder, trained):
     assert trained.design == "detr"
-    assert next(as_text(trained)).startswith("Trained DETR's probes in ")
+    assert next(as_text(trained)).startswith("Trained new heads for DETR in ")
     assert trained.map == pytest.approx(1)
     assert trained.mask_map > 0.9  # a gem's whole box has an IoU of only 0.5 with its mask
     assert resnetkit.eval(trained.run, folder / "data").mask_map == trained.mask_map
@@ -109,12 +111,13 @@ def test_the_classes_are_also_learnt_from_the_small_objects_of_mosaics(folder, m
     assert widths == {1 / 2, 1 / 4}  # a larger grid has more objects than this DETR has queries
 
 
-def test_an_image_that_breaks_in_training_is_named_and_its_mosaics_are_not(folder):
+@pytest.mark.parametrize("stage", ["boxes of train", "crops of train"])
+def test_an_image_that_breaks_in_training_is_named_and_its_mosaics_are_not(folder, stage):
     copy = shutil.copytree(folder, Path("copy"), ignore=shutil.ignore_patterns("run"))
     (broken,) = (copy / "data").rglob("s4.*")
 
     def progress(event):
-        if event.stage == "boxes of train":
+        if event.stage == stage:
             broken.write_bytes(b"no longer an image")
 
     result = finetune(copy, progress=progress)
@@ -297,10 +300,32 @@ def test_a_mosaic_has_its_boxes_and_classes_on_its_objects():
         assert [image.getpixel((x, y)) for x, y in centres] == [COLOURS[i] for i in truth.labels]
 
 
+def test_a_mosaic_keeps_the_shapes_of_images_and_ignores_crowds_and_tiny_objects():
+    image = Image.new("RGB", (50, 100), COLOURS[0])
+    wide = image.resize((100, 50))
+    images = {"tall": image, "crowd": wide, "tiny": wide, "plain": wide}
+    objects = {}
+    for name, picture in images.items():
+        boxes = np.array([[0, 0, *((4, 4) if name == "tiny" else picture.size)]], np.float32)
+        labels, difficult, crowd = np.zeros(1, int), np.zeros(1, bool), np.array([name == "crowd"])
+        objects[name] = Objects(picture.size, boxes, labels, difficult, crowd, (), picture.size)
+    source = SimpleNamespace(image=lambda name, short_side: images[name])
+    split = mosaics.added_to(Split.of_objects(objects, 1, source, LabelKind.BOXES), 80, 100, seed=0)
+
+    truth = split.objects[split.names[4]]
+    assert truth.size == (160, 80)
+    counted_sides = truth.boxes[truth.counted, 2:] - truth.boxes[truth.counted, :2]
+    assert sorted(counted_sides.tolist()) == [[20, 40], [80, 40]]
+    is_object = (np.asarray(split.image(4)) == COLOURS[0]).all(2)
+    assert is_object.sum() == 20 * 40 + 3 * 80 * 40
+    for left, top, right, bottom in truth.boxes.round().astype(int):
+        assert is_object[top:bottom, left:right].all()
+
+
 def test_mosaics_have_a_bounded_number_of_objects(monkeypatch):
     data = coco(Path("data"), scenes(18, count=1))
     assert len(mosaics_of(data, most_objects=8)) == 18 // 4
-    monkeypatch.setattr(mosaics, "MOST_OBJECTS", 9)
+    monkeypatch.setattr(mosaics, "OBJECTS_PER_GRID_SIZE", 9)
     grids = mosaics_of(data)
     assert [len(grids.objects[name]) for name in grids.names] == [4, 4, 9]
 

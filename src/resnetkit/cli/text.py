@@ -68,7 +68,7 @@ def _what_was_scored(result: results.Evaluation) -> str:
 def _training(result: results.TrainResult) -> Iterator[str]:
     decimals = 0 if result.images_per_second >= 10 else 1
     rate = f"{result.images_per_second:,.{decimals}f} images a second"
-    trained = "DETR's probes" if result.design == "detr" else result.architecture
+    trained = "new heads for DETR" if result.design == "detr" else result.architecture
     yield f"Trained {trained} in {duration(result.seconds)}, at {rate}."
     if len(result.stages) > 1:
         scores = ", ".join(f"{stage} {score:.1%}" for stage, score in result.stages.items())

@@ -38,7 +38,7 @@ def shares_classes(card: Card, classes: Sequence[str]) -> bool:
     known = card.classes
     if card.segmentation:
         known = tuple(name for name in known if not BACKGROUND_NAME.fullmatch(name))
-    return len(class_names.missing(known, classes)) < len(known)
+    return len(class_names.missing(classes, known)) < len(classes)
 
 
 def refuse_forgetting(model: str, card: Card, classes: Sequence[str]) -> None:

@@ -233,8 +233,8 @@ def _in_classes_of(card: Card, split: Split, dataset: Dataset) -> tuple[Split, d
     images, unknown = relabel(split, dataset.classes, card.classes)
     # Data with no classes is all background, on which a detector's false alarms are counted.
     shares_nothing = bool(dataset.classes) and not images.counts(len(card.classes)).any()
-    shares_only_background = bool(unknown) and not continuing.shares_classes(card, dataset.classes)
-    if shares_nothing or shares_only_background:
+    shares_no_object = bool(unknown) and not continuing.shares_classes(card, dataset.classes)
+    if shares_nothing or shares_no_object:
         remedy = registry.named(card.task).renaming_remedy
         is_imagenet = not class_names.missing(list(class_names.imagenet()), card.classes)
         if is_imagenet and all(map(str.isdecimal, dataset.classes)):

@@ -13,12 +13,13 @@ from resnetkit.data.dataset import Split
 from resnetkit.data.objects import Objects
 from resnetkit.data.sources.wrappers import SourceWrapper
 from resnetkit.data.transforms.preprocess import GREY
-from resnetkit.tasks.detection.boxes import Size, at_both_corners, scale_between
+from resnetkit.tasks.detection.boxes import Size, areas, at_both_corners, scale_between
 
 GRID_SIDES = (2, 3, 4)  # in images
-# For the grids of each side together. They bound the time that mosaics add.
-MOST_IMAGES = 160
-MOST_OBJECTS = 160
+# These bound the time that mosaics add.
+IMAGES_PER_GRID_SIZE = 160
+OBJECTS_PER_GRID_SIZE = 160
+SMALLEST_SIDE = 12  # in a mosaic's pixels. A smaller object is too blurred to show its class.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class _Mosaic:
 
 @dataclass(frozen=True)
 class _WithMosaics(SourceWrapper):
-    """The same images, and mosaics of them, which are pasted together when they are asked for."""
+    """The same images, and mosaics of them. Those have no files, so only `image` gives them."""
 
     mosaics: Mapping[str, _Mosaic]
 
@@ -52,14 +53,14 @@ class _WithMosaics(SourceWrapper):
         return image
 
 
-def added_to(split: Split, short_side: int, most_objects: int, seed: int) -> Split:
+def added_to(split: Split, short_side: int, most_per_mosaic: int, seed: int) -> Split:
     """Return the split followed by mosaics of its images, whose objects have no outlines.
 
-    No mosaic has more than `most_objects`.
+    No mosaic has more objects than `most_per_mosaic`.
     """
     objects = {name: split.objects[name] for name in split.names}
     mosaics = {}
-    for number, grid in enumerate(_grids(split, most_objects, seed)):
+    for number, grid in enumerate(_grids(split, most_per_mosaic, seed)):
         name = f"\0mosaic {number}"  # no file has such a name
         mosaics[name] = _laid_out(split, grid, short_side)
         objects[name] = _objects_in(mosaics[name], split.objects)
@@ -67,16 +68,16 @@ def added_to(split: Split, short_side: int, most_objects: int, seed: int) -> Spl
     return Split.of_objects(objects, split.labels.shape[1], source, split.label_kind)
 
 
-def _grids(split: Split, most_objects: int, seed: int) -> list[np.ndarray]:
-    """Return grids (rows, columns) of the images' indices. Each side has an image at most once."""
+def _grids(split: Split, most_per_mosaic: int, seed: int) -> list[np.ndarray]:
+    """Return grids (rows, columns) of image indices. No image is in two grids of one size."""
     object_counts = np.array([len(split.objects[name]) for name in split.names])
     random = np.random.default_rng(seed)
     chosen: list[np.ndarray] = []
     for side in GRID_SIDES:
-        count = min(MOST_IMAGES, len(split)) // side**2
+        count = min(IMAGES_PER_GRID_SIZE, len(split)) // side**2
         grids = random.permutation(len(split))[: count * side**2].reshape(count, side, side)
-        grids = grids[object_counts[grids].sum((1, 2)) <= most_objects]
-        chosen.extend(grids[object_counts[grids].sum((1, 2)).cumsum() <= MOST_OBJECTS])
+        grids = grids[object_counts[grids].sum((1, 2)) <= most_per_mosaic]
+        chosen.extend(grids[object_counts[grids].sum((1, 2)).cumsum() <= OBJECTS_PER_GRID_SIZE])
     return chosen
 
 
@@ -97,16 +98,18 @@ def _laid_out(split: Split, grid: np.ndarray, short_side: int) -> _Mosaic:
 
 def _objects_in(mosaic: _Mosaic, objects: Mapping[str, Objects]) -> Objects:
     truths = [objects[cell.name] for cell in mosaic.cells]
-    boxes = []
+    boxes_by_cell = []
     for cell, truth in zip(mosaic.cells, truths, strict=True):
         scaled = truth.boxes * scale_between(truth.size, cell.size)
-        boxes.append(scaled + at_both_corners(cell.corner))
+        boxes_by_cell.append(scaled + at_both_corners(cell.corner))
+    boxes = np.concatenate(boxes_by_cell).astype(np.float32)
+    is_tiny = areas(boxes) < SMALLEST_SIDE**2
     labels = np.concatenate([truth.labels for truth in truths])
     return Objects(
         size=mosaic.size,
-        boxes=np.concatenate(boxes).astype(np.float32),
+        boxes=boxes,
         labels=labels,
-        difficult=np.concatenate([truth.difficult for truth in truths]),
+        difficult=np.concatenate([truth.difficult for truth in truths]) | is_tiny,
         crowd=np.concatenate([truth.crowd for truth in truths]),
         outlines=(None,) * len(labels),
         frame=mosaic.size,

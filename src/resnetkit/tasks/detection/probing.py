@@ -148,7 +148,8 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
     features, fits = queries["features"][is_known], queries["fits"][is_known]
     _fit_probe(network.fit_probe, FIT_PROBE, features, fits[:, None], job)
 
-    masked_names = _images_for_masks(split) if network.mask_head is not None else set()
+    readable = split.where(~split.among(unreadable))
+    masked_names = _images_for_masks(readable) if network.mask_head is not None else set()
     read_crops = functools.partial(_read_crops, reader, network, shown, queries, masked_names)
     crops, later_unreadable = _remembered("crops", job, read_crops)
     unreadable |= later_unreadable
@@ -156,7 +157,7 @@ def train(model: Model[ProbedDetr], split: Split, job: Job[BoxRecipe]) -> float:
     if network.mask_head is not None:
         _train_mask_head(network.mask_head, crops["maps"], crops["masks"], job)
     _fit_probe(network.class_probe, CLASS_PROBE, crops["pooled"], crops["labels"], job)
-    return len(split) / float(queries["seconds"] + crops["seconds"])
+    return len(readable) / float(queries["seconds"] + crops["seconds"])
 
 
 def _remembered(
