@@ -26,10 +26,13 @@ from pixel_helpers import NAMES, SMALL, class_maps, mask_folders, opened, scene
 from sklearn import metrics
 
 import resnetkit
+from resnetkit.core.progress import Reporter
 from resnetkit.data import masks
 from resnetkit.data.pictures import mask_colours
 from resnetkit.data.predicted import MASK_KEY
 from resnetkit.tasks.semantic import scaling
+from resnetkit.weights import file
+from resnetkit.workflows.models import load_model
 
 ENCODER = "cifar-resnet8"
 STORED = FIXTURES / "semantic-7.safetensors"
@@ -63,6 +66,16 @@ def test_it_learns_a_thin_class_and_reports_on_it(run):
     assert run.interval[0] <= run.miou <= run.interval[1]
     page = text_of(run.report)
     assert f"{run.miou:.1%}" in page and all(name in page for name in NAMES)
+
+
+def test_a_report_names_every_class_that_is_never_found(data):
+    model = load_model(FIXTURES / "semantic-7.safetensors", Reporter())
+    classifier = model.network.decoder.classifier
+    torch.nn.init.zeros_(classifier.weight)
+    torch.nn.init.zeros_(classifier.bias)  # so the first class wins every tie
+    file.save(model, Path("blind.safetensors"))
+    resnetkit.eval("blind.safetensors", data, report="page.html")
+    assert f'<b id="missed">{", ".join(NAMES[1:])}</b>' in text_of("page.html")
 
 
 def test_the_figures_are_scikit_learns_for_the_masks_that_predict_writes(data):

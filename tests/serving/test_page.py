@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 from serving_helpers import LIMITS, NAMES, batcher_of, encoded, files, held, jpeg, serving
 
 from resnetkit.data.decode import decode
+from resnetkit.tasks.detection import drawing
 from resnetkit.tasks.detection.predictor import Detections
 
 DETECTOR = FIXTURES / "detector-1.onnx"
@@ -188,7 +189,8 @@ def test_boxes_are_in_place_with_their_classes_colours_and_counts(detector, page
     labels = [f"{one['label']} {one['score']:.0%}" for one in found["objects"]]
     assert page.locator("figure span").all_inner_texts() == labels
     assert page.locator("tr").all_inner_texts() == [
-        f"{label}\t{count}" for label, count in found["counts"].items()
+        f"{label}\t{count}\t{found['areas'][label]:,} px"
+        for label, count in found["counts"].items()
     ]
     colours = page.locator("figure span").evaluate_all(
         "all => all.map(one => getComputedStyle(one).outlineColor)"
@@ -218,6 +220,24 @@ def test_classes_of_pixels_are_tinted_and_listed_with_their_areas(page):
     colour = list(bytes.fromhex(preview["colours"]["disc"][1:]))
     halfway = np.mean([colour, pixel_helpers.COLOURS[1]], 0)
     assert np.median(shown[labels == 1], 0) == pytest.approx(halfway, abs=25)
+
+
+def test_the_masks_of_objects_are_tinted_in_the_colours_of_their_boxes(detector, page):
+    content = encoded(PHOTO, "PNG")
+    answer = detector.post("/predict?preview=true", files=files(content)).json()
+    (prediction,), (preview,) = answer["predictions"], answer["previews"]
+    found = prediction["objects"][0]
+    page.goto(str(detector.base_url))
+    drop(page, {"a.png": content})
+    colour = tuple(bytes.fromhex(preview["colours"][found["label"]][1:]))
+    expect(page.locator("figure span").first).to_have_css("outline-color", f"rgb{colour}")
+
+    shown = Image.open(io.BytesIO(base64.b64decode(preview["jpeg"])))
+    centre = tuple(np.reshape(found["box"], (2, 2)).mean(0).round().astype(int).tolist())
+    opacity = drawing.MASK_OPACITY / 255
+    tint = np.average([colour, PHOTO.getpixel(centre)], 0, [opacity, 1 - opacity])
+    assert shown.getpixel(centre) == pytest.approx(tint, abs=8)
+    assert PHOTO.getpixel(centre) != pytest.approx(tint, abs=8)
 
 
 def test_waiting_photos_are_shown_and_a_folder_and_a_text_file_are_explained(batcher, locked, page):

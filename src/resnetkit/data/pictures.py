@@ -26,6 +26,10 @@ class Overlay(NamedTuple):
     colours: dict[str, str]  # of each class that it may show, as #rrggbb
 
 
+def css(colour: Colour) -> str:
+    return f"#{bytes(colour).hex()}"
+
+
 def class_colour(label: int, brightness: float) -> Colour:
     channels = colorsys.hsv_to_rgb(label * GOLDEN_ANGLE % 1, 1, brightness)
     return tuple(round(255 * channel) for channel in channels)

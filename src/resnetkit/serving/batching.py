@@ -119,15 +119,17 @@ class RequestBatcher:
             prediction = self.predictor.prediction(name, outcome, options.top, options.min_score)
             preview = None
             if options.preview and isinstance(outcome, Predicted):
-                preview = self._preview(inputs, index, outcome.output)
+                preview = self._preview(inputs, index, outcome.output, prediction)
             answers.append(ImageAnswer(prediction, preview))
         return answers
 
-    def _preview(self, inputs: ImageInputs, index: int, output: object) -> Preview:
+    def _preview(
+        self, inputs: ImageInputs, index: int, output: object, prediction: Prediction
+    ) -> Preview:
         # Asking for a short side lets a large JPEG be decoded at a fraction of its size.
         picture = inputs.image(index, PREVIEW_SIDE // 4)
         picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-        picture, colours = self.predictor.overlay(picture, output)
+        picture, colours = self.predictor.overlay(picture, output, prediction)
         picture.info.clear()
         width, height = inputs.original_size(index)
         return Preview(base64_jpeg(picture), width, height, colours)

@@ -191,7 +191,7 @@ class Predictor(ImageLoader[P], Generic[P, O]):
     def answer(self, path: str | None, output: O, top: int, min_score: float | None) -> Prediction:
         """Return one image's answer. A `min_score` of None stands for the task's default."""
 
-    def overlay(self, picture: Image.Image, output: O) -> Overlay:
+    def overlay(self, picture: Image.Image, output: O, answer: Prediction) -> Overlay:
         """Return a picture of an image, with the part of its answer that a page cannot draw."""
         return Overlay(picture, {})
 

@@ -4,6 +4,7 @@ import numpy as np
 from box_helpers import CROWD, CROWD_SIZE, white_share
 from PIL import Image, ImageDraw
 
+from resnetkit.data import masks
 from resnetkit.results import Object
 from resnetkit.tasks.detection import drawing
 
@@ -32,3 +33,13 @@ def test_an_object_that_fills_the_picture_and_one_with_no_area_get_frames():
     pixels = np.asarray(drawing.drawn(Image.new("RGB", CROWD_SIZE, "white"), objects, CLASSES))
     frames_and_tag = pixels[[399, 200, 199, 3], [300, 599, 299, 1]]
     assert (frames_and_tag.min(1) < 200).all()
+
+
+def test_a_mask_is_tinted_in_its_place_on_a_shrunken_picture():
+    inside = np.zeros((10, 15), bool)
+    inside[2:8, 3:5] = inside[6:8, 3:12] = True
+    mask = masks.encode(inside.repeat(4, 0).repeat(4, 1))
+    objects = [Object("alone", 0.9, (12, 8, 48, 32), mask)]
+    picture, colours = drawing.tinted(Image.new("RGB", (15, 10), "white"), objects, CLASSES)
+    assert np.array_equal(np.asarray(picture).min(2) < 255, inside)
+    assert list(colours) == ["alone"]

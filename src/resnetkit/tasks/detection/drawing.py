@@ -10,9 +10,17 @@ from PIL import Image, ImageDraw, ImageFont
 
 from resnetkit.core import extras
 from resnetkit.data import masks
-from resnetkit.data.pictures import Colour, class_colour
+from resnetkit.data.objects import Rle
+from resnetkit.data.pictures import Colour, Overlay, class_colour, css
 from resnetkit.results import Object
-from resnetkit.tasks.detection.boxes import Size, areas, at_both_corners, intersections, sides
+from resnetkit.tasks.detection.boxes import (
+    Size,
+    areas,
+    at_both_corners,
+    intersections,
+    scale_between,
+    sides,
+)
 
 MAX_TAGS = 300
 MAX_COVERED = 0.1  # the fraction of an object that all tags together may hide
@@ -49,6 +57,27 @@ def drawn(
     return picture
 
 
+def tinted(image: Image.Image, objects: Sequence[Object], classes: Sequence[str]) -> Overlay:
+    """Return a copy of `image` with only the masks of `objects`. It may be a shrunken original."""
+    picture = image.copy()
+    colours = {}
+    for detection in reversed(objects):
+        if detection.mask:
+            colour = _colour(detection.label, classes)
+            _tint(picture, detection.box, detection.mask, colour)
+            colours[detection.label] = css(colour)
+    return Overlay(picture, colours)
+
+
+def _tint(picture: Image.Image, box: Sequence[float], mask: Rle, colour: Colour) -> None:
+    to_original = scale_between(picture.size, mask["size"][::-1])
+    left, top, right, bottom = np.round(box / to_original).astype(int).tolist()
+    columns = ((np.arange(left, right) + 0.5) * to_original[0]).astype(int)
+    rows = ((np.arange(top, bottom) + 0.5) * to_original[1]).astype(int)
+    opacity = masks.sampled(mask, columns, rows[:, None]).astype(np.uint8) * MASK_OPACITY
+    picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
+
+
 def _colour(label: str, classes: Sequence[str]) -> Colour:
     return class_colour(classes.index(label), brightness=0.7)
 
@@ -56,10 +85,7 @@ def _colour(label: str, classes: Sequence[str]) -> Colour:
 def _draw_object(picture: Image.Image, detection: Object, colour: Colour, line_width: int) -> None:
     """Tint the object's mask, and draw a frame just outside its box, within the picture."""
     if detection.mask:
-        left, top, right, bottom = map(round, detection.box)
-        columns, rows = np.arange(left, right), np.arange(top, bottom)[:, None]
-        opacity = masks.sampled(detection.mask, columns, rows).astype(np.uint8) * MASK_OPACITY
-        picture.paste(colour, (left, top, right, bottom), Image.fromarray(opacity))
+        _tint(picture, detection.box, detection.mask, colour)
     frame = np.add(detection.box, [-line_width, -line_width, line_width - 1, line_width - 1])
     frame = frame.clip(0, at_both_corners(picture.size) - 1)
     ImageDraw.Draw(picture).rectangle(frame.tolist(), outline=colour, width=line_width)

@@ -11,13 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from resnetkit.backends.onnx import Export
 from resnetkit.config.card import Card
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import counted
 from resnetkit.data import masks
+from resnetkit.data.pictures import Overlay
 from resnetkit.results import Object, Prediction
+from resnetkit.tasks.detection import drawing
 from resnetkit.tasks.detection.boxes import ScoredBoxes, Size, at_both_corners, scale_between
 from resnetkit.tasks.detection.resizing import Picture, input_pixels, size_of
 from resnetkit.tasks.detection.tiling import Tiler
@@ -93,6 +96,9 @@ class ObjectPredictor(Predictor[Picture, Detections]):
             areas=self._areas(objects),
             tiles=output.tiles,
         )
+
+    def overlay(self, picture: Image.Image, output: Detections, answer: Prediction) -> Overlay:
+        return drawing.tinted(picture, answer.objects or (), self.card.classes)
 
     def _areas(self, objects: Sequence[Object]) -> dict[str, int] | None:
         """Return each class's pixels, if the model has masks. An overlap counts once."""

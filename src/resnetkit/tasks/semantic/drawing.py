@@ -13,10 +13,6 @@ OPACITY = 140  # of 255
 WHITE = (255, 255, 255)
 
 
-def css(colour: Colour) -> str:
-    return f"#{bytes(colour).hex()}"
-
-
 def with_palette(class_map: np.ndarray, colours: Sequence[Colour]) -> Image.Image:
     """Return an image whose pixels are the labels, and show as their colours."""
     palette = np.zeros((256, 3), np.uint8)

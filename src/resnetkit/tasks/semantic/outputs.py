@@ -66,6 +66,6 @@ class Drawings(Writer):
         picture = predicted.prepared.image  # of a video's frame, this is all that is kept
         if prediction.frame is None:
             picture = decode.decode(self.job.files[index], None, predictor.card.windowing)
-        picture = predictor.overlay(picture, predicted.output).picture
+        picture = predictor.overlay(picture, predicted.output, prediction).picture
         path = self.save_picture(picture, index, "jpeg", prediction.frame)
         return replace(prediction, drawing=path)

@@ -17,7 +17,7 @@ from resnetkit.backends.onnx import Export
 from resnetkit.config.hardware import AUTO
 from resnetkit.core.errors import MAX_PIXELS, UnreadableImage, counted
 from resnetkit.data import masks, regions
-from resnetkit.data.pictures import Overlay, mask_colours
+from resnetkit.data.pictures import Overlay, css, mask_colours
 from resnetkit.data.transforms.preprocess import GREY
 from resnetkit.data.workers import chunks
 from resnetkit.results import Prediction
@@ -84,10 +84,10 @@ class PixelPredictor(Predictor[ScaledImage, Segmented]):
             path, areas=dict(zip(classes, areas, strict=True)), masks=encoded, tiles=output.tiles
         )
 
-    def overlay(self, picture: Image.Image, output: Segmented) -> Overlay:
+    def overlay(self, picture: Image.Image, output: Segmented, answer: Prediction) -> Overlay:
         colours = mask_colours(self.card.classes)
         tinted = drawing.tinted(picture, output.class_map, colours)
-        return Overlay(tinted, dict(zip(self.card.classes, map(drawing.css, colours), strict=True)))
+        return Overlay(tinted, dict(zip(self.card.classes, map(css, colours), strict=True)))
 
     def remarks(self, predictions: Sequence[Prediction], min_score: float | None) -> list[str]:
         assert self.card.segmentation

@@ -9,7 +9,7 @@ from resnetkit.config.card import Card
 from resnetkit.core.errors import ResnetkitError
 from resnetkit.data import regions
 from resnetkit.data.dataset import Dataset, LabelKind
-from resnetkit.data.pictures import InputPreview, mask_colours
+from resnetkit.data.pictures import InputPreview, css, mask_colours
 from resnetkit.results import ClassScore, Evaluation, Findings, Prediction
 from resnetkit.tasks.outputs import WriterFactory
 from resnetkit.tasks.predictor import CENTER, Member, TestOptions, parse_tiles
@@ -97,9 +97,10 @@ class Semantic(Task):
     def report(self, result: Evaluation, findings: Findings) -> tuple[str, dict[str, Any]]:
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         names = [score.label for score in result.per_class]
-        colours = map(drawing.css, mask_colours(names)) if names else ()
+        colours = map(css, mask_colours(names)) if names else ()
         values = {
             "classes": _weakest_first(result),
+            "missed": [score.label for score in result.per_class if score.recall == 0],
             "colours": dict(zip(names, colours, strict=True)),
         }
         return template, values
